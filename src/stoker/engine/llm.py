@@ -1,0 +1,137 @@
+"""`LLM`: a loaded model, for Python programs and for the server."""
+
+import os
+import queue
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any, Self, cast, overload
+
+from stoker.engine.build import build_engine
+from stoker.engine.loop import EngineLoop
+from stoker.engine.options import Options
+from stoker.engine.output import Output, join
+from stoker.engine.request import Request
+from stoker.engine.sampling import Sampling
+from stoker.errors import ContextLengthError, EngineError, StokerError
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
+
+
+class LLM:
+    """Loads `model`, a hub id or a folder. `options` are the command line's engine flags, as keywords.
+
+    Any thread may call it; requests that overlap share batches. `close`, or dropping it, frees its memory.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        engine = build_engine(os.fspath(model), Options.from_keywords(options))
+        self.max_model_len = engine.plan.max_model_len
+        self._tokenizer = engine.tokenizer
+        self._loop = EngineLoop(engine)
+        self._close = weakref.finalize(self, self._loop.close)
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None) -> list[Output]:
+        """One answer per prompt. A prompt is text, token ids or chat messages."""
+        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping)):
+            prompts = [cast(Prompt, prompts)]
+        samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise StokerError(f"There are {len(prompts)} prompts but {len(samplings)} sampling settings.")
+        requests = [self._request(prompt, each) for prompt, each in zip(prompts, samplings, strict=True)]
+        with ExitStack() as cleanup:
+            streams = [_pieces(request) for request in requests]
+            for request in requests:
+                cleanup.callback(request.cancel)
+            self._loop.add(requests)
+            return [join(stream) for stream in streams]
+
+    @overload
+    def chat(self, messages: Messages, sampling: Sampling | None = None) -> Output: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], sampling: Sampling | None = None) -> list[Output]: ...
+    def chat(self, messages: Any, sampling: Sampling | None = None) -> Output | list[Output]:
+        """The next turn of one conversation, or of each in a list of conversations."""
+        if isinstance(messages, str) or not messages:
+            raise StokerError('chat needs a list of messages, such as [{"role": "user", "content": "Hello"}].')
+        outputs = self.generate(messages, sampling)
+        return outputs[0] if isinstance(messages[0], Mapping) else outputs
+
+    def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Output, None, None]:
+        """The answer in pieces, as they are made. Closing or dropping the iterator cancels the request."""
+        return self._stream(self._request(prompt, sampling))
+
+    def _stream(self, request: Request) -> Generator[Output, None, None]:
+        pieces = _pieces(request)
+        try:
+            self._loop.add([request])
+            yield from pieces
+        finally:
+            request.cancel()
+
+    def submit(
+        self, prompt: Prompt, sampling: Sampling | None, deliver: Callable[[Output | EngineError], None]
+    ) -> Callable[[], None]:
+        """Starts a request without waiting, and returns a function that cancels it.
+
+        `deliver` runs on the engine's thread and must not block. It gets the pieces, the last of which has a
+        finish reason, or else an `EngineError`.
+        """
+        request = self._request(prompt, sampling)
+        request.deliver = deliver
+        self._loop.add([request])
+        return request.cancel
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The token ids that the model reads for `prompt`. Raises where it could not be answered."""
+        if isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt)
+        elif len(prompt) and isinstance(prompt[0], Mapping):
+            ids = self._tokenizer.encode_chat(cast(Messages, prompt))
+        else:
+            ids = self._tokenizer.checked(prompt)
+        if not ids:
+            raise StokerError("The prompt is empty; it needs at least one token.")
+        if len(ids) >= self.max_model_len:
+            raise ContextLengthError(len(ids), self.max_model_len)
+        return ids
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, special ones included."""
+        return self._tokenizer.decode(self._tokenizer.checked(token_ids))
+
+    @property
+    def error(self) -> EngineError | None:
+        """Why the engine has stopped, or None while it is healthy."""
+        return self._loop.error
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, prompt: Prompt, sampling: Sampling | None) -> Request:
+        return Request(self.tokenize(prompt), sampling or Sampling(), self.max_model_len, self._tokenizer)
+
+
+def _pieces(request: Request) -> Iterator[Output]:
+    """Points the request's deliveries at a blocking iterator."""
+    inbox: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
+    request.deliver = inbox.put
+
+    def read() -> Iterator[Output]:
+        while True:
+            piece = inbox.get()
+            if isinstance(piece, EngineError):
+                raise EngineError(str(piece))
+            yield piece
+            if piece.finish_reason:
+                return
+
+    return read()

@@ -1,0 +1,95 @@
+"""The engine's options. `LLM` takes them as keywords and every command as flags, so each is described here once."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from stoker.errors import StokerError
+from stoker.formats import FORMATS
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+
+
+def parse_size(name: str, value: int | str) -> int:
+    """Bytes in a size such as `8GB` or `7.5 GiB`. Both spellings are binary, as on the box of a card."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if not match or (not match[2] and float(match[1]) < 2**20):
+        raise StokerError(f"{flag(name)} needs a size with its unit, such as 8GiB, not {value!r}.")
+    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _option(default: Any, text: str, **rules: Any) -> Any:
+    """`rules` may hold `choices`, a `least` whole number, or `share=True` for a value in (0, 1]."""
+    return field(default=default, metadata={"help": text, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str = _option("auto", "Where dense layers run.", choices=("auto", "cuda", "xpu", "cpu"))
+    moe_backend: str = _option(
+        "auto",
+        "Where experts run: all on the GPU (resident), fetched on a miss (offload), "
+        "misses shared with the CPU (hybrid), or all on the CPU.",
+        choices=("auto", "resident", "offload", "hybrid", "cpu"),
+    )
+    moe_cache_auto: bool = _option(False, "Give the expert cache all spare GPU memory. This is the default.")
+    moe_cache_size: int | None = _option(None, "Expert cache size, in experts.", least=0)
+    moe_cache_rate: float | None = _option(None, "Expert cache size, as a share of all experts.", share=True)
+    moe_cache_policy: str = _option("frequency", "Which expert the cache gives up.", choices=("frequency", "lru"))
+    moe_hybrid_max_fetch: int | None = _option(
+        None, "Most experts fetched per layer and decode step. Unset, measured rates decide.", least=0
+    )
+    moe_overlap: bool = _option(True, "Run the CPU's and the GPU's experts at once. FREETOKEN_HYBRID_OVERLAP=0 is off.")
+    moe_cpu_threads: int | None = _option(None, "CPU threads. Unset, the physical cores that we may use.", least=1)
+    moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
+    num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2)
+    max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
+    max_step_tokens: int | None = _option(None, "Most tokens in one step; longer prompts go in chunks.", least=1)
+    memory_ratio: float = _option(0.9, "Share of the free GPU memory to use.", share=True)
+    gpu_memory: int | str | None = _option(None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.")
+    max_running_requests: int = _option(8, "Most requests in a batch; the others wait.", least=1)
+    cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
+    random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
+    random_format: str | None = _option(None, "Format of the random experts.", choices=tuple(FORMATS))
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        known = [option.name for option in fields(cls)]
+        for name in keywords.keys() - set(known):
+            close = difflib.get_close_matches(name, known, n=1)
+            raise StokerError(f"There is no option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is not None or option.default is not None:
+                object.__setattr__(self, option.name, _checked(option.name, value, option.metadata))
+        if self.gpu_memory is not None:
+            object.__setattr__(self, "gpu_memory", parse_size("gpu_memory", self.gpu_memory))
+        if os.environ.get("FREETOKEN_HYBRID_OVERLAP", "").strip().lower() in ("0", "false", "no", "off"):
+            object.__setattr__(self, "moe_overlap", False)
+        if self.moe_cache_auto + (self.moe_cache_size is not None) + (self.moe_cache_rate is not None) > 1:
+            raise StokerError("Give only one of --moe-cache-auto, --moe-cache-size and --moe-cache-rate.")
+        if self.random_format and not self.random_weights:
+            raise StokerError("--random-format needs --random-weights.")
+
+
+def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
+    if "choices" in rules:
+        value = str(value).strip().lower()
+        if value not in rules["choices"]:
+            raise StokerError(f"{flag(name)} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+    if "least" in rules and not (isinstance(value, Integral) and value >= rules["least"]):
+        raise StokerError(f"{flag(name)} must be a whole number of {rules['least']} or more, not {value!r}.")
+    if "share" in rules and not (isinstance(value, Real) and 0 < float(value) <= 1):
+        raise StokerError(f"{flag(name)} must be a share above 0 and at most 1, such as 0.25, not {value!r}.")
+    return value

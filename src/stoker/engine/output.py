@@ -1,0 +1,43 @@
+"""What a request gives back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """One token's log-probability, and the likeliest tokens at its position."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # token id to log-probability, the likeliest first
+
+
+@dataclass(kw_only=True)
+class Output:
+    """A whole answer, or, in a stream, what is new since the last piece."""
+
+    text: str = ""  # without the stop string or stop token
+    token_ids: list[int] = field(default_factory=list)  # with them
+    logprobs: list[Logprob] = field(default_factory=list)  # one per token, if asked for
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second prompt token on; in the first piece
+    finish_reason: FinishReason | None = None  # set in the last piece
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that were not computed again
+
+
+def join(pieces: Iterable[Output]) -> Output:
+    """The whole answer of a finished stream."""
+    pieces = list(pieces)
+    return Output(
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
+        prompt_logprobs=pieces[0].prompt_logprobs,
+        finish_reason=pieces[-1].finish_reason,
+        prompt_tokens=pieces[-1].prompt_tokens,
+        cached_tokens=pieces[-1].cached_tokens,
+    )

@@ -1,0 +1,21 @@
+"""The errors that users see. Anything else that escapes is a bug in Stoker."""
+
+
+class StokerError(Exception):
+    """A mistake that the user can mend. The message names the cause and a way out."""
+
+
+class ContextLengthError(StokerError):
+    """A prompt that leaves no room for an answer."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(
+            f"The prompt has {tokens} tokens, but the context holds {limit}, answer included. "
+            "Shorten the prompt, or raise --max-model-len and --num-tokens if the model allows."
+        )
+        self.tokens = tokens
+        self.limit = limit
+
+
+class EngineError(RuntimeError):
+    """The engine has failed or was closed, and answers no more requests."""
