@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.18)
+project(stoker LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(STOKER_FLAGS -O3 -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp-simd)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/module.cpp csrc/pool.cpp csrc/isa.cpp csrc/matmul.cpp csrc/attention.cpp csrc/rows.cpp
+  csrc/cache.cpp csrc/mailbox.cpp)
+target_compile_options(_native PRIVATE ${STOKER_FLAGS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One source, built once per instruction set. csrc/isa.cpp picks among them at run time.
+function(add_isa name)
+  add_library(isa_${name} OBJECT csrc/isa/kernels.cpp)
+  target_compile_definitions(isa_${name} PRIVATE STOKER_ISA=${name} STOKER_SIMD="simd_${name}.h")
+  target_compile_options(isa_${name} PRIVATE ${STOKER_FLAGS} ${ARGN})
+  target_link_libraries(_native PRIVATE isa_${name})
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16 -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION stoker/kernels)

@@ -1,0 +1,117 @@
+// Rotary embedding, the KV write, and attention cut into tiles.
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "ops.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kMaxHeadDim = 512;   // MAX_HEAD_DIM in stoker/kernels/ops.py
+constexpr int kKeysPerPart = 512;  // a lone token's keys are split into parts, so that every thread gets some
+
+float inverse_rms(const float* x, int count, float eps) {
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int i = 0; i < count; ++i) squares += x[i] * x[i];
+  return 1 / std::sqrt(squares / count + eps);
+}
+
+// Merges the softmaxes of `count` key ranges, which lie `stride` floats apart, into one row of the output.
+void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, bf16* out) {
+  float peak = parts.peak[row], total = 0, sums[kMaxHeadDim];
+  std::fill_n(sums, dim, 0.f);
+  for (int part = 1; part < count; ++part) peak = std::max(peak, parts.peak[part * stride + row]);
+  for (int part = 0; part < count; ++part) {
+    const float weight = std::exp(parts.peak[part * stride + row] - peak);
+    total += weight * parts.total[part * stride + row];
+    for (int d = 0; d < dim; ++d) sums[d] += weight * parts.out[part * stride + row * dim + d];
+  }
+  for (int d = 0; d < dim; ++d) out[d] = to_bf16(sums[d] / total);
+}
+
+PartialSoftmax partial_at(float* data, int rows, int dim) { return {data, data + rows * dim, data + rows * (dim + 1)}; }
+
+}  // namespace
+
+void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int32_t* rows, const float* inverse_frequencies,
+                float magnitude, const float* q_norm, const float* k_norm, bool norm_per_head, float eps, KvLayer kv,
+                bf16* queries, int tokens, int heads) {
+  cpu.for_tokens(tokens, [&](int64_t token) {
+    const int position = positions[token], dim = kv.dim, half = dim / 2;
+    if (position < 0) return;
+    float cos[kMaxHeadDim / 2], sin[kMaxHeadDim / 2];
+    for (int i = 0; i < half; ++i) {
+      cos[i] = std::cos(position * inverse_frequencies[i]) * magnitude;
+      sin[i] = std::sin(position * inverse_frequencies[i]) * magnitude;
+    }
+    const auto rotate = [&](const float* x, int count, const float* norm, bf16* out, int out_stride) {
+      const float whole = norm && !norm_per_head ? inverse_rms(x, count * dim, eps) : 1;
+      for (int head = 0; head < count; ++head, x += dim, out += out_stride) {
+        const float inverse = norm && norm_per_head ? inverse_rms(x, dim, eps) : whole;
+        const float* weight = norm && !norm_per_head ? norm + head * dim : norm;
+        for (int i = 0; i < half; ++i) {
+          const float a = x[i] * (norm ? inverse * weight[i] : 1), b = x[half + i] * (norm ? inverse * weight[half + i] : 1);
+          out[i] = to_bf16(a * cos[i] - b * sin[i]);
+          out[half + i] = to_bf16(b * cos[i] + a * sin[i]);
+        }
+      }
+    };
+    const float *q = qkv + token * (heads + 2 * kv.kv_heads) * dim, *k = q + heads * dim, *v = k + kv.kv_heads * dim;
+    const int64_t at = int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit + position % kPageTokens * dim;
+    rotate(q, heads, q_norm, queries + token * heads * dim, dim);
+    rotate(k, kv.kv_heads, k_norm, kv.keys(0) + at, kPageTokens * dim);
+    for (int head = 0; head < kv.kv_heads; ++head) std::transform(v + head * dim, v + (head + 1) * dim, kv.values(head) + at, to_bf16);
+  });
+}
+
+void attention(Cpu& cpu, const bf16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
+               KvLayer kv, float scale, bf16* out, int sequences, int heads) {
+  struct Task {
+    int token, tokens, head, first_key, end_key;
+    int parts;  // how many tasks share these rows; they are adjacent
+    int slot;   // where this one's partial result waits, if there are several
+  };
+  const int dim = kv.dim, group = heads / kv.kv_heads, tile_tokens = kQueryRows / group;
+  std::vector<Task> tasks;
+  int slots = 0;
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    const int first = starts[sequence], end = starts[sequence + 1];
+    if (positions[first] < 0) {
+      std::fill_n(out + int64_t{first} * heads * dim, (end - first) * heads * dim, 0);
+      continue;
+    }
+    for (int head = 0; head < kv.kv_heads; ++head)
+      for (int token = first; token < end; token += tile_tokens) {
+        const int tokens = std::min(tile_tokens, end - token), keys = positions[token] + tokens;
+        const int step = end - first == 1 ? kKeysPerPart : keys, parts = ceil_div(keys, step);
+        for (int key = 0; key < keys; key += step)
+          tasks.push_back({token, tokens, head, key, std::min(keys, key + step), parts, parts > 1 ? slots++ : -1});
+      }
+  }
+
+  const size_t slot_floats = group * (dim + 2), thread_floats = attention_scratch_floats(dim) + kQueryRows * (dim + 2);
+  float* partials = cpu.first.take<float>(slots * slot_floats);
+  float* scratch = cpu.second.take<float>(cpu.pool.threads() * thread_floats);
+  const auto offset = [&](const Task& task, int row) {
+    return (int64_t{task.token + row / group} * heads + task.head * group + row % group) * dim;
+  };
+  cpu.pool.run(tasks.size(), [&](int index, int thread) {
+    const Task& task = tasks[tasks.size() - 1 - index];  // later tokens have more keys, so they go first
+    float* own = scratch + thread * thread_floats;
+    const PartialSoftmax result = task.parts > 1 ? partial_at(partials + task.slot * slot_floats, group, dim)
+                                                 : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
+    cpu.isa.attend({queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
+                    task.end_key, kv.keys(task.head), kv.values(task.head), kv.pages(rows[task.token]), scale},
+                   result, own);
+    if (task.parts == 1)
+      for (int row = 0; row < task.tokens * group; ++row) merge(result, 1, 0, row, dim, out + offset(task, row));
+  });
+  for (const Task& task : tasks)
+    if (task.parts > 1 && task.first_key == 0)
+      for (int row = 0; row < group; ++row)
+        merge(partial_at(partials + task.slot * slot_floats, group, dim), task.parts, slot_floats, row, dim, out + offset(task, row));
+}
+
+}  // namespace stoker

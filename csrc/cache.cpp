@@ -1,0 +1,100 @@
+#include "cache.h"
+
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+namespace stoker {
+
+constexpr int64_t kUnavailable = int64_t{1} << 45;  // UNAVAILABLE in stoker/kernels/placement.py
+constexpr int kMaxRankedTokens = 127;               // MAX_RANKED_TOKENS there
+
+void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host, int32_t* all_slot_of,
+            int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock, const int32_t* gain,
+            const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters, int layer, int count,
+            int scored_from, int first_expert, int end_expert, int experts, int slots, int gains, int lifts) {
+  enum Place { kNowhere, kHit, kFetched, kHost };
+  int32_t* slot_of = all_slot_of + layer * experts;
+  int64_t* scores = all_scores + layer * experts;
+  const auto wanted = [&](int id) { return id >= first_expert && id < end_expert; };
+  std::vector<int> tokens(experts), uses(experts), misses;
+  for (int route = 0; route < count; ++route)
+    if (wanted(ids[route])) {
+      ++tokens[ids[route]];
+      uses[ids[route]] += route >= scored_from;
+    }
+
+  const int64_t now = ++*clock;
+  const auto cpu_cost = [&](int expert) { return std::max<int64_t>(rule->cpu_cost, int64_t{rule->cpu_token_cost} * tokens[expert]); };
+  std::vector<Place> places(experts, kNowhere);
+  int64_t cpu_time = 0;
+  int active = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    if (!tokens[expert]) continue;
+    if (uses[expert]) {
+      const int64_t fresh = now + gain[std::min(uses[expert], gains - 1)], old = scores[expert];
+      scores[expert] = std::max(old, fresh) + lift[std::min<int64_t>(std::abs(old - fresh), lifts - 1)];
+    }
+    ++active;
+    places[expert] = slot_of[expert] >= 0 ? kHit : kHost;
+    if (places[expert] == kHit) {
+      slot_scores[slot_of[expert]] = kUnavailable;  // until the victims are chosen
+    } else {
+      misses.push_back(expert);
+      cpu_time += cpu_cost(expert);
+    }
+  }
+
+  const auto rank = [&](int expert) { return std::tuple(std::min(tokens[expert], kMaxRankedTokens), scores[expert], -expert); };
+  std::sort(misses.begin(), misses.end(), [&](int a, int b) { return rank(a) > rank(b); });
+  int fetches = 0, copies = 0;
+  for (const int expert : misses) {
+    const int victim = std::min_element(slot_scores, slot_scores + slots) - slot_scores;
+    if (slot_scores[victim] == kUnavailable) break;
+    if (fetches < rule->max_fetches && int64_t{rule->link_cost} * (fetches + 1) < cpu_time) {
+      ++fetches;
+      cpu_time -= cpu_cost(expert);
+      places[expert] = kFetched;
+    } else if (copies - fetches >= rule->max_promotions || scores[expert] <= slot_scores[victim]) {
+      break;
+    }
+    if (owners[victim] >= 0) all_slot_of[owners[victim]] = -1;
+    owners[victim] = layer * experts + expert;
+    slot_of[expert] = victim;
+    slot_scores[victim] = kUnavailable;
+    transfers->list()[copies++] = {expert, victim};
+  }
+  for (int expert = 0; expert < experts; ++expert)
+    if (tokens[expert] && slot_of[expert] >= 0) slot_scores[slot_of[expert]] = scores[expert];
+  transfers->fetches = fetches;
+  transfers->copies = copies;
+  transfers->host_experts = misses.size() - fetches;
+
+  for (int route = 0; route < count; ++route) {
+    const int id = ids[route];
+    const Place place = wanted(id) ? places[id] : kNowhere;
+    hits[route] = place == kHit ? slot_of[id] : -1;
+    fetched[route] = place == kFetched ? slot_of[id] : -1;
+    host[route] = place == kHost ? id : -1;
+    routes[route] = std::max(hits[route], fetched[route]);
+  }
+  if (counters) {
+    counters[0] += active;
+    counters[1] += misses.size();
+    counters[2] += fetches;
+  }
+}
+
+void fetch(Cpu& cpu, Transfers* transfers, bool promotions, const uintptr_t* addresses, uint8_t* memory,
+           const int64_t* offsets, int64_t record_bytes) {
+  constexpr int64_t kPiece = 256 * 1024;
+  const int first = promotions ? transfers->fetches : 0, end = promotions ? transfers->copies : transfers->fetches;
+  const int pieces = ceil_div(record_bytes, kPiece);
+  cpu.pool.run((end - first) * pieces, [&](int task, int) {
+    const auto [expert, slot] = transfers->list()[first + task / pieces];
+    const int64_t at = task % pieces * kPiece;
+    std::memcpy(memory + offsets[slot] + at, reinterpret_cast<const uint8_t*>(addresses[expert]) + at, std::min(kPiece, record_bytes - at));
+  });
+}
+
+}  // namespace stoker

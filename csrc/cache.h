@@ -1,0 +1,29 @@
+// The expert cache's policy and its copies. stoker/kernels/placement.py describes the tables and the rules;
+// stoker/kernels/gpu/cache.py is the twin that must decide identically.
+#pragma once
+
+#include "ops.h"
+
+namespace stoker {
+
+struct SplitRule {
+  int32_t max_fetches, max_promotions, link_cost, cpu_cost, cpu_token_cost;
+};
+
+struct Transfers {
+  int32_t fetches, copies, host_experts;
+
+  struct Copy {
+    int32_t expert, slot;
+  };
+  Copy* list() { return reinterpret_cast<Copy*>(this + 1); }
+};
+
+void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host, int32_t* slot_of,
+            int64_t* scores, int32_t* owners, int64_t* slot_scores, int64_t* clock, const int32_t* gain,
+            const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters, int layer, int count,
+            int scored_from, int first_expert, int end_expert, int experts, int slots, int gains, int lifts);
+void fetch(Cpu&, Transfers* transfers, bool promotions, const uintptr_t* addresses, uint8_t* memory,
+           const int64_t* offsets, int64_t record_bytes);
+
+}  // namespace stoker

@@ -1,0 +1,60 @@
+// The mailbox through which the device hands experts to the CPU. stoker/kernels/mailbox.py gives the protocol.
+#pragma once
+
+#include "ops.h"
+
+namespace stoker {
+
+// Each side writes its own cache lines.
+struct Control {
+  alignas(64) std::atomic<int32_t> posted;
+  int32_t layer, tokens, weight_on_input;
+  alignas(64) std::atomic<int32_t> answered;
+  alignas(64) std::atomic<int32_t> heartbeat;
+  alignas(64) std::atomic<int32_t> failed;
+};
+
+struct Mailbox {
+  Control* control;
+  bf16* x;
+  int32_t* routes;
+  float* weights;
+  bf16* out;
+  int top_k;
+};
+
+// The device's side, for when the device is the CPU.
+void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const int32_t* needed, Control* control,
+          bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input, int tokens, int top_k,
+          int hidden);
+void await_answer(Cpu&, Control* control, float patience_seconds);
+
+// The CPU's side: a thread that answers posts with a pool of its own, reading experts in place from the bank.
+class Worker {
+ public:
+  // `offsets` is [layers, experts]. The mailbox, the bank and the offsets must outlive `stop`.
+  Worker(const Isa& isa, int threads, Mailbox box, const uint8_t* bank, const int64_t* offsets, int experts,
+         std::vector<ExpertLayout> layouts);
+  ~Worker() { stop(); }
+
+  // Says that posts are about to come. The device cannot wake a thread, so a dozing worker would notice them late.
+  void wake();
+  void stop();
+
+ private:
+  void serve();
+  bool wait_for_post(int32_t seen);
+
+  Cpu cpu_;
+  const Mailbox box_;
+  const uint8_t* const bank_;
+  const int64_t* const offsets_;
+  const int experts_;
+  const std::vector<ExpertLayout> layouts_;
+  std::atomic<bool> woken_{false}, stopping_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::thread thread_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,97 @@
+// The Python module. Tensors arrive as addresses, so nothing here is linked against PyTorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <optional>
+#include <utility>
+
+#include "cache.h"
+#include "mailbox.h"
+
+namespace nb = nanobind;
+using namespace stoker;
+
+namespace {
+
+// Recorded calls, replayed with no Python in between.
+struct Graph {
+  std::vector<std::function<void(Cpu&)>> calls;
+};
+
+// Runs ops, or records them between begin_capture and end_capture.
+struct Runner {
+  Cpu cpu;
+  std::optional<Graph> capture;
+};
+
+template <class T>
+using Wire = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+
+template <class... Args>
+void define_op(nb::class_<Runner>& runner, const char* name, void (*op)(Cpu&, Args...)) {
+  runner.def(name, [op](Runner& self, Wire<Args>... args) {
+    const auto call = [=](Cpu& cpu) { op(cpu, (Args)args...); };
+    if (self.capture) {
+      self.capture->calls.push_back(call);
+    } else {
+      nb::gil_scoped_release unlocked;
+      call(self.cpu);
+    }
+  });
+}
+
+const Isa& find_isa(const std::string& name) {
+  for (const Isa* const* isa = supported_isas(); *isa; ++isa)
+    if (name == (*isa)->name) return **isa;
+  throw std::invalid_argument("This processor cannot run the " + name + " kernels");
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  // An engine may still be open when the interpreter exits.
+  nb::set_leak_warnings(false);
+
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa* const* isa = supported_isas(); *isa; ++isa) names.push_back((*isa)->name);
+    return names;
+  });
+
+  nb::class_<ExpertLayout>(module, "ExpertLayout").def(nb::init<int, int, int, int, int, int64_t, int64_t, int64_t>());
+  nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int>());
+  nb::class_<Graph>(module, "Graph");
+
+  nb::class_<Runner> runner(module, "Runner");
+  runner
+      .def("__init__", [](Runner* self, const std::string& isa, int threads) { new (self) Runner{{find_isa(isa), threads}, {}}; })
+      .def("begin_capture", [](Runner& self) { self.capture.emplace(); })
+      .def("end_capture", [](Runner& self) { return std::exchange(self.capture, std::nullopt).value(); })
+      .def("replay", [](Runner& self, const Graph& graph) { for (const auto& call : graph.calls) call(self.cpu); }, Unlocked());
+  define_op(runner, "embed", embed);
+  define_op(runner, "rms_norm", rms_norm);
+  define_op(runner, "route", route);
+  define_op(runner, "combine", combine);
+  define_op(runner, "linear", linear);
+  define_op(runner, "experts", experts);
+  define_op(runner, "rope_store", rope_store);
+  define_op(runner, "attention", attention);
+  define_op(runner, "assign", assign);
+  define_op(runner, "fetch", fetch);
+  define_op(runner, "post", post);
+  define_op(runner, "await_answer", await_answer);
+
+  nb::class_<Worker>(module, "Worker")
+      .def("__init__",
+           [](Worker* self, const std::string& isa, int threads, uintptr_t control, uintptr_t x, uintptr_t routes,
+              uintptr_t weights, uintptr_t out, int top_k, uintptr_t bank, uintptr_t offsets, int experts,
+              std::vector<ExpertLayout> layouts) {
+             const Mailbox box{(Control*)control, (bf16*)x, (int32_t*)routes, (float*)weights, (bf16*)out, top_k};
+             new (self) Worker(find_isa(isa), threads, box, (uint8_t*)bank, (int64_t*)offsets, experts, std::move(layouts));
+           })
+      .def("wake", &Worker::wake)
+      .def("stop", &Worker::stop, Unlocked());
+}

@@ -1,0 +1,83 @@
+"""A model's tokenizer and chat template."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from stoker.errors import StokerError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class NoChatTemplateError(StokerError):
+    def __init__(self) -> None:
+        super().__init__("This model has no chat template. Send it plain text, as a completion.")
+
+
+class Tokenizer:
+    """A model without tokenizer files still takes token ids, and its text is their numbers.
+
+    With random weights no text means anything, so there it also takes text, a byte to a token.
+    """
+
+    def __init__(self, folder: Path | None, vocab_size: int, end_ids: set[int], random_weights: bool) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._random_weights = random_weights
+        self._loaded = None
+        if folder and any((folder / name).exists() for name in _VOCABULARY_FILES):
+            try:
+                self._loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:  # the Rust side raises plain Exception
+                raise StokerError(f"The tokenizer in {folder} cannot be read ({error}). Download it again.") from None
+        self.end_ids = frozenset(end_ids | {self._loaded.eos_token_id} if self._loaded is not None else end_ids)
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        if self._loaded is not None:
+            return self._loaded.backend_tokenizer
+        return tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id_): id_ for id_ in range(self._vocab_size)}))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            raw = text.encode()
+        except UnicodeEncodeError as error:
+            raise StokerError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        if self._loaded is not None:
+            # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
+            return self.checked(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        if not self._random_weights:
+            raise StokerError(f"{self._folder} has no tokenizer.json, so it cannot read text. Add it, or send token ids.")
+        return [byte % self._vocab_size for byte in raw]
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise StokerError('Each message needs a role, as in {"role": "user", "content": "Hello"}.')
+        if self._loaded is None:
+            return self.encode("\n".join(str(message.get("content")) for message in messages))
+        if not self._loaded.chat_template:
+            raise NoChatTemplateError
+        try:
+            text = self._loaded.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise StokerError(f"The model's chat template refuses these messages: {error}") from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.backend.decode(token_ids, skip_special_tokens=False)
+
+    def checked(self, token_ids: Iterable[Any]) -> list[int]:
+        try:
+            ids = [operator.index(token) for token in token_ids]
+        except TypeError:
+            raise StokerError("A prompt is text, a list of whole token ids, or a list of messages.") from None
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise StokerError(f"Token id {token} is outside the model's vocabulary, 0 to {self._vocab_size - 1}.")
+        return ids

@@ -1,0 +1,1 @@
+"""From a hub id, a folder or a bare config to a config and named tensors."""

@@ -1,0 +1,35 @@
+"""Turns a step's chunks into a `Batch`, through one buffer and so one copy to the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.engine.scheduler import Chunk
+from stoker.formats.base import round_up
+from stoker.kernels.ops import Batch
+
+_FIELDS = 5
+
+
+def pack(chunks: Sequence[Chunk], padding: int, trace_tokens: int) -> Tensor:
+    """The batch's tensors as the rows of one host tensor. `padding` adds sequences of one token that do nothing."""
+    counts = [chunk.end - chunk.start for chunk in chunks] + [1] * padding
+    packed = np.zeros((_FIELDS, round_up(sum(counts) + 1, 4)), np.int32)  # rows stay 16-byte aligned
+    ids, positions, rows, trace_rows, starts = packed
+    starts[1 : len(counts) + 1] = np.cumsum(counts)
+    positions[:] = -1
+    for chunk, start in zip(chunks, starts, strict=False):
+        span, request = slice(start, start + chunk.end - chunk.start), chunk.request
+        ids[span] = request.tokens[chunk.start : chunk.end] or -1 - chunk.row
+        positions[span] = np.arange(chunk.start, chunk.end)
+        rows[span] = chunk.row
+        trace_rows[span] = (positions[span] + request.trace_offset) % trace_tokens
+    return torch.from_numpy(packed)
+
+
+def view(packed: Tensor, counts: Sequence[int]) -> Batch:
+    """The batch inside a packed tensor, given each sequence's number of tokens."""
+    ids, positions, rows, trace_rows = packed[:-1, : sum(counts)]
+    return Batch(ids, positions, rows, packed[-1, : len(counts) + 1], trace_rows, counts.count(1), max(counts))

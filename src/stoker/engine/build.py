@@ -1,0 +1,87 @@
+"""From a model's name to a ready engine. Whatever can be refused is refused before a matrix is read."""
+
+import logging
+
+import torch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+from torch import Tensor
+
+from stoker.chat.tokenizer import Tokenizer
+from stoker.checkpoint.config import Config, Quantisation, end_token_ids, parse_config
+from stoker.checkpoint.locate import Location, read_json
+from stoker.checkpoint.random import RandomSource
+from stoker.checkpoint.safetensors import SafetensorsSource
+from stoker.checkpoint.source import TensorSource
+from stoker.checkpoint.weights import Weights
+from stoker.engine.backends import load_bank, make_backend
+from stoker.engine.core import Engine
+from stoker.engine.options import Options
+from stoker.engine.plan import make_plan
+from stoker.engine.runner import Runner
+from stoker.engine.scheduler import Scheduler
+from stoker.errors import StokerError
+from stoker.hardware.arena import Arena
+from stoker.hardware.device import Device
+from stoker.kernels import kernels_for
+from stoker.models import builder_for
+from stoker.state.pages import PageAllocator
+from stoker.state.pool import KvPool
+
+log = logging.getLogger("stoker")
+
+
+def build_engine(name: str, options: Options, *, trace: Tensor | None = None, count_misses: bool = False) -> Engine:
+    """`trace`, [tokens, MoE layers, K], replaces the routers' choices."""
+    device = Device(options.device)
+    location = Location.find(name)
+    fields = read_json(location.config)
+    build_model = builder_for(fields.get("model_type"))
+    config = parse_config(location.config, fields)
+    location.fetch_small_files()
+    tokenizer = Tokenizer(location.folder, config.vocab_size, end_token_ids(location, config), options.random_weights)
+    weights = Weights(_source(location, config, options), device)
+    model = build_model(config, weights)
+    if trace is not None:
+        trace = _fitted_trace(trace, weights)
+    plan = make_plan(options, device, model, weights)
+    log.info(
+        "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
+        *(device.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
+    )
+
+    kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Loading", total=plan.weight_bytes)
+        weights.load_dense(lambda nbytes: bar.advance(task, nbytes))
+        bank = load_bank(plan, weights, arena, lambda nbytes: bar.advance(task, nbytes))
+
+    counted = count_misses and plan.has_cache
+    counters = torch.zeros(len(bank.layouts), 4, dtype=torch.int64, device=device.torch) if counted else None
+    backend = make_backend(plan, options, weights, kernels, bank, arena, counters)
+    rows = options.max_running_requests
+    pool = KvPool(device, arena, model.state_specs(), plan.num_tokens, rows, plan.max_model_len)
+    runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace)
+    for size in plan.graph_sizes:
+        runner.capture(size)
+    scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens)
+    return Engine(plan, device, tokenizer, scheduler, runner, backend.host, counters)
+
+
+def _source(location: Location, config: Config, options: Options) -> TensorSource:
+    if options.random_weights:
+        return RandomSource(Quantisation.announced(location, config), options.random_format)
+    return SafetensorsSource(location.weight_files())
+
+
+def _fitted_trace(trace: Tensor, weights: Weights) -> Tensor:
+    layers = weights.expert_layers
+    experts, top_k = len(layers[0].experts), layers[0].top_k
+    if trace.shape[1:] != (len(layers), top_k) or int(trace.max()) >= experts:
+        raise StokerError(
+            f"The trace has {trace.shape[1]} layers, top-{trace.shape[2]} and ids up to {int(trace.max())}, but the "
+            f"model has {len(layers)} layers, top-{top_k} and {experts} experts. Replay a trace of this model."
+        )
+    return trace.transpose(0, 1).int().contiguous().to(weights.device.torch)

@@ -1,0 +1,73 @@
+"""A step is schedule, launch, commit. The commit is of the step before, so the device never waits for Python."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.plan import Plan
+from stoker.engine.request import Request
+from stoker.engine.runner import Flight, Runner
+from stoker.engine.scheduler import Scheduler
+from stoker.experts.host import HostExperts
+from stoker.hardware.device import Device
+
+
+@dataclass
+class Engine:
+    """One thread drives it."""
+
+    plan: Plan
+    device: Device
+    tokenizer: Tokenizer
+    scheduler: Scheduler
+    runner: Runner
+    host_experts: HostExperts | None
+    counters: Tensor | None  # the decode executor's, if they were asked for
+    _flight: Flight | None = field(default=None, init=False)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._flight or self.scheduler.running or self.scheduler.waiting)
+
+    def step(self) -> None:
+        if self._flight and self._has_landed(self._flight):
+            self._commit(self._flight)
+            self._flight = None
+        for request in self.requests:
+            if request.cancelled:
+                self.scheduler.remove(request)
+                request.deliver(request.abandon())
+        chunks = self.scheduler.schedule()
+        if self.host_experts:
+            self.host_experts.wake()
+        previous, self._flight = self._flight, self.runner.launch(chunks) if chunks else None
+        if previous:
+            self._commit(previous)
+
+    def _has_landed(self, flight: Flight) -> bool:
+        """Then there is nothing to gain by running ahead, and its tokens should not wait for another launch."""
+        return flight.done is None or flight.done.query()
+
+    def _commit(self, flight: Flight) -> None:
+        if flight.done:
+            flight.done.synchronize()
+        if self.host_experts:
+            self.host_experts.check()
+        for chunk, first, scores in flight.prompt_scores:
+            known, top = chunk.request.prompt_logprobs, chunk.request.sampling.prompt_logprobs or 0
+            known += [scores.read(row, top) for row in range(len(known) - first, len(scores))]  # a preemption repeats some
+        tokens = [] if flight.tokens is None else flight.tokens.tolist()
+        for row, (chunk, token) in enumerate(zip(flight.sampling, tokens, strict=True)):
+            request, top = chunk.request, chunk.request.sampling.logprobs
+            request.unseen -= 1
+            if request.finished:  # this step ran past its stop
+                continue
+            piece = request.accept(token, flight.scores.read(row, top) if flight.scores and top is not None else None)
+            request.deliver(piece)
+            if request.finished:
+                self.scheduler.remove(request)

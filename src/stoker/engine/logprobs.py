@@ -1,0 +1,22 @@
+"""Log-probabilities on their way from the device to the host."""
+
+from torch import Tensor
+
+from stoker.engine.output import Logprob
+
+
+class Scores:
+    """The log-probability of `tokens[i]` under `logits[i]`, and of the `top` likeliest there."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
+        logprobs = logits.log_softmax(-1)
+        parts = tokens, logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(min(top, logits.shape[1]))
+        self._parts = [part.to("cpu", non_blocking=True) for part in parts]
+
+    def read(self, row: int, top: int) -> Logprob:
+        """Valid once the step has ended."""
+        token, logprob, top_logprobs, top_ids = (part[row].tolist() for part in self._parts)
+        return Logprob(token, logprob, dict(zip(top_ids[:top], top_logprobs[:top], strict=True)))
+
+    def __len__(self) -> int:
+        return len(self._parts[0])

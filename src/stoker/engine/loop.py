@@ -1,0 +1,74 @@
+"""The thread that drives an engine, and the queue by which other threads give it requests."""
+
+import logging
+import queue
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from stoker.engine.core import Engine
+from stoker.engine.request import Request
+from stoker.errors import EngineError
+
+log = logging.getLogger("stoker")
+
+
+class EngineLoop:
+    """Only the thread holds the engine, so its memory is free once `close` returns."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.error: EngineError | None = None
+        self._inbox: queue.SimpleQueue[Sequence[Request] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # no request enters the inbox once `error` is set
+        # torch's own threads spin after each op, on the cores that ours need. The setting is the calling thread's
+        # and also the default for new ones, so ours takes it and then the caller's is put back.
+        threads, started = torch.get_num_threads(), threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(engine, started), name="stoker-engine", daemon=True)
+        self._thread.start()
+        started.wait()
+        torch.set_num_threads(threads)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Requests that are added together can start in one batch."""
+        with self._lock:
+            if self.error:
+                raise EngineError(str(self.error))
+            self._inbox.put(requests)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, engine: Engine, started: threading.Event) -> None:
+        torch.get_num_threads()  # a thread's first use resets it to the default
+        torch.set_num_threads(1)
+        started.set()
+        reason = "The model has been closed."
+        try:
+            while self._take_requests(engine):
+                engine.step()
+            engine.device.synchronize()  # a step in flight still uses the engine's memory
+        except EngineError as error:
+            reason = str(error)
+        except Exception as error:
+            log.exception("The engine has failed")
+            reason = f"The engine has failed: {error!r}"
+        with self._lock:
+            self.error = EngineError(reason)
+        while not self._inbox.empty():
+            self._take_requests(engine)
+        for request in engine.requests:
+            if not request.finished:
+                request.deliver(self.error)
+
+    def _take_requests(self, engine: Engine) -> bool:
+        """Sleeps while there is nothing to do. False once it is told to close."""
+        while not (self._inbox.empty() and (engine.busy or self.error)):
+            requests = self._inbox.get()
+            if requests is None:
+                return False
+            for request in requests:
+                engine.scheduler.add(request)
+        return True

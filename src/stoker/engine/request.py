@@ -1,0 +1,81 @@
+"""One request, from its prompt to its last piece of output."""
+
+import secrets
+from collections.abc import Callable
+
+from stoker.chat.text_stream import TextStream
+from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.output import FinishReason, Logprob, Output
+from stoker.engine.sampling import Sampling
+from stoker.errors import EngineError
+
+
+class Request:
+    """Once it is added to an engine, only `cancel` may be called from another thread."""
+
+    deliver: Callable[[Output | EngineError], None]
+
+    def __init__(self, prompt: list[int], sampling: Sampling, max_len: int, tokenizer: Tokenizer) -> None:
+        self.sampling = sampling
+        self.seed = secrets.randbits(63) if sampling.seed is None else int(sampling.seed)
+        self.tokens = list(prompt)  # the prompt, then the answer as far as the host has seen it
+        self.prompt_tokens = len(prompt)
+        # Even a request that only scores its prompt samples a token, and drops it.
+        wanted = max_len if sampling.max_tokens is None else max(1, sampling.max_tokens)
+        self.max_len = min(max_len, len(prompt) + wanted)
+        self.prompt_logprobs: list[Logprob] = []
+        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.trace_offset = 0  # where position 0 lies in a replayed trace
+        self.cancelled = self.finished = False
+
+        # The scheduler's:
+        self.unseen = 0  # tokens that steps in flight will sample
+        self.computed = 0  # tokens whose KV exists once those steps end
+        self.row = -1
+        self.pages: list[int] = []
+        self.keys: list[bytes] = []
+        self.mapped = 0  # pages that the device's table lists
+        self.published = 0  # pages offered for reuse
+
+        self._text = TextStream(tokenizer, prompt, sampling.stop)
+        self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.end_ids)}
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unseen
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether logits at prompt positions are still needed, which a reused prefix would not give."""
+        return self.sampling.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_tokens - 1
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def accept(self, token: int, logprob: Logprob | None) -> Output:
+        """Takes the next token of the answer, and returns the piece to deliver."""
+        piece = self._piece()
+        if len(self.tokens) == self.prompt_tokens:
+            piece.prompt_logprobs = self.prompt_logprobs
+        if self.sampling.max_tokens == 0:
+            return self._finish(piece, "length")
+        self.tokens.append(token)
+        piece.token_ids, piece.logprobs = [token], [logprob] if logprob else []
+        if token in self._stop_ids:
+            return self._finish(piece, "stop")
+        piece.text = self._text.add(token)
+        if self._text.stopped:
+            return self._finish(piece, "stop")
+        return self._finish(piece, "length") if len(self.tokens) >= self.max_len else piece
+
+    def abandon(self) -> Output:
+        return self._finish(self._piece(), "cancelled")
+
+    def _piece(self) -> Output:
+        return Output(prompt_tokens=self.prompt_tokens, cached_tokens=self.cached_tokens or 0)
+
+    def _finish(self, piece: Output, reason: FinishReason) -> Output:
+        self.finished = True
+        piece.text += self._text.finish()
+        piece.finish_reason = reason
+        return piece

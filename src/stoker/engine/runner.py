@@ -1,0 +1,135 @@
+"""Queues steps on the device. It never waits for one: the engine does, when it commits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from stoker.engine import batch as batches
+from stoker.engine.logprobs import Scores
+from stoker.engine.sampler import Sampler
+from stoker.engine.scheduler import Chunk
+from stoker.experts.schedule import ExpertSchedule
+from stoker.hardware.device import Device
+from stoker.kernels.ops import Batch, Kernels
+from stoker.layers.decoder import Decoder
+from stoker.layers.step import Step
+from stoker.state.pool import KvPool
+
+SCORED_ROWS = 64  # prompt positions whose logits exist at once
+
+
+@dataclass
+class Flight:
+    """A queued step. Its results are valid once `done` has passed."""
+
+    sampling: list[Chunk]
+    tokens: Tensor | None = None  # one for each of those
+    scores: Scores | None = None
+    prompt_scores: list[tuple[Chunk, int, Scores]] = field(default_factory=list)  # with the first one's position
+    done: torch.Event | None = None
+
+
+@dataclass(frozen=True)
+class _Graph:
+    packed: Tensor  # its input
+    replay: Callable[[], None]
+    logits: Tensor  # valid until any graph is replayed
+
+
+class Runner:
+    def __init__(
+        self,
+        device: Device,
+        kernels: Kernels,
+        model: Decoder,
+        pool: KvPool,
+        decode_experts: ExpertSchedule,
+        prefill_experts: ExpertSchedule,
+        rows: int,
+        trace: Tensor | None,
+    ) -> None:
+        self._device = device
+        self._kernels = kernels
+        self._model = model
+        self._pool = pool
+        self._decode_experts, self._prefill_experts = decode_experts, prefill_experts
+        self._trace = trace
+        self._trace_tokens = 1 if trace is None else trace.shape[1]
+        self._sampler = Sampler(device, rows, model.vocab_size)
+        self._sampled = torch.zeros(rows, dtype=torch.int32, device=device.torch)
+        self._graphs: dict[int, _Graph] = {}
+
+    def capture(self, size: int) -> None:
+        """Captures decode for batches of up to `size` sequences."""
+        packed = batches.pack([], size, self._trace_tokens).to(self._device.torch)
+        batch, logits = batches.view(packed, [1] * size), []
+        if self._device.is_gpu:  # kernels cannot compile during a capture
+            self._decode(batch)
+        replay = self._kernels.capture(lambda: logits.append(self._decode(batch)))
+        self._graphs[size] = _Graph(packed, replay, logits[0])
+
+    def launch(self, chunks: Sequence[Chunk]) -> Flight:
+        for chunk in chunks:
+            if chunk.new_pages:
+                self._pool.map_pages(chunk.row, chunk.first_new_page, chunk.new_pages)
+            if chunk.admitted:
+                self._sampler.admit(chunk.request, chunk.row)
+        flight = Flight([chunk for chunk in chunks if chunk.samples])
+        size = min((size for size in self._graphs if size >= len(chunks)), default=0)
+        if size and all(chunk.end - chunk.start == 1 and chunk.samples for chunk in chunks):
+            logits = self._replay(size, chunks)
+        else:
+            logits = self._run_eagerly(chunks, flight)
+        if logits is not None:
+            self._sample(logits, flight)
+        flight.done = self._device.mark()
+        return flight
+
+    def _step(self, batch: Batch) -> Step:
+        experts = self._decode_experts if batch.is_decode else self._prefill_experts
+        return Step(self._kernels, batch, self._pool.layers, experts, self._sampled, self._trace)
+
+    def _decode(self, batch: Batch) -> Tensor:
+        step = self._step(batch)
+        logits = self._model.logits(self._kernels, self._model.forward(step))
+        step.experts.end_step()  # after the head, which hides the last promotions
+        return logits
+
+    def _replay(self, size: int, chunks: Sequence[Chunk]) -> Tensor:
+        graph = self._graphs[size]
+        packed = batches.pack(chunks, size - len(chunks), self._trace_tokens)
+        graph.packed.copy_(self._device.staged(packed), non_blocking=True)
+        graph.replay()
+        return graph.logits[: len(chunks)]
+
+    def _run_eagerly(self, chunks: Sequence[Chunk], flight: Flight) -> Tensor | None:
+        packed = self._device.upload(batches.pack(chunks, 0, self._trace_tokens))
+        step = self._step(batches.view(packed, [chunk.end - chunk.start for chunk in chunks]))
+        residual = self._model.forward(step)
+        step.experts.end_step()
+        last_rows = []
+        for chunk, rows in zip(chunks, residual.split([chunk.end - chunk.start for chunk in chunks]), strict=True):
+            if chunk.request.scores_prompt:
+                self._score_prompt(chunk, rows, flight)
+            if chunk.samples:
+                last_rows.append(rows[-1])
+        return self._model.logits(self._kernels, torch.stack(last_rows)) if last_rows else None
+
+    def _score_prompt(self, chunk: Chunk, residual: Tensor, flight: Flight) -> None:
+        request = chunk.request
+        end = min(chunk.end, request.prompt_tokens - 1)
+        for first in range(chunk.start, end, SCORED_ROWS):
+            following = self._device.upload(torch.tensor(request.tokens[first + 1 : min(first + SCORED_ROWS, end) + 1]))
+            logits = self._model.logits(self._kernels, residual[first - chunk.start :][: len(following)])
+            flight.prompt_scores.append((chunk, first, Scores(logits, following, request.sampling.prompt_logprobs or 0)))
+
+    def _sample(self, logits: Tensor, flight: Flight) -> None:
+        requests = [chunk.request for chunk in flight.sampling]
+        rows = self._device.upload(torch.tensor([chunk.row for chunk in flight.sampling]))
+        tokens = self._sampler.sample(logits, requests, [chunk.end for chunk in flight.sampling], rows)
+        self._sampled.scatter_(0, rows, tokens.int())
+        flight.tokens = tokens.to("cpu", non_blocking=True)
+        tops = [request.sampling.logprobs for request in requests if request.sampling.logprobs is not None]
+        flight.scores = Scores(logits, tokens, max(tops)) if tops else None

@@ -1,0 +1,107 @@
+"""Decides each step's batch. It holds host data only, and runs a step ahead of the tokens that it has seen.
+
+The device runs steps in order. So a page can be freed, reused or shared as soon as the last step that touches it
+is scheduled, and nothing here waits for a step to end.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from stoker.engine.request import Request
+from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.pages import PageAllocator, extend_keys
+from stoker.state.pool import pages_for
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A request's tokens [start, end) in one step."""
+
+    request: Request
+    row: int
+    start: int
+    end: int
+    samples: bool  # it reaches the request's last token
+    admitted: bool  # the row held another request before
+    first_new_page: int
+    new_pages: list[int]  # those that the device's table lacks
+
+
+class Scheduler:
+    def __init__(self, pages: PageAllocator, max_running: int, max_step_tokens: int) -> None:
+        self.pages = pages
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # the oldest first
+        self._rows = list(reversed(range(max_running)))
+        self._max_step_tokens = max_step_tokens
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        if request.row >= 0:
+            self._release(request)
+        else:
+            self.waiting.remove(request)
+
+    def schedule(self) -> list[Chunk]:
+        """Running requests go first, so a long prompt takes only what they leave. Single tokens lead the batch."""
+        chunks, budget = [], self._max_step_tokens
+        for request in list(self.running):
+            if budget and request.row >= 0 and request.length < request.max_len and self._make_room(request):
+                chunks.append(self._advance(request, budget))
+                budget -= chunks[-1].end - chunks[-1].start
+        while budget and self.waiting and self._admit(self.waiting[0]):
+            chunks.append(self._advance(self.waiting.popleft(), budget))
+            budget -= chunks[-1].end - chunks[-1].start
+        return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+
+    def _make_room(self, request: Request) -> bool:
+        """Preempts the youngest until `request` has its pages. False if that was `request` itself."""
+        while (new := self.pages.acquire((), pages_for(request.length) - len(request.pages))) is None:
+            youngest = self.running[-1]
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            if youngest is request:
+                return False
+        request.pages += new
+        return True
+
+    def _admit(self, request: Request) -> bool:
+        """Takes a row and pages for all its tokens. A preempted request waits until its last token is seen."""
+        if not self._rows or request.unseen:
+            return False
+        extend_keys(request.keys, request.tokens)
+        reusable = 0 if request.scores_prompt else (request.length - 1) // PAGE_TOKENS  # the last token must run
+        shared = self.pages.match(request.keys[:reusable])
+        pages = self.pages.acquire(shared, pages_for(request.length) - len(shared))
+        if pages is None:
+            return False
+        request.row, request.pages, request.mapped = self._rows.pop(), pages, 0
+        request.published, request.computed = len(shared), len(shared) * PAGE_TOKENS
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+        self.running.append(request)
+        return True
+
+    def _advance(self, request: Request, budget: int) -> Chunk:
+        start, end, mapped = request.computed, min(request.length, request.computed + budget), request.mapped
+        chunk = Chunk(request, request.row, start, end, end == request.length, mapped == 0, mapped, request.pages[mapped:])
+        request.computed, request.mapped = end, len(request.pages)
+        request.unseen += chunk.samples
+        self._publish(request)
+        return chunk
+
+    def _publish(self, request: Request) -> None:
+        extend_keys(request.keys, request.tokens)
+        while request.published < min(len(request.keys), request.computed // PAGE_TOKENS):
+            self.pages.publish(request.pages[request.published], request.keys[request.published])
+            request.published += 1
+
+    def _release(self, request: Request) -> None:
+        self._publish(request)
+        self.pages.release(request.pages)
+        self._rows.append(request.row)
+        self.running.remove(request)
+        request.row, request.pages = -1, []
+        assert self.running or self.pages.available == self.pages.total, "KV pages have leaked"

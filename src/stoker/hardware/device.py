@@ -1,0 +1,91 @@
+"""The device that runs the dense layers, and the few things that we ask of its driver."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from torch import Tensor
+
+from stoker.errors import StokerError
+
+
+class Device:
+    """A GPU, or the CPU standing in for one, in which case all work is done by the time that a call returns."""
+
+    def __init__(self, kind: str = "auto") -> None:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        gpu = found.type if found and found.type in ("cuda", "xpu") else None
+        kind = (gpu or "cpu") if kind == "auto" else kind
+        if kind not in ("cpu", gpu):
+            raise StokerError(
+                f"torch {torch.__version__} finds no {kind} device. Install its build for your GPU, or use --device cpu."
+            )
+        self.is_gpu = kind != "cpu"
+        self.is_cuda = kind == "cuda"  # ROCm too
+        self.torch = torch.device(kind, torch.accelerator.current_device_index() if self.is_gpu else None)
+        self.name = torch.get_device_module(kind).get_device_name() if self.is_gpu else "CPU"
+        self._graph_pool = torch.cuda.graph_pool_handle() if self.is_cuda else None
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.is_cuda or not self.is_gpu
+
+    def free_bytes(self) -> int:
+        if not self.is_gpu:
+            return psutil.virtual_memory().available
+        torch.accelerator.empty_cache()
+        return torch.get_device_module(self.torch).mem_get_info()[0]
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.accelerator.synchronize()
+
+    def mark(self, *, timed: bool = False) -> torch.Event | None:
+        """An event after the work queued on the current stream; None on the CPU, where nothing is queued."""
+        if not self.is_gpu:
+            return None
+        event = torch.Event(self.torch, enable_timing=timed)
+        event.record(torch.accelerator.current_stream())
+        return event
+
+    def staged(self, host: Tensor) -> Tensor:
+        """`host` in memory that the device can copy from later, without the caller waiting."""
+        return host.pin_memory() if self.is_gpu else host
+
+    def upload(self, host: Tensor) -> Tensor:
+        return self.staged(host).to(self.torch, non_blocking=True)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records the GPU work that `work` queues, and returns its replay. Graphs share their scratch memory."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+class SideStream:
+    """A second queue on the device, for copies that overlap the work on the current one."""
+
+    def __init__(self, device: Device) -> None:
+        self._stream = torch.Stream(device.torch, priority=-1) if device.is_gpu else None
+        self.mark = device.mark
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """Work queued inside starts after what the current stream holds, and runs beside what it gets next."""
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.accelerator.current_stream())
+        with self._stream:
+            yield
+
+    def wait_for(self, mark: torch.Event | None) -> None:
+        """Holds the current stream, not the host, until a mark made inside `branch`."""
+        if mark is not None:
+            torch.accelerator.current_stream().wait_event(mark)
+
+    def join(self) -> None:
+        if self._stream is not None:
+            torch.accelerator.current_stream().wait_stream(self._stream)

@@ -1,0 +1,163 @@
+"""The ops on the CPU: argument passing for `csrc/`. `ops.py` says what each computes."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stoker.errors import StokerError
+from stoker.formats import ExpertLayout, Matrix
+from stoker.kernels import _native
+from stoker.kernels.mailbox import Mailbox
+from stoker.kernels.ops import Batch, KvPages, QkNorm, Rotary, Routed, Slots
+from stoker.kernels.placement import CacheTables, Placement
+
+
+def pick_isa() -> str:
+    """The widest instruction set that this processor has, unless STOKER_CPU_ISA names a narrower one."""
+    supported = _native.supported_isas()
+    name = os.environ.get("STOKER_CPU_ISA", "").strip().lower() or supported[0]
+    if name not in supported:
+        raise StokerError(f"STOKER_CPU_ISA is {name!r}, but this processor runs only {', '.join(supported)}.")
+    return name
+
+
+def _native_layout(layout: ExpertLayout) -> _native.ExpertLayout:
+    sizes = layout.hidden, layout.slices, layout.slice_width
+    offsets = layout.up_offset, layout.down_offset, layout.slice_bytes
+    return _native.ExpertLayout(*sizes, layout.gate_up.id, layout.down.id, *offsets)
+
+
+def _native_kv(kv: KvPages) -> _native.KvLayer:
+    return _native.KvLayer(kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1], kv.heads, kv.dim)
+
+
+def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout], threads: int) -> _native.Worker:
+    """Threads that answer the mailbox from `bank`, whose offsets are [layers, E]. Both must outlive the worker."""
+    box = (tensor.data_ptr() for tensor in (mailbox.control, mailbox.x, mailbox.routes, mailbox.weights, mailbox.out))
+    records = bank.memory.data_ptr(), bank.offsets.data_ptr(), bank.offsets.shape[1]
+    native_layouts = [_native_layout(layout) for layout in layouts]
+    return _native.Worker(pick_isa(), threads, *box, mailbox.routes.shape[1], *records, native_layouts)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    runner: _native.Runner
+    graph: _native.Graph
+    arguments: list[object]  # the graph holds only their addresses
+
+    def __call__(self) -> None:
+        self.runner.replay(self.graph)
+
+
+class CpuKernels:
+    """Owns a thread pool, which one thread at a time may use."""
+
+    def __init__(self, threads: int) -> None:
+        self._runner = _native.Runner(pick_isa(), threads)
+        self._captured: list[object] | None = None
+
+    def _call(self, op: str, *arguments: object) -> None:
+        if self._captured is not None:
+            self._captured.append(arguments)
+        wire = (each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
+        getattr(self._runner, op)(*wire)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        arguments = self._captured = []
+        self._runner.begin_capture()
+        try:
+            work()
+        finally:
+            graph = self._runner.end_capture()
+            self._captured = None
+        return _Replay(self._runner, graph, arguments)
+
+    def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+        out = torch.empty(len(ids), table.cols, dtype=torch.float32)
+        self._call("embed", table.data, ids, sampled, scale, out, *out.shape)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x, dtype=torch.bfloat16)
+        self._call("rms_norm", x, weight, eps, out, *x.shape)
+        return out
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
+    ) -> None:
+        sizes = out.stride(0), len(x), matrix.rows, matrix.cols
+        self._call("linear", x, matrix.data, matrix.format.id, bias, scale, accumulate, out, *sizes)
+
+    def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
+        queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=torch.bfloat16)
+        turn = batch.positions, batch.rows, rotary.inverse_frequencies, rotary.magnitude
+        norms = (norm.q, norm.k, norm.per_head, norm.eps) if norm else (None, None, False, 0.0)
+        self._call("rope_store", qkv, *turn, *norms, _native_kv(kv), queries, *queries.shape[:2])
+        return queries
+
+    def attention(self, queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
+        out = torch.empty_like(queries)
+        places = batch.positions, batch.rows, batch.starts
+        self._call("attention", queries, *places, _native_kv(kv), scale, out, batch.sequences, queries.shape[1])
+        return out.flatten(1)
+
+    def route(
+        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        routes = torch.empty(len(logits), top_k, dtype=torch.int32)
+        weights = torch.empty_like(routes, dtype=torch.float32)
+        choice = batch.positions, trace, batch.trace_rows, renormalise
+        self._call("route", logits, *choice, routes, weights, *logits.shape, top_k)
+        return routes, weights
+
+    def group_routes(self, routes: Tensor, experts: int) -> None:
+        """The native op sorts its own routes."""
+
+    def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
+        records = _native_layout(layout), slots.memory, slots.offsets
+        routing = routed.routes, routed.weights, routed.weight_on_input
+        self._call("experts", routed.x, *records, *routing, out, *routed.routes.shape)
+
+    def combine(
+        self, rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float
+    ) -> None:
+        if host:
+            self.await_answer(host[0])
+        answer = (host[0].out, host[1]) if host else (None, None)
+        self._call("combine", rows, routes, *answer, scale, residual, *routes.shape, residual.shape[1])
+
+    def assign(
+        self,
+        tables: CacheTables,
+        layer: int,
+        ids: Tensor,
+        routes: Tensor,
+        rule: Tensor,
+        experts: range,
+        scored_tokens: int,
+        counters: Tensor | None,
+    ) -> Placement:
+        placement = Placement.empty(routes, tables.transfers[layer])
+        places = routes, placement.hits, placement.fetched, placement.host
+        state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.gain, tables.lift
+        scope = layer, ids.numel(), (len(ids) - scored_tokens) * ids.shape[1], experts.start, experts.stop
+        sizes = tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift)
+        self._call("assign", ids, *places, *state, rule, placement.transfers, counters, *scope, *sizes)
+        return placement
+
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
+        self._call("fetch", placement.transfers, promotions, addresses, slots.memory, slots.offsets, record_bytes)
+
+    def address_of(self, host: Tensor) -> int:
+        return host.data_ptr()
+
+    def post(self, mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) -> None:
+        box = mailbox.control, mailbox.x, mailbox.routes, mailbox.weights
+        header = layer, routed.weight_on_input, *routed.routes.shape, routed.x.shape[1]
+        self._call("post", routed.x, routed.routes, routed.weights, needed, *box, *header)
+
+    def await_answer(self, mailbox: Mailbox) -> None:
+        self._call("await_answer", mailbox.control, mailbox.patience_seconds)

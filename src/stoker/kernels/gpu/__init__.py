@@ -1,0 +1,24 @@
+"""The ops in Triton. Each module holds private kernels and their public launchers; `ops.py` says what they compute."""
+
+from stoker.hardware.device import Device
+from stoker.kernels.gpu import attention, cache, mailbox, matmul, rotary, routing, rows
+
+
+class GpuKernels:
+    def __init__(self, device: Device) -> None:
+        self.capture = device.capture
+        self.address_of = lambda host: cache.address_of(host, device.torch)
+
+    embed = staticmethod(rows.embed)
+    rms_norm = staticmethod(rows.rms_norm)
+    linear = staticmethod(matmul.linear)
+    rope_store = staticmethod(rotary.rope_store)
+    attention = staticmethod(attention.attention)
+    route = staticmethod(routing.route)
+    group_routes = staticmethod(routing.group_routes)
+    experts = staticmethod(matmul.experts)
+    combine = staticmethod(routing.combine)
+    assign = staticmethod(cache.assign)
+    fetch = staticmethod(cache.fetch)
+    post = staticmethod(mailbox.post)
+    await_answer = staticmethod(mailbox.await_answer)

@@ -1,0 +1,84 @@
+"""The GPU's side of the mailbox. `kernels/mailbox.py` gives the protocol."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels import mailbox as words
+from stoker.kernels.mailbox import Mailbox
+from stoker.kernels.ops import Routed
+
+_POSTED, _ANSWERED, _ARRIVED = tl.constexpr(words.POSTED), tl.constexpr(words.ANSWERED), tl.constexpr(words.ARRIVED)
+_LAYER, _TOKENS = tl.constexpr(words.LAYER), tl.constexpr(words.TOKENS)
+_WEIGHT_ON_INPUT = tl.constexpr(words.WEIGHT_ON_INPUT)
+_HEARTBEAT, _FAILED = tl.constexpr(words.HEARTBEAT), tl.constexpr(words.FAILED)
+
+# Vendors share no clock, so patience is counted in polls. Each is a trip over the link, of about a microsecond.
+_POLLS_PER_SECOND = 1_000_000
+
+
+def patience_polls(mailbox: Mailbox) -> int:
+    """The polls between two looks at the heartbeat. It takes two looks to give up."""
+    return int(mailbox.patience_seconds * _POLLS_PER_SECOND / 2)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _post(
+    x: tl.tensor, routes: tl.tensor, weights: tl.tensor, needed: tl.tensor, control: tl.tensor, shadow: tl.tensor,
+    box_x: tl.tensor, box_routes: tl.tensor, box_weights: tl.tensor, layer: tl.int32,
+    WEIGHT_ON_INPUT: tl.constexpr, H: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    token, tokens = tl.program_id(0), tl.num_programs(0)
+    cols, ranks = tl.arange(0, triton.next_power_of_2(H)), tl.arange(0, triton.next_power_of_2(K))
+    row = tl.load(x + token * H + cols, cols < H)
+    experts = tl.load(routes + token * K + ranks, ranks < K, -1)
+    shares = tl.load(weights + token * K + ranks, ranks < K)
+    number, skip = tl.load(shadow + _POSTED) + 1, tl.load(shadow + _FAILED) != 0
+    if needed is not None:
+        skip |= tl.load(needed) == 0
+    if skip:
+        return
+    tl.store(box_x + token * H + cols, row, (cols < H) & (tl.max(experts) >= 0))
+    tl.store(box_routes + token * K + ranks, experts, ranks < K)
+    tl.store(box_weights + token * K + ranks, shares, ranks < K)
+    if token == 0:
+        tl.store(control + _LAYER, layer)
+        tl.store(control + _TOKENS, tokens)
+        tl.store(control + _WEIGHT_ON_INPUT, 1 if WEIGHT_ON_INPUT else 0)
+    # The atomic is also the fence that gets this row to the host first. It is on device memory, because not every
+    # link carries atomics.
+    tl.debug_barrier()
+    if tl.atomic_add(shadow + _ARRIVED, 1, sem="acq_rel", scope="sys") == tokens - 1:
+        tl.store(control + _POSTED, number, cache_modifier=".wt")
+        tl.store(shadow + _POSTED, number)
+        tl.store(shadow + _ARRIVED, 0)
+
+
+def post(mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) -> None:
+    box = mailbox.control, mailbox.shadow, mailbox.x, mailbox.routes, mailbox.weights
+    header = layer, routed.weight_on_input, routed.x.shape[1], routed.routes.shape[1]
+    _post[(len(routed.x),)](routed.x, routed.routes, routed.weights, needed, *box, *header)
+
+
+@triton.jit
+def wait_for_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.tensor) -> None:
+    """Each warp polls for itself, so nothing in here may need a barrier."""
+    posted, alive = tl.load(shadow + _POSTED), tl.load(shadow + _FAILED, volatile=True) == 0
+    left, heartbeat = polls, tl.full((), -1, tl.int64)
+    while alive & (tl.load(control + _ANSWERED, volatile=True) != posted):
+        left -= 1
+        if left <= 0:
+            latest = tl.load(control + _HEARTBEAT, volatile=True).to(tl.int64) & 0xFFFFFFFF
+            alive, heartbeat, left = latest != heartbeat, latest, polls
+    if not alive:
+        tl.store(shadow + _FAILED, 1)
+        tl.store(control + _FAILED, 1, cache_modifier=".wt")
+
+
+@triton.jit
+def _await_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.int32) -> None:
+    wait_for_answer(control, shadow, polls)
+
+
+def await_answer(mailbox: Mailbox) -> None:
+    _await_answer[(1,)](mailbox.control, mailbox.shadow, patience_polls(mailbox), num_warps=1)

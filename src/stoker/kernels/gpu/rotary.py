@@ -1,0 +1,71 @@
+"""The query and key norms, the rotary embedding and the KV write, in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.numerics import to_bf16
+from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
+
+_PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
+
+
+@triton.jit
+def _turn(
+    x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, OUT_STRIDE: tl.constexpr, PER_HEAD: tl.constexpr,
+) -> None:  # fmt: skip
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
+    mask = (heads < HEADS) & (cols < D // 2)
+    a = tl.load(x + heads * D + cols, mask, 0.0)
+    b = tl.load(x + heads * D + D // 2 + cols, mask, 0.0)
+    if norm is not None:
+        if PER_HEAD:
+            inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
+        else:
+            inverse = tl.rsqrt(tl.sum(a * a + b * b) / (HEADS * D) + eps)
+        weights = norm + heads * (0 if PER_HEAD else D) + cols
+        a *= inverse * tl.load(weights, mask, 0.0)
+        b *= inverse * tl.load(weights + D // 2, mask, 0.0)
+    tl.store(out + heads * OUT_STRIDE + cols, to_bf16(a * cos - b * sin), mask)
+    tl.store(out + heads * OUT_STRIDE + D // 2 + cols, to_bf16(b * cos + a * sin), mask)
+
+
+@triton.jit
+def _rope_store(
+    qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
+    table_width: tl.int32, inverse_frequencies: tl.tensor, magnitude: tl.float32,
+    q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.float32,
+    PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
+) -> None:  # fmt: skip
+    """A token has three programs: for its queries, its keys and its values."""
+    token, part = tl.program_id(0), tl.program_id(1)
+    position, row = tl.load(positions + token), tl.load(rows + token)
+    if position < 0:
+        return
+    cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
+    angles = position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < D // 2, 0.0)
+    page = tl.load(table + row * table_width + position // _PAGE_TOKENS).to(tl.int64)
+    keys = memory + page * _PAGE_UNIT + position % _PAGE_TOKENS * D
+    cos, sin = tl.cos(angles) * magnitude, tl.sin(angles) * magnitude
+    x = qkv + token * ((HEADS + 2 * KV_HEADS) * D)
+    HEAD: tl.constexpr = _PAGE_TOKENS * D
+    if part == 0:
+        _turn(x, queries + token * (HEADS * D), cos, sin, q_norm, eps, HEADS, D, D, PER_HEAD)
+    elif part == 1:
+        _turn(x + HEADS * D, keys, cos, sin, k_norm, eps, KV_HEADS, D, HEAD, PER_HEAD)
+    else:
+        _turn(x + (HEADS + KV_HEADS) * D, keys + KV_HEADS * HEAD, 1.0, 0.0, None, eps, KV_HEADS, D, HEAD, PER_HEAD)
+
+
+def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
+    heads = qkv.shape[1] // kv.dim - 2 * kv.heads
+    queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=torch.bfloat16)
+    places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    norms = (norm.q, norm.k, norm.eps, norm.per_head) if norm else (None, None, 0.0, False)
+    _rope_store[len(qkv), 3](
+        qkv, queries, *places, rotary.inverse_frequencies, rotary.magnitude, *norms, heads, kv.heads, kv.dim, num_warps=8
+    )
+    return queries

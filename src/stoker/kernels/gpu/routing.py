@@ -1,0 +1,100 @@
+"""Choosing experts, listing each one's routes, and adding up what they return."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.mailbox import patience_polls, wait_for_answer
+from stoker.kernels.gpu.tiles import MAX_GEMV_TOKENS
+from stoker.kernels.mailbox import Mailbox
+from stoker.kernels.ops import Batch
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor, positions: tl.tensor, trace: tl.tensor, trace_rows: tl.tensor, routes: tl.tensor,
+    weights: tl.tensor, E: tl.constexpr, K: tl.constexpr, RENORMALISE: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
+    row = tl.load(logits + token * E + experts, experts < E, -float("inf"))
+    padding = tl.load(positions + token) < 0
+    if trace is not None:
+        replayed = tl.load(trace + tl.load(trace_rows + token) * K + ranks, ranks < K)
+    peak = tl.max(row)
+    total = tl.sum(tl.exp(row - peak))
+    chosen, top = tl.zeros(ranks.shape, tl.int32), tl.full(ranks.shape, -float("inf"), tl.float32)
+    for rank in tl.static_range(K):
+        best = tl.max(row)
+        expert = tl.min(tl.where(row == best, experts, E - 1))
+        chosen, top = tl.where(ranks == rank, expert, chosen), tl.where(ranks == rank, best, top)
+        row = tl.where(experts == expert, -float("inf"), row)
+    top = tl.exp(top - peak)
+    tl.store(weights + token * K + ranks, top / (tl.sum(top) if RENORMALISE else total), ranks < K)
+    if trace is not None:
+        chosen = replayed
+    tl.store(routes + token * K + ranks, tl.where(padding, -1, chosen), ranks < K)
+
+
+def route(logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None) -> tuple[Tensor, Tensor]:
+    routes, weights = logits.new_empty(len(logits), top_k, dtype=torch.int32), logits.new_empty(len(logits), top_k)
+    choice = batch.positions, trace, batch.trace_rows
+    _route[(len(logits),)](logits, *choice, routes, weights, logits.shape[1], top_k, renormalise, num_warps=1)
+    return routes, weights
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group(routes: tl.tensor, groups: tl.tensor, tokens: tl.int32, K: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    expert, count = tl.program_id(0), 0
+    listed = groups + tl.num_programs(0) + expert * tokens
+    for first in range(0, tokens * K, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        ours = tl.load(routes + at, at < tokens * K, -1) == expert
+        places = count + tl.cumsum(ours.to(tl.int32), 0) - 1
+        tl.store(listed + places, at, ours & (places < tokens))
+        count += tl.sum(ours.to(tl.int32))
+    tl.store(groups + expert, tl.minimum(count, tokens))
+
+
+def group_routes(routes: Tensor, experts: int) -> Tensor | None:
+    """Each expert's number of routes, then for each a list with room for every token. The GEMV needs none."""
+    tokens, top_k = routes.shape
+    if tokens <= MAX_GEMV_TOKENS:
+        return None
+    groups = routes.new_empty(experts * (tokens + 1))
+    _group[(experts,)](routes, groups, tokens, top_k, 2048, num_warps=8)
+    return groups
+
+
+@triton.jit
+def _combine(
+    rows: tl.tensor, routes: tl.tensor, residual: tl.tensor, scale: tl.float32,
+    host_rows: tl.tensor, host_routes: tl.tensor, control: tl.tensor, shadow: tl.tensor, polls: tl.int32,
+    H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * K
+    cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    to = residual + tl.program_id(0) * H + cols
+    before = tl.load(to, cols < H)
+    if host_rows is not None:
+        ranks = tl.arange(0, triton.next_power_of_2(K))
+        if tl.max(tl.load(host_routes + first + ranks, ranks < K, -1)) >= 0:
+            wait_for_answer(control, shadow, polls)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(K):
+        at = (first + rank) * H + cols
+        total += tl.load(rows + at, (cols < H) & (tl.load(routes + first + rank) >= 0), 0.0).to(tl.float32)
+        if host_rows is not None:
+            from_host = (cols < H) & (tl.load(host_routes + first + rank) >= 0)
+            total += tl.load(host_rows + at, from_host, 0.0, volatile=True).to(tl.float32)
+    tl.store(to, before + scale * total, cols < H)
+
+
+def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float) -> None:
+    answer: tuple[object, ...] = None, None, None, None, 0
+    if host:
+        mailbox, posted = host
+        answer = mailbox.out, posted, mailbox.control, mailbox.shadow, patience_polls(mailbox)
+    (tokens, top_k), hidden, block = routes.shape, residual.shape[1], 1024
+    _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)

@@ -1,0 +1,160 @@
+"""The ops that layers are built from, and their arguments.
+
+Shapes use T tokens, H the hidden size, D a head's size, E experts and K routes per token. The residual stream and
+the outputs of dense matrices are float32; what a matrix reads, and the KV cache, is BF16; indices are int32.
+No op waits for the device, and each can be captured in a graph.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from stoker.formats import ExpertLayout, Matrix
+from stoker.kernels.mailbox import Mailbox
+from stoker.kernels.placement import CacheTables, Placement
+
+PAGE_TOKENS = 32
+PAGE_UNIT = 128  # page tables hold offsets in units of this many elements, so that int32 spans any card
+MAX_HEAD_DIM = 512
+MAX_HEAD_GROUP = 64  # query heads per KV head
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, sequence after sequence. Sequences of one token come first."""
+
+    ids: Tensor  # [T]; -1 - row stands for the token last sampled for that row, which the host has not seen yet
+    positions: Tensor  # [T]; -1 pads the batch
+    rows: Tensor  # [T], the sequence's row in the page table
+    starts: Tensor  # [sequences + 1], where each sequence starts among the tokens
+    trace_rows: Tensor  # [T], the token's place in a replayed trace
+    singles: int  # sequences of one token
+    longest: int  # tokens in the longest sequence
+
+    @property
+    def sequences(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def is_decode(self) -> bool:
+        return self.longest == 1
+
+
+@dataclass(frozen=True)
+class KvPages:
+    """One layer's view of the KV pool. Its part of a page is [keys or values, heads, PAGE_TOKENS, D]."""
+
+    memory: Tensor  # BF16, starting at this layer's part of the page at offset zero
+    table: Tensor  # [rows, pages], offsets
+    heads: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Column i of a head turns with column i + D/2."""
+
+    inverse_frequencies: Tensor  # [D/2]
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class QkNorm:
+    """An RMS norm over each head (weights are [D]) or over the whole projection."""
+
+    q: Tensor
+    k: Tensor
+    per_head: bool
+    eps: float
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Expert records in reach of the device: slot i starts at memory[offsets[i]]."""
+
+    memory: Tensor  # uint8
+    offsets: Tensor  # int64
+
+
+@dataclass(frozen=True)
+class Routed:
+    """A layer's tokens on their way to experts."""
+
+    x: Tensor  # [T, H]
+    routes: Tensor  # [T, K]: expert ids, or slots once they are placed; -1 goes nowhere
+    weights: Tensor  # [T, K], float32
+    weight_on_input: bool = False  # expert(weight * x) rather than weight * expert(x)
+
+
+class Kernels(Protocol):
+    def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+        """Starts the residual stream. `sampled` resolves negative ids; see `Batch`."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
+    ) -> None:
+        """Writes or adds scale * (x · matrixᵀ + bias) to `out`, which may be some columns of a wider tensor."""
+
+    def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
+        """Normalises and turns queries and keys, stores keys and values, and returns the queries, [T, heads, D]."""
+
+    def attention(self, queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
+        """Causal attention, [T, heads * D]. Padding gives zeros."""
+
+    def route(
+        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The top experts, best first, and their softmax weights. Padding goes nowhere.
+
+        A `trace`, [trace tokens, K], replaces the choice once it is made.
+        """
+
+    def group_routes(self, routes: Tensor, experts: int) -> Tensor | None:
+        """Whatever `experts` needs to know of which routes share an expert. It holds after routes become slots."""
+
+    def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
+        """Writes each route's weighted output to its row of `out`, [T, K, H] BF16. Slot -1 leaves the row alone."""
+
+    def combine(
+        self, rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float
+    ) -> None:
+        """Adds scale * the sum of each token's rows to `residual`. The sum is in route order, wherever a row was made.
+
+        Routes that are not -1 take their row from `rows`. `host` is a mailbox and the routes that were posted to
+        it; those rows are waited for and taken from its answer.
+        """
+
+    def assign(
+        self,
+        tables: CacheTables,
+        layer: int,
+        ids: Tensor,
+        routes: Tensor,
+        rule: Tensor,
+        experts: range,
+        scored_tokens: int,
+        counters: Tensor | None,
+    ) -> Placement:
+        """Places those `ids` that are among `experts` and writes their slots to `routes`, which may be `ids` itself.
+
+        `placement.py` has the rules. `counters` gains the numbers of active, missing and fetched experts.
+        """
+
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
+        """Copies the placement's fetches, or its promotions, from `addresses[expert]` to their slots."""
+
+    def address_of(self, host: Tensor) -> int:
+        """Where the device's kernels find this pinned memory. It waits for the device."""
+
+    def post(self, mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) -> None:
+        """Hands the routes to the CPU, unless `needed` holds zero."""
+
+    def await_answer(self, mailbox: Mailbox) -> None:
+        """Holds the device until the CPU has answered the last post, or has failed."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records the ops that `work` calls, without running them, and returns their replay."""

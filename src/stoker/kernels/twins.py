@@ -1,0 +1,80 @@
+"""The arithmetic ops in plain PyTorch and float32, as the tests' reference. The engine does not run them."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from stoker.formats import ExpertLayout, Matrix
+from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary, Routed, Slots
+
+
+def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+    return table.format.decode(table.planes)[torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)], ids)] * scale
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(x.float(), matrix.format.decode(matrix.planes), bias)
+
+
+def rope(
+    qkv: Tensor, positions: Tensor, kv_heads: int, rotary: Rotary, norm: QkNorm | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each [T, heads, D]."""
+    heads = qkv.unflatten(1, (-1, 2 * len(rotary.inverse_frequencies)))
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    angles = positions[:, None, None] * rotary.inverse_frequencies
+    cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
+
+    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+        if norm and weight is not None:
+            x = rms_norm(x if norm.per_head else x.flatten(1), weight, norm.eps).view(x.shape)
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+    return turned(q, norm.q if norm else None), turned(k, norm.k if norm else None), v
+
+
+def read_pages(kv: KvPages, row: int, length: int) -> tuple[Tensor, Tensor]:
+    """A sequence's keys and values, each [length, heads, D]."""
+    shape = torch.Size((2, kv.heads, PAGE_TOKENS, kv.dim))
+    offsets = kv.table[row, : -(-length // PAGE_TOKENS)].tolist()
+    pages = [kv.memory[offset * PAGE_UNIT :][: shape.numel()].view(shape) for offset in offsets]
+    keys, values = torch.cat(pages, dim=2)[:, :, :length].transpose(1, 2).float()
+    return keys, values
+
+
+def attention(queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
+    out = torch.zeros_like(queries, dtype=torch.float32)
+    for start, end in batch.starts.unfold(0, 2, 1).tolist():
+        positions = batch.positions[start:end]
+        if positions[0] >= 0:
+            keys, values = read_pages(kv, int(batch.rows[start]), int(positions[-1]) + 1)
+            seen = torch.arange(len(keys), device=keys.device) <= positions[:, None]
+            q, k, v = (each.float().transpose(0, 1) for each in (queries[start:end], keys, values))
+            out[start:end] = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True).transpose(0, 1)
+    return out.flatten(1)
+
+
+def route(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+    weights, routes = logits.softmax(-1).topk(top_k)
+    return routes.int(), weights / weights.sum(-1, keepdim=True) if renormalise else weights
+
+
+def experts(routed: Routed, layout: ExpertLayout, slots: Slots) -> Tensor:
+    """[T, K, H], with zeros for routes that go nowhere."""
+    out = torch.zeros(*routed.routes.shape, layout.hidden, device=routed.x.device)
+    for slot in routed.routes[routed.routes >= 0].unique().tolist():
+        gate, up, down = layout.decode(slots.memory[int(slots.offsets[slot]) :])
+        tokens, ranks = torch.where(routed.routes == slot)
+        weights = routed.weights[tokens, ranks, None]
+        x = routed.x[tokens].float() * (weights if routed.weight_on_input else 1)
+        out[tokens, ranks] = (silu(x @ gate.T) * (x @ up.T)) @ down.T * (1 if routed.weight_on_input else weights)
+    return out
+
+
+def combine(rows: Tensor, routes: Tensor, residual: Tensor, scale: float) -> Tensor:
+    return residual + scale * torch.where(routes[..., None] >= 0, rows.float(), 0).sum(1)

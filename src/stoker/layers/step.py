@@ -1,0 +1,19 @@
+"""What a forward pass is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stoker.experts.schedule import ExpertSchedule
+from stoker.kernels.ops import Batch, Kernels, KvPages
+
+
+@dataclass(frozen=True)
+class Step:
+    kernels: Kernels
+    batch: Batch
+    kv: Sequence[KvPages]  # by layer
+    experts: ExpertSchedule
+    sampled: Tensor  # each row's last token; see `Batch.ids`
+    trace: Tensor | None  # [MoE layers, trace tokens, K]: routing to replay, for benchmarks

@@ -1,0 +1,31 @@
+"""Granite MoE: fixed multipliers all along the residual stream, and a layer's experts stacked in two tensors."""
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.source import MatrixRef, Stacked
+from stoker.checkpoint.weights import ExpertRefs, Weights
+from stoker.layers.attention import Attention
+from stoker.layers.decoder import Decoder, Scales
+from stoker.layers.moe import Moe
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
+
+    def expert(module: str, index: int) -> ExpertRefs:
+        gate, up = (
+            MatrixRef(f"{module}.input_linear", width, hidden, "expert", Stacked(index, count, first_row, 2 * width))
+            for first_row in (0, width)
+        )
+        return gate, up, MatrixRef(f"{module}.output_linear", hidden, width, "expert", Stacked(index, count, 0, hidden))
+
+    def blocks(layer: str) -> tuple[Attention, Moe]:
+        module = f"{layer}.block_sparse_moe"
+        experts = [expert(module, index) for index in range(count)]
+        return (
+            Attention(weights, f"{layer}.self_attn", config, scale=config.attention_multiplier),
+            # A softmax over the top logits equals the renormalised top of a softmax over all.
+            Moe(weights, f"{module}.router.layer", experts, config.num_experts_per_tok, renormalise=True),
+        )
+
+    scales = Scales(config.embedding_multiplier, config.residual_multiplier, 1 / config.logits_scaling)
+    return Decoder(weights, config, blocks, scales)

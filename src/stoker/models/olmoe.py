@@ -1,0 +1,20 @@
+"""OLMoE: queries and keys are normalised over the whole projection."""
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Weights
+from stoker.layers.attention import Attention
+from stoker.layers.decoder import Decoder, require
+from stoker.layers.moe import Moe, separate_experts
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    require(config, clip_qkv=None)
+
+    def blocks(layer: str) -> tuple[Attention, Moe]:
+        experts = separate_experts(f"{layer}.mlp.experts", config.num_experts, config.hidden_size, config.intermediate_size)
+        return (
+            Attention(weights, f"{layer}.self_attn", config, qk_norm="projection"),
+            Moe(weights, f"{layer}.mlp.gate", experts, config.num_experts_per_tok, config.norm_topk_prob),
+        )
+
+    return Decoder(weights, config, blocks)

@@ -1,0 +1,21 @@
+"""Qwen3 MoE: queries and keys are normalised head by head."""
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Weights
+from stoker.layers.attention import Attention
+from stoker.layers.decoder import Decoder, require
+from stoker.layers.moe import Moe, separate_experts
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    require(config, decoder_sparse_step=1, mlp_only_layers=None)
+    shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
+
+    def blocks(layer: str) -> tuple[Attention, Moe]:
+        experts = separate_experts(f"{layer}.mlp.experts", *shape)
+        return (
+            Attention(weights, f"{layer}.self_attn", config, qk_norm="head"),
+            Moe(weights, f"{layer}.mlp.gate", experts, config.num_experts_per_tok, config.norm_topk_prob),
+        )
+
+    return Decoder(weights, config, blocks)

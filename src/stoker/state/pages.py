@@ -1,0 +1,72 @@
+"""Who holds which KV page, and which prefix each full page stands for. Host data only."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from stoker.kernels.ops import PAGE_TOKENS
+
+
+def extend_keys(keys: list[bytes], tokens: Sequence[int]) -> None:
+    """Adds a key for each full page of `tokens` that has none. A key hashes its page and the key before it."""
+    for index in range(len(keys), len(tokens) // PAGE_TOKENS):
+        page = array("i", tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + page.tobytes(), digest_size=16).digest())
+
+
+class PageAllocator:
+    """A page that nobody holds keeps its key, and can be shared again, until its memory is needed."""
+
+    def __init__(self, page_ids: Sequence[int]) -> None:
+        self.total = len(page_ids)
+        self._blank = list(reversed(page_ids))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # pages with a key and no holder, the oldest first
+        self._holders: Counter[int] = Counter()
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest known prefix. They are not held yet."""
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
+
+    def acquire(self, shared: Sequence[int], count: int) -> list[int] | None:
+        """Holds `shared` and `count` new pages and returns them all, or holds nothing and returns None."""
+        if count + sum(page in self._idle for page in shared) > self.available:
+            return None
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = [*shared, *(self._take() for _ in range(count))]
+        self._holders.update(pages)
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a full page to later sequences. Where two hold the same prefix, the first is kept."""
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a sequence's tail is given up before its head, which it needs
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        return page

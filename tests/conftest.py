@@ -1,0 +1,59 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="Count a skipped test as a failure.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return GRANITE
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Qwen3-MoE without a tokenizer: 3 layers of 8 experts, top-2, 256 tokens, context 512."""
+    from tests.support.checkpoints import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"), "qwen3_moe")
+
+
+@pytest.fixture(scope="session")
+def tiny_chat_model(tmp_path_factory):
+    """The same, with Granite's tokenizer and chat template."""
+    from huggingface_hub import hf_hub_download
+
+    from tests.support.checkpoints import save_tiny
+
+    folder = save_tiny(tmp_path_factory.mktemp("tiny-chat"), "qwen3_moe", vocab_size=49155, eos_token_id=0)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(GRANITE, name), folder / name)
+    return folder
