@@ -1,0 +1,61 @@
+"""From a request's bytes to its checked fields."""
+
+import codecs
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from stoker.server.errors import RequestError
+
+MAX_BODY_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as text or as ids
+
+T = TypeVar("T")
+# Only the first error is reported, so a long list must not collect millions.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+
+class Fields(BaseModel):
+    """A JSON object. Unknown fields are ignored, and null means unset."""
+
+    model_config = ConfigDict(strict=True)
+
+    # The API's fields that we cannot honour, each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("Input should be a JSON object")
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise RequestError(f"Stoker does not support {name}. Leave it out of the request.", param=name)
+        return given
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        """The body is taken as JSON whatever its Content-Type, since `curl -d` calls it a form."""
+        try:
+            # Unlike the standard library's, this parser refuses lone surrogates and bounds the nesting.
+            data = from_json(await _bytes(request), allow_inf_nan=False)
+        except ValueError as error:
+            raise RequestError(f"The request body is not valid JSON: {error}.") from error
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
+            reason = first["msg"].removeprefix("Value error, ")
+            raise RequestError(f"Invalid {param or 'request body'}: {reason}.", param=param or None) from error
+
+
+async def _bytes(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise RequestError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    return bytes(body).removeprefix(codecs.BOM_UTF8)

@@ -1,0 +1,85 @@
+"""The engine as the event loop sees it. Nothing here knows an API's shapes."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from stoker.engine.llm import LLM, Prompt
+from stoker.engine.output import Output, join
+from stoker.engine.sampling import Sampling
+from stoker.errors import EngineError
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0  # each prompt once, however many answers it has
+    cached_tokens: int = 0
+    answer_tokens: int = 0
+
+
+class Generation:
+    """`n` running answers to each prompt; answer `i` belongs to prompt `i // n`. Its owner must call `cancel`."""
+
+    def __init__(self, prompts: list[list[int]], n: int) -> None:
+        self.prompts = prompts
+        self.n = n
+        self.count = len(prompts) * n
+        self.usage = Usage(prompt_tokens=sum(map(len, prompts)))  # complete once `pieces` has ended
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[tuple[int, Output | EngineError]] = asyncio.Queue()
+        self._cancels: list[Callable[[], None]] = []
+
+    def submit(self, llm: LLM, sampling: Sampling) -> None:
+        for index in range(self.count):
+            prompt, choice = divmod(index, self.n)
+            deliver = functools.partial(self._deliver, index)
+            self._cancels.append(llm.submit(self.prompts[prompt], _for_choice(sampling, choice), deliver))
+
+    async def pieces(self) -> AsyncIterator[tuple[int, Output]]:
+        """Every answer's pieces, as they are made, each with the answer's index."""
+        running = self.count
+        while running:
+            index, piece = await self._inbox.get()
+            if isinstance(piece, EngineError):
+                raise EngineError(str(piece))
+            self.usage.answer_tokens += len(piece.token_ids)
+            if piece.finish_reason:
+                running -= 1
+                if index % self.n == 0:
+                    self.usage.cached_tokens += piece.cached_tokens
+            yield index, piece
+
+    async def outputs(self) -> list[Output]:
+        """The whole answers, in order."""
+        answers: list[list[Output]] = [[] for _ in range(self.count)]
+        async for index, piece in self.pieces():
+            answers[index].append(piece)
+        return [join(answer) for answer in answers]
+
+    def cancel(self) -> None:
+        """Stops whatever still runs."""
+        while self._cancels:
+            self._cancels.pop()()
+
+    def _deliver(self, index: int, piece: Output | EngineError) -> None:
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, (index, piece))
+
+
+async def start(llm: LLM, prompts: Sequence[Prompt], sampling: Sampling, n: int = 1) -> Generation:
+    """Every mistake in a request is raised here, while the response can still have a status of its own."""
+    # Both steps take time in proportion to the prompts, which the other clients' streams must not wait for.
+    generation = Generation(await asyncio.to_thread(lambda: [llm.tokenize(prompt) for prompt in prompts]), n)
+    try:
+        await asyncio.to_thread(generation.submit, llm, sampling)
+    except BaseException:
+        generation.cancel()
+        raise
+    return generation
+
+
+def _for_choice(sampling: Sampling, choice: int) -> Sampling:
+    """With one seed, a prompt's answers would all be the same."""
+    if sampling.seed is None or choice == 0:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + choice) % 2**64)

@@ -1,0 +1,42 @@
+"""Ties a generation to its client's connection, so that work stops when the client leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from fastapi import Request
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from stoker.engine.output import Output
+from stoker.server.bridge import Generation
+
+
+class EventStream(StreamingResponse):
+    """Sends `events`, the server-sent events made from `generation`."""
+
+    def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._generation = generation
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not a `finally` inside `events`: Starlette abandons that generator, perhaps before its first line.
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._generation.cancel()
+
+
+async def wait_for_outputs(request: Request, generation: Generation) -> list[Output]:
+    """The whole answers, or `ClientDisconnect`. The request's body must have been read."""
+    outputs = asyncio.ensure_future(generation.outputs())
+    left = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnect
+    try:
+        await asyncio.wait([outputs, left], return_when=asyncio.FIRST_COMPLETED)
+        if not outputs.done():
+            raise ClientDisconnect
+        return outputs.result()
+    finally:
+        outputs.cancel()
+        left.cancel()
+        generation.cancel()

@@ -1,0 +1,52 @@
+import json
+
+import openai
+import pytest
+
+from stoker import StokerError
+from stoker.server.listen import listen
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai says so of Completions
+
+BODY = {"prompt": "Hi", "max_tokens": 1}
+
+
+def test_models(client):
+    [model] = client.models.list()
+    assert (model.id, model.object, model.max_model_len) == ("tiny", "model", 512)
+    assert client.models.retrieve("any/name") == model
+
+
+def test_trailing_slashes(http):
+    responses = [http.get("/health/"), http.get("/v1/models/"), http.post("/v1/completions/", json=BODY)]
+    assert [response.status_code for response in responses] == [200, 200, 200]
+    assert responses[1].json()["object"] == "list"
+
+
+def test_body_as_curl_sends_a_file_saved_on_windows(http):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert http.post("/v1/completions", content=json.dumps(BODY).encode("utf-8-sig"), headers=headers).is_success
+
+
+def test_key_guards_everything_but_health(serve, tiny_chat_model):
+    running = serve(tiny_chat_model, api_key="secret")
+    assert running.http.get("/health").status_code == 200
+    assert running.client.completions.create(model="tiny", **BODY).usage.completion_tokens == 1
+    with pytest.raises(openai.AuthenticationError) as raised:
+        running.client.with_options(api_key="wrong").models.list()
+    assert raised.value.code == "invalid_api_key"
+    for headers in ({}, {"Authorization": "secret"}, {"Authorization": "Bearer clé".encode()}):
+        for path in ("/v1/completions", "/v1/chat/completions"):
+            assert running.http.post(path, json=BODY, headers=headers).status_code == 401
+
+
+def test_stopped_engine_gives_503(serve, tiny_chat_model):
+    running = serve(tiny_chat_model)
+    running.llm.close()
+    for response in (running.http.get("/health"), running.http.post("/v1/completions", json=BODY)):
+        assert (response.status_code, response.json()["error"]["type"]) == (503, "server_error")
+
+
+def test_port_in_use():
+    with listen("127.0.0.1", 0) as first, pytest.raises(StokerError, match=r"in use.*--port"):
+        listen("127.0.0.1", first.getsockname()[1])
