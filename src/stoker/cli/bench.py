@@ -1,0 +1,71 @@
+"""`stoker bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from stoker.bench.protocol import run_bench
+from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.engine.options import Options
+from stoker.errors import StokerError
+
+
+@with_engine_flags
+def bench(
+    options: Options,
+    model: ModelArgument = None,
+    model_flag: ModelFlag = None,
+    batch: Annotated[str, typer.Option(metavar="N,...", help="Batch sizes for decode.")] = "1",
+    prompt_tokens: Annotated[str, typer.Option(metavar="N,...", help="Prompt lengths for prefill.")] = "128,1024",
+    replay: Annotated[Path | None, typer.Option(metavar="TRACE", help="Route as this .npz trace does.")] = None,
+    decode_tokens: Annotated[int | None, typer.Option(min=1, help="Decode steps to time in each run.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
+) -> None:
+    """Measure decode and prefill speed."""
+    result = run_bench(
+        model=pick_model(model, model_flag),
+        options=options,
+        batches=_counts("--batch", batch),
+        prompt_tokens=_counts("--prompt-tokens", prompt_tokens),
+        replay=replay,
+        decode_tokens=decode_tokens,
+        repeats=repeats,
+    )
+    if as_json:
+        print(json.dumps(result), flush=True)
+    else:
+        _print_tables(result)
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) for word in words):
+        raise StokerError(f"{flag} needs whole numbers of 1 or more, with commas between them, not {text!r}.")
+    return [int(word) for word in words]
+
+
+def _print_tables(result: dict[str, Any]) -> None:
+    decode = _table("Decode batch", "tok/s", "Miss rate")
+    for row in result["decode"]:
+        miss_rate = "-" if row["miss_rate"] is None else f"{row['miss_rate']:.1%}"
+        decode.add_row(str(row["batch"]), f"{row['tok_s']:.1f}", miss_rate)
+    prefill = _table("Prompt tokens", "First token, ms", "tok/s")
+    for row in result["prefill"]:
+        prefill.add_row(str(row["tokens"]), f"{row['ttft_ms']:.1f}", f"{row['tokens'] / row['ttft_ms'] * 1000:.0f}")
+    console = Console(markup=False, highlight=False)
+    console.print(f"{result['device']}, backend {result['backend']}, {result['expert_slots']} expert slots")
+    console.print(f"Weights: {result['weights']}, {_gib(result['weight_bytes'])}. Routing: {result['routing']}.")
+    console.print(decode, prefill, f"Peak host memory: {_gib(result['peak_host_bytes'])}")
+
+
+def _table(*headers: str) -> Table:
+    return Table(*(Column(header, justify="right") for header in headers))
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"

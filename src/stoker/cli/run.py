@@ -1,0 +1,86 @@
+"""`stoker run`."""
+
+import io
+import select
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from stoker.cli.conversation import Conversation, chat_in_terminal
+from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.engine.llm import LLM
+from stoker.engine.options import Options
+from stoker.engine.sampling import Sampling
+from stoker.errors import StokerError
+
+_PIPE_PATIENCE_S = 1.0
+
+
+def _sampling(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling")
+
+
+@with_engine_flags
+def run(
+    options: Options,
+    model: ModelArgument = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is added.", show_default=False)
+    ] = None,
+    model_flag: ModelFlag = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, _sampling("Longest answer. Unset, the rest of the context.")] = None,
+    temperature: Annotated[float, _sampling("0 always takes the likeliest token.")] = Sampling.temperature,
+    top_k: Annotated[int, _sampling("Keep this many tokens; 0 keeps all.")] = Sampling.top_k,
+    top_p: Annotated[float, _sampling("Keep the likeliest tokens up to this probability.")] = Sampling.top_p,
+    min_p: Annotated[float, _sampling("Drop tokens below this share of the likeliest.")] = Sampling.min_p,
+    repetition_penalty: Annotated[float, _sampling("On the prompt and the answer.")] = Sampling.repetition_penalty,
+    presence_penalty: Annotated[float, _sampling("On tokens already in the answer.")] = Sampling.presence_penalty,
+    frequency_penalty: Annotated[float, _sampling("Likewise, once per occurrence.")] = Sampling.frequency_penalty,
+    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, _sampling("End the answer before this text. May be repeated.")] = None,
+) -> None:
+    """Answer a prompt on standard output, or with no prompt, chat in the terminal."""
+    if model_flag and prompt is None:
+        model, prompt = None, model  # after --model, the first argument is the prompt
+    model = pick_model(model, model_flag)
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=stop or (),
+    )
+    with LLM(model, **asdict(options)) as llm:
+        conversation = Conversation(llm, sampling, system)
+        if prompt is None and sys.stdin.isatty():
+            chat_in_terminal(conversation)
+        else:
+            conversation.answer(_with_piped_text(prompt))
+
+
+def _with_piped_text(prompt: str | None) -> str:
+    piped = ""
+    if not sys.stdin.isatty() and (prompt is None or _stdin_is_ready()):
+        piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").rstrip()
+    if text := "\n\n".join(filter(None, [prompt, piped])):
+        return text
+    raise StokerError("The prompt is empty. Give it after the model, pipe it in, or run in a terminal to chat.")
+
+
+def _stdin_is_ready() -> bool:
+    """ssh, CI and parent programs leave standard input open and silent, and reading it would never end."""
+    try:
+        ready, _, _ = select.select([sys.stdin], [], [], _PIPE_PATIENCE_S)
+    except io.UnsupportedOperation:  # a stream in memory
+        return True
+    if not ready:
+        typer.echo("Nothing has come on standard input, so only the prompt is used.", err=True)
+    return bool(ready)

@@ -1,0 +1,37 @@
+"""`stoker serve`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.engine.llm import LLM
+from stoker.engine.options import Options
+from stoker.errors import StokerError
+from stoker.server.listen import Server, listen, url
+
+
+@with_engine_flags
+def serve(
+    options: Options,
+    model: ModelArgument = None,
+    model_flag: ModelFlag = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 1919,
+    api_key: Annotated[str | None, typer.Option(help="Require this Bearer key, except on /health.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name in responses. Unset, MODEL.")] = None,
+) -> None:
+    """Serve the OpenAI APIs over HTTP."""
+    model = pick_model(model, model_flag)
+    # An unset shell variable gives an empty value, which must not open the server to everyone.
+    if api_key is not None and not api_key.strip():
+        raise StokerError("--api-key is empty. Give a key, or leave the flag out.")
+    if not host:
+        raise StokerError("--host is empty. Give an address, such as 0.0.0.0 for every interface.")
+    # The port comes first: loading can take minutes, and a port in use should not cost them.
+    with listen(host, port) as listener, LLM(model, **asdict(options)) as llm:
+        name = served_model_name or model
+        server = Server(llm, name, api_key and api_key.strip())
+        typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)
+        server.run([listener])

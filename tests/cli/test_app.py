@@ -1,0 +1,47 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from stoker.engine.options import Options, flag
+
+
+def test_version(stoker):
+    assert re.fullmatch(r"stoker \d+\.\d+\S*\n", stoker("--version").stdout)
+
+
+@pytest.mark.parametrize("command", ["run", "serve", "bench"])
+def test_help_lists_the_engine_flags(stoker, command):
+    result = stoker(command, "--help")
+    assert result.exit_code == 0
+    assert "Engine" in result.stdout
+
+
+def test_manual_lists_every_engine_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    flags = [flag(f"no_{each.name}" if each.default is True else each.name) for each in fields(Options)]
+    assert [name for name in flags if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (["run"], "Name a model"),
+        (["run", "/no/such/folder", "Hi"], "/no/such/folder"),
+        (["run", "MODEL"], "prompt is empty"),
+        (["run", "MODEL", "word " * 600], "512"),
+        (["run", "MODEL", "Hi", "--temperature", "-1"], "temperature"),
+        (["run", "MODEL", "Hi", "--moe-backend", "fast"], "--moe-backend"),
+        (["run", "MODEL", "Hi", "--gpu-memory", "8"], "8GiB"),
+        (["serve", "MODEL", "--model", "other"], "two models"),
+        (["serve", "MODEL", "--port", "0", "--api-key", ""], "--api-key"),
+        (["bench", "MODEL", "--batch", "1,x"], "--batch"),
+        (["bench", "MODEL", "--prompt-tokens", "0"], "--prompt-tokens"),
+    ],
+)
+def test_mistake_gets_one_message(stoker, tiny_chat_model, args, named):
+    result = stoker(*[tiny_chat_model if arg == "MODEL" else arg for arg in args], "--device", "cpu")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.count("Error: ") == 1
+    assert named in result.stderr.partition("Error: ")[2]

@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from stoker.engine.options import Options
+
+FLAGS = ("--device", "cpu", "--batch", "1,2", "--prompt-tokens", "16, 48", "--decode-tokens", 4, "--repeats", 1)
+
+
+def test_json_is_alone_on_stdout(stoker, tiny_chat_model):
+    result = json.loads(stoker("bench", tiny_chat_model, *FLAGS, "--json").stdout)
+    assert [row["batch"] for row in result["decode"]] == [1, 2]
+    assert [row["tokens"] for row in result["prefill"]] == [16, 48]
+
+
+def test_tables(stoker, tiny_chat_model):
+    printed = stoker("bench", tiny_chat_model, *FLAGS).stdout
+    assert all(words in printed for words in ["Decode batch", "Prompt tokens", " 48 ", "Peak host memory"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("", {}),
+        ("--no-moe-overlap --random-weights", {"moe_overlap": False, "random_weights": True}),
+        ("--moe-cache-rate 0.25 --gpu-memory 8GiB", {"moe_cache_rate": 0.25, "gpu_memory": 8 * 2**30}),
+        ("--moe-backend hybrid --cuda-graph-max-bs 0", {"moe_backend": "hybrid", "cuda_graph_max_bs": 0}),
+    ],
+)
+def test_flags_become_options(stoker, monkeypatch, flags, options):
+    seen = {}
+    monkeypatch.setattr("stoker.cli.bench.run_bench", seen.update)
+    stoker("bench", "--model", "name", "--replay", "trace.npz", "--json", *flags.split())
+    assert seen == {
+        "model": "name",
+        "options": Options(**options),
+        "batches": [1],
+        "prompt_tokens": [128, 1024],
+        "replay": Path("trace.npz"),
+        "decode_tokens": None,
+        "repeats": 3,
+    }

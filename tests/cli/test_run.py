@@ -1,0 +1,82 @@
+import json
+import os
+import pty
+import shutil
+
+import pytest
+
+from stoker import LLM, Sampling
+from stoker.cli import conversation
+
+FLAGS = ("--device", "cpu", "--max-tokens", 6, "--temperature", 0)
+GREEDY = Sampling(max_tokens=6, temperature=0)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_chat_model):
+    with LLM(tiny_chat_model, device="cpu") as llm:
+        yield llm
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_answer_alone_is_on_stdout_and_speed_on_stderr(stoker, tiny_chat_model, llm):
+    result = stoker("run", tiny_chat_model, "Hello", *FLAGS)
+    expected = llm.chat([user("Hello")], GREEDY)
+    assert (result.exit_code, result.stdout) == (0, expected.text + "\n")
+    assert f"Prefill: {expected.prompt_tokens} tokens" in result.stderr
+    assert "Decode: 5 tokens" in result.stderr
+
+
+def test_model_flag_system_message_and_sampling_flags(stoker, tiny_chat_model, llm):
+    flags = ["--device", "cpu", "--system", "Be brief.", "--max-tokens", 6, "--seed", 5, "--top-k", 50]
+    messages = [{"role": "system", "content": "Be brief."}, user("Hello")]
+    expected = llm.chat(messages, Sampling(max_tokens=6, seed=5, top_k=50))
+    assert stoker("run", "--model", tiny_chat_model, "Hello", *flags).stdout == expected.text + "\n"
+
+
+@pytest.mark.parametrize(("prompt", "meant"), [([], "One\nTwo"), (["Sum up:"], "Sum up:\n\nOne\nTwo")])
+def test_piped_text(stoker, tiny_chat_model, llm, prompt, meant):
+    result = stoker("run", tiny_chat_model, *prompt, *FLAGS, input="One\nTwo\n".encode("utf-8-sig"))
+    expected = llm.chat([user(meant)], GREEDY)
+    assert result.stdout == expected.text + "\n"
+    assert f"Prefill: {expected.prompt_tokens} tokens" in result.stderr
+
+
+def test_model_without_a_template_gets_plain_text(stoker, tiny_chat_model, llm, tmp_path):
+    base = shutil.copytree(tiny_chat_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    config.pop("chat_template", None)
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+    assert stoker("run", base, "Once upon", *FLAGS).stdout == llm.generate(["Once upon"], GREEDY)[0].text + "\n"
+
+
+def test_chat_keeps_history_survives_a_long_turn_and_clears(llm, monkeypatch, capsys):
+    lines = iter(["One", "word " * 600, "", "Two", "/clear", "Two", "/exit"])
+    monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
+    conversation.chat_in_terminal(conversation.Conversation(llm, GREEDY, None))
+    first = llm.chat([user("One")], GREEDY).text
+    second = llm.chat([user("One"), {"role": "assistant", "content": first}, user("Two")], GREEDY).text
+    printed = capsys.readouterr()
+    assert printed.out == f"{first}\n{second}\n{llm.chat([user('Two')], GREEDY).text}\n"
+    assert "the context holds 512" in printed.err
+
+
+def test_terminal_gets_a_chat_that_ctrl_d_ends(spawn, tiny_chat_model, llm):
+    keyboard, terminal = pty.openpty()
+    process = spawn("run", tiny_chat_model, *FLAGS, stdin=terminal)
+    os.write(keyboard, b"Hello\n\x04")
+    printed, _ = process.communicate(timeout=120)
+    os.close(keyboard)
+    os.close(terminal)
+    assert process.returncode == 0
+    assert llm.chat([user("Hello")], GREEDY).text in printed
+
+
+def test_silent_stdin_is_not_awaited_and_a_closed_stdout_is_no_crash(spawn, tiny_chat_model):
+    process = spawn("run", tiny_chat_model, "Hello", *FLAGS)
+    process.stdout.close()
+    assert process.wait(timeout=120) == 1
+    assert process.stderr.read().endswith("only the prompt is used.\n")

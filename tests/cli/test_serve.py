@@ -1,0 +1,29 @@
+import signal
+
+import openai
+import pytest
+
+from stoker.server.listen import listen
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai says so of Completions
+
+
+def test_port_in_use_is_reported_before_the_model_is_looked_for(stoker):
+    with listen("127.0.0.1", 0) as holder:
+        result = stoker("serve", "/no/such/folder", "--port", holder.getsockname()[1])
+    assert result.exit_code == 1
+    assert "is in use" in result.stderr
+
+
+def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model):
+    flags = ["--device", "cpu", "--port", 0, "--api-key", "secret", "--served-model-name", "mine"]
+    process = spawn("serve", tiny_chat_model, *flags)
+    address = next(line for line in process.stderr if line.startswith("Serving mine")).split()[-1]
+    with openai.OpenAI(base_url=address, api_key="secret", max_retries=0) as client:
+        assert [model.id for model in client.models.list()] == ["mine"]
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+        with client.completions.create(model="mine", prompt="Hi", n=128, max_tokens=500, stream=True):
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=60) == 130
+    assert process.stderr.read() == ""
