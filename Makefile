@@ -1,0 +1,55 @@
+# Every target sets up .venv first, and installs again only when the build's inputs have changed.
+#   PYTHON=python3.12                                   the interpreter that a new .venv is made from
+#   TORCH_INDEX=https://download.pytorch.org/whl/cpu    where torch's CPU, ROCm or XPU build comes from
+
+PYTHON ?= python3
+MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT = Explain in three sentences why the sky is blue.
+
+BIN = .venv/bin
+PIP = $(BIN)/python -m pip
+TORCH = torch==2.13.0
+# The folders of csrc are listed too, so that removing a file counts as a change.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
+# Named after the index, so that another index replaces torch and a later call without one keeps it.
+TORCH_STAMP := $(if $(TORCH_INDEX),.venv/stamp-torch-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum)))
+
+.PHONY: run test test-slow test-gpu lint
+.NOTPARALLEL:
+
+run: .venv/stamp-run
+	$(BIN)/stoker run "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 256 </dev/null
+
+test: .venv/stamp-dev
+	$(BIN)/python -m pytest -m "not slow"
+
+test-slow: .venv/stamp-dev
+	$(BIN)/python -m pytest -m slow
+
+test-gpu: .venv/stamp-dev
+	$(BIN)/python -m pytest -m gpu --fail-on-skip
+
+lint: .venv/stamp-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/stamp-created:
+	@sh scripts/check-prerequisites.sh "$(PYTHON)"
+	"$(PYTHON)" -m venv .venv
+	@touch $@
+
+.venv/stamp-torch-%: | .venv/stamp-created
+	@rm -f .venv/stamp-torch-* .venv/stamp-run .venv/stamp-dev
+	$(PIP) uninstall --quiet --yes torch
+	$(PIP) install $(TORCH) --index-url '$(TORCH_INDEX)'
+	@touch $@
+
+.venv/stamp-run: $(BUILD_INPUTS) $(TORCH_STAMP) | .venv/stamp-created
+	$(PIP) install $(TORCH) --editable .
+	@touch $@
+
+.venv/stamp-dev: $(BUILD_INPUTS) $(TORCH_STAMP) | .venv/stamp-created
+	$(PIP) install $(TORCH) --editable '.[dev]'
+	@touch .venv/stamp-run $@
