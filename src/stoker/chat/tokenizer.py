@@ -28,7 +28,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path | None, vocab_size: int, end_ids: set[int], random_weights: bool) -> None:
         self._folder = folder
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._random_weights = random_weights
         self._loaded = None
         if folder and any((folder / name).exists() for name in _VOCABULARY_FILES):
@@ -42,7 +42,7 @@ class Tokenizer:
     def backend(self) -> tokenizers.Tokenizer:
         if self._loaded is not None:
             return self._loaded.backend_tokenizer
-        return tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id_): id_ for id_ in range(self._vocab_size)}))
+        return tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id_): id_ for id_ in range(self.vocab_size)}))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -54,7 +54,7 @@ class Tokenizer:
             return self.checked(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         if not self._random_weights:
             raise StokerError(f"{self._folder} has no tokenizer.json, so it cannot read text. Add it, or send token ids.")
-        return [byte % self._vocab_size for byte in raw]
+        return [byte % self.vocab_size for byte in raw]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
@@ -78,6 +78,6 @@ class Tokenizer:
         except TypeError:
             raise StokerError("A prompt is text, a list of whole token ids, or a list of messages.") from None
         for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self._vocab_size:
-                raise StokerError(f"Token id {token} is outside the model's vocabulary, 0 to {self._vocab_size - 1}.")
+            if not 0 <= token < self.vocab_size:
+                raise StokerError(f"Token id {token} is outside the model's vocabulary, 0 to {self.vocab_size - 1}.")
         return ids

@@ -38,7 +38,7 @@ def _post(
         skip |= tl.load(needed) == 0
     if skip:
         return
-    tl.store(box_x + token * H + cols, row, (cols < H) & (tl.max(experts) >= 0))
+    tl.store(box_x + token * H + cols, row, cols < tl.where(tl.max(experts) >= 0, H, 0))
     tl.store(box_routes + token * K + ranks, experts, ranks < K)
     tl.store(box_weights + token * K + ranks, shares, ranks < K)
     if token == 0:

@@ -84,9 +84,10 @@ def _combine(
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(K):
         at = (first + rank) * H + cols
-        total += tl.load(rows + at, (cols < H) & (tl.load(routes + first + rank) >= 0), 0.0).to(tl.float32)
+        from_device = cols < tl.where(tl.load(routes + first + rank) >= 0, H, 0)
+        total += tl.load(rows + at, from_device, 0.0).to(tl.float32)
         if host_rows is not None:
-            from_host = (cols < H) & (tl.load(host_routes + first + rank) >= 0)
+            from_host = cols < tl.where(tl.load(host_routes + first + rank) >= 0, H, 0)
             total += tl.load(host_rows + at, from_host, 0.0, volatile=True).to(tl.float32)
     tl.store(to, before + scale * total, cols < H)
 

@@ -1,0 +1,1 @@
+"""Measuring an engine through its real scheduler and sampler."""

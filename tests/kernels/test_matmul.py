@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from stoker.formats import BF16, FORMATS, NVFP4, ExpertLayout
+from stoker.kernels import twins
+from stoker.kernels.ops import Routed, Slots
+from tests.support.backends import assert_close, pack_random_expert, random_matrix
+
+EACH_FORMAT = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+
+
+@EACH_FORMAT
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 64, 256), (1, 67, 352), (7, 67, 352), (300, 130, 128)])
+def test_linear_matches_its_twin(target, fmt, tokens, rows, cols):
+    kernels, device = target
+    matrix, x = random_matrix(fmt, rows, cols, device), torch.randn(tokens, cols).bfloat16().to(device)
+    out = torch.full((tokens, rows), torch.nan, device=device)
+    kernels.linear(x, matrix, out, None, 1.0, False)
+    assert_close(out, twins.linear(x, matrix, None), 1e-4)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_linear_adds_to_its_own_columns_only(target, tokens):
+    kernels, device = target
+    matrix, x = random_matrix(BF16, 20, 37, device), torch.randn(tokens, 37).bfloat16().to(device)
+    bias, out = torch.randn(20).to(device), torch.randn(tokens, 50).to(device)
+    expected = out.clone()
+    expected[:, 9:29] += 0.5 * twins.linear(x, matrix, bias)
+    kernels.linear(x, matrix, out[:, 9:29], bias, 0.5, True)
+    assert_close(out, expected, 1e-5)
+
+
+def check_experts(kernels, device, layout, tokens, weight_on_input, experts=4, top_k=2):
+    memory = torch.full((experts + 1, layout.record_bytes), 0xFF, dtype=torch.uint8)
+    places = torch.randperm(experts + 1)[:experts]
+    for place in places:
+        pack_random_expert(layout, memory[place])
+    slots = Slots(memory.flatten().to(device), (places * layout.record_bytes).to(device))
+    ids = torch.rand(tokens, experts).argsort(1)[:, :top_k].int().contiguous().to(device)
+    groups = kernels.group_routes(ids, experts)
+    routes = torch.where(ids == ids[0, 0], -1, (ids + 1) % experts)  # placed in other slots, one expert nowhere
+    x, weights = torch.randn(tokens, layout.hidden).bfloat16().to(device), torch.rand(tokens, top_k).to(device)
+    routed = Routed(x, routes, weights, weight_on_input)
+    out = torch.full((tokens, top_k, layout.hidden), torch.nan, dtype=torch.bfloat16, device=device)
+    kernels.experts(routed, layout, slots, groups, out)
+    assert out[routes < 0].isnan().all()
+    assert_close(out[routes >= 0], twins.experts(routed, layout, slots)[routes >= 0], 4e-3)
+
+
+@EACH_FORMAT
+@pytest.mark.parametrize(("hidden", "width"), [(128, 256), (96, 160), (64, 192)])  # 2, 1 and 3 slices
+@pytest.mark.parametrize(("tokens", "weight_on_input"), [(2, False), (3, True), (20, True), (210, False)])
+def test_experts_match_their_twin(target, fmt, hidden, width, tokens, weight_on_input):
+    check_experts(*target, ExpertLayout(hidden, width, fmt, fmt), tokens, weight_on_input)
+
+
+@pytest.mark.parametrize("layout", [ExpertLayout(64, 128, NVFP4, BF16), ExpertLayout(40, 24, BF16, BF16)])
+def test_experts_of_mixed_formats_and_odd_sizes(target, layout):
+    check_experts(*target, layout, 2, False)
+
+
+@pytest.mark.gpu
+@EACH_FORMAT
+@pytest.mark.parametrize("tokens", [1, 40, 300, 1500])
+def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
+    from tests.support.backends import open_target
+
+    kernels, device = open_target("cuda", monkeypatch)
+    check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt), tokens, False, experts=16, top_k=4)

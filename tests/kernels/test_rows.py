@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from stoker.formats import BF16
+from stoker.kernels import twins
+from tests.support.backends import assert_close, make_batch, random_matrix
+
+
+def test_embed_reads_sampled_tokens_for_negative_ids(target):
+    kernels, device = target
+    table = random_matrix(BF16, 30, 72, device)
+    ids, sampled = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([3, -2, 29, -1, 0], [7, 11]))
+    assert torch.equal(kernels.embed(table, ids, sampled, 12.0), twins.embed(table, ids, sampled, 12.0))
+
+
+def test_rms_norm_matches_its_twin(target):
+    kernels, device = target
+    x, weight = (torch.randn(9, 200) * torch.logspace(-4, 3, 9)[:, None]).to(device), torch.randn(200).to(device)
+    assert_close(kernels.rms_norm(x, weight, 1e-6), twins.rms_norm(x, weight, 1e-6), 2e-3)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "renormalise"), [(128, 8, True), (40, 6, False), (2, 2, True)])
+def test_route_matches_its_twin(target, experts, top_k, renormalise):
+    kernels, device = target
+    logits, batch = 3 * torch.randn(7, experts).to(device), make_batch([(0, 6), (-1, 1)], device)
+    routes, weights = kernels.route(logits, batch, top_k, renormalise, None)
+    expected_routes, expected_weights = twins.route(logits, top_k, renormalise)
+    assert torch.equal(routes[:6], expected_routes[:6])
+    assert (routes[6] == -1).all()
+    assert_close(weights, expected_weights, 1e-5)
+
+
+def test_a_trace_replaces_the_choice(target):
+    kernels, device = target
+    trace, batch = torch.randint(0, 16, (5, 3)).int().to(device), make_batch([(0, 7)], device)
+    routes, _ = kernels.route(torch.randn(7, 16).to(device), batch, 3, True, trace)
+    assert torch.equal(routes, trace[batch.trace_rows])
+
+
+def test_nan_logits_still_route_to_experts_that_exist(target):
+    kernels, device = target
+    routes, _ = kernels.route(torch.full((1, 40), torch.nan, device=device), make_batch([(0, 1)], device), 6, True, None)
+    assert ((routes >= 0) & (routes < 40)).all()
+
+
+def test_combine_skips_routes_that_go_nowhere(target):
+    kernels, device = target
+    routes = torch.randint(-1, 2, (6, 3)).int().to(device)
+    rows, residual = torch.randn(6, 3, 1100).bfloat16().to(device), torch.randn(6, 1100).to(device)
+    rows[routes < 0] = torch.nan
+    expected = twins.combine(rows, routes, residual, 0.22)
+    kernels.combine(rows, routes, None, residual, 0.22)
+    assert_close(residual, expected, 1e-6)

@@ -1,0 +1,62 @@
+"""Kernels to test, and random inputs for them."""
+
+import pytest
+import torch
+
+from stoker.formats import ExpertLayout, Matrix
+from stoker.hardware.device import Device
+from stoker.kernels import _native, kernels_for
+from stoker.kernels.ops import Batch
+
+TARGETS = ["portable", "avx2", "avx512", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def open_target(name, monkeypatch):
+    """The kernels of an instruction set, of Triton's interpreter or of the GPU, and their device."""
+    device = Device("cuda" if name == "cuda" else "cpu")
+    if name == "interpreter":
+        if torch.cuda.is_available():
+            pytest.skip("the Triton kernels run on the GPU here")
+        return pytest.importorskip("stoker.kernels.gpu").GpuKernels(device), device
+    if name not in ("cpu", "cuda"):
+        if name not in _native.supported_isas():
+            pytest.skip(f"needs a processor with {name}")
+        monkeypatch.setenv("STOKER_CPU_ISA", name)
+    return kernels_for(device, 3), device
+
+
+def random_planes(fmt, rows, cols):
+    """Unlike --random-weights, every entry is drawn alone, and scales cover FP8's whole range."""
+    if fmt.name == "bf16":
+        return ((torch.randn(rows, cols) * cols**-0.5).bfloat16(),)
+    codes = torch.randint(0, 256, (rows, cols // 2), dtype=torch.uint8)
+    scales = torch.randint(0, 0x7F, (rows, cols // 16), dtype=torch.uint8)
+    return codes, scales, (1 + torch.rand(-(-rows // 16), 1)) * cols**-0.5 / 400
+
+
+def random_matrix(fmt, rows, cols, device):
+    matrix = Matrix(fmt, rows, cols, torch.full((fmt.nbytes(rows, cols),), 0xFF, dtype=torch.uint8))
+    for view, plane in zip(matrix.planes, random_planes(fmt, rows, cols), strict=True):
+        view.copy_(plane)
+    return Matrix(fmt, rows, cols, matrix.data.to(device))
+
+
+def pack_random_expert(layout: ExpertLayout, record):
+    gate, up = (random_planes(layout.gate_up, layout.width, layout.hidden) for _ in range(2))
+    layout.pack(record, gate, up, random_planes(layout.down, layout.hidden, layout.width))
+
+
+def make_batch(spans, device):
+    """`spans` gives each sequence's first position and number of tokens; position -1 is padding."""
+    counts = [count for _, count in spans]
+    positions = torch.cat([torch.arange(first, first + count) for first, count in spans])
+    rows = torch.arange(len(spans)).repeat_interleave(torch.tensor(counts))
+    tensors = positions * 0, positions, rows, torch.tensor([0, *counts]).cumsum(0), torch.arange(len(rows)) % 5
+    return Batch(*(tensor.int().to(device) for tensor in tensors), counts.count(1), max(counts))
+
+
+def assert_close(actual, expected, rms):
+    """The error's RMS relative to the values', and no single error far above that."""
+    error, size = actual.float() - expected, expected.square().mean().sqrt()
+    assert error.square().mean().sqrt() <= rms * size
+    assert (error.abs() <= 6 * rms * (size + expected.abs())).all()

@@ -1,0 +1,87 @@
+"""The cache and the hybrid schedule in plain Python: one thing after another, with no tables on the device."""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from stoker.experts.policy import score_tables
+from stoker.kernels.cpu import CpuKernels
+from stoker.kernels.ops import Routed, Slots
+
+
+class ReferenceCache:
+    def __init__(self, layers, size, policy):
+        self.gain, self.lift = score_tables(policy, layers)
+        self.clock = 1 + len(self.lift)
+        self.scores = {}  # by (layer, expert)
+        self.held = [None] * size
+        self.counters = [[0, 0, 0, 0] for _ in range(layers)]
+
+    def score(self, key):
+        return 0 if key is None else self.scores.get(key, 1)
+
+    def place(self, layer, ids, rule, scored_tokens=None):
+        """Returns {expert: slot} for those that the device runs, and the (expert, slot) copies."""
+        self.clock += 1
+        tokens = Counter((layer, expert) for row in ids for expert in row if expert >= 0)
+        for key, uses in Counter((layer, e) for row in ids[-(scored_tokens or 0) :] for e in row if e >= 0).items():
+            old, fresh = self.score(key), self.clock + self.gain[min(uses, len(self.gain) - 1)]
+            self.scores[key] = max(old, fresh) + self.lift[min(abs(old - fresh), len(self.lift) - 1)]
+        slots = {key[1]: self.held.index(key) for key in tokens if key in self.held}
+        misses = sorted(set(tokens) - set(self.held), key=lambda key: (-min(tokens[key], 127), -self.score(key), key))
+        on_cpu, copies, promoted = list(misses), [], 0
+        for key in misses:
+            free = [slot for slot, held in enumerate(self.held) if held not in tokens]
+            if not free:
+                break
+            victim = min(free, key=lambda slot: self.score(self.held[slot]))
+            fetches = len(misses) - len(on_cpu)
+            cpu_time = sum(max(rule.cpu_cost, rule.cpu_token_cost * tokens[each]) for each in on_cpu)
+            if fetches < rule.max_fetches and rule.link_cost * (fetches + 1) < cpu_time:
+                on_cpu.remove(key)
+                slots[key[1]] = victim
+            elif promoted < rule.max_promotions and self.score(key) > self.score(self.held[victim]):
+                promoted += 1
+            else:
+                break
+            self.held[victim] = key
+            copies.append((key[1], victim))
+        for index, count in enumerate((len(tokens), len(misses), len(misses) - len(on_cpu))):
+            self.counters[layer][index] += count
+        return slots, copies
+
+    def assert_matches(self, tables, counters):
+        layers, experts = tables.slot_of.shape
+        keys = [[(layer, expert) for expert in range(experts)] for layer in range(layers)]
+        assert tables.owners.tolist() == [-1 if key is None else key[0] * experts + key[1] for key in self.held]
+        assert tables.slot_of.tolist() == [[self.held.index(k) if k in self.held else -1 for k in row] for row in keys]
+        assert tables.scores.tolist() == [[self.score(key) for key in row] for row in keys]
+        assert tables.slot_scores.tolist() == [self.score(key) for key in self.held]
+        assert tables.clock.item() == self.clock
+        assert counters.tolist() == self.counters
+
+
+class ReferenceSchedule:
+    """It shares only the arithmetic with the product, which has its own tests."""
+
+    def __init__(self, kernels, device, bank, size, policy, rule):
+        self.kernels, self.cpu, self.bank, self.rule = kernels, CpuKernels(1), bank, rule
+        self.cache = ReferenceCache(len(bank.layouts), size, policy)
+        self.memory = torch.zeros(size, bank.slot_bytes, dtype=torch.uint8, device=device)
+
+    def run(self, layer, routed):
+        """The layer's output and its rewritten routes, both on the CPU."""
+        layout, ids = self.bank.layouts[layer], routed.routes.cpu()
+        slots, copies = self.cache.place(layer, ids.tolist(), self.rule)
+        for expert, slot in copies:
+            self.memory[slot, : layout.record_bytes] = self.bank.record(layer, expert)
+        routes = ids.clone().apply_(lambda expert: slots.get(expert, -1))
+
+        rows = routed.x.new_zeros(*ids.shape, layout.hidden)
+        cached = Slots(self.memory.flatten(), (torch.arange(len(self.memory)) * self.bank.slot_bytes).to(rows.device))
+        self.kernels.experts(replace(routed, routes=routes.to(rows.device)), layout, cached, None, rows)
+        rows = rows.cpu()
+        rest = Routed(routed.x.cpu(), torch.where(routes < 0, ids, -1), routed.weights.cpu(), routed.weight_on_input)
+        self.cpu.experts(rest, layout, self.bank.layer(layer), None, rows)
+        return sum(rows.float().unbind(1)), routes

@@ -1,0 +1,57 @@
+"""An executor over a small random bank, without a model around it."""
+
+import torch
+
+from stoker.experts.bank import ExpertBank
+from stoker.experts.cache import ExpertCache
+from stoker.experts.executor import HybridDecodeExecutor
+from stoker.experts.host import HostExperts
+from stoker.experts.schedule import DeviceExperts
+from stoker.formats import BF16, NVFP4, ExpertLayout
+from stoker.hardware.arena import Arena
+from stoker.hardware.device import SideStream
+from stoker.hardware.memory import host_bytes
+from stoker.kernels import twins
+from stoker.kernels.ops import Routed
+from tests.support.backends import pack_random_expert
+
+HIDDEN, EXPERTS, TOP_K = 128, 8, 2
+LAYOUTS = [ExpertLayout(HIDDEN, 256, fmt, fmt) for fmt in (BF16, NVFP4, BF16)]
+
+
+class Rig:
+    def __init__(self, kernels, device, rule, *, size=8, policy="frequency", threads=2, patience=3.0, **settings):
+        torch.manual_seed(0)
+        self.kernels, self.device = kernels, device
+        self.bank = ExpertBank(LAYOUTS, EXPERTS, host_bytes(EXPERTS * sum(each.record_bytes for each in LAYOUTS), device))
+        for layer, layout in enumerate(LAYOUTS):
+            for expert in range(EXPERTS):
+                pack_random_expert(layout, self.bank.record(layer, expert))
+        self.arena = Arena(device, 2 * size * self.bank.slot_bytes)
+        self.arena.memory.fill_(0xFF)  # NaN in BF16
+        self.cache = ExpertCache(kernels, self.bank, self.arena.memory, self.arena.take(size, self.bank.slot_bytes), policy)
+        self.host = HostExperts(device, self.bank, TOP_K, 8, threads, patience) if threads else None
+        self.counters = torch.zeros(len(LAYOUTS), 4, dtype=torch.int64, device=device.torch)
+        settings = {"counters": self.counters} | settings
+        self.executor = HybridDecodeExecutor(kernels, self.cache, SideStream(device), rule, self.host, **settings)
+
+    def routed(self, ids, weight_on_input=False):
+        """`ids` is a list of each token's experts, or a number of tokens that pick at random."""
+        routes = torch.rand(ids, EXPERTS).argsort()[:, :TOP_K] if isinstance(ids, int) else torch.tensor(ids)
+        tensors = torch.randn(len(routes), HIDDEN).bfloat16(), routes.int().contiguous(), torch.rand(routes.shape)
+        return Routed(*(tensor.to(self.device.torch) for tensor in tensors), weight_on_input)
+
+    def callback(self, layer):
+        return DeviceExperts(lambda routed, slots, out: self.kernels.experts(routed, LAYOUTS[layer], slots, None, out))
+
+    def run(self, layer, routed, callback=None):
+        """One layer as a whole step."""
+        residual = torch.zeros(routed.x.shape, device=self.device.torch)
+        self.executor.run(layer, routed, callback or self.callback(layer), residual, 1.0)
+        self.executor.end_step()
+        return residual.cpu()
+
+    def expected(self, layer, routed):
+        """In float32, from the bank. Call it before the routes are rewritten."""
+        on_cpu = Routed(routed.x.cpu(), routed.routes.cpu(), routed.weights.cpu(), routed.weight_on_input)
+        return twins.experts(on_cpu, LAYOUTS[layer], self.bank.layer(layer)).sum(1)
