@@ -22,7 +22,7 @@ def bench(
     batch: Annotated[str, typer.Option(metavar="N,...", help="Batch sizes for decode.")] = "1",
     prompt_tokens: Annotated[str, typer.Option(metavar="N,...", help="Prompt lengths for prefill.")] = "128,1024",
     replay: Annotated[Path | None, typer.Option(metavar="TRACE", help="Route as this .npz trace does.")] = None,
-    decode_tokens: Annotated[int | None, typer.Option(min=1, help="Decode steps to time in each run.")] = None,
+    decode_tokens: Annotated[int | None, typer.Option(help="Tokens per sequence in each decode run.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:
