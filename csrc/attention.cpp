@@ -37,7 +37,7 @@ PartialSoftmax partial_at(float* data, int rows, int dim) { return {data, data +
 
 void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int32_t* rows, const float* inverse_frequencies,
                 float magnitude, const float* q_norm, const float* k_norm, bool norm_per_head, float eps, KvLayer kv,
-                bf16* queries, int tokens, int heads) {
+                f16* queries, int tokens, int heads) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const int position = positions[token], dim = kv.dim, half = dim / 2;
     if (position < 0) return;
@@ -46,15 +46,15 @@ void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int3
       cos[i] = std::cos(position * inverse_frequencies[i]) * magnitude;
       sin[i] = std::sin(position * inverse_frequencies[i]) * magnitude;
     }
-    const auto rotate = [&](const float* x, int count, const float* norm, bf16* out, int out_stride) {
+    const auto rotate = [&](const float* x, int count, const float* norm, f16* out, int out_stride) {
       const float whole = norm && !norm_per_head ? inverse_rms(x, count * dim, eps) : 1;
       for (int head = 0; head < count; ++head, x += dim, out += out_stride) {
         const float inverse = norm && norm_per_head ? inverse_rms(x, dim, eps) : whole;
         const float* weight = norm && !norm_per_head ? norm + head * dim : norm;
         for (int i = 0; i < half; ++i) {
           const float a = x[i] * (norm ? inverse * weight[i] : 1), b = x[half + i] * (norm ? inverse * weight[half + i] : 1);
-          out[i] = to_bf16(a * cos[i] - b * sin[i]);
-          out[half + i] = to_bf16(b * cos[i] + a * sin[i]);
+          out[i] = to_f16(a * cos[i] - b * sin[i]);
+          out[half + i] = to_f16(b * cos[i] + a * sin[i]);
         }
       }
     };
@@ -62,11 +62,11 @@ void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int3
     const int64_t at = int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit + position % kPageTokens * dim;
     rotate(q, heads, q_norm, queries + token * heads * dim, dim);
     rotate(k, kv.kv_heads, k_norm, kv.keys(0) + at, kPageTokens * dim);
-    for (int head = 0; head < kv.kv_heads; ++head) std::transform(v + head * dim, v + (head + 1) * dim, kv.values(head) + at, to_bf16);
+    for (int head = 0; head < kv.kv_heads; ++head) std::transform(v + head * dim, v + (head + 1) * dim, kv.values(head) + at, [](float value) { return to_f16(value); });
   });
 }
 
-void attention(Cpu& cpu, const bf16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
+void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                KvLayer kv, float scale, bf16* out, int sequences, int heads) {
   struct Task {
     int token, tokens, head, first_key, end_key;

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "bf16.h"
+#include "scalars.h"
 
 namespace stoker {
 
@@ -32,11 +32,11 @@ struct FormatKernels {
 
 // The heads that share one KV head, for consecutive tokens of a sequence, against a range of its keys.
 struct AttentionTile {
-  const bf16* queries;  // [tokens, group, dim], tokens being `token_stride` apart
+  const f16* queries;  // [tokens, group, dim], tokens being `token_stride` apart
   int token_stride, tokens, group, dim;
   int position;  // of the first token
   int first_key, end_key;
-  const bf16 *keys, *values;  // this layer and head, in the page at offset zero
+  const f16 *keys, *values;  // this layer and head, in the page at offset zero
   const int32_t* pages;
   float scale;
 };

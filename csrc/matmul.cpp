@@ -7,8 +7,11 @@
 namespace stoker {
 namespace {
 
-constexpr int kBlockTokens = 96;    // their inputs stay in L2 while the weights stream past
-constexpr int kTasksPerThread = 8;  // enough to even out the threads, few enough that the streams stay long
+constexpr int kBlockTokens = 96;  // their inputs stay in L2 while the weights stream past
+constexpr int kUnitRows = 16;     // what `prepare` takes at a time
+// More tasks even out the threads, but each is a contended claim and a cold start.
+constexpr int64_t kTaskWeights = 1024 * 1024;
+constexpr int64_t kTasksPerThread = 16;
 
 // Tokens that meet the same weights.
 struct Group {
@@ -35,15 +38,19 @@ void add_groups(std::vector<Group>& groups, const uint8_t* weights, int first, i
 }
 
 // Calls body(group, slice, first row, row count) for blocks of rows that cover every slice for every group.
+// Each task is a long run of rows, and each thread gets as many.
 template <class Body>
-void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int slices, int rows, const Body& body) {
-  const int pieces = groups.size() * slices;
-  const int task_rows = round_up(ceil_div(rows, ceil_div(cpu.pool.threads() * kTasksPerThread, pieces)), 32);
-  const int piece_tasks = ceil_div(rows, task_rows);
-  cpu.pool.run(pieces * piece_tasks, [&](int task, int) {
-    const int piece = task / piece_tasks, first = task % piece_tasks * task_rows, end = std::min(rows, first + task_rows);
-    for (int row = first; row < end; row += kBlockRows)
-      body(groups[piece / slices], piece % slices, row, std::min(kBlockRows, end - row));
+void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int slices, int rows, int cols, const Body& body) {
+  const int64_t slice_units = ceil_div(rows, kUnitRows), units = groups.size() * slices * slice_units;
+  const int64_t threads = cpu.pool.threads(), weights = units * kUnitRows * cols * groups[0].count;
+  const int tasks = std::min(units, threads * std::clamp(weights / (threads * kTaskWeights), int64_t{1}, kTasksPerThread));
+  cpu.pool.run(tasks, [&](int task, int) {
+    for (int64_t unit = task * units / tasks, end = (task + 1) * units / tasks; unit < end;) {
+      const int piece = unit / slice_units, row = unit % slice_units * kUnitRows;
+      const int count = std::min<int64_t>({kBlockRows, rows - row, (end - unit) * kUnitRows});
+      body(groups[piece / slices], piece % slices, row, count);
+      unit += ceil_div(count, kUnitRows);
+    }
   });
 }
 
@@ -57,7 +64,7 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* matrix, int format, const fl
 
   std::vector<Group> groups;
   add_groups(groups, matrix, 0, tokens);
-  for_blocks(cpu, groups, 1, rows, [&](const Group& group, int, int row, int count) {
+  for_blocks(cpu, groups, 1, rows, cols, [&](const Group& group, int, int row, int count) {
     const uint8_t* from[kBlockTokens];
     float products[kBlockTokens][kBlockRows];
     for (int t = 0; t < group.count; ++t) from[t] = inputs[group.first + t];
@@ -95,7 +102,7 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     gate_up.prepare(x + int64_t{busy_tokens[i]} * hidden, 0, hidden, hidden, inputs[busy_tokens[i]]);
   });
 
-  for_blocks(cpu, groups, layout.slices, width, [&](const Group& group, int slice, int row, int count) {
+  for_blocks(cpu, groups, layout.slices, width, 2 * hidden, [&](const Group& group, int slice, int row, int count) {
     const uint8_t* from[kBlockTokens];
     float gate[kBlockTokens][kBlockRows], up[kBlockTokens][kBlockRows];
     for (int t = 0; t < group.count; ++t) from[t] = inputs[order[group.first + t].second / top_k];
@@ -109,7 +116,7 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     }
   });
 
-  for_blocks(cpu, groups, 1, hidden, [&](const Group& group, int, int row, int count) {
+  for_blocks(cpu, groups, 1, hidden, layout.slices * width, [&](const Group& group, int, int row, int count) {
     const uint8_t* from[kBlockTokens];
     float products[kBlockTokens][kBlockRows];
     for (int t = 0; t < group.count; ++t) from[t] = activations[group.first + t];

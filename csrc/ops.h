@@ -61,8 +61,8 @@ struct KvLayer {
   uintptr_t memory, table;  // this layer's keys in the page at offset zero; int32 [rows, table_width]
   int table_width, kv_heads, dim;
 
-  bf16* keys(int head) const { return reinterpret_cast<bf16*>(memory) + head * kPageTokens * dim; }
-  bf16* values(int head) const { return keys(kv_heads + head); }
+  f16* keys(int head) const { return reinterpret_cast<f16*>(memory) + head * kPageTokens * dim; }
+  f16* values(int head) const { return keys(kv_heads + head); }
   const int32_t* pages(int row) const { return reinterpret_cast<const int32_t*>(table) + int64_t{row} * table_width; }
 };
 
@@ -84,8 +84,8 @@ void experts(Cpu&, const bf16* x, ExpertLayout layout, const uint8_t* memory, co
 // attention.cpp
 void rope_store(Cpu&, const float* qkv, const int32_t* positions, const int32_t* rows, const float* inverse_frequencies,
                 float magnitude, const float* q_norm, const float* k_norm, bool norm_per_head, float eps, KvLayer kv,
-                bf16* queries, int tokens, int heads);
-void attention(Cpu&, const bf16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
+                f16* queries, int tokens, int heads);
+void attention(Cpu&, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                KvLayer kv, float scale, bf16* out, int sequences, int heads);
 
 }  // namespace stoker

@@ -36,6 +36,12 @@ void add_product(const float* a, int m_stride, int k_stride, const float* b, flo
     }
 }
 
+inline void widen(const f16* from, int count, float* to) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load_f16(from + i));
+  for (; i < count; ++i) to[i] = to_float(from[i]);
+}
+
 class Attention {
  public:
   Attention(const AttentionTile& tile, float* scratch)
@@ -59,7 +65,7 @@ class Attention {
     const bool single = tile.tokens == 1;
     const int rows = tile.tokens * tile.group, row_stride = single ? width : 1, dim_stride = single ? 1 : kQueryRows;
     for (int row = 0; row < rows; ++row) {
-      const bf16* query = tile.queries + row / tile.group * tile.token_stride + row % tile.group * tile.dim;
+      const f16* query = tile.queries + row / tile.group * tile.token_stride + row % tile.group * tile.dim;
       for (int d = 0; d < tile.dim; ++d) queries[row * row_stride + d * dim_stride] = to_float(query[d]) * tile.scale;
       positions[row] = tile.position + row / tile.group;
     }
@@ -84,10 +90,8 @@ class Attention {
         __builtin_prefetch(tile.keys + next + key * tile.dim + d, 0, 2);
         __builtin_prefetch(tile.values + next + key * tile.dim + d, 0, 2);
       }
-      for (int d = 0; d < tile.dim; ++d) {
-        keys[key * width + d] = to_float(tile.keys[page + key * tile.dim + d]);
-        values[key * width + d] = to_float(tile.values[page + key * tile.dim + d]);
-      }
+      widen(tile.keys + page + key * tile.dim, tile.dim, keys + key * width);
+      widen(tile.values + page + key * tile.dim, tile.dim, values + key * width);
     }
     return count;
   }

@@ -64,7 +64,7 @@ struct Nvfp4 {
       prefetch(rows[0].scales + rows_ahead * (cols / 16) + i * kTileRows * kLanes / 2);
       STOKER_UNROLL
       for (int r = 0; r < kTileRows; ++r) {
-        I32 values[4] = {};
+        I32 values[4];
         look_up_nibbles(load<I32>(rows[r].codes + i * sizeof(I32)), kTwiceE2m1, values);
         prefetch(rows[r].codes + i * sizeof(I32) + rows_ahead * row_bytes(cols));
         const F32 scales = load_e4m3_twice(rows[r].scales + i * kLanes / 2);

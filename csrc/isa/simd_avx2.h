@@ -17,6 +17,8 @@ inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
+inline F32 load_f16(const f16* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
 inline I32 dot_i16(I32 sum, I32 a, I32 b) { return sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
 inline void look_up_nibbles(I32 codes, const int8_t (&table)[16], I32 (&out)[4]) {

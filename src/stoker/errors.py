@@ -8,10 +8,10 @@ class StokerError(Exception):
 class ContextLengthError(StokerError):
     """A prompt that leaves no room for an answer."""
 
-    def __init__(self, tokens: int, limit: int) -> None:
+    def __init__(self, tokens: int, limit: int, *, at_least: bool = False) -> None:
         super().__init__(
-            f"The prompt has {tokens} tokens, but the context holds {limit}, answer included. "
-            "Shorten the prompt, or raise --max-model-len and --num-tokens if the model allows."
+            f"The prompt has {'at least ' if at_least else ''}{tokens} tokens, but the context holds {limit}, "
+            "answer included. Shorten the prompt, or raise --max-model-len and --num-tokens if the model allows."
         )
         self.tokens = tokens
         self.limit = limit

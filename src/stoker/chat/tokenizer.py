@@ -10,9 +10,10 @@ import tokenizers
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from stoker.errors import StokerError
+from stoker.errors import ContextLengthError, StokerError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CHEAP_CHARACTERS = 2_000_000
 
 
 class NoChatTemplateError(StokerError):
@@ -44,7 +45,14 @@ class Tokenizer:
             return self._loaded.backend_tokenizer
         return tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id_): id_ for id_ in range(self.vocab_size)}))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenizing takes some 200 bytes a character, so a huge text is first tried against `context` in part."""
+        enough = max(_CHEAP_CHARACTERS, 8 * context)
+        if len(text) > enough and (count := len(self._encode(text[:enough], False))) > context:
+            raise ContextLengthError(count, context, at_least=True)
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             raw = text.encode()
         except UnicodeEncodeError as error:
@@ -56,18 +64,18 @@ class Tokenizer:
             raise StokerError(f"{self._folder} has no tokenizer.json, so it cannot read text. Add it, or send token ids.")
         return [byte % self.vocab_size for byte in raw]
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], context: int) -> list[int]:
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise StokerError('Each message needs a role, as in {"role": "user", "content": "Hello"}.')
         if self._loaded is None:
-            return self.encode("\n".join(str(message.get("content")) for message in messages))
+            return self.encode("\n".join(str(message.get("content")) for message in messages), context)
         if not self._loaded.chat_template:
             raise NoChatTemplateError
         try:
             text = self._loaded.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
         except (TemplateError, TypeError, ValueError) as error:
             raise StokerError(f"The model's chat template refuses these messages: {error}") from None
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(text, context, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.backend.decode(token_ids, skip_special_tokens=False)

@@ -13,12 +13,18 @@ from stoker.errors import StokerError
 
 Config = Any  # a transformers config; each family has its own fields
 
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
 
 def parse_config(path: Path, fields: dict[str, Any]) -> Config:
     try:
-        return AutoConfig.for_model(**fields)
+        config = AutoConfig.for_model(**fields)
     except Exception as error:  # its validators share no base class
         raise StokerError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+    for key in _SIZES:
+        if isinstance(size := getattr(config, key, None), int) and size < 1:
+            raise StokerError(f"{path} is not a valid config: {key} is {size}.")
+    return config
 
 
 def end_token_ids(location: Location, config: Config) -> set[int]:

@@ -87,9 +87,9 @@ class LLM:
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The token ids that the model reads for `prompt`. Raises where it could not be answered."""
         if isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt)
+            ids = self._tokenizer.encode(prompt, self.max_model_len)
         elif len(prompt) and isinstance(prompt[0], Mapping):
-            ids = self._tokenizer.encode_chat(cast(Messages, prompt))
+            ids = self._tokenizer.encode_chat(cast(Messages, prompt), self.max_model_len)
         else:
             ids = self._tokenizer.checked(prompt)
         if not ids:

@@ -4,6 +4,8 @@ import logging
 import queue
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
 import torch
 
@@ -15,16 +17,18 @@ log = logging.getLogger("stoker")
 
 
 class EngineLoop:
-    """Only the thread holds the engine, so its memory is free once `close` returns."""
+    """It lets go of the engine, and so of its memory, before `close` returns."""
 
     def __init__(self, engine: Engine) -> None:
         self.error: EngineError | None = None
         self._inbox: queue.SimpleQueue[Sequence[Request] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # no request enters the inbox once `error` is set
+        self._engine: Engine | None = engine
+        self._ended = threading.Event()
         # torch's own threads spin after each op, on the cores that ours need. The setting is the calling thread's
         # and also the default for new ones, so ours takes it and then the caller's is put back.
         threads, started = torch.get_num_threads(), threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(engine, started), name="stoker-engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(started,), name="stoker-engine", daemon=True)
         self._thread.start()
         started.wait()
         torch.set_num_threads(threads)
@@ -38,13 +42,21 @@ class EngineLoop:
 
     def close(self) -> None:
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        while threading.current_thread() is not self._thread and not self._ended.is_set():
+            with suppress(KeyboardInterrupt):  # Python aborts if it exits under a thread that is in native code
+                self._ended.wait()
 
-    def _run(self, engine: Engine, started: threading.Event) -> None:
+    def _run(self, started: threading.Event) -> None:
         torch.get_num_threads()  # a thread's first use resets it to the default
         torch.set_num_threads(1)
         started.set()
+        try:
+            self._serve(cast(Engine, self._engine))
+        finally:
+            self._engine = None
+            self._ended.set()
+
+    def _serve(self, engine: Engine) -> None:
         reason = "The model has been closed."
         try:
             while self._take_requests(engine):

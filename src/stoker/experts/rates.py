@@ -15,6 +15,7 @@ from stoker.kernels.placement import PAIRS, Placement, SplitRule
 
 _LINK_BYTES = 1 << 30  # keeps the link busy for 20 ms or more
 _CPU_BYTES = 1 << 28
+_SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that loaded the bank to stop spinning
 _MANY_TOKENS = 16
 _TICKS_PER_SECOND = 10**7
 
@@ -31,6 +32,9 @@ def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule
     transfers = torch.tensor([copies] * PAIRS + pairs, dtype=torch.int32, device=device.torch)
     placement = Placement.empty(transfers, transfers)
     cache.fetch(0, placement)  # compiles
+    settled = time.perf_counter() + _SETTLE_SECONDS
+    while time.perf_counter() < settled:
+        one_token(-1)
 
     start = device.mark(timed=True)
     for layer in range(rounds):

@@ -11,7 +11,7 @@ from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
-from stoker.kernels.ops import Batch, KvPages, QkNorm, Rotary, Routed, Slots
+from stoker.kernels.ops import KV_DTYPE, Batch, KvPages, QkNorm, Rotary, Routed, Slots
 from stoker.kernels.placement import CacheTables, Placement
 
 
@@ -92,14 +92,14 @@ class CpuKernels:
         self._call("linear", x, matrix.data, matrix.format.id, bias, scale, accumulate, out, *sizes)
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
-        queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=torch.bfloat16)
+        queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=KV_DTYPE)
         turn = batch.positions, batch.rows, rotary.inverse_frequencies, rotary.magnitude
         norms = (norm.q, norm.k, norm.per_head, norm.eps) if norm else (None, None, False, 0.0)
         self._call("rope_store", qkv, *turn, *norms, _native_kv(kv), queries, *queries.shape[:2])
         return queries
 
     def attention(self, queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
-        out = torch.empty_like(queries)
+        out = torch.empty_like(queries, dtype=torch.bfloat16)
         places = batch.positions, batch.rows, batch.starts
         self._call("attention", queries, *places, _native_kv(kv), scale, out, batch.sequences, queries.shape[1])
         return out.flatten(1)

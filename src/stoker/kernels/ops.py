@@ -1,7 +1,7 @@
 """The ops that layers are built from, and their arguments.
 
 Shapes use T tokens, H the hidden size, D a head's size, E experts and K routes per token. The residual stream and
-the outputs of dense matrices are float32; what a matrix reads, and the KV cache, is BF16; indices are int32.
+the outputs of dense matrices are float32; what a matrix reads is BF16; indices are int32.
 No op waits for the device, and each can be captured in a graph.
 """
 
@@ -9,12 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.placement import CacheTables, Placement
 
+# Of queries, keys and values, which saturate. Rounding its keys to BF16 is the largest error in real Granite.
+KV_DTYPE = torch.float16
 PAGE_TOKENS = 32
 PAGE_UNIT = 128  # page tables hold offsets in units of this many elements, so that int32 spans any card
 MAX_HEAD_DIM = 512
@@ -46,7 +49,7 @@ class Batch:
 class KvPages:
     """One layer's view of the KV pool. Its part of a page is [keys or values, heads, PAGE_TOKENS, D]."""
 
-    memory: Tensor  # BF16, starting at this layer's part of the page at offset zero
+    memory: Tensor  # starting at this layer's part of the page at offset zero
     table: Tensor  # [rows, pages], offsets
     heads: int
     dim: int

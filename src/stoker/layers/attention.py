@@ -47,7 +47,7 @@ class Attention:
 
     @property
     def activation_bytes(self) -> int:
-        """Per token: the float32 projections, and the queries and the output in BF16."""
+        """Per token: the float32 projections, and the queries and the output in 16 bits."""
         return 8 * self._qkv.rows
 
     def __call__(self, step: Step, x: Tensor, kv: KvPages, residual: Tensor, scale: float) -> None:

@@ -9,9 +9,7 @@ import torch
 from stoker.formats.base import round_up
 from stoker.hardware.arena import ALIGNMENT, Arena
 from stoker.hardware.device import Device
-from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, KvPages
-
-_DTYPE = torch.bfloat16
+from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, KvPages
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class KvSpec:
 
 
 def page_bytes(specs: Sequence[KvSpec]) -> int:
-    return round_up(sum(spec.page_elements for spec in specs) * _DTYPE.itemsize, ALIGNMENT)
+    return round_up(sum(spec.page_elements for spec in specs) * KV_DTYPE.itemsize, ALIGNMENT)
 
 
 def pages_for(tokens: int) -> int:
@@ -39,9 +37,9 @@ class KvPool:
         self._device = device
         self._table = torch.zeros(rows, pages_for(max_len), dtype=torch.int32, device=device.torch)
         # A page's id is its offset, so the table needs no translation.
-        self.page_ids = [offset // (PAGE_UNIT * _DTYPE.itemsize) for offset in arena.take(pages_for(tokens), page_bytes(specs))]
+        self.page_ids = [offset // (PAGE_UNIT * KV_DTYPE.itemsize) for offset in arena.take(pages_for(tokens), page_bytes(specs))]
         starts = accumulate((spec.page_elements for spec in specs), initial=0)
-        memory = arena.memory.view(_DTYPE)
+        memory = arena.memory.view(KV_DTYPE)
         self.layers = [KvPages(memory[start:], self._table, spec.heads, spec.dim) for spec, start in zip(specs, starts, strict=False)]
 
     def map_pages(self, row: int, first: int, pages: Sequence[int]) -> None:

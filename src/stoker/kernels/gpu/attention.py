@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.numerics import dot, to_bf16
+from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
@@ -52,12 +52,12 @@ def _attend(
         page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64)
         entries = memory + (page * _PAGE_UNIT + (head * _PAGE_TOKENS + keys % _PAGE_TOKENS) * D)[:, None] + cols
         mask = (keys < end)[:, None] & (cols < D)
-        scores = dot(q, tl.trans(tl.load(entries, mask, 0.0)), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)) * scale
+        scores = tl.dot(q, tl.trans(tl.load(entries, mask, 0.0))) * scale
         scores = tl.where(keys[None, :] <= (position + lanes // GROUP)[:, None], scores, _MASKED)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = tl.load(entries + KV_HEADS * _PAGE_TOKENS * D, mask, 0.0)
-        result = dot(to_bf16(weights), values, result * fade[:, None])
+        result = tl.dot(weights.to(tl.float16), values, result * fade[:, None])
         total, peak = total * fade + tl.sum(weights, 1), new_peak
     total = tl.maximum(total, 1.0)  # only a part without keys is below 1
     result /= total[:, None]
@@ -80,7 +80,7 @@ def _merge(parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, D: tl.conste
 
 
 def attention(queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
-    out = torch.empty_like(queries)
+    out = torch.empty_like(queries, dtype=torch.bfloat16)
     heads = queries.shape[1]
     group = heads // kv.heads
     places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1], scale * math.log2(math.e)

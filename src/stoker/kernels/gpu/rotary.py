@@ -1,14 +1,17 @@
 """The query and key norms, the rotary embedding and the KV write, in one launch."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.numerics import to_bf16
-from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
+from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
+
+
+@triton.jit
+def _saturated(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x, -65504.0, 65504.0).to(tl.float16)
 
 
 @triton.jit
@@ -29,8 +32,8 @@ def _turn(
         weights = norm + heads * (0 if PER_HEAD else D) + cols
         a *= inverse * tl.load(weights, mask, 0.0)
         b *= inverse * tl.load(weights + D // 2, mask, 0.0)
-    tl.store(out + heads * OUT_STRIDE + cols, to_bf16(a * cos - b * sin), mask)
-    tl.store(out + heads * OUT_STRIDE + D // 2 + cols, to_bf16(b * cos + a * sin), mask)
+    tl.store(out + heads * OUT_STRIDE + cols, _saturated(a * cos - b * sin), mask)
+    tl.store(out + heads * OUT_STRIDE + D // 2 + cols, _saturated(b * cos + a * sin), mask)
 
 
 @triton.jit
@@ -62,7 +65,7 @@ def _rope_store(
 
 def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
     heads = qkv.shape[1] // kv.dim - 2 * kv.heads
-    queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=torch.bfloat16)
+    queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=KV_DTYPE)
     places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     norms = (norm.q, norm.k, norm.eps, norm.per_head) if norm else (None, None, 0.0, False)
     _rope_store[len(qkv), 3](

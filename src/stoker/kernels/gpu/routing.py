@@ -10,6 +10,8 @@ from stoker.kernels.gpu.tiles import MAX_GEMV_TOKENS
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
 
+_COMBINE = 1024, 4
+
 
 @triton.jit
 def _route(
@@ -68,27 +70,37 @@ def group_routes(routes: Tensor, experts: int) -> Tensor | None:
 
 
 @triton.jit
+def _mask(route: tl.tensor, cols: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    return cols < tl.where(tl.load(route) >= 0, H, 0)
+
+
+@triton.jit
 def _combine(
     rows: tl.tensor, routes: tl.tensor, residual: tl.tensor, scale: tl.float32,
     host_rows: tl.tensor, host_routes: tl.tensor, control: tl.tensor, shadow: tl.tensor, polls: tl.int32,
     H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Loads come before the sums, so that they are in flight together: a trip over the link takes microseconds."""
     first = tl.program_id(0).to(tl.int64) * K
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     to = residual + tl.program_id(0) * H + cols
     before = tl.load(to, cols < H)
+    parts, host_masks = (), ()
+    for rank in tl.static_range(K):
+        parts += (tl.load(rows + (first + rank) * H + cols, _mask(routes + first + rank, cols, H), 0.0),)
+        if host_rows is not None:
+            host_masks += (_mask(host_routes + first + rank, cols, H),)
     if host_rows is not None:
         ranks = tl.arange(0, triton.next_power_of_2(K))
         if tl.max(tl.load(host_routes + first + ranks, ranks < K, -1)) >= 0:
             wait_for_answer(control, shadow, polls)
+        for rank in tl.static_range(K):
+            parts += (tl.load(host_rows + (first + rank) * H + cols, host_masks[rank], 0.0, volatile=True),)
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(K):
-        at = (first + rank) * H + cols
-        from_device = cols < tl.where(tl.load(routes + first + rank) >= 0, H, 0)
-        total += tl.load(rows + at, from_device, 0.0).to(tl.float32)
+        total += parts[rank].to(tl.float32)
         if host_rows is not None:
-            from_host = cols < tl.where(tl.load(host_routes + first + rank) >= 0, H, 0)
-            total += tl.load(host_rows + at, from_host, 0.0, volatile=True).to(tl.float32)
+            total += parts[K + rank].to(tl.float32)
     tl.store(to, before + scale * total, cols < H)
 
 
@@ -97,5 +109,5 @@ def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, r
     if host:
         mailbox, posted = host
         answer = mailbox.out, posted, mailbox.control, mailbox.shadow, patience_polls(mailbox)
-    (tokens, top_k), hidden, block = routes.shape, residual.shape[1], 1024
-    _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)
+    (tokens, top_k), hidden, block = routes.shape, residual.shape[1], _COMBINE[0]
+    _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block, num_warps=_COMBINE[1])

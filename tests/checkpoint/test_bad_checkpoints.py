@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from stoker import LLM, Sampling, StokerError
+
+EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def answer(model):
+    with LLM(model, device="cpu") as llm:
+        return llm.generate([[1, 2, 3]], Sampling(max_tokens=5, temperature=0, logprobs=0))
+
+
+def refused(model, message):
+    with pytest.raises(StokerError, match=message) as error:
+        LLM(model, device="cpu")
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_missing_file(folder, name):
+    (folder / name).unlink()
+    refused(folder, f"{name} is missing")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize("keep", [0, 40, -2])
+def test_a_truncated_file(folder, name, keep):
+    (folder / name).write_bytes((folder / name).read_bytes()[:keep])
+    refused(folder, f"{name} (is truncated|cannot be read)")
+
+
+def test_a_truncated_tokenizer(tiny_chat_model, tmp_path):
+    folder = shutil.copytree(tiny_chat_model, tmp_path / "model")
+    (folder / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes()[:5000])
+    refused(folder, "tokenizer")
+
+
+def test_shards_load_through_their_index_and_a_missing_one_is_named(tiny_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model).save_pretrained(tmp_path, max_shard_size="1MB")
+    assert answer(tmp_path) == answer(tiny_model)
+    shard = sorted(tmp_path.glob("model-*"))[1]
+    shard.unlink()
+    refused(tmp_path, f"{shard.name} is missing")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "llama"}, "'llama'. Stoker runs granitemoe, mixtral, olmoe, qwen3_moe"),
+        ({"model_type": None}, "model_type is None"),
+        ({"moe_intermediate_size": 64}, r"gate_proj.weight is \[128, 128\], but the config needs \[64, 128\]"),
+        ({"hidden_size": "wide"}, "not a valid config"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_experts_per_tok": 9}, "9 of 8 experts"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' RoPE"),
+    ],
+)
+def test_a_config_that_we_cannot_follow(folder, changes, message):
+    edit_config(folder, **changes)
+    refused(folder, message)
+
+
+def test_a_missing_tensor(folder):
+    edit_tensors(folder, lambda tensors: tensors.pop(EXPERT))
+    refused(folder, f"no tensor {EXPERT}")
+
+
+def test_a_tensor_of_another_format(folder):
+    edit_tensors(folder, lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}))
+    refused(folder, f"{EXPERT} is F8_E4M3")
+
+
+@pytest.mark.parametrize(("name", "message"), [("./nowhere", "no folder or file"), ("", "no folder or file"), ("a/b.gguf", "weight file")])
+def test_a_name_that_is_no_model(name, message):
+    refused(name, message)
+
+
+def test_a_bare_config_needs_random_weights(folder):
+    refused((folder / "config.json").rename(folder / "other.json"), "--random-weights")
+
+
+def test_text_needs_a_tokenizer(tiny_model):
+    with LLM(tiny_model, device="cpu") as llm, pytest.raises(StokerError, match=r"no tokenizer\.json"):
+        llm.generate(["Hello"])
+
+
+def test_a_checkpoint_as_people_save_and_name_it(folder, tiny_model):
+    config = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(config.replace("\n", "\r\n"), encoding="utf-8-sig")
+    edit_tensors(folder, lambda tensors: tensors.update({name: each.float() for name, each in tensors.items()}))
+    assert answer(f"{folder}/") == answer(folder / "config.json") == answer(tiny_model)

@@ -1,0 +1,91 @@
+import pytest
+import torch
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from stoker import Sampling, StokerError
+from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.request import Request
+from stoker.engine.sampler import Sampler
+from stoker.hardware.device import Device
+
+VOCAB, DRAWS = 24, 3000
+TOKENIZER = Tokenizer(None, VOCAB, set(), False)
+LOGITS = 1.5 * torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
+
+
+def sample(device, settings, logits=LOGITS, prompt=(0,), steps=1, positions=None):
+    """Each step's tokens, for one request per setting."""
+    sampler, requests = Sampler(Device(device), len(settings), VOCAB), [Request(list(prompt), s, 99, TOKENIZER) for s in settings]
+    for row, request in enumerate(requests):
+        sampler.admit(request, row)
+    logits, rows = logits.to(device).expand(len(settings), -1), torch.arange(len(settings), device=device)
+    return [sampler.sample(logits, requests, positions or [step] * len(rows), rows).tolist() for step in range(steps)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "processors"),
+    [
+        ({}, []),
+        ({"temperature": 0.5}, [TemperatureLogitsWarper(0.5)]),
+        ({"top_k": 5}, [TopKLogitsWarper(5)]),
+        ({"top_p": 0.8}, [TopPLogitsWarper(0.8)]),
+        ({"min_p": 0.15}, [MinPLogitsWarper(0.15)]),
+        (
+            {"temperature": 1.7, "top_k": 12, "top_p": 0.85, "min_p": 0.1, "repetition_penalty": 2},
+            [
+                RepetitionPenaltyLogitsProcessor(2.0),
+                TemperatureLogitsWarper(1.7),
+                TopKLogitsWarper(12),
+                TopPLogitsWarper(0.85),
+                MinPLogitsWarper(0.1),
+            ],
+        ),
+    ],
+)
+def test_draws_follow_transformers_distribution(device, settings, processors):
+    prompt = LOGITS.argsort()[[3, -1, -3]]
+    expected = LogitsProcessorList(processors)(prompt[None], LOGITS[None].clone())[0].softmax(-1)
+    neighbours = [Sampling(top_k=2), Sampling(temperature=0), Sampling()]
+    batch = [Sampling(**settings, seed=1)] * DRAWS + neighbours
+    [tokens] = sample(device, batch, prompt=prompt.tolist(), positions=list(range(len(batch))))
+    shares = torch.tensor(tokens[:DRAWS]).bincount(minlength=VOCAB) / DRAWS
+    assert (shares[expected == 0] == 0).all()
+    assert ((shares - expected).abs() <= 4 * (expected / DRAWS).sqrt() + 1 / DRAWS).all()
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_greedy_settings_pick_the_best_beside_a_sampling_neighbour(device, settings):
+    steps = sample(device, [Sampling(**settings), Sampling(temperature=1e300)], steps=20)
+    assert {step[0] for step in steps} == {int(LOGITS.argmax())}
+    assert len({step[1] for step in steps}) > 5
+
+
+def test_presence_and_frequency_penalties_count_the_answer_only(device):
+    logits = torch.tensor([2.0, 1.3, 0.1] + [-9.0] * (VOCAB - 3))
+    settings = [Sampling(temperature=0, presence_penalty=1), Sampling(temperature=0, frequency_penalty=0.5)]
+    presence, frequency = zip(*sample(device, settings, logits, prompt=[0, 0, 0], steps=8), strict=True)
+    assert presence == (0, 1, 0, 0, 0, 0, 0, 0)
+    assert frequency == (0, 0, 1, 0, 1, 0, 1, 2)
+
+
+def test_a_seed_fixes_the_draws_whatever_the_batch(device):
+    alone = [step[0] for step in sample(device, [Sampling(seed=-7)], steps=30)]
+    rows = list(zip(*sample(device, [Sampling(), Sampling(seed=8), Sampling(), Sampling(seed=-7)], steps=30), strict=True))
+    assert list(rows[3]) == alone
+    assert len(set(rows)) == 4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"top_k": 2.5}, {"max_tokens": -1}, {"stop": [""]}, {"logprobs": 999}],
+)
+def test_a_bad_setting_is_named(settings):
+    with pytest.raises(StokerError, match=next(iter(settings))):
+        Sampling(**settings)

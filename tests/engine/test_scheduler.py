@@ -1,0 +1,115 @@
+"""The scheduler against a stand-in for the device, which records the token that each KV position holds."""
+
+import random
+
+import pytest
+
+from stoker import Sampling
+from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.request import Request
+from stoker.engine.scheduler import Scheduler
+from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.pages import PageAllocator
+
+TOKENIZER = Tokenizer(None, 50, {0}, False)
+
+
+def request(prompt, max_tokens, max_len=256):
+    return Request(list(prompt), Sampling(max_tokens=max_tokens), max_len, TOKENIZER)
+
+
+def next_token(history):
+    return hash(tuple(history)) % 50
+
+
+def expected_tokens(prompt, max_len):
+    tokens = list(prompt)
+    while len(tokens) < max_len and (len(tokens) == len(prompt) or tokens[-1] != 0):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class FakeDevice:
+    def __init__(self):
+        self.table, self.kv, self.sampled = {}, {}, {}
+
+    def run(self, chunks):
+        for chunk in chunks:
+            pages = self.table[chunk.row] = self.table.get(chunk.row, [])[: chunk.first_new_page] + chunk.new_pages
+            tokens = chunk.request.tokens[chunk.start : chunk.end] or [self.sampled[chunk.row]]
+            for position, token in zip(range(chunk.start, chunk.end), tokens, strict=True):
+                self.kv[pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
+        results = []
+        for chunk in (chunk for chunk in chunks if chunk.samples):
+            history = [self.kv[self.table[chunk.row][p // PAGE_TOKENS], p % PAGE_TOKENS] for p in range(chunk.end)]
+            self.sampled[chunk.row] = next_token(history)
+            results.append((chunk.request, self.sampled[chunk.row]))
+        return results
+
+
+def commit(scheduler, results):
+    for each, token in results:
+        each.unseen -= 1
+        if not each.finished and each.accept(token, None).finish_reason:
+            scheduler.remove(each)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mix_of_requests_gets_its_own_answers_and_leaks_no_page(seed):
+    rng, device = random.Random(seed), FakeDevice()
+    budget = rng.choice([3, 40, 500])
+    scheduler = Scheduler(PageAllocator(range(100, 100 + rng.choice([8, 12, 60]))), rng.choice([1, 3, 8]), budget)
+    stems = [rng.choices(range(1, 50), k=150) for _ in range(2)]
+    prompts = [rng.choice(stems)[: rng.randrange(1, 150)] + rng.choices(range(50), k=rng.randrange(40)) for _ in range(30)]
+    requests = [request(prompt, rng.choice([1, 5, 100, None])) for prompt in prompts]
+    arrivals, flight, cancelled = list(requests), [], set()
+    for _ in range(20000):
+        if arrivals and rng.random() < 0.2:
+            scheduler.add(arrivals.pop())
+        if scheduler.running and rng.random() < 0.003:
+            victim = rng.choice([*scheduler.running, *scheduler.waiting])
+            scheduler.remove(victim)
+            victim.abandon()
+            cancelled.add(victim)
+        if rng.random() < 0.3:  # the step has landed before the next is scheduled
+            commit(scheduler, flight)
+            flight = []
+        chunks = scheduler.schedule()
+        sizes = [chunk.end - chunk.start for chunk in chunks]
+        assert sum(sizes) <= budget
+        assert sizes[: sizes.count(1)] == [1] * sizes.count(1)
+        previous, flight = flight, device.run(chunks)
+        commit(scheduler, previous)
+        if all(each.finished for each in requests):
+            break
+    for prompt, each in zip(prompts, requests, strict=True):
+        expected = expected_tokens(prompt, each.max_len)
+        assert each.tokens == (expected[: len(each.tokens)] if each in cancelled else expected)
+    assert scheduler.pages.available == scheduler.pages.total
+
+
+def test_running_requests_keep_decoding_while_a_long_prompt_goes_in_chunks():
+    scheduler, short, long = Scheduler(PageAllocator(range(20)), 4, 50), request([1], 100), request([2] * 120, 5)
+    scheduler.add(short)
+    scheduler.schedule()
+    scheduler.add(long)
+    steps = [[(chunk.request, chunk.end - chunk.start) for chunk in scheduler.schedule()] for _ in range(4)]
+    assert steps == [[(short, 1), (long, count)] for count in (49, 49, 22, 1)]
+
+
+def test_prompts_that_arrive_together_share_their_prefix():
+    scheduler = Scheduler(PageAllocator(range(20)), 4, 500)
+    for _ in range(3):
+        scheduler.add(request([3] * 70, 5))
+    assert [chunk.start for chunk in scheduler.schedule()] == [0, 64, 64]
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
+    pages = PageAllocator(range(4))
+    for keys in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        held = pages.acquire((), 2)
+        for page, key in zip(held, keys, strict=True):
+            pages.publish(page, key)
+        pages.release(held)
+    pages.acquire((), 1)
+    assert [len(pages.match(keys)) for keys in ([b"a1", b"a2"], [b"b1", b"b2"])] == [1, 2]

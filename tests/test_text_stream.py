@@ -1,0 +1,42 @@
+import random
+
+import pytest
+
+from stoker.chat.text_stream import TextStream
+from stoker.chat.tokenizer import Tokenizer
+
+TEXT = "Zwölf 🐍🧵 Boxkämpfer, 你好世界; ababac END of it"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_chat_model):
+    return Tokenizer(tiny_chat_model, 49155, set(), False)
+
+
+def pieces(tokenizer, tokens, stops=(), prompt=(100,)):
+    stream, found = TextStream(tokenizer, prompt, stops), []
+    for token in tokens:
+        found.append(stream.add(token))
+        if stream.stopped:
+            break
+    return [*found, stream.finish()]
+
+
+def test_every_stop_string_cuts_where_it_first_appears(tokenizer):
+    tokens = tokenizer.encode(TEXT, 100)
+    for start in range(len(TEXT)):
+        for stop in (TEXT[start : start + size] for size in (1, 4, 11)):
+            assert "".join(pieces(tokenizer, tokens, [stop, "of it!"])) == TEXT[: TEXT.index(stop)]
+
+
+def test_no_piece_holds_half_a_character_and_held_text_comes_out(tokenizer):
+    found = pieces(tokenizer, tokenizer.encode(TEXT, 100), ["of it!"])
+    assert "".join(found) == TEXT
+    assert found[-1] == "of it"
+
+
+def test_any_tokens_stream_to_their_decoding(tokenizer):
+    rng = random.Random(0)
+    for _ in range(200):  # the low ids are single bytes, most of them invalid alone
+        prompt, tokens = (rng.choices(range(19, 400), k=count) for count in (5, 12))
+        assert "".join(pieces(tokenizer, tokens, prompt=prompt)) == tokenizer.decode(tokens)
