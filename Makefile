@@ -52,4 +52,6 @@ lint: .venv/stamp-dev
 
 .venv/stamp-dev: $(BUILD_INPUTS) $(TORCH_STAMP) | .venv/stamp-created
 	$(PIP) install $(TORCH) --editable '.[dev]'
+	@# Each GPU build of torch brings its own Triton. Beside the CPU build, the tests interpret the kernels.
+	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) install 'triton>=3.6'
 	@touch .venv/stamp-run $@

@@ -19,7 +19,11 @@ def main(threads: int | None) -> None:
         prefill = statistics.median(bench.prefill(PROMPT_TOKENS) for _ in range(3))
         decode = statistics.median(bench.decode(1, NEW_TOKENS, PROMPT_TOKENS)[0] for _ in range(3))
         over = peak_host_bytes() - bench.engine.plan.weight_bytes
-    print(json.dumps({"tok_s": round(decode, 1), "ttft_ms": round(prefill * 1000), "gib_over_weights": round(over / 2**30, 2)}))
+    print(
+        json.dumps(
+            {"tok_s": round(decode, 1), "ttft_ms": round(prefill * 1000), "gib_over_weights": round(over / 2**30, 2)}
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -35,9 +35,9 @@ PartialSoftmax partial_at(float* data, int rows, int dim) { return {data, data +
 
 }  // namespace
 
-void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int32_t* rows, const float* inverse_frequencies,
-                float magnitude, const float* q_norm, const float* k_norm, bool norm_per_head, float eps, KvLayer kv,
-                f16* queries, int tokens, int heads) {
+void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int32_t* rows,
+                const float* inverse_frequencies, float magnitude, const float* q_norm, const float* k_norm,
+                bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const int position = positions[token], dim = kv.dim, half = dim / 2;
     if (position < 0) return;
@@ -52,17 +52,21 @@ void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int3
         const float inverse = norm && norm_per_head ? inverse_rms(x, dim, eps) : whole;
         const float* weight = norm && !norm_per_head ? norm + head * dim : norm;
         for (int i = 0; i < half; ++i) {
-          const float a = x[i] * (norm ? inverse * weight[i] : 1), b = x[half + i] * (norm ? inverse * weight[half + i] : 1);
+          const float a = x[i] * (norm ? inverse * weight[i] : 1),
+                      b = x[half + i] * (norm ? inverse * weight[half + i] : 1);
           out[i] = to_f16(a * cos[i] - b * sin[i]);
           out[half + i] = to_f16(b * cos[i] + a * sin[i]);
         }
       }
     };
     const float *q = qkv + token * (heads + 2 * kv.kv_heads) * dim, *k = q + heads * dim, *v = k + kv.kv_heads * dim;
-    const int64_t at = int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit + position % kPageTokens * dim;
+    const int64_t at =
+        int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit + position % kPageTokens * dim;
     rotate(q, heads, q_norm, queries + token * heads * dim, dim);
     rotate(k, kv.kv_heads, k_norm, kv.keys(0) + at, kPageTokens * dim);
-    for (int head = 0; head < kv.kv_heads; ++head) std::transform(v + head * dim, v + (head + 1) * dim, kv.values(head) + at, [](float value) { return to_f16(value); });
+    for (int head = 0; head < kv.kv_heads; ++head)
+      std::transform(v + head * dim, v + (head + 1) * dim, kv.values(head) + at,
+                     [](float value) { return to_f16(value); });
   });
 }
 
@@ -102,16 +106,18 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
     float* own = scratch + thread * thread_floats;
     const PartialSoftmax result = task.parts > 1 ? partial_at(partials + task.slot * slot_floats, group, dim)
                                                  : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
-    cpu.isa.attend({queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
-                    task.end_key, kv.keys(task.head), kv.values(task.head), kv.pages(rows[task.token]), scale},
-                   result, own);
+    cpu.isa.attend(
+        {queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
+         task.end_key, kv.keys(task.head), kv.values(task.head), kv.pages(rows[task.token]), scale},
+        result, own);
     if (task.parts == 1)
       for (int row = 0; row < task.tokens * group; ++row) merge(result, 1, 0, row, dim, out + offset(task, row));
   });
   for (const Task& task : tasks)
     if (task.parts > 1 && task.first_key == 0)
       for (int row = 0; row < group; ++row)
-        merge(partial_at(partials + task.slot * slot_floats, group, dim), task.parts, slot_floats, row, dim, out + offset(task, row));
+        merge(partial_at(partials + task.slot * slot_floats, group, dim), task.parts, slot_floats, row, dim,
+              out + offset(task, row));
 }
 
 }  // namespace stoker

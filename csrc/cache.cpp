@@ -9,10 +9,11 @@ namespace stoker {
 constexpr int64_t kUnavailable = int64_t{1} << 45;  // UNAVAILABLE in stoker/kernels/placement.py
 constexpr int kMaxRankedTokens = 127;               // MAX_RANKED_TOKENS there
 
-void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host, int32_t* all_slot_of,
-            int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock, const int32_t* gain,
-            const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters, int layer, int count,
-            int scored_from, int first_expert, int end_expert, int experts, int slots, int gains, int lifts) {
+void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host,
+            int32_t* all_slot_of, int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock,
+            const int32_t* gain, const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters,
+            int layer, int count, int scored_from, int first_expert, int end_expert, int experts, int slots, int gains,
+            int lifts) {
   enum Place { kNowhere, kHit, kFetched, kHost };
   int32_t* slot_of = all_slot_of + layer * experts;
   int64_t* scores = all_scores + layer * experts;
@@ -25,9 +26,11 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
     }
 
   const int64_t now = ++*clock;
-  const auto cpu_cost = [&](int expert) { return std::max<int64_t>(rule->cpu_cost, int64_t{rule->cpu_token_cost} * tokens[expert]); };
+  const auto cpu_cost = [&](int expert) {
+    return std::max<int64_t>(rule->cpu_cost, int64_t{rule->cpu_token_cost} * tokens[expert]);
+  };
   std::vector<Place> places(experts, kNowhere);
-  int64_t cpu_time = 0;
+  int64_t cpu_time = rule->cpu_start_cost;
   int active = 0;
   for (int expert = 0; expert < experts; ++expert) {
     if (!tokens[expert]) continue;
@@ -45,7 +48,9 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
     }
   }
 
-  const auto rank = [&](int expert) { return std::tuple(std::min(tokens[expert], kMaxRankedTokens), scores[expert], -expert); };
+  const auto rank = [&](int expert) {
+    return std::tuple(std::min(tokens[expert], kMaxRankedTokens), scores[expert], -expert);
+  };
   std::sort(misses.begin(), misses.end(), [&](int a, int b) { return rank(a) > rank(b); });
   int fetches = 0, copies = 0;
   for (const int expert : misses) {
@@ -93,7 +98,8 @@ void fetch(Cpu& cpu, Transfers* transfers, bool promotions, const uintptr_t* add
   cpu.pool.run((end - first) * pieces, [&](int task, int) {
     const auto [expert, slot] = transfers->list()[first + task / pieces];
     const int64_t at = task % pieces * kPiece;
-    std::memcpy(memory + offsets[slot] + at, reinterpret_cast<const uint8_t*>(addresses[expert]) + at, std::min(kPiece, record_bytes - at));
+    std::memcpy(memory + offsets[slot] + at, reinterpret_cast<const uint8_t*>(addresses[expert]) + at,
+                std::min(kPiece, record_bytes - at));
   });
 }
 

@@ -7,7 +7,7 @@
 namespace stoker {
 
 struct SplitRule {
-  int32_t max_fetches, max_promotions, link_cost, cpu_cost, cpu_token_cost;
+  int32_t max_fetches, max_promotions, link_cost, cpu_cost, cpu_token_cost, cpu_start_cost;
 };
 
 struct Transfers {

@@ -34,7 +34,8 @@ struct Inputs {
 
 void add_groups(std::vector<Group>& groups, const uint8_t* weights, int first, int count) {
   const int size = ceil_div(count, ceil_div(count, kBlockTokens));
-  for (int done = 0; done < count; done += size) groups.push_back({weights, first + done, std::min(size, count - done)});
+  for (int done = 0; done < count; done += size)
+    groups.push_back({weights, first + done, std::min(size, count - done)});
 }
 
 // Calls body(group, slice, first row, row count) for blocks of rows that cover every slice for every group.
@@ -43,7 +44,8 @@ template <class Body>
 void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int slices, int rows, int cols, const Body& body) {
   const int64_t slice_units = ceil_div(rows, kUnitRows), units = groups.size() * slices * slice_units;
   const int64_t threads = cpu.pool.threads(), weights = units * kUnitRows * cols * groups[0].count;
-  const int tasks = std::min(units, threads * std::clamp(weights / (threads * kTaskWeights), int64_t{1}, kTasksPerThread));
+  const int tasks =
+      std::min(units, threads * std::clamp(weights / (threads * kTaskWeights), int64_t{1}, kTasksPerThread));
   cpu.pool.run(tasks, [&](int task, int) {
     for (int64_t unit = task * units / tasks, end = (task + 1) * units / tasks; unit < end;) {
       const int piece = unit / slice_units, row = unit % slice_units * kUnitRows;
@@ -71,7 +73,8 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* matrix, int format, const fl
     kernels.multiply({matrix, 0, 1, rows, cols, row, count}, from, group.count, products[0]);
     for (int t = 0; t < group.count; ++t) {
       float* to = out + int64_t{group.first + t} * out_stride + row;
-      for (int r = 0; r < count; ++r) to[r] = (accumulate ? to[r] : 0) + scale * (products[t][r] + (bias ? bias[row + r] : 0));
+      for (int r = 0; r < count; ++r)
+        to[r] = (accumulate ? to[r] : 0) + scale * (products[t][r] + (bias ? bias[row + r] : 0));
     }
   });
 }
@@ -120,7 +123,8 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     const uint8_t* from[kBlockTokens];
     float products[kBlockTokens][kBlockRows];
     for (int t = 0; t < group.count; ++t) from[t] = activations[group.first + t];
-    const WeightBlock block{group.weights + layout.down_offset, layout.slice_bytes, layout.slices, hidden, width, row, count};
+    const WeightBlock block{
+        group.weights + layout.down_offset, layout.slice_bytes, layout.slices, hidden, width, row, count};
     down.multiply(block, from, group.count, products[0]);
     for (int t = 0; t < group.count; ++t) {
       const int64_t route = order[group.first + t].second;

@@ -67,10 +67,16 @@ NB_MODULE(_native, module) {
 
   nb::class_<Runner> runner(module, "Runner");
   runner
-      .def("__init__", [](Runner* self, const std::string& isa, int threads) { new (self) Runner{{find_isa(isa), threads}, {}}; })
+      .def("__init__",
+           [](Runner* self, const std::string& isa, int threads) { new (self) Runner{{find_isa(isa), threads}, {}}; })
       .def("begin_capture", [](Runner& self) { self.capture.emplace(); })
       .def("end_capture", [](Runner& self) { return std::exchange(self.capture, std::nullopt).value(); })
-      .def("replay", [](Runner& self, const Graph& graph) { for (const auto& call : graph.calls) call(self.cpu); }, Unlocked());
+      .def(
+          "replay",
+          [](Runner& self, const Graph& graph) {
+            for (const auto& call : graph.calls) call(self.cpu);
+          },
+          Unlocked());
   define_op(runner, "embed", embed);
   define_op(runner, "rms_norm", rms_norm);
   define_op(runner, "route", route);
@@ -90,7 +96,8 @@ NB_MODULE(_native, module) {
               uintptr_t weights, uintptr_t out, int top_k, uintptr_t bank, uintptr_t offsets, int experts,
               std::vector<ExpertLayout> layouts) {
              const Mailbox box{(Control*)control, (bf16*)x, (int32_t*)routes, (float*)weights, (bf16*)out, top_k};
-             new (self) Worker(find_isa(isa), threads, box, (uint8_t*)bank, (int64_t*)offsets, experts, std::move(layouts));
+             new (self)
+                 Worker(find_isa(isa), threads, box, (uint8_t*)bank, (int64_t*)offsets, experts, std::move(layouts));
            })
       .def("wake", &Worker::wake)
       .def("stop", &Worker::stop, Unlocked());

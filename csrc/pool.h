@@ -32,7 +32,8 @@ class Pool {
   // Calls body(task, thread) for each task in [0, tasks), and returns when all have ended. One caller at a time.
   template <class Body>
   void run(int tasks, const Body& body) {
-    dispatch({[](const void* body, int task, int thread) { (*static_cast<const Body*>(body))(task, thread); }, &body, tasks});
+    dispatch({[](const void* body, int task, int thread) { (*static_cast<const Body*>(body))(task, thread); }, &body,
+              tasks});
   }
 
  private:

@@ -39,7 +39,8 @@ void route(Cpu& cpu, const float* logits, const int32_t* positions, const int32_
     }
     const float peak = row[chosen[0]];
     float total = 0;
-    for (int i = 0; i < (renormalise ? top_k : experts); ++i) total += std::exp(row[renormalise ? chosen[i] : i] - peak);
+    for (int i = 0; i < (renormalise ? top_k : experts); ++i)
+      total += std::exp(row[renormalise ? chosen[i] : i] - peak);
     for (int i = 0; i < top_k; ++i) weight[i] = std::exp(row[chosen[i]] - peak) / total;
     if (trace) std::copy_n(trace + int64_t{trace_rows[token]} * top_k, top_k, chosen);
     if (positions[token] < 0) std::fill_n(chosen, top_k, -1);
@@ -54,7 +55,9 @@ void combine(Cpu& cpu, const bf16* rows, const int32_t* routes, const bf16* host
       const int count = std::min(kChunk, hidden - first);
       float sums[kChunk] = {};
       for (int64_t route = token * top_k; route < (token + 1) * top_k; ++route) {
-        const bf16* from = routes && routes[route] >= 0 ? rows : host_routes && host_routes[route] >= 0 ? host_rows : nullptr;
+        const bf16* from = routes && routes[route] >= 0             ? rows
+                           : host_routes && host_routes[route] >= 0 ? host_rows
+                                                                    : nullptr;
         if (!from) continue;
         for (int i = 0; i < count; ++i) sums[i] += to_float(from[route * hidden + first + i]);
       }

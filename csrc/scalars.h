@@ -28,7 +28,8 @@ static inline bf16 to_bf16(float value) {
 // An FP16 subnormal has the mantissa of the same number plus 2^-14. Infinities are never stored.
 static inline float to_float(f16 value) {
   const uint32_t bits = uint32_t(value), magnitude = (bits & 0x7fff) << 13;
-  const float size = bits & 0x7c00 ? bit_cast<float>(magnitude + (112 << 23)) : bit_cast<float>(magnitude + (113 << 23)) - 0x1p-14f;
+  const float size =
+      bits & 0x7c00 ? bit_cast<float>(magnitude + (112 << 23)) : bit_cast<float>(magnitude + (113 << 23)) - 0x1p-14f;
   return bits & 0x8000 ? -size : size;
 }
 

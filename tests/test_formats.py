@@ -14,7 +14,9 @@ def test_nvfp4_decodes_as_modelopt_does():
 
 def test_nvfp4_decodes_as_compressed_tensors_does():
     tensors, values = compressed_tensors_nvfp4(torch.randn(40, 96))
-    planes = NVFP4.from_tensors(tensors["weight_packed"], tensors["weight_scale"], 1 / float(tensors["weight_global_scale"]))
+    planes = NVFP4.from_tensors(
+        tensors["weight_packed"], tensors["weight_scale"], 1 / float(tensors["weight_global_scale"])
+    )
     torch.testing.assert_close(NVFP4.decode(planes), values, rtol=2**-7, atol=0)  # it decodes to BF16
 
 

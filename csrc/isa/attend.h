@@ -103,7 +103,8 @@ class Attention {
         F32 dots[4] = {};
         for (int d = 0; d < width; d += kLanes) {
           STOKER_UNROLL
-          for (int i = 0; i < 4; ++i) dots[i] += load<F32>(queries + row * width + d) * load<F32>(keys + (key + i) * width + d);
+          for (int i = 0; i < 4; ++i)
+            dots[i] += load<F32>(queries + row * width + d) * load<F32>(keys + (key + i) * width + d);
         }
         store(score + key, sum_each(dots[0], dots[1], dots[2], dots[3]));
       }
@@ -140,7 +141,8 @@ class Attention {
         total += weight;
       }
       const F32 fade = exp(old_peak - peak);
-      for (int d = 0; d < tile.dim; ++d) store(sums + d * kQueryRows + row, load<F32>(sums + d * kQueryRows + row) * fade);
+      for (int d = 0; d < tile.dim; ++d)
+        store(sums + d * kQueryRows + row, load<F32>(sums + d * kQueryRows + row) * fade);
       store(totals + row, load<F32>(totals + row) * fade + total);
       store(peaks + row, peak);
     }

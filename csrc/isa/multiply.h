@@ -15,7 +15,8 @@ constexpr int kPrefetchBytes = 4096;
 inline void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
 
 template <class Format, int T>
-void multiply_tile(const WeightBlock& w, int row, int rows_ahead, const uint8_t* const* inputs, int tokens, float* out) {
+void multiply_tile(const WeightBlock& w, int row, int rows_ahead, const uint8_t* const* inputs, int tokens,
+                   float* out) {
   if constexpr (T > 1)
     if (tokens < T) return multiply_tile<Format, T - 1>(w, row, rows_ahead, inputs, tokens, out);
   F32 sums[kTileRows][T] = {};

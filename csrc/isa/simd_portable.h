@@ -9,9 +9,13 @@ namespace stoker {
 namespace {
 
 // The sum over each vector's lanes.
-inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) { return F32x4{sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)}; }
+inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
+  return F32x4{sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)};
+}
 
-inline F32 load_f16(const f16* from) { return F32{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])}; }
+inline F32 load_f16(const f16* from) {
+  return F32{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+}
 
 // Adds to each lane the two products of its signed 16-bit halves.
 inline I32 dot_i16(I32 sum, I32 a, I32 b) {

@@ -46,7 +46,8 @@ inline F32 exp(F32 x) {
   const F32 shifted = x * 1.44269504f + 0x1.8p23f;  // the low mantissa bits now hold round(x / ln 2)
   const F32 whole = shifted - 0x1.8p23f;
   const F32 r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-  const F32 series = 1.f + r * (1.f + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  const F32 series =
+      1.f + r * (1.f + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
   return series * (F32)(((U32)shifted + 127) << 23);
 }
 

@@ -93,7 +93,9 @@ def test_a_tensor_of_another_format(folder):
     refused(folder, f"{EXPERT} is F8_E4M3")
 
 
-@pytest.mark.parametrize(("name", "message"), [("./nowhere", "no folder or file"), ("", "no folder or file"), ("a/b.gguf", "weight file")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("./nowhere", "no folder or file"), ("", "no folder or file"), ("a/b.gguf", "weight file")]
+)
 def test_a_name_that_is_no_model(name, message):
     refused(name, message)
 

@@ -36,7 +36,12 @@ def test_the_config_names_the_format_and_what_it_leaves_out(tmp_path, block, bes
     if beside:
         (tmp_path / "m.hf_quant_config.json").write_text(json.dumps({"quantization": block}))
     source = RandomSource(Quantisation.announced(Location(tmp_path / "m.json", None), config), None)
-    modules = ["model.layers.10.self_attn.q_proj", "model.layers.1.self_attn.q_proj", "model.layers.0.mlp.gate", "lm_head"]
+    modules = [
+        "model.layers.10.self_attn.q_proj",
+        "model.layers.1.self_attn.q_proj",
+        "model.layers.0.mlp.gate",
+        "lm_head",
+    ]
     assert [source.format_of(MatrixRef(module, 32, 32)).name for module in modules] == ["nvfp4", "bf16", "bf16", "bf16"]
     assert source.format_of(MatrixRef("model.layers.0.mlp.experts.0.gate_proj", 32, 32, "expert")).name == "nvfp4"
 

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from stoker import LLM, ContextLengthError, EngineError, Sampling, StokerError
 from stoker.engine.core import Engine
 from stoker.engine.output import join
+from stoker.hardware.memory import _Mapping
 
 GREEDY = Sampling(max_tokens=24, temperature=0)
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -144,7 +145,6 @@ def test_dropping_the_engine_frees_everything_with_the_collector_off(tiny_model,
     gc.collect()
     gc.disable()
     try:
-        from stoker.hardware.memory import _Mapping
 
         def held():
             mappings = sum(type(each) is _Mapping for each in gc.get_objects())

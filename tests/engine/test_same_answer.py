@@ -5,7 +5,9 @@ import torch
 
 from stoker import LLM
 from stoker.engine.core import Engine
+from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
+from stoker.experts.executor import HybridDecodeExecutor
 from tests.support.checkpoints import QWEN3_30B, tiny_config
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
@@ -40,22 +42,10 @@ def test_turning_overlap_off_changes_no_bit(tiny_model, device, monkeypatch, swi
     overlapped = generate(*case, **options)
     if switch == "environment":
         monkeypatch.setenv("FREETOKEN_HYBRID_OVERLAP", "0")
-    seen = []
-    monkeypatch.setattr("stoker.engine.backends.HybridDecodeExecutor.__init__", spy_on_overlap(seen))
+    seen, run = set(), HybridDecodeExecutor.run
+    monkeypatch.setattr(HybridDecodeExecutor, "run", lambda self, *rest: (seen.add(self._overlap), run(self, *rest)))
     assert generate(*case, **options, moe_overlap=switch != "flag") == overlapped
-    assert seen == [False, False]
-
-
-def spy_on_overlap(seen):
-    from stoker.experts.executor import HybridDecodeExecutor
-
-    original = HybridDecodeExecutor.__init__
-
-    def init(self, *arguments, **keywords):
-        seen.append(keywords["overlap"])
-        original(self, *arguments, **keywords)
-
-    return init
+    assert seen == {False}
 
 
 def test_graphs_change_no_bit(tiny_model, device):
@@ -67,7 +57,9 @@ def test_neighbours_change_an_answer_only_by_rounding(tiny_model, device):
     prompts, sampling = random_prompts(50, 130, 2, 77, 9), scored(12, temperature=1, seed=3)
     with LLM(tiny_model, device=device, moe_cache_size=6) as llm:
         [alone] = llm.generate(prompts[:1], sampling)
-        together = llm.generate(prompts[::-1], [scored(5 + n, top_p=0.5, temperature=1) for n in range(4)] + [sampling])[-1]
+        together = llm.generate(
+            prompts[::-1], [scored(5 + n, top_p=0.5, temperature=1) for n in range(4)] + [sampling]
+        )[-1]
     assert together.token_ids == alone.token_ids
     first, second = (torch.tensor([each.logprob for each in o.prompt_logprobs + o.logprobs]) for o in (alone, together))
     assert (first - second).abs().median() < 0.01
@@ -98,8 +90,6 @@ def test_preempted_requests_give_the_right_answer(tiny_model, device, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["offload", "hybrid"])
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, backend):
-    from stoker.engine.runner import Runner
-
     launch, replay, replays = Runner.launch, Runner._replay, []
 
     def strict_launch(self, chunks):
@@ -113,7 +103,11 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, backend):
     monkeypatch.setattr(Runner, "_replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
     sampling = scored(50, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, presence_penalty=0.5)
     outputs = generate(
-        **qwen3_30b(tmp_path, 2), prompts=random_prompts(90, 5), sampling=sampling, moe_backend=backend, moe_cache_rate=0.25
+        **qwen3_30b(tmp_path, 2),
+        prompts=random_prompts(90, 5),
+        sampling=sampling,
+        moe_backend=backend,
+        moe_cache_rate=0.25,
     )
     assert [len(output.token_ids) for output in outputs] == [50, 50]
     assert len(replays) == 49

@@ -22,7 +22,10 @@ LOGITS = 1.5 * torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
 
 def sample(device, settings, logits=LOGITS, prompt=(0,), steps=1, positions=None):
     """Each step's tokens, for one request per setting."""
-    sampler, requests = Sampler(Device(device), len(settings), VOCAB), [Request(list(prompt), s, 99, TOKENIZER) for s in settings]
+    sampler, requests = (
+        Sampler(Device(device), len(settings), VOCAB),
+        [Request(list(prompt), s, 99, TOKENIZER) for s in settings],
+    )
     for row, request in enumerate(requests):
         sampler.admit(request, row)
     logits, rows = logits.to(device).expand(len(settings), -1), torch.arange(len(settings), device=device)
@@ -60,7 +63,9 @@ def test_draws_follow_transformers_distribution(device, settings, processors):
     assert ((shares - expected).abs() <= 4 * (expected / DRAWS).sqrt() + 1 / DRAWS).all()
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}]
+)
 def test_greedy_settings_pick_the_best_beside_a_sampling_neighbour(device, settings):
     steps = sample(device, [Sampling(**settings), Sampling(temperature=1e300)], steps=20)
     assert {step[0] for step in steps} == {int(LOGITS.argmax())}
@@ -77,14 +82,24 @@ def test_presence_and_frequency_penalties_count_the_answer_only(device):
 
 def test_a_seed_fixes_the_draws_whatever_the_batch(device):
     alone = [step[0] for step in sample(device, [Sampling(seed=-7)], steps=30)]
-    rows = list(zip(*sample(device, [Sampling(), Sampling(seed=8), Sampling(), Sampling(seed=-7)], steps=30), strict=True))
+    rows = list(
+        zip(*sample(device, [Sampling(), Sampling(seed=8), Sampling(), Sampling(seed=-7)], steps=30), strict=True)
+    )
     assert list(rows[3]) == alone
     assert len(set(rows)) == 4
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"top_k": 2.5}, {"max_tokens": -1}, {"stop": [""]}, {"logprobs": 999}],
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"top_k": 2.5},
+        {"max_tokens": -1},
+        {"stop": [""]},
+        {"logprobs": 999},
+    ],
 )
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(StokerError, match=next(iter(settings))):

@@ -60,7 +60,9 @@ def test_any_mix_of_requests_gets_its_own_answers_and_leaks_no_page(seed):
     budget = rng.choice([3, 40, 500])
     scheduler = Scheduler(PageAllocator(range(100, 100 + rng.choice([8, 12, 60]))), rng.choice([1, 3, 8]), budget)
     stems = [rng.choices(range(1, 50), k=150) for _ in range(2)]
-    prompts = [rng.choice(stems)[: rng.randrange(1, 150)] + rng.choices(range(50), k=rng.randrange(40)) for _ in range(30)]
+    prompts = [
+        rng.choice(stems)[: rng.randrange(1, 150)] + rng.choices(range(50), k=rng.randrange(40)) for _ in range(30)
+    ]
     requests = [request(prompt, rng.choice([1, 5, 100, None])) for prompt in prompts]
     arrivals, flight, cancelled = list(requests), [], set()
     for _ in range(20000):

@@ -48,7 +48,7 @@ def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy
     reference = ReferenceCache(layers, size, policy)
     for call in range(8 if name == "interpreter" and size > 100 else 60):
         ids = skewed_ids(rng, rng.choice([1, 1, 2, 9, 300]), experts, 4) + [[-1] * 4] * rng.randrange(2)
-        rule = rng.choice([SplitRule(), SplitRule(max_fetches=1), SplitRule(3, 2, 20, 7, 2)])
+        rule = rng.choice([SplitRule(), SplitRule(max_fetches=1), SplitRule(3, 2, 20, 7, 2, 9)])
         scored_tokens = rng.choice([None, 3])
         placement = tables.assign(call % layers, ids, rule, scored_tokens)
         slots, copies = reference.place(call % layers, ids, rule, scored_tokens)
@@ -82,7 +82,9 @@ def test_a_frequency_score_is_the_logarithm_of_the_decayed_count(monkeypatch):
         ids = skewed_ids(rng, 2, 8, 3)
         for layer in range(layers):
             tables.assign(layer, ids)
-        counts = [count * 0.5 ** (1 / HALF_LIFE_TOKENS) + sum(e in row for row in ids) for e, count in enumerate(counts)]
+        counts = [
+            count * 0.5 ** (1 / HALF_LIFE_TOKENS) + sum(e in row for row in ids) for e, count in enumerate(counts)
+        ]
     logs = (tables.cache.tables.scores[-1] - tables.cache.tables.clock) / (HALF_LIFE_TOKENS * layers)
     assert logs.tolist()[3:] == pytest.approx([math.log2(count) for count in counts[3:]], abs=0.03)
 

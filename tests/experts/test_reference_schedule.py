@@ -48,7 +48,15 @@ def compare(kernels, device, batch, rule, *, overlap=True, weight_on_input=False
 @pytest.mark.parametrize("cap", [0, 1, 8])
 @pytest.mark.parametrize("batch", [1, 4, 8])
 def test_the_executor_is_bitwise_the_plain_schedule(machine, batch, cap, overlap, weight_on_input, graph):
-    compare(*machine, batch, SplitRule(max_fetches=cap), overlap=overlap, weight_on_input=weight_on_input, graph=graph, steps=13 if graph else 12)
+    compare(
+        *machine,
+        batch,
+        SplitRule(max_fetches=cap),
+        overlap=overlap,
+        weight_on_input=weight_on_input,
+        graph=graph,
+        steps=13 if graph else 12,
+    )
 
 
 @pytest.mark.parametrize("size", [2, 8])

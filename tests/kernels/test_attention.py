@@ -51,11 +51,17 @@ def test_stored_values_round_as_torchs_do_and_saturate(target):
     queries = kernels.rope_store(qkv, batch, kv, Rotary(torch.zeros(12, device=device)), None)
     expected = qkv[:, 48:].clamp(-65504, 65504).half().float()
     assert torch.equal(twins.read_pages(kv, 0, 32)[1][:, 0], expected)
-    assert_close(kernels.attention(queries * 0, batch, kv, 1.0)[:8], expected[:8].cumsum(0) / (1 + batch.positions[:8, None]), 4e-3)
+    assert_close(
+        kernels.attention(queries * 0, batch, kv, 1.0)[:8],
+        expected[:8].cumsum(0) / (1 + batch.positions[:8, None]),
+        4e-3,
+    )
 
 
 @SHAPES
-@pytest.mark.parametrize("spans", [[(0, 1), (1100, 1), (-1, 1)], [(63, 1), (0, 70), (150, 33)]], ids=["decode", "mixed"])
+@pytest.mark.parametrize(
+    "spans", [[(0, 1), (1100, 1), (-1, 1)], [(63, 1), (0, 70), (150, 33)]], ids=["decode", "mixed"]
+)
 def test_attention_matches_its_twin(target, heads, kv_heads, dim, spans):
     kernels, device = target
     kv, batch = scattered_pages(3, 35, kv_heads, dim, device), make_batch(spans, device)

@@ -4,7 +4,7 @@ import torch
 from stoker.formats import BF16, FORMATS, NVFP4, ExpertLayout
 from stoker.kernels import twins
 from stoker.kernels.ops import Routed, Slots
-from tests.support.backends import assert_close, pack_random_expert, random_matrix
+from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix
 
 EACH_FORMAT = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 
@@ -63,7 +63,5 @@ def test_experts_of_mixed_formats_and_odd_sizes(target, layout):
 @EACH_FORMAT
 @pytest.mark.parametrize("tokens", [1, 40, 300, 1500])
 def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
-    from tests.support.backends import open_target
-
     kernels, device = open_target("cuda", monkeypatch)
     check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt), tokens, False, experts=16, top_k=4)

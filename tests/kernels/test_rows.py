@@ -39,7 +39,9 @@ def test_a_trace_replaces_the_choice(target):
 
 def test_nan_logits_still_route_to_experts_that_exist(target):
     kernels, device = target
-    routes, _ = kernels.route(torch.full((1, 40), torch.nan, device=device), make_batch([(0, 1)], device), 6, True, None)
+    routes, _ = kernels.route(
+        torch.full((1, 40), torch.nan, device=device), make_batch([(0, 1)], device), 6, True, None
+    )
     assert ((routes >= 0) & (routes < 40)).all()
 
 

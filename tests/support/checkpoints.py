@@ -72,7 +72,11 @@ def plain_nvfp4(weight):
     steps = scales.float() * multiplier
     magnitudes = torch.bucketize(groups.abs() / steps, (grid[1:] + grid[:-1]) / 2)
     codes = (magnitudes + 8 * (groups < 0)).flatten(-2).to(torch.uint8)
-    tensors = {"weight": codes[..., ::2] | codes[..., 1::2] << 4, "weight_scale": scales[..., 0], "weight_scale_2": multiplier}
+    tensors = {
+        "weight": codes[..., ::2] | codes[..., 1::2] << 4,
+        "weight_scale": scales[..., 0],
+        "weight_scale_2": multiplier,
+    }
     return tensors, (grid[magnitudes] * groups.sign() * steps).flatten(-2)
 
 
@@ -91,9 +95,13 @@ def compressed_tensors_nvfp4(weight):
     scheme, rows = preset_name_to_scheme("NVFP4A16", ["Linear"]), weight.flatten(0, -2)
     divisor = (6 * 448 / rows.abs().max()).reshape(1)
     scales = (rows.unflatten(1, (-1, 16)).abs().amax(-1) * divisor / 6).to(torch.float8_e4m3fn).float()
-    tensors = NVFP4PackedCompressor.compress({"weight": rows, "weight_scale": scales, "weight_global_scale": divisor}, scheme)
+    tensors = NVFP4PackedCompressor.compress(
+        {"weight": rows, "weight_scale": scales, "weight_global_scale": divisor}, scheme
+    )
     values = NVFP4PackedCompressor.decompress(dict(tensors), scheme)["weight"].float().view(weight.shape)
-    return {key: each.unflatten(0, weight.shape[:-1]) if each.ndim > 1 else each for key, each in tensors.items()}, values
+    return {
+        key: each.unflatten(0, weight.shape[:-1]) if each.ndim > 1 else each for key, each in tensors.items()
+    }, values
 
 
 def quantise(folder, quantiser, skip=("embed_tokens", "gate.weight", "router", "k_proj"), device="cpu"):

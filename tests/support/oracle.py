@@ -25,8 +25,12 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", clip=10):
     errors = []
     for output, exact_rows, rounded_rows in zip(outputs, exact, rounded, strict=True):
         reported = output.prompt_logprobs + output.logprobs
-        for entry, truth, bf16 in zip(reported, exact_rows[-len(reported) :], rounded_rows[-len(reported) :], strict=True):
-            tokens, logprobs = map(torch.tensor, zip(*(entry.top | {entry.token_id: entry.logprob}).items(), strict=True))
+        for entry, truth, bf16 in zip(
+            reported, exact_rows[-len(reported) :], rounded_rows[-len(reported) :], strict=True
+        ):
+            tokens, logprobs = map(
+                torch.tensor, zip(*(entry.top | {entry.token_id: entry.logprob}).items(), strict=True)
+            )
             errors.append([(each - truth[tokens]).abs().mean() for each in (logprobs, bf16[tokens])])
     errors = torch.tensor(errors)
     ours, theirs = errors.clamp(max=clip * errors[:, 1].median()).mean(0).tolist()
@@ -40,4 +44,6 @@ def random_prompts(*lengths, vocab_size=256, seed=0):
 
 
 def scored(max_tokens, **settings):
-    return Sampling(**{"temperature": 0, "logprobs": 8, "prompt_logprobs": 8, "ignore_eos": True} | settings, max_tokens=max_tokens)
+    return Sampling(
+        **{"temperature": 0, "logprobs": 8, "prompt_logprobs": 8, "ignore_eos": True} | settings, max_tokens=max_tokens
+    )

@@ -37,7 +37,9 @@ class ReferenceCache:
                 break
             victim = min(free, key=lambda slot: self.score(self.held[slot]))
             fetches = len(misses) - len(on_cpu)
-            cpu_time = sum(max(rule.cpu_cost, rule.cpu_token_cost * tokens[each]) for each in on_cpu)
+            cpu_time = rule.cpu_start_cost + sum(
+                max(rule.cpu_cost, rule.cpu_token_cost * tokens[each]) for each in on_cpu
+            )
             if fetches < rule.max_fetches and rule.link_cost * (fetches + 1) < cpu_time:
                 on_cpu.remove(key)
                 slots[key[1]] = victim

@@ -23,13 +23,17 @@ class Rig:
     def __init__(self, kernels, device, rule, *, size=8, policy="frequency", threads=2, patience=3.0, **settings):
         torch.manual_seed(0)
         self.kernels, self.device = kernels, device
-        self.bank = ExpertBank(LAYOUTS, EXPERTS, host_bytes(EXPERTS * sum(each.record_bytes for each in LAYOUTS), device))
+        self.bank = ExpertBank(
+            LAYOUTS, EXPERTS, host_bytes(EXPERTS * sum(each.record_bytes for each in LAYOUTS), device)
+        )
         for layer, layout in enumerate(LAYOUTS):
             for expert in range(EXPERTS):
                 pack_random_expert(layout, self.bank.record(layer, expert))
         self.arena = Arena(device, 2 * size * self.bank.slot_bytes)
         self.arena.memory.fill_(0xFF)  # NaN in BF16
-        self.cache = ExpertCache(kernels, self.bank, self.arena.memory, self.arena.take(size, self.bank.slot_bytes), policy)
+        self.cache = ExpertCache(
+            kernels, self.bank, self.arena.memory, self.arena.take(size, self.bank.slot_bytes), policy
+        )
         self.host = HostExperts(device, self.bank, TOP_K, 8, threads, patience) if threads else None
         self.counters = torch.zeros(len(LAYOUTS), 4, dtype=torch.int64, device=device.torch)
         settings = {"counters": self.counters} | settings

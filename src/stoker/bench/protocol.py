@@ -40,7 +40,9 @@ class Bench:
     def close(self) -> None:
         self._loop.close()
 
-    def decode(self, batch: int, tokens: int | None, prompt_tokens: int = DECODE_PROMPT_TOKENS) -> tuple[float, float | None]:
+    def decode(
+        self, batch: int, tokens: int | None, prompt_tokens: int = DECODE_PROMPT_TOKENS
+    ) -> tuple[float, float | None]:
         """Tokens per second over the whole batch, and the miss rate, both without the first quarter."""
         tokens = tokens or self._default_tokens(batch)
         self.check_fits(prompt_tokens + tokens, batch)
@@ -76,7 +78,11 @@ class Bench:
         return max(_MIN_TOKENS, most)
 
     def _run(
-        self, trace_offsets: Sequence[int], prompt_tokens: int, tokens: int, on_token: Callable[[int], None] | None = None
+        self,
+        trace_offsets: Sequence[int],
+        prompt_tokens: int,
+        tokens: int,
+        on_token: Callable[[int], None] | None = None,
     ) -> list[float]:
         """Runs a random prompt from each offset. Returns when each token arrived, in seconds from the start."""
         stamps: list[float] = []

@@ -61,7 +61,9 @@ class Tokenizer:
             # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
             return self.checked(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         if not self._random_weights:
-            raise StokerError(f"{self._folder} has no tokenizer.json, so it cannot read text. Add it, or send token ids.")
+            raise StokerError(
+                f"{self._folder} has no tokenizer.json, so it cannot read text. Add it, or send token ids."
+            )
         return [byte % self.vocab_size for byte in raw]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], context: int) -> list[int]:

@@ -43,7 +43,9 @@ class Quantisation:
     def announced(cls, location: Location, config: Config) -> "Quantisation":
         """From the config, or from the file that ModelOpt leaves beside it."""
         block = getattr(config, "quantization_config", None)
-        side = location.config.with_name("hf_quant_config.json" if location.folder else f"{location.config.stem}.hf_quant_config.json")
+        side = location.config.with_name(
+            "hf_quant_config.json" if location.folder else f"{location.config.stem}.hf_quant_config.json"
+        )
         if not block and side.exists():
             block = read_json(side).get("quantization")
         if not block:

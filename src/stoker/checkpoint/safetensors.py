@@ -69,7 +69,9 @@ class SafetensorsSource:
         return self._read(name).float()
 
     def _dialect(self, ref: MatrixRef) -> _Nvfp4Dialect | None:
-        return next((d for d in (_MODELOPT, _COMPRESSED_TENSORS) if f"{ref.module}.{d.multiplier}" in self._files), None)
+        return next(
+            (d for d in (_MODELOPT, _COMPRESSED_TENSORS) if f"{ref.module}.{d.multiplier}" in self._files), None
+        )
 
     def _refuse_other_formats(self, ref: MatrixRef, *telltales: str) -> None:
         for name in (f"{ref.module}.{telltale}" for telltale in telltales):

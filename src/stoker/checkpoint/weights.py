@@ -85,5 +85,7 @@ class Weights:
             if (other := self.source.format_of(ref)) is not fmt:
                 raise StokerError(f"{ref.module} is {other.name} but {refs[0].module} is {fmt.name}; they must agree.")
         if refs[0].cols % fmt.col_multiple:
-            raise StokerError(f"{refs[0].module} has {refs[0].cols} columns; {fmt.name} needs a multiple of {fmt.col_multiple}.")
+            raise StokerError(
+                f"{refs[0].module} has {refs[0].cols} columns; {fmt.name} needs a multiple of {fmt.col_multiple}."
+            )
         return fmt

@@ -43,25 +43,39 @@ def load_bank(plan: Plan, weights: Weights, arena: Arena, progress: Progress) ->
 
 
 def make_backend(
-    plan: Plan, options: Options, weights: Weights, kernels: Kernels, bank: ExpertBank, arena: Arena, counters: Tensor | None
+    plan: Plan,
+    options: Options,
+    weights: Weights,
+    kernels: Kernels,
+    bank: ExpertBank,
+    arena: Arena,
+    counters: Tensor | None,
 ) -> Backend:
     device, top_k = weights.device, weights.expert_layers[0].top_k
     if plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu):
         resident = ResidentSchedule(kernels, bank)
         return Backend(resident, resident)
 
-    host = None if plan.backend == "offload" else HostExperts(device, bank, top_k, max(plan.max_step_tokens, *plan.graph_sizes, 0), plan.cpu_threads)
+    host = (
+        None
+        if plan.backend == "offload"
+        else HostExperts(device, bank, top_k, max(plan.max_step_tokens, *plan.graph_sizes, 0), plan.cpu_threads)
+    )
     if host and plan.backend == "cpu":
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
         return Backend(on_host, on_host, host)
 
-    cache = ExpertCache(kernels, bank, arena.memory, arena.take(plan.expert_slots, plan.slot_bytes), options.moe_cache_policy)
+    cache = ExpertCache(
+        kernels, bank, arena.memory, arena.take(plan.expert_slots, plan.slot_bytes), options.moe_cache_policy
+    )
     decode_rule = prefill_rule = measure_split(device, cache, plan.cpu_threads) if host else SplitRule()
     if host and options.moe_hybrid_max_fetch is not None:
         decode_rule = SplitRule(max_fetches=min(options.moe_hybrid_max_fetch, NO_CAP))
     link, overlap = SideStream(device), options.moe_overlap
     return Backend(
         HybridDecodeExecutor(kernels, cache, link, decode_rule, host, overlap=overlap, counters=counters),
-        HybridDecodeExecutor(kernels, cache, link, prefill_rule, host, overlap=overlap, scored_tokens=_PREFILL_SCORED_TOKENS),
+        HybridDecodeExecutor(
+            kernels, cache, link, prefill_rule, host, overlap=overlap, scored_tokens=_PREFILL_SCORED_TOKENS
+        ),
         host,
     )

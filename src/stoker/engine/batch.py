@@ -15,13 +15,13 @@ _FIELDS = 5
 
 def pack(chunks: Sequence[Chunk], padding: int, trace_tokens: int) -> Tensor:
     """The batch's tensors as the rows of one host tensor. `padding` adds sequences of one token that do nothing."""
-    counts = [chunk.end - chunk.start for chunk in chunks] + [1] * padding
+    counts = [chunk.tokens for chunk in chunks] + [1] * padding
     packed = np.zeros((_FIELDS, round_up(sum(counts) + 1, 4)), np.int32)  # rows stay 16-byte aligned
     ids, positions, rows, trace_rows, starts = packed
     starts[1 : len(counts) + 1] = np.cumsum(counts)
     positions[:] = -1
     for chunk, start in zip(chunks, starts, strict=False):
-        span, request = slice(start, start + chunk.end - chunk.start), chunk.request
+        span, request = slice(start, start + chunk.tokens), chunk.request
         ids[span] = request.tokens[chunk.start : chunk.end] or -1 - chunk.row
         positions[span] = np.arange(chunk.start, chunk.end)
         rows[span] = chunk.row

@@ -60,14 +60,16 @@ class Engine:
             self.host_experts.check()
         for chunk, first, scores in flight.prompt_scores:
             known, top = chunk.request.prompt_logprobs, chunk.request.sampling.prompt_logprobs or 0
-            known += [scores.read(row, top) for row in range(len(known) - first, len(scores))]  # a preemption repeats some
+            known += [
+                scores.read(row, top) for row in range(len(known) - first, len(scores))
+            ]  # a preemption repeats some
         tokens = [] if flight.tokens is None else flight.tokens.tolist()
         for row, (chunk, token) in enumerate(zip(flight.sampling, tokens, strict=True)):
-            request, top = chunk.request, chunk.request.sampling.logprobs
+            request, wanted = chunk.request, chunk.request.sampling.logprobs
             request.unseen -= 1
             if request.finished:  # this step ran past its stop
                 continue
-            piece = request.accept(token, flight.scores.read(row, top) if flight.scores and top is not None else None)
-            request.deliver(piece)
+            logprob = flight.scores.read(row, wanted) if flight.scores and wanted is not None else None
+            request.deliver(request.accept(token, logprob))
             if request.finished:
                 self.scheduler.remove(request)

@@ -33,7 +33,9 @@ class LLM:
         self._loop = EngineLoop(engine)
         self._close = weakref.finalize(self, self._loop.close)
 
-    def generate(self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None) -> list[Output]:
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
+    ) -> list[Output]:
         """One answer per prompt. A prompt is text, token ids or chat messages."""
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping)):
             prompts = [cast(Prompt, prompts)]

@@ -15,8 +15,9 @@ class Scores:
 
     def read(self, row: int, top: int) -> Logprob:
         """Valid once the step has ended."""
-        token, logprob, top_logprobs, top_ids = (part[row].tolist() for part in self._parts)
-        return Logprob(token, logprob, dict(zip(top_ids[:top], top_logprobs[:top], strict=True)))
+        token, logprob, top_logprobs, top_ids = (part[row] for part in self._parts)
+        alternatives = zip(top_ids[:top].tolist(), top_logprobs[:top].tolist(), strict=True)
+        return Logprob(int(token), float(logprob), dict(alternatives))
 
     def __len__(self) -> int:
         return len(self._parts[0])

@@ -47,7 +47,9 @@ def make_plan(options: Options, device: Device, model: Decoder, weights: Weights
 
     page = page_bytes(model.state_specs())
     affordable = int(spare * _DEFAULT_KV_SHARE) // page * PAGE_TOKENS
-    num_tokens, max_model_len = _context(options, model.max_positions, affordable if device.is_gpu else DEFAULT_NUM_TOKENS)
+    num_tokens, max_model_len = _context(
+        options, model.max_positions, affordable if device.is_gpu else DEFAULT_NUM_TOKENS
+    )
     kv_bytes = pages_for(num_tokens) * page
 
     slot_bytes = max(layer.layout.record_bytes for layer in weights.expert_layers)
@@ -87,7 +89,9 @@ def _budget(options: Options, device: Device) -> int:
 def _context(options: Options, max_positions: int, affordable: int) -> tuple[int, int]:
     """The KV pool and the longest sequence. One sequence always fits the pool, so the oldest can always finish."""
     if (options.max_model_len or 0) > max_positions:
-        raise StokerError(f"--max-model-len is {options.max_model_len}, but this model reads at most {max_positions} tokens.")
+        raise StokerError(
+            f"--max-model-len is {options.max_model_len}, but this model reads at most {max_positions} tokens."
+        )
     if options.num_tokens and (options.max_model_len or 0) > options.num_tokens:
         raise StokerError(f"--max-model-len {options.max_model_len} does not fit in --num-tokens {options.num_tokens}.")
     useful = options.max_running_requests * (options.max_model_len or max_positions)

@@ -78,10 +78,8 @@ class Runner:
                 self._sampler.admit(chunk.request, chunk.row)
         flight = Flight([chunk for chunk in chunks if chunk.samples])
         size = min((size for size in self._graphs if size >= len(chunks)), default=0)
-        if size and all(chunk.end - chunk.start == 1 and chunk.samples for chunk in chunks):
-            logits = self._replay(size, chunks)
-        else:
-            logits = self._run_eagerly(chunks, flight)
+        decodes = all(chunk.tokens == 1 and chunk.samples for chunk in chunks)
+        logits = self._replay(size, chunks) if size and decodes else self._run_eagerly(chunks, flight)
         if logits is not None:
             self._sample(logits, flight)
         flight.done = self._device.mark()
@@ -106,11 +104,11 @@ class Runner:
 
     def _run_eagerly(self, chunks: Sequence[Chunk], flight: Flight) -> Tensor | None:
         packed = self._device.upload(batches.pack(chunks, 0, self._trace_tokens))
-        step = self._step(batches.view(packed, [chunk.end - chunk.start for chunk in chunks]))
+        step = self._step(batches.view(packed, [chunk.tokens for chunk in chunks]))
         residual = self._model.forward(step)
         step.experts.end_step()
         last_rows = []
-        for chunk, rows in zip(chunks, residual.split([chunk.end - chunk.start for chunk in chunks]), strict=True):
+        for chunk, rows in zip(chunks, residual.split([chunk.tokens for chunk in chunks]), strict=True):
             if chunk.request.scores_prompt:
                 self._score_prompt(chunk, rows, flight)
             if chunk.samples:
@@ -123,7 +121,9 @@ class Runner:
         for first in range(chunk.start, end, SCORED_ROWS):
             following = self._device.upload(torch.tensor(request.tokens[first + 1 : min(first + SCORED_ROWS, end) + 1]))
             logits = self._model.logits(self._kernels, residual[first - chunk.start :][: len(following)])
-            flight.prompt_scores.append((chunk, first, Scores(logits, following, request.sampling.prompt_logprobs or 0)))
+            flight.prompt_scores.append(
+                (chunk, first, Scores(logits, following, request.sampling.prompt_logprobs or 0))
+            )
 
     def _sample(self, logits: Tensor, flight: Flight) -> None:
         requests = [chunk.request for chunk in flight.sampling]

@@ -26,6 +26,10 @@ class Chunk:
     first_new_page: int
     new_pages: list[int]  # those that the device's table lacks
 
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
 
 class Scheduler:
     def __init__(self, pages: PageAllocator, max_running: int, max_step_tokens: int) -> None:
@@ -50,11 +54,11 @@ class Scheduler:
         for request in list(self.running):
             if budget and request.row >= 0 and request.length < request.max_len and self._make_room(request):
                 chunks.append(self._advance(request, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+                budget -= chunks[-1].tokens
         while budget and self.waiting and self._admit(self.waiting[0]):
             chunks.append(self._advance(self.waiting.popleft(), budget))
-            budget -= chunks[-1].end - chunks[-1].start
-        return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+            budget -= chunks[-1].tokens
+        return sorted(chunks, key=lambda chunk: chunk.tokens > 1)
 
     def _make_room(self, request: Request) -> bool:
         """Preempts the youngest until `request` has its pages. False if that was `request` itself."""
@@ -86,7 +90,9 @@ class Scheduler:
 
     def _advance(self, request: Request, budget: int) -> Chunk:
         start, end, mapped = request.computed, min(request.length, request.computed + budget), request.mapped
-        chunk = Chunk(request, request.row, start, end, end == request.length, mapped == 0, mapped, request.pages[mapped:])
+        chunk = Chunk(
+            request, request.row, start, end, end == request.length, mapped == 0, mapped, request.pages[mapped:]
+        )
         request.computed, request.mapped = end, len(request.pages)
         request.unseen += chunk.samples
         self._publish(request)

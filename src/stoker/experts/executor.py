@@ -57,7 +57,9 @@ class HybridDecodeExecutor:
             placement = self._assign(layer, routed.routes, routed.routes, everyone)
             if self._host:  # first, so that the CPU works all through the fetch and the GPU's part
                 answer = self._host.mailbox, placement.host
-                self._kernels.post(self._host.mailbox, layer, replace(routed, routes=placement.host), placement.host_experts)
+                self._kernels.post(
+                    self._host.mailbox, layer, replace(routed, routes=placement.host), placement.host_experts
+                )
                 if not self._overlap:
                     self._kernels.await_answer(self._host.mailbox)
             self._run_on_device(layer, routed, placement, experts, rows)
@@ -71,7 +73,9 @@ class HybridDecodeExecutor:
         counters = None if self._counters is None else self._counters[layer]
         return self._cache.assign(layer, ids, routes, self._rule, experts, self._scored_tokens or len(ids), counters)
 
-    def _run_on_device(self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor) -> None:
+    def _run_on_device(
+        self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor
+    ) -> None:
         # All copies share one stream. So if a later layer evicts a slot that is still being promoted, the two
         # writes land in the order in which they were decided.
         with self._link.branch():

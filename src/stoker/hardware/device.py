@@ -19,11 +19,11 @@ class Device:
         kind = (gpu or "cpu") if kind == "auto" else kind
         if kind not in ("cpu", gpu):
             raise StokerError(
-                f"torch {torch.__version__} finds no {kind} device. Install its build for your GPU, or use --device cpu."
+                f"torch {torch.__version__} finds no {kind} device. Install its GPU build, or use --device cpu."
             )
         self.is_gpu = kind != "cpu"
         self.is_cuda = kind == "cuda"  # ROCm too
-        self.torch = torch.device(kind, torch.accelerator.current_device_index() if self.is_gpu else None)
+        self.torch = torch.device(f"{kind}:{torch.accelerator.current_device_index()}" if self.is_gpu else kind)
         self.name = torch.get_device_module(kind).get_device_name() if self.is_gpu else "CPU"
         self._graph_pool = torch.cuda.graph_pool_handle() if self.is_cuda else None
 

@@ -14,5 +14,7 @@ def kernels_for(device: Device, threads: int) -> Kernels:
     try:
         gpu = import_module("stoker.kernels.gpu")  # CPU builds of torch come without Triton
     except ModuleNotFoundError as error:
-        raise StokerError(f"The GPU kernels need Triton 3.6 or later ({error}). Install it, or use --device cpu.") from None
+        raise StokerError(
+            f"The GPU kernels need Triton 3.6 or later ({error}). Install it, or use --device cpu."
+        ) from None
     return gpu.GpuKernels(device)

@@ -49,6 +49,7 @@ class SplitRule:
     link_cost: int = 0
     cpu_cost: int = 1  # the CPU takes the larger of this and
     cpu_token_cost: int = 0  # this times the expert's tokens
+    cpu_start_cost: int = 0  # and this once, if it takes any
 
     def tensor(self, device: torch.device) -> Tensor:
         return torch.tensor(astuple(self), dtype=torch.int32, device=device)

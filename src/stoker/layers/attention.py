@@ -58,7 +58,10 @@ class Attention:
 def _rotary(config: Config, dim: int, device: torch.device) -> Rotary:
     kind = config.rope_parameters.get("rope_type", "default")
     if kind == "default":
-        frequencies, magnitude = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
+        frequencies, magnitude = (
+            1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim),
+            1.0,
+        )
     elif kind in _FIXED_SCALINGS:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
     else:

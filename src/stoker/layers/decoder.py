@@ -46,7 +46,7 @@ class Decoder:
         weights: Weights,
         config: Config,
         blocks: Callable[[str], tuple[Attention, Moe]],
-        scales: Scales = Scales(),  # noqa: B008 (it is frozen)
+        scales: Scales = Scales(),
     ) -> None:
         """`blocks` builds a layer's blocks from the layer's module name."""
         require(config, hidden_act="silu", sliding_window=None)
@@ -58,13 +58,17 @@ class Decoder:
         def norm(module: str) -> RmsNorm:
             return RmsNorm(weights, module, self.hidden_size, config.rms_norm_eps)
 
-        [self._embedding] = weights.matrices(MatrixRef("model.embed_tokens", self.vocab_size, self.hidden_size, "embedding"))
+        [self._embedding] = weights.matrices(
+            MatrixRef("model.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
+        )
         if self._embedding.format is not BF16:
             raise StokerError(f"model.embed_tokens is {self._embedding.format.name}; we can read only BF16 embeddings.")
         self._layers = []
         for module in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
             attention, moe = blocks(module)
-            self._layers.append(_Layer(norm(f"{module}.input_layernorm"), attention, norm(f"{module}.post_attention_layernorm"), moe))
+            self._layers.append(
+                _Layer(norm(f"{module}.input_layernorm"), attention, norm(f"{module}.post_attention_layernorm"), moe)
+            )
         self._norm = norm("model.norm")
         self._head = (
             Linear([self._embedding])
@@ -78,7 +82,9 @@ class Decoder:
     @property
     def activation_bytes(self) -> int:
         """Device memory that a step needs for each of its tokens."""
-        return 8 * self.hidden_size + max(layer.attention.activation_bytes + layer.moe.activation_bytes for layer in self._layers)
+        return 8 * self.hidden_size + max(
+            layer.attention.activation_bytes + layer.moe.activation_bytes for layer in self._layers
+        )
 
     def forward(self, step: Step) -> Tensor:
         """The residual stream after the last layer, [T, H]."""

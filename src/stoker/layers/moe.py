@@ -28,7 +28,9 @@ def separate_experts(
 
 
 class Moe:
-    def __init__(self, weights: Weights, router: str, experts: Sequence[ExpertRefs], top_k: int, renormalise: bool) -> None:
+    def __init__(
+        self, weights: Weights, router: str, experts: Sequence[ExpertRefs], top_k: int, renormalise: bool
+    ) -> None:
         self._layer = weights.experts(experts, top_k)
         self._router = Linear.load(weights, {router: len(experts)}, self._layer.layout.hidden)
         self._renormalise = renormalise

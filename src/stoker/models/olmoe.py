@@ -11,7 +11,9 @@ def build(config: Config, weights: Weights) -> Decoder:
     require(config, clip_qkv=None)
 
     def blocks(layer: str) -> tuple[Attention, Moe]:
-        experts = separate_experts(f"{layer}.mlp.experts", config.num_experts, config.hidden_size, config.intermediate_size)
+        experts = separate_experts(
+            f"{layer}.mlp.experts", config.num_experts, config.hidden_size, config.intermediate_size
+        )
         return (
             Attention(weights, f"{layer}.self_attn", config, qk_norm="projection"),
             Moe(weights, f"{layer}.mlp.gate", experts, config.num_experts_per_tok, config.norm_topk_prob),

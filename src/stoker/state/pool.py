@@ -33,14 +33,21 @@ def pages_for(tokens: int) -> int:
 
 
 class KvPool:
-    def __init__(self, device: Device, arena: Arena, specs: Sequence[KvSpec], tokens: int, rows: int, max_len: int) -> None:
+    def __init__(
+        self, device: Device, arena: Arena, specs: Sequence[KvSpec], tokens: int, rows: int, max_len: int
+    ) -> None:
         self._device = device
         self._table = torch.zeros(rows, pages_for(max_len), dtype=torch.int32, device=device.torch)
         # A page's id is its offset, so the table needs no translation.
-        self.page_ids = [offset // (PAGE_UNIT * KV_DTYPE.itemsize) for offset in arena.take(pages_for(tokens), page_bytes(specs))]
+        self.page_ids = [
+            offset // (PAGE_UNIT * KV_DTYPE.itemsize) for offset in arena.take(pages_for(tokens), page_bytes(specs))
+        ]
         starts = accumulate((spec.page_elements for spec in specs), initial=0)
         memory = arena.memory.view(KV_DTYPE)
-        self.layers = [KvPages(memory[start:], self._table, spec.heads, spec.dim) for spec, start in zip(specs, starts, strict=False)]
+        self.layers = [
+            KvPages(memory[start:], self._table, spec.heads, spec.dim)
+            for spec, start in zip(specs, starts, strict=False)
+        ]
 
     def map_pages(self, row: int, first: int, pages: Sequence[int]) -> None:
         """Enters a sequence's pages from its `first` on, in order with the steps around this call."""

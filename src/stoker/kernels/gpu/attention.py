@@ -83,7 +83,15 @@ def attention(queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tenso
     out = torch.empty_like(queries, dtype=torch.bfloat16)
     heads = queries.shape[1]
     group = heads // kv.heads
-    places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1], scale * math.log2(math.e)
+    places = (
+        batch.positions,
+        batch.rows,
+        batch.starts,
+        kv.memory,
+        kv.table,
+        kv.table.shape[1],
+        scale * math.log2(math.e),
+    )
     shape = group, kv.heads, kv.dim
     keys = 64 if kv.dim <= 128 else 32
     if batch.singles:

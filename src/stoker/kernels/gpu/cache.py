@@ -44,7 +44,7 @@ def _admit(
     ranks = tl.minimum(tokens, _MAX_RANKED_TOKENS).to(tl.int64) * _UNAVAILABLE + scores
     ranks = tl.where(missing, ranks * _MAX_EXPERTS + (_MAX_EXPERTS - 1 - experts), -1)
     costs = tl.where(missing, tl.maximum(cpu_token_cost.to(tl.int64) * tokens, cpu_cost), 0)
-    cpu_time = tl.sum(costs)
+    cpu_time = tl.load(rule + 5) + tl.sum(costs)
     order, taken = tl.full(tokens.shape, -1, tl.int32), tl.full(tokens.shape, -1, tl.int32)
     fetches, copies, going = 0, 0, cpu_time >= 0
     while going:
@@ -81,7 +81,9 @@ def _assign(
     uses = _count(ids, scored_from, count, first_expert, end_expert, BLOCK_E, BLOCK)
     tokens = uses + _count(ids, 0, scored_from, first_expert, end_expert, BLOCK_E, BLOCK)
     fresh = now + tl.load(gain + tl.minimum(uses, GAINS - 1))
-    scores = tl.where(uses > 0, tl.maximum(old, fresh) + tl.load(lift + tl.minimum(tl.abs(old - fresh), LIFTS - 1)), old)
+    scores = tl.where(
+        uses > 0, tl.maximum(old, fresh) + tl.load(lift + tl.minimum(tl.abs(old - fresh), LIFTS - 1)), old
+    )
     hit, missing = (tokens > 0) & (slots >= 0), (tokens > 0) & (slots < 0)
     misses = tl.sum(missing.to(tl.int32))
     tl.debug_barrier()

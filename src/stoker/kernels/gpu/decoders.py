@@ -58,7 +58,9 @@ def _e2m1(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _nvfp4(data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+def _nvfp4(
+    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
     """Code times scale times 2^-16, which BF16 holds exactly. Shifts decode the FP8, so any card can run this."""
     words = _plane(data, rows, first_col, VIEW, 0, tl.int32, 8, BLOCK_K)
     pairs = _plane(data, rows, first_col, VIEW, _plane_bytes(VIEW, 2), tl.int16, 32, BLOCK_K).to(tl.int32)

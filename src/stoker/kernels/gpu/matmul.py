@@ -80,7 +80,9 @@ def _gemv(
             up += _partial_dots(decode_tile(data, read, first, UP, BLOCK_K), inputs, LANE)
     routes = tl.full((1,), route, tl.int32)
     total, up = tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
-    _finish(total, up, data, rows, read, routes, routes >= 0, weights, bias, scale, out, OUT_STRIDE, VIEW, UP, ACCUMULATE)
+    _finish(
+        total, up, data, rows, read, routes, routes >= 0, weights, bias, scale, out, OUT_STRIDE, VIEW, UP, ACCUMULATE
+    )
 
 
 @triton.jit

@@ -69,6 +69,15 @@ def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkN
     places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     norms = (norm.q, norm.k, norm.eps, norm.per_head) if norm else (None, None, 0.0, False)
     _rope_store[len(qkv), 3](
-        qkv, queries, *places, rotary.inverse_frequencies, rotary.magnitude, *norms, heads, kv.heads, kv.dim, num_warps=8
+        qkv,
+        queries,
+        *places,
+        rotary.inverse_frequencies,
+        rotary.magnitude,
+        *norms,
+        heads,
+        kv.heads,
+        kv.dim,
+        num_warps=8,
     )
     return queries

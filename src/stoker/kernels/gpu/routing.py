@@ -10,8 +10,6 @@ from stoker.kernels.gpu.tiles import MAX_GEMV_TOKENS
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
 
-_COMBINE = 1024, 4
-
 
 @triton.jit
 def _route(
@@ -85,7 +83,8 @@ def _combine(
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     to = residual + tl.program_id(0) * H + cols
     before = tl.load(to, cols < H)
-    parts, host_masks = (), ()
+    parts: tuple = ()
+    host_masks: tuple = ()
     for rank in tl.static_range(K):
         parts += (tl.load(rows + (first + rank) * H + cols, _mask(routes + first + rank, cols, H), 0.0),)
         if host_rows is not None:
@@ -109,5 +108,5 @@ def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, r
     if host:
         mailbox, posted = host
         answer = mailbox.out, posted, mailbox.control, mailbox.shadow, patience_polls(mailbox)
-    (tokens, top_k), hidden, block = routes.shape, residual.shape[1], _COMBINE[0]
-    _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block, num_warps=_COMBINE[1])
+    (tokens, top_k), hidden, block = routes.shape, residual.shape[1], 1024
+    _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)

@@ -25,10 +25,16 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 @cache
 def gemv_tile(format_id: int, cols: int, gated: bool) -> Tile:
-    """Wide and low, so that there are many programs and each has its loads in flight at once."""
-    weights = (8192 if format_id == BF16.id else 16384) // (2 if gated else 1)
-    block = _clamp(max(cols & -cols, cols // 8), 64, 2048)  # the largest power of two that divides, if it is large
-    return Tile(1, weights // block, block)
+    """Wide and low, so that there are many programs and each has its loads in flight at once.
+
+    A decoder moves scales between threads, which is cheapest within one warp.
+    """
+    block = max(cols & -cols, cols // 8)  # the largest power of two that divides, if that is large
+    if format_id == BF16.id:
+        block = _clamp(block, 64, 2048)
+        return Tile(1, (4096 if gated else 8192) // block, block)
+    block = _clamp(block, 64, 1024)
+    return Tile(1, max(4, 2048 // block), block, warps=1)
 
 
 @cache
