@@ -38,7 +38,7 @@ void Pool::stop() {
 }
 
 void Pool::dispatch(const Job& job) {
-  if (job.tasks == 1) return job.call(job.body, 0, 0);
+  if (job.tasks == 1) return run_task(job, 0, 0);
   job_ = job;
   unfinished_.store(job.tasks, std::memory_order_relaxed);
   unclaimed_ = job.tasks;
@@ -50,11 +50,15 @@ void Pool::dispatch(const Job& job) {
   for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.pause();
 }
 
+void Pool::run_task(const Job& job, int task, int thread) {
+  job.call(job.body, task, thread);
+  if (thread == 0 && heartbeat_) heartbeat_->fetch_add(1, std::memory_order_relaxed);
+}
+
 void Pool::work(int thread) {
   int finished = 0;
   for (int left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0; ++finished) {
-    job_.call(job_.body, job_.tasks - left, thread);
-    if (thread == 0 && heartbeat_) heartbeat_->fetch_add(1, std::memory_order_relaxed);
+    run_task(job_, job_.tasks - left, thread);
   }
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }

@@ -44,6 +44,7 @@ class Pool {
   };
 
   void dispatch(const Job& job);
+  void run_task(const Job& job, int task, int thread);
   void work(int thread);
   void serve(int thread);
   void stop();

@@ -1,6 +1,8 @@
 import gc
 import os
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -193,9 +195,29 @@ def test_a_stalled_worker_is_an_error_even_if_it_answers_later(machine):
     while rig.host.mailbox.control[ANSWERED] != 1:
         os.sched_yield()
     late.stop()
-    assert rig.host.mailbox.control[HEARTBEAT] > 0
     with pytest.raises(EngineError, match="stopped answering"):
         rig.host.check()
+
+
+def test_a_slow_worker_is_waited_for_while_its_heart_beats(machine):
+    rig = Rig(*machine, SplitRule(max_fetches=0), patience=1.0, threads=1)
+    rig.run(0, rig.routed(2))
+    assert rig.host.mailbox.control[HEARTBEAT] > 0
+    rig.host.stop()
+
+    def answer_late():
+        for _ in range(300):
+            rig.host.mailbox.control[HEARTBEAT] += 1
+            time.sleep(0.01)
+        return start_worker(rig.host.mailbox, rig.bank.records, LAYOUTS, 1)
+
+    routed = rig.routed(2)
+    expected = rig.expected(0, routed)
+    with ThreadPoolExecutor(1) as thread:
+        late = thread.submit(answer_late)
+        assert_close(rig.run(0, routed), expected, 5e-3)
+    late.result().stop()
+    rig.host.check()
 
 
 def test_more_threads_than_cores_is_not_stuck(machine):

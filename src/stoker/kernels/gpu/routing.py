@@ -83,8 +83,7 @@ def _combine(
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     to = residual + tl.program_id(0) * H + cols
     before = tl.load(to, cols < H)
-    parts: tuple = ()
-    host_masks: tuple = ()
+    parts, host_masks = (), ()  # type: (tuple, tuple)
     for rank in tl.static_range(K):
         parts += (tl.load(rows + (first + rank) * H + cols, _mask(routes + first + rank, cols, H), 0.0),)
         if host_rows is not None:
