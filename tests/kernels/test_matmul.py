@@ -63,5 +63,6 @@ def test_experts_of_mixed_formats_and_odd_sizes(target, layout):
 @EACH_FORMAT
 @pytest.mark.parametrize("tokens", [1, 40, 300, 1500])
 def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
+    torch.manual_seed(0)
     kernels, device = open_target("cuda", monkeypatch)
     check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt), tokens, False, experts=16, top_k=4)

@@ -56,7 +56,7 @@ def make_batch(spans, device):
 
 
 def assert_close(actual, expected, rms):
-    """The error's RMS relative to the values', and no single error far above that."""
-    error, size = actual.float() - expected, expected.square().mean().sqrt()
-    assert error.square().mean().sqrt() <= rms * size
+    """The error's RMS relative to the values', and no single error far above that for its row."""
+    error, size = actual.float() - expected, expected.square().mean(-1, keepdim=True).sqrt()
+    assert error.square().mean().sqrt() <= rms * expected.square().mean().sqrt()
     assert (error.abs() <= 6 * rms * (size + expected.abs())).all()

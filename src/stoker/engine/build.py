@@ -7,15 +7,10 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 from torch import Tensor
 
-from stoker.chat.tokenizer import Tokenizer
-from stoker.checkpoint.config import Config, Quantisation, end_token_ids, parse_config
-from stoker.checkpoint.locate import Location, read_json
-from stoker.checkpoint.random import RandomSource
-from stoker.checkpoint.safetensors import SafetensorsSource
-from stoker.checkpoint.source import TensorSource
 from stoker.checkpoint.weights import Weights
 from stoker.engine.backends import load_bank, make_backend
 from stoker.engine.core import Engine
+from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.engine.plan import make_plan
 from stoker.engine.runner import Runner
@@ -24,7 +19,6 @@ from stoker.errors import StokerError
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.kernels import kernels_for
-from stoker.models import builder_for
 from stoker.state.pages import PageAllocator
 from stoker.state.pool import KvPool
 
@@ -34,14 +28,8 @@ log = logging.getLogger("stoker")
 def build_engine(name: str, options: Options, *, trace: Tensor | None = None, count_misses: bool = False) -> Engine:
     """`trace`, [tokens, MoE layers, K], replaces the routers' choices."""
     device = Device(options.device)
-    location = Location.find(name)
-    fields = read_json(location.config)
-    build_model = builder_for(fields.get("model_type"))
-    config = parse_config(location.config, fields)
-    location.fetch_small_files()
-    tokenizer = Tokenizer(location.folder, config.vocab_size, end_token_ids(location, config), options.random_weights)
-    weights = Weights(_source(location, config, options), device)
-    model = build_model(config, weights)
+    described = describe(name, options, device)
+    model, weights = described.model, described.weights
     if trace is not None:
         trace = _fitted_trace(trace, weights)
     plan = make_plan(options, device, model, weights)
@@ -67,13 +55,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     for size in plan.graph_sizes:
         runner.capture(size)
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens)
-    return Engine(plan, device, tokenizer, scheduler, runner, backend.host, counters)
-
-
-def _source(location: Location, config: Config, options: Options) -> TensorSource:
-    if options.random_weights:
-        return RandomSource(Quantisation.announced(location, config), options.random_format)
-    return SafetensorsSource(location.weight_files())
+    return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters)
 
 
 def _fitted_trace(trace: Tensor, weights: Weights) -> Tensor:
