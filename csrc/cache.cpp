@@ -13,8 +13,8 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
             int32_t* all_slot_of, int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock,
             const int32_t* gain, const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters,
             int layer, int count, int scored_from, int first_expert, int end_expert, int experts, int slots, int gains,
-            int lifts) {
-  enum Place { kNowhere, kHit, kFetched, kHost };
+            int lifts, int slices) {
+  enum Place { kNowhere, kHit, kFetched, kShared, kHost };
   int32_t* slot_of = all_slot_of + layer * experts;
   int64_t* scores = all_scores + layer * experts;
   const auto wanted = [&](int id) { return id >= first_expert && id < end_expert; };
@@ -52,14 +52,23 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
     return std::tuple(std::min(tokens[expert], kMaxRankedTokens), scores[expert], -expert);
   };
   std::sort(misses.begin(), misses.end(), [&](int a, int b) { return rank(a) > rank(b); });
-  int fetches = 0, copies = 0;
+  int fetches = 0, copies = 0, max_fetches = rule->max_fetches, fetched_slices = 0;
+  transfers->device_share = transfers->host_share = {-1, 0, 0};
   for (const int expert : misses) {
     const int victim = std::min_element(slot_scores, slot_scores + slots) - slot_scores;
     if (slot_scores[victim] == kUnavailable) break;
-    if (fetches < rule->max_fetches && int64_t{rule->link_cost} * (fetches + 1) < cpu_time) {
+    const int64_t cost = cpu_cost(expert), lead = slices * (cpu_time - int64_t{rule->link_cost} * fetches) + cost - 1;
+    const int moved = fetches < max_fetches ? std::clamp<int64_t>(lead / (rule->link_cost + cost), 0, slices) : 0;
+    if (moved) {
       ++fetches;
-      cpu_time -= cpu_cost(expert);
-      places[expert] = kFetched;
+      fetched_slices += moved;
+      cpu_time -= cost;
+      places[expert] = moved == slices ? kFetched : kShared;
+      if (moved < slices) {
+        transfers->device_share = {victim, 0, moved};
+        transfers->host_share = {expert, moved, slices};
+        max_fetches = fetches;
+      }
     } else if (copies - fetches >= rule->max_promotions || scores[expert] <= slot_scores[victim]) {
       break;
     }
@@ -71,16 +80,16 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
   }
   for (int expert = 0; expert < experts; ++expert)
     if (tokens[expert] && slot_of[expert] >= 0) slot_scores[slot_of[expert]] = scores[expert];
-  transfers->fetches = fetches;
+  transfers->fetched_slices = fetched_slices;
   transfers->copies = copies;
-  transfers->host_experts = misses.size() - fetches;
+  transfers->host_experts = misses.size() - fetched_slices / slices;
 
   for (int route = 0; route < count; ++route) {
     const int id = ids[route];
     const Place place = wanted(id) ? places[id] : kNowhere;
     hits[route] = place == kHit ? slot_of[id] : -1;
-    fetched[route] = place == kFetched ? slot_of[id] : -1;
-    host[route] = place == kHost ? id : -1;
+    fetched[route] = place == kFetched || place == kShared ? slot_of[id] : -1;
+    host[route] = place == kHost || place == kShared ? id : -1;
     routes[route] = std::max(hits[route], fetched[route]);
   }
   if (counters) {
@@ -91,15 +100,17 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
 }
 
 void fetch(Cpu& cpu, Transfers* transfers, bool promotions, const uintptr_t* addresses, uint8_t* memory,
-           const int64_t* offsets, int64_t record_bytes) {
+           const int64_t* offsets, int64_t slice_bytes, int slices) {
   constexpr int64_t kPiece = 256 * 1024;
-  const int first = promotions ? transfers->fetches : 0, end = promotions ? transfers->copies : transfers->fetches;
-  const int pieces = ceil_div(record_bytes, kPiece);
+  const int first = promotions ? transfers->fetched_slices : 0;
+  const int end = promotions ? transfers->copies * slices : transfers->fetched_slices,
+            pieces = ceil_div(slice_bytes, kPiece);
   cpu.pool.run((end - first) * pieces, [&](int task, int) {
-    const auto [expert, slot] = transfers->list()[first + task / pieces];
-    const int64_t at = task % pieces * kPiece;
+    const int slice = first + task / pieces;
+    const auto [expert, slot] = transfers->list()[slice / slices];
+    const int64_t done = task % pieces * kPiece, at = slice % slices * slice_bytes + done;
     std::memcpy(memory + offsets[slot] + at, reinterpret_cast<const uint8_t*>(addresses[expert]) + at,
-                std::min(kPiece, record_bytes - at));
+                std::min(kPiece, slice_bytes - done));
   });
 }
 

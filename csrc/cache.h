@@ -7,11 +7,13 @@
 namespace stoker {
 
 struct SplitRule {
-  int32_t max_fetches, max_promotions, link_cost, cpu_cost, cpu_token_cost, cpu_start_cost;
+  int32_t max_fetches, max_promotions, link_cost, cpu_cost, cpu_token_cost, cpu_start_cost, shares;
 };
 
 struct Transfers {
-  int32_t fetches, copies, host_experts;
+  int32_t fetched_slices, copies, host_experts;
+  alignas(16) Share device_share;
+  alignas(16) Share host_share;
 
   struct Copy {
     int32_t expert, slot;
@@ -22,8 +24,9 @@ struct Transfers {
 void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host, int32_t* slot_of,
             int64_t* scores, int32_t* owners, int64_t* slot_scores, int64_t* clock, const int32_t* gain,
             const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters, int layer, int count,
-            int scored_from, int first_expert, int end_expert, int experts, int slots, int gains, int lifts);
+            int scored_from, int first_expert, int end_expert, int experts, int slots, int gains, int lifts,
+            int slices);
 void fetch(Cpu&, Transfers* transfers, bool promotions, const uintptr_t* addresses, uint8_t* memory,
-           const int64_t* offsets, int64_t record_bytes);
+           const int64_t* offsets, int64_t slice_bytes, int slices);
 
 }  // namespace stoker

@@ -9,9 +9,9 @@ using namespace std::chrono_literals;
 constexpr auto kStayAwake = 200ms;  // after a post or a wake-up call
 constexpr auto kDoze = 20ms;
 
-void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const int32_t* needed, Control* control,
-          bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input, int tokens, int top_k,
-          int hidden) {
+void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const Share* share, const int32_t* needed,
+          Control* control, bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input,
+          int tokens, int top_k, int hidden) {
   if ((needed && !*needed) || control->failed) return;
   std::copy_n(x, int64_t{tokens} * hidden, box_x);
   std::copy_n(routes, tokens * top_k, box_routes);
@@ -19,6 +19,7 @@ void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, cons
   control->layer = layer;
   control->tokens = tokens;
   control->weight_on_input = weight_on_input;
+  control->share = share ? *share : Share{-1, 0, 0};
   ++control->posted;
 }
 
@@ -74,7 +75,7 @@ void Worker::serve() {
     const int layer = control.layer;
     try {
       experts(cpu_, box_.x, layouts_[layer], bank_, offsets_ + layer * experts_, box_.routes, box_.weights,
-              control.weight_on_input, box_.out, control.tokens, box_.top_k);
+              control.weight_on_input, &control.share, box_.out, control.tokens, box_.top_k);
     } catch (const std::bad_alloc&) {
       control.failed = 1;
     }

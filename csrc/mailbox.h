@@ -9,6 +9,7 @@ namespace stoker {
 struct Control {
   alignas(64) std::atomic<int32_t> posted;
   int32_t layer, tokens, weight_on_input;
+  Share share;
   alignas(64) std::atomic<int32_t> answered;
   alignas(64) std::atomic<int32_t> heartbeat;
   alignas(64) std::atomic<int32_t> failed;
@@ -24,9 +25,9 @@ struct Mailbox {
 };
 
 // The device's side, for when the device is the CPU.
-void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const int32_t* needed, Control* control,
-          bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input, int tokens, int top_k,
-          int hidden);
+void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const Share* share, const int32_t* needed,
+          Control* control, bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input,
+          int tokens, int top_k, int hidden);
 void await_answer(Cpu&, Control* control, float patience_seconds);
 
 // The CPU's side: a thread that answers posts with a pool of its own, reading experts in place from the bank.

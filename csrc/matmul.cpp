@@ -13,10 +13,10 @@ constexpr int kUnitRows = 16;     // what `prepare` takes at a time
 constexpr int64_t kTaskWeights = 1024 * 1024;
 constexpr int64_t kTasksPerThread = 16;
 
-// Tokens that meet the same weights.
+// Tokens that meet the same slices of the same weights.
 struct Group {
   const uint8_t* weights;
-  int first, count;
+  int first, count, first_slice, slices;
 };
 
 // Inputs in a format's own form, one after another.
@@ -32,26 +32,34 @@ struct Inputs {
   uint8_t* const data;
 };
 
-void add_groups(std::vector<Group>& groups, const uint8_t* weights, int first, int count) {
-  const int size = ceil_div(count, ceil_div(count, kBlockTokens));
-  for (int done = 0; done < count; done += size)
-    groups.push_back({weights, first + done, std::min(size, count - done)});
+// Adds `whole` in pieces of a block of tokens at most.
+void add_groups(std::vector<Group>& groups, Group whole) {
+  const int size = ceil_div(whole.count, ceil_div(whole.count, kBlockTokens));
+  for (int done = 0; done < whole.count; done += size)
+    groups.push_back(
+        {whole.weights, whole.first + done, std::min(size, whole.count - done), whole.first_slice, whole.slices});
 }
 
-// Calls body(group, slice, first row, row count) for blocks of rows that cover every slice for every group.
-// Each task is a long run of rows, and each thread gets as many.
+// Calls body(group, first row, row count) for blocks that cover `rows` of every group, a row having `cols` in each
+// of the group's slices. Each task is a long run of blocks, and each thread gets as many.
 template <class Body>
-void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int slices, int rows, int cols, const Body& body) {
-  const int64_t slice_units = ceil_div(rows, kUnitRows), units = groups.size() * slices * slice_units;
-  const int64_t threads = cpu.pool.threads(), weights = units * kUnitRows * cols * groups[0].count;
-  const int tasks =
-      std::min(units, threads * std::clamp(weights / (threads * kTaskWeights), int64_t{1}, kTasksPerThread));
+void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int rows, int cols, const Body& body) {
+  const int64_t units = ceil_div(rows, kUnitRows), threads = cpu.pool.threads();
+  int64_t total = 0;
+  for (const Group& group : groups) total += units * group.slices;
+  const int64_t rounds = total * kUnitRows * cols * groups[0].count / (threads * kTaskWeights);
+  const int tasks = std::min<int64_t>(units * groups.size(), threads * std::clamp(rounds, int64_t{1}, kTasksPerThread));
   cpu.pool.run(tasks, [&](int task, int) {
-    for (int64_t unit = task * units / tasks, end = (task + 1) * units / tasks; unit < end;) {
-      const int piece = unit / slice_units, row = unit % slice_units * kUnitRows;
-      const int count = std::min<int64_t>({kBlockRows, rows - row, (end - unit) * kUnitRows});
-      body(groups[piece / slices], piece % slices, row, count);
-      unit += ceil_div(count, kUnitRows);
+    int64_t begin = task * total / tasks, end = (task + 1) * total / tasks;
+    for (auto group = groups.begin(); end > 0; ++group) {
+      const auto row_at = [&](int64_t at) {
+        return std::clamp<int64_t>(ceil_div(at, group->slices) * kUnitRows, 0, rows);
+      };
+      if (begin < units * group->slices)
+        for (int row = row_at(begin), last = row_at(end); row < last; row += kBlockRows)
+          body(*group, row, std::min(kBlockRows, last - row));
+      begin -= units * group->slices;
+      end -= units * group->slices;
     }
   });
 }
@@ -65,8 +73,8 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* matrix, int format, const fl
   cpu.for_tokens(tokens, [&](int64_t token) { kernels.prepare(x + token * cols, 0, cols, cols, inputs[token]); });
 
   std::vector<Group> groups;
-  add_groups(groups, matrix, 0, tokens);
-  for_blocks(cpu, groups, 1, rows, cols, [&](const Group& group, int, int row, int count) {
+  add_groups(groups, {matrix, 0, tokens, 0, 1});
+  for_blocks(cpu, groups, rows, cols, [&](const Group& group, int row, int count) {
     const uint8_t* from[kBlockTokens];
     float products[kBlockTokens][kBlockRows];
     for (int t = 0; t < group.count; ++t) from[t] = inputs[group.first + t];
@@ -80,7 +88,8 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* matrix, int format, const fl
 }
 
 void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory, const int64_t* offsets,
-             const int32_t* routes, const float* weights, bool weight_on_input, bf16* out, int tokens, int top_k) {
+             const int32_t* routes, const float* weights, bool weight_on_input, const Share* share, bf16* out,
+             int tokens, int top_k) {
   const int hidden = layout.hidden, width = layout.slice_width;
   std::vector<std::pair<int32_t, int>> order;  // (slot, route)
   std::vector<int> busy_tokens;
@@ -95,8 +104,15 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
   std::vector<Group> groups;
   for (size_t first = 0, end = 0; first < order.size(); first = end) {
     while (end < order.size() && order[end].first == order[first].first) ++end;
-    add_groups(groups, memory + offsets[order[first].first], first, end - first);
+    const int32_t slot = order[first].first;
+    const Share part = share && share->route == slot ? *share : Share{slot, 0, layout.slices};
+    add_groups(groups, {memory + offsets[slot], int(first), int(end - first), part.first_slice,
+                        part.end_slice - part.first_slice});
   }
+  std::vector<Group> by_slice;
+  for (const Group& group : groups)
+    for (int i = 0; i < group.slices; ++i)
+      by_slice.push_back({group.weights, group.first, group.count, group.first_slice + i, 1});
 
   const FormatKernels &gate_up = cpu.isa.formats[layout.gate_up_format], &down = cpu.isa.formats[layout.down_format];
   const Inputs inputs(cpu.first, gate_up, tokens, 1, hidden);
@@ -105,7 +121,8 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     gate_up.prepare(x + int64_t{busy_tokens[i]} * hidden, 0, hidden, hidden, inputs[busy_tokens[i]]);
   });
 
-  for_blocks(cpu, groups, layout.slices, width, 2 * hidden, [&](const Group& group, int slice, int row, int count) {
+  for_blocks(cpu, by_slice, width, 2 * hidden, [&](const Group& group, int row, int count) {
+    const int slice = group.first_slice;
     const uint8_t* from[kBlockTokens];
     float gate[kBlockTokens][kBlockRows], up[kBlockTokens][kBlockRows];
     for (int t = 0; t < group.count; ++t) from[t] = inputs[order[group.first + t].second / top_k];
@@ -119,13 +136,13 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     }
   });
 
-  for_blocks(cpu, groups, 1, hidden, layout.slices * width, [&](const Group& group, int, int row, int count) {
+  for_blocks(cpu, groups, hidden, width, [&](const Group& group, int row, int count) {
     const uint8_t* from[kBlockTokens];
     float products[kBlockTokens][kBlockRows];
-    for (int t = 0; t < group.count; ++t) from[t] = activations[group.first + t];
-    const WeightBlock block{
-        group.weights + layout.down_offset, layout.slice_bytes, layout.slices, hidden, width, row, count};
-    down.multiply(block, from, group.count, products[0]);
+    for (int t = 0; t < group.count; ++t)
+      from[t] = activations[group.first + t] + group.first_slice * activations.slice_bytes;
+    const uint8_t* data = group.weights + group.first_slice * layout.slice_bytes + layout.down_offset;
+    down.multiply({data, layout.slice_bytes, group.slices, hidden, width, row, count}, from, group.count, products[0]);
     for (int t = 0; t < group.count; ++t) {
       const int64_t route = order[group.first + t].second;
       const float weight = weight_on_input ? 1 : weights[route];

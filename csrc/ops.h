@@ -56,6 +56,11 @@ struct ExpertLayout {
   int64_t up_offset, down_offset, slice_bytes;
 };
 
+// Routed.share in stoker/kernels/ops.py.
+struct Share {
+  int32_t route, first_slice, end_slice;
+};
+
 // One layer of KvPages in stoker/kernels/ops.py.
 struct KvLayer {
   uintptr_t memory, table;  // this layer's keys in the page at offset zero; int32 [rows, table_width]
@@ -79,7 +84,8 @@ void combine(Cpu&, const bf16* rows, const int32_t* routes, const bf16* host_row
 void linear(Cpu&, const bf16* x, const uint8_t* matrix, int format, const float* bias, float scale, bool accumulate,
             float* out, int out_stride, int tokens, int rows, int cols);
 void experts(Cpu&, const bf16* x, ExpertLayout layout, const uint8_t* memory, const int64_t* offsets,
-             const int32_t* routes, const float* weights, bool weight_on_input, bf16* out, int tokens, int top_k);
+             const int32_t* routes, const float* weights, bool weight_on_input, const Share* share, bf16* out,
+             int tokens, int top_k);
 
 // attention.cpp
 void rope_store(Cpu&, const float* qkv, const int32_t* positions, const int32_t* rows, const float* inverse_frequencies,

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <algorithm>
+
 namespace stoker {
 
 using namespace std::chrono_literals;
@@ -17,7 +19,7 @@ std::chrono::nanoseconds Backoff::pause() {
   return waited;
 }
 
-Pool::Pool(int threads, std::atomic<int32_t>* heartbeat) : heartbeat_(heartbeat) {
+Pool::Pool(int threads, std::atomic<int32_t>* heartbeat) : seats_(threads), heartbeat_(heartbeat) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
   } catch (...) {
@@ -38,15 +40,21 @@ void Pool::stop() {
 }
 
 void Pool::dispatch(const Job& job) {
+  if (job.tasks <= 0) return;
   if (job.tasks == 1) return run_task(job, 0, 0);
+  const int offers = std::min(job.tasks, threads());
   job_ = job;
+  next_task_.store(offers, std::memory_order_relaxed);
   unfinished_.store(job.tasks, std::memory_order_relaxed);
-  unclaimed_ = job.tasks;
-  if (sleepers_ > 0) {
+  for (int thread = 1; thread < offers; ++thread) seats_[thread].offered.store(true, std::memory_order_release);
+  if (sleepers_.fetch_add(0) > 0) {  // also the fence: a worker that lies down later sees its offer
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  work(0);
+  work(0, 0);
+  for (int thread = 1; thread < offers; ++thread)
+    if (seats_[thread].offered.load(std::memory_order_relaxed) && seats_[thread].offered.exchange(false))
+      work(thread, 0);
   for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.pause();
 }
 
@@ -55,25 +63,28 @@ void Pool::run_task(const Job& job, int task, int thread) {
   if (thread == 0 && heartbeat_) heartbeat_->fetch_add(1, std::memory_order_relaxed);
 }
 
-void Pool::work(int thread) {
+void Pool::work(int first_task, int thread) {
+  const Job job = job_;
   int finished = 0;
-  for (int left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0; ++finished) {
-    run_task(job_, job_.tasks - left, thread);
+  for (int task = first_task; task < job.tasks; ++finished) {
+    run_task(job, task, thread);
+    task = job.tasks > threads() ? next_task_.fetch_add(1, std::memory_order_relaxed) : job.tasks;
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
+  Seat& seat = seats_[thread];
   while (!stopping_) {
-    for (Backoff backoff; unclaimed_.load(std::memory_order_relaxed) <= 0 && !stopping_;) {
+    for (Backoff backoff; !seat.offered.load(std::memory_order_relaxed) && !stopping_;) {
       if (backoff.pause() < kStayAwake) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;
-      wake_.wait(lock, [&] { return unclaimed_ > 0 || stopping_; });
+      if (!seat.offered && !stopping_) wake_.wait(lock);  // any job wakes it: the next may be for every thread
       --sleepers_;
       break;
     }
-    work(thread);
+    if (seat.offered.exchange(false)) work(thread, thread);
   }
 }
 

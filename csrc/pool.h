@@ -1,5 +1,6 @@
-// The thread pool. Tasks are claimed, not dealt out, and a job ends when its tasks have, not when every thread has
-// checked in. So a thread that has no core, or is asleep, holds nothing up.
+// The thread pool. Thread i is offered task i, and the other tasks go to whoever is free. Every task is claimed
+// before it runs, and a job ends when its tasks have, not when every thread has checked in. So a thread that has
+// no core, or is asleep, holds nothing up: the caller takes its task.
 #pragma once
 
 #include <atomic>
@@ -27,7 +28,7 @@ class Pool {
   explicit Pool(int threads, std::atomic<int32_t>* heartbeat = nullptr);
   ~Pool();
 
-  int threads() const { return workers_.size() + 1; }
+  int threads() const { return seats_.size(); }
 
   // Calls body(task, thread) for each task in [0, tasks), and returns when all have ended. One caller at a time.
   template <class Body>
@@ -43,19 +44,25 @@ class Pool {
     int tasks;
   };
 
+  // A cache line for each thread to spin on, so that a small job starts without contention.
+  struct alignas(64) Seat {
+    std::atomic<bool> offered{false};
+  };
+
   void dispatch(const Job& job);
   void run_task(const Job& job, int task, int thread);
-  void work(int thread);
+  void work(int first_task, int thread);
   void serve(int thread);
   void stop();
 
-  // A claim that finds `unclaimed_` positive keeps the job from ending, so it may read `job_`.
-  alignas(64) std::atomic<int> unclaimed_{0};
+  // The job cannot end while a thread holds a claim, so whoever has one may read `job_`.
   alignas(64) Job job_{};
-  std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false};
+  std::vector<Seat> seats_;
+  std::atomic<int32_t>* const heartbeat_;
+  alignas(64) std::atomic<int> next_task_{0};
   alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<int32_t>* const heartbeat_;
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<std::thread> workers_;

@@ -55,11 +55,11 @@ void combine(Cpu& cpu, const bf16* rows, const int32_t* routes, const bf16* host
       const int count = std::min(kChunk, hidden - first);
       float sums[kChunk] = {};
       for (int64_t route = token * top_k; route < (token + 1) * top_k; ++route) {
-        const bf16* from = routes && routes[route] >= 0             ? rows
-                           : host_routes && host_routes[route] >= 0 ? host_rows
-                                                                    : nullptr;
-        if (!from) continue;
-        for (int i = 0; i < count; ++i) sums[i] += to_float(from[route * hidden + first + i]);
+        const auto add = [&](const bf16* from) {
+          for (int i = 0; i < count; ++i) sums[i] += to_float(from[route * hidden + first + i]);
+        };
+        if (routes[route] >= 0) add(rows);
+        if (host_routes && host_routes[route] >= 0) add(host_rows);
       }
       for (int i = 0; i < count; ++i) residual[token * hidden + first + i] += scale * sums[i];
     }

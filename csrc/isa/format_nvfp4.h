@@ -35,17 +35,25 @@ struct Nvfp4 {
 
   static size_t input_bytes(int cols) { return ceil_div(cols, kStep) * sizeof(Step); }
 
+  // This runs on one thread while the others wait for it, so it is worth its vectors.
   static void prepare_group(const bf16* x, int col, Step* steps) {
-    bf16 peak = to_bf16(1e-30f);
-    for (int i = 0; i < 16; ++i) peak = (x[i] & 0x7fff) > peak ? x[i] & 0x7fff : peak;
-    const float inverse = 32767 / to_float(peak);
-    int16_t rounded[16];
-    for (int i = 0; i < 16; ++i) rounded[i] = bit_cast<int32_t>(to_float(x[i]) * inverse + 0x1.8p23f);
+    typedef uint32_t U32x4 __attribute__((vector_size(16)));
+    typedef int16_t I16x4 __attribute__((vector_size(8)));
+    const U32x4 low = load<U32x4>(x), high = load<U32x4>(x + 8);
+    const U32x4 front = {low[0], low[2], high[0], high[2]}, back = {low[1], low[3], high[1], high[3]};
+    const U32x4 columns[4] = {front << 16, front & 0xffff0000u, back << 16, back & 0xffff0000u};
+    const auto larger = [](U32x4 a, U32x4 b) { return a > b ? a : b; };
+    U32x4 peak = U32x4{} + bit_cast<uint32_t>(1e-30f);
+    for (const U32x4& each : columns) peak = larger(peak, each & 0x7fffffffu);
+    peak = larger(peak, U32x4{peak[2], peak[3], peak[0], peak[1]});
+    peak = larger(peak, U32x4{peak[1], peak[0], peak[3], peak[2]});
+    const F32x4 inverse = 32767.f / (F32x4)peak;
     Step& step = steps[col / kStep];
     const int group = col % kStep / 16;
-    for (int j = 0; j < 4; ++j)
-      for (int i = 0; i < 4; ++i) step.values[j][4 * group + i] = rounded[4 * i + j];
-    step.scales[2 * group] = step.scales[2 * group + 1] = to_float(peak) * (1.f / 32767);
+    for (int j = 0; j < 4; ++j)  // adding the constant rounds, and leaves the result in the low bits
+      store(step.values[j] + 4 * group,
+            __builtin_convertvector((U32x4)((F32x4)columns[j] * inverse + 0x1.8p23f), I16x4));
+    step.scales[2 * group] = step.scales[2 * group + 1] = ((F32x4)peak)[0] * (1.f / 32767);
   }
 
   static void prepare(const bf16* x, int first, int count, int cols, uint8_t* input) {

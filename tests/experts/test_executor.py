@@ -11,7 +11,7 @@ import torch
 from stoker import EngineError
 from stoker.experts.schedule import DeviceExperts
 from stoker.kernels.cpu import start_worker
-from stoker.kernels.mailbox import ANSWERED, HEARTBEAT, POSTED
+from stoker.kernels.mailbox import ANSWERED, HEARTBEAT, POSTED, SHARE
 from stoker.kernels.placement import SplitRule
 from tests.support.backends import assert_close
 from tests.support.rig import LAYOUTS, Rig
@@ -116,6 +116,19 @@ def test_the_weight_applies_to_the_input_or_the_output(machine, layer):
     assert not torch.allclose(*expected, rtol=0.1)
     assert_close(rig.run(layer, on_output), expected[0], 5e-3)
     assert_close(rig.run(layer, on_input), expected[1], 5e-3)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_the_link_and_the_cpu_share_a_lone_miss_and_it_is_a_whole_hit_next_time(machine, layer):
+    rig = Rig(*machine, SplitRule(link_cost=3, cpu_cost=2, shares=True))
+    rig.arena.memory.fill_(0xFF)  # NaN in the slices that have not arrived
+    for _ in range(2):
+        routed = rig.routed([[5, -1]])
+        expected = rig.expected(layer, routed)
+        assert_close(rig.run(layer, routed), expected, 5e-3)
+        assert rig.host.mailbox.control[POSTED] == 1
+    assert rig.host.mailbox.control[SHARE : SHARE + 3].tolist() == [5, 1, 3]
+    assert rig.counters[layer].tolist()[:2] == [2, 1]
 
 
 def test_statistics_are_optional(machine):

@@ -3,6 +3,7 @@ import torch
 
 from stoker.formats import BF16, FORMATS, NVFP4, ExpertLayout
 from stoker.kernels import twins
+from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
 from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix
 
@@ -57,6 +58,27 @@ def test_experts_match_their_twin(target, fmt, hidden, width, tokens, weight_on_
 @pytest.mark.parametrize("layout", [ExpertLayout(64, 128, NVFP4, BF16), ExpertLayout(40, 24, BF16, BF16)])
 def test_experts_of_mixed_formats_and_odd_sizes(target, layout):
     check_experts(*target, layout, 2, False)
+
+
+@EACH_FORMAT
+@pytest.mark.parametrize(("first", "end"), [(0, 1), (0, 2), (1, 3)])
+def test_a_shared_expert_runs_only_its_slices_whatever_the_others_hold(target, fmt, first, end):
+    kernels, device = target
+    if not isinstance(kernels, CpuKernels):
+        first = 0
+    layout = ExpertLayout(64, 384, fmt, fmt)
+    memory = torch.zeros(2, layout.slices, layout.slice_bytes, dtype=torch.uint8)
+    for record in memory:
+        pack_random_expert(layout, record.view(-1))
+    memory[1, :first] = memory[1, end:] = 0xFF
+    slots = Slots(memory.flatten().to(device), torch.tensor([0, layout.record_bytes], device=device))
+    routes, share = (
+        torch.tensor(each, dtype=torch.int32, device=device) for each in ([[0, 1], [1, 0]], [1, first, end])
+    )
+    routed = Routed(torch.randn(2, 64).bfloat16().to(device), routes, torch.rand(2, 2).to(device), share=share)
+    out = routed.x.new_empty(2, 2, 64)
+    kernels.experts(routed, layout, slots, None, out)
+    assert_close(out, twins.experts(routed, layout, slots), 4e-3)
 
 
 @pytest.mark.gpu

@@ -21,8 +21,9 @@ class ReferenceCache:
     def score(self, key):
         return 0 if key is None else self.scores.get(key, 1)
 
-    def place(self, layer, ids, rule, scored_tokens=None):
-        """Returns {expert: slot} for those that the device runs, and the (expert, slot) copies."""
+    def place(self, layer, ids, rule, scored_tokens=None, slices=1):
+        """Returns {expert: slot} for those that the device runs, the (expert, slot) copies, and
+        {expert: slices on the device} for the shared one."""
         self.clock += 1
         tokens = Counter((layer, expert) for row in ids for expert in row if expert >= 0)
         for key, uses in Counter((layer, e) for row in ids[-(scored_tokens or 0) :] for e in row if e >= 0).items():
@@ -30,18 +31,23 @@ class ReferenceCache:
             self.scores[key] = max(old, fresh) + self.lift[min(abs(old - fresh), len(self.lift) - 1)]
         slots = {key[1]: self.held.index(key) for key in tokens if key in self.held}
         misses = sorted(set(tokens) - set(self.held), key=lambda key: (-min(tokens[key], 127), -self.score(key), key))
-        on_cpu, copies, promoted = list(misses), [], 0
+        copies, promoted, on_link = [], 0, Counter()  # slices by expert
+
+        def link_is_sooner(key):
+            others = [each for each in on_link if each != key]
+            cost = {each: max(rule.cpu_cost, rule.cpu_token_cost * tokens[each]) for each in misses}
+            cpu_time = rule.cpu_start_cost * slices + sum(cost[each] * (slices - on_link[each]) for each in misses)
+            allowed = len(others) < rule.max_fetches and all(on_link[each] == slices for each in others)
+            return allowed and rule.link_cost * (on_link.total() + 1) < cpu_time
+
         for key in misses:
             free = [slot for slot, held in enumerate(self.held) if held not in tokens]
             if not free:
                 break
             victim = min(free, key=lambda slot: self.score(self.held[slot]))
-            fetches = len(misses) - len(on_cpu)
-            cpu_time = rule.cpu_start_cost + sum(
-                max(rule.cpu_cost, rule.cpu_token_cost * tokens[each]) for each in on_cpu
-            )
-            if fetches < rule.max_fetches and rule.link_cost * (fetches + 1) < cpu_time:
-                on_cpu.remove(key)
+            while on_link[key] < slices and link_is_sooner(key):
+                on_link[key] += 1
+            if on_link[key]:
                 slots[key[1]] = victim
             elif promoted < rule.max_promotions and self.score(key) > self.score(self.held[victim]):
                 promoted += 1
@@ -49,9 +55,9 @@ class ReferenceCache:
                 break
             self.held[victim] = key
             copies.append((key[1], victim))
-        for index, count in enumerate((len(tokens), len(misses), len(misses) - len(on_cpu))):
+        for index, count in enumerate((len(tokens), len(misses), len(on_link))):
             self.counters[layer][index] += count
-        return slots, copies
+        return slots, copies, {key[1]: count for key, count in on_link.items() if count < slices}
 
     def assert_matches(self, tables, counters):
         layers, experts = tables.slot_of.shape
@@ -75,15 +81,22 @@ class ReferenceSchedule:
     def run(self, layer, routed):
         """The layer's output and its rewritten routes, both on the CPU."""
         layout, ids = self.bank.layouts[layer], routed.routes.cpu()
-        slots, copies = self.cache.place(layer, ids.tolist(), self.rule)
+        slots, copies, shared = self.cache.place(
+            layer, ids.tolist(), self.rule, slices=layout.slices if self.rule.shares else 1
+        )
         for expert, slot in copies:
             self.memory[slot, : layout.record_bytes] = self.bank.record(layer, expert)
         routes = ids.clone().apply_(lambda expert: slots.get(expert, -1))
 
-        rows = routed.x.new_zeros(*ids.shape, layout.hidden)
+        on_device = replace(routed, routes=routes.to(routed.x.device))
+        rest = ids.clone().apply_(lambda expert: -1 if expert in slots and expert not in shared else expert)
+        on_cpu = Routed(routed.x.cpu(), rest, routed.weights.cpu(), routed.weight_on_input)
+        for expert, count in shared.items():
+            on_device = replace(on_device, share=routed.routes.new_tensor([slots[expert], 0, count]))
+            on_cpu = replace(on_cpu, share=ids.new_tensor([expert, count, layout.slices]))
+
+        rows, cpu_rows = (each.x.new_zeros(*ids.shape, layout.hidden) for each in (on_device, on_cpu))
         cached = Slots(self.memory.flatten(), (torch.arange(len(self.memory)) * self.bank.slot_bytes).to(rows.device))
-        self.kernels.experts(replace(routed, routes=routes.to(rows.device)), layout, cached, None, rows)
-        rows = rows.cpu()
-        rest = Routed(routed.x.cpu(), torch.where(routes < 0, ids, -1), routed.weights.cpu(), routed.weight_on_input)
-        self.cpu.experts(rest, layout, self.bank.layer(layer), None, rows)
-        return sum(rows.float().unbind(1)), routes
+        self.kernels.experts(on_device, layout, cached, None, rows)
+        self.cpu.experts(on_cpu, layout, self.bank.layer(layer), None, cpu_rows)
+        return sum(torch.stack([rows.cpu(), cpu_rows], 2).flatten(1, 2).float().unbind(1)), routes

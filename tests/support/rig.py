@@ -16,7 +16,7 @@ from stoker.kernels.ops import Routed
 from tests.support.backends import pack_random_expert
 
 HIDDEN, EXPERTS, TOP_K = 128, 8, 2
-LAYOUTS = [ExpertLayout(HIDDEN, 256, fmt, fmt) for fmt in (BF16, NVFP4, BF16)]
+LAYOUTS = [ExpertLayout(HIDDEN, 384, fmt, fmt) for fmt in (BF16, NVFP4, BF16)]
 
 
 class Rig:
@@ -46,7 +46,9 @@ class Rig:
         return Routed(*(tensor.to(self.device.torch) for tensor in tensors), weight_on_input)
 
     def callback(self, layer):
-        return DeviceExperts(lambda routed, slots, out: self.kernels.experts(routed, LAYOUTS[layer], slots, None, out))
+        return DeviceExperts(
+            lambda routed, slots, out: self.kernels.experts(routed, LAYOUTS[layer], slots, None, out), runs_slices=True
+        )
 
     def run(self, layer, routed, callback=None):
         """One layer as a whole step."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.experts.bank import ExpertBank
 from stoker.experts.policy import score_tables
 from stoker.kernels.ops import Kernels, Slots
-from stoker.kernels.placement import EMPTY, PAIRS, UNAVAILABLE, UNSEEN, CacheTables, Placement
+from stoker.kernels.placement import EMPTY, PAIRS, UNAVAILABLE, UNSEEN, CacheTables, Demand, Placement
 
 
 class ExpertCache:
@@ -29,7 +29,7 @@ class ExpertCache:
             clock=memory.new_tensor([UNSEEN + len(lift)], dtype=torch.int64),  # so that UNSEEN lifts no score
             gain=gain,
             lift=lift,
-            transfers=memory.new_zeros(layers, 4 * (PAIRS + bank.experts), dtype=torch.int32),  # rows stay aligned
+            transfers=memory.new_zeros(layers, PAIRS + 4 * bank.experts, dtype=torch.int32),  # rows stay aligned
         )
         self._addresses = (kernels.address_of(bank.records.memory) + bank.records.offsets).to(memory.device)
         self.rebuild(offsets)
@@ -44,18 +44,9 @@ class ExpertCache:
         self.tables.slot_scores[self.size :] = UNAVAILABLE
         self.slots.memory[offsets[0] : offsets[0] + self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
 
-    def assign(
-        self,
-        layer: int,
-        ids: Tensor,
-        routes: Tensor,
-        rule: Tensor,
-        experts: range,
-        scored_tokens: int,
-        counters: Tensor | None,
-    ) -> Placement:
-        """See `Kernels.assign`. The caller must see every copy that it lists through before the next step."""
-        return self._kernels.assign(self.tables, layer, ids, routes, rule, experts, scored_tokens, counters)
+    def assign(self, demand: Demand) -> Placement:
+        """The caller must see every copy that it lists through before the next step."""
+        return self._kernels.assign(self.tables, demand)
 
     def fetch(self, layer: int, placement: Placement, *, promotions: bool = False) -> None:
         record_bytes = self.bank.layouts[layer].record_bytes

@@ -10,7 +10,7 @@ from stoker.experts.host import HostExperts
 from stoker.experts.schedule import DeviceExperts, new_rows
 from stoker.hardware.device import SideStream
 from stoker.kernels.ops import Kernels, Routed
-from stoker.kernels.placement import Placement, SplitRule
+from stoker.kernels.placement import Demand, Placement, SplitRule
 
 
 class HybridDecodeExecutor:
@@ -36,8 +36,7 @@ class HybridDecodeExecutor:
         self._kernels = kernels
         self._cache = cache
         self._link = link
-        self._rule = rule.tensor(cache.slots.memory.device)
-        self._promotes = rule.max_promotions > 0
+        self._rule, self._rule_on_device = rule, rule.tensor(cache.slots.memory.device)
         self._host = host
         self._overlap = overlap
         self._scored_tokens = scored_tokens
@@ -45,21 +44,19 @@ class HybridDecodeExecutor:
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
-        rows, everyone = new_rows(routed), range(self._cache.bank.experts)
-        answer = None
-        if self._host is None and min(routed.routes.numel(), len(everyone)) > self._cache.size:
+        rows, size, answer = new_rows(routed), self._cache.size, None
+        demand = self._demand(layer, routed, experts)
+        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > size:
             # More experts than slots, and no CPU to take the rest: they run in waves, a cacheful of ids at a time.
-            for first in everyone[:: self._cache.size]:
-                wave = replace(routed, routes=torch.empty_like(routed.routes))
-                placement = self._assign(layer, routed.routes, wave.routes, everyone[first : first + self._cache.size])
-                self._run_on_device(layer, wave, placement, experts, rows)
+            for first in demand.experts[::size]:
+                wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
+                self._run_on_device(layer, replace(routed, routes=wave.routes), self._cache.assign(wave), experts, rows)
         else:
-            placement = self._assign(layer, routed.routes, routed.routes, everyone)
+            placement = self._cache.assign(demand)
             if self._host:  # first, so that the CPU works all through the fetch and the GPU's part
                 answer = self._host.mailbox, placement.host
-                self._kernels.post(
-                    self._host.mailbox, layer, replace(routed, routes=placement.host), placement.host_experts
-                )
+                on_host = replace(routed, routes=placement.host, share=placement.host_share)
+                self._kernels.post(self._host.mailbox, layer, on_host, placement.host_experts)
                 if not self._overlap:
                     self._kernels.await_answer(self._host.mailbox)
             self._run_on_device(layer, routed, placement, experts, rows)
@@ -69,9 +66,18 @@ class HybridDecodeExecutor:
         """Promoted experts count as hits from the next step on, so their copies must have landed by then."""
         self._link.join()
 
-    def _assign(self, layer: int, ids: Tensor, routes: Tensor, experts: range) -> Placement:
-        counters = None if self._counters is None else self._counters[layer]
-        return self._cache.assign(layer, ids, routes, self._rule, experts, self._scored_tokens or len(ids), counters)
+    def _demand(self, layer: int, routed: Routed, experts: DeviceExperts) -> Demand:
+        bank = self._cache.bank
+        return Demand(
+            layer,
+            ids=routed.routes,
+            routes=routed.routes,
+            experts=range(bank.experts),
+            rule=self._rule_on_device,
+            slices=bank.layouts[layer].slices if self._rule.shares and experts.runs_slices else 1,
+            scored_tokens=self._scored_tokens or len(routed.routes),
+            counters=None if self._counters is None else self._counters[layer],
+        )
 
     def _run_on_device(
         self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor
@@ -81,10 +87,10 @@ class HybridDecodeExecutor:
         with self._link.branch():
             self._cache.fetch(layer, placement)
             fetched = self._link.mark()
-            if self._promotes:
+            if self._rule.max_promotions or placement.slices > 1:
                 self._cache.fetch(layer, placement, promotions=True)
         if experts.skips_inactive:
             experts(replace(routed, routes=placement.hits), self._cache.slots, rows)
             routed = replace(routed, routes=placement.fetched)
         self._link.wait_for(fetched)
-        experts(routed, self._cache.slots, rows)
+        experts(replace(routed, share=placement.device_share), self._cache.slots, rows)

@@ -13,26 +13,28 @@ from stoker.experts.schedule import new_rows
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
-from stoker.kernels.placement import NO_CAP, PAIRS, Placement, SplitRule
+from stoker.kernels.placement import PAIRS, Placement, SplitRule
 
 _LINK_BYTES = 1 << 30  # keeps the link busy for 20 ms or more
 _CPU_BYTES = 1 << 27
 _SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that loaded the bank to stop spinning
 _MANY_TOKENS, _MANY_EXPERTS = 16, 4
+# The rest of a shared expert crosses the link between two layers. Of a larger one, it would delay the next fetch.
+_SHARE_BELOW_SECONDS = 200e-6
 _TICKS_PER_SECOND = 10**7
 
 
 def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule:
     """Both draw on the same DRAM, so they are timed together. It overwrites slot 0: the cache must still be empty."""
     if not device.is_gpu:  # the "link" is a copy by the same cores
-        return SplitRule(max_promotions=1, link_cost=1, cpu_cost=1)
+        return SplitRule(max_promotions=1, link_cost=1, cpu_cost=1, shares=True)
     bank, cpu = cache.bank, CpuKernels(threads)
     timers = [_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS), (_MANY_TOKENS, 1))]
     copies = max(1, min(bank.experts, _LINK_BYTES // bank.slot_bytes))
     rounds = max(1, min(64, _LINK_BYTES // (copies * bank.slot_bytes)))
     pairs = [number for expert in range(copies) for number in (expert, 0)]
     transfers = torch.tensor([copies] * PAIRS + pairs, dtype=torch.int32, device=device.torch)
-    placement = Placement.empty(transfers, transfers)
+    placement = Placement.empty(transfers, transfers, 1)
     cache.fetch(0, placement)  # compiles
     settled = time.perf_counter() + _SETTLE_SECONDS
     while time.perf_counter() < settled:
@@ -49,8 +51,18 @@ def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule
     end.synchronize()
     link = start.elapsed_time(end) / 1000 / (rounds * copies)
     each_more = min(one, max(one / _MANY_EXPERTS, (many_experts - one) / (_MANY_EXPERTS - 1)))
-    costs = link, each_more, many_tokens / _MANY_TOKENS, one - each_more
-    return SplitRule(NO_CAP, 1, *(max(1, round(seconds * _TICKS_PER_SECOND)) for seconds in costs))
+    return SplitRule(
+        max_promotions=1,
+        link_cost=_ticks(link),
+        cpu_cost=_ticks(each_more),
+        cpu_token_cost=_ticks(many_tokens / _MANY_TOKENS),
+        cpu_start_cost=_ticks(one - each_more),
+        shares=link < _SHARE_BELOW_SECONDS,
+    )
+
+
+def _ticks(seconds: float) -> int:
+    return max(1, round(seconds * _TICKS_PER_SECOND))
 
 
 def _timer(cpu: CpuKernels, bank: ExpertBank, tokens: int, experts: int) -> Callable[[int], float]:

@@ -16,11 +16,13 @@ from stoker.kernels.ops import Kernels, Routed, Slots
 class DeviceExperts:
     """The layer's one callback. It runs routes that have been rewritten to slots, writing `out`, [T, K, H].
 
-    Formats and kernels are the layer's business; a schedule knows only whether the kernel can skip slot -1.
+    Formats and kernels are the layer's business; a schedule knows only whether the kernel can skip slot -1,
+    and whether it honours `Routed.share`.
     """
 
     run: Callable[[Routed, Slots, Tensor], None]
     skips_inactive: bool = True
+    runs_slices: bool = False
 
     def __call__(self, routed: Routed, slots: Slots, out: Tensor) -> None:
         """Either way, the rows of routes that are -1 keep what they held."""

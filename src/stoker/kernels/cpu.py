@@ -12,7 +12,7 @@ from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import KV_DTYPE, Batch, KvPages, QkNorm, Rotary, Routed, Slots
-from stoker.kernels.placement import CacheTables, Placement
+from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
 
 
 def pick_isa() -> str:
@@ -118,7 +118,7 @@ class CpuKernels:
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
         records = _native_layout(layout), slots.memory, slots.offsets
-        routing = routed.routes, routed.weights, routed.weight_on_input
+        routing = routed.routes, routed.weights, routed.weight_on_input, routed.share
         self._call("experts", routed.x, *records, *routing, out, *routed.routes.shape)
 
     def combine(
@@ -129,27 +129,14 @@ class CpuKernels:
         answer = (host[0].out, host[1]) if host else (None, None)
         self._call("combine", rows, routes, *answer, scale, residual, *routes.shape, residual.shape[1])
 
-    def assign(
-        self,
-        tables: CacheTables,
-        layer: int,
-        ids: Tensor,
-        routes: Tensor,
-        rule: Tensor,
-        experts: range,
-        scored_tokens: int,
-        counters: Tensor | None,
-    ) -> Placement:
-        placement = Placement.empty(routes, tables.transfers[layer])
-        places = routes, placement.hits, placement.fetched, placement.host
-        state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.gain, tables.lift
-        scope = layer, ids.numel(), (len(ids) - scored_tokens) * ids.shape[1], experts.start, experts.stop
-        sizes = tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift)
-        self._call("assign", ids, *places, *state, rule, placement.transfers, counters, *scope, *sizes)
+    def assign(self, tables: CacheTables, demand: Demand) -> Placement:
+        placement, arguments = assign_arguments(tables, demand)
+        self._call("assign", *arguments)
         return placement
 
     def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
-        self._call("fetch", placement.transfers, promotions, addresses, slots.memory, slots.offsets, record_bytes)
+        sizes = record_bytes // placement.slices, placement.slices
+        self._call("fetch", placement.transfers, promotions, addresses, slots.memory, slots.offsets, *sizes)
 
     def address_of(self, host: Tensor) -> int:
         return host.data_ptr()
@@ -157,7 +144,7 @@ class CpuKernels:
     def post(self, mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) -> None:
         box = mailbox.control, mailbox.x, mailbox.routes, mailbox.weights
         header = layer, routed.weight_on_input, *routed.routes.shape, routed.x.shape[1]
-        self._call("post", routed.x, routed.routes, routed.weights, needed, *box, *header)
+        self._call("post", routed.x, routed.routes, routed.weights, routed.share, needed, *box, *header)
 
     def await_answer(self, mailbox: Mailbox) -> None:
         self._call("await_answer", mailbox.control, mailbox.patience_seconds)

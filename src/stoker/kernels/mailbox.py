@@ -15,7 +15,7 @@ from stoker.hardware.device import Device
 from stoker.hardware.memory import host_bytes
 
 # Words of `control`, as in csrc/mailbox.h. Each side writes its own cache lines.
-POSTED, LAYER, TOKENS, WEIGHT_ON_INPUT = range(4)
+POSTED, LAYER, TOKENS, WEIGHT_ON_INPUT, SHARE = range(5)
 ANSWERED, HEARTBEAT, FAILED = 16, 32, 48
 ARRIVED = 1  # only in `shadow`: how many rows of the post are written
 _WORDS = 64

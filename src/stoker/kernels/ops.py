@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels.mailbox import Mailbox
-from stoker.kernels.placement import CacheTables, Placement
+from stoker.kernels.placement import CacheTables, Demand, Placement
 
 # Of queries, keys and values, which saturate. Rounding its keys to BF16 is the largest error in real Granite.
 KV_DTYPE = torch.float16
@@ -89,6 +89,7 @@ class Routed:
     routes: Tensor  # [T, K]: expert ids, or slots once they are placed; -1 goes nowhere
     weights: Tensor  # [T, K], float32
     weight_on_input: bool = False  # expert(weight * x) rather than weight * expert(x)
+    share: Tensor | None = None  # (route, first, end): routes of that value run only those slices of their expert
 
 
 class Kernels(Protocol):
@@ -120,7 +121,10 @@ class Kernels(Protocol):
         """Whatever `experts` needs to know of which routes share an expert. It holds after routes become slots."""
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
-        """Writes each route's weighted output to its row of `out`, [T, K, H] BF16. Slot -1 leaves the row alone."""
+        """Writes each route's weighted output to its row of `out`, [T, K, H] BF16. Slot -1 leaves the row alone.
+
+        A share is honoured only without `groups`. A GPU's starts at the first slice, as a fetch does.
+        """
 
     def combine(
         self, rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float
@@ -128,24 +132,11 @@ class Kernels(Protocol):
         """Adds scale * the sum of each token's rows to `residual`. The sum is in route order, wherever a row was made.
 
         Routes that are not -1 take their row from `rows`. `host` is a mailbox and the routes that were posted to
-        it; those rows are waited for and taken from its answer.
+        it; those rows are waited for and added from its answer.
         """
 
-    def assign(
-        self,
-        tables: CacheTables,
-        layer: int,
-        ids: Tensor,
-        routes: Tensor,
-        rule: Tensor,
-        experts: range,
-        scored_tokens: int,
-        counters: Tensor | None,
-    ) -> Placement:
-        """Places those `ids` that are among `experts` and writes their slots to `routes`, which may be `ids` itself.
-
-        `placement.py` has the rules. `counters` gains the numbers of active, missing and fetched experts.
-        """
+    def assign(self, tables: CacheTables, demand: Demand) -> Placement:
+        """Decides where each routed expert runs, and updates the cache's tables. `placement.py` has the rules."""
 
     def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
         """Copies the placement's fetches, or its promotions, from `addresses[expert]` to their slots."""

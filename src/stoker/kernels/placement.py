@@ -6,9 +6,10 @@ The rules exist in Triton and in C++. Scores are integers and ties have fixed wi
    fresh = clock + gain[n], then score = max(score, fresh) + lift[|score - fresh|].
 2. Misses are ranked by their number of tokens, then score, then lower id. The victim is always the slot with the
    lowest score, then the lowest index, that holds no expert of this call.
-3. Going down the ranks, a miss is *fetched* while that ends the layer sooner than leaving it to the CPU, and the
-   cap allows. The misses after it go to the CPU. The first few of them that outscore their victims are also
-   *promoted*: copied for later steps, with nobody waiting.
+3. Going down the ranks, misses are *fetched*, a slice at a time, while each slice ends the layer sooner than it
+   would on the CPU, and the cap allows. The rest go to the CPU, so the last expert fetched may be *shared*.
+4. The other slices of a shared expert are *promoted*: copied for later steps, with nobody waiting. So are the
+   first few of the CPU's own experts, if they outscore their victims.
 """
 
 from dataclasses import astuple, dataclass
@@ -24,8 +25,10 @@ MAX_EXPERTS = 1 << 10  # per layer; likewise with a token count and a score
 MAX_RANKED_TOKENS = 127
 NO_CAP = MAX_EXPERTS
 
-# A layer's row of `transfers`: three counts, then (expert, slot) pairs, the fetches before the promotions.
-FETCHES, COPIES, HOST_EXPERTS, PAIRS = range(4)
+# A layer's row of `transfers`, as in csrc/cache.h: three counts, each side's `Routed.share`, then an (expert, slot)
+# pair for each copy. Of the copies' slices, in order, the first FETCHED_SLICES are fetched and the others promoted.
+FETCHED_SLICES, COPIES, HOST_EXPERTS = range(3)
+DEVICE_SHARE, HOST_SHARE, PAIRS = 4, 8, 12
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class SplitRule:
     cpu_cost: int = 1  # the CPU takes the larger of this and
     cpu_token_cost: int = 0  # this times the expert's tokens
     cpu_start_cost: int = 0  # and this once, if it takes any
+    shares: bool = False  # whether one expert's slices may go both ways
 
     def tensor(self, device: torch.device) -> Tensor:
         return torch.tensor(astuple(self), dtype=torch.int32, device=device)
@@ -57,17 +61,51 @@ class SplitRule:
 
 @dataclass(frozen=True)
 class Placement:
-    """Each route is in one of these three [T, K] tensors and -1 in the others."""
+    """Each route is in one of these three [T, K] tensors and -1 in the others; a shared expert's are in two."""
 
     hits: Tensor  # slots
     fetched: Tensor  # slots, usable after the fetch
     host: Tensor  # expert ids
     transfers: Tensor  # valid until this layer's next placement
+    slices: int  # that a record counts as: 1 where experts are not to be shared
 
     @classmethod
-    def empty(cls, routes: Tensor, transfers: Tensor) -> "Placement":
-        return cls(torch.empty_like(routes), torch.empty_like(routes), torch.empty_like(routes), transfers)
+    def empty(cls, routes: Tensor, transfers: Tensor, slices: int) -> "Placement":
+        return cls(torch.empty_like(routes), torch.empty_like(routes), torch.empty_like(routes), transfers, slices)
 
     @property
     def host_experts(self) -> Tensor:
         return self.transfers[HOST_EXPERTS : HOST_EXPERTS + 1]
+
+    @property
+    def device_share(self) -> Tensor | None:
+        return self.transfers[DEVICE_SHARE:HOST_SHARE] if self.slices > 1 else None
+
+    @property
+    def host_share(self) -> Tensor | None:
+        return self.transfers[HOST_SHARE:PAIRS] if self.slices > 1 else None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one call places: those `ids` that are among `experts`. Their slots go to `routes`, which may be `ids`."""
+
+    layer: int
+    ids: Tensor
+    routes: Tensor
+    experts: range
+    rule: Tensor  # a SplitRule
+    slices: int
+    scored_tokens: int
+    counters: Tensor | None  # gains the numbers of active, missing and fetched experts
+
+
+def assign_arguments(tables: CacheTables, demand: Demand) -> tuple[Placement, tuple[object, ...]]:
+    """The result, yet to be filled, and the arguments that both implementations take."""
+    ids, placement = demand.ids, Placement.empty(demand.routes, tables.transfers[demand.layer], demand.slices)
+    places = ids, demand.routes, placement.hits, placement.fetched, placement.host
+    state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.gain, tables.lift
+    scored_from = max(0, len(ids) - demand.scored_tokens) * ids.shape[1]
+    scope = demand.layer, ids.numel(), scored_from, demand.experts.start, demand.experts.stop
+    sizes = tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift), demand.slices
+    return placement, (*places, *state, demand.rule, placement.transfers, demand.counters, *scope, *sizes)

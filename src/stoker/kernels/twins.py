@@ -72,7 +72,10 @@ def experts(routed: Routed, layout: ExpertLayout, slots: Slots) -> Tensor:
         tokens, ranks = torch.where(routed.routes == slot)
         weights = routed.weights[tokens, ranks, None]
         x = routed.x[tokens].float() * (weights if routed.weight_on_input else 1)
-        out[tokens, ranks] = (silu(x @ gate.T) * (x @ up.T)) @ down.T * (1 if routed.weight_on_input else weights)
+        shared, first, end = (-1, 0, 0) if routed.share is None else routed.share[:3].tolist()
+        part = slice(first * layout.slice_width, end * layout.slice_width) if slot == shared else slice(None)
+        rows = (silu(x @ gate[part].T) * (x @ up[part].T)) @ down[:, part].T
+        out[tokens, ranks] = rows * (1 if routed.weight_on_input else weights)
     return out
 
 

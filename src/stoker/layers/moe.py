@@ -49,4 +49,5 @@ class Moe:
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
             kernels.experts(placed, layer.layout, slots, groups, out)
 
-        step.experts.run(layer.index, Routed(x, routes, weights), DeviceExperts(run), residual, scale)
+        experts = DeviceExperts(run, runs_slices=groups is None)
+        step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from stoker.kernels import placement as rules
 from stoker.kernels.ops import Slots
-from stoker.kernels.placement import CacheTables, Placement
+from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
 
 _UNAVAILABLE, _MAX_SLOTS = tl.constexpr(rules.UNAVAILABLE), tl.constexpr(rules.MAX_SLOTS)
 _MAX_EXPERTS, _MAX_RANKED_TOKENS = tl.constexpr(rules.MAX_EXPERTS), tl.constexpr(rules.MAX_RANKED_TOKENS)
-_FETCHES, _COPIES, _PAIRS = tl.constexpr(rules.FETCHES), tl.constexpr(rules.COPIES), tl.constexpr(rules.PAIRS)
-_HOST_EXPERTS = tl.constexpr(rules.HOST_EXPERTS)
+_FETCHED_SLICES, _COPIES = tl.constexpr(rules.FETCHED_SLICES), tl.constexpr(rules.COPIES)
+_HOST_EXPERTS, _PAIRS = tl.constexpr(rules.HOST_EXPERTS), tl.constexpr(rules.PAIRS)
+_DEVICE_SHARE, _HOST_SHARE = tl.constexpr(rules.DEVICE_SHARE), tl.constexpr(rules.HOST_SHARE)
 
 # Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
-_FETCH_PROGRAMS, _FETCH_WORDS = 32, 2048
+_FETCH_PROGRAMS, _FETCH_WORDS = (32, 32), 2048
 
 
 @triton.jit
@@ -34,9 +35,9 @@ def _count(
 @triton.jit
 def _admit(
     missing: tl.tensor, tokens: tl.tensor, scores: tl.tensor, slot_scores: tl.tensor, rule: tl.tensor,
-    SLOTS: tl.constexpr,
+    SLOTS: tl.constexpr, SLICES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Returns each expert's place in the list of copies and its new slot (or -1), and the fetches and copies."""
+    """Each expert's place among the copies and its new slot (or -1), the slices fetched, and the copies."""
     max_fetches, max_promotions = tl.load(rule), tl.load(rule + 1)
     link_cost, cpu_cost, cpu_token_cost = tl.load(rule + 2).to(tl.int64), tl.load(rule + 3), tl.load(rule + 4)
     experts, slots = tl.arange(0, tokens.shape[0]), tl.arange(0, triton.next_power_of_2(SLOTS))
@@ -46,22 +47,35 @@ def _admit(
     costs = tl.where(missing, tl.maximum(cpu_token_cost.to(tl.int64) * tokens, cpu_cost), 0)
     cpu_time = tl.load(rule + 5) + tl.sum(costs)
     order, taken = tl.full(tokens.shape, -1, tl.int32), tl.full(tokens.shape, -1, tl.int32)
-    fetches, copies, going = 0, 0, cpu_time >= 0
+    fetches, fetched_slices, copies, going = 0, 0, 0, cpu_time >= 0
     while going:
         best, victim = tl.max(ranks), tl.min(victims)
-        fetch = (fetches < max_fetches) & (link_cost * (fetches + 1) < cpu_time)
+        chosen = ranks == best
+        cost = tl.maximum(tl.sum(tl.where(chosen, costs, 0)), 1)
+        lead = SLICES * (cpu_time - link_cost * fetches) + cost - 1
+        moved = 0
+        for slices in tl.static_range(1, SLICES + 1):  # a division, which a GPU is slow at in 64 bits
+            moved += (slices * (link_cost + cost) <= lead).to(tl.int32)
+        fetch = (fetches < max_fetches) & (fetched_slices % SLICES == 0) & (moved > 0)
         promote = (copies - fetches < max_promotions) & (best // _MAX_EXPERTS % _UNAVAILABLE > victim // _MAX_SLOTS)
         going = (best >= 0) & (victim < _UNAVAILABLE * _MAX_SLOTS) & (fetch | promote)
         if going:
-            chosen = ranks == best
             order, taken = tl.where(chosen, copies, order), tl.where(chosen, (victim % _MAX_SLOTS).to(tl.int32), taken)
             ranks = tl.where(chosen, -1, ranks)
             victims = tl.where(victims == victim, _UNAVAILABLE * _MAX_SLOTS, victims)
             copies += 1
             if fetch:
                 fetches += 1
-                cpu_time -= tl.sum(tl.where(chosen, costs, 0))
-    return order, taken, fetches, copies
+                fetched_slices += moved
+                cpu_time -= cost
+    return order, taken, fetched_slices, copies
+
+
+@triton.jit
+def _store_share(share: tl.tensor, route: tl.tensor, first_slice: tl.tensor, end_slice: tl.tensor) -> None:
+    tl.store(share, route)
+    tl.store(share + 1, first_slice)
+    tl.store(share + 2, end_slice)
 
 
 @triton.jit(do_not_specialize=["layer", "count", "scored_from", "first_expert", "end_expert"])
@@ -70,7 +84,8 @@ def _assign(
     slot_of: tl.tensor, all_scores: tl.tensor, owners: tl.tensor, slot_scores: tl.tensor, clock: tl.tensor,
     gain: tl.tensor, lift: tl.tensor, rule: tl.tensor, transfers: tl.tensor, counters: tl.tensor,
     layer: tl.int32, count: tl.int32, scored_from: tl.int32, first_expert: tl.int32, end_expert: tl.int32,
-    E: tl.constexpr, SLOTS: tl.constexpr, GAINS: tl.constexpr, LIFTS: tl.constexpr, BLOCK: tl.constexpr,
+    E: tl.constexpr, SLOTS: tl.constexpr, GAINS: tl.constexpr, LIFTS: tl.constexpr, SLICES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program. Its barriers order the threads' reads and writes of the tables."""
     BLOCK_E: tl.constexpr = max(64, triton.next_power_of_2(E))
@@ -90,11 +105,11 @@ def _assign(
     tl.store(clock, now)
     tl.store(all_scores + keys, scores, uses > 0)
 
-    order, fetches, copies = tl.full((BLOCK_E,), -1, tl.int32), 0, 0
+    order, fetched_slices, copies = tl.full((BLOCK_E,), -1, tl.int32), 0, 0
     if misses > 0:
         tl.store(slot_scores + slots, _UNAVAILABLE, hit)
         tl.debug_barrier()
-        order, taken, fetches, copies = _admit(missing, tokens, scores, slot_scores, rule, SLOTS)
+        order, taken, fetched_slices, copies = _admit(missing, tokens, scores, slot_scores, rule, SLOTS, SLICES)
         evicted = tl.load(owners + taken, order >= 0, -1)
         tl.debug_barrier()
         tl.store(slot_of + evicted, -1, evicted >= 0)
@@ -104,67 +119,64 @@ def _assign(
         tl.store(transfers + _PAIRS + 2 * order + 1, taken, order >= 0)
         slots = tl.where(order >= 0, taken, slots)
     tl.store(slot_scores + slots, scores, hit | (order >= 0))
-    tl.store(transfers + _FETCHES, fetches)
+    whole, part = fetched_slices // SLICES, fetched_slices % SLICES
+    fetches = whole + (part > 0)
+    tl.store(transfers + _FETCHED_SLICES, fetched_slices)
     tl.store(transfers + _COPIES, copies)
-    tl.store(transfers + _HOST_EXPERTS, misses - fetches)
+    tl.store(transfers + _HOST_EXPERTS, misses - whole)
+    if SLICES > 1:
+        shared = (order >= whole) & (order < fetches)
+        _store_share(transfers + _DEVICE_SHARE, tl.max(tl.where(shared, slots, -1)), 0, part)
+        _store_share(transfers + _HOST_SHARE, tl.max(tl.where(shared, experts, -1)), part, SLICES)
 
-    # Twice the slot for a hit, one more for a fetched expert, and -1 for the CPU's.
-    places = tl.where(hit, 2 * slots, tl.where((order >= 0) & (order < fetches), 2 * slots + 1, -1))
+    # An expert's slot, above a bit for each of the three places.
+    on_link, on_host = (order >= 0) & (order < fetches), missing & ((order < 0) | (order >= whole))
+    places = 8 * slots + tl.where(hit, 1, 0) + tl.where(on_link, 2, 0) + tl.where(on_host, 4, 0)
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
         block = tl.load(ids + at, at < count, -1)
         wanted = (block >= first_expert) & (block < end_expert)
-        place = tl.where(wanted, tl.gather(places, tl.maximum(block, 0), 0), -2)
+        place = tl.where(wanted, tl.gather(places, tl.maximum(block, 0), 0), 0)
         tl.debug_barrier()
-        tl.store(routes + at, place >> 1, at < count)
-        tl.store(hits + at, tl.where((place & 1) == 0, place >> 1, -1), at < count)
-        tl.store(fetched + at, tl.where((place & 1) == 1, place >> 1, -1), at < count)
-        tl.store(host + at, tl.where(place == -1, block, -1), at < count)
+        tl.store(routes + at, tl.where((place & 3) != 0, place >> 3, -1), at < count)
+        tl.store(hits + at, tl.where((place & 1) != 0, place >> 3, -1), at < count)
+        tl.store(fetched + at, tl.where((place & 2) != 0, place >> 3, -1), at < count)
+        tl.store(host + at, tl.where((place & 4) != 0, block, -1), at < count)
     if counters is not None:
         tl.atomic_add(counters, tl.sum((tokens > 0).to(tl.int64)), sem="relaxed")
         tl.atomic_add(counters + 1, misses.to(tl.int64), sem="relaxed")
         tl.atomic_add(counters + 2, tl.cast(fetches, tl.int64), sem="relaxed")
 
 
-def assign(
-    tables: CacheTables,
-    layer: int,
-    ids: Tensor,
-    routes: Tensor,
-    rule: Tensor,
-    experts: range,
-    scored_tokens: int,
-    counters: Tensor | None,
-) -> Placement:
-    placement = Placement.empty(routes, tables.transfers[layer])
-    places = routes, placement.hits, placement.fetched, placement.host
-    state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.gain, tables.lift
-    scope = layer, ids.numel(), max(0, len(ids) - scored_tokens) * ids.shape[1], experts.start, experts.stop
-    sizes = tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift)
-    block, warps = 128 if ids.numel() <= 512 else 2048, 4 if len(tables.owners) <= 2048 else 16
-    _assign[(1,)](ids, *places, *state, rule, placement.transfers, counters, *scope, *sizes, block, num_warps=warps)
+def assign(tables: CacheTables, demand: Demand) -> Placement:
+    placement, arguments = assign_arguments(tables, demand)
+    block, warps = 128 if demand.ids.numel() <= 512 else 2048, 4 if len(tables.owners) <= 2048 else 16
+    _assign[(1,)](*arguments, block, num_warps=warps)
     return placement
 
 
 @triton.jit
 def _fetch(
     transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
-    WORDS: tl.constexpr, PROMOTIONS: tl.constexpr, BLOCK: tl.constexpr,
+    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, PROMOTIONS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A captured memcpy has fixed addresses, so a kernel pulls the records from pinned memory instead."""
-    fetches = tl.load(transfers + _FETCHES)
-    for copy in range(fetches if PROMOTIONS else 0, tl.load(transfers + _COPIES) if PROMOTIONS else fetches):
+    fetched = tl.load(transfers + _FETCHED_SLICES)
+    begin, end = fetched if PROMOTIONS else 0, tl.load(transfers + _COPIES) * SLICES if PROMOTIONS else fetched
+    for copy in range(begin // SLICES, tl.cdiv(end, SLICES)):
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
         source = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.int32)), 16)
         target = (memory + tl.multiple_of(tl.load(offsets + slot), 256)).to(tl.pointer_type(tl.int32))
-        for first in range(tl.program_id(0) * BLOCK, WORDS, tl.num_programs(0) * BLOCK):
+        start = tl.maximum(begin - copy * SLICES, 0) * SLICE_WORDS
+        stop = tl.minimum(end - copy * SLICES, SLICES) * SLICE_WORDS
+        for first in range(start + tl.program_id(0) * BLOCK, stop, tl.num_programs(0) * BLOCK):
             at = first + tl.arange(0, BLOCK)
-            tl.store(target + at, tl.load(source + at, at < WORDS), at < WORDS)
+            tl.store(target + at, tl.load(source + at, at < stop), at < stop)
 
 
 def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
-    sizes = record_bytes // 4, promotions, _FETCH_WORDS
-    _fetch[(_FETCH_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
+    sizes = record_bytes // 4 // placement.slices, placement.slices, promotions, _FETCH_WORDS
+    _fetch[(_FETCH_PROGRAMS[promotions],)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
 
 
 @triton.jit

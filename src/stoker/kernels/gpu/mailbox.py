@@ -10,7 +10,7 @@ from stoker.kernels.ops import Routed
 
 _POSTED, _ANSWERED, _ARRIVED = tl.constexpr(words.POSTED), tl.constexpr(words.ANSWERED), tl.constexpr(words.ARRIVED)
 _LAYER, _TOKENS = tl.constexpr(words.LAYER), tl.constexpr(words.TOKENS)
-_WEIGHT_ON_INPUT = tl.constexpr(words.WEIGHT_ON_INPUT)
+_WEIGHT_ON_INPUT, _SHARE = tl.constexpr(words.WEIGHT_ON_INPUT), tl.constexpr(words.SHARE)
 _HEARTBEAT, _FAILED = tl.constexpr(words.HEARTBEAT), tl.constexpr(words.FAILED)
 
 # Vendors share no clock, so patience is counted in polls. Each is a trip over the link, of about a microsecond.
@@ -24,15 +24,17 @@ def patience_polls(mailbox: Mailbox) -> int:
 
 @triton.jit(do_not_specialize=["layer"])
 def _post(
-    x: tl.tensor, routes: tl.tensor, weights: tl.tensor, needed: tl.tensor, control: tl.tensor, shadow: tl.tensor,
-    box_x: tl.tensor, box_routes: tl.tensor, box_weights: tl.tensor, layer: tl.int32,
-    WEIGHT_ON_INPUT: tl.constexpr, H: tl.constexpr, K: tl.constexpr,
+    x: tl.tensor, routes: tl.tensor, weights: tl.tensor, share: tl.tensor, needed: tl.tensor,
+    control: tl.tensor, shadow: tl.tensor, box_x: tl.tensor, box_routes: tl.tensor, box_weights: tl.tensor,
+    layer: tl.int32, WEIGHT_ON_INPUT: tl.constexpr, H: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     token, tokens = tl.program_id(0), tl.num_programs(0)
     cols, ranks = tl.arange(0, triton.next_power_of_2(H)), tl.arange(0, triton.next_power_of_2(K))
     row = tl.load(x + token * H + cols, cols < H)
     experts = tl.load(routes + token * K + ranks, ranks < K, -1)
-    shares = tl.load(weights + token * K + ranks, ranks < K)
+    gates = tl.load(weights + token * K + ranks, ranks < K)
+    fields = tl.arange(0, 4)
+    part = tl.full((4,), -1, tl.int32) if share is None else tl.load(share + fields, fields < 3)
     number, skip = tl.load(shadow + _POSTED) + 1, tl.load(shadow + _FAILED) != 0
     if needed is not None:
         skip |= tl.load(needed) == 0
@@ -40,11 +42,12 @@ def _post(
         return
     tl.store(box_x + token * H + cols, row, cols < tl.where(tl.max(experts) >= 0, H, 0))
     tl.store(box_routes + token * K + ranks, experts, ranks < K)
-    tl.store(box_weights + token * K + ranks, shares, ranks < K)
+    tl.store(box_weights + token * K + ranks, gates, ranks < K)
     if token == 0:
         tl.store(control + _LAYER, layer)
         tl.store(control + _TOKENS, tokens)
         tl.store(control + _WEIGHT_ON_INPUT, 1 if WEIGHT_ON_INPUT else 0)
+        tl.store(control + _SHARE + fields, part, fields < 3)
     # The atomic is also the fence that gets this row to the host first. It is on device memory, because not every
     # link carries atomics.
     tl.debug_barrier()
@@ -57,7 +60,7 @@ def _post(
 def post(mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) -> None:
     box = mailbox.control, mailbox.shadow, mailbox.x, mailbox.routes, mailbox.weights
     header = layer, routed.weight_on_input, routed.x.shape[1], routed.routes.shape[1]
-    _post[(len(routed.x),)](routed.x, routed.routes, routed.weights, needed, *box, *header)
+    _post[(len(routed.x),)](routed.x, routed.routes, routed.weights, routed.share, needed, *box, *header)
 
 
 @triton.jit

@@ -60,7 +60,7 @@ def _gemv(
     x: tl.tensor, data: tl.tensor, offsets: tl.tensor, slots: tl.tensor, weights: tl.tensor, bias: tl.tensor,
     scale: tl.float32, out: tl.tensor,
     OUT_STRIDE: tl.constexpr, VIEW: tl.constexpr, UP: tl.constexpr, FAN_OUT: tl.constexpr, ACCUMULATE: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
 ) -> None:  # fmt: skip
     route = tl.program_id(1)
     if slots is not None:
@@ -72,10 +72,15 @@ def _gemv(
     LANE: tl.constexpr = cols_per_load(VIEW)
     total = tl.zeros((BLOCK_N, BLOCK_K // LANE), tl.float32)
     up = tl.zeros_like(total)
+    if share is not None:
+        arrived = tl.where(tl.load(share) == slot, tl.load(share + 2) * VIEW.slice_cols, VIEW.cols)
     for first in tl.range(0, VIEW.cols, BLOCK_K, loop_unroll_factor=4):
         cols = first + tl.arange(0, BLOCK_K)
         inputs = tl.load(x + route // FAN_OUT * VIEW.cols + cols, cols < VIEW.cols, 0.0).to(tl.float32)
-        total += _partial_dots(decode_tile(data, read, first, VIEW, BLOCK_K), inputs, LANE)
+        dots = _partial_dots(decode_tile(data, read, first, VIEW, BLOCK_K), inputs, LANE)
+        if share is not None:  # the other slices have not arrived: what they and their activations hold may be NaN
+            dots = tl.where(first + LANE * tl.arange(0, BLOCK_K // LANE)[None, :] < arrived, dots, 0.0)
+        total += dots
         if UP is not None:
             up += _partial_dots(decode_tile(data, read, first, UP, BLOCK_K), inputs, LANE)
     routes = tl.full((1,), route, tl.int32)
@@ -140,7 +145,7 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: f
     arguments = x, matrix.data, None, None, None, bias, scale, out, out.stride(0), view, None, 1, accumulate
     if len(x) == 1:
         tile = tiles.gemv_tile(view.format, view.cols, False)
-        _gemv[triton.cdiv(view.rows, tile.rows), 1](*arguments, tile.rows, tile.cols, num_warps=tile.warps)
+        _gemv[triton.cdiv(view.rows, tile.rows), 1](*arguments, tile.rows, tile.cols, None, num_warps=tile.warps)
     else:
         tile = tiles.gemm_tile(view.format, triton.next_power_of_2(len(x)), view.rows, view.cols, False)
         _launch_gemm(arguments, view, tile, triton.cdiv(len(x), tile.tokens), None, len(x), 0)
@@ -158,11 +163,12 @@ def experts(routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor |
         arguments = x, *records, weights, None, 1.0, to, view.rows, view, second, top_k if gated else 1, False
         if groups is None:
             tile = tiles.gemv_tile(view.format, view.cols, gated)
-            _gemv[triton.cdiv(view.rows, tile.rows), count](*arguments, tile.rows, tile.cols, num_warps=tile.warps)
+            grid, share = (triton.cdiv(view.rows, tile.rows), count), None if gated else routed.share
+            _gemv[grid](*arguments, tile.rows, tile.cols, share, num_warps=tile.warps)
         else:
             num_experts = len(groups) // (tokens + 1)
-            share = triton.next_power_of_2(triton.cdiv(2 * count, num_experts))  # routing is skewed
-            tile = tiles.gemm_tile(view.format, share, view.rows, view.cols, gated)
+            typical = triton.next_power_of_2(triton.cdiv(2 * count, num_experts))  # routing is skewed
+            tile = tiles.gemm_tile(view.format, typical, view.rows, view.cols, gated)
             blocks = count // tile.tokens + min(count, num_experts)
             _launch_gemm(arguments, view, tile, blocks, groups, tokens, num_experts)
 
