@@ -28,11 +28,11 @@ LAYERS, EXPERTS, TOP_K, SLOTS, THREADS, STEPS = 3, 8, 2, 8, 4, 1000
 LAYOUT = ExpertLayout(1024, 512, BF16, BF16)
 
 
-def measure(device: Device, batch: int, overlap: bool, policy: str) -> str:
+def measure(device: Device, batch: int, overlap: bool) -> str:
     kernels, arena = kernels_for(device, THREADS), Arena(device, SLOTS * LAYOUT.record_bytes)
     bank = ExpertBank([LAYOUT] * LAYERS, EXPERTS, host_bytes(LAYERS * EXPERTS * LAYOUT.record_bytes, device))
     bank.records.memory.view(torch.bfloat16).normal_(0, 0.03)
-    cache = ExpertCache(kernels, bank, arena.memory, arena.take(SLOTS, LAYOUT.record_bytes), policy)
+    cache = ExpertCache(kernels, bank, arena.memory, arena.take(SLOTS, LAYOUT.record_bytes), "frequency")
     host = HostExperts(device, bank, TOP_K, batch, THREADS)
     counters = torch.zeros(LAYERS, 4, dtype=torch.int64, device=device.torch)
     rule = SplitRule(max_fetches=1)
@@ -74,10 +74,9 @@ def main() -> None:
     torch.set_num_threads(1)
     device = Device()
     print(device.name)
-    for policy in ("frequency", "lru"):
-        for batch in (1, 4):
-            for overlap in (True, False):
-                print(f"{policy:9}  batch {batch}  overlap {overlap!s:5}  {measure(device, batch, overlap, policy)}")
+    for batch in (1, 4):
+        for overlap in (True, False):
+            print(f"batch {batch}  overlap {overlap!s:5}  {measure(device, batch, overlap)}")
 
 
 if __name__ == "__main__":

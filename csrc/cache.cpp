@@ -52,36 +52,32 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
     return std::tuple(std::min(tokens[expert], kMaxRankedTokens), scores[expert], -expert);
   };
   std::sort(misses.begin(), misses.end(), [&](int a, int b) { return rank(a) > rank(b); });
-  int fetches = 0, copies = 0, max_fetches = rule->max_fetches, fetched_slices = 0;
+  int fetches = 0, fetched_slices = 0;
   transfers->device_share = transfers->host_share = {-1, 0, 0};
   for (const int expert : misses) {
     const int victim = std::min_element(slot_scores, slot_scores + slots) - slot_scores;
-    if (slot_scores[victim] == kUnavailable) break;
+    if (slot_scores[victim] == kUnavailable || fetches == rule->max_fetches) break;
+    // Slice j goes if the link has it before the CPU, relieved of those before it, would be done.
     const int64_t cost = cpu_cost(expert), lead = slices * (cpu_time - int64_t{rule->link_cost} * fetches) + cost - 1;
-    const int moved = fetches < max_fetches ? std::clamp<int64_t>(lead / (rule->link_cost + cost), 0, slices) : 0;
-    if (moved) {
-      ++fetches;
-      fetched_slices += moved;
-      cpu_time -= cost;
-      places[expert] = moved == slices ? kFetched : kShared;
-      if (moved < slices) {
-        transfers->device_share = {victim, 0, moved};
-        transfers->host_share = {expert, moved, slices};
-        max_fetches = fetches;
-      }
-    } else if (copies - fetches >= rule->max_promotions || scores[expert] <= slot_scores[victim]) {
-      break;
-    }
+    const int moved = std::clamp<int64_t>(lead / (rule->link_cost + cost), 0, slices);
+    if (!moved) break;
+    transfers->list()[fetches++] = {expert, victim};
+    fetched_slices += moved;
+    cpu_time -= cost;
+    places[expert] = moved == slices ? kFetched : kShared;
     if (owners[victim] >= 0) all_slot_of[owners[victim]] = -1;
     owners[victim] = layer * experts + expert;
     slot_of[expert] = victim;
     slot_scores[victim] = kUnavailable;
-    transfers->list()[copies++] = {expert, victim};
+    if (moved < slices) {
+      transfers->device_share = {victim, 0, moved};
+      transfers->host_share = {expert, moved, slices};
+      break;
+    }
   }
   for (int expert = 0; expert < experts; ++expert)
     if (tokens[expert] && slot_of[expert] >= 0) slot_scores[slot_of[expert]] = scores[expert];
   transfers->fetched_slices = fetched_slices;
-  transfers->copies = copies;
   transfers->host_experts = misses.size() - fetched_slices / slices;
 
   for (int route = 0; route < count; ++route) {
@@ -103,7 +99,7 @@ void fetch(Cpu& cpu, Transfers* transfers, bool promotions, const uintptr_t* add
            const int64_t* offsets, int64_t slice_bytes, int slices) {
   constexpr int64_t kPiece = 256 * 1024;
   const int first = promotions ? transfers->fetched_slices : 0;
-  const int end = promotions ? transfers->copies * slices : transfers->fetched_slices,
+  const int end = promotions ? round_up(first, slices) : transfers->fetched_slices,
             pieces = ceil_div(slice_bytes, kPiece);
   cpu.pool.run((end - first) * pieces, [&](int task, int) {
     const int slice = first + task / pieces;

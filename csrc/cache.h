@@ -7,11 +7,11 @@
 namespace stoker {
 
 struct SplitRule {
-  int32_t max_fetches, max_promotions, link_cost, cpu_cost, cpu_token_cost, cpu_start_cost, shares;
+  int32_t max_fetches, link_cost, cpu_cost, cpu_token_cost, cpu_start_cost, shares;
 };
 
 struct Transfers {
-  int32_t fetched_slices, copies, host_experts;
+  int32_t fetched_slices, host_experts;
   alignas(16) Share device_share;
   alignas(16) Share host_share;
 

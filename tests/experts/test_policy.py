@@ -10,7 +10,7 @@ from stoker.experts.cache import ExpertCache
 from stoker.experts.policy import HALF_LIFE_TOKENS
 from stoker.formats import BF16, ExpertLayout
 from stoker.hardware.memory import host_bytes
-from stoker.kernels.placement import COPIES, PAIRS, Demand, SplitRule
+from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Demand, SplitRule
 from tests.support.backends import open_target
 from tests.support.reference_schedule import ReferenceCache
 
@@ -50,18 +50,19 @@ def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy
     reference = ReferenceCache(layers, size, policy)
     for call in range(8 if name == "interpreter" and size > 100 else 60):
         ids = skewed_ids(rng, rng.choice([1, 1, 2, 9, 300]), experts, 4) + [[-1] * 4] * rng.randrange(2)
-        rule = rng.choice([SplitRule(), SplitRule(max_fetches=1), SplitRule(3, 2, 20, 7, 2, 9), SplitRule(99, 0, 9, 7)])
+        rule = rng.choice([SplitRule(), SplitRule(max_fetches=1), SplitRule(3, 20, 7, 2, 9), SplitRule(99, 9, 7)])
         scored_tokens, slices = rng.choice([None, 3]), rng.choice([1, 6])
         placement = tables.assign(call % layers, ids, rule, scored_tokens, slices)
         slots, copies, shared = reference.place(call % layers, ids, rule, scored_tokens, slices)
 
-        fetched = {expert: slot for expert, slot in copies if expert in slots}
+        fetched = dict(copies)
         hits = {expert: slot for expert, slot in slots.items() if expert not in fetched}
         on_host = {expert: expert for expert in range(experts) if expert not in slots or expert in shared}
         for found, expected in [(placement.hits, hits), (placement.fetched, fetched), (placement.host, on_host)]:
             assert found.tolist() == [[expected.get(expert, -1) for expert in row] for row in ids]
         transfers = placement.transfers.tolist()
-        assert transfers[PAIRS:][: 2 * transfers[COPIES]] == [number for copy in copies for number in copy]
+        assert transfers[PAIRS:][: 2 * len(copies)] == [number for copy in copies for number in copy]
+        assert transfers[FETCHED_SLICES] == sum(shared.get(expert, slices) for expert, _ in copies)
         for expert, count in shared.items():
             assert placement.device_share.tolist()[:3] == [slots[expert], 0, count]
             assert placement.host_share.tolist()[:3] == [expert, count, slices]

@@ -62,11 +62,11 @@ def test_the_executor_is_bitwise_the_plain_schedule(machine, batch, cap, overlap
 @pytest.mark.parametrize("shares", [False, True], ids=["whole", "shared"])
 @pytest.mark.parametrize("size", [2, 8])
 @pytest.mark.parametrize("batch", [1, 4])
-def test_so_it_is_with_a_measured_split_and_promotions(machine, batch, size, shares):
-    rule = SplitRule(max_promotions=1, link_cost=5, cpu_cost=2, cpu_token_cost=1, shares=shares)
+def test_so_it_is_with_a_measured_split(machine, batch, size, shares):
+    rule = SplitRule(link_cost=5, cpu_cost=2, cpu_token_cost=1, shares=shares)
     compare(*machine, batch, rule, graph=True, steps=40, size=size)
 
 
 def test_so_it_is_in_tritons_interpreter(monkeypatch):
-    rule = SplitRule(max_promotions=1, link_cost=5, cpu_cost=2, shares=True)
+    rule = SplitRule(link_cost=5, cpu_cost=2, shares=True)
     compare(*open_target("interpreter", monkeypatch), 2, rule, steps=3)

@@ -31,7 +31,7 @@ class ReferenceCache:
             self.scores[key] = max(old, fresh) + self.lift[min(abs(old - fresh), len(self.lift) - 1)]
         slots = {key[1]: self.held.index(key) for key in tokens if key in self.held}
         misses = sorted(set(tokens) - set(self.held), key=lambda key: (-min(tokens[key], 127), -self.score(key), key))
-        copies, promoted, on_link = [], 0, Counter()  # slices by expert
+        copies, on_link = [], Counter()  # slices by expert
 
         def link_is_sooner(key):
             others = [each for each in on_link if each != key]
@@ -47,12 +47,9 @@ class ReferenceCache:
             victim = min(free, key=lambda slot: self.score(self.held[slot]))
             while on_link[key] < slices and link_is_sooner(key):
                 on_link[key] += 1
-            if on_link[key]:
-                slots[key[1]] = victim
-            elif promoted < rule.max_promotions and self.score(key) > self.score(self.held[victim]):
-                promoted += 1
-            else:
+            if not on_link[key]:
                 break
+            slots[key[1]] = victim
             self.held[victim] = key
             copies.append((key[1], victim))
         for index, count in enumerate((len(tokens), len(misses), len(on_link))):

@@ -21,7 +21,7 @@ from stoker.kernels.ops import Kernels
 from stoker.kernels.placement import NO_CAP, SplitRule
 
 # About the weight that the frequency policy gives to all of a decode's history.
-_PREFILL_SCORED_TOKENS = 24
+_PREFILL_SCORED_TOKENS = 16
 
 
 @dataclass(frozen=True)

@@ -44,26 +44,29 @@ class HybridDecodeExecutor:
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
-        rows, size, answer = new_rows(routed), self._cache.size, None
-        demand = self._demand(layer, routed, experts)
-        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > size:
-            # More experts than slots, and no CPU to take the rest: they run in waves, a cacheful of ids at a time.
-            for first in demand.experts[::size]:
-                wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
-                self._run_on_device(layer, replace(routed, routes=wave.routes), self._cache.assign(wave), experts, rows)
-        else:
-            placement = self._cache.assign(demand)
-            if self._host:  # first, so that the CPU works all through the fetch and the GPU's part
-                answer = self._host.mailbox, placement.host
-                on_host = replace(routed, routes=placement.host, share=placement.host_share)
-                self._kernels.post(self._host.mailbox, layer, on_host, placement.host_experts)
-                if not self._overlap:
-                    self._kernels.await_answer(self._host.mailbox)
-            self._run_on_device(layer, routed, placement, experts, rows)
+        rows, demand = new_rows(routed), self._demand(layer, routed, experts)
+        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._cache.size:
+            self._run_in_waves(routed, demand, experts, rows)
+            self._kernels.combine(rows, routed.routes, None, residual, scale)
+            return
+
+        placement, answer = self._cache.assign(demand), None
+        if self._host:  # first, so that the CPU works all through the fetch and the GPU's part
+            answer = self._host.mailbox, placement.host
+            on_host = replace(routed, routes=placement.host, share=placement.host_share)
+            self._kernels.post(self._host.mailbox, layer, on_host, placement.host_experts)
+            if not self._overlap:
+                self._kernels.await_answer(self._host.mailbox)
+        self._run_on_device(layer, routed, placement, experts, rows)
         self._kernels.combine(rows, routed.routes, answer, residual, scale)
+        # The rest of a shared expert follows while the next layer's attention leaves the link idle. Any earlier,
+        # and the CPU's answer would queue behind it.
+        if placement.slices > 1:
+            with self._link.branch():
+                self._cache.fetch(layer, placement, promotions=True)
 
     def end_step(self) -> None:
-        """Promoted experts count as hits from the next step on, so their copies must have landed by then."""
+        """A shared expert counts as a hit from the next step on, so all of it must have landed by then."""
         self._link.join()
 
     def _demand(self, layer: int, routed: Routed, experts: DeviceExperts) -> Demand:
@@ -79,6 +82,15 @@ class HybridDecodeExecutor:
             counters=None if self._counters is None else self._counters[layer],
         )
 
+    def _run_in_waves(self, routed: Routed, demand: Demand, experts: DeviceExperts, rows: Tensor) -> None:
+        """For more experts than slots, with no CPU to take the rest: a cacheful of ids at a time."""
+        size = self._cache.size
+        for first in demand.experts[::size]:
+            wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
+            self._run_on_device(
+                demand.layer, replace(routed, routes=wave.routes), self._cache.assign(wave), experts, rows
+            )
+
     def _run_on_device(
         self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor
     ) -> None:
@@ -87,8 +99,6 @@ class HybridDecodeExecutor:
         with self._link.branch():
             self._cache.fetch(layer, placement)
             fetched = self._link.mark()
-            if self._rule.max_promotions or placement.slices > 1:
-                self._cache.fetch(layer, placement, promotions=True)
         if experts.skips_inactive:
             experts(replace(routed, routes=placement.hits), self._cache.slots, rows)
             routed = replace(routed, routes=placement.fetched)

@@ -21,13 +21,14 @@ _SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those
 _MANY_TOKENS, _MANY_EXPERTS = 16, 4
 # The rest of a shared expert crosses the link between two layers. Of a larger one, it would delay the next fetch.
 _SHARE_BELOW_SECONDS = 200e-6
+_AFTER_FETCH_SECONDS = 11e-6  # two more launches follow a fetch, which favours the CPU by that much
 _TICKS_PER_SECOND = 10**7
 
 
 def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule:
     """Both draw on the same DRAM, so they are timed together. It overwrites slot 0: the cache must still be empty."""
     if not device.is_gpu:  # the "link" is a copy by the same cores
-        return SplitRule(max_promotions=1, link_cost=1, cpu_cost=1, shares=True)
+        return SplitRule(link_cost=1, cpu_cost=1, shares=True)
     bank, cpu = cache.bank, CpuKernels(threads)
     timers = [_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS), (_MANY_TOKENS, 1))]
     copies = max(1, min(bank.experts, _LINK_BYTES // bank.slot_bytes))
@@ -52,11 +53,10 @@ def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule
     link = start.elapsed_time(end) / 1000 / (rounds * copies)
     each_more = min(one, max(one / _MANY_EXPERTS, (many_experts - one) / (_MANY_EXPERTS - 1)))
     return SplitRule(
-        max_promotions=1,
         link_cost=_ticks(link),
         cpu_cost=_ticks(each_more),
         cpu_token_cost=_ticks(many_tokens / _MANY_TOKENS),
-        cpu_start_cost=_ticks(one - each_more),
+        cpu_start_cost=_ticks(one - each_more - _AFTER_FETCH_SECONDS),
         shares=link < _SHARE_BELOW_SECONDS,
     )
 

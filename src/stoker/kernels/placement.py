@@ -8,8 +8,7 @@ The rules exist in Triton and in C++. Scores are integers and ties have fixed wi
    lowest score, then the lowest index, that holds no expert of this call.
 3. Going down the ranks, misses are *fetched*, a slice at a time, while each slice ends the layer sooner than it
    would on the CPU, and the cap allows. The rest go to the CPU, so the last expert fetched may be *shared*.
-4. The other slices of a shared expert are *promoted*: copied for later steps, with nobody waiting. So are the
-   first few of the CPU's own experts, if they outscore their victims.
+4. The other slices of a shared expert are *promoted*: copied for later steps, with nobody waiting.
 """
 
 from dataclasses import astuple, dataclass
@@ -25,9 +24,9 @@ MAX_EXPERTS = 1 << 10  # per layer; likewise with a token count and a score
 MAX_RANKED_TOKENS = 127
 NO_CAP = MAX_EXPERTS
 
-# A layer's row of `transfers`, as in csrc/cache.h: three counts, each side's `Routed.share`, then an (expert, slot)
-# pair for each copy. Of the copies' slices, in order, the first FETCHED_SLICES are fetched and the others promoted.
-FETCHED_SLICES, COPIES, HOST_EXPERTS = range(3)
+# A layer's row of `transfers`, as in csrc/cache.h: two counts, each side's `Routed.share`, then an (expert, slot)
+# pair for each expert fetched. Of their slices, in order, the first FETCHED_SLICES are fetched, the rest promoted.
+FETCHED_SLICES, HOST_EXPERTS = range(2)
 DEVICE_SHARE, HOST_SHARE, PAIRS = 4, 8, 12
 
 
@@ -48,7 +47,6 @@ class SplitRule:
     """How misses are shared. Costs are times per expert, in any one unit. A free link fetches up to the cap."""
 
     max_fetches: int = NO_CAP
-    max_promotions: int = 0
     link_cost: int = 0
     cpu_cost: int = 1  # the CPU takes the larger of this and
     cpu_token_cost: int = 0  # this times the expert's tokens

@@ -11,12 +11,12 @@ from stoker.kernels.placement import CacheTables, Demand, Placement, assign_argu
 
 _UNAVAILABLE, _MAX_SLOTS = tl.constexpr(rules.UNAVAILABLE), tl.constexpr(rules.MAX_SLOTS)
 _MAX_EXPERTS, _MAX_RANKED_TOKENS = tl.constexpr(rules.MAX_EXPERTS), tl.constexpr(rules.MAX_RANKED_TOKENS)
-_FETCHED_SLICES, _COPIES = tl.constexpr(rules.FETCHED_SLICES), tl.constexpr(rules.COPIES)
+_FETCHED_SLICES = tl.constexpr(rules.FETCHED_SLICES)
 _HOST_EXPERTS, _PAIRS = tl.constexpr(rules.HOST_EXPERTS), tl.constexpr(rules.PAIRS)
 _DEVICE_SHARE, _HOST_SHARE = tl.constexpr(rules.DEVICE_SHARE), tl.constexpr(rules.HOST_SHARE)
 
 # Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
-_FETCH_PROGRAMS, _FETCH_WORDS = (32, 32), 2048
+_FETCH_PROGRAMS, _FETCH_WORDS = 32, 2048
 
 
 @triton.jit
@@ -36,39 +36,33 @@ def _count(
 def _admit(
     missing: tl.tensor, tokens: tl.tensor, scores: tl.tensor, slot_scores: tl.tensor, rule: tl.tensor,
     SLOTS: tl.constexpr, SLICES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each expert's place among the copies and its new slot (or -1), the slices fetched, and the copies."""
-    max_fetches, max_promotions = tl.load(rule), tl.load(rule + 1)
-    link_cost, cpu_cost, cpu_token_cost = tl.load(rule + 2).to(tl.int64), tl.load(rule + 3), tl.load(rule + 4)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each expert's place among the fetches and its new slot (or -1), and the number of slices fetched."""
+    max_fetches, link_cost = tl.load(rule), tl.load(rule + 1).to(tl.int64)
+    cpu_cost, cpu_token_cost, cpu_start_cost = tl.load(rule + 2), tl.load(rule + 3), tl.load(rule + 4)
     experts, slots = tl.arange(0, tokens.shape[0]), tl.arange(0, triton.next_power_of_2(SLOTS))
     victims = tl.load(slot_scores + slots, slots < SLOTS, _UNAVAILABLE) * _MAX_SLOTS + slots
     ranks = tl.minimum(tokens, _MAX_RANKED_TOKENS).to(tl.int64) * _UNAVAILABLE + scores
     ranks = tl.where(missing, ranks * _MAX_EXPERTS + (_MAX_EXPERTS - 1 - experts), -1)
     costs = tl.where(missing, tl.maximum(cpu_token_cost.to(tl.int64) * tokens, cpu_cost), 0)
-    cpu_time = tl.load(rule + 5) + tl.sum(costs)
+    cpu_time = cpu_start_cost + tl.sum(costs)
     order, taken = tl.full(tokens.shape, -1, tl.int32), tl.full(tokens.shape, -1, tl.int32)
-    fetches, fetched_slices, copies, going = 0, 0, 0, cpu_time >= 0
+    fetches, fetched_slices, going = 0, 0, max_fetches > 0
     while going:
         best, victim = tl.max(ranks), tl.min(victims)
         chosen = ranks == best
-        cost = tl.maximum(tl.sum(tl.where(chosen, costs, 0)), 1)
-        lead = SLICES * (cpu_time - link_cost * fetches) + cost - 1
-        moved = 0
+        cost = tl.sum(tl.where(chosen, costs, 0))
+        lead, moved = SLICES * (cpu_time - link_cost * fetches) + cost, 0
         for slices in tl.static_range(1, SLICES + 1):  # a division, which a GPU is slow at in 64 bits
-            moved += (slices * (link_cost + cost) <= lead).to(tl.int32)
-        fetch = (fetches < max_fetches) & (fetched_slices % SLICES == 0) & (moved > 0)
-        promote = (copies - fetches < max_promotions) & (best // _MAX_EXPERTS % _UNAVAILABLE > victim // _MAX_SLOTS)
-        going = (best >= 0) & (victim < _UNAVAILABLE * _MAX_SLOTS) & (fetch | promote)
+            moved += (slices * (link_cost + cost) < lead).to(tl.int32)
+        going = (best >= 0) & (victim < _UNAVAILABLE * _MAX_SLOTS) & (moved > 0)
         if going:
-            order, taken = tl.where(chosen, copies, order), tl.where(chosen, (victim % _MAX_SLOTS).to(tl.int32), taken)
+            order, taken = tl.where(chosen, fetches, order), tl.where(chosen, (victim % _MAX_SLOTS).to(tl.int32), taken)
             ranks = tl.where(chosen, -1, ranks)
             victims = tl.where(victims == victim, _UNAVAILABLE * _MAX_SLOTS, victims)
-            copies += 1
-            if fetch:
-                fetches += 1
-                fetched_slices += moved
-                cpu_time -= cost
-    return order, taken, fetched_slices, copies
+            fetches, fetched_slices, cpu_time = fetches + 1, fetched_slices + moved, cpu_time - cost
+            going = (moved == SLICES) & (fetches < max_fetches)
+    return order, taken, fetched_slices
 
 
 @triton.jit
@@ -105,11 +99,11 @@ def _assign(
     tl.store(clock, now)
     tl.store(all_scores + keys, scores, uses > 0)
 
-    order, fetched_slices, copies = tl.full((BLOCK_E,), -1, tl.int32), 0, 0
+    order, fetched_slices = tl.full((BLOCK_E,), -1, tl.int32), 0
     if misses > 0:
         tl.store(slot_scores + slots, _UNAVAILABLE, hit)
         tl.debug_barrier()
-        order, taken, fetched_slices, copies = _admit(missing, tokens, scores, slot_scores, rule, SLOTS, SLICES)
+        order, taken, fetched_slices = _admit(missing, tokens, scores, slot_scores, rule, SLOTS, SLICES)
         evicted = tl.load(owners + taken, order >= 0, -1)
         tl.debug_barrier()
         tl.store(slot_of + evicted, -1, evicted >= 0)
@@ -122,15 +116,14 @@ def _assign(
     whole, part = fetched_slices // SLICES, fetched_slices % SLICES
     fetches = whole + (part > 0)
     tl.store(transfers + _FETCHED_SLICES, fetched_slices)
-    tl.store(transfers + _COPIES, copies)
     tl.store(transfers + _HOST_EXPERTS, misses - whole)
     if SLICES > 1:
-        shared = (order >= whole) & (order < fetches)
+        shared = order == whole
         _store_share(transfers + _DEVICE_SHARE, tl.max(tl.where(shared, slots, -1)), 0, part)
         _store_share(transfers + _HOST_SHARE, tl.max(tl.where(shared, experts, -1)), part, SLICES)
 
     # An expert's slot, above a bit for each of the three places.
-    on_link, on_host = (order >= 0) & (order < fetches), missing & ((order < 0) | (order >= whole))
+    on_link, on_host = order >= 0, missing & ((order < 0) | (order == whole))
     places = 8 * slots + tl.where(hit, 1, 0) + tl.where(on_link, 2, 0) + tl.where(on_host, 4, 0)
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
@@ -162,7 +155,7 @@ def _fetch(
 ) -> None:  # fmt: skip
     """A captured memcpy has fixed addresses, so a kernel pulls the records from pinned memory instead."""
     fetched = tl.load(transfers + _FETCHED_SLICES)
-    begin, end = fetched if PROMOTIONS else 0, tl.load(transfers + _COPIES) * SLICES if PROMOTIONS else fetched
+    begin, end = fetched if PROMOTIONS else 0, tl.cdiv(fetched, SLICES) * SLICES if PROMOTIONS else fetched
     for copy in range(begin // SLICES, tl.cdiv(end, SLICES)):
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
         source = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.int32)), 16)
@@ -176,7 +169,7 @@ def _fetch(
 
 def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
     sizes = record_bytes // 4 // placement.slices, placement.slices, promotions, _FETCH_WORDS
-    _fetch[(_FETCH_PROGRAMS[promotions],)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
+    _fetch[(_FETCH_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
 
 
 @triton.jit
