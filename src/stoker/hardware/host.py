@@ -1,0 +1,61 @@
+"""What the host lets this process have: its free memory, a container's limit on that, and whether it is WSL2."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_WINDOWS_FILE_SYSTEMS = ("9p", "drvfs", "virtiofs")
+
+
+@dataclass(frozen=True)
+class _CgroupFiles:
+    mount: str
+    limit: str
+    usage: str
+    file_cache: tuple[str, ...]  # in memory.stat; it counts as usage, but the kernel drops it to make room
+
+
+_V1 = _CgroupFiles(
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+)
+_V2 = _CgroupFiles("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file"))
+
+
+def cgroup_free_bytes(root: Path = Path("/")) -> int | None:
+    """What the tightest memory limit above this process still allows, or None if there is no limit."""
+    rooms = []
+    for folder, files in _memory_cgroups(root):
+        if (limit := _text(folder / files.limit)).isdecimal():
+            stat = dict(line.split() for line in _text(folder / "memory.stat").splitlines())
+            used = int(_text(folder / files.usage) or 0) - sum(int(stat.get(key, 0)) for key in files.file_cache)
+            rooms.append(max(0, int(limit) - used))
+    return min(rooms, default=None)
+
+
+def _memory_cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Our group and those above it. A container may be told its full path, yet see its own group at the top."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            files, group = _V1 if controllers else _V2, Path(path.lstrip("/"))
+            yield from ((root / files.mount / each, files) for each in (group, *group.parents))
+
+
+def is_wsl(root: Path = Path("/")) -> bool:
+    return "microsoft" in _text(root / "proc/sys/kernel/osrelease").lower()
+
+
+def is_on_windows_drive(path: Path) -> bool:
+    """Meaningful under WSL2 only: other virtual machines share folders through the same file systems."""
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = path.resolve()
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), None) in _WINDOWS_FILE_SYSTEMS
+
+
+def _text(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""

@@ -1,0 +1,48 @@
+"""A machine as plain numbers, so that a plan can be made for one that is not here."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from stoker.hardware.cores import default_threads
+from stoker.hardware.device import Device
+from stoker.hardware.host import cgroup_free_bytes, is_wsl
+
+UNLIMITED = 1 << 60
+
+# Python, torch and the tokenizer, as measured with and without the GPU's libraries.
+_PROCESS_BYTES_WITH_GPU, _PROCESS_BYTES = int(1.2 * 2**30), int(0.55 * 2**30)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    total_bytes: int
+    free_bytes: int  # with our driver context already made
+    has_graphs: bool = True
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    gpu: Gpu | None
+    host_bytes: int  # that the whole process may come to hold
+    cpu_threads: int
+    in_container: bool = False  # whose limit, and not the machine's RAM, bounds `host_bytes`
+    is_wsl: bool = False
+
+    @classmethod
+    def here(cls, device: Device) -> "Machine":
+        gpu = None
+        if device.is_gpu:
+            total_bytes = torch.get_device_module(device.torch).mem_get_info()[1]
+            gpu = Gpu(total_bytes, device.free_bytes(), device.has_graphs)
+        available, allowed = psutil.virtual_memory().available, cgroup_free_bytes()
+        free = available if allowed is None else min(available, allowed)
+        # A plan counts the process's own memory, and most of that is no longer among the free.
+        held = min(psutil.Process().memory_info().rss, process_bytes(beside_gpu=device.is_gpu))
+        return cls(device.name, gpu, free + held, default_threads(beside_gpu=device.is_gpu), free < available, is_wsl())
+
+
+def process_bytes(*, beside_gpu: bool) -> int:
+    return _PROCESS_BYTES_WITH_GPU if beside_gpu else _PROCESS_BYTES
