@@ -1,31 +1,54 @@
-from types import SimpleNamespace
+import shlex
+from dataclasses import replace
 
+import psutil
 import pytest
 
 from stoker import LLM, StokerError
 from stoker.checkpoint.config import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.weights import Weights
+from stoker.engine.advice import Advisor
 from stoker.engine.options import Options, parse_size
 from stoker.engine.plan import make_plan
+from stoker.engine.sizes import ModelSizes
+from stoker.engine.speed import estimate_decode
 from stoker.hardware.device import Device
+from stoker.hardware.machine import Gpu, Machine
+from stoker.kernels.mailbox import Mailbox
 from stoker.models import builder_for
 from tests.support.checkpoints import QWEN3_30B, tiny_config
 
 GIB = 2**30
 
 
+def machine(gpu_gib, host_gib=64, **fields):
+    """One with this much free. A `gpu_gib` of 0 is no GPU."""
+    gpu = Gpu(int(gpu_gib * GIB), int(gpu_gib * GIB)) if gpu_gib else None
+    return Machine("test", gpu, int(host_gib * GIB), cpu_threads=14, **fields)
+
+
 @pytest.fixture(scope="module")
-def plan():
-    """Plans Qwen3-30B in NVFP4 for a card with this much free."""
+def sizes():
+    """Qwen3-30B with NVFP4 experts."""
     weights = Weights(RandomSource(Quantisation(), "nvfp4"), Device("cpu"))
     model = builder_for("qwen3_moe")(tiny_config("qwen3_moe", **QWEN3_30B, num_hidden_layers=48), weights)
+    return ModelSizes.of(model, weights)
 
-    def make(free_gib, **options):
-        card = SimpleNamespace(is_gpu=True, has_graphs=True, free_bytes=lambda: free_gib * GIB)
-        return make_plan(Options(**options), card, model, weights)
 
-    return make
+@pytest.fixture
+def plan(sizes):
+    return lambda gpu_gib, host_gib=64, **options: make_plan(Options(**options), machine(gpu_gib, host_gib), sizes)
+
+
+@pytest.fixture
+def refusal(sizes):
+    def explain(where, **options):
+        plan = make_plan(Options(**options), where, sizes)
+        assert not plan.fits
+        return Advisor(Options(**options), where, sizes).refusal(plan)
+
+    return explain
 
 
 def test_auto_is_resident_only_when_everything_fits(plan):
@@ -36,26 +59,116 @@ def test_auto_is_resident_only_when_everything_fits(plan):
 
 
 def test_a_larger_context_takes_its_memory_from_the_cache(plan):
-    small, large = plan(12, num_tokens=4096), plan(12, num_tokens=40000)
-    assert large.max_model_len == 40000
+    small, large = (plan(12, moe_cache_auto=True, num_tokens=tokens) for tokens in (4096, 40000))
+    assert (small.num_tokens, large.num_tokens, large.max_model_len) == (4096, 40000, 40000)
     assert large.expert_slots < small.expert_slots - 1000
     assert abs(large.arena_bytes - small.arena_bytes) <= small.slot_bytes
+
+
+def test_default_context_is_64k_or_what_model_and_memory_allow(plan, sizes):
+    longer = replace(sizes, max_positions=262144)
+    assert make_plan(Options(), machine(24), longer).max_model_len == 65536
+    assert make_plan(Options(), machine(0), longer).max_model_len == 65536
+    assert (plan(80).max_model_len, plan(80).num_tokens) == (40960, 65536)
+    assert plan(16).num_tokens == 40960  # a pool beyond one sequence would cost experts
+    assert plan(8).max_model_len == 24576
+    assert plan(0, host_gib=20).max_model_len < 16384
+
+
+def test_steps_shrink_before_the_context_is_too_short_for_an_agent(plan):
+    assert plan(80, gpu_memory="8GiB").max_step_tokens == 4096
+    small = plan(80, gpu_memory="6.25GiB")
+    assert (small.max_step_tokens, small.max_model_len) == (2048, 24576)
+    assert plan(80, gpu_memory="6.25GiB", max_step_tokens=4096).max_model_len < 24576
+
+
+@pytest.mark.parametrize("backend", ["auto", "offload", "hybrid", "cpu"])
+def test_more_memory_never_gives_a_shorter_context_or_passes_the_budget(plan, backend):
+    budgets = range(9 * GIB // 2, 30 * GIB, GIB // 8)
+    plans = [plan(80, gpu_memory=budget, moe_backend=backend) for budget in budgets]
+    assert all(each.fits and each.gpu.used_bytes <= budget for each, budget in zip(plans, budgets, strict=True))
+    contexts = [each.max_model_len for each in plans]
+    assert contexts == sorted(contexts)
+
+
+def test_the_host_holds_the_bank_unless_experts_are_resident(plan, sizes):
+    assert plan(80, host_gib=4).fits
+    assert not plan(8, host_gib=16).fits
+    assert not plan(8, host_memory="16GiB").fits
+    assert not plan(8, host_gib=16, host_memory="64GiB").fits
+    assert set(plan(8).host.parts) == {"expert bank", "mailbox", "process"}
+    assert plan(0).gpu is None
+    assert plan(0).host.used_bytes > plan(0).weight_bytes + plan(0).arena_bytes
+
+
+def test_the_mailbox_is_as_large_as_planned(sizes):
+    box = Mailbox.allocate(Device("cpu"), 64, sizes.top_k, sizes.hidden_size, 1)
+    assert sum(each.nbytes for each in (box.x, box.routes, box.weights, box.out)) == sizes.mailbox_bytes(64)
+
+
+def test_on_the_cpu_an_unused_pool_takes_no_memory(tiny_model):
+    before = psutil.Process().memory_info().rss
+    with LLM(tiny_model, device="cpu", num_tokens=400_000) as llm:  # 586 MiB
+        llm.generate([[1] * 500])
+        assert psutil.Process().memory_info().rss - before < 200 << 20
+
+
+@pytest.mark.parametrize(
+    ("where", "options", "expected"),
+    [
+        (machine(8), {"moe_backend": "resident"}, "--moe-backend hybrid"),
+        (machine(8), {"num_tokens": 200_000}, "--num-tokens"),
+        (machine(8), {"num_tokens": 10**30}, "--num-tokens"),
+        (machine(6), {"max_model_len": 40960}, "--max-model-len"),
+        (machine(8), {"moe_cache_rate": 0.5}, "--moe-cache-rate 0."),
+        (machine(8), {"moe_cache_size": 3000}, "--moe-cache-size"),
+        (machine(8), {"max_step_tokens": 65536}, "--max-step-tokens 512"),
+        (machine(8), {"moe_backend": "resident", "num_tokens": 200_000}, "--moe-backend hybrid --num-tokens"),
+        (machine(3.5), {}, "--memory-ratio 0.98"),
+        (machine(8), {"gpu_memory": "3GiB", "host_memory": "8GiB"}, "--gpu-memory 5GiB --host-memory 17GiB"),
+        (machine(23, host_gib=8), {}, "--moe-backend resident"),
+        (machine(0, host_gib=20), {"num_tokens": 65536}, "--num-tokens"),
+    ],
+)
+def test_every_flag_that_a_refusal_suggests_fits(refusal, sizes, where, options, expected):
+    remedies = [line for line in refusal(where, **options).splitlines() if line.startswith("  --")]
+    assert any(expected in line for line in remedies)
+    for words in map(shlex.split, remedies):
+        values = [int(word) if word.isdecimal() else float(word) if "." in word else word for word in words[1::2]]
+        changes = {name[2:].replace("-", "_"): value for name, value in zip(words[::2], values, strict=True)}
+        assert make_plan(Options(**options | changes), where, sizes).fits
+
+
+def test_a_refusal_gives_the_numbers_and_what_bounds_the_host(refusal):
+    assert "may use 7.79 GiB" in refusal(machine(8), moe_backend="resident")
+    assert "expert slots 15.2" in refusal(machine(8), moe_backend="resident")
+    assert "expert bank 15.2" in refusal(machine(8, 12))
+    assert ".wslconfig" in refusal(machine(8, 12, is_wsl=True))
+    assert ".wslconfig" not in refusal(machine(8, 64, is_wsl=True), host_memory="12GiB")
+    assert "container" in refusal(machine(8, 12, in_container=True))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"moe_backend": "resident"}, r"6144 experts 15\.\d\d GiB"),
-        ({"num_tokens": 200_000}, "Lower --num-tokens"),
         ({"moe_cache_size": 7}, "7 slots cannot hold the 8 experts"),
         ({"moe_cache_rate": 0.0001}, "cannot hold the 8 experts"),
         ({"max_model_len": 50_000}, "at most 40960"),
         ({"max_model_len": 4096, "num_tokens": 1000}, "does not fit in --num-tokens"),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_numbers(plan, options, message):
+def test_what_no_machine_could_serve_is_refused_with_the_numbers(plan, options, message):
     with pytest.raises(StokerError, match=message):
         plan(8, **options)
+
+
+def test_the_estimate_agrees_with_the_runs_that_it_was_fitted_to(plan, sizes):
+    def tok_s(**options):
+        return estimate_decode(plan(80, **options), machine(80), sizes).tok_s
+
+    assert tok_s() == pytest.approx(322, rel=0.05)
+    assert tok_s(moe_cache_rate=0.25) == pytest.approx(160, rel=0.05)
+    assert tok_s(moe_backend="cpu") < tok_s(moe_cache_rate=0.25, moe_backend="offload") < tok_s(moe_cache_rate=0.25)
 
 
 def test_graph_sizes(plan):
@@ -73,6 +186,7 @@ def test_sizes_as_people_type_them(size):
     ("options", "message"),
     [
         ({"gpu_memory": "8"}, "with its unit"),
+        ({"host_memory": "0GiB"}, "--host-memory needs a size"),
         ({"moe_backend": "gpu"}, "must be one of"),
         ({"moe_cache_rate": 25}, "such as 0.25"),
         ({"moe_cache_rate": 0.5, "moe_cache_size": 9}, "only one of"),

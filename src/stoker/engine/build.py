@@ -8,16 +8,19 @@ from rich.progress import DownloadColumn, Progress
 from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
+from stoker.engine.advice import Advisor, loading_warning
 from stoker.engine.backends import load_bank, make_backend
 from stoker.engine.core import Engine
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
-from stoker.engine.plan import make_plan
+from stoker.engine.plan import Plan, make_plan
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
+from stoker.hardware.machine import Machine
 from stoker.kernels import kernels_for
 from stoker.state.pages import PageAllocator
 from stoker.state.pool import KvPool
@@ -27,16 +30,14 @@ log = logging.getLogger("stoker")
 
 def build_engine(name: str, options: Options, *, trace: Tensor | None = None, count_misses: bool = False) -> Engine:
     """`trace`, [tokens, MoE layers, K], replaces the routers' choices."""
+    if options.random_format and not options.random_weights:
+        raise StokerError("--random-format needs --random-weights.")
     device = Device(options.device)
     described = describe(name, options, device)
     model, weights = described.model, described.weights
     if trace is not None:
         trace = _fitted_trace(trace, weights)
-    plan = make_plan(options, device, model, weights)
-    log.info(
-        "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
-        *(device.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
-    )
+    plan = _fitting_plan(name, options, Machine.here(device), ModelSizes.of(model, weights))
 
     kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
     console = Console(stderr=True)
@@ -56,6 +57,19 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         runner.capture(size)
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens)
     return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters)
+
+
+def _fitting_plan(name: str, options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+    plan = make_plan(options, machine, sizes)
+    if not plan.fits:
+        raise StokerError(Advisor(options, machine, sizes).refusal(plan))
+    log.info(
+        "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
+        *(machine.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
+    )
+    if warning := loading_warning(name, options, machine):
+        log.warning(warning)
+    return plan
 
 
 def _fitted_trace(trace: Tensor, weights: Weights) -> Tensor:

@@ -17,9 +17,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 def parse_size(name: str, value: int | str) -> int:
     """Bytes in a size such as `8GB` or `7.5 GiB`. Both spellings are binary, as on the box of a card."""
     match = _SIZE.fullmatch(str(value).strip())
-    if not match or (not match[2] and float(match[1]) < 2**20):
+    nbytes = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()) if match else 0
+    if not 2**20 <= nbytes < 2**60:
         raise StokerError(f"{flag(name)} needs a size with its unit, such as 8GiB, not {value!r}.")
-    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+    return int(nbytes)
 
 
 def flag(name: str) -> str:
@@ -27,7 +28,7 @@ def flag(name: str) -> str:
 
 
 def _option(default: Any, text: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, a `least` whole number, or `share=True` for a value in (0, 1]."""
+    """`rules` may hold `choices`, a `least` whole number, `share=True` for a value in (0, 1], or `size=True`."""
     return field(default=default, metadata={"help": text, **rules})
 
 
@@ -54,7 +55,10 @@ class Options:
     max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
     max_step_tokens: int | None = _option(None, "Most tokens in one step; longer prompts go in chunks.", least=1)
     memory_ratio: float = _option(0.9, "Share of the free GPU memory to use.", share=True)
-    gpu_memory: int | str | None = _option(None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.")
+    gpu_memory: int | str | None = _option(
+        None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.", size=True
+    )
+    host_memory: int | str | None = _option(None, "Host memory to use, such as 32GiB. Unset, what is free.", size=True)
     max_running_requests: int = _option(8, "Most requests in a batch; the others wait.", least=1)
     cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
@@ -73,14 +77,10 @@ class Options:
             value = getattr(self, option.name)
             if value is not None or option.default is not None:
                 object.__setattr__(self, option.name, _checked(option.name, value, option.metadata))
-        if self.gpu_memory is not None:
-            object.__setattr__(self, "gpu_memory", parse_size("gpu_memory", self.gpu_memory))
         if os.environ.get("FREETOKEN_HYBRID_OVERLAP", "").strip().lower() in ("0", "false", "no", "off"):
             object.__setattr__(self, "moe_overlap", False)
         if self.moe_cache_auto + (self.moe_cache_size is not None) + (self.moe_cache_rate is not None) > 1:
             raise StokerError("Give only one of --moe-cache-auto, --moe-cache-size and --moe-cache-rate.")
-        if self.random_format and not self.random_weights:
-            raise StokerError("--random-format needs --random-weights.")
 
 
 def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
@@ -92,4 +92,4 @@ def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         raise StokerError(f"{flag(name)} must be a whole number of {rules['least']} or more, not {value!r}.")
     if "share" in rules and not (isinstance(value, Real) and 0 < float(value) <= 1):
         raise StokerError(f"{flag(name)} must be a share above 0 and at most 1, such as 0.25, not {value!r}.")
-    return value
+    return parse_size(name, value) if "size" in rules else value

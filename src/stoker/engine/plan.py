@@ -1,24 +1,24 @@
-"""Resolves the options once, before any matrix is read, into what goes where."""
+"""Resolves the options once, before any matrix is read, into what goes where. docs/memory.md gives the rules."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from stoker.checkpoint.weights import Weights
+from stoker.engine.budget import DRIVER_BYTES, Budget, gpu_budget, host_budget
 from stoker.engine.options import Options
-from stoker.engine.runner import SCORED_ROWS
+from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
-from stoker.hardware.cores import default_threads
-from stoker.hardware.device import Device
+from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
-from stoker.layers.decoder import Decoder
-from stoker.state.pool import page_bytes, pages_for
+from stoker.state.pool import pages_for
 
-DEFAULT_NUM_TOKENS = 32768
-_DEFAULT_KV_SHARE = 1 / 3  # of the GPU memory that the dense weights leave, at most
+TOKEN_STEP = 1024  # sizes that we choose are multiples of this
+MIN_STEP_TOKENS = 512
+_DEFAULT_TOKENS = 65536
+_USEFUL_TOKENS = 24576  # a coding agent's first prompt, and an answer
+_MIN_TOKENS = 2048  # a smaller context has to be asked for
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
-_DRIVER_BYTES = 256 << 20  # compiled kernels and graphs
-_CONTEXT_BYTES = 600 << 20  # the driver's own, which --gpu-memory counts and "free" does not
-_LOGIT_COPIES = 8  # that sampling or scoring holds at once
+_CACHED_BACKENDS = ("offload", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -33,102 +33,148 @@ class Plan:
     cpu_threads: int
     arena_bytes: int
     weight_bytes: int
+    gpu: Budget | None
+    host: Budget
 
     @property
     def has_cache(self) -> bool:
-        return self.backend in ("offload", "hybrid")
+        return self.backend in _CACHED_BACKENDS
+
+    @property
+    def budgets(self) -> list[Budget]:
+        return [self.gpu, self.host] if self.gpu else [self.host]
+
+    @property
+    def fits(self) -> bool:
+        return all(budget.fits for budget in self.budgets)
 
 
-def make_plan(options: Options, device: Device, model: Decoder, weights: Weights) -> Plan:
-    step_tokens = options.max_step_tokens or (4096 if device.is_gpu and options.moe_backend != "cpu" else 1024)
-    logit_bytes = 4 * model.vocab_size * max(SCORED_ROWS, _LOGIT_COPIES * options.max_running_requests)
-    working_bytes = step_tokens * model.activation_bytes + 2 * logit_bytes
-    spare = _budget(options, device) - weights.dense_bytes - working_bytes
+def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+    """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
+    _check_context(options, sizes)
+    useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
+    for step_tokens in _step_sizes(options, machine):
+        plan = _share_out(options, machine, sizes, step_tokens)
+        if (plan.gpu or plan.host).fits and plan.num_tokens >= useful_tokens:
+            break
+    if plan.has_cache and sizes.experts_per_layer > MAX_EXPERTS:
+        raise StokerError(f"The cache takes up to {MAX_EXPERTS} experts per layer. Use --moe-backend resident or cpu.")
+    return plan
 
-    page = page_bytes(model.state_specs())
-    affordable = int(spare * _DEFAULT_KV_SHARE) // page * PAGE_TOKENS
-    num_tokens, max_model_len = _context(
-        options, model.max_positions, affordable if device.is_gpu else DEFAULT_NUM_TOKENS
-    )
-    kv_bytes = pages_for(num_tokens) * page
 
-    slot_bytes = max(layer.layout.record_bytes for layer in weights.expert_layers)
-    backend, slots = _experts(options, device, weights, (spare - kv_bytes) // slot_bytes)
-    expert_bytes = weights.expert_bytes if backend == "resident" else slots * slot_bytes
-    if device.is_gpu and kv_bytes + expert_bytes > spare:
+def _check_context(options: Options, sizes: ModelSizes) -> None:
+    """One sequence always fits the pool, so the oldest can always finish."""
+    if (options.max_model_len or 0) > sizes.max_positions:
         raise StokerError(
-            f"The GPU has {_gib(_budget(options, device))} to use, but dense weights need {_gib(weights.dense_bytes)}, "
-            f"working memory {_gib(working_bytes)}, {num_tokens} tokens {_gib(kv_bytes)} and {slots} experts "
-            f"{_gib(expert_bytes)}. Lower --num-tokens, --max-step-tokens or the cache size, or use --moe-backend cpu."
-        )
-    return Plan(
-        backend=backend,
-        expert_slots=slots,
-        slot_bytes=slot_bytes,
-        num_tokens=num_tokens,
-        max_model_len=max_model_len,
-        max_step_tokens=min(step_tokens, num_tokens),
-        graph_sizes=_graph_sizes(options, device),
-        cpu_threads=options.moe_cpu_threads or default_threads(beside_gpu=device.is_gpu),
-        arena_bytes=kv_bytes + expert_bytes,
-        weight_bytes=weights.dense_bytes + weights.expert_bytes,
-    )
-
-
-def _gib(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.2f} GiB"
-
-
-def _budget(options: Options, device: Device) -> int:
-    free = device.free_bytes()
-    if options.gpu_memory is None:
-        return int(free * options.memory_ratio) - _DRIVER_BYTES
-    return min(free, int(options.gpu_memory) - _CONTEXT_BYTES) - _DRIVER_BYTES
-
-
-def _context(options: Options, max_positions: int, affordable: int) -> tuple[int, int]:
-    """The KV pool and the longest sequence. One sequence always fits the pool, so the oldest can always finish."""
-    if (options.max_model_len or 0) > max_positions:
-        raise StokerError(
-            f"--max-model-len is {options.max_model_len}, but this model reads at most {max_positions} tokens."
+            f"--max-model-len is {options.max_model_len}, but this model reads at most {sizes.max_positions} tokens."
         )
     if options.num_tokens and (options.max_model_len or 0) > options.num_tokens:
         raise StokerError(f"--max-model-len {options.max_model_len} does not fit in --num-tokens {options.num_tokens}.")
-    useful = options.max_running_requests * (options.max_model_len or max_positions)
-    default = max(options.max_model_len or PAGE_TOKENS, min(DEFAULT_NUM_TOKENS, useful, affordable))
-    num_tokens = options.num_tokens or default
-    return num_tokens, options.max_model_len or min(max_positions, num_tokens)
 
 
-def _experts(options: Options, device: Device, weights: Weights, affordable: int) -> tuple[str, int]:
-    """The backend, and how many experts the device holds."""
-    layers = weights.expert_layers
-    total, top_k = sum(len(layer.experts) for layer in layers), max(layer.top_k for layer in layers)
-    asked = options.moe_cache_size if options.moe_cache_rate is None else round(options.moe_cache_rate * total)
+def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:
+    """The KV pool, if memory were no object."""
+    usable = options.max_running_requests * (options.max_model_len or sizes.max_positions)
+    return options.num_tokens or max(options.max_model_len or 0, min(_DEFAULT_TOKENS, usable))
+
+
+def _step_sizes(options: Options, machine: Machine) -> tuple[int, ...]:
+    """The best first: an expert crosses the link once per step, however many tokens that has."""
+    if options.max_step_tokens:
+        return (options.max_step_tokens,)
+    streams_experts = machine.gpu and options.moe_backend != "cpu"
+    return (4096, 2048, 1024, MIN_STEP_TOKENS) if streams_experts else (1024, MIN_STEP_TOKENS)
+
+
+def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int) -> Plan:
+    """What was asked for comes first, then the context. A cache of no given size takes the rest."""
+    lay_out = partial(_lay_out, options, machine, sizes, min(step_tokens, _wanted_tokens(options, sizes)))
+    backend, slots, grows = _fewest_experts(options, machine, sizes)
+    bare = lay_out(backend, slots, 0)
+    room = (bare.gpu or bare.host).spare_bytes
+    uncached_bytes = sizes.expert_bytes - slots * sizes.slot_bytes if grows else 0
+    # On the CPU, all the memory that the pool leaves is of use to the rest of the machine.
+    tokens = options.num_tokens or _default_tokens(options, sizes, room, uncached_bytes if machine.gpu else room)
+    if grows:
+        room -= pages_for(tokens) * sizes.page_bytes
+        if options.moe_backend == "auto" and room >= uncached_bytes:
+            return lay_out("resident", sizes.experts, tokens)
+        slots = min(slots + max(0, room) // sizes.slot_bytes, sizes.experts, MAX_SLOTS)
+    return lay_out(backend, slots, tokens)
+
+
+def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tuple[str, int, bool]:
+    """The backend, the experts that the device must hold, and whether it takes more if there is room."""
+    asked = options.moe_cache_size if options.moe_cache_rate is None else round(options.moe_cache_rate * sizes.experts)
     backend = options.moe_backend
     if backend == "auto":
-        if device.is_gpu:
-            backend = "resident" if asked is None and affordable >= total else "hybrid"
-        elif options.moe_hybrid_max_fetch is not None:
+        if machine.gpu or options.moe_hybrid_max_fetch is not None:
             backend = "hybrid"
         else:
             backend = "cpu" if asked is None else "offload"
-    if backend in ("resident", "cpu"):
-        return backend, total if backend == "resident" else 0
+    if backend not in _CACHED_BACKENDS:
+        return backend, sizes.experts if backend == "resident" else 0, False
+    if asked is None and machine.gpu:
+        return backend, sizes.top_k, True
     if asked is None:
-        asked = max(top_k, affordable if device.is_gpu else round(_DEFAULT_CPU_CACHE_RATE * total))
-    if asked < top_k:
+        asked = max(sizes.top_k, round(_DEFAULT_CPU_CACHE_RATE * sizes.experts))
+    if asked < sizes.top_k:
         raise StokerError(
-            f"A cache of {asked} slots cannot hold the {top_k} experts that one token uses in a layer. "
-            f"Raise --moe-cache-size to {top_k} or more, or use --moe-backend cpu."
+            f"A cache of {asked} slots cannot hold the {sizes.top_k} experts that one token uses in a layer. "
+            f"Raise --moe-cache-size to {sizes.top_k} or more, or use --moe-backend cpu."
         )
-    if len(layers[0].experts) > MAX_EXPERTS:
-        raise StokerError(f"The cache takes up to {MAX_EXPERTS} experts per layer. Use --moe-backend resident or cpu.")
-    return backend, min(asked, total, MAX_SLOTS)
+    return backend, min(asked, sizes.experts, MAX_SLOTS), False
 
 
-def _graph_sizes(options: Options, device: Device) -> tuple[int, ...]:
+def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contested_bytes: int) -> int:
+    """The pool's part of `room_bytes`, of which `contested_bytes` have another use."""
+
+    def tokens_in(nbytes: int) -> int:
+        return nbytes // sizes.page_bytes * PAGE_TOKENS // TOKEN_STEP * TOKEN_STEP
+
+    one_sequence = min(options.max_model_len or sizes.max_positions, tokens_in(room_bytes // 2))
+    fair = max(_USEFUL_TOKENS, one_sequence, tokens_in(room_bytes - contested_bytes))
+    affordable = max(options.max_model_len or _MIN_TOKENS, min(fair, tokens_in(room_bytes)))
+    return min(_wanted_tokens(options, sizes), affordable)
+
+
+def _lay_out(
+    options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, backend: str, slots: int, tokens: int
+) -> Plan:
+    graph_sizes = _graph_sizes(options, machine)
+    kv_bytes = pages_for(tokens) * sizes.page_bytes
+    slots_bytes = sizes.expert_bytes if backend == "resident" else slots * sizes.slot_bytes
+    on_device = {
+        "dense weights": sizes.dense_bytes,
+        "KV pool": kv_bytes,
+        "working memory": sizes.working_bytes(step_tokens, options.max_running_requests),
+    }
+    on_host = {}
+    if slots:
+        on_device["expert slots"] = slots_bytes
+    if backend != "resident":
+        on_host["expert bank"] = sizes.expert_bytes
+    if backend == "hybrid" or (backend == "cpu" and machine.gpu):
+        on_host["mailbox"] = sizes.mailbox_bytes(max((step_tokens, *graph_sizes)))
+    on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
+    return Plan(
+        backend=backend,
+        expert_slots=slots,
+        slot_bytes=sizes.slot_bytes,
+        num_tokens=tokens,
+        max_model_len=options.max_model_len or min(sizes.max_positions, tokens),
+        max_step_tokens=min(step_tokens, tokens),
+        graph_sizes=graph_sizes,
+        cpu_threads=options.moe_cpu_threads or machine.cpu_threads,
+        arena_bytes=kv_bytes + slots_bytes,
+        weight_bytes=sizes.dense_bytes + sizes.expert_bytes,
+        gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
+        host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
+    )
+
+
+def _graph_sizes(options: Options, machine: Machine) -> tuple[int, ...]:
     """The largest first, so that the others fit in its memory. Padding is free on a GPU, and real work on the CPU."""
-    largest = options.max_running_requests if device.has_graphs else 0
+    largest = options.max_running_requests if not machine.gpu or machine.gpu.has_graphs else 0
     largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
-    return tuple(n for n in range(largest, 0, -1) if not device.is_gpu or n in (1, 2, 4, largest) or n % 8 == 0)
+    return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)

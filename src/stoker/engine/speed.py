@@ -1,0 +1,59 @@
+"""A rough decode speed for one short request: bytes over assumed rates, and a fixed cost per layer.
+
+docs/memory.md gives the measurements that the constants come from.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.engine.plan import Plan
+from stoker.engine.sizes import ModelSizes
+from stoker.hardware.machine import Machine
+
+_LAUNCH_SECONDS = 36e-6  # of a layer's kernels on a GPU
+_HANDOFF_SECONDS = 32e-6  # more for a layer whose experts are not all there
+_CORE_GB_S = 15
+_MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}
+
+
+@dataclass(frozen=True)
+class Rates:
+    gpu_gb_s: int
+    link_gb_s: int
+    cpu_gb_s: int
+
+
+# Memory size is all that we know of another machine's card. It tells a card's class fairly well, and so its host's.
+_RATES_FROM_GIB = {0: Rates(270, 20, 45), 10: Rates(500, 20, 45), 18: Rates(950, 20, 45), 60: Rates(3000, 48, 85)}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    tok_s: float
+    miss_rate: float | None  # None without a cache
+    rates: Rates
+
+
+def estimate_decode(plan: Plan, machine: Machine, sizes: ModelSizes) -> Estimate:
+    rates = _assumed_rates(machine, plan.cpu_threads)
+    routed_gb = sizes.expert_bytes * sizes.top_k / sizes.experts_per_layer / 1e9
+    read_gb = sizes.dense_bytes / 1e9 + routed_gb
+    shares, miss_rates = zip(*_MISS_RATE_BY_SHARE_CACHED.items(), strict=True)
+    miss_rate = float(np.interp(plan.expert_slots / sizes.experts, shares, miss_rates))
+    missed_gb = miss_rate * routed_gb
+    if not machine.gpu:  # a miss is one more copy by the same cores
+        seconds = (read_gb + (missed_gb if plan.has_cache else 0)) / rates.cpu_gb_s
+    elif plan.backend == "resident":
+        seconds = read_gb / rates.gpu_gb_s + sizes.layers * _LAUNCH_SECONDS
+    else:
+        miss_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": rates.link_gb_s + rates.cpu_gb_s}
+        seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / miss_gb_s[plan.backend]
+        seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS)
+    return Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates)
+
+
+def _assumed_rates(machine: Machine, threads: int) -> Rates:
+    card_gib = machine.gpu.total_bytes / 2**30 if machine.gpu else 0
+    rates = _RATES_FROM_GIB[max(gib for gib in _RATES_FROM_GIB if gib <= card_gib)]
+    return replace(rates, cpu_gb_s=min(rates.cpu_gb_s, threads * _CORE_GB_S))
