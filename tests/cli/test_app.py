@@ -11,7 +11,7 @@ def test_version(stoker):
     assert re.fullmatch(r"stoker \d+\.\d+\S*\n", stoker("--version").stdout)
 
 
-@pytest.mark.parametrize("command", ["run", "serve", "bench"])
+@pytest.mark.parametrize("command", ["run", "serve", "plan", "bench"])
 def test_help_lists_the_engine_flags(stoker, command):
     result = stoker(command, "--help")
     assert result.exit_code == 0
@@ -36,6 +36,8 @@ def test_manual_lists_every_engine_flag():
         (["run", "MODEL", "Hi", "--gpu-memory", "8"], "8GiB"),
         (["serve", "MODEL", "--model", "other"], "two models"),
         (["serve", "MODEL", "--port", "0", "--api-key", ""], "--api-key"),
+        (["plan", "/no/such/config.json"], "/no/such/config.json"),
+        (["plan", "MODEL", "--host-memory", "lots"], "--host-memory"),
         (["bench", "MODEL", "--batch", "1,x"], "--batch"),
         (["bench", "MODEL", "--prompt-tokens", "0"], "--prompt-tokens"),
     ],

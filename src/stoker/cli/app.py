@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from stoker.cli.bench import bench
+from stoker.cli.plan import plan
 from stoker.cli.run import run
 from stoker.cli.serve import serve
 from stoker.errors import EngineError, StokerError
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, serve, bench):
+for command in (run, serve, plan, bench):
     app.command()(command)
 
 

@@ -1,0 +1,97 @@
+"""`stoker plan`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.engine.budget import gib
+from stoker.engine.options import Options
+from stoker.engine.plan import Plan
+from stoker.engine.preview import Preview, preview
+from stoker.engine.speed import Estimate
+
+
+@with_engine_flags
+def plan(
+    options: Options,
+    model: ModelArgument = None,
+    model_flag: ModelFlag = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
+) -> None:
+    """Show what would go where in memory, and the expected speed. It downloads no weights.
+
+    MODEL may also be a config file. --gpu-memory and --host-memory ask about another machine.
+    """
+    result = preview(pick_model(model, model_flag), options)
+    if result.warning:
+        typer.echo(result.warning, err=True)
+    if as_json:
+        print(json.dumps(_as_object(result)), flush=True)
+    else:
+        _print_report(result)
+
+
+def _as_object(result: Preview) -> dict[str, Any]:
+    plan, estimate = result.plan, result.estimate
+    return {
+        "fits": plan.fits,
+        "device": result.machine.name,
+        "sized_from": "config" if result.sized_from_config else "checkpoint",
+        "backend": plan.backend,
+        "expert_slots": plan.expert_slots,
+        "experts": result.sizes.experts,
+        "num_tokens": plan.num_tokens,
+        "max_model_len": plan.max_model_len,
+        "max_step_tokens": plan.max_step_tokens,
+        "cpu_threads": plan.cpu_threads,
+        "gpu_bytes": plan.gpu.used_bytes if plan.gpu else 0,
+        "host_bytes": plan.host.used_bytes,
+        "gpu": plan.gpu and {"limit_bytes": plan.gpu.limit_bytes, "parts": plan.gpu.parts},
+        "host": {"limit_bytes": plan.host.limit_bytes, "parts": plan.host.parts},
+        "estimate": estimate and asdict(estimate),
+        "refusal": result.refusal,
+        "remedies": result.remedies,
+    }
+
+
+def _print_report(result: Preview) -> None:
+    plan, console = result.plan, Console(markup=False, highlight=False, soft_wrap=True)
+    console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads")
+    if plan.expert_slots:
+        share = plan.expert_slots / result.sizes.experts
+        console.print(f"Expert slots: {plan.expert_slots} for {result.sizes.experts} experts ({share:.1%})")
+    console.print(f"Context: {plan.max_model_len} tokens, pool of {plan.num_tokens}, steps of {plan.max_step_tokens}")
+    console.print(_memory_table(plan))
+    if result.sized_from_config:
+        console.print("Sizes come from the config alone; no weights were read or downloaded.")
+    console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)
+
+
+def _memory_table(plan: Plan) -> Table:
+    table = Table("Where", "What", Column("Size", justify="right"))
+    for budget in plan.budgets:
+        for index, (name, nbytes) in enumerate(budget.parts.items()):
+            table.add_row("" if index else budget.name, name, gib(nbytes))
+        total = f"total, of {gib(budget.limit_bytes)}"
+        table.add_row("", total, gib(budget.used_bytes), style="bold" if budget.fits else "bold red", end_section=True)
+    return table
+
+
+def _speed(estimate: Estimate, plan: Plan) -> str:
+    rates = estimate.rates
+    assumed = [f"GPU {rates.gpu_gb_s} GB/s"] if plan.gpu else []
+    if plan.gpu and plan.has_cache:
+        assumed.append(f"link {rates.link_gb_s} GB/s")
+    if not plan.gpu or plan.backend in ("hybrid", "cpu"):
+        assumed.append(f"CPU {rates.cpu_gb_s} GB/s")
+    if estimate.miss_rate is not None:
+        assumed.append(f"miss rate {estimate.miss_rate:.0%}")
+    return (
+        f"It fits. Estimated decode speed: about {float(f'{estimate.tok_s:.2g}'):g} tok/s for one short request.\n"
+        f"Assumed, not measured: {', '.join(assumed)}."
+    )

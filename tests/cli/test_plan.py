@@ -1,0 +1,85 @@
+import json
+import shutil
+from fnmatch import fnmatch
+
+import pytest
+
+from stoker.engine.build import build_engine
+from stoker.engine.options import Options
+from tests.support.checkpoints import QWEN3_30B, tiny_config
+
+GIB = 2**30
+SMALL_PC = ("--random-format", "nvfp4", "--gpu-memory", "8GiB", "--host-memory", "32GiB")
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "Qwen3-30B.json"
+    tiny_config("qwen3_moe", **QWEN3_30B, num_hidden_layers=48).to_json_file(path)
+    return path
+
+
+@pytest.fixture
+def planned(stoker):
+    return lambda *args: json.loads(stoker("plan", *args, "--json").stdout)
+
+
+def test_a_config_is_planned_for_another_machine(planned, config):
+    result = planned(config, *SMALL_PC, "--num-tokens", 32768)
+    assert (result["fits"], result["sized_from"], result["num_tokens"]) == (True, "config", 32768)
+    assert 8 < result["expert_slots"] < 1000
+    assert 7.99 * GIB < result["gpu_bytes"] == sum(result["gpu"]["parts"].values()) <= 8 * GIB
+    assert 16 * GIB < result["host_bytes"] < 17 * GIB
+    assert planned(config, "--gpu-memory", "24GiB", "--host-memory", "2TiB")["host"]["limit_bytes"] == 2**41
+
+
+def test_the_table_says_what_goes_where_and_what_is_assumed(stoker, config):
+    printed = stoker("plan", config, *SMALL_PC).stdout
+    parts = ["driver context", "dense weights", "KV pool", "working memory", "expert slots", "expert bank", "mailbox"]
+    words = ["hybrid backend", "Context: 24576", "from the config", "Estimated", "link 20 GB/s"]
+    assert [each for each in parts + words if each not in printed] == []
+
+
+def test_what_does_not_fit_is_an_answer_with_flags_that_do(stoker, planned, config):
+    flags = (config, *SMALL_PC, "--num-tokens", 200_000)
+    result, printed = planned(*flags), stoker("plan", *flags)
+    assert (result["fits"], result["estimate"], printed.exit_code) == (False, None, 0)
+    assert result["refusal"] in printed.stdout
+    assert [planned(*flags, *remedy.split())["fits"] for remedy in result["remedies"]] == [True, True]
+
+
+def test_start_up_follows_the_plan(planned, tiny_model):
+    result = planned(tiny_model, "--device", "cpu", "--moe-cache-rate", 0.5)
+    built = build_engine(str(tiny_model), Options(device="cpu", moe_cache_rate=0.5)).plan
+    assert (result["sized_from"], result["gpu_bytes"], result["host_bytes"]) == ("checkpoint", 0, built.host.used_bytes)
+    assert (result["expert_slots"], result["num_tokens"]) == (built.expert_slots, built.num_tokens)
+
+
+def test_start_up_refuses_in_the_same_words(stoker, planned, tiny_model):
+    flags = ("--device", "cpu", "--host-memory", "256MiB")
+    assert stoker("run", tiny_model, "Hi", *flags).stderr == f"Error: {planned(tiny_model, *flags)['refusal']}\n"
+
+
+def test_a_hub_id_is_planned_without_its_weights(planned, tiny_model, tmp_path, monkeypatch):
+    def download(repo, filename="", allow_patterns=(), **_):
+        for path in tiny_model.iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in (filename, *allow_patterns)):
+                shutil.copy(path, tmp_path)
+        return str(tmp_path / filename)
+
+    monkeypatch.setattr("stoker.checkpoint.locate.hf_hub_download", download)
+    monkeypatch.setattr("stoker.checkpoint.locate.snapshot_download", download)
+    before = planned("owner/model", "--device", "cpu")
+    assert (before["sized_from"], list(tmp_path.glob("*.safetensors"))) == ("config", [])
+    shutil.copy(tiny_model / "model.safetensors", tmp_path)
+    after = planned("owner/model", "--device", "cpu")
+    assert (after["sized_from"], after["host_bytes"]) == ("checkpoint", before["host_bytes"])
+
+
+def test_a_folder_that_lacks_a_shard_is_refused(stoker, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    shards = {"a": "model.safetensors", "b": "second.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    result = stoker("plan", folder, "--device", "cpu")
+    assert result.exit_code == 1
+    assert "second.safetensors is missing" in result.stderr
