@@ -1,8 +1,21 @@
 """Stoker runs mixture-of-experts models that do not fit in GPU memory. What is exported here is the public API."""
 
-from stoker.engine.llm import LLM
-from stoker.engine.output import Logprob, Output
-from stoker.engine.sampling import Sampling
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from stoker.errors import ContextLengthError, EngineError, StokerError
 
 __all__ = ["LLM", "ContextLengthError", "EngineError", "Logprob", "Output", "Sampling", "StokerError"]
+
+if TYPE_CHECKING:
+    from stoker.engine.llm import LLM
+    from stoker.engine.output import Logprob, Output
+    from stoker.engine.sampling import Sampling
+else:
+    _ENGINE_MODULES = {"LLM": "llm", "Logprob": "output", "Output": "output", "Sampling": "sampling"}
+
+    def __getattr__(name: str) -> object:
+        """The engine imports torch, which takes seconds that `stoker --help` should not wait for."""
+        if name not in _ENGINE_MODULES:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        return getattr(import_module(f"stoker.engine.{_ENGINE_MODULES[name]}"), name)

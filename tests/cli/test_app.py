@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,6 +11,13 @@ from stoker.engine.options import Options, flag
 
 def test_version(stoker):
     assert re.fullmatch(r"stoker \d+\.\d+\S*\n", stoker("--version").stdout)
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "stoker", "--help"]
+    imported = re.findall(r"\| +(\S+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr)
+    assert "typer" in imported
+    assert "torch" not in imported
 
 
 @pytest.mark.parametrize("command", ["run", "serve", "plan", "bench"])

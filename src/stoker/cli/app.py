@@ -3,25 +3,44 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from stoker.cli.bench import bench
-from stoker.cli.plan import plan
-from stoker.cli.run import run
-from stoker.cli.serve import serve
 from stoker.errors import EngineError, StokerError
 
+# Each is the function of that name, in the module of that name.
+_COMMANDS = {
+    "run": "Answer a prompt, or chat in the terminal.",
+    "serve": "Run the HTTP server.",
+    "plan": "Show what would go where in memory, and the expected speed.",
+    "bench": "Measure decode and prefill speed.",
+}
+
+
+class _LazyCommands(TyperGroup):
+    """Imports a command once it is chosen: torch takes seconds, and by now Typer answers Ctrl-C."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (name := args[0]) in _COMMANDS:
+            alone = typer.Typer(add_completion=False)
+            alone.command()(getattr(import_module(f"stoker.cli.{name}"), name))
+            self.commands[name] = typer.main.get_command(alone)
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_LazyCommands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, serve, plan, bench):
-    app.command()(command)
+for name, summary in _COMMANDS.items():
+    app.command(name, help=summary)(lambda: None)  # for the list in --help
 
 
 def main() -> None:
