@@ -1,6 +1,7 @@
 """The plan for a model that may not be downloaded, on a machine that may not be this one."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from stoker.checkpoint.locate import Location
 from stoker.engine.advice import Advisor, loading_warning
@@ -9,6 +10,7 @@ from stoker.engine.options import Options
 from stoker.engine.plan import Plan, make_plan
 from stoker.engine.sizes import ModelSizes
 from stoker.engine.speed import Estimate, estimate_decode
+from stoker.errors import StokerError
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.machine import UNLIMITED, Gpu, Machine
@@ -63,9 +65,14 @@ def _machine_asked_about(options: Options) -> Machine:
 
 def _without_downloading(name: str) -> tuple[str, bool]:
     """A path to the model, from which nothing is fetched, and whether the weights are there."""
+    if ":" in name and not Path(name.strip()).expanduser().exists():  # repo:QUANT has no config apart from its weights
+        raise StokerError(
+            f"{name} is not a file here, and a plan downloads no weights. Name the downloaded file, "
+            "or the original model's hub id with --random-format."
+        )
     location = Location.find(name)
     if location.folder is None:
-        return name, False
+        return name, location.config.suffix.lower() == ".gguf"
     location.fetch_small_files()
     present = [path.exists() for path in replace(location, repo=None).weight_files()]
     # Start-up would finish a download, but refuse a folder that lacks a shard.
