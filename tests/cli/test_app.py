@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -11,7 +13,14 @@ def test_version(stoker):
     assert re.fullmatch(r"stoker \d+\.\d+\S*\n", stoker("--version").stdout)
 
 
-@pytest.mark.parametrize("command", ["run", "serve", "bench"])
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "stoker", "--help"]
+    imported = re.findall(r"\| +(\S+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr)
+    assert "typer" in imported
+    assert "torch" not in imported
+
+
+@pytest.mark.parametrize("command", ["run", "serve", "plan", "bench"])
 def test_help_lists_the_engine_flags(stoker, command):
     result = stoker(command, "--help")
     assert result.exit_code == 0
@@ -36,6 +45,9 @@ def test_manual_lists_every_engine_flag():
         (["run", "MODEL", "Hi", "--gpu-memory", "8"], "8GiB"),
         (["serve", "MODEL", "--model", "other"], "two models"),
         (["serve", "MODEL", "--port", "0", "--api-key", ""], "--api-key"),
+        (["plan", "/no/such/config.json"], "/no/such/config.json"),
+        (["plan", "owner/model:Q4_0"], "downloads no weights"),
+        (["plan", "MODEL", "--host-memory", "lots"], "--host-memory"),
         (["bench", "MODEL", "--batch", "1,x"], "--batch"),
         (["bench", "MODEL", "--prompt-tokens", "0"], "--prompt-tokens"),
     ],
