@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.source import MatrixRef
 from stoker.errors import StokerError
 from stoker.formats import BF16, NVFP4, Format, Planes
@@ -38,6 +39,7 @@ class SafetensorsSource:
             try:
                 file = safe_open(path, "pt", backend="pread")  # a mapped file would count as a second copy in RAM
             except (SafetensorError, OSError) as error:
+                refuse_lfs_pointer(path)
                 raise StokerError(f"{path} is truncated or damaged ({error}). Download it again.") from None
             self._files |= dict.fromkeys(file.keys(), (path, file))
 

@@ -1,0 +1,44 @@
+"""A GGUF model as one table of tensors, however many parts it is split into."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.checkpoint.gguf.header import StoredTensor, read_header
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.errors import StokerError
+
+PART_SUFFIX = re.compile(r"-\d{5}(-of-(\d{5})\.gguf)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: Metadata
+    tensors: dict[str, StoredTensor]
+
+    @classmethod
+    def open(cls, path: Path) -> "GgufFile":
+        """`path` is any of the parts. Only headers are read."""
+        paths = _parts(path)
+        headers = [read_header(part) for part in paths]
+        tensors: dict[str, StoredTensor] = {}
+        for index, (part, header) in enumerate(zip(paths, headers, strict=True)):
+            split = Metadata(part, header.values)
+            number, count = split.get("split.no", int, 0), split.get("split.count", int, 0) or 1  # 0 once merged
+            if (number, count) != (index, len(paths)):
+                raise StokerError(
+                    f"{part} is part {number + 1} of {count}, which its name does not say. "
+                    f"Keep the parts in one folder, with names that end as in -{number + 1:05}-of-{count:05}.gguf."
+                )
+            for tensor in header.tensors:
+                if tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise StokerError(f"{part} repeats the tensor {tensor.name}. Download the model again.")
+        return cls(Metadata(paths[0], headers[0].values), tensors)
+
+
+def _parts(path: Path) -> list[Path]:
+    match = PART_SUFFIX.search(path.name)
+    if not match or not int(match[2]):
+        return [path]
+    stem = path.name[: match.start()]
+    return [path.with_name(f"{stem}-{number:05}{match[1]}") for number in range(1, int(match[2]) + 1)]

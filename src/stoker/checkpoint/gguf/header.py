@@ -1,0 +1,160 @@
+"""The metadata and the tensor table at the start of one GGUF file.
+
+The `gguf` package's reader makes several NumPy views for each string, which for a large vocabulary costs more time
+than the rest of start-up, and it trusts every count. Here a count is checked before anything is read on its word.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from stoker.checkpoint.lfs import refuse_lfs_pointer
+from stoker.errors import StokerError
+from stoker.formats.base import round_up
+
+# Both are several times what a vocabulary of 262,144 tokens needs.
+_MAX_HEADER_BYTES = 128 << 20
+_MAX_COUNT = 1 << 21
+_MAX_DIMENSIONS = 4
+_STRUCT_CODES: dict[int, str] = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # in PyTorch's order; the file lists the columns first
+    offset: int  # from the start of the file
+
+    @property
+    def row_bytes(self) -> int:
+        block_weights, block_bytes = GGML_QUANT_SIZES[self.type]
+        return self.shape[-1] // block_weights * block_bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Header:
+    values: dict[str, Any]
+    tensors: list[StoredTensor]
+
+
+def read_header(path: Path) -> Header:
+    """Also checks that the file holds all that its header promises."""
+    try:
+        with path.open("rb") as file:
+            return _Parser(path, file).header()
+    except FileNotFoundError:
+        raise StokerError(f"{path} is missing. Check the name, or download the model again.") from None
+    except OSError as error:
+        raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
+
+
+class _Parser:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path = path
+        self._file = file
+        self._file_bytes = path.stat().st_size
+        self._bytes_left = min(self._file_bytes, _MAX_HEADER_BYTES)
+        self._place = "its header"
+
+    def header(self) -> Header:
+        if self._bytes(4) != b"GGUF":
+            refuse_lfs_pointer(self._path)
+            raise StokerError(f"{self._path} is not a GGUF file. Download it again.")
+        if (version := self._number("I")) not in (2, 3):
+            raise StokerError(f"{self._path} is GGUF version {version}; we read versions 2 and 3, little-endian.")
+        tensor_count, value_count = self._count(), self._count()
+        values = dict(self._key_and_value() for _ in range(value_count))
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        alignment = values.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise self._damaged("general.alignment is not a size")
+        start = round_up(self._file.tell(), alignment)
+        tensors = [StoredTensor(self._path, name, type_, shape, start + at) for name, type_, shape, at in entries]
+        self._check_extents(tensors, start, alignment)
+        return Header(values, tensors)
+
+    def _key_and_value(self) -> tuple[str, Any]:
+        key = self._name()
+        kind = self._number("I")
+        if kind == GGUFValueType.ARRAY:
+            return key, self._values(self._number("I"), self._count())
+        return key, self._values(kind, 1)[0]
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self._string() for _ in range(count)]
+        if kind not in _STRUCT_CODES:
+            raise self._damaged(f"{self._place} has the value type {kind}")
+        layout = struct.Struct(f"<{count}{_STRUCT_CODES[kind]}")
+        return list(layout.unpack(self._bytes(layout.size)))
+
+    def _tensor_entry(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+        name = self._name()
+        if not 1 <= (dimensions := self._number("I")) <= _MAX_DIMENSIONS:
+            raise self._damaged(f"{name} has {dimensions} dimensions")
+        shape = tuple(reversed(self._values(GGUFValueType.UINT64, dimensions)))
+        if (type_id := self._number("I")) not in GGML_QUANT_SIZES:
+            raise StokerError(f"{self._path}: {name} has the unknown tensor type {type_id}. Pick another GGUF file.")
+        type_ = GGMLQuantizationType(type_id)
+        if shape[-1] % GGML_QUANT_SIZES[type_][0]:
+            raise self._damaged(f"the rows of {name} are not whole {type_.name} blocks")
+        return name, type_, shape, self._number("Q")
+
+    def _check_extents(self, tensors: list[StoredTensor], start: int, alignment: int) -> None:
+        """Tensors lie end to end, so a damaged offset, shape or type shows as a gap or an overlap."""
+        previous = "the header"
+        for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+            if tensor.offset != start:
+                raise self._damaged(f"{tensor.name} does not start where {previous} ends")
+            if tensor.end > self._file_bytes:
+                raise self._damaged(f"{tensor.name} ends at byte {tensor.end} of {self._file_bytes}")
+            previous, start = tensor.name, round_up(tensor.end, alignment)
+
+    def _name(self) -> str:
+        name = self._string()
+        if not name or len(name) > 256 or not name.isprintable():
+            raise self._damaged(f"there is no name after {self._place}")
+        self._place = name
+        return name
+
+    def _string(self) -> str:
+        return self._bytes(self._number("Q")).decode(errors="replace")
+
+    def _count(self) -> int:
+        if (count := self._number("Q")) > _MAX_COUNT:
+            raise self._damaged(f"{self._place} claims {count} entries")
+        return count
+
+    def _number(self, code: str) -> int:
+        return int.from_bytes(self._bytes(struct.calcsize(code)), "little")
+
+    def _bytes(self, count: int) -> bytes:
+        self._bytes_left -= count
+        if self._bytes_left < 0:
+            raise self._damaged(f"it cannot be read past {self._place}")
+        return self._file.read(count)
+
+    def _damaged(self, reason: str) -> StokerError:
+        return StokerError(f"{self._path} is truncated or damaged: {reason}. Download it again.")

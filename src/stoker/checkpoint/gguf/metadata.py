@@ -1,0 +1,54 @@
+"""A GGUF file's keys, each checked for its type as it is read."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stoker.errors import StokerError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """A key without a default is required."""
+
+    path: Path
+    values: Mapping[str, Any]
+
+    @property
+    def architecture(self) -> str:
+        return self.get("general.architecture", str)
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.values.get(key, default)
+        if value is None:
+            raise self.invalid(f"it has no {key}")
+        if not isinstance(value, kind):
+            raise self.invalid(f"{key} is {type(value).__name__}, not {kind.__name__}")
+        return value
+
+    def array(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        values = self.get(key, list, default)
+        if values and not isinstance(values[0], kind):
+            raise self.invalid(f"{key} holds {type(values[0]).__name__}, not {kind.__name__}")
+        return values
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A positive integer. `key` follows the architecture's name."""
+        return self._positive(key, int, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive real number. `key` follows the architecture's name."""
+        return self._positive(key, float, default)
+
+    def invalid(self, reason: str) -> StokerError:
+        return StokerError(f"{self.path} is not a model that we can run: {reason}. Pick another GGUF file.")
+
+    def _positive(self, key: str, kind: type, default: float | None) -> Any:
+        key = f"{self.architecture}.{key}"
+        if not 0 < (value := self.get(key, kind, default)) < math.inf:
+            raise self.invalid(f"{key} is {value}")
+        return value
