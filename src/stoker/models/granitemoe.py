@@ -1,11 +1,30 @@
 """Granite MoE: fixed multipliers all along the residual stream, and a layer's experts stacked in two tensors."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import DOWN, GATE_UP, GgufFamily, pairs_to_halves
 from stoker.checkpoint.source import MatrixRef, Stacked
 from stoker.checkpoint.weights import ExpertRefs, Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Scales
 from stoker.layers.moe import Moe
+
+GGUF = GgufFamily(
+    "granitemoe",
+    fields=lambda metadata: {
+        "num_local_experts": metadata.size("expert_count"),
+        "intermediate_size": metadata.size("feed_forward_length"),
+        "attention_multiplier": metadata.number("attention.scale"),
+        "embedding_multiplier": metadata.number("embedding_scale"),
+        "residual_multiplier": metadata.number("residual_scale"),
+        "logits_scaling": metadata.number("logit_scale"),
+    },
+    tensors={
+        "block_sparse_moe.router.layer": "ffn_gate_inp",
+        "block_sparse_moe.input_linear": GATE_UP,
+        "block_sparse_moe.output_linear": DOWN,
+    },
+    row_orders={"attn_q": pairs_to_halves, "attn_k": pairs_to_halves},
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

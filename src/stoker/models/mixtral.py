@@ -1,10 +1,26 @@
 """Mixtral."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import DOWN, GATE, UP, GgufFamily, pairs_to_halves
 from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder
 from stoker.layers.moe import Moe, separate_experts
+
+GGUF = GgufFamily(
+    "llama",
+    fields=lambda metadata: {
+        "num_local_experts": metadata.size("expert_count"),
+        "intermediate_size": metadata.size("feed_forward_length"),
+    },
+    tensors={
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "block_sparse_moe.experts.w1": GATE,
+        "block_sparse_moe.experts.w3": UP,
+        "block_sparse_moe.experts.w2": DOWN,
+    },
+    row_orders={"attn_q": pairs_to_halves, "attn_k": pairs_to_halves},
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

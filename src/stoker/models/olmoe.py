@@ -1,10 +1,20 @@
 """OLMoE: queries and keys are normalised over the whole projection."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import GgufFamily
 from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, require
 from stoker.layers.moe import Moe, separate_experts
+
+GGUF = GgufFamily(
+    "olmoe",
+    fields=lambda metadata: {
+        "num_experts": metadata.size("expert_count"),
+        "intermediate_size": metadata.size("feed_forward_length"),
+        "norm_topk_prob": False,  # the file has no key for it: the architecture decides
+    },
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

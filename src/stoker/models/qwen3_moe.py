@@ -1,10 +1,20 @@
 """Qwen3 MoE: queries and keys are normalised head by head."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import GgufFamily
 from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, require
 from stoker.layers.moe import Moe, separate_experts
+
+GGUF = GgufFamily(
+    "qwen3moe",
+    fields=lambda metadata: {
+        "num_experts": metadata.size("expert_count"),
+        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        "norm_topk_prob": True,  # the file has no key for it: the architecture decides
+    },
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

@@ -1,0 +1,62 @@
+"""What a family says of its GGUF files, and the tensor names that all families share."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.metadata import Metadata
+
+GATE, UP, DOWN, GATE_UP = "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps"
+
+_COMMON_TENSORS = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": GATE,
+    "mlp.experts.up_proj": UP,
+    "mlp.experts.down_proj": DOWN,
+}
+_MODULE = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<head>.+?)(?:\.(?P<expert>\d+)(?P<tail>\..+))?")
+
+
+@dataclass(frozen=True)
+class GgufName:
+    prefix: str  # such as "blk.7."
+    kind: str  # such as "attn_q"
+    expert: int  # 0 unless the module's name numbers one
+
+
+@dataclass(frozen=True)
+class GgufFamily:
+    architecture: str
+    # Config fields beyond the common ones.
+    fields: Callable[[Metadata], dict[str, Any]]
+    # Kinds beyond the common ones, by the module's name within its layer and without an expert's number.
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    # By kind, what puts rows back in their published order. Moving whole rows is safe for every tensor type.
+    row_orders: Mapping[str, Callable[[Tensor, Config], Tensor]] = field(default_factory=dict)
+
+    def name_of(self, module: str) -> GgufName:
+        match = _MODULE.fullmatch(module)
+        assert match
+        key = match["head"] + (match["tail"] or "")
+        prefix = f"blk.{match['layer']}." if match["layer"] else ""
+        return GgufName(prefix, self.tensors.get(key) or _COMMON_TENSORS[key], int(match["expert"] or 0))
+
+
+def pairs_to_halves(rows: Tensor, config: Config) -> Tensor:
+    """The two rows that rotate together are neighbours in the file, and half a head apart for our kernels."""
+    return rows.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
