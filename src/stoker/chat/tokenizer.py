@@ -8,8 +8,11 @@ from typing import Any
 
 import tokenizers
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from stoker.chat.gguf_tokenizer import gguf_tokenizer
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.errors import ContextLengthError, StokerError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -27,16 +30,16 @@ class Tokenizer:
     With random weights no text means anything, so there it also takes text, a byte to a token.
     """
 
-    def __init__(self, folder: Path | None, vocab_size: int, end_ids: set[int], random_weights: bool) -> None:
-        self._folder = folder
+    def __init__(
+        self, source: Path | Metadata | None, vocab_size: int, end_ids: set[int], random_weights: bool
+    ) -> None:
+        """`source` is a model's folder, or a GGUF file's metadata."""
         self.vocab_size = vocab_size
         self._random_weights = random_weights
-        self._loaded = None
-        if folder and any((folder / name).exists() for name in _VOCABULARY_FILES):
-            try:
-                self._loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            except Exception as error:  # the Rust side raises plain Exception
-                raise StokerError(f"The tokenizer in {folder} cannot be read ({error}). Download it again.") from None
+        if isinstance(source, Metadata):
+            self._loaded, self._absence = gguf_tokenizer(source), f"{source.path} has no vocabulary"
+        else:
+            self._loaded, self._absence = _folder_tokenizer(source), f"{source} has no tokenizer.json"
         self.end_ids = frozenset(end_ids | {self._loaded.eos_token_id} if self._loaded is not None else end_ids)
 
     @cached_property
@@ -61,9 +64,7 @@ class Tokenizer:
             # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
             return self.checked(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         if not self._random_weights:
-            raise StokerError(
-                f"{self._folder} has no tokenizer.json, so it cannot read text. Add it, or send token ids."
-            )
+            raise StokerError(f"{self._absence}, so it cannot read text. Add it, or send token ids.")
         return [byte % self.vocab_size for byte in raw]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], context: int) -> list[int]:
@@ -91,3 +92,14 @@ class Tokenizer:
             if not 0 <= token < self.vocab_size:
                 raise StokerError(f"Token id {token} is outside the model's vocabulary, 0 to {self.vocab_size - 1}.")
         return ids
+
+
+def _folder_tokenizer(folder: Path | None) -> PreTrainedTokenizerFast | None:
+    if not folder or not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the Rust side raises plain Exception
+        for name in (*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json"):
+            refuse_lfs_pointer(folder / name)
+        raise StokerError(f"The tokenizer in {folder} cannot be read ({error}). Download it again.") from None
