@@ -56,6 +56,13 @@ def test_a_truncated_tokenizer(tiny_chat_model, tmp_path):
     refused(folder, "tokenizer")
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"])
+def test_a_git_lfs_pointer(tiny_chat_model, tmp_path, name):
+    folder = shutil.copytree(tiny_chat_model, tmp_path / "model")
+    (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n")
+    refused(folder, f"{name} is a git-lfs pointer")
+
+
 def test_shards_load_through_their_index_and_a_missing_one_is_named(tiny_model, tmp_path):
     AutoModelForCausalLM.from_pretrained(tiny_model).save_pretrained(tmp_path, max_shard_size="1MB")
     assert answer(tmp_path) == answer(tiny_model)
@@ -94,7 +101,8 @@ def test_a_tensor_of_another_format(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("./nowhere", "no folder or file"), ("", "no folder or file"), ("a/b.gguf", "weight file")]
+    ("name", "message"),
+    [("./nowhere", "no folder or file"), ("", "no folder or file"), ("a/b.safetensors", "weight file")],
 )
 def test_a_name_that_is_no_model(name, message):
     refused(name, message)

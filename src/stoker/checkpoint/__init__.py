@@ -1,1 +1,1 @@
-"""From a hub id, a folder or a bare config to a config and named tensors."""
+"""From a hub id, a folder, a GGUF file or a bare config to a config and named tensors."""

@@ -1,0 +1,132 @@
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from stoker import LLM, Sampling, StokerError
+from stoker.checkpoint.gguf.header import read_header
+from stoker.engine.describe import describe
+from stoker.engine.options import Options
+from stoker.hardware.device import Device
+from tests.support.checkpoints import save_tiny
+from tests.support.gguf_files import ARCHITECTURES, convert
+from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def mixed(name):
+    return (Type.F32, Type.F16, Type.BF16)[sum(name.encode()) % 3]
+
+
+def outputs_of(model, prompts, **options):
+    with LLM(model, device="cpu", **options) as llm:
+        return llm.generate(prompts, scored(8))
+
+
+def answer(model, **options):
+    return [(each.token_ids, each.logprobs) for each in outputs_of(model, random_prompts(20), **options)]
+
+
+def check(contents, folder):
+    [path] = contents.write(folder / "model.gguf", mixed)
+    prompts = random_prompts(100, 9)
+    assert_as_close_as_bf16(folder, prompts, outputs_of(path, prompts))
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["apart", "fused"])
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_each_family_in_mixed_types_matches_transformers(tmp_path, family, fused):
+    contents = convert(save_tiny(tmp_path, family))
+    if fused:
+        contents.fuse_gate_and_up()
+    check(contents, tmp_path)
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_each_family_in_bf16_answers_exactly_as_its_safetensors(tmp_path, family):
+    [path] = convert(save_tiny(tmp_path, family)).write(tmp_path / "model.gguf")
+    assert answer(path) == answer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("qwen3_moe", {"rope_scaling": YARN, "tie_word_embeddings": True}),
+        ("mixtral", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ],
+    ids=["biases", "yarn_tied", "linear"],
+)
+def test_variants(tmp_path, family, overrides):
+    check(convert(save_tiny(tmp_path, family, **overrides)), tmp_path)
+
+
+@pytest.mark.parametrize("small_first_shard", [False, True])
+def test_any_part_of_a_split_set_names_the_model(tiny_model, tmp_path, small_first_shard):
+    parts = convert(tiny_model).write(tmp_path / "m.gguf", split_max_tensors=15, small_first_shard=small_first_shard)
+    assert len(parts) == 3 + small_first_shard
+    assert answer(parts[0]) == answer(parts[-1]) == answer(tiny_model)
+
+
+def test_names_in_any_case_and_links_as_in_the_hub_cache(tiny_model, tmp_path):
+    for index, part in enumerate(convert(tiny_model).write(tmp_path / "m.gguf", split_max_tensors=20)):
+        link = tmp_path / f"My {part.name.upper()}"
+        link.symlink_to(part.rename(tmp_path / f"blob{index}"))
+    assert answer(link) == answer(tiny_model)
+
+
+def test_norms_keep_their_float32_values(tiny_model, tmp_path):
+    contents = convert(tiny_model)
+    contents.tensors["output_norm.weight"] = norm = torch.rand(128)
+    [path] = contents.write(tmp_path / "m.gguf")
+    source = describe(str(path), Options(), Device("cpu")).weights.source
+    assert torch.equal(source.vector("model.norm.weight", 128), norm)
+
+
+def test_the_file_is_not_mapped(tiny_model, tmp_path):
+    [path] = convert(tiny_model).write(tmp_path / "m.gguf")
+    with LLM(path, device="cpu"):
+        assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_random_weights_need_only_the_metadata(tiny_model, tmp_path):
+    [path] = convert(tiny_model).write(tmp_path / "m.gguf", lambda name: Type.Q4_0)
+    assert answer(path, random_weights=True) == answer(tiny_model, random_weights=True)
+
+
+def test_a_file_without_a_vocabulary_takes_token_ids(tiny_model, tmp_path):
+    contents = convert(tiny_model)
+    contents.values = {key: value for key, value in contents.values.items() if not key.startswith("tokenizer")}
+    contents.values["{arch}.vocab_size"] = 256
+    with LLM(contents.write(tmp_path / "m.gguf")[0], device="cpu") as llm:
+        assert len(llm.generate([[1, 2]], Sampling(max_tokens=3))[0].token_ids) == 3
+        with pytest.raises(StokerError, match=r"m\.gguf has no vocabulary"):
+            llm.generate(["Hello"])
+
+
+@pytest.mark.parametrize("alignment", [None, 256])
+def test_the_header_reads_as_the_gguf_package_reads_it(tmp_path, alignment):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "any")
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    samples = {"UINT": 200, "INT": -100, "FLOAT": 0.1, "BOOL": True, "STRING": "größe\n\0"}
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.ARRAY}:
+        value = samples[kind.name.rstrip("0123456789")]
+        writer.add_key_value(f"one.{kind.name}", value, kind)
+        writer.add_key_value(f"many.{kind.name}", [value] * 3, gguf.GGUFValueType.ARRAY, kind)
+    for type_, (_, block_bytes) in gguf.GGML_QUANT_SIZES.items():
+        writer.add_tensor(type_.name, torch.zeros(3, 5, 7 * block_bytes, dtype=torch.uint8).numpy(), raw_dtype=type_)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    ours, theirs = read_header(tmp_path / "m.gguf"), gguf.GGUFReader(tmp_path / "m.gguf")
+    assert ours.values == {key: each.contents() for key, each in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert [(each.name, each.type, each.shape, each.offset, each.end) for each in ours.tensors] == [
+        (each.name, each.tensor_type, tuple(each.shape[::-1]), each.data_offset, each.data_offset + each.n_bytes)
+        for each in theirs.tensors
+    ]

@@ -1,0 +1,162 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from gguf import TokenType
+from tokenizers import SentencePieceBPETokenizer
+from tokenizers import Tokenizer as Backend
+from transformers import AutoTokenizer, GPT2Tokenizer, GPTNeoXTokenizer, LlamaTokenizer, Qwen2Tokenizer
+
+from stoker.chat.gguf_tokenizer import gguf_end_ids
+from stoker.chat.text_stream import TextStream
+from stoker.chat.tokenizer import NoChatTemplateError, Tokenizer
+from stoker.checkpoint.gguf.file import GgufFile
+from tests.support.gguf_files import BYTE_VOCABULARY, Contents, byte_level_vocabulary
+
+CONTEXT = 100_000
+SAMPLES = [
+    "Hello, world! It's 2024; they'RE here, and we'll pay $1234567.89.",
+    "def f(x):\n\tif x:\r\n        return  1\n\n\n    12 + 3.5e10   \n",
+    "naïve cafe\u0301 A\u030a ½ ²³ ٣٤ Ⅷ \u00a0\u2003 \x00\x7f",
+    "日本語のテキスト、中文。한국어 Привет мир مرحبا नमस्ते",
+    "🙂👩\u200d👩\u200d👧 🇫🇷",
+    "<|start_of_role|>user<|end_of_role|> hi <|end_of_text|>\n<|tool_call|><fim_prefix><|end_of <think>a</think>",
+    Path(json.__file__).read_text(),
+]
+CHATS = [
+    [{"role": "user", "content": SAMPLES[0]}],
+    [
+        {"role": role, "content": text}
+        for role, text in zip(["system", "user", "assistant", "user"], SAMPLES, strict=False)
+    ],
+]
+
+
+def texts():
+    generator, joined = random.Random(0), " ".join(SAMPLES[:-1])
+    starts = [[generator.randrange(len(joined)) for _ in range(8)] for _ in range(200)]
+    return [*SAMPLES, "", " ", "  a", *("".join(joined[at : at + 7] for at in each) for each in starts)]
+
+
+def through_gguf(folder, values):
+    [path] = Contents("any", values, {}).write(folder / "vocabulary.gguf")
+    metadata = GgufFile.open(path).metadata
+    return Tokenizer(metadata, len(values["tokenizer.ggml.tokens"]), gguf_end_ids(metadata), False)
+
+
+def assert_same(ours, theirs, texts):
+    for text in texts:
+        ids = theirs.encode(text).ids
+        assert ours.encode(text, CONTEXT) == ids
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=False)
+        assert ours.backend.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)
+
+
+def test_granite_tokenizes_and_chats_as_its_original(tiny_chat_model, tmp_path):
+    ours = through_gguf(tmp_path, byte_level_vocabulary(tiny_chat_model, "refact"))
+    assert_same(ours, Backend.from_file(str(tiny_chat_model / "tokenizer.json")), texts())
+    original = AutoTokenizer.from_pretrained(tiny_chat_model)
+    for chat in CHATS:
+        assert (
+            ours.encode_chat(chat, CONTEXT) == original.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        )
+    assert ours.end_ids == {0}
+
+
+@pytest.mark.parametrize(
+    ("pre", "kind"), [("gpt-2", GPT2Tokenizer), ("olmo", GPTNeoXTokenizer), ("qwen2", Qwen2Tokenizer)]
+)
+def test_each_pre_tokenizer_splits_as_transformers_class_for_it(tmp_path, pre, kind):
+    """The vocabulary is trained on whole lines, so that it has merges across any boundary that a split could miss."""
+    trained = GPT2Tokenizer()
+    trained.backend_tokenizer.pre_tokenizer.use_regex = False
+    trained = trained.train_new_from_iterator([texts()], 3000, show_progress=False)
+    model = json.loads(trained.backend_tokenizer.to_str())["model"]
+    assert any("aĠ" in token for token in model["vocab"])
+    original = kind(vocab=model["vocab"], merges=[tuple(merge) for merge in model["merges"]])
+    original.add_tokens(["<think>", "</think>", "   "])
+    original.save_pretrained(tmp_path)
+    assert_same(through_gguf(tmp_path, byte_level_vocabulary(tmp_path, pre)), original.backend_tokenizer, texts())
+
+
+@pytest.fixture(scope="module")
+def pieces():
+    trained = SentencePieceBPETokenizer()
+    trained.train_from_iterator([*SAMPLES[:2], SAMPLES[-1]], 800, special_tokens=[], show_progress=False)
+    model = json.loads(trained.to_str())["model"]
+    tokens = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *sorted(model["vocab"], key=model["vocab"].get),
+    ]
+    values = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [-float(id_) for id_ in range(len(tokens))],
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(model["vocab"]),
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]{{ eos_token }}",
+    }
+    return values, [tuple(merge) for merge in model["merges"]]
+
+
+def test_sentencepiece_recovers_the_merges_from_the_scores(pieces, tmp_path):
+    values, merges = pieces
+    vocabulary = {token: id_ for id_, token in enumerate(values["tokenizer.ggml.tokens"])}
+    original = LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    assert_same(through_gguf(tmp_path, values), original.backend_tokenizer, SAMPLES)
+
+
+def test_sentencepiece_chats_with_one_bos_and_streams_its_spaces(pieces, tmp_path):
+    ours = through_gguf(tmp_path, pieces[0])
+    assert ours.encode_chat([{"role": "user", "content": "Hi"}], CONTEXT) == [
+        *ours.encode("[INST] Hi [/INST]", CONTEXT),
+        2,
+    ]
+    prompt, whole = ours.encode("the object", CONTEXT), ours.encode("the object is 🙂 here", CONTEXT)
+    stream = TextStream(ours, prompt, [])
+    assert "".join(map(stream.add, whole[len(prompt) :])) + stream.finish() == " is 🙂 here"
+
+
+def test_sentencepiece_without_bos_or_a_leading_space(pieces, tmp_path):
+    changes = {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_space_prefix": False}
+    ours = through_gguf(tmp_path, pieces[0] | changes)
+    assert ours.encode("a", CONTEXT) == [pieces[0]["tokenizer.ggml.tokens"].index("a")]
+    assert ours.decode(ours.encode(" a", CONTEXT)) == " a"
+
+
+def extended(tokens, **values):
+    """The byte vocabulary, with these tokens from id 256."""
+    return BYTE_VOCABULARY | {
+        "tokenizer.ggml.tokens": [*BYTE_VOCABULARY["tokenizer.ggml.tokens"], *tokens],
+        "tokenizer.ggml.token_type": [*BYTE_VOCABULARY["tokenizer.ggml.token_type"], *map(int, tokens.values())],
+        **{f"tokenizer.ggml.{key}": value for key, value in values.items()},
+    }
+
+
+def test_stop_tokens_go_beyond_eos_and_padding_has_no_text(tmp_path):
+    tokens = dict.fromkeys(["<|im_start|>", "<|im_end|>", "<turn>"], TokenType.CONTROL)
+    tokens |= {"</s>": TokenType.NORMAL, "[PAD260]": TokenType.UNUSED}
+    ours = through_gguf(tmp_path, extended(tokens, eos_token_id=257, eot_token_id=258))
+    assert ours.end_ids == {255, 257, 258}
+    assert ours.decode([254, 260, 256]) == "he<|im_start|>"
+    with pytest.raises(NoChatTemplateError):
+        ours.encode_chat(CHATS[0], CONTEXT)
+
+
+@pytest.mark.parametrize(
+    ("values", "ids"),
+    [
+        ({"pre": "qwen2"}, [254, 254]),
+        ({"pre": "qwen2", "add_bos_token": True}, [255, 254, 254]),
+        ({"pre": "llama-bpe"}, [255, 256]),
+        ({"pre": "llama-bpe", "add_bos_token": False}, [256]),
+    ],
+)
+def test_bos_and_whole_words_follow_the_file_and_its_pre_tokenizer(tmp_path, values, ids):
+    ours = through_gguf(tmp_path, extended({"hehe": TokenType.NORMAL}, bos_token_id=255, **values))
+    assert ours.encode("hehe", CONTEXT) == ids
