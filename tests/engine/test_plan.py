@@ -191,6 +191,7 @@ def test_sizes_as_people_type_them(size):
         ({"moe_cache_rate": 25}, "such as 0.25"),
         ({"moe_cache_rate": 0.5, "moe_cache_size": 9}, "only one of"),
         ({"moe_cpu_threads": 0}, "1 or more"),
+        ({"max_step_tokens": 10**6}, "at most 32768"),
         ({"moe_cache_rat": 0.5}, "Did you mean 'moe_cache_rate'"),
         ({"random_format": "nvfp4"}, "needs --random-weights"),
         ({"device": "xpu"}, "finds no xpu device"),

@@ -11,7 +11,9 @@ import typer
 from stoker.engine.options import Options, flag
 from stoker.errors import StokerError
 
-ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help="A hub id, a folder or a .gguf file.", show_default=False)
+]
 ModelFlag = Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Another way to give MODEL.")]
 
 

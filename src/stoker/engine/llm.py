@@ -21,7 +21,7 @@ Prompt = str | Sequence[int] | Messages
 
 
 class LLM:
-    """Loads `model`, a hub id or a folder. `options` are the command line's engine flags, as keywords.
+    """Loads `model`, a hub id, a folder or a GGUF. `options` are the command line's engine flags, as keywords.
 
     Any thread may call it; requests that overlap share batches. `close`, or dropping it, frees its memory.
     """

@@ -59,6 +59,7 @@ class EngineLoop:
     def _serve(self, engine: Engine) -> None:
         reason = "The model has been closed."
         try:
+            engine.device.make_current()
             while self._take_requests(engine):
                 engine.step()
             engine.device.synchronize()  # a step in flight still uses the engine's memory

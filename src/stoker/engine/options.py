@@ -28,7 +28,7 @@ def flag(name: str) -> str:
 
 
 def _option(default: Any, text: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, a `least` whole number, `share=True` for a value in (0, 1], or `size=True`."""
+    """`rules` may hold `choices`, the `least` and `most` of a whole number, `share=True` for a value in (0, 1], or `size=True`."""
     return field(default=default, metadata={"help": text, **rules})
 
 
@@ -49,17 +49,21 @@ class Options:
         None, "Most experts fetched per layer and decode step. Unset, measured rates decide.", least=0
     )
     moe_overlap: bool = _option(True, "Run the CPU's and the GPU's experts at once. FREETOKEN_HYBRID_OVERLAP=0 is off.")
-    moe_cpu_threads: int | None = _option(None, "CPU threads. Unset, the physical cores that we may use.", least=1)
+    moe_cpu_threads: int | None = _option(
+        None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
+    )
     moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
     num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2)
     max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
-    max_step_tokens: int | None = _option(None, "Most tokens in one step; longer prompts go in chunks.", least=1)
+    max_step_tokens: int | None = _option(
+        None, "Most tokens in one step; longer prompts go in chunks.", least=1, most=32768
+    )
     memory_ratio: float = _option(0.9, "Share of the free GPU memory to use.", share=True)
     gpu_memory: int | str | None = _option(
         None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.", size=True
     )
     host_memory: int | str | None = _option(None, "Host memory to use, such as 32GiB. Unset, what is free.", size=True)
-    max_running_requests: int = _option(8, "Most requests in a batch; the others wait.", least=1)
+    max_running_requests: int = _option(8, "Most requests in a batch; the others wait.", least=1, most=4096)
     cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
     random_format: str | None = _option(None, "Format of the random experts.", choices=tuple(FORMATS))
@@ -90,6 +94,8 @@ def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
             raise StokerError(f"{flag(name)} must be one of {', '.join(rules['choices'])}, not {value!r}.")
     if "least" in rules and not (isinstance(value, Integral) and value >= rules["least"]):
         raise StokerError(f"{flag(name)} must be a whole number of {rules['least']} or more, not {value!r}.")
+    if "most" in rules and value > rules["most"]:
+        raise StokerError(f"{flag(name)} can be at most {rules['most']}, not {value}.")
     if "share" in rules and not (isinstance(value, Real) and 0 < float(value) <= 1):
         raise StokerError(f"{flag(name)} must be a share above 0 and at most 1, such as 0.25, not {value!r}.")
     return parse_size(name, value) if "size" in rules else value

@@ -72,7 +72,7 @@ def _without_downloading(name: str) -> tuple[str, bool]:
         )
     location = Location.find(name)
     if location.folder is None:
-        return name, location.config.suffix.lower() == ".gguf"
+        return name, location.is_gguf
     location.fetch_small_files()
     present = [path.exists() for path in replace(location, repo=None).weight_files()]
     # Start-up would finish a download, but refuse a folder that lacks a shard.

@@ -31,6 +31,11 @@ class Device:
     def has_graphs(self) -> bool:
         return self.is_cuda or not self.is_gpu
 
+    def make_current(self) -> None:
+        """For the calling thread, which otherwise starts on the first GPU."""
+        if self.is_gpu:
+            torch.accelerator.set_device_index(self.torch.index)
+
     def free_bytes(self) -> int:
         if not self.is_gpu:
             return psutil.virtual_memory().available
