@@ -122,7 +122,7 @@ def test_on_the_cpu_an_unused_pool_takes_no_memory(tiny_model):
         (machine(6), {"max_model_len": 40960}, "--max-model-len"),
         (machine(8), {"moe_cache_rate": 0.5}, "--moe-cache-rate 0."),
         (machine(8), {"moe_cache_size": 3000}, "--moe-cache-size"),
-        (machine(8), {"max_step_tokens": 65536}, "--max-step-tokens 512"),
+        (machine(6), {"max_step_tokens": 32768}, "--max-step-tokens 512"),
         (machine(8), {"moe_backend": "resident", "num_tokens": 200_000}, "--moe-backend hybrid --num-tokens"),
         (machine(3.5), {}, "--memory-ratio 0.98"),
         (machine(8), {"gpu_memory": "3GiB", "host_memory": "8GiB"}, "--gpu-memory 5GiB --host-memory 17GiB"),

@@ -28,7 +28,7 @@ def flag(name: str) -> str:
 
 
 def _option(default: Any, text: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, the `least` and `most` of a whole number, `share=True` for a value in (0, 1], or `size=True`."""
+    """`rules` may hold `choices`, a whole number's `least` and `most`, `share=True` for (0, 1], or `size=True`."""
     return field(default=default, metadata={"help": text, **rules})
 
 

@@ -1,6 +1,7 @@
 """Measures how fast the link and the CPU each get through a miss, which decides how `hybrid` shares them."""
 
 import itertools
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.placement import PAIRS, Placement, SplitRule
+
+log = logging.getLogger("stoker")
 
 _LINK_BYTES = 1 << 30  # keeps the link busy for 20 ms or more
 _CPU_BYTES = 1 << 27
@@ -51,6 +54,7 @@ def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule
     assert start and end
     end.synchronize()
     link = start.elapsed_time(end) / 1000 / (rounds * copies)
+    log.info("One missed expert takes the link %.0f µs and the CPU %.0f µs", link * 1e6, one * 1e6)
     each_more = min(one, max(one / _MANY_EXPERTS, (many_experts - one) / (_MANY_EXPERTS - 1)))
     return SplitRule(
         link_cost=_ticks(link),
