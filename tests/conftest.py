@@ -48,12 +48,17 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_chat_model(tmp_path_factory):
-    """The same, with Granite's tokenizer and chat template."""
+    """The same, with Granite's tokenizer and chat template.
+
+    Tokens use every expert, so no near-tie in a router can turn rounding into a different answer.
+    """
     from huggingface_hub import hf_hub_download
 
     from tests.support.checkpoints import save_tiny
 
-    folder = save_tiny(tmp_path_factory.mktemp("tiny-chat"), "qwen3_moe", vocab_size=49155, eos_token_id=0)
+    folder = save_tiny(
+        tmp_path_factory.mktemp("tiny-chat"), "qwen3_moe", vocab_size=49155, eos_token_id=0, num_experts=2
+    )
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(GRANITE, name), folder / name)
     return folder
