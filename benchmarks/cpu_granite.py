@@ -1,4 +1,4 @@
-"""Workload C: real Granite on the CPU alone, a 512-token prompt and 128 new tokens. Takes a thread count."""
+"""Real Granite on the CPU alone, a 512-token prompt and 128 new tokens. Takes a thread count."""
 
 import json
 import statistics

@@ -1,4 +1,4 @@
-"""Workload L: the time of one hybrid MoE layer in a graph, with the CPU's share overlapped and not.
+"""The time of one hybrid MoE layer in a graph, with the CPU's share overlapped and not.
 
 Three BF16 layers of 8 random experts (hidden 1024, width 512, top-2), uniform routing, 8 slots, a fetch cap of 1
 and 4 CPU threads.
