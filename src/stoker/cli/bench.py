@@ -10,6 +10,7 @@ from rich.table import Column, Table
 
 from stoker.bench.protocol import run_bench
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.engine.budget import gib
 from stoker.engine.options import Options
 from stoker.errors import StokerError
 
@@ -59,13 +60,9 @@ def _print_tables(result: dict[str, Any]) -> None:
         prefill.add_row(str(row["tokens"]), f"{row['ttft_ms']:.1f}", f"{row['tokens'] / row['ttft_ms'] * 1000:.0f}")
     console = Console(markup=False, highlight=False)
     console.print(f"{result['device']}, backend {result['backend']}, {result['expert_slots']} expert slots")
-    console.print(f"Weights: {result['weights']}, {_gib(result['weight_bytes'])}. Routing: {result['routing']}.")
-    console.print(decode, prefill, f"Peak host memory: {_gib(result['peak_host_bytes'])}")
+    console.print(f"Weights: {result['weights']}, {gib(result['weight_bytes'])}. Routing: {result['routing']}.")
+    console.print(decode, prefill, f"Peak host memory: {gib(result['peak_host_bytes'])}")
 
 
 def _table(*headers: str) -> Table:
     return Table(*(Column(header, justify="right") for header in headers))
-
-
-def _gib(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:.2f} GiB"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -37,8 +36,7 @@ class Device:
             torch.accelerator.set_device_index(self.torch.index)
 
     def free_bytes(self) -> int:
-        if not self.is_gpu:
-            return psutil.virtual_memory().available
+        """Of a GPU. `Machine` knows the host's."""
         torch.accelerator.empty_cache()
         return torch.get_device_module(self.torch).mem_get_info()[0]
 
