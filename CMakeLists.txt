@@ -18,8 +18,9 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One source, built once per instruction set. csrc/isa.cpp picks among them at run time.
 function(add_isa name)
-  add_library(isa_${name} OBJECT csrc/isa/kernels.cpp)
-  target_compile_definitions(isa_${name} PRIVATE STOKER_ISA=${name} STOKER_SIMD="simd_${name}.h")
+  add_library(isa_${name} OBJECT csrc/isa/kernels.cpp csrc/isa/matmul.cpp)
+  target_compile_definitions(isa_${name} PRIVATE
+    STOKER_ISA=${name} STOKER_MATMUL=${name}_matmul STOKER_SIMD="simd_${name}.h")
   target_compile_options(isa_${name} PRIVATE ${STOKER_FLAGS} ${ARGN})
   target_link_libraries(_native PRIVATE isa_${name})
 endfunction()

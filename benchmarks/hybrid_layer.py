@@ -25,7 +25,7 @@ from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.placement import SplitRule
 
 LAYERS, EXPERTS, TOP_K, SLOTS, THREADS, STEPS = 3, 8, 2, 8, 4, 1000
-LAYOUT = ExpertLayout(1024, 512, BF16, BF16)
+LAYOUT = ExpertLayout(1024, 512, BF16, BF16, BF16)
 
 
 def measure(device: Device, batch: int, overlap: bool) -> str:

@@ -1,8 +1,11 @@
 // Dense layers and experts, cut into tasks of (a block of tokens) x (a run of weight rows).
 #include <algorithm>
+#include <cmath>
+#include <stdexcept>
 #include <vector>
 
-#include "ops.h"
+#include "matmul.h"
+#include "matmul_isa.h"
 
 namespace stoker {
 namespace {
@@ -64,11 +67,41 @@ void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int rows, int cols, 
   });
 }
 
+const FormatKernels& kernels_for(const Cpu& cpu, const Format* format) {
+  const bool nvfp4 = format->codes.kind == Kind::kE2m1 && format->scales.size() == 2;
+  if (!nvfp4 && format->codes.kind != Kind::kBf16) throw std::invalid_argument("No CPU kernel reads this format");
+  return cpu.isa.matmul.formats[nvfp4];
+}
+
+float activate(const Activation& how, float gate, float up) {
+  gate = std::min(gate, how.limit);
+  return gate / (1 + std::exp(-how.steepness * gate)) * (std::clamp(up, -how.limit, how.limit) + how.up_shift);
+}
+
 }  // namespace
 
-void linear(Cpu& cpu, const bf16* x, const uint8_t* matrix, int format, const float* bias, float scale, bool accumulate,
-            float* out, int out_stride, int tokens, int rows, int cols) {
-  const FormatKernels& kernels = cpu.isa.formats[format];
+void embed(Cpu& cpu, const uint8_t* table, const Format* format, const int32_t* ids, const int32_t* sampled,
+           float scale, float* out, int, int tokens, int hidden) {
+  if (format->codes.kind != Kind::kBf16) throw std::invalid_argument("No CPU kernel reads this format");
+  cpu.for_tokens(tokens, [&](int64_t token) {
+    const int64_t id = ids[token] >= 0 ? ids[token] : sampled[-1 - ids[token]];
+    for (int i = 0; i < hidden; ++i) out[token * hidden + i] = to_float(((const bf16*)table)[id * hidden + i]) * scale;
+  });
+}
+
+void gated(Cpu& cpu, const bf16* x, const uint8_t* gate, const Format* gate_format, const uint8_t* up,
+           const Format* up_format, const float* logits, int logit_stride, bf16* out, int tokens, int rows, int cols) {
+  std::vector<float> gates(int64_t{tokens} * rows), ups(gates.size());
+  linear(cpu, x, gate, gate_format, nullptr, 1, false, gates.data(), rows, tokens, rows, cols);
+  linear(cpu, x, up, up_format, nullptr, 1, false, ups.data(), rows, tokens, rows, cols);
+  for (size_t i = 0; i < gates.size(); ++i)
+    out[i] = to_bf16(activate({INFINITY, 1, 0}, gates[i], ups[i]) /
+                     (logits ? 1 + std::exp(-logits[i / rows * logit_stride]) : 1));
+}
+
+void linear(Cpu& cpu, const bf16* x, const uint8_t* matrix, const Format* format, const float* bias, float scale,
+            bool accumulate, float* out, int out_stride, int tokens, int rows, int cols) {
+  const FormatKernels& kernels = kernels_for(cpu, format);
   const Inputs inputs(cpu.first, kernels, tokens, 1, cols);
   cpu.for_tokens(tokens, [&](int64_t token) { kernels.prepare(x + token * cols, 0, cols, cols, inputs[token]); });
 
@@ -114,7 +147,7 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     for (int i = 0; i < group.slices; ++i)
       by_slice.push_back({group.weights, group.first, group.count, group.first_slice + i, 1});
 
-  const FormatKernels &gate_up = cpu.isa.formats[layout.gate_up_format], &down = cpu.isa.formats[layout.down_format];
+  const FormatKernels &gate_up = kernels_for(cpu, layout.gate), &down = kernels_for(cpu, layout.down);
   const Inputs inputs(cpu.first, gate_up, tokens, 1, hidden);
   const Inputs activations(cpu.second, down, order.size(), layout.slices, width);
   cpu.for_tokens(busy_tokens.size(), [&](int i) {
@@ -131,7 +164,11 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     gate_up.multiply({data + layout.up_offset, 0, 1, width, hidden, row, count}, from, group.count, up[0]);
     for (int t = 0; t < group.count; ++t) {
       bf16 activated[kBlockRows];
-      cpu.isa.swiglu(gate[t], up[t], weight_on_input ? weights[order[group.first + t].second] : 1, count, activated);
+      const float scale = weight_on_input ? weights[order[group.first + t].second] : 1;
+      const float* bias = layout.bias_offset ? (const float*)(data + layout.bias_offset) + row : nullptr;
+      for (int r = 0; r < count; ++r)
+        activated[r] = to_bf16(activate(layout.activation, gate[t][r] * scale + (bias ? bias[r] : 0),
+                                        up[t][r] * scale + (bias ? bias[width + r] : 0)));
       down.prepare(activated, row, count, width, activations[group.first + t] + slice * activations.slice_bytes);
     }
   });
@@ -146,7 +183,9 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     for (int t = 0; t < group.count; ++t) {
       const int64_t route = order[group.first + t].second;
       const float weight = weight_on_input ? 1 : weights[route];
-      for (int r = 0; r < count; ++r) out[route * hidden + row + r] = to_bf16(weight * products[t][r]);
+      const float* bias = (const float*)(data - layout.down_offset + layout.bias_offset) + 2 * width + row;
+      for (int r = 0; r < count; ++r)
+        out[route * hidden + row + r] = to_bf16(weight * (products[t][r] + (layout.bias_offset ? bias[r] : 0)));
     }
   });
 }

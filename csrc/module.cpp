@@ -27,7 +27,7 @@ struct Runner {
 };
 
 template <class T>
-using Wire = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+using Wire = std::conditional_t<std::is_pointer_v<T> && !std::is_same_v<T, const Format*>, uintptr_t, T>;
 
 template <class... Args>
 void define_op(nb::class_<Runner>& runner, const char* name, void (*op)(Cpu&, Args...)) {
@@ -61,7 +61,12 @@ NB_MODULE(_native, module) {
     return names;
   });
 
-  nb::class_<ExpertLayout>(module, "ExpertLayout").def(nb::init<int, int, int, int, int, int64_t, int64_t, int64_t>());
+  nb::class_<Field>(module, "Field").def(nb::init<int, int, int, int, float, float, std::vector<int8_t>>());
+  nb::class_<Format>(module, "Format").def(nb::init<Field, int, std::vector<Field>, std::vector<Field>, bool, bool>());
+  nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float>());
+  nb::class_<ExpertLayout>(module, "ExpertLayout")
+      .def(nb::init<int, int, int, const Format*, const Format*, const Format*, int64_t, int64_t, int64_t, int64_t,
+                    Activation>());
   nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int>());
   nb::class_<Graph>(module, "Graph");
 
@@ -82,6 +87,7 @@ NB_MODULE(_native, module) {
   define_op(runner, "route", route);
   define_op(runner, "combine", combine);
   define_op(runner, "linear", linear);
+  define_op(runner, "gated", gated);
   define_op(runner, "experts", experts);
   define_op(runner, "rope_store", rope_store);
   define_op(runner, "attention", attention);

@@ -6,14 +6,6 @@
 
 namespace stoker {
 
-void embed(Cpu& cpu, const bf16* table, const int32_t* ids, const int32_t* sampled, float scale, float* out, int tokens,
-           int hidden) {
-  cpu.for_tokens(tokens, [&](int64_t token) {
-    const int64_t id = ids[token] >= 0 ? ids[token] : sampled[-1 - ids[token]];
-    for (int i = 0; i < hidden; ++i) out[token * hidden + i] = to_float(table[id * hidden + i]) * scale;
-  });
-}
-
 void rms_norm(Cpu& cpu, const float* x, const float* weight, float eps, bf16* out, int tokens, int hidden) {
   cpu.for_tokens(tokens, [=](int64_t token) {
     const float* row = x + token * hidden;
@@ -25,10 +17,11 @@ void rms_norm(Cpu& cpu, const float* x, const float* weight, float eps, bf16* ou
   });
 }
 
-void route(Cpu& cpu, const float* logits, const int32_t* positions, const int32_t* trace, const int32_t* trace_rows,
-           bool renormalise, int32_t* routes, float* weights, int tokens, int experts, int top_k) {
+void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, const int32_t* trace,
+           const int32_t* trace_rows, bool renormalise, int32_t* routes, float* weights, int tokens, int experts,
+           int top_k) {
   cpu.for_tokens(tokens, [&](int64_t token) {
-    const float* row = logits + token * experts;
+    const float* row = logits + token * stride;
     int32_t* chosen = routes + token * top_k;
     float* weight = weights + token * top_k;
     for (int expert = 0; expert < experts; ++expert) {  // insertion sort; ties go to the lower id

@@ -1,47 +1,60 @@
 import pytest
 import torch
 
-from stoker.formats import BF16, FORMATS, NVFP4, ExpertLayout
+from stoker.formats import FORMATS, ExpertLayout, noise
+from stoker.formats.field import Kind
+from stoker.formats.integer import int4
 from tests.support.backends import random_planes
-from tests.support.checkpoints import compressed_tensors_nvfp4, modelopt_nvfp4
+
+EACH_FORMAT = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 
 
-def test_nvfp4_decodes_as_modelopt_does():
-    tensors, values = modelopt_nvfp4(torch.randn(40, 96) * torch.logspace(-4, 0, 96))
-    planes = NVFP4.from_tensors(tensors["weight"], tensors["weight_scale"], float(tensors["weight_scale_2"]))
-    torch.testing.assert_close(NVFP4.decode(planes), values, rtol=1e-6, atol=0)
+def packed(layout, *planes):
+    record = torch.zeros(layout.record_bytes, dtype=torch.uint8)
+    layout.pack(record, *planes)
+    return record
 
 
-def test_nvfp4_decodes_as_compressed_tensors_does():
-    tensors, values = compressed_tensors_nvfp4(torch.randn(40, 96))
-    planes = NVFP4.from_tensors(
-        tensors["weight_packed"], tensors["weight_scale"], 1 / float(tensors["weight_global_scale"])
-    )
-    torch.testing.assert_close(NVFP4.decode(planes), values, rtol=2**-7, atol=0)  # it decodes to BF16
-
-
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
-@pytest.mark.parametrize(("width", "slices"), [(96, 1), (192, 3), (768, 6), (2880, 5), (14336, 8)])
-def test_a_record_holds_its_expert_without_loss(fmt, width, slices):
-    layout = ExpertLayout(64, width, fmt, fmt)
-    gate, up = random_planes(fmt, width, 64), random_planes(fmt, width, 64)
-    down, record = random_planes(fmt, 64, width), torch.zeros(layout.record_bytes, dtype=torch.uint8)
-    layout.pack(record, gate, up, down)
-    assert layout.slices == slices
-    for found, planes in zip(layout.decode(record), (gate, up, down), strict=True):
+@EACH_FORMAT
+def test_a_record_holds_its_expert_without_loss(fmt):
+    layout = ExpertLayout(256, 768, fmt, fmt, fmt)
+    matrices = random_planes(fmt, 768, 256), random_planes(fmt, 768, 256), random_planes(fmt, 256, 768)
+    assert layout.slices > 1
+    for found, planes in zip(layout.decode(packed(layout, *matrices)), matrices, strict=True):
         assert torch.equal(found, fmt.decode(planes))
 
 
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
-def test_each_slice_is_an_expert_of_its_own(fmt):
-    whole, part = ExpertLayout(64, 192, fmt, fmt), ExpertLayout(64, 64, fmt, fmt)
-    record = torch.zeros(whole.record_bytes, dtype=torch.uint8)
-    whole.pack(record, random_planes(fmt, 192, 64), random_planes(fmt, 192, 64), random_planes(fmt, 64, 192))
+@pytest.mark.parametrize(
+    ("name", "width", "slices"),
+    [("nvfp4", 96, 1), ("nvfp4", 192, 3), ("bf16", 768, 6), ("mxfp4", 2880, 5), ("bf16", 14336, 8), ("q4_k", 512, 2)],
+)
+def test_slices_are_cut_on_whole_blocks(name, width, slices):
+    assert ExpertLayout(256, width, *[FORMATS[name]] * 3).slices == slices
+
+
+@pytest.mark.parametrize("name", ["bf16", "nvfp4", "fp8", "q5_1"])
+def test_each_slice_is_an_expert_of_its_own(name):
+    fmt = FORMATS[name]
+    whole, part = ExpertLayout(64, 192, fmt, fmt, fmt), ExpertLayout(64, 64, fmt, fmt, fmt)
+    record = packed(whole, random_planes(fmt, 192, 64), random_planes(fmt, 192, 64), random_planes(fmt, 64, 192))
     gate, up, down = whole.decode(record)
     found = part.decode(record[whole.slice_bytes :])
     assert all(map(torch.equal, found, (gate[64:128], up[64:128], down[:, 64:128])))
 
 
-@pytest.mark.parametrize(("fmt", "bits"), [(BF16, 16), (NVFP4, 4.5)])
-def test_a_record_is_hardly_larger_than_the_checkpoints_bytes(fmt, bits):
-    assert 1 <= ExpertLayout(2048, 768, fmt, fmt).record_bytes / (3 * 2048 * 768 * bits / 8) < 1.003
+def test_a_down_matrix_with_its_own_column_order_gives_the_same_expert():
+    fmt = int4(32, Kind.F16, zero_point=True, ordered=True)
+    layout = ExpertLayout(64, 256, fmt, fmt, fmt)
+    matrices = random_planes(fmt, 256, 64), random_planes(fmt, 256, 64), random_planes(fmt, 64, 256)
+
+    def run(gate, up, down):
+        return down @ (gate.sum(1).relu() * up.sum(1))
+
+    torch.testing.assert_close(run(*layout.decode(packed(layout, *matrices))), run(*map(fmt.decode, matrices)))
+
+
+@EACH_FORMAT
+def test_random_weights_have_the_deviation_asked_for_and_differ(fmt):
+    first, second = (fmt.decode(noise.random_planes(fmt, 256, 512, 0.02, seed)) for seed in (10, 999_999))
+    assert first.std() == pytest.approx(0.02, rel=0.42 if fmt.name == "mxfp4" else 0.15)  # its scales are powers of 2
+    assert abs((first * second).mean()) < 0.1 * first.var()

@@ -2,6 +2,7 @@
 // four rows and T tokens.
 #pragma once
 
+#include "../matmul_isa.h"
 #include STOKER_SIMD
 
 namespace stoker {

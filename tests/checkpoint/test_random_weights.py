@@ -25,7 +25,7 @@ def test_each_family_builds_from_a_bare_config(tmp_path, family, fmt):
         with LLM(tmp_path / "any name.json", device="cpu", random_weights=True, random_format=fmt.upper()) as llm:
             outputs += llm.generate(["Some text"], Sampling(max_tokens=8, seed=0, logprobs=0))
             layout = llm._loop._engine.runner._decode_experts.bank.layouts[0]
-    assert layout.gate_up is layout.down is FORMATS[fmt]
+    assert layout.gate is layout.up is layout.down is FORMATS[fmt]
     assert outputs[0] == outputs[1]
     assert all(math.isfinite(each.logprob) for each in outputs[0].logprobs)
 
@@ -49,10 +49,3 @@ def test_the_config_names_the_format_and_what_it_leaves_out(tmp_path, block, bes
 def test_a_format_that_we_lack_is_refused():
     with pytest.raises(StokerError, match=r"'fp8'.*--random-format"):
         RandomSource(Quantisation("fp8"), None)
-
-
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
-def test_random_matrices_have_the_deviation_asked_for_and_differ(fmt):
-    first, second = (fmt.decode(fmt.random(256, 512, 0.02, seed)) for seed in (10, 999_999))
-    assert first.std() == pytest.approx(0.02, rel=0.15)
-    assert abs((first * second).mean()) < 0.1 * first.var()

@@ -14,7 +14,7 @@ from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Demand, SplitRule
 from tests.support.backends import open_target
 from tests.support.reference_schedule import ReferenceCache
 
-LAYOUT = ExpertLayout(2, 2, BF16, BF16)
+LAYOUT = ExpertLayout(2, 2, BF16, BF16, BF16)
 
 
 class Tables:

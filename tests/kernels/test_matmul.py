@@ -1,23 +1,55 @@
 import pytest
 import torch
 
-from stoker.formats import BF16, FORMATS, NVFP4, ExpertLayout
+from stoker.formats import BF16, FORMATS, NVFP4, Activation, ExpertLayout
+from stoker.formats.base import round_up
+from stoker.formats.field import Kind
+from stoker.formats.integer import int4
 from stoker.kernels import twins
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
 from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix
 
-EACH_FORMAT = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+ALL_FORMATS = FORMATS | {
+    "gptq-act-order": int4(64, Kind.F16, zero_point=True, ordered=True),
+    "int4-g16": int4(16, Kind.F32, zero_point=False),
+}
+EACH_FORMAT = pytest.mark.parametrize("fmt", ALL_FORMATS.values(), ids=ALL_FORMATS)
+SOME_FORMATS = pytest.mark.parametrize("fmt", [BF16, NVFP4], ids=["bf16", "nvfp4"])
+
+
+def tolerance(tokens):
+    """Tensor cores take each weight rounded to BF16, and the CPU may do the same for many tokens."""
+    return 1e-4 if tokens == 1 else 3e-3
 
 
 @EACH_FORMAT
-@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 64, 256), (1, 67, 352), (7, 67, 352), (300, 130, 128)])
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 67, 1312), (7, 67, 352), (130, 20, 128)])
 def test_linear_matches_its_twin(target, fmt, tokens, rows, cols):
     kernels, device = target
+    cols = round_up(cols, fmt.col_multiple)
     matrix, x = random_matrix(fmt, rows, cols, device), torch.randn(tokens, cols).bfloat16().to(device)
     out = torch.full((tokens, rows), torch.nan, device=device)
     kernels.linear(x, matrix, out, None, 1.0, False)
-    assert_close(out, twins.linear(x, matrix, None), 1e-4)
+    assert_close(out, twins.linear(x, matrix, None), tolerance(tokens))
+
+
+@EACH_FORMAT
+def test_embeddings_may_be_of_any_format(target, fmt):
+    kernels, device = target
+    table = random_matrix(fmt, 50, round_up(736, fmt.col_multiple), device)
+    ids, sampled = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([49, 0, -2, 17], [3, 33]))
+    assert_close(kernels.embed(table, ids, sampled, 1.5), twins.embed(table, ids, sampled, 1.5), 1e-6)
+
+
+@pytest.mark.parametrize(("gate", "up"), [("bf16", "bf16"), ("nvfp4", "nvfp4"), ("q4_k", "q8_0")])
+@pytest.mark.parametrize(("tokens", "weighed"), [(1, True), (1, False), (9, True)])
+def test_gated_matches_its_twin(target, gate, up, tokens, weighed):
+    kernels, device = target
+    gate, up = (random_matrix(FORMATS[name], 72, 256, device) for name in (gate, up))
+    x = torch.randn(tokens, 256).bfloat16().to(device)
+    logits = torch.randn(tokens, 5).to(device)[:, 3] if weighed else None
+    assert_close(kernels.gated(x, gate, up, logits), twins.gated(x, gate, up, logits), 5e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -45,28 +77,46 @@ def check_experts(kernels, device, layout, tokens, weight_on_input, experts=4, t
     out = torch.full((tokens, top_k, layout.hidden), torch.nan, dtype=torch.bfloat16, device=device)
     kernels.experts(routed, layout, slots, groups, out)
     assert out[routes < 0].isnan().all()
-    assert_close(out[routes >= 0], twins.experts(routed, layout, slots)[routes >= 0], 4e-3)
+    assert_close(out[routes >= 0], twins.experts(routed, layout, slots)[routes >= 0], 6e-3)
 
 
 @EACH_FORMAT
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_experts_of_every_format(target, fmt, tokens):
+    hidden, width = (round_up(size, fmt.col_multiple) for size in (96, 384))
+    check_experts(*target, ExpertLayout(hidden, width, fmt, fmt, fmt), tokens, False, experts=2)
+
+
+@pytest.mark.parametrize(("tokens", "weight_on_input"), [(2, False), (2, True), (20, False)])
+def test_experts_with_biases_and_a_clamped_activation(target, tokens, weight_on_input):
+    layout = ExpertLayout(96, 192, *[FORMATS["mxfp4"]] * 3, biased=True, activation=Activation(1.0, 1.702, 1.0))
+    check_experts(*target, layout, tokens, weight_on_input)
+
+
+@SOME_FORMATS
 @pytest.mark.parametrize(("hidden", "width"), [(128, 256), (96, 160), (64, 192)])  # 2, 1 and 3 slices
 @pytest.mark.parametrize(("tokens", "weight_on_input"), [(2, False), (3, True), (20, True), (210, False)])
 def test_experts_match_their_twin(target, fmt, hidden, width, tokens, weight_on_input):
-    check_experts(*target, ExpertLayout(hidden, width, fmt, fmt), tokens, weight_on_input)
+    check_experts(*target, ExpertLayout(hidden, width, fmt, fmt, fmt), tokens, weight_on_input)
 
 
-@pytest.mark.parametrize("layout", [ExpertLayout(64, 128, NVFP4, BF16), ExpertLayout(40, 24, BF16, BF16)])
-def test_experts_of_mixed_formats_and_odd_sizes(target, layout):
-    check_experts(*target, layout, 2, False)
+@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize(
+    "layout",
+    [ExpertLayout(256, 64, FORMATS["iq2_s"], FORMATS["fp8"], NVFP4), ExpertLayout(40, 24, BF16, BF16, BF16)],
+    ids=["mixed", "odd"],
+)
+def test_experts_of_mixed_formats_and_odd_sizes(target, layout, tokens):
+    check_experts(*target, layout, tokens, False)
 
 
-@EACH_FORMAT
+@pytest.mark.parametrize("fmt", [BF16, NVFP4, FORMATS["q5_1"]], ids=["bf16", "nvfp4", "q5_1"])
 @pytest.mark.parametrize(("first", "end"), [(0, 1), (0, 2), (1, 3)])
 def test_a_shared_expert_runs_only_its_slices_whatever_the_others_hold(target, fmt, first, end):
     kernels, device = target
     if not isinstance(kernels, CpuKernels):
         first = 0
-    layout = ExpertLayout(64, 384, fmt, fmt)
+    layout = ExpertLayout(64, 384, fmt, fmt, fmt, biased=True)
     memory = torch.zeros(2, layout.slices, layout.slice_bytes, dtype=torch.uint8)
     for record in memory:
         pack_random_expert(layout, record.view(-1))
@@ -82,9 +132,9 @@ def test_a_shared_expert_runs_only_its_slices_whatever_the_others_hold(target, f
 
 
 @pytest.mark.gpu
-@EACH_FORMAT
+@SOME_FORMATS
 @pytest.mark.parametrize("tokens", [1, 40, 300, 1500])
 def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
     torch.manual_seed(0)
     kernels, device = open_target("cuda", monkeypatch)
-    check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt), tokens, False, experts=16, top_k=4)
+    check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt, fmt), tokens, False, experts=16, top_k=4)

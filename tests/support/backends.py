@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from stoker.formats import ExpertLayout, Matrix
+from stoker.formats.field import FLOAT_KINDS, Kind
 from stoker.hardware.device import Device
 from stoker.kernels import _native, kernels_for
 from stoker.kernels.ops import Batch
@@ -25,13 +26,24 @@ def open_target(name, monkeypatch):
     return kernels_for(device, 3), device
 
 
+def random_entries(field, rows, cols, is_code):
+    shape = -(-rows // field.rows), -(-cols // field.cols)
+    if field.kind in FLOAT_KINDS:
+        return torch.randn(shape)
+    if field.kind == Kind.E4M3:  # all but NaN; scales have no sign
+        return torch.randint(0, 0x7F, shape) + 0x80 * torch.randint(0, 1 + is_code, shape)
+    return torch.randint(110, 122, shape) if field.kind == Kind.E8M0 else torch.randint(0, 1 << field.bits, shape)
+
+
 def random_planes(fmt, rows, cols):
-    """Unlike --random-weights, every entry is drawn alone, and scales cover FP8's whole range."""
-    if fmt.name == "bf16":
-        return ((torch.randn(rows, cols) * cols**-0.5).bfloat16(),)
-    codes = torch.randint(0, 256, (rows, cols // 2), dtype=torch.uint8)
-    scales = torch.randint(0, 0x7F, (rows, cols // 16), dtype=torch.uint8)
-    return codes, scales, (1 + torch.rand(-(-rows // 16), 1)) * cols**-0.5 / 400
+    """Unlike --random-weights, every entry is drawn alone, and from the whole range of its type."""
+    entries = [random_entries(field, rows, cols, field is fmt.codes) for field in fmt.fields]
+    if fmt.zero_point:
+        entries[-1] %= 17
+    order = (torch.randperm(cols).short()[None],) if fmt.ordered else ()
+    size = fmt.decode(fmt.pack(*entries) + order).std() * cols**0.5
+    entries = [each / size if each.is_floating_point() else each for each in entries]
+    return fmt.pack(*entries) + order
 
 
 def random_matrix(fmt, rows, cols, device):
@@ -42,8 +54,11 @@ def random_matrix(fmt, rows, cols, device):
 
 
 def pack_random_expert(layout: ExpertLayout, record):
-    gate, up = (random_planes(layout.gate_up, layout.width, layout.hidden) for _ in range(2))
-    layout.pack(record, gate, up, random_planes(layout.down, layout.hidden, layout.width))
+    gate, up = (random_planes(fmt, layout.width, layout.hidden) for fmt in (layout.gate, layout.up))
+    if layout.gate.ordered:  # they have one input, and so one order
+        up = *up[:-1], gate[-1]
+    biases = tuple(map(torch.randn, (layout.width, layout.width, layout.hidden))) if layout.biased else None
+    layout.pack(record, gate, up, random_planes(layout.down, layout.hidden, layout.width), biases)
 
 
 def make_batch(spans, device):

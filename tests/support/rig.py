@@ -16,7 +16,7 @@ from stoker.kernels.ops import Routed
 from tests.support.backends import pack_random_expert
 
 HIDDEN, EXPERTS, TOP_K = 128, 8, 2
-LAYOUTS = [ExpertLayout(HIDDEN, 384, fmt, fmt) for fmt in (BF16, NVFP4, BF16)]
+LAYOUTS = [ExpertLayout(HIDDEN, 384, fmt, fmt, fmt) for fmt in (BF16, NVFP4, BF16)]
 
 
 class Rig:

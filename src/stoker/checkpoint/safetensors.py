@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -12,7 +13,6 @@ from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.source import MatrixRef
 from stoker.errors import StokerError
 from stoker.formats import BF16, NVFP4, Format, Planes
-from stoker.formats.nvfp4 import GROUP
 
 _FLOATS = ("BF16", "F16", "F32")
 
@@ -43,17 +43,21 @@ class SafetensorsSource:
                 raise StokerError(f"{path} is truncated or damaged ({error}). Download it again.") from None
             self._files |= dict.fromkeys(file.keys(), (path, file))
 
+    def has(self, module: str) -> bool:
+        return any(name.startswith(module) for name in self._files)
+
     def format_of(self, ref: MatrixRef) -> Format:
         rows = (ref.stacked.count, ref.stacked.rows) if ref.stacked else (ref.rows,)
         dialect = self._dialect(ref)
         if dialect is None:
             if f"{ref.module}.weight" not in self._files:
                 self._refuse_other_formats(ref, "weight_packed", "qweight")
-            self._check(f"{ref.module}.weight", _FLOATS, (*rows, ref.cols))
+            shape = (rows[0], ref.cols, rows[1]) if ref.stacked and ref.stacked.transposed else (*rows, ref.cols)
+            self._check(ref.module if ref.module in self._files else f"{ref.module}.weight", _FLOATS, shape)
             return BF16
         self._refuse_other_formats(ref, "pre_quant_scale")
         self._check(f"{ref.module}.{dialect.codes}", ("U8",), (*rows, ref.cols // 2))
-        self._check(f"{ref.module}.weight_scale", ("F8_E4M3",), (*rows, ref.cols // GROUP))
+        self._check(f"{ref.module}.weight_scale", ("F8_E4M3",), (*rows, ref.cols // 16))
         self._check(f"{ref.module}.{dialect.multiplier}", _FLOATS, (), (1,), rows[:-1], (*rows[:-1], 1))
         return NVFP4
 
@@ -64,10 +68,16 @@ class SafetensorsSource:
         multipliers = self._read(f"{ref.module}.{dialect.multiplier}").flatten()
         multiplier = multipliers[ref.stacked.index if ref.stacked and len(multipliers) > 1 else 0].float()
         codes, scales = self._rows(ref, dialect.codes), self._rows(ref, "weight_scale")
-        return NVFP4.from_tensors(codes, scales, float(1 / multiplier if dialect.divides else multiplier))
+        multiplier = 1 / multiplier if dialect.divides else multiplier
+        return codes, scales.view(torch.uint8), multiplier.expand(-(-ref.rows // 16), 1)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        self._check(name, _FLOATS, (size,))
+    def bias(self, ref: MatrixRef) -> Tensor:
+        assert ref.stacked
+        biases = self.vector(f"{ref.module}_bias", ref.stacked.count, ref.stacked.rows)
+        return biases[ref.stacked.index, ref.stacked.first_row :: ref.stacked.row_step][: ref.rows]
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        self._check(name, _FLOATS, shape)
         return self._read(name).float()
 
     def _dialect(self, ref: MatrixRef) -> _Nvfp4Dialect | None:
@@ -98,9 +108,12 @@ class SafetensorsSource:
             raise StokerError(f"{path}: {name} could not be read ({error}). Download the file again.") from None
 
     def _rows(self, ref: MatrixRef, suffix: str) -> Tensor:
-        name = f"{ref.module}.{suffix}"
+        name = ref.module if ref.module in self._files else f"{ref.module}.{suffix}"
         if ref.stacked is None:
             return self._read(name)
         if name not in self._stacks:  # experts are read in order, so a layer's few stacks are enough to keep
             self._stacks = dict(list(self._stacks.items())[-3:]) | {name: self._read(name)}
-        return self._stacks[name][ref.stacked.index, ref.stacked.first_row : ref.stacked.first_row + ref.rows]
+        matrix = self._stacks[name][ref.stacked.index]
+        return (matrix.T if ref.stacked.transposed else matrix)[ref.stacked.first_row :: ref.stacked.row_step][
+            : ref.rows
+        ]

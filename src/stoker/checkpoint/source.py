@@ -10,12 +10,14 @@ from stoker.formats import Format, Planes
 
 @dataclass(frozen=True)
 class Stacked:
-    """Where a matrix lies in a tensor of [count, rows, cols]."""
+    """Where a matrix lies in a tensor of [count, rows, cols], whose name may lack ".weight"."""
 
     index: int
     count: int
     first_row: int
     rows: int
+    row_step: int = 1  # 2 where gate and up rows alternate
+    transposed: bool = False  # unless it is quantised, the tensor is [count, cols, rows]
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,21 @@ class MatrixRef:
     cols: int
     role: str = "linear"  # or "expert", or "embedding"
     stacked: Stacked | None = None
+    row_order: tuple[int, ...] | None = None  # of a dense matrix: the stored row that each of its rows is to be
 
 
 class TensorSource(Protocol):
+    def has(self, module: str) -> bool:
+        """For families that are published under several sets of names. Random weights have every name."""
+
     def format_of(self, ref: MatrixRef) -> Format:
         """Checks from headers alone that the matrix is there, in the shape asked for."""
 
     def matrix(self, ref: MatrixRef) -> Planes:
         """Read-only host tensors."""
 
-    def vector(self, name: str, size: int) -> Tensor:
-        """A float32 host tensor."""
+    def bias(self, ref: MatrixRef) -> Tensor:
+        """An expert matrix's, in float32."""
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """A small tensor that is never quantised, in float32."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stoker.checkpoint.source import MatrixRef, TensorSource
 from stoker.errors import StokerError
-from stoker.formats import ExpertLayout, Format, Matrix
+from stoker.formats import Activation, ExpertLayout, Format, Matrix
 from stoker.formats.base import round_up
 from stoker.hardware.arena import ALIGNMENT
 from stoker.hardware.device import Device
@@ -33,8 +33,8 @@ class Weights:
         self.expert_layers: list[ExpertLayer] = []
         self._matrices: list[tuple[Matrix, list[MatrixRef]]] = []
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.source.vector(name, size).to(self.device.torch)
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self.source.vector(name, *shape).to(self.device.torch)
 
     def matrices(self, *refs: MatrixRef) -> list[Matrix]:
         """These matrices stacked by rows into as few as their formats allow. They have no data until `load_dense`."""
@@ -48,12 +48,13 @@ class Weights:
         self._matrices += stacks
         return [matrix for matrix, _ in stacks]
 
-    def experts(self, experts: Sequence[ExpertRefs], top_k: int) -> ExpertLayer:
+    def experts(
+        self, experts: Sequence[ExpertRefs], top_k: int, biased: bool = False, activation: Activation = Activation()
+    ) -> ExpertLayer:
         if not 1 <= top_k <= len(experts):
             raise StokerError(f"The config routes each token to {top_k} of {len(experts)} experts, which cannot be.")
-        gate_up = self._format_of([ref for gate, up, _ in experts for ref in (gate, up)])
-        down = self._format_of([down for _, _, down in experts])
-        layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate_up, down)
+        gate, up, down = map(self._format_of, zip(*experts, strict=True))
+        layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate, up, down, biased, activation)
         self.expert_layers.append(ExpertLayer(len(self.expert_layers), layout, experts, top_k))
         return self.expert_layers[-1]
 
@@ -71,7 +72,10 @@ class Weights:
             matrix.data, row = block, 0
             for ref in refs:
                 views = matrix.format.row_range(matrix.planes, row, ref.rows)
-                for view, plane in zip(views, self.source.matrix(ref), strict=True):
+                planes = self.source.matrix(ref)
+                if ref.row_order:
+                    planes = matrix.format.take_rows(planes, torch.tensor(ref.row_order))
+                for view, plane in zip(views, planes, strict=True):
                     view.copy_(plane)
                 row += ref.rows
             progress(len(block))

@@ -40,7 +40,8 @@ class ExpertBank:
         for layer in layers:
             for expert, refs in enumerate(layer.experts):
                 record = self.record(layer.index, expert)
-                layer.layout.pack(record if staging is None else staging, *map(source.matrix, refs))
+                biases = tuple(map(source.bias, refs)) if layer.layout.biased else None
+                layer.layout.pack(record if staging is None else staging, *map(source.matrix, refs), biases)
                 if staging is not None:
                     record.copy_(staging[: len(record)])
                 progress(len(record))

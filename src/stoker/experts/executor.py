@@ -46,7 +46,8 @@ class HybridDecodeExecutor:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
         rows, demand = new_rows(routed), self._demand(layer, routed, experts)
         if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._cache.size:
-            self._run_in_waves(routed, demand, experts, rows)
+            experts.shared()
+            self._run_in_waves(routed, demand, replace(experts, shared=lambda: None), rows)
             self._kernels.combine(rows, routed.routes, None, residual, scale)
             return
 
@@ -99,6 +100,7 @@ class HybridDecodeExecutor:
         with self._link.branch():
             self._cache.fetch(layer, placement)
             fetched = self._link.mark()
+        experts.shared()
         if experts.skips_inactive:
             experts(replace(routed, routes=placement.hits), self._cache.slots, rows)
             routed = replace(routed, routes=placement.fetched)

@@ -23,6 +23,7 @@ class DeviceExperts:
     run: Callable[[Routed, Slots, Tensor], None]
     skips_inactive: bool = True
     runs_slices: bool = False
+    shared: Callable[[], None] = lambda: None  # adds a shared expert to the residual, while misses are on their way
 
     def __call__(self, routed: Routed, slots: Slots, out: Tensor) -> None:
         """Either way, the rows of routes that are -1 keep what they held."""
@@ -55,6 +56,7 @@ class ResidentSchedule:
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         rows = new_rows(routed)
+        experts.shared()
         experts(routed, self.bank.layer(layer), rows)
         self.kernels.combine(rows, routed.routes, None, residual, scale)
 
@@ -72,6 +74,7 @@ class HostSchedule:
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         self.kernels.post(self.host.mailbox, layer, routed, None)
+        experts.shared()
         host = self.host.mailbox, routed.routes
         self.kernels.combine(new_rows(routed), self.nowhere[: len(residual)], host, residual, scale)
 

@@ -1,76 +1,114 @@
-"""What every format has in common.
+"""A format says which fields a weight is made of. The reference decoder and the kernels all work from that.
 
-A matrix is [rows, cols]: outputs by inputs. A format holds it as a few row-major planes, such as codes and scales,
-and packs these one after another. The CPU and the GPU read the same packed bytes.
+A matrix is [rows, cols]: outputs by inputs. Its fields' planes are packed one after another, and the CPU and the
+GPU read the same packed bytes.
 """
 
-from abc import ABC, abstractmethod
+import math
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-Planes = tuple[Tensor, ...]
+from stoker.formats.field import ALL, FLOAT_KINDS, Field, Kind, Plane, Planes
 
 PLANE_ALIGNMENT = 64
+CHUNK_COLS = 32  # kernels decode this many columns at a time, unless weights are plain floats
+
+_ORDER = Plane(torch.int16, ALL, 1)
 
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-@dataclass(frozen=True)
-class Plane:
-    """One entry covers `rows` by `cols` weights; `cols` None is a whole row."""
+@dataclass(frozen=True, eq=False)
+class Format:
+    """weight = code * sign * the product of `scales` - the product of `offsets`.
 
-    dtype: torch.dtype
-    rows: int = 1
-    cols: int | None = 1
+    Scales and offsets cover 16 columns or more, and E4M3 ones are not negative. A scale may cover ALL columns only
+    where there are no offsets.
+    """
 
-    def shape(self, rows: int, cols: int) -> tuple[int, int]:
-        return -(-rows // self.rows), cols // self.cols if self.cols else 1
-
-    def nbytes(self, rows: int, cols: int) -> int:
-        height, width = self.shape(rows, cols)
-        return height * width * self.dtype.itemsize
-
-
-class Format(ABC):
     name: str
-    id: int  # how the kernels know it
-    planes: tuple[Plane, ...]
-    col_multiple: int
+    codes: Field
+    scales: tuple[Field, ...] = ()
+    offsets: tuple[Field, ...] = ()
+    signs: Field | None = None
+    zero_point: bool = False  # the offset is taken from the code, before it is scaled
+    ordered: bool = False  # a last plane gives the input column that each stored column belongs to
 
-    @abstractmethod
-    def decode(self, planes: Planes) -> Tensor:
-        """The weights in float32. This is the reference for the kernels; the engine never expands a weight."""
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        """In the order of their planes."""
+        return self.codes, *([self.signs] if self.signs else []), *self.scales, *self.offsets
 
-    @abstractmethod
-    def random(self, rows: int, cols: int, std: float, seed: int) -> Planes:
-        """Random weights of about this deviation. It must be cheap: a model has thousands of matrices."""
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        return *(plane for field in self.fields for plane in field.planes), *([_ORDER] if self.ordered else [])
 
-    @property
+    @cached_property
+    def col_multiple(self) -> int:
+        if self.codes.kind in FLOAT_KINDS:
+            return 1
+        return max(CHUNK_COLS, *(plane.cols for plane in self.planes if plane.cols != ALL))
+
+    @cached_property
     def row_multiple(self) -> int:
         """Matrices can be cut or stacked at multiples of this many rows."""
         return max(plane.rows for plane in self.planes)
 
+    def pack(self, *entries: Tensor) -> Planes:
+        """From each field's entries."""
+        return tuple(plane for field, each in zip(self.fields, entries, strict=True) for plane in field.pack(each))
+
+    def decode(self, planes: Planes) -> Tensor:
+        """The weights in float32. This is the reference for the kernels; the engine never expands a weight."""
+        rest, rows, cols = iter(planes), len(planes[0]), planes[0].shape[1] * self.planes[0].cols
+
+        def times(start: Tensor | float, *fields: Field | None) -> Tensor:
+            factors = (field.decode(tuple(islice(rest, len(field.planes))), rows, cols) for field in fields if field)
+            return torch.as_tensor(math.prod(factors, start=start))
+
+        codes, scales = times(1.0, self.codes, self.signs), times(1.0, *self.scales)
+        offsets = times(1.0 if self.offsets else 0.0, *self.offsets)
+        weights = (codes - offsets) * scales if self.zero_point else codes * scales - offsets
+        return weights[:, planes[-1][0].argsort()] if self.ordered else weights
+
+    def plane_offsets(self, rows: int, cols: int) -> list[int]:
+        """Where each plane of a packed matrix starts, and then where the matrix ends."""
+        offsets = [0]
+        for plane in self.planes:
+            offsets.append(offsets[-1] + round_up(plane.nbytes(rows, cols), PLANE_ALIGNMENT))
+        return offsets
+
     def nbytes(self, rows: int, cols: int) -> int:
-        return sum(round_up(plane.nbytes(rows, cols), PLANE_ALIGNMENT) for plane in self.planes)
+        return self.plane_offsets(rows, cols)[-1]
 
     def views(self, packed: Tensor, rows: int, cols: int) -> Planes:
         """The planes inside `packed`, whose last dimension is a matrix's bytes. Other dimensions are kept."""
-        views, offset = [], 0
-        for plane in self.planes:
-            nbytes = plane.nbytes(rows, cols)
-            views.append(packed[..., offset : offset + nbytes].view(plane.dtype).unflatten(-1, plane.shape(rows, cols)))
-            offset += round_up(nbytes, PLANE_ALIGNMENT)
-        return tuple(views)
+        return tuple(
+            packed[..., start : start + plane.nbytes(rows, cols)]
+            .view(plane.dtype)
+            .unflatten(-1, plane.shape(rows, cols))
+            for plane, start in zip(self.planes, self.plane_offsets(rows, cols), strict=False)
+        )
 
     def row_range(self, planes: Planes, first: int, count: int) -> Planes:
         return tuple(
             data[first // plane.rows : -(-(first + count) // plane.rows)]
             for plane, data in zip(self.planes, planes, strict=True)
         )
+
+    def take_rows(self, planes: Planes, rows: Tensor) -> Planes:
+        """Rows that come to share an entry must have had equal ones."""
+        return tuple(data[rows[:: plane.rows] // plane.rows] for plane, data in zip(self.planes, planes, strict=True))
+
+
+def floats(kind: Kind, cols: int = 1, rows: int = 1) -> Field:
+    return Field(kind, 8 * FLOAT_KINDS[kind].itemsize, cols, rows)
 
 
 @dataclass(eq=False)

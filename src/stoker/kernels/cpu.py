@@ -11,6 +11,7 @@ from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
+from stoker.kernels.native_formats import native_format, native_layout
 from stoker.kernels.ops import KV_DTYPE, Batch, KvPages, QkNorm, Rotary, Routed, Slots
 from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
 
@@ -24,12 +25,6 @@ def pick_isa() -> str:
     return name
 
 
-def _native_layout(layout: ExpertLayout) -> _native.ExpertLayout:
-    sizes = layout.hidden, layout.slices, layout.slice_width
-    offsets = layout.up_offset, layout.down_offset, layout.slice_bytes
-    return _native.ExpertLayout(*sizes, layout.gate_up.id, layout.down.id, *offsets)
-
-
 def _native_kv(kv: KvPages) -> _native.KvLayer:
     return _native.KvLayer(kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1], kv.heads, kv.dim)
 
@@ -38,7 +33,7 @@ def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout],
     """Threads that answer the mailbox from `bank`, whose offsets are [layers, E]. Both must outlive the worker."""
     box = (tensor.data_ptr() for tensor in (mailbox.control, mailbox.x, mailbox.routes, mailbox.weights, mailbox.out))
     records = bank.memory.data_ptr(), bank.offsets.data_ptr(), bank.offsets.shape[1]
-    native_layouts = [_native_layout(layout) for layout in layouts]
+    native_layouts = [native_layout(layout) for layout in layouts]
     return _native.Worker(pick_isa(), threads, *box, mailbox.routes.shape[1], *records, native_layouts)
 
 
@@ -77,7 +72,7 @@ class CpuKernels:
 
     def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
         out = torch.empty(len(ids), table.cols, dtype=torch.float32)
-        self._call("embed", table.data, ids, sampled, scale, out, *out.shape)
+        self._call("embed", table.data, native_format(table.format), ids, sampled, scale, out, table.rows, *out.shape)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -89,7 +84,13 @@ class CpuKernels:
         self, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
     ) -> None:
         sizes = out.stride(0), len(x), matrix.rows, matrix.cols
-        self._call("linear", x, matrix.data, matrix.format.id, bias, scale, accumulate, out, *sizes)
+        self._call("linear", x, matrix.data, native_format(matrix.format), bias, scale, accumulate, out, *sizes)
+
+    def gated(self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
+        out = x.new_empty(len(x), gate.rows)
+        matrices = gate.data, native_format(gate.format), up.data, native_format(up.format)
+        self._call("gated", x, *matrices, logits, 0 if logits is None else logits.stride(0), out, *out.shape, gate.cols)
+        return out
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
         queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=KV_DTYPE)
@@ -110,14 +111,14 @@ class CpuKernels:
         routes = torch.empty(len(logits), top_k, dtype=torch.int32)
         weights = torch.empty_like(routes, dtype=torch.float32)
         choice = batch.positions, trace, batch.trace_rows, renormalise
-        self._call("route", logits, *choice, routes, weights, *logits.shape, top_k)
+        self._call("route", logits, logits.stride(0), *choice, routes, weights, *logits.shape, top_k)
         return routes, weights
 
     def group_routes(self, routes: Tensor, experts: int) -> None:
         """The native op sorts its own routes."""
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
-        records = _native_layout(layout), slots.memory, slots.offsets
+        records = native_layout(layout), slots.memory, slots.offsets
         routing = routed.routes, routed.weights, routed.weight_on_input, routed.share
         self._call("experts", routed.x, *records, *routing, out, *routed.routes.shape)
 

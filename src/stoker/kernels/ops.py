@@ -103,6 +103,12 @@ class Kernels(Protocol):
     ) -> None:
         """Writes or adds scale * (x · matrixᵀ + bias) to `out`, which may be some columns of a wider tensor."""
 
+    def gated(self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
+        """The first half of a dense MLP, in BF16: silu(x · gateᵀ) * (x · upᵀ) * sigmoid(logits).
+
+        `logits` is [T], and may be a column of a wider tensor.
+        """
+
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
         """Normalises and turns queries and keys, stores keys and values, and returns the queries, [T, heads, D]."""
 
@@ -114,7 +120,8 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The top experts, best first, and their softmax weights. Padding goes nowhere.
 
-        A `trace`, [trace tokens, K], replaces the choice once it is made.
+        `logits` may be the first columns of a wider tensor. A `trace`, [trace tokens, K], replaces the choice once
+        it is made.
         """
 
     def group_routes(self, routes: Tensor, experts: int) -> Tensor | None:

@@ -20,6 +20,10 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x.float(), matrix.format.decode(matrix.planes), bias)
 
 
+def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
+    return silu(linear(x, gate, None)) * linear(x, up, None) * (1 if logits is None else logits[:, None].sigmoid())
+
+
 def rope(
     qkv: Tensor, positions: Tensor, kv_heads: int, rotary: Rotary, norm: QkNorm | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,13 +72,16 @@ def experts(routed: Routed, layout: ExpertLayout, slots: Slots) -> Tensor:
     """[T, K, H], with zeros for routes that go nowhere."""
     out = torch.zeros(*routed.routes.shape, layout.hidden, device=routed.x.device)
     for slot in routed.routes[routed.routes >= 0].unique().tolist():
-        gate, up, down = layout.decode(slots.memory[int(slots.offsets[slot]) :])
+        record = slots.memory[int(slots.offsets[slot]) :]
+        gate, up, down = layout.decode(record)
+        biases = layout.biases(record) if layout.biased else [each.new_zeros(len(each)) for each in (gate, up, down)]
         tokens, ranks = torch.where(routed.routes == slot)
         weights = routed.weights[tokens, ranks, None]
         x = routed.x[tokens].float() * (weights if routed.weight_on_input else 1)
         shared, first, end = (-1, 0, 0) if routed.share is None else routed.share[:3].tolist()
         part = slice(first * layout.slice_width, end * layout.slice_width) if slot == shared else slice(None)
-        rows = (silu(x @ gate[part].T) * (x @ up[part].T)) @ down[:, part].T
+        activated = layout.activation(x @ gate[part].T + biases[0][part], x @ up[part].T + biases[1][part])
+        rows = activated @ down[:, part].T + (0 if part.start else biases[2])
         out[tokens, ranks] = rows * (1 if routed.weight_on_input else weights)
     return out
 

@@ -9,7 +9,6 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
-from stoker.formats import BF16
 from stoker.kernels.ops import Kernels
 from stoker.layers.attention import Attention
 from stoker.layers.linear import Linear, RmsNorm
@@ -61,8 +60,6 @@ class Decoder:
         [self._embedding] = weights.matrices(
             MatrixRef("model.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
         )
-        if self._embedding.format is not BF16:
-            raise StokerError(f"model.embed_tokens is {self._embedding.format.name}; we can read only BF16 embeddings.")
         self._layers = []
         for module in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
             attention, moe = blocks(module)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from stoker.checkpoint.source import MatrixRef
+from stoker.checkpoint.source import MatrixRef, Stacked
 from stoker.checkpoint.weights import ExpertRefs, Weights
 from stoker.experts.schedule import DeviceExperts
-from stoker.kernels.ops import Routed, Slots
+from stoker.formats import Activation
+from stoker.kernels.ops import Kernels, Routed, Slots
 from stoker.layers.linear import Linear
 from stoker.layers.step import Step
 
@@ -27,27 +28,72 @@ def separate_experts(
     ]
 
 
+def stacked_experts(
+    gate_up: str, down: str, count: int, hidden: int, width: int, *, alternating: bool = False, transposed: bool = False
+) -> list[ExpertRefs]:
+    """Experts stored in two tensors. An expert's up rows follow its gate rows, or alternate with them."""
+    first_up, step = (1, 2) if alternating else (width, 1)
+    return [
+        (
+            MatrixRef(gate_up, width, hidden, "expert", Stacked(expert, count, 0, 2 * width, step, transposed)),
+            MatrixRef(gate_up, width, hidden, "expert", Stacked(expert, count, first_up, 2 * width, step, transposed)),
+            MatrixRef(down, hidden, width, "expert", Stacked(expert, count, 0, hidden, 1, transposed)),
+        )
+        for expert in range(count)
+    ]
+
+
+class SharedExpert:
+    """An expert for every token, kept with the dense weights. A sigmoid of the module `gate` weighs it."""
+
+    def __init__(self, weights: Weights, module: str, gate: str, hidden: int, width: int) -> None:
+        self.gate, self.width = gate, width
+        [self._gate] = weights.matrices(MatrixRef(f"{module}.gate_proj", width, hidden))
+        [self._up] = weights.matrices(MatrixRef(f"{module}.up_proj", width, hidden))
+        self._down = Linear.load(weights, {f"{module}.down_proj": hidden}, width)
+
+    def __call__(self, kernels: Kernels, x: Tensor, logits: Tensor, residual: Tensor, scale: float) -> None:
+        self._down(kernels, kernels.gated(x, self._gate, self._up, logits), scale, add_to=residual)
+
+
 class Moe:
     def __init__(
-        self, weights: Weights, router: str, experts: Sequence[ExpertRefs], top_k: int, renormalise: bool
+        self,
+        weights: Weights,
+        router: str,
+        experts: Sequence[ExpertRefs],
+        top_k: int,
+        renormalise: bool,
+        *,
+        shared: SharedExpert | None = None,
+        biased: bool = False,  # the router and the experts
+        activation: Activation = Activation(),
     ) -> None:
-        self._layer = weights.experts(experts, top_k)
-        self._router = Linear.load(weights, {router: len(experts)}, self._layer.layout.hidden)
+        self._layer = weights.experts(experts, top_k, biased, activation)
+        rows = {router: len(experts)} | ({shared.gate: 1} if shared else {})  # one launch for both
+        self._router = Linear.load(weights, rows, self._layer.layout.hidden, biased)
         self._renormalise = renormalise
+        self._shared = shared
 
     @property
     def activation_bytes(self) -> int:
         """Per token: each route's activation and output, and the router's logits and lists."""
-        return 2 * self._layer.top_k * (self._layer.layout.width + self._layer.layout.hidden) + 8 * self._router.rows
+        routes = 2 * self._layer.top_k * (self._layer.layout.width + self._layer.layout.hidden)
+        return routes + 8 * self._router.rows + (2 * self._shared.width if self._shared else 0)
 
     def __call__(self, step: Step, x: Tensor, residual: Tensor, scale: float) -> None:
-        kernels, layer = step.kernels, self._layer
+        kernels, layer, count = step.kernels, self._layer, len(self._layer.experts)
         trace = None if step.trace is None else step.trace[layer.index]
-        routes, weights = kernels.route(self._router(kernels, x), step.batch, layer.top_k, self._renormalise, trace)
-        groups = kernels.group_routes(routes, len(layer.experts))
+        logits = self._router(kernels, x)
+        routes, weights = kernels.route(logits[:, :count], step.batch, layer.top_k, self._renormalise, trace)
+        groups = kernels.group_routes(routes, count)
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
             kernels.experts(placed, layer.layout, slots, groups, out)
 
-        experts = DeviceExperts(run, runs_slices=groups is None)
+        def run_shared() -> None:
+            if self._shared:
+                self._shared(kernels, x, logits[:, count], residual, scale)
+
+        experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared)
         step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)

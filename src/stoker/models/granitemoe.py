@@ -2,11 +2,10 @@
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.family import DOWN, GATE_UP, GgufFamily, pairs_to_halves
-from stoker.checkpoint.source import MatrixRef, Stacked
-from stoker.checkpoint.weights import ExpertRefs, Weights
+from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Scales
-from stoker.layers.moe import Moe
+from stoker.layers.moe import Moe, stacked_experts
 
 GGUF = GgufFamily(
     "granitemoe",
@@ -28,18 +27,11 @@ GGUF = GgufFamily(
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
-
-    def expert(module: str, index: int) -> ExpertRefs:
-        gate, up = (
-            MatrixRef(f"{module}.input_linear", width, hidden, "expert", Stacked(index, count, first_row, 2 * width))
-            for first_row in (0, width)
-        )
-        return gate, up, MatrixRef(f"{module}.output_linear", hidden, width, "expert", Stacked(index, count, 0, hidden))
+    shape = config.num_local_experts, config.hidden_size, config.intermediate_size
 
     def blocks(layer: str) -> tuple[Attention, Moe]:
         module = f"{layer}.block_sparse_moe"
-        experts = [expert(module, index) for index in range(count)]
+        experts = stacked_experts(f"{module}.input_linear", f"{module}.output_linear", *shape)
         return (
             Attention(weights, f"{layer}.self_attn", config, scale=config.attention_multiplier),
             # A softmax over the top logits equals the renormalised top of a softmax over all.

@@ -14,11 +14,11 @@ from stoker.kernels.ops import Batch
 @triton.jit
 def _route(
     logits: tl.tensor, positions: tl.tensor, trace: tl.tensor, trace_rows: tl.tensor, routes: tl.tensor,
-    weights: tl.tensor, E: tl.constexpr, K: tl.constexpr, RENORMALISE: tl.constexpr,
+    weights: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr, RENORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
-    row = tl.load(logits + token * E + experts, experts < E, -float("inf"))
+    row = tl.load(logits + token * STRIDE + experts, experts < E, -float("inf"))
     padding = tl.load(positions + token) < 0
     if trace is not None:
         replayed = tl.load(trace + tl.load(trace_rows + token) * K + ranks, ranks < K)
@@ -40,7 +40,8 @@ def _route(
 def route(logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None) -> tuple[Tensor, Tensor]:
     routes, weights = logits.new_empty(len(logits), top_k, dtype=torch.int32), logits.new_empty(len(logits), top_k)
     choice = batch.positions, trace, batch.trace_rows
-    _route[(len(logits),)](logits, *choice, routes, weights, logits.shape[1], top_k, renormalise, num_warps=1)
+    sizes = logits.stride(0), logits.shape[1], top_k
+    _route[(len(logits),)](logits, *choice, routes, weights, *sizes, renormalise, num_warps=1)
     return routes, weights
 
 

@@ -1,0 +1,58 @@
+// The ops that read weights, and the descriptions of formats that they work from.
+#pragma once
+
+#include <vector>
+
+#include "cpu.h"
+
+namespace stoker {
+
+// Kind and Field in stoker/formats/field.py.
+enum class Kind { kInt, kTable, kSigns, kE2m1, kE4m3, kE8m0, kBf16, kF16, kF32 };
+
+struct Field {
+  Field(int kind, int bits, int cols, int rows, float zero, float step, std::vector<int8_t> table)
+      : kind(Kind(kind)), bits(bits), cols(cols), rows(rows), zero(zero), step(step), table(std::move(table)) {}
+
+  Kind kind;
+  int bits, cols, rows;
+  float zero, step;
+  std::vector<int8_t> table;
+};
+
+// Format in stoker/formats/base.py. It outlives every op that is given it.
+struct Format {
+  Field codes;
+  int sign_bits;
+  std::vector<Field> scales, offsets;
+  bool zero_point, ordered;
+};
+
+// Activation and ExpertLayout in stoker/formats/record.py.
+struct Activation {
+  float limit, steepness, up_shift;
+};
+
+struct ExpertLayout {
+  int hidden, slices, slice_width;
+  const Format *gate, *up, *down;
+  int64_t up_offset, down_offset, bias_offset, slice_bytes;  // bias_offset is 0 without biases
+  Activation activation;
+};
+
+// Routed.share in stoker/kernels/ops.py.
+struct Share {
+  int32_t route, first_slice, end_slice;
+};
+
+void embed(Cpu&, const uint8_t* table, const Format* format, const int32_t* ids, const int32_t* sampled, float scale,
+           float* out, int rows, int tokens, int hidden);
+void linear(Cpu&, const bf16* x, const uint8_t* matrix, const Format* format, const float* bias, float scale,
+            bool accumulate, float* out, int out_stride, int tokens, int rows, int cols);
+void gated(Cpu&, const bf16* x, const uint8_t* gate, const Format* gate_format, const uint8_t* up,
+           const Format* up_format, const float* logits, int logit_stride, bf16* out, int tokens, int rows, int cols);
+void experts(Cpu&, const bf16* x, ExpertLayout layout, const uint8_t* memory, const int64_t* offsets,
+             const int32_t* routes, const float* weights, bool weight_on_input, const Share* share, bf16* out,
+             int tokens, int top_k);
+
+}  // namespace stoker

@@ -1,0 +1,27 @@
+"""Formats and records as csrc/matmul.h describes them."""
+
+from dataclasses import astuple
+from functools import cache
+
+from stoker.formats import ExpertLayout, Format
+from stoker.formats.field import Field
+from stoker.kernels import _native
+
+
+@cache
+def native_format(fmt: Format) -> _native.Format:
+    """Ops keep its address, so it is never freed."""
+    factors = ([_field(each) for each in fields] for fields in (fmt.scales, fmt.offsets))
+    return _native.Format(_field(fmt.codes), fmt.signs.bits if fmt.signs else 0, *factors, fmt.zero_point, fmt.ordered)
+
+
+@cache
+def native_layout(layout: ExpertLayout) -> _native.ExpertLayout:
+    sizes = layout.hidden, layout.slices, layout.slice_width
+    formats = map(native_format, (layout.gate, layout.up, layout.down))
+    offsets = layout.up_offset, layout.down_offset, layout.bias_offset * layout.biased, layout.slice_bytes
+    return _native.ExpertLayout(*sizes, *formats, *offsets, _native.Activation(*astuple(layout.activation)))
+
+
+def _field(field: Field) -> _native.Field:
+    return _native.Field(int(field.kind), field.bits, field.cols, field.rows, field.zero, field.step, field.table)
