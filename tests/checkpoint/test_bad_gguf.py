@@ -98,9 +98,10 @@ def test_no_damaged_byte_in_a_header_escapes_as_another_error(path):
     assert refusals > 150
 
 
-@pytest.mark.parametrize("type_", [Type.Q4_0, Type.Q8_0, Type.MXFP4], ids=lambda type_: type_.name)
+@pytest.mark.parametrize("type_", [Type.TQ1_0, Type.TQ2_0], ids=lambda type_: type_.name)
 @pytest.mark.parametrize("name", [DOWN, "token_embd.weight"])
 def test_a_type_without_kernels(contents, tmp_path, name, type_):
+    contents.tensors[name] = torch.ones(*contents.tensors[name].shape[:-1], 256)
     [path] = contents.write(tmp_path / "m.gguf", lambda each: type_ if each == name else Type.F16)
     refused(path, f"{name} is {type_.name}")
 

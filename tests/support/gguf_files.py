@@ -1,11 +1,13 @@
 """GGUF files of transformers' checkpoints, written by the `gguf` package and named by its own tensor map."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
@@ -56,6 +58,18 @@ class Contents:
         for name in [name for name in self.tensors if "ffn_gate_exps" in name]:
             halves = self.tensors.pop(name), self.tensors.pop(name.replace("gate", "up"))
             self.tensors[name.replace("gate", "gate_up")] = torch.cat(halves, dim=1)
+
+
+def random_blocks(type_, *shape, seed=0):
+    """Random bytes of a tensor, in blocks whose weights are all finite and under 100."""
+    weights, size = gguf.GGML_QUANT_SIZES[type_]
+    generator, blocks = np.random.default_rng(seed), np.empty((0, size), np.uint8)
+    count = math.prod(shape) // weights
+    while len(blocks) < count:
+        drawn = generator.integers(0, 256, (count, size), np.uint8)
+        with np.errstate(all="ignore"):
+            blocks = np.concatenate([blocks, drawn[(np.abs(gguf.dequantize(drawn, type_)) < 100).all(1)]])
+    return blocks[:count].reshape(*shape[:-1], -1)
 
 
 def convert(folder):

@@ -54,6 +54,8 @@ class Weights:
         if not 1 <= top_k <= len(experts):
             raise StokerError(f"The config routes each token to {top_k} of {len(experts)} experts, which cannot be.")
         gate, up, down = map(self._format_of, zip(*experts, strict=True))
+        for ref in experts[0] if biased else ():
+            self.source.bias(ref)  # a layer's biases are one tensor, so this checks them all
         layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate, up, down, biased, activation)
         self.expert_layers.append(ExpertLayer(len(self.expert_layers), layout, experts, top_k))
         return self.expert_layers[-1]

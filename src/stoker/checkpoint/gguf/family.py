@@ -49,12 +49,20 @@ class GgufFamily:
     # By kind, what puts rows back in their published order. Moving whole rows is safe for every tensor type.
     row_orders: Mapping[str, Callable[[Tensor, Config], Tensor]] = field(default_factory=dict)
 
+    def knows(self, module: str) -> bool:
+        _, key, _ = _parse(module)
+        return key in self.tensors or key in _COMMON_TENSORS
+
     def name_of(self, module: str) -> GgufName:
-        match = _MODULE.fullmatch(module)
-        assert match
-        key = match["head"] + (match["tail"] or "")
-        prefix = f"blk.{match['layer']}." if match["layer"] else ""
-        return GgufName(prefix, self.tensors.get(key) or _COMMON_TENSORS[key], int(match["expert"] or 0))
+        prefix, key, expert = _parse(module)
+        return GgufName(prefix, self.tensors.get(key) or _COMMON_TENSORS[key], expert)
+
+
+def _parse(module: str) -> tuple[str, str, int]:
+    match = _MODULE.fullmatch(module)
+    assert match
+    prefix = f"blk.{match['layer']}." if match["layer"] else ""
+    return prefix, match["head"] + (match["tail"] or ""), int(match["expert"] or 0)
 
 
 def pairs_to_halves(rows: Tensor, config: Config) -> Tensor:

@@ -1,5 +1,6 @@
 """Tensors from a GGUF file, asked for by their published names. Each tensor has its own type."""
 
+import math
 import os
 from collections.abc import Collection
 
@@ -11,7 +12,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.family import DOWN, GATE, GATE_UP, UP, GgufFamily, GgufName
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
-from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES
+from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
 from stoker.checkpoint.source import MatrixRef
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
@@ -26,21 +27,32 @@ class GgufSource:
         self._experts = file.metadata.size("expert_count")
         self._used: set[str] = set()
 
+    def has(self, module: str) -> bool:
+        if not self._family.knows(module):
+            return False
+        name = self._family.name_of(module)
+        kinds = (name.kind, GATE_UP, GATE) if name.kind in (GATE, UP, GATE_UP) else (name.kind,)
+        return any(f"{name.prefix}{kind}{end}" in self._tensors for kind in kinds for end in (".weight", ".bias", ""))
+
     def format_of(self, ref: MatrixRef) -> Format:
         tensor, _ = self._locate(ref, self._family.name_of(ref.module))
-        return MATRIX_TYPES[tensor.type][0]
+        return format_of(tensor.type)
 
     def matrix(self, ref: MatrixRef) -> Planes:
         name = self._family.name_of(ref.module)
         tensor, first_row = self._locate(ref, name)
-        _, to_planes = MATRIX_TYPES[tensor.type]
-        return to_planes(self._in_order(name, _read_rows(tensor, first_row, ref.rows)))
+        return to_planes(tensor.type, self._in_order(name, _read_rows(tensor, first_row, ref.rows)))
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def bias(self, ref: MatrixRef) -> Tensor:
+        stem, expert, rows, first_row = self._stack_of(ref, self._family.name_of(ref.module))
+        tensor = self._checked(f"{stem}.bias", VECTOR_TYPES, (self._experts, rows))
+        return _read_floats(tensor, expert, 1)[first_row : first_row + ref.rows]
+
+    def vector(self, name: str, *shape: int) -> Tensor:
         module, _, suffix = name.rpartition(".")
         stored = self._family.name_of(module)
-        tensor = self._checked(f"{stored.prefix}{stored.kind}.{suffix}", VECTOR_TYPES, (size,))
-        return self._in_order(stored, _read_rows(tensor, 0, 1)[0].view(VECTOR_TYPES[tensor.type]).float())
+        tensor = self._checked(f"{stored.prefix}{stored.kind}.{suffix}", VECTOR_TYPES, shape)
+        return self._in_order(stored, _read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape))
 
     def refuse_unused(self) -> None:
         """Call once the model is built. A variant with a shared expert, say, may show only in its extra tensors."""
@@ -55,16 +67,20 @@ class GgufSource:
         """The tensor that holds a matrix, and the matrix's first row in it."""
         if ref.role != "expert":
             return self._checked(f"{name.prefix}{name.kind}.weight", MATRIX_TYPES, (ref.rows, ref.cols)), 0
+        stem, expert, rows, first_row = self._stack_of(ref, name)
+        tensor = self._checked(f"{stem}.weight", MATRIX_TYPES, (self._experts, rows, ref.cols))
+        return tensor, expert * rows + first_row
+
+    def _stack_of(self, ref: MatrixRef, name: GgufName) -> tuple[str, int, int, int]:
+        """The stack that holds an expert's matrix, the expert, the rows that it has there, and the matrix's first."""
         expert, kind = name.expert, name.kind
         if ref.stacked:
             expert = ref.stacked.index
             if kind == GATE_UP:
                 kind = UP if ref.stacked.first_row else GATE
-        rows, first_row = ref.rows, 0
         if kind != DOWN and f"{name.prefix}{GATE_UP}.weight" in self._tensors:
-            kind, rows, first_row = GATE_UP, 2 * ref.rows, ref.rows if kind == UP else 0
-        tensor = self._checked(f"{name.prefix}{kind}.weight", MATRIX_TYPES, (self._experts, rows, ref.cols))
-        return tensor, expert * rows + first_row
+            return name.prefix + GATE_UP, expert, 2 * ref.rows, ref.rows if kind == UP else 0
+        return name.prefix + kind, expert, ref.rows, 0
 
     def _checked(self, name: str, types: Collection[GGMLQuantizationType], shape: tuple[int, ...]) -> StoredTensor:
         if name not in self._tensors:
@@ -75,7 +91,7 @@ class GgufSource:
                 f"{tensor.path}: {name} is {tensor.type.name}, which we cannot run there. "
                 f"Pick a GGUF file of {', '.join(each.name for each in types)}."
             )
-        if tensor.shape != shape:
+        if _squeezed(tensor.shape) != _squeezed(shape):
             raise StokerError(f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata needs {list(shape)}.")
         self._used.add(name)
         return tensor
@@ -83,6 +99,15 @@ class GgufSource:
     def _in_order(self, name: GgufName, rows: Tensor) -> Tensor:
         reorder = self._family.row_orders.get(name.kind)
         return reorder(rows, self._config) if reorder else rows
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """llama.cpp drops dimensions of size 1."""
+    return [size for size in shape if size != 1]
+
+
+def _read_floats(tensor: StoredTensor, first: int, count: int) -> Tensor:
+    return _read_rows(tensor, first, count).view(VECTOR_TYPES[tensor.type]).float().flatten()
 
 
 def _read_rows(tensor: StoredTensor, first: int, count: int) -> Tensor:

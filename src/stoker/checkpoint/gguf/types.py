@@ -1,19 +1,170 @@
-"""The GGUF tensor types that we can run. A new type is an entry in `MATRIX_TYPES`."""
+"""The GGUF tensor types that we can run. A new type is an entry in `MATRIX_TYPES`.
 
-from collections.abc import Callable
+Each function takes [blocks, bytes in a block] and returns the bytes of its format's planes, in their order.
+"""
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
 import torch
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from stoker.formats import BF16, Format, Planes
+from stoker.checkpoint.bits import Bytes, join, split, squeeze, unstride
+from stoker.formats import FORMATS, Format, Planes
 
-# The format that holds a type, and how bytes of [rows, bytes in a row] become its planes.
-MATRIX_TYPES: dict[Type, tuple[Format, Callable[[Tensor], Planes]]] = {
-    Type.F32: (BF16, lambda raw: (raw.view(torch.float32).bfloat16(),)),
-    Type.F16: (BF16, lambda raw: (raw.view(torch.float16).bfloat16(),)),
-    Type.BF16: (BF16, lambda raw: (raw.view(torch.bfloat16),)),
+_TOP_BIT = 0x80  # flipped, it turns a signed byte into one whose zero is 128
+
+
+def _floats(blocks: Bytes) -> Sequence[Bytes]:
+    return (blocks,)
+
+
+def _scaled_nibbles(blocks: Bytes) -> Sequence[Bytes]:
+    scale, codes = split(blocks, blocks.shape[1] - 16, 16)
+    return unstride(codes, 4, 16), scale
+
+
+def _q4_1(blocks: Bytes) -> Sequence[Bytes]:
+    scale, minimum, codes = split(blocks, 2, 2, 16)
+    return unstride(codes, 4, 16), scale, _negated(minimum)
+
+
+def _q5_0(blocks: Bytes) -> Sequence[Bytes]:
+    scale, high, low = split(blocks, 2, 4, 16)
+    return unstride(low, 4, 16), high, scale
+
+
+def _q5_1(blocks: Bytes) -> Sequence[Bytes]:
+    scale, minimum, high, low = split(blocks, 2, 2, 4, 16)
+    return unstride(low, 4, 16), high, scale, _negated(minimum)
+
+
+def _q8_0(blocks: Bytes) -> Sequence[Bytes]:
+    scale, codes = split(blocks, 2, 32)
+    codes ^= _TOP_BIT
+    return codes, scale
+
+
+def _q2_k(blocks: Bytes) -> Sequence[Bytes]:
+    groups, codes, scale, offset = split(blocks, 16, 64, 2, 2)
+    return unstride(codes, 2, 32), squeeze(groups, 4), scale, squeeze(groups, 4, 4), offset
+
+
+def _q3_k(blocks: Bytes) -> Sequence[Bytes]:
+    high, low, groups_low, groups_high, scale = split(blocks, 32, 64, 8, 4, 2)
+    return unstride(low, 2, 32), unstride(high, 1, 32), unstride(groups_low, 4, 8), unstride(groups_high, 2, 4), scale
+
+
+def _q4_k(blocks: Bytes) -> Sequence[Bytes]:
+    return unstride(join(blocks[:, 16:]), 4, 32), *_scales_and_offsets(blocks)
+
+
+def _q5_k(blocks: Bytes) -> Sequence[Bytes]:
+    high, low = split(blocks[:, 16:], 32, 128)
+    return unstride(low, 4, 32), unstride(high, 1, 32), *_scales_and_offsets(blocks)
+
+
+def _q6_k(blocks: Bytes) -> Sequence[Bytes]:
+    low, high, groups, scale = split(blocks, 128, 64, 16, 2)
+    return unstride(low, 4, 64), unstride(high, 2, 32), groups ^ _TOP_BIT, scale
+
+
+def _iq4_xs(blocks: Bytes) -> Sequence[Bytes]:
+    scale, groups_high, groups_low, codes = split(blocks, 2, 2, 4, 128)
+    return unstride(codes, 4, 16), groups_low, groups_high, scale
+
+
+def _iq3_s(blocks: Bytes) -> Sequence[Bytes]:
+    scale, low, high, signs, groups = split(blocks, 2, 64, 8, 32, 4)
+    return low, high, signs, groups, scale
+
+
+def _iq3_xxs(blocks: Bytes) -> Sequence[Bytes]:
+    scale, codes, words = split(blocks, 2, 64, 32)
+    return codes, *_signs_and_scales(words), scale
+
+
+def _iq2_s(blocks: Bytes) -> Sequence[Bytes]:
+    scale, low, signs, high, groups = split(blocks, 2, 32, 32, 8, 8)
+    return low, high, signs, groups, scale
+
+
+def _iq2_xs(blocks: Bytes) -> Sequence[Bytes]:
+    scale, pairs, groups = split(blocks, 2, 64, 8)
+    low, high = pairs.view("<u2").astype(np.uint8), (pairs.view("<u2") >> 8).astype(np.uint8)
+    return low, squeeze(high, 1), *_seven_bits(high, 1), groups, scale
+
+
+def _iq2_xxs(blocks: Bytes) -> Sequence[Bytes]:
+    scale, pairs = split(blocks, 2, 64)
+    codes, words = split(pairs.reshape(-1, 8), 4, 4)
+    return codes, *_signs_and_scales(words.reshape(-1, 32)), scale
+
+
+def _negated(halves: Bytes) -> Bytes:
+    return (halves.view("<u2") ^ _TOP_BIT << 8).view(np.uint8)
+
+
+def _scales_and_offsets(blocks: Bytes) -> Sequence[Bytes]:
+    """Eight of each, of six bits. The last four keep their top two bits above the first four, and the rest apart."""
+    scale, offset, scales, offsets, rest = split(blocks, 2, 2, 4, 4, 4)
+
+    def six_bits(first: Bytes, shift: int) -> tuple[Bytes, Bytes]:
+        return join(squeeze(first, 4), squeeze(rest, 4, shift)), join(squeeze(first, 2, 4), squeeze(first, 2, 6))
+
+    return *six_bits(scales, 0), scale, *six_bits(offsets, 4), offset
+
+
+def _signs_and_scales(data: Bytes) -> Sequence[Bytes]:
+    """A word has four entries of seven signs, and then a scale."""
+    words = data.view("<u4")
+    pairs = words & 0x3FFF | words << 2 & 0x3FFF0000
+    signs = pairs & 0x007F007F | pairs << 1 & 0x7F007F00
+    return *_seven_bits(signs.view(np.uint8), 0), squeeze((words >> 28).astype(np.uint8), 4)
+
+
+def _seven_bits(data: Bytes, shift: int) -> Sequence[Bytes]:
+    return squeeze(data, 4, shift), squeeze(data, 2, shift + 4), squeeze(data, 1, shift + 6)
+
+
+MATRIX_TYPES: dict[Type, Callable[[Bytes], Sequence[Bytes]]] = {
+    Type.F32: _floats,
+    Type.F16: _floats,
+    Type.BF16: _floats,
+    Type.Q8_0: _q8_0,
+    Type.Q4_0: _scaled_nibbles,
+    Type.Q4_1: _q4_1,
+    Type.Q5_0: _q5_0,
+    Type.Q5_1: _q5_1,
+    Type.Q2_K: _q2_k,
+    Type.Q3_K: _q3_k,
+    Type.Q4_K: _q4_k,
+    Type.Q5_K: _q5_k,
+    Type.Q6_K: _q6_k,
+    Type.IQ4_NL: _scaled_nibbles,
+    Type.IQ4_XS: _iq4_xs,
+    Type.IQ3_S: _iq3_s,
+    Type.IQ3_XXS: _iq3_xxs,
+    Type.IQ2_S: _iq2_s,
+    Type.IQ2_XS: _iq2_xs,
+    Type.IQ2_XXS: _iq2_xxs,
+    Type.MXFP4: _scaled_nibbles,
 }
 
 # Norms and biases are never quantised.
 VECTOR_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+def format_of(type_: Type) -> Format:
+    return FORMATS[type_.name.lower()]
+
+
+def to_planes(type_: Type, rows: Tensor) -> Planes:
+    """From bytes of [..., rows, bytes in a row]."""
+    pieces = MATRIX_TYPES[type_](rows.numpy().reshape(-1, GGML_QUANT_SIZES[type_][1]))
+    return tuple(
+        torch.from_numpy(piece).view(*rows.shape[:-1], -1).view(plane.dtype)
+        for piece, plane in zip(pieces, format_of(type_).planes, strict=True)
+    )

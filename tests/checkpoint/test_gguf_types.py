@@ -1,0 +1,58 @@
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from stoker.checkpoint.gguf.family import DOWN, GATE_UP, GgufFamily
+from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.source import GgufSource
+from stoker.checkpoint.gguf.types import MATRIX_TYPES, format_of, to_planes
+from stoker.checkpoint.source import MatrixRef
+from stoker.layers.moe import stacked_experts
+from tests.support.gguf_files import Contents, random_blocks
+
+EACH_TYPE = pytest.mark.parametrize("type_", MATRIX_TYPES, ids=lambda type_: type_.name)
+LAYER = "model.layers.0"
+
+
+def source_of(tmp_path, tensors):
+    [path] = Contents("any", {"{arch}.expert_count": 3}, tensors).write(tmp_path / "m.gguf", lambda name: Type.F32)
+    kinds = {"gate_up": GATE_UP, "down": DOWN, "conv": "ssm_conv1d", "one": "ffn_gate_inp_shexp"}
+    return GgufSource(GgufFile.open(path), GgufFamily("any", dict, kinds), None)
+
+
+@EACH_TYPE
+def test_each_type_decodes_exactly_as_the_gguf_package_does(type_):
+    blocks = random_blocks(type_, 37, 768)
+    found = format_of(type_).decode(to_planes(type_, torch.tensor(blocks)))
+    assert torch.equal(found, torch.from_numpy(gguf.dequantize(blocks, type_)))
+
+
+@EACH_TYPE
+def test_a_matrix_takes_the_bytes_that_it_has_in_the_file(type_):
+    weights, size = gguf.GGML_QUANT_SIZES[type_]
+    assert format_of(type_).nbytes(64, 512) == 64 * 512 // weights * size
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_expert_biases(tmp_path, fused):
+    gate, up, down = torch.randn(3, 8), torch.randn(3, 8), torch.randn(3, 16)
+    tensors = {f"blk.0.ffn_{name}_exps.bias": each for name, each in {"gate": gate, "up": up, "down": down}.items()}
+    if fused:
+        tensors[f"blk.0.{GATE_UP}.weight"] = torch.ones(3, 16, 16)
+        tensors[f"blk.0.{GATE_UP}.bias"] = torch.cat([gate, up], 1)
+    refs = stacked_experts(f"{LAYER}.gate_up", f"{LAYER}.down", 3, 16, 8, alternating=True)[2]
+    assert all(map(torch.equal, map(source_of(tmp_path, tensors).bias, refs), (gate[2], up[2], down[2])))
+
+
+def test_a_file_may_drop_dimensions_of_size_one(tmp_path):
+    conv, row = torch.randn(6, 4), torch.randn(16)
+    source = source_of(tmp_path, {"blk.0.ssm_conv1d.weight": conv, "blk.0.ffn_gate_inp_shexp.weight": row})
+    assert torch.equal(source.vector(f"{LAYER}.conv.weight", 6, 1, 4), conv[:, None])
+    assert torch.equal(source.matrix(MatrixRef(f"{LAYER}.one", 1, 16))[0], row[None])
+
+
+def test_has_only_modules_that_are_both_known_and_stored(tmp_path):
+    source = source_of(tmp_path, {"blk.0.ffn_gate_exps.weight": torch.ones(3, 8, 16)})
+    assert source.has(f"{LAYER}.gate_up") and source.has(f"{LAYER}.mlp.experts.1.gate_proj")
+    assert not any(map(source.has, [f"{LAYER}.down", "model.layers.1.gate_up", "model.language_model"]))
