@@ -1,5 +1,7 @@
 """Kernels to test, and random inputs for them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -18,7 +20,10 @@ def open_target(name, monkeypatch):
     if name == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("the Triton kernels run on the GPU here")
-        return pytest.importorskip("stoker.kernels.gpu").GpuKernels(device), device
+        gpu = pytest.importorskip("stoker.kernels.gpu")
+        usual = gpu.tiles.gemv_tile  # the interpreter's time goes by programs, whatever their size
+        monkeypatch.setattr(gpu.tiles, "gemv_tile", lambda *shape: replace(usual(*shape), rows=128))
+        return gpu.GpuKernels(device), device
     if name not in ("cpu", "cuda"):
         if name not in _native.supported_isas():
             pytest.skip(f"needs a processor with {name}")

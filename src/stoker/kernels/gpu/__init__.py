@@ -12,6 +12,7 @@ class GpuKernels:
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
     linear = staticmethod(matmul.linear)
+    gated = staticmethod(matmul.gated)
     rope_store = staticmethod(rotary.rope_store)
     attention = staticmethod(attention.attention)
     route = staticmethod(routing.route)

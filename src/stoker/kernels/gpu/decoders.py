@@ -1,102 +1,136 @@
-"""A tile decoder per format. The GEMV and the GEMM share these, and know nothing else about formats."""
-
-from dataclasses import dataclass
+"""The one tile decoder. The GEMV, the GEMM and the embedding share it, and know nothing else about formats."""
 
 import triton
 import triton.language as tl
 
-from stoker.formats import BF16, NVFP4
-from stoker.formats.base import PLANE_ALIGNMENT
-
-_BF16, _NVFP4 = tl.constexpr(BF16.id), tl.constexpr(NVFP4.id)
-_ALIGNMENT = tl.constexpr(PLANE_ALIGNMENT)
-
-
-@dataclass(frozen=True)
-class View:
-    """Where a matrix lies. It is cut into slices by rows or by columns, or not at all; each is packed alone."""
-
-    format: int
-    rows: int
-    cols: int
-    slice_rows: int
-    slice_cols: int
-    slice_bytes: int = 0
-    offset: int = 0
+from stoker.kernels.gpu.fields import E4M3, TABLE, as_float, constant, entries, repeat, spread, values
 
 
 @triton.jit
-def _plane(
-    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
-    VIEW: tl.constexpr, OFFSET: tl.constexpr, DTYPE: tl.constexpr, COVERS: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[rows, BLOCK_K / COVERS] entries of the plane at OFFSET, each covering COVERS columns. Zeros past the end."""
-    WIDTH: tl.constexpr = VIEW.slice_cols // COVERS
-    STEP: tl.constexpr = VIEW.slice_bytes * 8 // DTYPE.primitive_bitwidth
-    cols = tl.multiple_of(first_col // COVERS, BLOCK_K // COVERS) + tl.arange(0, BLOCK_K // COVERS)
-    if VIEW.slice_cols < VIEW.cols:
-        at = (rows * WIDTH)[:, None] + (cols // WIDTH * STEP + cols % WIDTH)[None, :]
-    else:
-        at = (rows // VIEW.slice_rows * STEP + rows % VIEW.slice_rows * WIDTH)[:, None] + cols[None, :]
-    entries = (data + (VIEW.offset + OFFSET)).to(tl.pointer_type(DTYPE)) + at
-    if VIEW.cols % BLOCK_K == 0:  # noqa: SIM108
-        tile = tl.load(entries)
-    else:
-        tile = tl.load(entries, cols[None, :] < VIEW.cols // COVERS, 0)
-    return tile
-
-
-@triton.constexpr_function
-def _plane_bytes(view: View, cols_per_byte: int) -> int:
-    return -(-view.slice_rows * view.slice_cols // cols_per_byte // _ALIGNMENT.value) * _ALIGNMENT.value
+def _look_up(table: tl.tensor, found: tl.tensor, COLS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """Triton deals out a load's last dimensions among threads. A chunk's entries go first, and so stay in one."""
+    ROWS: tl.constexpr = found.shape[0]
+    CHUNKS: tl.constexpr = found.shape[1] * COLS // CHUNK
+    at = tl.permute(tl.reshape(found, (ROWS, CHUNKS, CHUNK // COLS)), (2, 0, 1))[:, :, :, None] * COLS
+    return tl.reshape(tl.permute(tl.load(table + at + tl.arange(0, COLS)), (1, 2, 0, 3)), (ROWS, CHUNKS * CHUNK))
 
 
 @triton.jit
-def _e2m1(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """A code's value times 2^-126: its sign at float32's, and its three other bits at the foot of the exponent."""
-    return (((words << (28 - 4 * NIBBLE)) >> 6) & -0x7E400000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _nvfp4(
-    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+def _codes(
+    data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Code times scale times 2^-16, which BF16 holds exactly. Shifts decode the FP8, so any card can run this."""
-    words = _plane(data, rows, first_col, VIEW, 0, tl.int32, 8, BLOCK_K)
-    pairs = _plane(data, rows, first_col, VIEW, _plane_bytes(VIEW, 2), tl.int16, 32, BLOCK_K).to(tl.int32)
-    scales = (tl.join(pairs << 20, pairs << 12) & 0x07F00000).to(tl.float32, bitcast=True) * 2.0**120 * 2.0**110
-    even = tl.join(tl.join(_e2m1(words, 0), _e2m1(words, 4)), tl.join(_e2m1(words, 2), _e2m1(words, 6)))
-    odd = tl.join(tl.join(_e2m1(words, 1), _e2m1(words, 5)), tl.join(_e2m1(words, 3), _e2m1(words, 7)))
-    groups = tl.reshape(tl.join(even, odd), (rows.shape[0], BLOCK_K // 16, 16))
-    groups *= tl.reshape(scales, (rows.shape[0], BLOCK_K // 16))[:, :, None]
-    return tl.reshape(groups, (rows.shape[0], BLOCK_K))
+    found = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
+    if VIEW.codes.kind == TABLE:
+        codes = _look_up(table, found, VIEW.codes.cols, VIEW.chunk).to(tl.float32)
+    else:
+        codes = values(found, constant(VIEW.codes))
+    if VIEW.signs is not None:
+        signs = entries(data, rows, first_col, VIEW, constant(VIEW.signs), BLOCK_K)
+        if VIEW.signs.bits == 7:  # bit n of the constant is the parity of n
+            signs |= 0x6996 >> ((signs ^ signs >> 4) & 15) << 7
+        codes = as_float(codes.to(tl.int32, bitcast=True) ^ spread(signs, 8, 1) << 31)
+    return codes
+
+
+@triton.jit
+def _factor(
+    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
+    VIEW: tl.constexpr, FIELD: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A scale or an offset, for each group."""
+    factor = values(entries(data, rows, first_col, VIEW, FIELD, BLOCK_K), FIELD)
+    if FIELD.kind == E4M3:
+        factor *= 2.0**120
+    return repeat(factor, min(FIELD.cols, VIEW.chunk) // VIEW.group)
+
+
+@triton.jit
+def _scales_and_offsets(
+    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    scales = tl.full((rows.shape[0], BLOCK_K // VIEW.group), 1.0, tl.float32)
+    offsets = scales
+    for index in tl.static_range(len(VIEW.scales)):
+        scales *= _factor(data, rows, first_col, VIEW, constant(VIEW.scales[index]), BLOCK_K)
+    for index in tl.static_range(len(VIEW.offsets)):
+        offsets *= _factor(data, rows, first_col, VIEW, constant(VIEW.offsets[index]), BLOCK_K)
+    return scales, offsets * scales if VIEW.zero_point else offsets
 
 
 @triton.jit
 def decode_tile(
-    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+    data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """[rows, BLOCK_K] weights, short of their rows' multipliers, in a float type that rounds to BF16 without loss."""
-    if VIEW.format == _NVFP4:
-        tile = _nvfp4(data, rows, first_col, VIEW, BLOCK_K)
+    """[rows, BLOCK_K] weights in their stored order, short of their rows' multipliers."""
+    if VIEW.plain:
+        tile = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
     else:
-        tl.static_assert(VIEW.format == _BF16)
-        tile = _plane(data, rows, first_col, VIEW, 0, tl.bfloat16, 1, BLOCK_K)
+        scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
+        tile = _codes(data, table, rows, first_col, VIEW, BLOCK_K) * repeat(scales * VIEW.boost, VIEW.group)
+        if len(VIEW.offsets) > 0:
+            tile -= repeat(offsets, VIEW.group)
     return tile
 
 
 @triton.jit
+def _chunked_input(
+    x: tl.tensor, data: tl.tensor, first: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """[BLOCK_K] in float32, loaded so that each thread gets the columns of its own chunk."""
+    LOAD: tl.constexpr = min(8, VIEW.chunk)
+    loads, chunks = tl.arange(0, VIEW.chunk // LOAD) * LOAD, tl.arange(0, BLOCK_K // VIEW.chunk) * VIEW.chunk
+    cols = first + loads[:, None, None] + chunks[None, :, None] + tl.arange(0, LOAD)[None, None, :]
+    at = x + input_cols(data, cols, VIEW)
+    inputs = tl.load(at) if VIEW.cols % BLOCK_K == 0 else tl.load(at, cols < VIEW.cols, 0.0)
+    return tl.reshape(tl.permute(inputs, (1, 0, 2)), (BLOCK_K,)).to(tl.float32)
+
+
+@triton.jit
+def group_dots(
+    data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, x: tl.tensor,
+    VIEW: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The tile times the vector `x`, summed within each group. Scales and offsets then cost one op per group."""
+    x = _chunked_input(x, data, first_col, VIEW, BLOCK_K)
+    SHAPE: tl.constexpr = (rows.shape[0], BLOCK_K // VIEW.group, VIEW.group)
+    products = _codes(data, table, rows, first_col, VIEW, BLOCK_K) * (x * VIEW.boost)[None, :]
+    scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
+    dots = tl.sum(tl.reshape(products, SHAPE), 2) * scales
+    if len(VIEW.offsets) > 0:
+        dots -= offsets * tl.sum(tl.reshape(x, (BLOCK_K // VIEW.group, VIEW.group)), 1)[None, :]
+    return dots
+
+
+@triton.jit
+def input_cols(data: tl.tensor, cols: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
+    """The input column that each stored column meets."""
+    if VIEW.order_start is not None:
+        order = (data + VIEW.order_start).to(tl.pointer_type(tl.int16))
+        cols = tl.load(order + cols, cols < VIEW.cols, 0).to(tl.int32)
+    return cols
+
+
+@triton.jit
+def _by_row(
+    data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr, START: tl.constexpr, COVERS: tl.constexpr
+) -> tl.tensor:
+    plane = (data + START).to(tl.pointer_type(tl.float32))
+    return tl.load(plane + rows // VIEW.slice_rows * (VIEW.slice_bytes // 4) + rows % VIEW.slice_rows // COVERS)
+
+
+@triton.jit
 def row_multipliers(data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
-    if VIEW.format == _NVFP4:
-        plane = (data + (VIEW.offset + _plane_bytes(VIEW, 2) + _plane_bytes(VIEW, 16))).to(tl.pointer_type(tl.float32))
-        multipliers = tl.load(plane + rows // VIEW.slice_rows * (VIEW.slice_bytes // 4) + rows % VIEW.slice_rows // 16)
-        multipliers *= 2.0**16
-    else:
-        multipliers = tl.full(rows.shape, 1.0, tl.float32)
+    multipliers = tl.full(rows.shape, 1 / VIEW.unit, tl.float32)
+    for index in tl.static_range(len(VIEW.multipliers)):
+        multipliers *= _by_row(data, rows, VIEW, VIEW.multipliers[index].starts[0], VIEW.multipliers[index].rows)
     return multipliers
 
 
-@triton.constexpr_function
-def cols_per_load(view: View) -> int:
-    """The columns in the 16 bytes that one thread loads at once."""
-    return 32 if view.format == _NVFP4.value else 8
+@triton.jit
+def row_biases(data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
+    """Those in an expert's record."""
+    if VIEW.bias_start is not None:  # noqa: SIM108
+        biases = _by_row(data, rows, VIEW, VIEW.bias_start, 1)
+    else:
+        biases = tl.zeros(rows.shape, tl.float32)
+    return biases

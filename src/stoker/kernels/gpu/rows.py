@@ -1,4 +1,4 @@
-"""The embedding and the RMS norm: one program per token."""
+"""The embedding and the RMS norm."""
 
 import torch
 import triton
@@ -6,26 +6,30 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.formats import Matrix
+from stoker.kernels.gpu.decoders import decode_tile, input_cols, row_multipliers
 from stoker.kernels.gpu.numerics import to_bf16
+from stoker.kernels.gpu.views import code_table, dense_view
 
 
 @triton.jit
 def _embed(
-    table: tl.tensor, ids: tl.tensor, sampled: tl.tensor, out: tl.tensor, scale: tl.float32,
-    H: tl.constexpr, BLOCK: tl.constexpr,
+    data: tl.tensor, table: tl.tensor, ids: tl.tensor, sampled: tl.tensor, out: tl.tensor, scale: tl.float32,
+    VIEW: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, cols = tl.program_id(0), tl.arange(0, BLOCK)
+    token, first = tl.program_id(0), tl.program_id(1) * BLOCK
     token_id = tl.load(ids + token)
     if token_id < 0:
         token_id = tl.load(sampled - 1 - token_id)
-    row = tl.load(table + token_id.to(tl.int64) * H + cols, cols < H)
-    tl.store(out + token * H + cols, row.to(tl.float32) * scale, cols < H)
+    rows, cols = tl.full((1,), token_id, tl.int32), first + tl.arange(0, BLOCK)
+    row = decode_tile(data, table, rows, first, VIEW, BLOCK).to(tl.float32)
+    row *= row_multipliers(data, rows, VIEW)[:, None] * scale
+    tl.store(out + token * VIEW.cols + input_cols(data, cols, VIEW)[None, :], row, cols[None, :] < VIEW.cols)
 
 
 def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
     out = ids.new_empty(len(ids), table.cols, dtype=torch.float32)
-    block = triton.next_power_of_2(table.cols)
-    _embed[(len(ids),)](table.data.view(torch.bfloat16), ids, sampled, out, scale, table.cols, block)
+    view, codes, block = dense_view(table.format, table.rows, table.cols), code_table(table.format, ids.device), 1024
+    _embed[len(ids), triton.cdiv(table.cols, block)](table.data, codes, ids, sampled, out, scale, view, block)
     return out
 
 

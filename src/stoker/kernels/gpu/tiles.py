@@ -5,7 +5,7 @@ from functools import cache
 
 from triton import next_power_of_2
 
-from stoker.formats import BF16
+from stoker.kernels.gpu.views import View
 
 MAX_GEMV_TOKENS = 16  # up to here, few routes share an expert, and each gets its own GEMV
 
@@ -24,24 +24,22 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 
 @cache
-def gemv_tile(format_id: int, cols: int, gated: bool) -> Tile:
-    """Wide and low, so that there are many programs and each has its loads in flight at once.
-
-    A decoder moves scales between threads, which is cheapest within one warp.
-    """
-    block = max(cols & -cols, cols // 8)  # the largest power of two that divides, if that is large
-    if format_id == BF16.id:
+def gemv_tile(view: View, gated: bool) -> Tile:
+    """Wide and low, so that there are many programs and each has its loads in flight at once."""
+    block = max(view.cols & -view.cols, view.cols // 8)  # the largest power of two that divides, if that is large
+    if view.plain:
         block = _clamp(block, 64, 2048)
         return Tile(1, (4096 if gated else 8192) // block, block)
-    block = _clamp(block, 64, 1024)
-    return Tile(1, max(4, 2048 // block), block, warps=1)
+    block = _clamp(block, 64, 32 * view.chunk)
+    return Tile(1, max(4, 64 * view.chunk // block), block, warps=1)
 
 
 @cache
-def gemm_tile(format_id: int, tokens: int, rows: int, cols: int, gated: bool) -> Tile:
+def gemm_tile(view: View, tokens: int, gated: bool) -> Tile:
     """`tokens` is how many are expected to share one matrix. Shared memory stays within a consumer card's."""
     if tokens <= 32:
-        return Tile(_clamp(tokens, 16, 32), 32 if gated or rows <= 8192 else 64, _clamp(cols, 64, 128), stages=4)
+        rows = 32 if gated or view.rows <= 8192 else 64
+        return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, 128), stages=4)
     if tokens <= 256:
         return Tile(64, 64, 64)
-    return Tile(128, 64 if gated else _clamp(rows, 64, 128), 64, warps=4 if format_id != BF16.id and gated else 8)
+    return Tile(128, 64 if gated else _clamp(view.rows, 64, 128), 64, warps=4 if gated and not view.plain else 8)

@@ -1,0 +1,167 @@
+"""One GEMV and one grouped GEMM, for dense layers and experts in every format.
+
+Both compute out[route] = finish(matrix · x[route // fan_out]). For a dense layer a route is just a token.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from stoker.formats import Activation
+from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
+from stoker.kernels.gpu.fields import constant
+from stoker.kernels.gpu.numerics import dot, to_bf16
+from stoker.kernels.gpu.views import View
+
+
+@dataclass(frozen=True)
+class Job:
+    """With `up`, the matrix is a gate, and the result is the activation of the two."""
+
+    view: View
+    out_stride: int
+    up: View | None = None
+    activation: Activation = Activation()
+    fan_out: int = 1
+    accumulate: bool = False
+    logit_stride: int = 0  # if it is set, the routes' weights are logits, and their sigmoids weigh the activation
+
+
+@triton.jit
+def _row_block(VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows, and the rows to read for them, which repeat the last one past the end."""
+    rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    return rows, rows if VIEW.rows % BLOCK_N == 0 else tl.minimum(rows, VIEW.rows - 1)
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    if HOW.limit < 1e30:
+        gate, up = tl.minimum(gate, HOW.limit), tl.clamp(up, -HOW.limit, HOW.limit)
+    return gate * tl.sigmoid(HOW.steepness * gate) * (up + HOW.up_shift)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, up: tl.tensor, data: tl.tensor, up_data: tl.tensor, rows: tl.tensor, read: tl.tensor,
+    routes: tl.tensor, live: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.tensor, out: tl.tensor,
+    JOB: tl.constexpr,
+) -> None:  # fmt: skip
+    """`total` and `up` are [rows, routes]."""
+    total *= row_multipliers(data, read, constant(JOB.view))[:, None]
+    biases = (row_biases(data, read, constant(JOB.view)) if bias is None else tl.load(bias + read))[:, None]
+    if weights is not None:
+        scale = tl.load(weights + routes * max(1, JOB.logit_stride), live, 0.0)[None, :]
+    if JOB.up is None:
+        total = (total + biases) * scale
+    else:
+        up *= row_multipliers(up_data, read, constant(JOB.up))[:, None]
+        if JOB.logit_stride > 0:
+            total = _activate(total, up, constant(JOB.activation)) * tl.sigmoid(scale)
+        else:
+            up = up * scale + row_biases(up_data, read, constant(JOB.up))[:, None]
+            total = _activate(total * scale + biases, up, constant(JOB.activation))
+    to = out + routes.to(tl.int64)[None, :] * JOB.out_stride + rows[:, None]
+    mask = (rows < JOB.view.rows)[:, None] & live[None, :]
+    if JOB.accumulate:
+        total += tl.load(to, mask)
+    if out.dtype.element_ty == tl.bfloat16:
+        total = to_bf16(total)
+    tl.store(to, total, mask)
+
+
+@triton.jit
+def gemv(
+    x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
+    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, JOB: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
+) -> None:  # fmt: skip
+    """A thread sums only what it holds; the sum across threads is done once, after the loop."""
+    VIEW: tl.constexpr = JOB.view
+    route = tl.program_id(1)
+    if slots is not None:
+        slot = tl.load(slots + route)
+        if slot < 0:
+            return
+        data += tl.multiple_of(tl.load(offsets + slot), 256)
+    if up_data is None:
+        up_data = data
+    x += route // JOB.fan_out * VIEW.cols
+    rows, read = _row_block(VIEW, BLOCK_N)
+    total = tl.zeros((BLOCK_N, BLOCK_K // VIEW.group), tl.float32)
+    up = tl.zeros((BLOCK_N, 1 if JOB.up is None else BLOCK_K // JOB.up.group), tl.float32)
+    if share is not None:
+        arrived = tl.where(tl.load(share) == slot, tl.load(share + 2) * VIEW.slice_cols, VIEW.cols)
+    for first in tl.range(0, VIEW.cols, BLOCK_K, loop_unroll_factor=2):
+        dots = group_dots(data, table, read, first, x, VIEW, BLOCK_K)
+        if share is not None:  # the other slices have not arrived: what they and their activations hold may be NaN
+            dots = tl.where(first + VIEW.group * tl.arange(0, BLOCK_K // VIEW.group)[None, :] < arrived, dots, 0.0)
+        total += dots
+        if JOB.up is not None:
+            up += group_dots(up_data, up_table, read, first, x, constant(JOB.up), BLOCK_K)
+    routes = tl.full((1,), route, tl.int32)
+    total, up = tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
+    _finish(total, up, data, up_data, rows, read, routes, routes >= 0, weights, bias, scale, out, JOB)
+
+
+@triton.jit
+def _find_routes(
+    groups: tl.tensor, tokens: tl.tensor, E: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles are numbered expert after expert. Returns where this one's routes are listed, and how many are left."""
+    experts = tl.arange(0, triton.next_power_of_2(E))
+    counts = tl.load(groups + experts, experts < E, 0)
+    ends = tl.cumsum(tl.cdiv(counts, BLOCK_M), 0)
+    before = ends <= tl.program_id(1)
+    expert = tl.sum(before.to(tl.int32))
+    done = (tl.program_id(1) - tl.max(tl.where(before, ends, 0))) * BLOCK_M
+    return groups + E + expert * tokens + done, tl.load(groups + expert, expert < E, 0) - done
+
+
+@triton.jit
+def _input_tile(
+    starts: tl.tensor, data: tl.tensor, first: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    cols = first + tl.arange(0, BLOCK_K)
+    at = starts[None, :] + input_cols(data, cols, VIEW)[:, None]
+    return tl.load(at) if VIEW.cols % BLOCK_K == 0 else tl.load(at, cols[:, None] < VIEW.cols, 0.0)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gemm(
+    x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
+    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, JOB: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, groups: tl.tensor, tokens: tl.int32,
+    E: tl.constexpr,
+) -> None:  # fmt: skip
+    VIEW: tl.constexpr = JOB.view
+    lanes = tl.arange(0, BLOCK_M)
+    if slots is not None:
+        listed, left = _find_routes(groups, tokens, E, BLOCK_M)
+        if left <= 0:
+            return
+        slot = tl.load(slots + tl.load(listed))
+        if slot < 0:
+            return
+        data += tl.multiple_of(tl.load(offsets + slot), 256)
+        live = lanes < left
+        routes = tl.load(listed + lanes, live, 0)
+    else:
+        live = tl.program_id(1) * BLOCK_M + lanes < tokens
+        routes = tl.where(live, tl.program_id(1) * BLOCK_M + lanes, 0)
+    if up_data is None:
+        up_data = data
+    rows, read = _row_block(VIEW, BLOCK_N)
+    starts = x + routes // JOB.fan_out * VIEW.cols
+    # Weights are the left operand: tensor cores take that from registers, where a decoder leaves it.
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up = tl.zeros_like(total)
+    for first in range(0, VIEW.cols, BLOCK_K):
+        inputs = _input_tile(starts, data, first, VIEW, BLOCK_K)
+        total = dot(to_bf16(decode_tile(data, table, read, first, VIEW, BLOCK_K)), inputs, total)
+        if JOB.up is not None:
+            if VIEW.order_start is not None or JOB.up.order_start is not None:
+                inputs = _input_tile(starts, up_data, first, constant(JOB.up), BLOCK_K)
+            up = dot(to_bf16(decode_tile(up_data, up_table, read, first, constant(JOB.up), BLOCK_K)), inputs, up)
+    _finish(total, up, data, up_data, rows, read, routes, live, weights, bias, scale, out, JOB)
