@@ -4,12 +4,11 @@
 #include <vector>
 
 #include "cpu.h"
+#include "matmul_isa.h"
 
 namespace stoker {
 
-// Kind and Field in stoker/formats/field.py.
-enum class Kind { kInt, kTable, kSigns, kE2m1, kE4m3, kE8m0, kBf16, kF16, kF32 };
-
+// Field in stoker/formats/field.py.
 struct Field {
   Field(int kind, int bits, int cols, int rows, float zero, float step, std::vector<int8_t> table)
       : kind(Kind(kind)), bits(bits), cols(cols), rows(rows), zero(zero), step(step), table(std::move(table)) {}
@@ -21,18 +20,12 @@ struct Field {
 };
 
 // Format in stoker/formats/base.py. It outlives every op that is given it.
-struct Format {
-  Field codes;
-  int sign_bits;
-  std::vector<Field> scales, offsets;
-  bool zero_point, ordered;
+struct Format : FlatFormat {
+  Format(const Field& codes, int sign_bits, const std::vector<Field>& scales, const std::vector<Field>& offsets,
+         bool zero_point, bool ordered);
 };
 
-// Activation and ExpertLayout in stoker/formats/record.py.
-struct Activation {
-  float limit, steepness, up_shift;
-};
-
+// ExpertLayout in stoker/formats/record.py.
 struct ExpertLayout {
   int hidden, slices, slice_width;
   const Format *gate, *up, *down;

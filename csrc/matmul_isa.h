@@ -1,31 +1,40 @@
 // The arithmetic on weights that is built once per instruction set. isa.h has the rules for such code.
 #pragma once
 
+#include "format.h"
 #include "isa.h"
 
 namespace stoker {
 
-constexpr int kFormats = 2;
 constexpr int kBlockRows = 64;  // most weight rows in one multiply, and the stride of its output
 
-// Rows [first, first + count) of a matrix whose columns lie in `slices` packed pieces of [rows, cols] each.
-struct WeightBlock {
-  const uint8_t* data;
-  int64_t slice_bytes;
-  int slices, rows, cols, first, count;
+// Activation in stoker/formats/record.py.
+struct Activation {
+  float limit, steepness, up_shift;
 };
 
-struct FormatKernels {
-  // The size of one token's input to one slice, in the form that `multiply` reads.
-  size_t (*input_bytes)(int cols);
-  // Converts x[0, count) to columns [first, first + count) of such an input. `first` is a multiple of 16.
-  void (*prepare)(const bf16* x, int first, int count, int cols, uint8_t* input);
-  // out[t * kBlockRows + r] = row r · input t. Each row comes from memory once, whatever the number of tokens.
-  void (*multiply)(const WeightBlock& weights, const uint8_t* const* inputs, int tokens, float* out);
-};
+// Room for one token in any prepared form. An odd number of lines spreads tokens over L1's sets.
+static constexpr size_t input_bytes(int slices, int cols) { return 4 * slices * round_up(cols, 128) + 3 * 64; }
 
+// Room for a block's scales, its offsets and the coarse factor of either.
+static constexpr size_t work_bytes(int slices, int cols) {
+  return 3 * slices * sizeof(float) * round_up(kBlockRows * ceil_div(cols, 16) + 64, 16);
+}
+
+// Inputs and `work` are aligned to 64 bytes.
 struct MatmulKernels {
-  FormatKernels formats[kFormats];
+  // Converts one token, which has the columns of every slice, to the form that `multiply` reads with this matrix.
+  void (*prepare)(const Matrix& matrix, const bf16* x, uint8_t* input);
+  // out[t * kBlockRows + r] = row (first + r) · input t. `first` is a multiple of 16, and inputs are `input_bytes`
+  // apart. Each row comes from memory once, whatever the number of tokens.
+  void (*multiply)(const Matrix& matrix, int first, int count, const uint8_t* inputs, int tokens, float* out,
+                   float* work);
+  // One row's weights times `scale`, in the order in which they are stored.
+  void (*decode_row)(const Matrix& matrix, int row, float scale, float* out, float* work);
+  // out = scale * how(gate, up). `gate` and `up` are each a token's output of `multiply`.
+  void (*activate)(const Activation& how, const float* gate, const float* up, float scale, int count, bf16* out);
+  // out = scale * values, likewise.
+  void (*narrow)(const float* values, float scale, int count, bf16* out);
 };
 
 }  // namespace stoker

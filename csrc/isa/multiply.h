@@ -1,54 +1,200 @@
-// The one matrix loop. A format supplies a Row, its size, and `accumulate`, which covers one slice of a tile of
-// four rows and T tokens.
+// The matrix loops. A few tokens meet each step of weights in registers, as it is decoded. More tokens share a panel
+// of weights that is decoded into L1 once, so that their loop is the same for every format of one kind of arithmetic.
 #pragma once
 
-#include "../matmul_isa.h"
-#include STOKER_SIMD
+#include "format_float.h"
+#include "integer_math.h"
+#include "reader.h"
 
 namespace stoker {
 namespace {
 
 constexpr int kTileRows = 4;
+constexpr int kPanelRows = 2 * kTileRows;
+constexpr int kPanelBytes = 20 * 1024;  // with a tile's inputs, it fits in L1
+constexpr int kRunWeights = 32 * 1024;  // their scales are decoded together, and stay in L1
 // Slices are too short for the hardware prefetcher to get going, so the loop asks this far ahead itself.
 // On 14 Sapphire Rapids cores that takes NVFP4 from 63 to 96 GB/s; twice as far is slower.
 constexpr int kPrefetchBytes = 4096;
 
-inline void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
+// Prepared tokens, and where their products with a run of rows are added.
+struct Tokens {
+  Tokens from(int token) const { return {inputs + token * stride, stride, count - token, out + token * kBlockRows}; }
 
-template <class Format, int T>
-void multiply_tile(const WeightBlock& w, int row, int rows_ahead, const uint8_t* const* inputs, int tokens,
-                   float* out) {
-  if constexpr (T > 1)
-    if (tokens < T) return multiply_tile<Format, T - 1>(w, row, rows_ahead, inputs, tokens, out);
-  F32 sums[kTileRows][T] = {};
-  for (int slice = 0; slice < w.slices; ++slice) {
-    typename Format::Row rows[kTileRows];
-    const uint8_t* x[T];
+  const uint8_t* inputs;
+  size_t stride;
+  int count;
+  float* out;
+};
+
+// The sums of kTileRows rows with T tokens.
+template <class Math, int T>
+struct Tile {
+  template <class Rows>
+  STOKER_INLINE void add(const Tokens& tokens, size_t step, const Rows& weights_of) {
+    const uint8_t* input = tokens.inputs + sizeof(F32) + step * sizeof(typename Math::Input);
     STOKER_UNROLL
-    for (int r = 0; r < kTileRows; ++r)  // a last, partial tile repeats its last row
-      rows[r] = Format::row(w.data + slice * w.slice_bytes, w.rows, w.cols, lesser(row + r, w.rows - 1));
-    STOKER_UNROLL
-    for (int t = 0; t < T; ++t) x[t] = inputs[t] + slice * Format::input_bytes(w.cols);
-    Format::template accumulate<T>(rows, x, w.cols, rows_ahead, sums);
+    for (int r = 0; r < kTileRows; ++r) {
+      const typename Math::Weights weights = weights_of(r);
+      STOKER_UNROLL
+      for (int t = 0; t < T; ++t)
+        sums[r][t] = Math::add(sums[r][t], weights, *(const typename Math::Input*)(input + t * tokens.stride));
+    }
   }
-  const float multiplier = Format::multiplier(w.data, w.rows, w.cols, row);
-  STOKER_UNROLL
-  for (int t = 0; t < T; ++t)
-    store(out + t * kBlockRows, sum_each(sums[0][t], sums[1][t], sums[2][t], sums[3][t]) * multiplier);
+
+  STOKER_INLINE void finish(const Tokens& tokens, int row) const {
+    STOKER_UNROLL
+    for (int t = 0; t < T; ++t) {
+      const F32 scale = load<F32>(tokens.inputs + t * tokens.stride);
+      float* out = tokens.out + t * kBlockRows + row;
+      store(out, load<F32x4>(out) +
+                     sum_each(sums[0][t] * scale, sums[1][t] * scale, sums[2][t] * scale, sums[3][t] * scale));
+    }
+  }
+
+  F32 sums[kTileRows][T] = {};
+};
+
+// Rows [first, first + count), whose scales are decoded.
+struct Run {
+  const Matrix& matrix;
+  const Scales& scales;
+  int first, count;
+};
+
+template <class Decoder, int T>
+__attribute__((noinline, flatten)) void multiply_in_registers(const Run& run, const Tokens tokens, size_t rows_ahead) {
+  using Math = typename Decoder::Math;
+  const size_t steps = ceil_div(run.matrix.cols, Math::kStep);
+  Reader<Decoder> reader(run.matrix, run.scales);
+  for (int row = 0; row < run.count; row += kTileRows) {
+    Tile<Math, T> tile;
+    for (int slice = 0; slice < run.matrix.slices; ++slice) {
+      reader.seek(run.matrix, run.scales, slice, run.first + row);
+      for (size_t step = 0; step < steps; ++step) {
+        reader.template prefetch_rows<kTileRows>(rows_ahead, step);
+        tile.add(tokens, slice * steps + step, [&](int r) { return reader.read(r, step); });
+      }
+    }
+    tile.finish(tokens, row);
+  }
 }
 
-template <class Format>
-void multiply(const WeightBlock& w, const uint8_t* const* inputs, int tokens, float* out) {
-  const int rows_ahead = round_up(ceil_div(kPrefetchBytes, Format::row_bytes(w.cols) * w.slices), kTileRows);
-  for (int r = 0; r < w.count; r += kTileRows)
-    for (int t = 0; t < tokens; t += Format::kTileTokens)
-      multiply_tile<Format, Format::kTileTokens>(w, w.first + r, rows_ahead, inputs + t, tokens - t,
-                                                 out + t * kBlockRows + r);
+// Decodes steps [begin, end), counted through the slices, of a few rows: panel[step - begin][row].
+template <class Decoder>
+__attribute__((noinline)) void decode_panel(const Run& run, int row, int rows, int begin, int end,
+                                            typename Decoder::Math::Weights (*panel)[kPanelRows]) {
+  constexpr int kStep = Decoder::Math::kStep;
+  const int steps = ceil_div(run.matrix.cols, kStep);
+  const int safe_steps = steps_are_safe<Decoder>(run.matrix) ? steps : steps - 1;
+  Reader<Decoder> reader(run.matrix, run.scales);
+  for (int slice = begin / steps, step = begin % steps; slice * steps < end; ++slice, step = 0) {
+    reader.seek(run.matrix, run.scales, slice, run.first + row);
+    const int last = lesser(steps, end - slice * steps);
+    for (; step < lesser(last, safe_steps); ++step, ++panel) {
+      reader.template prefetch_rows<kPanelRows>(kPanelRows, step);
+      for (int r = 0; r < rows; ++r) (*panel)[r] = reader.read(r, step);
+    }
+    if (step == last) continue;
+    for (int r = 0; r < rows; ++r) (*panel)[r] = Reader<Decoder>(reader).read_tail(r, step);
+    ++panel;
+  }
 }
 
-template <class Format>
-constexpr FormatKernels kernels_of() {
-  return {Format::input_bytes, Format::prepare, multiply<Format>};
+template <int N>
+struct Count {
+  static constexpr int kValue = N;
+};
+
+// Calls body(Count<T>, tokens) for tiles of at most kMost tokens that cover `tokens`.
+template <int kMost, class Body>
+STOKER_INLINE void for_tiles(Tokens tokens, const Body& body) {
+  for (; tokens.count >= kMost; tokens = tokens.from(kMost)) body(Count<kMost>{}, tokens);
+  if constexpr (kMost > 1) for_tiles<kMost - 1>(tokens, body);
+}
+
+// Rows of a last tile that lie beyond `rows` give sums that nobody reads.
+template <class Math>
+__attribute__((noinline, flatten)) void multiply_panel(const typename Math::Weights (*panel)[kPanelRows], int row,
+                                                       int rows, size_t begin, size_t end, const Tokens& all) {
+  for_tiles<Math::kTileTokens>(all, [&](auto count, const Tokens tokens) {
+    for (int first = 0; first < rows; first += kTileRows) {
+      Tile<Math, decltype(count)::kValue> tile;
+      for (size_t step = begin; step < end; ++step)
+        tile.add(tokens, step, [&](int r) { return panel[step - begin][first + r]; });
+      tile.finish(tokens, row + first);
+    }
+  });
+}
+
+template <class Decoder>
+void multiply_by_panels(const Run& run, const Tokens& tokens) {
+  using Math = typename Decoder::Math;
+  constexpr int kSteps = kPanelBytes / (kPanelRows * sizeof(typename Math::Weights));
+  typename Math::Weights panel[kSteps][kPanelRows];
+  const int steps = run.matrix.slices * ceil_div(run.matrix.cols, Math::kStep);
+  const int size = ceil_div(steps, ceil_div(steps, kSteps));
+  for (int begin = 0; begin < steps; begin += size)  // outermost, so that its part of the inputs stays in L2
+    for (int row = 0; row < run.count; row += kPanelRows) {
+      const int rows = lesser(kPanelRows, run.count - row), end = lesser(begin + size, steps);
+      decode_panel<Decoder>(run, row, rows, begin, end, panel);
+      multiply_panel<Math>(panel, row, rows, begin, end, tokens);
+    }
+}
+
+// Offsets are a matrix of floats, with a column for each group.
+__attribute__((noinline, flatten)) void subtract_offsets(const Run& run, Tokens sums) {
+  const size_t steps = ceil_div(run.matrix.cols >> run.matrix.format->offsets.fine.col_shift, kLanes);
+  const size_t stride = run.scales.stride();
+  sums.inputs += group_sums_offset(run.matrix);
+  for_tiles<FloatMath::kTileTokens>(sums, [&](auto count, const Tokens tokens) {
+    for (int row = 0; row < run.count; row += kTileRows) {
+      Tile<FloatMath, decltype(count)::kValue> tile;
+      for (int slice = 0; slice < run.matrix.slices; ++slice) {
+        const float* offsets = run.scales.offsets(slice, run.first + row);
+        for (size_t step = 0; step < steps; ++step)
+          tile.add(tokens, slice * steps + step,
+                   [&](int r) { return load<F32>(offsets + r * stride + step * kLanes); });
+      }
+      tile.finish(tokens, row);
+    }
+  });
+}
+
+// Asks for rows [first, end) of planes [first_plane, end_plane).
+void prefetch_planes(const Matrix& matrix, int first_plane, int end_plane, int first, int end) {
+  for (int p = first_plane; p < end_plane; ++p) {
+    const Plane& plane = matrix.format->planes[p];
+    const int64_t bytes = row_bytes(plane, matrix.cols);
+    const int64_t from = matrix.plane_offsets[p] + (first >> plane.row_shift) * bytes / kLineBytes * kLineBytes;
+    const int64_t to = matrix.plane_offsets[p] + ceil_shift(end, plane.row_shift) * bytes;
+    for (int slice = 0; slice < matrix.slices; ++slice)
+      for (int64_t at = from; at < to; at += kLineBytes) prefetch(matrix.data + slice * matrix.slice_bytes + at);
+  }
+}
+
+template <class Decoder>
+void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, float* work) {
+  constexpr int kTileTokens = lesser(Decoder::Math::kTileTokens, 3);
+  const FlatFormat& format = *matrix.format;
+  const int cols = matrix.slices * matrix.cols;
+  const bool in_registers = tokens.count <= kTileTokens && count % kTileRows == 0 && steps_are_safe<Decoder>(matrix);
+  const int run_rows = in_registers ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
+  const int rows_ahead = round_up(ceil_div(64 * kPrefetchBytes, int64_t{cols} * Decoder::kPlaneBits[0]), kTileRows);
+  for (int row = first; row < first + count; row += run_rows, tokens.out += run_rows) {
+    const int rows = lesser(run_rows, first + count - row);
+    prefetch_planes(matrix, code_planes<Decoder>(), format.plane_count - format.ordered, row + rows,
+                    row + rows + run_rows);
+    const Scales scales(matrix, row, rows, work);
+    const Run run{matrix, scales, row, rows};
+    if (in_registers)
+      for_tiles<kTileTokens>(tokens, [&](auto size, const Tokens& tile) {
+        multiply_in_registers<Decoder, decltype(size)::kValue>(run, tile, rows_ahead);
+      });
+    else
+      multiply_by_panels<Decoder>(run, tokens);
+    if (format.offsets.fine.bits) subtract_offsets(run, tokens);
+  }
 }
 
 }  // namespace

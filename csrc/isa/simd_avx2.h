@@ -19,24 +19,37 @@ inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
 
 inline F32 load_f16(const f16* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
-inline I32 dot_i16(I32 sum, I32 a, I32 b) { return sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-
-inline void look_up_nibbles(I32 codes, const int8_t (&table)[16], I32 (&out)[4]) {
-  const __m256i bytes = _mm256_broadcastsi128_si256(load<__m128i>(table));
-  const __m256i low = _mm256_shuffle_epi8(bytes, (__m256i)(codes & 0x0f0f0f0f));
-  const __m256i high = _mm256_shuffle_epi8(bytes, (__m256i)(codes >> 4 & 0x0f0f0f0f));
-  const __m256i upper_byte = _mm256_set1_epi16(-256);
-  out[0] = (I32)_mm256_slli_epi16(low, 8);
-  out[1] = (I32)_mm256_slli_epi16(high, 8);
-  out[2] = (I32)(low & upper_byte);
-  out[3] = (I32)(high & upper_byte);
+inline F32 load_e4m3(const uint8_t* from) {
+  const __m128i words = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+  return _mm256_cvtph_ps(_mm_slli_epi16(words, 7) & _mm_set1_epi16(~0x4000));
 }
 
-inline F32 load_e4m3_twice(const uint8_t* bytes) {
-  const __m128i twice = _mm_setr_epi16(0, 0, 0x101, 0x101, 0x202, 0x202, 0x303, 0x303);
-  const __m128i words = _mm_shuffle_epi8(_mm_cvtsi32_si128(load<int32_t>(bytes)), twice);
-  return _mm256_cvtph_ps(_mm_slli_epi16(words, 7) & _mm_set1_epi16(0x3f80));
+inline U32 load_u8(const uint8_t* from) { return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))); }
+inline U32 load_u16(const uint8_t* from) { return (U32)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+inline U32 load_u8_pairs(const uint8_t* from) { return (U32)_mm256_cvtepu8_epi16(load<__m128i>(from)); }
+
+inline F32 load_spread(const float* from, U32 indices) {
+  return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)from), (__m256i)indices);
 }
+
+inline U32 gather(const uint32_t* table, U32 indices) {
+  return (U32)_mm256_i32gather_epi32((const int*)table, (__m256i)indices, 4);
+}
+
+inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices); }
+
+inline U32 even_lanes(U32 a, U32 b) {
+  return (U32)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((F32)a, (F32)b, 0x88), 0xd8);
+}
+
+inline U32 odd_lanes(U32 a, U32 b) {
+  return (U32)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((F32)a, (F32)b, 0xdd), 0xd8);
+}
+
+inline I16 low_bytes(I8 bytes) { return (I16)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)bytes); }
+
+inline I32 dot_i16(I16 a, I16 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+inline I32 dot_i16(I32 sum, I16 a, I16 b) { return sum + dot_i16(a, b); }
 
 }  // namespace
 }  // namespace stoker

@@ -10,13 +10,10 @@
 
 #define STOKER_LANES 16
 #define STOKER_REGISTERS 32
-#define STOKER_BF16_DOT
 #include "vector.h"
 
 namespace stoker {
 namespace {
-
-inline F32 dot_bf16(F32 sum, I32 a, I32 b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 
 inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
   const __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
@@ -28,24 +25,37 @@ inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
 
 inline F32 load_f16(const f16* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
-inline I32 dot_i16(I32 sum, I32 a, I32 b) { return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
-
-inline void look_up_nibbles(I32 codes, const int8_t (&table)[16], I32 (&out)[4]) {
-  // The permute reads five index bits, so a table held twice saves masking the fifth.
-  const __m256i bytes = _mm256_broadcastsi128_si256(load<__m128i>(table));
-  const __m512i words = _mm512_slli_epi16(_mm512_cvtepi8_epi16(bytes), 8);
-  out[0] = (I32)_mm512_permutexvar_epi16((__m512i)codes, words);
-  out[1] = (I32)_mm512_permutexvar_epi16(_mm512_srli_epi16((__m512i)codes, 4), words);
-  out[2] = (I32)_mm512_permutexvar_epi16(_mm512_srli_epi16((__m512i)codes, 8), words);
-  out[3] = (I32)_mm512_permutexvar_epi16(_mm512_srli_epi16((__m512i)codes, 12), words);
+inline F32 load_e4m3(const uint8_t* from) {
+  const __m256i words = _mm256_cvtepi8_epi16(load<__m128i>(from));
+  return _mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(~0x4000));
 }
 
-inline F32 load_e4m3_twice(const uint8_t* bytes) {
-  const __m256i twice = _mm256_setr_epi16(0, 0, 0x101, 0x101, 0x202, 0x202, 0x303, 0x303, 0x404, 0x404, 0x505, 0x505,
-                                          0x606, 0x606, 0x707, 0x707);
-  const __m256i words = _mm256_shuffle_epi8(_mm256_set1_epi64x(load<int64_t>(bytes)), twice);
-  return _mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(0x3f80));
+inline U32 load_u8(const uint8_t* from) { return (U32)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+inline U32 load_u16(const uint8_t* from) { return (U32)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+inline U32 load_u8_pairs(const uint8_t* from) { return (U32)_mm512_cvtepu8_epi16(load<__m256i>(from)); }
+
+inline F32 load_spread(const float* from, U32 indices) {
+  return _mm512_permutexvar_ps((__m512i)indices, _mm512_castps256_ps512(load<__m256>(from)));
 }
+
+inline U32 gather(const uint32_t* table, U32 indices) {
+  return (U32)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+}
+
+inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
+
+inline U32 even_lanes(U32 a, U32 b) {
+  return (U32)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(lane_numbers() * 2), (__m512i)b);
+}
+
+inline U32 odd_lanes(U32 a, U32 b) {
+  return (U32)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(lane_numbers() * 2 + 1), (__m512i)b);
+}
+
+inline I16 low_bytes(I8 bytes) { return (I16)_mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)bytes); }
+
+inline I32 dot_i16(I16 a, I16 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+inline I32 dot_i16(I32 sum, I16 a, I16 b) { return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 
 }  // namespace
 }  // namespace stoker

@@ -14,33 +14,80 @@ inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
 }
 
 inline F32 load_f16(const f16* from) {
-  return F32{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+  F32 values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = to_float(load<f16>(from + lane));
+  return values;
 }
 
-// Adds to each lane the two products of its signed 16-bit halves.
-inline I32 dot_i16(I32 sum, I32 a, I32 b) {
-  const auto low = [](I32 v) { return (I32)((U32)v << 16) >> 16; };
-  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+// FP8 E4M3 numbers divided by 256, which is what their bits mean as FP16. NaN loads as a finite number.
+inline F32 load_e4m3(const uint8_t* from) {
+  I32 bytes;
+  for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = from[lane];
+  const I32 size = bytes & 0x7f;
+  const F32 value = size < 8 ? __builtin_convertvector(size, F32) * 0x1p-17f : (F32)((size << 20) + (112 << 23));
+  return (F32)((U32)value | (U32)(bytes & 0x80) << 24);
 }
 
-// In each 16-bit half, out[j] is 256 times the table's entry for nibble j of that half.
-inline void look_up_nibbles(I32 codes, const int8_t (&table)[16], I32 (&out)[4]) {
-  for (int j = 0; j < 4; ++j) {
-    uint32_t halves[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const uint32_t nibbles = uint32_t(codes[lane]) >> 4 * j;
-      halves[lane] = uint32_t{uint8_t(table[nibbles & 15])} << 8 | uint32_t{uint8_t(table[nibbles >> 16 & 15])} << 24;
-    }
-    out[j] = load<I32>(halves);
-  }
+// Unsigned numbers, each widened to a lane.
+inline U32 load_u8(const uint8_t* from) {
+  U32 values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = from[lane];
+  return values;
 }
 
-// The magnitudes of kLanes / 2 FP8 E4M3 numbers, divided by 256, each in two adjacent lanes.
-inline F32 load_e4m3_twice(const uint8_t* bytes) {
-  U32 bits;
-  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = (bytes[lane / 2] & 0x7f) << 20;
-  return (F32)bits * 0x1p112f;
+inline U32 load_u16(const uint8_t* from) {
+  U32 values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = load<uint16_t>(from + 2 * lane);
+  return values;
 }
+
+// Unsigned bytes, each widened to half a lane.
+inline U32 load_u8_pairs(const uint8_t* from) {
+  I16 values;
+  for (int half = 0; half < 2 * kLanes; ++half) values[half] = from[half];
+  return (U32)values;
+}
+
+// from[index] in each lane. Indices are below kLanes / 2, and that many numbers may be read.
+inline F32 load_spread(const float* from, U32 indices) {
+  F32 values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = from[indices[lane]];
+  return values;
+}
+
+// table[index] in each lane.
+inline U32 gather(const uint32_t* table, U32 indices) {
+  U32 values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[indices[lane]];
+  return values;
+}
+
+// Each byte of `indices`, which is below 16, picks among the 16 bytes of `table` that it is aligned with.
+inline I8 shuffle_bytes(I8 table, I8 indices) {
+#ifdef __clang__
+  I8 bytes;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[i / 16 * 16 + indices[i]];
+  return bytes;
+#else
+  static_assert(kLanes == 4);
+  return __builtin_shuffle(table, indices);
+#endif
+}
+
+// Lanes 0, 2, 4... or 1, 3, 5... of `a` followed by `b`.
+inline U32 even_lanes(U32 a, U32 b) { return U32{a[0], a[2], b[0], b[2]}; }
+inline U32 odd_lanes(U32 a, U32 b) { return U32{a[1], a[3], b[1], b[3]}; }
+
+// The signed low byte of each 16-bit half.
+inline I16 low_bytes(I8 bytes) { return (I16)((U32)bytes << 8) >> 8; }
+
+// In each lane, the sum of the two products of its halves, added to `sum` if there is one.
+inline I32 dot_i16(I16 a, I16 b) {
+  const auto low = [](I16 v) { return (I32)((U32)v << 16) >> 16; };
+  return low(a) * low(b) + ((I32)a >> 16) * ((I32)b >> 16);
+}
+
+inline I32 dot_i16(I32 sum, I16 a, I16 b) { return sum + dot_i16(a, b); }
 
 }  // namespace
 }  // namespace stoker

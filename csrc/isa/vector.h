@@ -17,6 +17,8 @@ constexpr bool kManyRegisters = STOKER_REGISTERS >= 32;
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
+typedef int16_t I16 __attribute__((vector_size(4 * kLanes)));
+typedef int8_t I8 __attribute__((vector_size(4 * kLanes)));
 typedef float F32x4 __attribute__((vector_size(16)));
 
 template <class T>
@@ -29,6 +31,11 @@ inline T load(const void* from) {
 template <class T>
 inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+inline U32 lane_numbers() {
+  constexpr uint32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<U32>(kNumbers);
 }
 
 inline F32 splat(float value) { return value - F32{}; }

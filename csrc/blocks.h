@@ -1,0 +1,126 @@
+// Cuts products of tokens and weights into tasks of (a block of tokens) x (a run of weight rows).
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu.h"
+#include "matmul_isa.h"
+
+namespace stoker {
+namespace {
+
+constexpr int kBlockTokens = 96;  // their inputs stay in L2 while the weights stream past
+constexpr int kUnitRows = 16;     // a run starts at a multiple of this
+// More tasks even out the threads, but each is a contended claim and a cold start, and prepares its own inputs.
+constexpr int64_t kTaskWeights = 1024 * 1024;
+constexpr int kMostTaskSplit = 4;  // for many tokens, tasks have this many times fewer weights
+constexpr int64_t kTasksPerThread = 16;
+
+// Tokens that meet the same slices of the same weights.
+struct Group {
+  const uint8_t* weights;
+  int first, count, first_slice, slices;
+};
+
+// Adds `whole` in pieces of a block of tokens at most.
+void add_groups(std::vector<Group>& groups, Group whole) {
+  if (whole.count == 0) return;
+  const int size = ceil_div(whole.count, ceil_div(whole.count, kBlockTokens));
+  for (int done = 0; done < whole.count; done += size)
+    groups.push_back(
+        {whole.weights, whole.first + done, std::min(size, whole.count - done), whole.first_slice, whole.slices});
+}
+
+// One task's products of a block of tokens with one or two matrices, in its thread's own memory.
+//
+// Each task prepares the inputs that it needs. That takes less time than to wait while one thread does it for all,
+// and leaves every matrix free to have its own format and order of columns.
+class Multiplier {
+ public:
+  static size_t bytes(int tokens, int slices, int cols) {
+    return work_bytes(slices, cols) + 2 * tokens * (input_bytes(slices, cols) + kBlockRows * sizeof(float));
+  }
+
+  Multiplier(const MatmulKernels& kernels, uint8_t* memory, int tokens, int slices, int cols)
+      : kernels_(kernels),
+        work_((float*)memory),
+        products_((float*)(memory + work_bytes(slices, cols))),
+        inputs_((uint8_t*)(products_ + 2 * tokens * kBlockRows)),
+        side_bytes_(tokens * input_bytes(slices, cols)),
+        tokens_(tokens) {}
+
+  // Makes x_of(t) the input of the group's token t, unless it already is.
+  template <class Inputs>
+  void prepare(const Group& group, const Inputs& x_of, const Matrix& first, const Matrix* second = nullptr) {
+    if (group.first == prepared_) return;
+    prepared_ = group.first;
+    count_ = group.count;
+    shared_ = !second || (second->format == first.format && !first.format->ordered);
+    for (int t = 0; t < count_; ++t) {
+      prepare_token(first, x_of(t), 0, t);
+      if (!shared_) prepare_token(*second, x_of(t), 1, t);
+    }
+  }
+
+  // The products, [tokens, kBlockRows], with the first matrix (side 0) or the second.
+  float* multiply(int side, const Matrix& matrix, int row, int count) {
+    float* out = products_ + side * tokens_ * kBlockRows;
+    kernels_.multiply(matrix, row, count, inputs_ + (shared_ ? 0 : side * side_bytes_), count_, out, work_);
+    return out;
+  }
+
+ private:
+  void prepare_token(const Matrix& matrix, const bf16* x, int side, int token) {
+    if (matrix.format->ordered && matrix.slices == 1) {  // only a down matrix has more, and its columns are in order
+      for (int col = 0; col < matrix.cols; ++col) ((bf16*)work_)[col] = x[column_order(matrix)[col]];
+      x = (const bf16*)work_;
+    }
+    kernels_.prepare(matrix, x, inputs_ + side * side_bytes_ + token * input_bytes(matrix.slices, matrix.cols));
+  }
+
+  const MatmulKernels& kernels_;
+  float *const work_, *const products_;
+  uint8_t* const inputs_;
+  const size_t side_bytes_;
+  const int tokens_;
+  int prepared_ = -1, count_ = 0;
+  bool shared_ = true;
+};
+
+// Calls body(multiplier, group, first row, row count) for blocks that cover `rows` of every group. A row has `cols`
+// in each of the group's slices, in each of `matrices`. Each task is a long run of blocks, and each thread gets as
+// many.
+template <class Body>
+void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols, const Body& body) {
+  const int64_t units = ceil_div(rows, kUnitRows), threads = cpu.pool.threads();
+  int64_t total = 0;
+  int tokens = 0, slices = 0;
+  for (const Group& group : groups) {
+    total += units * group.slices;
+    tokens = std::max(tokens, group.count);
+    slices = std::max(slices, group.slices);
+  }
+  const int64_t weights = total * kUnitRows * matrices * cols;
+  const int64_t rounds = weights * std::min(tokens, kMostTaskSplit) / (threads * kTaskWeights);
+  const int tasks = std::min<int64_t>(units * groups.size(), threads * std::clamp(rounds, int64_t{1}, kTasksPerThread));
+  const size_t thread_bytes = Multiplier::bytes(tokens, slices, cols);
+  uint8_t* const memory = cpu.first.take<uint8_t>(threads * thread_bytes);
+  cpu.pool.run(tasks, [&](int task, int thread) {
+    Multiplier multiplier(cpu.isa.matmul, memory + thread * thread_bytes, tokens, slices, cols);
+    int64_t begin = task * total / tasks, end = (task + 1) * total / tasks;
+    for (auto group = groups.begin(); end > 0; ++group) {
+      const auto row_at = [&](int64_t at) {
+        return std::clamp<int64_t>(ceil_div(at, group->slices) * kUnitRows, 0, rows);
+      };
+      if (begin < units * group->slices)
+        for (int row = row_at(begin), last = row_at(end); row < last; row += kBlockRows)
+          body(multiplier, *group, row, std::min(kBlockRows, last - row));
+      begin -= units * group->slices;
+      end -= units * group->slices;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,116 @@
+// From a format's fields to what the kernels read. A format that they cannot read is refused here.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "matmul.h"
+
+namespace stoker {
+namespace {
+
+void require(bool readable) {
+  if (!readable) throw std::invalid_argument("No CPU kernel reads this format");
+}
+
+int shift_of(int power_of_two) {
+  require(power_of_two > 0 && (power_of_two & (power_of_two - 1)) == 0);
+  return __builtin_ctz(power_of_two);
+}
+
+// Field.planes in stoker/formats/field.py.
+FlatField add_planes(FlatFormat& format, const Field& field) {
+  const FlatField flat{
+      {field.bits, shift_of(field.rows), shift_of(field.cols)}, field.kind, field.zero, field.step, format.plane_count};
+  for (int part = 32; part; part /= 2) {
+    if (!(field.bits & part)) continue;
+    require(format.plane_count < kMaxPlanes);
+    format.planes[format.plane_count++] = {part, flat.row_shift, flat.col_shift};
+  }
+  return flat;
+}
+
+void add_factor(FlatFormat& format, Factor& factor, const std::vector<Field>& fields) {
+  for (const Field& field : fields) {
+    const FlatField flat = add_planes(format, field);
+    if (flat.col_shift == kAllShift) {
+      require(flat.kind == Kind::kF32 && !format.row_scale.bits);
+      format.row_scale = flat;
+      continue;
+    }
+    require(flat.kind == Kind::kInt ? flat.bits == 4 || flat.bits == 6 || flat.bits == 8 : flat.kind >= Kind::kE4m3);
+    require(field.cols >= 16 && (field.rows == 1 || field.rows >= 16) && !factor.coarse.bits);
+    if (factor.fine.bits) require(flat.col_shift > factor.fine.col_shift && flat.row_shift == factor.fine.row_shift);
+    (factor.fine.bits ? factor.coarse : factor.fine) = flat;
+  }
+}
+
+Codes nibble_codes(FlatFormat& format, const Field& codes) {
+  constexpr int8_t kTwiceE2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  for (int n = 0; n < 16; ++n)
+    format.levels[n] = codes.kind == Kind::kE2m1    ? kTwiceE2m1[n]
+                       : codes.kind == Kind::kTable ? codes.table.at(n)
+                                                    : n - format.zero;
+  if (codes.kind == Kind::kE2m1) format.unit = 0.5f;
+  return Codes::kNibbles;
+}
+
+Codes grid_codes(FlatFormat& format, const Field& codes, int sign_bits) {
+  const auto is = [&](int bits, int cols, int signs) {
+    return codes.bits == bits && codes.cols == cols && sign_bits == signs;
+  };
+  require(is(9, 4, 8) || is(8, 4, 7) || is(10, 8, 8) || is(9, 8, 7) || is(8, 8, 7));
+  int levels = 0;
+  for (int i = 0; i < codes.cols << codes.bits; ++i) {
+    const int8_t value = codes.table.at(i);
+    const int level = std::find(format.levels, format.levels + levels, value) - format.levels, col = i % codes.cols;
+    require(level < 16);
+    if (level == levels) format.levels[levels++] = value;
+    format.grid[i / codes.cols] |= uint32_t(codes.cols == 4 ? uint8_t(value) : level) << (col % 4 * 8 + col / 4 * 4);
+  }
+  if (codes.cols == 4) return codes.bits == 9 ? Codes::kIq3S : Codes::kIq3Xxs;
+  return codes.bits == 10 ? Codes::kIq2S : codes.bits == 9 ? Codes::kIq2Xs : Codes::kIq2Xxs;
+}
+
+Codes codes_of(FlatFormat& format, const Field& codes, int sign_bits) {
+  const bool scaled = format.scales.fine.bits;
+  if (sign_bits) {
+    require(scaled && codes.kind == Kind::kTable);
+    return grid_codes(format, codes, sign_bits);
+  }
+  require(codes.cols == 1);
+  if (codes.kind == Kind::kE4m3) {
+    format.unit = 256;
+    require(!format.offsets.fine.bits);
+    return scaled ? Codes::kScaledE4m3 : Codes::kE4m3;
+  }
+  require(scaled == (codes.kind < Kind::kBf16));
+  if (!scaled) return codes.kind == Kind::kBf16 ? Codes::kBf16 : codes.kind == Kind::kF16 ? Codes::kF16 : Codes::kF32;
+  if (codes.bits == 4) return nibble_codes(format, codes);
+  require(codes.kind == Kind::kInt);
+  if (codes.bits == 8 && codes.zero == 128) return Codes::kInt8;
+  if (codes.bits == 2 || codes.bits == 3) return codes.bits == 2 ? Codes::kInt2 : Codes::kInt3;
+  require(codes.bits == 5 || codes.bits == 6);
+  return codes.bits == 5 ? Codes::kInt5 : Codes::kInt6;
+}
+
+FlatFormat flatten(const Field& codes, int sign_bits, const std::vector<Field>& scales,
+                   const std::vector<Field>& offsets, bool zero_point, bool ordered) {
+  FlatFormat format{};
+  format.unit = codes.step;
+  format.zero = int(codes.zero);
+  format.zero_point = zero_point;
+  format.ordered = ordered;
+  add_planes(format, codes);
+  add_planes(format, {int(Kind::kSigns), sign_bits, 8, 1, 0, 1, {}});
+  add_factor(format, format.scales, scales);
+  add_factor(format, format.offsets, offsets);
+  if (ordered) add_planes(format, {int(Kind::kInt), 16, 1, 1 << kAllShift, 0, 1, {}});
+  const FlatField &scale = format.scales.fine, &offset = format.offsets.fine;
+  if (offset.bits) require(offset.col_shift == scale.col_shift && offset.row_shift == scale.row_shift);
+  format.codes = codes_of(format, codes, sign_bits);
+  return format;
+}
+
+}  // namespace
+}  // namespace stoker

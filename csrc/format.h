@@ -1,0 +1,96 @@
+// A weight format as the kernels read it: plain data, which code built per instruction set may touch.
+#pragma once
+
+#include "scalars.h"
+
+namespace stoker {
+
+constexpr int kMaxPlanes = 12;
+constexpr int kAllShift = 30;  // log2 of ALL in stoker/formats/field.py
+
+// Kind in stoker/formats/field.py.
+enum class Kind { kInt, kTable, kSigns, kE2m1, kE4m3, kE8m0, kBf16, kF16, kF32 };
+
+// How a format's codes and signs unpack. Nothing else about a format is known at compile time.
+enum class Codes {
+  kBf16,
+  kF16,
+  kF32,
+  kE4m3,
+  kScaledE4m3,
+  kNibbles,
+  kInt2,
+  kInt3,
+  kInt5,
+  kInt6,
+  kInt8,
+  kIq3S,
+  kIq3Xxs,
+  kIq2S,
+  kIq2Xs,
+  kIq2Xxs,
+};
+
+// An entry of `bits` bits covers 2^row_shift by 2^col_shift weights.
+struct Plane {
+  int bits, row_shift, col_shift;
+};
+
+// A scale or an offset. It has no bits where the format lacks it.
+struct FlatField : Plane {
+  Kind kind;
+  float zero, step;
+  int plane;  // its first
+};
+
+// A number for each group of weights, perhaps times one that several groups share.
+struct Factor {
+  FlatField fine, coarse;
+};
+
+struct FlatFormat {
+  Codes codes;
+  float unit;         // what an unpacked code of 1 stands for
+  int8_t zero;        // of integer codes
+  int8_t levels[16];  // the values of nibbles
+  // A row of 4 columns is their values. A row of 8 is nibbles: byte i has column i, and above it column i + 4.
+  uint32_t grid[1024];
+  Factor scales, offsets;
+  FlatField row_scale;  // float32
+  bool zero_point, ordered;
+  int plane_count;
+  Plane planes[kMaxPlanes];
+};
+
+// A packed matrix whose columns lie in `slices` pieces of [rows, cols] each.
+struct Matrix {
+  const FlatFormat* format;
+  const uint8_t* data;
+  int64_t slice_bytes;
+  int slices, rows, cols;
+  int64_t plane_offsets[kMaxPlanes + 1];  // within a piece; the last is its end
+};
+
+static constexpr int64_t ceil_shift(int64_t value, int shift) { return (value + (int64_t{1} << shift) - 1) >> shift; }
+
+static constexpr int64_t row_bytes(const Plane& plane, int cols) {
+  return ceil_shift(ceil_shift(cols, plane.col_shift) * plane.bits, 3);
+}
+
+// Format.plane_offsets in stoker/formats/base.py.
+static inline Matrix matrix_of(const FlatFormat& format, const uint8_t* data, int rows, int cols) {
+  Matrix matrix{&format, data, 0, 1, rows, cols, {}};
+  for (int i = 0; i < format.plane_count; ++i) {
+    const Plane& plane = format.planes[i];
+    const int64_t bytes = ceil_shift(rows, plane.row_shift) * row_bytes(plane, cols);
+    matrix.plane_offsets[i + 1] = matrix.plane_offsets[i] + round_up(bytes, 64);
+  }
+  return matrix;
+}
+
+// Of an ordered format: the input column that each stored column belongs to.
+static inline const uint16_t* column_order(const Matrix& matrix) {
+  return (const uint16_t*)(matrix.data + matrix.plane_offsets[matrix.format->plane_count - 1]);
+}
+
+}  // namespace stoker

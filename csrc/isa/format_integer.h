@@ -1,0 +1,121 @@
+// The ways in which a step of codes unpacks into signed bytes.
+#pragma once
+
+#include "integer_math.h"
+
+namespace stoker {
+namespace {
+
+STOKER_INLINE I8 load_levels(const FlatFormat& format) {
+  I8 levels;
+  for (size_t at = 0; at < sizeof levels; at += 16) std::memcpy((char*)&levels + at, format.levels, 16);
+  return levels;
+}
+
+STOKER_INLINE Bytes split_nibbles(U32 codes) { return {(I8)(codes & 0x0f0f0f0f), (I8)(codes >> 4 & 0x0f0f0f0f)}; }
+
+STOKER_INLINE Bytes look_up_nibbles(I8 levels, U32 codes) {
+  const Bytes nibbles = split_nibbles(codes);
+  return {shuffle_bytes(levels, nibbles.first), shuffle_bytes(levels, nibbles.second)};
+}
+
+// From a bit for each of a lane's columns to a byte for each: -1 where it is set, or else 0.
+template <Order kOrder>
+STOKER_INLINE Bytes expand_bits(U32 bits) {
+  const I8 repeated = shuffle_bytes((I8)bits, (I8)(lane_numbers() % 4 * 0x04040404));
+  const I8 first = (I8)(U32{} + (kOrder == Order::kAlternate ? 0x40100401u : 0x08040201u));
+  const I8 second = (I8)((U32)first << (kOrder == Order::kAlternate ? 1 : 4));
+  return {(repeated & first) == first, (repeated & second) == second};
+}
+
+// Four bits that pick one of 16 levels: E2M1, IQ4 and every 4-bit integer.
+struct Nibbles {
+  static constexpr int kPlaneBits[] = {32};
+  static constexpr Order kOrder = Order::kAlternate;
+
+  explicit Nibbles(const FlatFormat& format) : levels(load_levels(format)) {}
+
+  STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
+    return look_up_nibbles(levels, load<U32>(planes[0] + step * sizeof(U32)));
+  }
+
+  const I8 levels;
+};
+
+// Integers whose bits lie in a plane of kLow each, and perhaps one of kHigh each.
+template <int kLow, int kHigh>
+struct Integers {
+  static constexpr int kPlaneBits[] = {8 * kLow, 8 * kHigh};
+  static constexpr Order kOrder = Order::kAlternate;
+
+  explicit Integers(const FlatFormat& format) : zero(I8{} + format.zero) {}
+
+  template <int kBits, int kShift>
+  STOKER_INLINE static Bytes part(const uint8_t* plane, size_t step) {
+    if constexpr (kBits == 4) return split_nibbles(load<U32>(plane + step * sizeof(U32)));
+    if constexpr (kBits == 2) {
+      const U32 fours = load_u8_pairs(plane + step * 2 * kLanes);
+      const U32 twos = fours << kShift | fours << (kShift + 4);  // a byte has two columns, from bit kShift up
+      return {(I8)(twos & 0x03030303 << kShift), (I8)(twos >> 2 & 0x03030303 << kShift)};
+    }
+    if constexpr (kBits == 1) {
+      const Bytes set = expand_bits<kOrder>(load_part<8>(plane, step));
+      const I8 bit = (I8)(U32{} + (0x01010101 << kShift));
+      return {set.first & bit, set.second & bit};
+    }
+    return {I8{}, I8{}};
+  }
+
+  STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
+    const Bytes low = part<kLow, 0>(planes[0], step), high = part<kHigh, kLow>(planes[1], step);
+    return {(low.first | high.first) - zero, (low.second | high.second) - zero};
+  }
+
+  const I8 zero;
+};
+
+// Bytes whose zero is 128.
+struct CentredBytes {
+  static constexpr int kPlaneBits[] = {64};
+  static constexpr Order kOrder = Order::kHalves;
+
+  explicit CentredBytes(const FlatFormat&) {}
+
+  STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
+    const U32 a = load<U32>(planes[0] + 2 * step * sizeof(U32)),
+              b = load<U32>(planes[0] + (2 * step + 1) * sizeof(U32));
+    return {(I8)(even_lanes(a, b) ^ 0x80808080u), (I8)(odd_lanes(a, b) ^ 0x80808080u)};
+  }
+};
+
+// Codes of kBits that pick kCols magnitudes from a table, and signs.
+template <int kBits, int kCols, int kSignBits>
+struct Grid {
+  static constexpr int kCodes = 8 / kCols, kHigh = kBits - 8;  // codes in a lane, and their bits in a second plane
+  static constexpr int kSignParts[] = {kSignBits == 8 ? 8 : 4, kSignBits == 8 ? 0 : 2, kSignBits == 8 ? 0 : 1, 0};
+  static constexpr int kPlaneBits[] = {8 * kCodes, kHigh ? kHigh * kCodes : kSignParts[0], kSignParts[!kHigh],
+                                       kSignParts[!kHigh + 1], kSignParts[!kHigh + 2]};
+  static constexpr Order kOrder = Order::kHalves;
+
+  explicit Grid(const FlatFormat& format) : grid(format.grid), levels(load_levels(format)) {}
+
+  STOKER_INLINE Bytes magnitudes(const uint8_t* const* planes, size_t step) const {
+    if constexpr (kCodes == 1) return look_up_nibbles(levels, gather(grid, load_entries<kBits>(planes, step)));
+    const U32 low = load_part<16>(planes[0], step), high = kHigh ? load_part<2>(planes[1], step) : U32{};
+    return {(I8)gather(grid, (low & 0xff) | (high & 1) << 8), (I8)gather(grid, (low | high >> 1 << 16) >> 8)};
+  }
+
+  STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
+    U32 signs = load_entries<kSignBits>(planes + (kHigh ? 2 : 1), step);
+    if constexpr (kSignBits == 7)  // bit n of the constant is the parity of n
+      signs |= (U32{} + (0x6996 << 7)) >> ((signs ^ signs >> 4) & 15) & 0x80;
+    const Bytes sizes = magnitudes(planes, step), negative = expand_bits<kOrder>(signs);
+    return {(sizes.first ^ negative.first) - negative.first, (sizes.second ^ negative.second) - negative.second};
+  }
+
+  const uint32_t* const grid;
+  const I8 levels;
+};
+
+}  // namespace
+}  // namespace stoker

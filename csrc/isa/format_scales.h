@@ -1,0 +1,104 @@
+// Scales and offsets as floats. Their planes run on from row to row, so a run of rows decodes in whole vectors
+// however short the rows are, and the loops over codes need not know what a scale is made of.
+#pragma once
+
+#include "planes.h"
+
+namespace stoker {
+namespace {
+
+// Entries [begin, end) of a field. `begin` is a multiple of kLanes, so the last vector ends in the plane's padding.
+void decode_field(const FlatField& field, const uint8_t* const* planes, size_t begin, size_t end, float* out) {
+  const uint8_t* const from[2] = {planes[0], planes[1]};
+  const auto fill = [&](auto decode) {
+    for (size_t i = begin / kLanes; i * kLanes < end; ++i, out += kLanes) store(out, decode(i));
+  };
+  const auto integer = [step = field.step, bias = -field.zero * field.step](U32 entries) {
+    return __builtin_convertvector((I32)entries, F32) * step + bias;
+  };
+  switch (field.kind) {
+    case Kind::kE4m3:
+      return fill([&](size_t i) { return load_e4m3(from[0] + i * kLanes) * 256; });
+    case Kind::kE8m0:
+      return fill([&](size_t i) { return (F32)(load_part<8>(from[0], i) << 23); });
+    case Kind::kBf16:
+      return fill([&](size_t i) { return (F32)(load_part<16>(from[0], i) << 16); });
+    case Kind::kF16:
+      return fill([&](size_t i) { return load_f16((const f16*)from[0] + i * kLanes); });
+    case Kind::kF32:
+      return fill([&](size_t i) { return load<F32>(from[0] + i * sizeof(F32)); });
+    default:
+      if (field.bits == 4) return fill([&](size_t i) { return integer(load_entries<4>(from, i)); });
+      if (field.bits == 6) return fill([&](size_t i) { return integer(load_entries<6>(from, i)); });
+      return fill([&](size_t i) { return integer(load_entries<8>(from, i)); });
+  }
+}
+
+// The scales and offsets of rows [first, first + count), in every slice. Zeros follow the last row's, so that a
+// step may run past any row's end and still meet only finite numbers.
+class Scales {
+ public:
+  Scales(const Matrix& matrix, int first, int count, float* work)
+      : matrix_(matrix), group_(matrix.format->scales.fine), per_row_(matrix.cols >> group_.col_shift), work_(work) {
+    if (!group_.bits) return;
+    const size_t start = entry(first);
+    begin_ = start / kLanes * kLanes;
+    end_ = entry(first + count - 1) + per_row_;
+    slice_floats_ = round_up(end_ - begin_, kLanes) + kLanes;
+    const FlatFormat& format = *matrix.format;
+    for (int slice = 0; slice < matrix.slices; ++slice) {
+      float *scales = work + slice * slice_floats_, *offsets = scales + matrix.slices * slice_floats_;
+      decode(format.scales, slice, scales);
+      if (!format.offsets.fine.bits) continue;
+      decode(format.offsets, slice, offsets);
+      if (format.zero_point)
+        for (size_t i = 0; i < end_ - begin_; i += kLanes)
+          store(offsets + i, load<F32>(offsets + i) * load<F32>(scales + i));
+    }
+  }
+
+  const float* scales(int slice, int row) const { return work_ + slice * slice_floats_ + (entry(row) - begin_); }
+  const float* offsets(int slice, int row) const { return scales(matrix_.slices + slice, row); }
+  // From one row's to the next one's, within an aligned 16.
+  size_t stride() const { return group_.row_shift ? 0 : per_row_; }
+
+ private:
+  size_t entry(int row) const { return group_.bits ? (row >> group_.row_shift) * per_row_ : 0; }
+
+  void decode(const FlatField& field, int slice, size_t begin, size_t end, float* out) const {
+    const uint8_t* data = matrix_.data + slice * matrix_.slice_bytes;
+    const int64_t* offsets = matrix_.plane_offsets + field.plane;
+    const uint8_t* const planes[2] = {data + offsets[0], data + offsets[1]};
+    decode_field(field, planes, begin, end, out);
+  }
+
+  void decode(const Factor& factor, int slice, float* out) const {
+    decode(factor.fine, slice, begin_, end_, out);
+    if (factor.coarse.bits) {
+      const int shift = factor.coarse.col_shift - factor.fine.col_shift;
+      const size_t begin = begin_, end = end_, coarse_begin = (begin >> shift) / kLanes * kLanes;
+      float* coarse = work_ + 2 * matrix_.slices * slice_floats_;
+      decode(factor.coarse, slice, coarse_begin, end >> shift, coarse);
+      const U32 spread = lane_numbers() >> shift;
+      for (size_t i = begin; i < end; i += kLanes)
+        store(out + (i - begin),
+              load<F32>(out + (i - begin)) * load_spread(coarse + ((i >> shift) - coarse_begin), spread));
+    }
+    store(out + (end_ - begin_), F32{});
+  }
+
+  const Matrix& matrix_;
+  const FlatField& group_;
+  const size_t per_row_;
+  float* const work_;
+  size_t begin_ = 0, end_ = 0, slice_floats_ = 0;
+};
+
+// The scale of a whole row, or 1.
+inline float row_scale(const Matrix& matrix, int row) {
+  const FlatField& field = matrix.format->row_scale;
+  return field.bits ? load<float>(matrix.data + matrix.plane_offsets[field.plane] + 4 * (row >> field.row_shift)) : 1;
+}
+
+}  // namespace
+}  // namespace stoker

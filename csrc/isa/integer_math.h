@@ -1,0 +1,148 @@
+// Dot products of small integer codes with 16-bit inputs.
+//
+// In a step each lane has 8 adjacent columns, and so one scale of the weights. A lane's inputs share one scale
+// along the whole row, which is therefore applied once, at the end. An input is off by at most 2^-16 of the largest
+// in its lane; BF16 rounded it by up to 2^-9 of itself before it got here.
+#pragma once
+
+#include "planes.h"
+
+namespace stoker {
+namespace {
+
+// Which of a lane's columns its four bytes hold in each of two vectors. Inputs follow whichever codes unpack to.
+enum class Order {
+  kAlternate,  // 0 2 4 6 and 1 3 5 7
+  kHalves,     // 0 1 2 3 and 4 5 6 7
+};
+
+struct Bytes {
+  I8 first, second;
+};
+
+struct IntegerMath {
+  // Vector j has, in a lane's half h, byte j % 2 + 2h of Bytes' vector j / 2.
+  struct Input {
+    I16 values[4];
+  };
+  struct Weights {
+    I16 values[4];
+    F32 scales;
+  };
+  static constexpr int kStep = 8 * kLanes;
+  static constexpr int kTileTokens = kManyRegisters ? 3 : 2;
+  static constexpr bool kAlwaysFinite = true;
+
+  static constexpr int column(Order order, int vector, int half) {
+    const int byte = vector % 2 + 2 * half;
+    return order == Order::kAlternate ? 2 * byte + vector / 2 : byte + vector / 2 * 4;
+  }
+
+  STOKER_INLINE static F32 add(F32 sum, const Weights& weights, const Input& input) {
+    I32 dot = dot_i16(weights.values[0], input.values[0]);
+    STOKER_UNROLL
+    for (int j = 1; j < 4; ++j) dot = dot_i16(dot, weights.values[j], input.values[j]);
+    return sum + __builtin_convertvector(dot, F32) * weights.scales;
+  }
+};
+
+// Stores a step of BF16 so that vector j has each lane's columns 2j and 2j + 1. Returns `peak` or their magnitudes.
+STOKER_INLINE I16 transpose_step(const bf16* x, IntegerMath::Input& to, I16 peak) {
+  const U32 a = load<U32>(x), b = load<U32>(x + 2 * kLanes), c = load<U32>(x + 4 * kLanes),
+            d = load<U32>(x + 6 * kLanes);
+  const U32 even[2] = {even_lanes(a, b), even_lanes(c, d)}, odd[2] = {odd_lanes(a, b), odd_lanes(c, d)};
+  const U32 pairs[4] = {even_lanes(even[0], even[1]), even_lanes(odd[0], odd[1]), odd_lanes(even[0], even[1]),
+                        odd_lanes(odd[0], odd[1])};
+  STOKER_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    const I16 size = (I16)pairs[j] & 0x7fff;
+    to.values[j] = (I16)pairs[j];
+    peak = size > peak ? size : peak;
+  }
+  return peak;
+}
+
+template <Order kOrder>
+STOKER_INLINE void quantise_step(IntegerMath::Input& step, F32 inverse) {
+  U32 columns[8];
+  STOKER_UNROLL
+  for (int col = 0; col < 8; ++col) {  // adding the constant rounds, and leaves the result in the low bits
+    const U32 pair = (U32)step.values[col / 2];
+    columns[col] = (U32)((F32)(col % 2 ? pair & 0xffff0000u : pair << 16) * inverse + 0x1.8p23f);
+  }
+  STOKER_UNROLL
+  for (int j = 0; j < 4; ++j)
+    step.values[j] =
+        (I16)((columns[IntegerMath::column(kOrder, j, 0)] & 0xffff) | columns[IntegerMath::column(kOrder, j, 1)] << 16);
+}
+
+// Where the input to a matrix's offsets starts: a second input, of floats, with the sum of each group of columns.
+inline size_t group_sums_offset(const Matrix& matrix) {
+  return sizeof(F32) + matrix.slices * ceil_div(matrix.cols, IntegerMath::kStep) * sizeof(IntegerMath::Input);
+}
+
+// The sums are of the rounded inputs, so that rounding cancels where codes and offsets do.
+void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32 scales, F32* to) {
+  const int shift = matrix.format->offsets.fine.col_shift - 3, steps = ceil_div(matrix.cols, IntegerMath::kStep);
+  *to++ = splat(-1);
+  for (int slice = 0; slice < matrix.slices; ++slice) {
+    // A vector of groups is 2^shift steps. Adding neighbours merges two vectors into one, as in a binary counter.
+    F32 pending[32];
+    for (int i = 0; i < round_up(steps, 1 << shift); ++i) {
+      I32 total = {};
+      if (i < steps)
+        for (const I16& values : step++->values) total = dot_i16(total, values, I16{} + 1);
+      F32 sums = __builtin_convertvector(total, F32) * scales;
+      int level = 0;
+      for (; level < shift && i >> level & 1; ++level)
+        sums = (F32)even_lanes((U32)pending[level], (U32)sums) + (F32)odd_lanes((U32)pending[level], (U32)sums);
+      (level == shift ? *to++ : pending[level]) = sums;
+    }
+  }
+}
+
+template <Order kOrder>
+void prepare_integers(const Matrix& matrix, const bf16* x, uint8_t* input) {
+  constexpr int kStep = IntegerMath::kStep;
+  auto *const begin = (IntegerMath::Input*)(input + sizeof(F32)), *end = begin;
+  I16 peaks = I16{} + int16_t(to_bf16(1e-20f));  // keeps the inverse finite and the products normal
+  for (int slice = 0, cols = matrix.cols; slice < matrix.slices; ++slice, x += cols) {
+    for (int col = 0; col + kStep <= cols; col += kStep) peaks = transpose_step(x + col, *end++, peaks);
+    if (cols % kStep == 0) continue;
+    bf16 tail[kStep] = {};
+    std::memcpy(tail, x + cols / kStep * kStep, cols % kStep * sizeof(bf16));
+    peaks = transpose_step(tail, *end++, peaks);
+  }
+  const U32 low = (U32)peaks << 16, high = (U32)peaks & 0xffff0000u;
+  const F32 peak = (F32)(low > high ? low : high), inverse = 32767.f / peak, scales = peak * (1.f / 32767);
+  for (auto* step = begin; step < end; ++step) quantise_step<kOrder>(*step, inverse);
+  store(input, scales * matrix.format->unit);
+  if (matrix.format->offsets.fine.bits) sum_groups(matrix, begin, scales, (F32*)end);
+}
+
+// Completes a way to unpack a step into signed bytes as a decoder.
+template <class Unpacker>
+struct IntegerCodes : Unpacker {
+  using Math = IntegerMath;
+  static constexpr auto prepare = prepare_integers<Unpacker::kOrder>;
+
+  explicit IntegerCodes(const FlatFormat& format)
+      : Unpacker(format), groups(lane_numbers() * 8 >> format.scales.fine.col_shift) {}
+
+  STOKER_INLINE Math::Weights decode(const uint8_t* const* planes, size_t step, const float* scales) const {
+    const Bytes bytes = this->unpack(planes, step);
+    return {{low_bytes(bytes.first), (I16)bytes.first >> 8, low_bytes(bytes.second), (I16)bytes.second >> 8},
+            load_spread(scales, groups)};
+  }
+
+  static float weight(const Math::Weights& weights, int col) {
+    const bool alternate = Unpacker::kOrder == Order::kAlternate;
+    const int lane = col / 8, byte = alternate ? col % 8 / 2 : col % 4, second = alternate ? col % 2 : col % 8 / 4;
+    return weights.values[2 * second + byte % 2][2 * lane + byte / 2] * weights.scales[lane];
+  }
+
+  const U32 groups;  // which of a step's scales each lane takes
+};
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,97 @@
+// Walks a matrix's codes with a decoder, a few rows at a time. A decoder has:
+//   Math        how its weights meet inputs, and kStep, the columns that it takes at a time
+//   kPlaneBits  the bits that 8 columns have in each plane of codes and signs, perhaps followed by zeros
+//   decode      a step's weights, from a row's planes and the step's first scale
+//   weight      one column of those as a float
+//   prepare     MatmulKernels::prepare. An input is a vector that multiplies each lane's sum, and then its steps.
+#pragma once
+
+#include "format_scales.h"
+
+namespace stoker {
+namespace {
+
+template <class Decoder>
+constexpr int code_planes() {
+  int count = 0;
+  for (int bits : Decoder::kPlaneBits) count += bits > 0;
+  return count;
+}
+
+// Whether a row's last step may read on past its end: what it finds must be the matrix's own, and finite.
+template <class Decoder>
+bool steps_are_safe(const Matrix& matrix) {
+  using Math = typename Decoder::Math;
+  const int64_t after = matrix.plane_offsets[matrix.format->plane_count] - matrix.plane_offsets[code_planes<Decoder>()];
+  return matrix.cols % Math::kStep == 0 || (Math::kAlwaysFinite && after >= Math::kStep);
+}
+
+template <class Decoder>
+class Reader {
+  using Weights = typename Decoder::Math::Weights;
+  static constexpr int kPlanes = code_planes<Decoder>(), kStep = Decoder::Math::kStep;
+  static constexpr int kListed = sizeof Decoder::kPlaneBits / sizeof(int);
+
+ public:
+  STOKER_INLINE Reader(const Matrix& matrix, const Scales& scales)
+      : decoder_(*matrix.format),
+        cols_(matrix.cols),
+        group_shift_(matrix.format->scales.fine.col_shift),
+        scale_stride_(scales.stride()) {}
+
+  // The rows that follow are counted from this one, and stay within its aligned 16.
+  STOKER_INLINE void seek(const Matrix& matrix, const Scales& scales, int slice, int row) {
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p)
+      planes_[p] = matrix.data + slice * matrix.slice_bytes + matrix.plane_offsets[p] + row * row_bytes(p);
+    scales_ = scales.scales(slice, row);
+  }
+
+  STOKER_INLINE Weights read(size_t row, size_t step) const {
+    const uint8_t* planes[kListed] = {};
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p) planes[p] = planes_[p] + row * row_bytes(p);
+    return decoder_.decode(planes, step, scales_at(row, step));
+  }
+
+  // A last, partial step, through a copy that is padded with zeros.
+  Weights read_tail(size_t row, size_t step) const {
+    uint8_t copies[kListed][2 * sizeof(F32)] = {};
+    const uint8_t* planes[kListed] = {};
+    for (int p = 0; p < kPlanes; ++p) {
+      const size_t done = step * step_bits(p) / 8;
+      planes[p] = (const uint8_t*)std::memcpy(copies[p], planes_[p] + row * row_bytes(p) + done, row_bytes(p) - done);
+    }
+    return decoder_.decode(planes, 0, scales_at(row, step));
+  }
+
+  // Asks for this step of kRows rows, about once for each cache line.
+  template <int kRows>
+  STOKER_INLINE void prefetch_rows(size_t first, size_t step) const {
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p) {
+      if (step_bits(p) < 8 * kLineBytes && step % (8 * kLineBytes / step_bits(p))) continue;
+      STOKER_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        for (size_t at = 0; 8 * at < step_bits(p); at += kLineBytes)
+          prefetch(planes_[p] + (first + r) * row_bytes(p) + step * step_bits(p) / 8 + at);
+    }
+  }
+
+ private:
+  static constexpr size_t step_bits(int plane) { return kStep * Decoder::kPlaneBits[plane] / 8; }
+
+  STOKER_INLINE size_t row_bytes(int plane) const { return cols_ * Decoder::kPlaneBits[plane] / 64; }
+
+  STOKER_INLINE const float* scales_at(size_t row, size_t step) const {
+    return scales_ + row * scale_stride_ + (step * kStep >> group_shift_);
+  }
+
+  const Decoder decoder_;
+  const size_t cols_, group_shift_, scale_stride_;
+  const uint8_t* planes_[kPlanes];
+  const float* scales_;
+};
+
+}  // namespace
+}  // namespace stoker
