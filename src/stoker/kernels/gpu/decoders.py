@@ -3,16 +3,19 @@
 import triton
 import triton.language as tl
 
-from stoker.kernels.gpu.fields import E4M3, TABLE, as_float, constant, entries, repeat, spread, values
+from stoker.kernels.gpu.fields import E4M3, TABLE, as_float, constant, entries, in_runs, repeat, spread, values
 
 
 @triton.jit
 def _look_up(table: tl.tensor, found: tl.tensor, COLS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """Triton deals out a load's last dimensions among threads. A chunk's entries go first, and so stay in one."""
+    """A chunk's entries go down the first dimension of the load, so that they stay in one thread."""
     ROWS: tl.constexpr = found.shape[0]
     CHUNKS: tl.constexpr = found.shape[1] * COLS // CHUNK
-    at = tl.permute(tl.reshape(found, (ROWS, CHUNKS, CHUNK // COLS)), (2, 0, 1))[:, :, :, None] * COLS
-    return tl.reshape(tl.permute(tl.load(table + at + tl.arange(0, COLS)), (1, 2, 0, 3)), (ROWS, CHUNKS * CHUNK))
+    ENTRIES: tl.constexpr = CHUNK // COLS
+    firsts = repeat(tl.trans(tl.reshape(found, (ROWS * CHUNKS, ENTRIES))), COLS)
+    at = in_runs(firsts * COLS, (tl.arange(0, ROWS * CHUNKS * COLS) % COLS)[None, :], COLS)
+    codes = tl.reshape(tl.load(table + at), (ENTRIES, ROWS * CHUNKS, COLS))
+    return tl.reshape(tl.permute(codes, (1, 0, 2)), (ROWS, CHUNKS * CHUNK))
 
 
 @triton.jit
@@ -78,11 +81,13 @@ def _chunked_input(
 ) -> tl.tensor:
     """[BLOCK_K] in float32, loaded so that each thread gets the columns of its own chunk."""
     LOAD: tl.constexpr = min(8, VIEW.chunk)
-    loads, chunks = tl.arange(0, VIEW.chunk // LOAD) * LOAD, tl.arange(0, BLOCK_K // VIEW.chunk) * VIEW.chunk
-    cols = first + loads[:, None, None] + chunks[None, :, None] + tl.arange(0, LOAD)[None, None, :]
+    LOADS: tl.constexpr = VIEW.chunk // LOAD
+    across = tl.arange(0, BLOCK_K // LOADS)
+    cols = first + (tl.arange(0, LOADS) * LOAD)[:, None] + (across // LOAD * VIEW.chunk + across % LOAD)[None, :]
     at = x + input_cols(data, cols, VIEW)
     inputs = tl.load(at) if VIEW.cols % BLOCK_K == 0 else tl.load(at, cols < VIEW.cols, 0.0)
-    return tl.reshape(tl.permute(inputs, (1, 0, 2)), (BLOCK_K,)).to(tl.float32)
+    inputs = tl.permute(tl.reshape(inputs, (LOADS, BLOCK_K // VIEW.chunk, LOAD)), (1, 0, 2))
+    return tl.reshape(inputs, (BLOCK_K,)).to(tl.float32)
 
 
 @triton.jit
@@ -129,7 +134,7 @@ def row_multipliers(data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr) -> tl.
 @triton.jit
 def row_biases(data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
     """Those in an expert's record."""
-    if VIEW.bias_start is not None:  # noqa: SIM108
+    if VIEW.bias_start is not None:
         biases = _by_row(data, rows, VIEW, VIEW.bias_start, 1)
     else:
         biases = tl.zeros(rows.shape, tl.float32)

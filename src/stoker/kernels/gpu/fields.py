@@ -32,6 +32,16 @@ def _element_type(kind: int, bits: int) -> tl.dtype:
 
 
 @triton.jit
+def in_runs(first: tl.tensor, second: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """The sum of two offsets. A load from there deals out its last dimension first, RUN neighbours to a thread.
+
+    Triton starts with the most contiguous dimension, hence the 2; the alignment keeps it from loading pairs.
+    The sum is taken here because a hint on an argument is lost.
+    """
+    return tl.max_contiguous(tl.multiple_of(first + second, [1, RUN]), [1, max(2, RUN)])
+
+
+@triton.jit
 def _load(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, FIELD: tl.constexpr,
     PART: tl.constexpr, BITS: tl.constexpr, COUNT: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -42,15 +52,14 @@ def _load(
     STEP: tl.constexpr = VIEW.slice_bytes * 8 // BITS
     cols = first_col + tl.arange(0, BLOCK_K // VIEW.chunk * COUNT) * (VIEW.chunk // COUNT)
     if VIEW.slice_cols < VIEW.cols:
+        down = rows // FIELD.rows * WIDTH
         across = cols // VIEW.slice_cols * STEP + cols % VIEW.slice_cols // COVERS
-        at = (rows // FIELD.rows * WIDTH)[:, None] + across[None, :]
     else:
         down = rows // VIEW.slice_rows * STEP + rows % VIEW.slice_rows // FIELD.rows * WIDTH
-        at = down[:, None] + (cols // COVERS)[None, :]
+        across = cols // COVERS
+    at = in_runs(down[:, None], across[None, :], COUNT if WIDTH % COUNT == 0 else 1)
     plane = (data + FIELD.starts[PART]).to(tl.pointer_type(_element_type(FIELD.kind, BITS)))
-    if WIDTH % COUNT == 0:
-        at = tl.max_contiguous(tl.multiple_of(at, [1, COUNT]), [1, COUNT])
-    if VIEW.cols % BLOCK_K == 0:  # noqa: SIM108
+    if VIEW.cols % BLOCK_K == 0:
         elements = tl.load(plane + at)
     else:
         inside = cols < VIEW.cols

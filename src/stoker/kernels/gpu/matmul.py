@@ -43,7 +43,9 @@ def experts(routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor |
             num_experts = len(groups) // (tokens + 1)
             typical = triton.next_power_of_2(triton.cdiv(2 * count, num_experts))  # routing is skewed
             tile = tiles.gemm_tile(job.view, typical, is_gated)
-            _launch_gemm(arguments, job, tile, count // tile.tokens + min(count, num_experts), groups, tokens, num_experts)
+            _launch_gemm(
+                arguments, job, tile, count // tile.tokens + min(count, num_experts), groups, tokens, num_experts
+            )
 
 
 def _view_of(matrix: Matrix) -> View:

@@ -37,6 +37,8 @@ def gemv_tile(view: View, gated: bool) -> Tile:
 @cache
 def gemm_tile(view: View, tokens: int, gated: bool) -> Tile:
     """`tokens` is how many are expected to share one matrix. Shared memory stays within a consumer card's."""
+    if view.codes.bits == 32:  # routers, in practice
+        return Tile(_clamp(tokens, 16, 64), 32, 64)
     if tokens <= 32:
         rows = 32 if gated or view.rows <= 8192 else 64
         return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, 128), stages=4)

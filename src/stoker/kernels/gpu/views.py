@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -71,7 +71,15 @@ def expert_views(layout: ExpertLayout) -> tuple[View, View, View]:
 
 @cache
 def code_table(fmt: Format, device: torch.device) -> Tensor | None:
-    return torch.tensor(fmt.codes.table, dtype=torch.bfloat16, device=device) if fmt.codes.table else None
+    return torch.tensor(_paired(fmt.codes).table, dtype=torch.bfloat16, device=device) if fmt.codes.table else None
+
+
+def _paired(codes: Field) -> Field:
+    """The same plane read a byte at a time, where that halves the look-ups."""
+    if codes.kind != Kind.TABLE or codes.bits != 4:
+        return codes
+    pairs = ((low, high) for high in codes.table for low in codes.table)
+    return Field(Kind.TABLE, 8, 2, table=tuple(chain.from_iterable(pairs)))
 
 
 def _view(
@@ -83,7 +91,7 @@ def _view(
         numbers = int(field.kind), field.bits, field.cols, field.rows, field.zero, field.step, field.parts
         return FieldView(*numbers, tuple(islice(starts, len(field.parts))))
 
-    codes, signs = placed(fmt.codes), placed(fmt.signs) if fmt.signs else None
+    codes, signs = placed(_paired(fmt.codes)), placed(fmt.signs) if fmt.signs else None
     scales, offsets = tuple(map(placed, fmt.scales)), tuple(map(placed, fmt.offsets))
     chunk = min(CHUNK_COLS, 128 * codes.cols // codes.parts[0])  # a thread loads 16 bytes at once
     boost = _BOOST if fmt.codes.kind in _CODE_UNITS else 1.0
