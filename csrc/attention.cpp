@@ -1,5 +1,6 @@
 // Rotary embedding, the KV write, and attention cut into tiles.
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <vector>
 
@@ -19,15 +20,19 @@ float inverse_rms(const float* x, int count, float eps) {
 }
 
 // Merges the softmaxes of `count` key ranges, which lie `stride` floats apart, into one row of the output.
-void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, bf16* out) {
-  float peak = parts.peak[row], total = 0, sums[kMaxHeadDim];
+void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, float sink, const float* gates,
+           bf16* out) {
+  float peak = sink, sums[kMaxHeadDim];
   std::fill_n(sums, dim, 0.f);
-  for (int part = 1; part < count; ++part) peak = std::max(peak, parts.peak[part * stride + row]);
+  for (int part = 0; part < count; ++part) peak = std::max(peak, parts.peak[part * stride + row]);
+  float total = std::exp(sink - peak);
   for (int part = 0; part < count; ++part) {
     const float weight = std::exp(parts.peak[part * stride + row] - peak);
     total += weight * parts.total[part * stride + row];
     for (int d = 0; d < dim; ++d) sums[d] += weight * parts.out[part * stride + row * dim + d];
   }
+  if (gates)
+    for (int d = 0; d < dim; ++d) sums[d] /= 1 + std::exp(-gates[d]);
   for (int d = 0; d < dim; ++d) out[d] = to_bf16(sums[d] / total);
 }
 
@@ -35,14 +40,14 @@ PartialSoftmax partial_at(float* data, int rows, int dim) { return {data, data +
 
 }  // namespace
 
-void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int32_t* rows,
-                const float* inverse_frequencies, float magnitude, const float* q_norm, const float* k_norm,
+void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions, const int32_t* rows,
+                const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm, const float* k_norm,
                 bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads) {
   cpu.for_tokens(tokens, [&](int64_t token) {
-    const int position = positions[token], dim = kv.dim, half = dim / 2;
+    const int position = positions[token], dim = kv.dim;
     if (position < 0) return;
     float cos[kMaxHeadDim / 2], sin[kMaxHeadDim / 2];
-    for (int i = 0; i < half; ++i) {
+    for (int i = 0; i < pairs; ++i) {
       cos[i] = std::cos(position * inverse_frequencies[i]) * magnitude;
       sin[i] = std::sin(position * inverse_frequencies[i]) * magnitude;
     }
@@ -51,15 +56,16 @@ void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int3
       for (int head = 0; head < count; ++head, x += dim, out += out_stride) {
         const float inverse = norm && norm_per_head ? inverse_rms(x, dim, eps) : whole;
         const float* weight = norm && !norm_per_head ? norm + head * dim : norm;
-        for (int i = 0; i < half; ++i) {
-          const float a = x[i] * (norm ? inverse * weight[i] : 1),
-                      b = x[half + i] * (norm ? inverse * weight[half + i] : 1);
+        const auto normed = [&](int i) { return x[i] * (norm ? inverse * weight[i] : 1); };
+        for (int i = 0; i < pairs; ++i) {
+          const float a = normed(i), b = normed(pairs + i);
           out[i] = to_f16(a * cos[i] - b * sin[i]);
-          out[half + i] = to_f16(b * cos[i] + a * sin[i]);
+          out[pairs + i] = to_f16(b * cos[i] + a * sin[i]);
         }
+        for (int i = 2 * pairs; i < dim; ++i) out[i] = to_f16(normed(i));
       }
     };
-    const float *q = qkv + token * (heads + 2 * kv.kv_heads) * dim, *k = q + heads * dim, *v = k + kv.kv_heads * dim;
+    const float *q = qkv + token * stride, *k = q + heads * dim, *v = k + kv.kv_heads * dim;
     const int64_t at =
         int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit + position % kPageTokens * dim;
     rotate(q, heads, q_norm, queries + token * heads * dim, dim);
@@ -71,13 +77,15 @@ void rope_store(Cpu& cpu, const float* qkv, const int32_t* positions, const int3
 }
 
 void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
-               KvLayer kv, float scale, bf16* out, int sequences, int heads) {
+               KvLayer kv, float scale, const float* sinks, const float* gates, int gate_stride, bf16* out,
+               int sequences, int heads) {
   struct Task {
     int token, tokens, head, first_key, end_key;
-    int parts;  // how many tasks share these rows; they are adjacent
-    int slot;   // where this one's partial result waits, if there are several
+    int part, parts;  // among the tasks that share these rows; they are adjacent
+    int slot;         // where this one's partial result waits, if there are several
   };
   const int dim = kv.dim, group = heads / kv.kv_heads, tile_tokens = kQueryRows / group;
+  const int window = kv.window ? kv.window : INT_MAX;
   std::vector<Task> tasks;
   int slots = 0;
   for (int sequence = 0; sequence < sequences; ++sequence) {
@@ -89,9 +97,11 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
     for (int head = 0; head < kv.kv_heads; ++head)
       for (int token = first; token < end; token += tile_tokens) {
         const int tokens = std::min(tile_tokens, end - token), keys = positions[token] + tokens;
-        const int step = end - first == 1 ? kKeysPerPart : keys, parts = ceil_div(keys, step);
-        for (int key = 0; key < keys; key += step)
-          tasks.push_back({token, tokens, head, key, std::min(keys, key + step), parts, parts > 1 ? slots++ : -1});
+        const int oldest = std::max(0, positions[token] + 1 - window);
+        const int step = end - first == 1 ? kKeysPerPart : keys, parts = ceil_div(keys - oldest, step);
+        for (int part = 0, key = oldest; part < parts; ++part, key += step)
+          tasks.push_back(
+              {token, tokens, head, key, std::min(keys, key + step), part, parts, parts > 1 ? slots++ : -1});
       }
   }
 
@@ -101,6 +111,13 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
   const auto offset = [&](const Task& task, int row) {
     return (int64_t{task.token + row / group} * heads + task.head * group + row % group) * dim;
   };
+  const auto finish = [&](const Task& task, const PartialSoftmax& parts) {
+    for (int row = 0; row < task.tokens * group; ++row) {
+      const int64_t token = task.token + row / group, head = task.head * group + row % group;
+      merge(parts, task.parts, slot_floats, row, dim, sinks ? sinks[head] : -INFINITY,
+            gates ? gates + token * gate_stride + head * dim : nullptr, out + offset(task, row));
+    }
+  };
   cpu.pool.run(tasks.size(), [&](int index, int thread) {
     const Task& task = tasks[tasks.size() - 1 - index];  // later tokens have more keys, so they go first
     float* own = scratch + thread * thread_floats;
@@ -108,16 +125,12 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
                                                  : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
     cpu.isa.attend(
         {queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
-         task.end_key, kv.keys(task.head), kv.values(task.head), kv.pages(rows[task.token]), scale},
+         task.end_key, window, kv.keys(task.head), kv.values(task.head), kv.pages(rows[task.token]), scale},
         result, own);
-    if (task.parts == 1)
-      for (int row = 0; row < task.tokens * group; ++row) merge(result, 1, 0, row, dim, out + offset(task, row));
+    if (task.parts == 1) finish(task, result);
   });
   for (const Task& task : tasks)
-    if (task.parts > 1 && task.first_key == 0)
-      for (int row = 0; row < group; ++row)
-        merge(partial_at(partials + task.slot * slot_floats, group, dim), task.parts, slot_floats, row, dim,
-              out + offset(task, row));
+    if (task.parts > 1 && task.part == 0) finish(task, partial_at(partials + task.slot * slot_floats, group, dim));
 }
 
 }  // namespace stoker

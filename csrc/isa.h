@@ -18,6 +18,7 @@ struct AttentionTile {
   int token_stride, tokens, group, dim;
   int position;  // of the first token
   int first_key, end_key;
+  int window;                // how many keys a token sees
   const f16 *keys, *values;  // this layer and head, in the page at offset zero
   const int32_t* pages;
   float scale;
@@ -32,12 +33,39 @@ static constexpr size_t attention_scratch_floats(int dim) {
   return round_up(dim, 64) * (2 * kQueryRows + 2 * kPageTokens) + (kPageTokens + 3) * kQueryRows;
 }
 
+// As in stoker/kernels/ops.py, which gives the layouts. Head sizes are multiples of 16.
+struct DeltaShape {
+  int key_heads, value_heads, key_dim, value_dim, taps;
+  bool tiled;
+};
+
+static constexpr int delta_channels(const DeltaShape& shape) {
+  return 2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim;
+}
+
+static constexpr int delta_projections(const DeltaShape& shape) {
+  return delta_channels(shape) + shape.value_heads * (shape.value_dim + 2);
+}
+
+// One value head of a Gated DeltaNet, for consecutive tokens of a sequence.
+struct DeltaHead {
+  DeltaShape shape;
+  int head, tokens;
+  int position;            // of the first token
+  const float* projected;  // the first token's
+  const float *tail, *filters, *norm;
+  float rate, bias, eps;
+  float* state;  // this head's
+  bf16* out;     // the first token's, at this head
+};
+
 struct MatmulKernels;  // matmul_isa.h
 
 struct Isa {
   const char* name;
   const MatmulKernels& matmul;
   void (*attend)(const AttentionTile& tile, const PartialSoftmax& result, float* scratch);
+  void (*delta_head)(const DeltaHead& task);
 };
 
 // The builds that this processor can run, the widest first, ending in null.

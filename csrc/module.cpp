@@ -67,7 +67,8 @@ NB_MODULE(_native, module) {
   nb::class_<ExpertLayout>(module, "ExpertLayout")
       .def(nb::init<int, int, int, const Format*, const Format*, const Format*, int64_t, int64_t, int64_t, int64_t,
                     Activation>());
-  nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int>());
+  nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int, int>());
+  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int, bool>());
   nb::class_<Graph>(module, "Graph");
 
   nb::class_<Runner> runner(module, "Runner");
@@ -91,6 +92,7 @@ NB_MODULE(_native, module) {
   define_op(runner, "experts", experts);
   define_op(runner, "rope_store", rope_store);
   define_op(runner, "attention", attention);
+  define_op(runner, "delta_net", delta_net);
   define_op(runner, "assign", assign);
   define_op(runner, "fetch", fetch);
   define_op(runner, "post", post);

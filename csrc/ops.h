@@ -9,7 +9,7 @@ namespace stoker {
 // One layer of KvPages in stoker/kernels/ops.py.
 struct KvLayer {
   uintptr_t memory, table;  // this layer's keys in the page at offset zero; int32 [rows, table_width]
-  int table_width, kv_heads, dim;
+  int table_width, kv_heads, dim, window;
 
   f16* keys(int head) const { return reinterpret_cast<f16*>(memory) + head * kPageTokens * dim; }
   f16* values(int head) const { return keys(kv_heads + head); }
@@ -25,10 +25,16 @@ void combine(Cpu&, const bf16* rows, const int32_t* routes, const bf16* host_row
              float scale, float* residual, int tokens, int top_k, int hidden);
 
 // attention.cpp
-void rope_store(Cpu&, const float* qkv, const int32_t* positions, const int32_t* rows, const float* inverse_frequencies,
-                float magnitude, const float* q_norm, const float* k_norm, bool norm_per_head, float eps, KvLayer kv,
-                f16* queries, int tokens, int heads);
+void rope_store(Cpu&, const float* qkv, int stride, const int32_t* positions, const int32_t* rows,
+                const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm, const float* k_norm,
+                bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads);
 void attention(Cpu&, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
-               KvLayer kv, float scale, bf16* out, int sequences, int heads);
+               KvLayer kv, float scale, const float* sinks, const float* gates, int gate_stride, bf16* out,
+               int sequences, int heads);
+
+// delta_net.cpp
+void delta_net(Cpu&, const float* projected, const int32_t* positions, const int32_t* rows, const int32_t* starts,
+               float* slots, int64_t slot_stride, DeltaShape shape, const float* filters, const float* rates,
+               const float* biases, const float* norm, float eps, bf16* out, int sequences);
 
 }  // namespace stoker

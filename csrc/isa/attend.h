@@ -69,8 +69,8 @@ class Attention {
       for (int d = 0; d < tile.dim; ++d) queries[row * row_stride + d * dim_stride] = to_float(query[d]) * tile.scale;
       positions[row] = tile.position + row / tile.group;
     }
-    for (int first = tile.first_key; first < tile.end_key; first += kPageTokens) {
-      const int count = widen_page(first);
+    for (int first = tile.first_key, count; first < tile.end_key; first += count) {
+      count = widen_page(first);
       single ? add_page_to_one_token(count) : add_page_to_many_tokens(first, count);
     }
     for (int row = 0; row < rows; ++row) {
@@ -81,9 +81,10 @@ class Attention {
   }
 
  private:
+  // From key `first`, which a window may put anywhere in its page.
   int widen_page(int first) {
-    const int count = lesser(kPageTokens, tile.end_key - first);
-    const int64_t page = int64_t{tile.pages[first / kPageTokens]} * kPageUnit;
+    const int skipped = first % kPageTokens, count = lesser(kPageTokens - skipped, tile.end_key - first);
+    const int64_t page = int64_t{tile.pages[first / kPageTokens]} * kPageUnit + skipped * tile.dim;
     const int64_t next = int64_t{tile.pages[lesser(first + kPageTokens, tile.end_key - 1) / kPageTokens]} * kPageUnit;
     for (int key = 0; key < count; ++key) {
       for (int d = 0; d < tile.dim; d += 32) {
@@ -131,12 +132,14 @@ class Attention {
     add_product(keys, width, 1, queries, scores, count, tile.dim, kQueryRows);
     for (int row = 0; row < kQueryRows; row += kLanes) {
       const F32 last_seen = load<F32>(positions + row) - float(first), old_peak = load<F32>(peaks + row);
+      const F32 last_gone = last_seen - float(tile.window);
+      const auto sees = [&](float key) { return (last_seen >= key) & (last_gone < key); };
       F32 peak = old_peak, total = {};
       for (int key = 0; key < count; ++key)
-        peak = last_seen >= float(key) ? maximum(peak, load<F32>(scores + key * kQueryRows + row)) : peak;
+        peak = sees(key) ? maximum(peak, load<F32>(scores + key * kQueryRows + row)) : peak;
       for (int key = 0; key < count; ++key) {
         float* score = scores + key * kQueryRows + row;
-        const F32 weight = last_seen >= float(key) ? exp(load<F32>(score) - peak) : F32{};
+        const F32 weight = sees(key) ? exp(load<F32>(score) - peak) : F32{};
         store(score, weight);
         total += weight;
       }

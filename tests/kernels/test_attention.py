@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from stoker.kernels import twins
+from stoker.hardware.device import Device
+from stoker.kernels import kernels_for, twins
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, KvPages, QkNorm, Rotary
 from tests.support.backends import assert_close, make_batch
 
@@ -24,18 +27,19 @@ def fill(kv, row, length):
 
 
 @SHAPES
-@pytest.mark.parametrize("norm_kind", [None, "head", "projection"])
-def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind):
+@pytest.mark.parametrize(("norm_kind", "turned"), [(None, 1), ("head", 1), ("projection", 1), ("head", 0.25)])
+def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind, turned):
     kernels, device = target
     kv = scattered_pages(3, 2, kv_heads, dim, device)
     batch = make_batch([(-1, 1), (40, 1), (30, 4)], device)
-    qkv = torch.randn(6, (heads + 2 * kv_heads) * dim).to(device)
-    rotary = Rotary((3000 * 1e4 ** -torch.linspace(0, 1, dim // 2)).to(device), 1.1)  # angles of a 100k context
+    qkv = torch.randn(6, 16 + (heads + 2 * kv_heads) * dim).to(device)[:, 16:]
+    pairs = int(dim * turned) // 2
+    rotary = Rotary((3000 * 1e4 ** -torch.linspace(0, 1, pairs)).to(device), 1.1)  # angles of a 100k context
     sizes = (dim, dim) if norm_kind == "head" else (heads * dim, kv_heads * dim)
     norm = norm_kind and QkNorm(*(torch.randn(size).to(device) for size in sizes), norm_kind == "head", 1e-6)
 
     queries = kernels.rope_store(qkv, batch, kv, rotary, norm)
-    expected = twins.rope(qkv, batch.positions, kv_heads, rotary, norm)
+    expected = twins.rope(qkv, batch.positions, kv_heads, dim, rotary, norm)
     assert_close(queries[1:], expected[0][1:], 4e-4)
     for row, first, tokens in ((1, 40, slice(1, 2)), (2, 30, slice(2, 6))):
         keys, values = twins.read_pages(kv, row, first + tokens.stop - tokens.start)
@@ -69,3 +73,31 @@ def test_attention_matches_its_twin(target, heads, kv_heads, dim, spans):
         fill(kv, row, first + count)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
     assert_close(kernels.attention(queries, batch, kv, dim**-0.5), twins.attention(queries, batch, kv, dim**-0.5), 4e-3)
+
+
+def check_with_sinks_and_gates(kernels, device, heads, kv_heads, dim, window, spans):
+    pages = max(first + count for first, count in spans) // PAGE_TOKENS + 1
+    kv = replace(scattered_pages(len(spans), pages, kv_heads, dim, device), window=window)
+    by_page = kv.memory.view(-1, 2, kv_heads, PAGE_TOKENS, dim)
+    for row, (first, count) in enumerate(spans):
+        fill(kv, row, first + count)
+        gone = max(0, first - window + 1) // PAGE_TOKENS if window else 0
+        by_page[kv.table[row, :gone] * PAGE_UNIT // by_page[0].numel()] = torch.nan
+    batch = make_batch(spans, device)
+    queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
+    sinks, gates = 4 + 3 * torch.randn(heads), torch.randn(len(queries), heads * dim + 16).to(device)[:, :-16]
+    arguments = queries, batch, kv, dim**-0.5, sinks.to(device), gates
+    assert_close(kernels.attention(*arguments), twins.attention(*arguments), 4e-3)
+
+
+@pytest.mark.parametrize("window", [0, 1, 40, 600])
+def test_windows_sinks_and_gates_match_the_twin(target, window):
+    check_with_sinks_and_gates(*target, 4, 1, 32, window, [(5, 1), (700, 1), (-1, 1), (0, 70), (650, 45)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 2, 256, 0), (64, 8, 64, 128), (64, 8, 64, 0)], ids=str)
+@pytest.mark.parametrize("spans", [[(32000, 1)], [(9, 1), (4000, 1), (-1, 1), (0, 700), (3001, 300)]], ids=len)
+def test_attention_at_the_shapes_of_qwen3_5_and_gpt_oss(shape, spans):
+    device = Device("cuda")
+    check_with_sinks_and_gates(kernels_for(device, 1), device.torch, *shape, spans)

@@ -7,16 +7,39 @@ import sys
 
 import pytest
 
-from tests.support.checkpoints import QWEN3_30B, tiny_config
+from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, QWEN3_30B, tiny_config
 
 AMPERE_SHARED_BYTES = 99 * 1024  # what a block may have on an RTX 30 or 40 card
+ALWAYS = {"_gemv", "_gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine"}
+DELTA_NET = {"_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_finish"}
+ONE_LAYER = {"num_hidden_layers": 1}
+BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantisation", [None, {"quant_algo": "NVFP4"}], ids=["bf16", "nvfp4"])
-def test_every_kernel_compiles_and_fits_a_consumer_card(tmp_path, quantisation, pytestconfig):
+@pytest.mark.parametrize(
+    ("family", "shape", "quantisation", "kernels"),
+    [
+        ("qwen3_moe", QWEN3_30B | ONE_LAYER, None, ALWAYS),
+        ("qwen3_moe", QWEN3_30B | ONE_LAYER, {"quant_algo": "NVFP4"}, ALWAYS),
+        (
+            "qwen3_5_moe_text",
+            QWEN3_5_35B | BOTH_KINDS | {"layer_types": ["linear_attention", "full_attention"]},
+            {"quant_algo": "NVFP4"},
+            ALWAYS | DELTA_NET,
+        ),
+        (
+            "gpt_oss",
+            GPT_OSS_20B | BOTH_KINDS,
+            {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn", "router", "lm_head"]},
+            ALWAYS,
+        ),
+    ],
+    ids=["bf16", "nvfp4", "qwen3_5", "gpt_oss"],
+)
+def test_every_kernel_compiles_and_fits_a_consumer_card(tmp_path, family, shape, quantisation, kernels, pytestconfig):
     pytest.importorskip("triton")
-    config = tiny_config("qwen3_moe", **QWEN3_30B, num_hidden_layers=1)
+    config = tiny_config(family, **shape)
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantisation}))
     result = subprocess.run(
         [sys.executable, "-m", "tests.support.compile_only", "86", tmp_path],
@@ -27,5 +50,5 @@ def test_every_kernel_compiles_and_fits_a_consumer_card(tmp_path, quantisation, 
     )
     assert result.returncode == 0, result.stderr
     shared = json.loads(result.stdout)
-    assert {"_gemv", "_gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine"} <= shared.keys()
+    assert kernels <= shared.keys()
     assert max(shared.values()) <= AMPERE_SHARED_BYTES, shared

@@ -1,9 +1,14 @@
+import json
+
 import pytest
 
-from stoker import LLM
+from stoker import LLM, StokerError
+from stoker.engine.describe import describe
+from stoker.engine.options import Options
+from stoker.hardware.device import Device
 from stoker.models import FAMILIES
 from tests.support import checkpoints
-from tests.support.checkpoints import QWEN3_30B, plain_nvfp4, quantise, save_tiny
+from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, QWEN3_30B, plain_nvfp4, quantise, save_tiny, tiny_config
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
 BACKENDS = ["resident", "offload", "hybrid", "cpu"]
@@ -24,7 +29,7 @@ def test_each_family_matches_transformers(tmp_path, device, family, backend):
 
 
 @pytest.mark.parametrize("dialect", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt_oss", "qwen3_5_moe"}))  # as saved, only for BF16
 def test_each_family_in_nvfp4_as_its_makers_write_it(tmp_path, family, dialect):
     check(*quantise(save_tiny(tmp_path, family), getattr(checkpoints, dialect)), "cpu")
 
@@ -40,11 +45,56 @@ def test_nvfp4_in_each_backend(tmp_path, device, backend):
         ("qwen3_moe", {"attention_bias": True, "norm_topk_prob": False, "tie_word_embeddings": True}),
         ("qwen3_moe", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
         ("mixtral", {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 3, "num_key_value_heads": 1}),
+        ("mixtral", {"sliding_window": 20}),
+        ("qwen3_next", {"attention_bias": True, "norm_topk_prob": False, "linear_conv_kernel_dim": 2}),
+        ("qwen3_5_moe", {"tie_word_embeddings": True, "linear_num_value_heads": 6}),
     ],
-    ids=["biases", "yarn", "odd_sizes"],
+    ids=["biases", "yarn", "odd_sizes", "only_windows", "gates_with_biases", "tied_with_vision"],
 )
 def test_variants(tmp_path, device, family, overrides):
     check(save_tiny(tmp_path, family, **overrides), tmp_path, device)
+
+
+def test_gpt_oss_clamps_its_activations(tmp_path):
+    check(save_tiny(tmp_path, "gpt_oss", swiglu_limit=0.7), tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("qwen3_next", {"linear_key_head_dim": 48}, "key heads of 48"),
+        ("qwen3_5_moe", {"linear_num_value_heads": 3}, "3 value heads"),
+        ("qwen3_5_moe", {"vocab_size": 0}, "vocab_size is 0"),
+        ("qwen3_next", {"layer_types": ["sliding_attention"] * 3}, "layer_types must be"),
+        ("qwen3_next", {"partial_rotary_factor": 0.02}, "turns 1 of"),
+        ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
+        ("gpt_oss", {"sliding_window": None}, "no sliding_window"),
+    ],
+)
+def test_a_variant_that_we_cannot_run_is_refused(tmp_path, family, overrides, message):
+    tiny_config(family, **overrides).save_pretrained(tmp_path)
+    with pytest.raises(StokerError, match=message):
+        LLM(tmp_path, device="cpu", random_weights=True)
+
+
+def test_end_tokens_come_from_the_outer_config_and_the_text_config(tmp_path):
+    config = tiny_config("qwen3_5_moe", eos_token_id=7).to_dict() | {"eos_token_id": 9}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert describe(str(tmp_path), Options(random_weights=True), Device("cpu")).tokenizer.end_ids == {7, 9}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("qwen3_5_moe_text", QWEN3_5_35B | {"layer_types": ["linear_attention", "full_attention"], "num_experts": 32}),
+        ("gpt_oss", GPT_OSS_20B | {"num_local_experts": 8}),
+    ],
+    ids=["qwen3_5", "gpt_oss"],
+)
+def test_both_kinds_of_layer_match_transformers_at_real_shapes(tmp_path, family, shape):
+    folder = save_tiny(tmp_path, family, "cuda", **shape | {"num_hidden_layers": 2, "vocab_size": 4096})
+    check(folder, folder, "cuda", 4096, "cuda", moe_backend="offload", moe_cache_rate=0.5)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 COMMON = {
     "vocab_size": 256,
@@ -18,7 +18,20 @@ COMMON = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+QWEN_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "num_experts": 8,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 128}
 FAMILIES = {
+    "gpt_oss": {"num_local_experts": 8, "intermediate_size": 128, "head_dim": 32, "sliding_window": 40},
     "granitemoe": {
         "num_local_experts": 8,
         "intermediate_size": 64,  # half the hidden size, as in the real one, so that shapes hide a transposition
@@ -31,6 +44,9 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 8, "intermediate_size": 256},
     "olmoe": {"num_experts": 8, "intermediate_size": 96, "norm_topk_prob": False},
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 128, "head_dim": 64, "norm_topk_prob": True},
+    "qwen3_next": QWEN_HYBRID,
+    "qwen3_5_moe": QWEN_HYBRID,
+    "qwen3_5_moe_text": QWEN_HYBRID,
 }
 QWEN3_30B = {  # the published shapes, but for the number of layers
     "vocab_size": 151936,
@@ -44,22 +60,68 @@ QWEN3_30B = {  # the published shapes, but for the number of layers
     "max_position_embeddings": 40960,
     "rope_theta": 1e6,
 }
+QWEN3_5_35B = {
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+    "layer_types": None,  # every fourth is full attention
+}
+GPT_OSS_20B = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 2880,
+    "sliding_window": 128,
+    "max_position_embeddings": 131072,
+}
 
 
 def tiny_config(family, **overrides):
-    return AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
+    fields = COMMON | FAMILIES[family] | overrides
+    if family == "qwen3_5_moe":
+        fields = {
+            "text_config": fields,
+            "vision_config": VISION,
+            "tie_word_embeddings": fields.get("tie_word_embeddings", False),
+        }
+    return AutoConfig.for_model(family, **fields)
 
 
 def save_tiny(folder, family, device="cpu", **overrides):
+    """Qwen3.5 is saved as it is published, with a vision tower and stacked experts; its text model per expert."""
     torch.manual_seed(0)
+    has_vision = family == "qwen3_5_moe"
+    maker = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     with torch.device(device), torch.no_grad():
-        model = AutoModelForCausalLM.from_config(tiny_config(family, **overrides), dtype=torch.bfloat16)
+        model = maker.from_config(tiny_config(family, **overrides), dtype=torch.bfloat16)
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
+            elif name.endswith("A_log"):  # memories of a few tokens to hundreds, so that a lost state shows
+                parameter.copy_(torch.linspace(-6, 0, len(parameter)))
+            elif name.endswith("sinks"):
+                parameter.normal_(2, 1)
+            elif name.endswith("norm.weight") and not parameter.any():  # a norm of 1 + w
+                parameter.normal_(0, 0.2)
             else:
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=not has_vision)
     return folder
 
 
@@ -104,7 +166,7 @@ def compressed_tensors_nvfp4(weight):
     }, values
 
 
-def quantise(folder, quantiser, skip=("embed_tokens", "gate.weight", "router", "k_proj"), device="cpu"):
+def quantise(folder, quantiser, skip=("embed_tokens", "gate.weight", "router", "k_proj", "conv1d"), device="cpu"):
     """Two copies of a checkpoint: one quantised, for us, and one with the values that it holds, for transformers."""
     packed, expanded = {}, {}
     for name, tensor in load_file(folder / "model.safetensors").items():

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -38,7 +39,9 @@ def main(capability, model):
         cuda_graph_max_bs=0,
         max_step_tokens=4096,
     )
-    engine = build.build_engine(model, options, trace=torch.zeros(4, 1, 8), count_misses=True)
+    config = AutoConfig.from_pretrained(model)
+    trace = torch.zeros(4, config.num_hidden_layers, config.num_experts_per_tok)
+    engine = build.build_engine(model, options, trace=trace, count_misses=True)
     for lengths in ([1], [1] * 8, [128], [1024], [4096]):
         for length in lengths:
             request = Request([length] * length, Sampling(max_tokens=1, temperature=0), 8192, engine.tokenizer)

@@ -121,7 +121,7 @@ def run_bench(
     """Medians of `repeats` runs, each case after one untimed run that compiles its kernels."""
     if decode_tokens is not None and decode_tokens < _MIN_TOKENS:
         raise StokerError(f"--decode-tokens must be {_MIN_TOKENS} or more.")
-    options = replace(options, max_running_requests=max([options.max_running_requests, *batches]))
+    options = replace(options, max_running_requests=max([options.max_running_requests or 1, *batches]))
     with closing(Bench(model, options, read_trace(replay) if replay else None)) as bench:
         bench.check_fits(max(prompt_tokens, default=0) + 1)
         decode, prefill = [], []

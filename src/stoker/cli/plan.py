@@ -48,6 +48,7 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "num_tokens": plan.num_tokens,
         "max_model_len": plan.max_model_len,
         "max_step_tokens": plan.max_step_tokens,
+        "max_running_requests": plan.max_running_requests,
         "cpu_threads": plan.cpu_threads,
         "gpu_bytes": plan.gpu.used_bytes if plan.gpu else 0,
         "host_bytes": plan.host.used_bytes,
@@ -66,6 +67,7 @@ def _print_report(result: Preview) -> None:
         share = plan.expert_slots / result.sizes.experts
         console.print(f"Expert slots: {plan.expert_slots} for {result.sizes.experts} experts ({share:.1%})")
     console.print(f"Context: {plan.max_model_len} tokens, pool of {plan.num_tokens}, steps of {plan.max_step_tokens}")
+    console.print(f"Requests at once: {plan.max_running_requests}")
     console.print(_memory_table(plan))
     if result.sized_from_config:
         console.print("Sizes come from the config alone; no weights were read or downloaded.")

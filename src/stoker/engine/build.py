@@ -23,7 +23,7 @@ from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.kernels import kernels_for
 from stoker.state.pages import PageAllocator
-from stoker.state.pool import KvPool
+from stoker.state.pool import StatePool
 
 log = logging.getLogger("stoker")
 
@@ -50,12 +50,12 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     counted = count_misses and plan.has_cache
     counters = torch.zeros(len(bank.layouts), 4, dtype=torch.int64, device=device.torch) if counted else None
     backend = make_backend(plan, options, weights, kernels, bank, arena, counters)
-    rows = options.max_running_requests
-    pool = KvPool(device, arena, model.state_specs(), plan.num_tokens, rows, plan.max_model_len)
+    rows, profile = plan.max_running_requests, model.profile
+    pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
     runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace)
     for size in plan.graph_sizes:
         runner.capture(size)
-    scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens)
+    scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
     return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters)
 
 

@@ -32,11 +32,23 @@ def describe(name: str, options: Options, device: Device) -> Described:
         return _describe_gguf(GgufFile.open(location.config), options, device)
     fields = read_json(location.config)
     build_model = builder_for(fields.get("model_type"))
-    config = parse_config(location.config, fields)
+    outer = parse_config(location.config, fields)
+    config = _text_config(location, outer)
     location.fetch_small_files()
-    tokenizer = Tokenizer(location.folder, config.vocab_size, end_token_ids(location, config), options.random_weights)
-    weights = Weights(_source(location, config, options), device)
+    end_ids = end_token_ids(location, config)
+    if hasattr(outer, "eos_token_id"):
+        end_ids |= end_token_ids(location, outer)
+    tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
+    weights = Weights(_source(location, outer, options), device)
     return Described(build_model(config, weights), weights, tokenizer)
+
+
+def _text_config(location: Location, outer: Config) -> Config:
+    """A model that also reads images nests it, though the head belongs to the outer one."""
+    text = outer.get_text_config()
+    if text is outer:
+        return outer
+    return parse_config(location.config, text.to_dict() | {"tie_word_embeddings": outer.tie_word_embeddings})
 
 
 def _describe_gguf(file: GgufFile, options: Options, device: Device) -> Described:

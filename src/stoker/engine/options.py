@@ -63,7 +63,12 @@ class Options:
         None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.", size=True
     )
     host_memory: int | str | None = _option(None, "Host memory to use, such as 32GiB. Unset, what is free.", size=True)
-    max_running_requests: int = _option(8, "Most requests in a batch; the others wait.", least=1, most=4096)
+    max_running_requests: int | None = _option(
+        None,
+        "Most requests in a batch; the others wait. Unset, 8, or fewer if their state is large.",
+        least=1,
+        most=4096,
+    )
     cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
     random_format: str | None = _option(None, "Format of the random experts.", choices=tuple(FORMATS))

@@ -10,13 +10,15 @@ from stoker.errors import StokerError
 from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
-from stoker.state.pool import pages_for
+from stoker.state.profile import pages_for
 
 TOKEN_STEP = 1024  # sizes that we choose are multiples of this
 MIN_STEP_TOKENS = 512
 _DEFAULT_TOKENS = 65536
 _USEFUL_TOKENS = 24576  # a coding agent's first prompt, and an answer
 _MIN_TOKENS = 2048  # a smaller context has to be asked for
+_DEFAULT_REQUESTS = 8
+_STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
 _CACHED_BACKENDS = ("offload", "hybrid")
 
@@ -29,6 +31,7 @@ class Plan:
     num_tokens: int
     max_model_len: int
     max_step_tokens: int
+    max_running_requests: int
     graph_sizes: tuple[int, ...]
     cpu_threads: int
     arena_bytes: int
@@ -74,8 +77,14 @@ def _check_context(options: Options, sizes: ModelSizes) -> None:
 
 def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:
     """The KV pool, if memory were no object."""
-    usable = options.max_running_requests * (options.max_model_len or sizes.max_positions)
+    usable = (options.max_running_requests or _DEFAULT_REQUESTS) * (options.max_model_len or sizes.max_positions)
     return options.num_tokens or max(options.max_model_len or 0, min(_DEFAULT_TOKENS, usable))
+
+
+def _running_requests(options: Options, machine: Machine, sizes: ModelSizes) -> int:
+    budget = gpu_budget(options, machine.gpu, {}) if machine.gpu else host_budget(options, machine, {})
+    affordable = int(budget.limit_bytes * _STATE_SHARE) // max(1, sizes.state.fixed_bytes(1, 0))
+    return options.max_running_requests or max(1, min(_DEFAULT_REQUESTS, affordable))
 
 
 def _step_sizes(options: Options, machine: Machine) -> tuple[int, ...]:
@@ -96,7 +105,7 @@ def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_token
     # On the CPU, all the memory that the pool leaves is of use to the rest of the machine.
     tokens = options.num_tokens or _default_tokens(options, sizes, room, uncached_bytes if machine.gpu else room)
     if grows:
-        room -= pages_for(tokens) * sizes.page_bytes
+        room -= pages_for(tokens) * sizes.state.page_bytes
         if options.moe_backend == "auto" and room >= uncached_bytes:
             return lay_out("resident", sizes.experts, tokens)
         slots = min(slots + max(0, room) // sizes.slot_bytes, sizes.experts, MAX_SLOTS)
@@ -130,7 +139,7 @@ def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contes
     """The pool's part of `room_bytes`, of which `contested_bytes` have another use."""
 
     def tokens_in(nbytes: int) -> int:
-        return nbytes // sizes.page_bytes * PAGE_TOKENS // TOKEN_STEP * TOKEN_STEP
+        return nbytes // sizes.state.page_bytes * PAGE_TOKENS // TOKEN_STEP * TOKEN_STEP
 
     one_sequence = min(options.max_model_len or sizes.max_positions, tokens_in(room_bytes // 2))
     fair = max(_USEFUL_TOKENS, one_sequence, tokens_in(room_bytes - contested_bytes))
@@ -141,15 +150,19 @@ def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contes
 def _lay_out(
     options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, backend: str, slots: int, tokens: int
 ) -> Plan:
-    graph_sizes = _graph_sizes(options, machine)
-    kv_bytes = pages_for(tokens) * sizes.page_bytes
+    requests = _running_requests(options, machine, sizes)
+    graph_sizes = _graph_sizes(options, machine, requests)
+    state_bytes = sizes.state.fixed_bytes(requests, step_tokens)
+    kv_bytes = pages_for(tokens) * sizes.state.page_bytes
     slots_bytes = sizes.expert_bytes if backend == "resident" else slots * sizes.slot_bytes
     on_device = {
         "dense weights": sizes.dense_bytes,
         "KV pool": kv_bytes,
-        "working memory": sizes.working_bytes(step_tokens, options.max_running_requests),
+        "working memory": sizes.working_bytes(step_tokens, requests),
     }
     on_host = {}
+    if state_bytes:
+        on_device["request state"] = state_bytes
     if slots:
         on_device["expert slots"] = slots_bytes
     if backend != "resident":
@@ -164,17 +177,18 @@ def _lay_out(
         num_tokens=tokens,
         max_model_len=options.max_model_len or min(sizes.max_positions, tokens),
         max_step_tokens=min(step_tokens, tokens),
+        max_running_requests=requests,
         graph_sizes=graph_sizes,
         cpu_threads=options.moe_cpu_threads or machine.cpu_threads,
-        arena_bytes=kv_bytes + slots_bytes,
+        arena_bytes=kv_bytes + state_bytes + slots_bytes,
         weight_bytes=sizes.dense_bytes + sizes.expert_bytes,
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
     )
 
 
-def _graph_sizes(options: Options, machine: Machine) -> tuple[int, ...]:
+def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int, ...]:
     """The largest first, so that the others fit in its memory. Padding is free on a GPU, and real work on the CPU."""
-    largest = options.max_running_requests if not machine.gpu or machine.gpu.has_graphs else 0
+    largest = requests if not machine.gpu or machine.gpu.has_graphs else 0
     largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
     return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)

@@ -15,7 +15,7 @@ from stoker.hardware.device import Device
 from stoker.kernels.ops import Batch, Kernels
 from stoker.layers.decoder import Decoder
 from stoker.layers.step import Step
-from stoker.state.pool import KvPool
+from stoker.state.pool import StatePool
 
 SCORED_ROWS = 64  # prompt positions whose logits exist at once
 
@@ -44,7 +44,7 @@ class Runner:
         device: Device,
         kernels: Kernels,
         model: Decoder,
-        pool: KvPool,
+        pool: StatePool,
         decode_experts: ExpertSchedule,
         prefill_experts: ExpertSchedule,
         rows: int,
@@ -76,6 +76,7 @@ class Runner:
                 self._pool.map_pages(chunk.row, chunk.first_new_page, chunk.new_pages)
             if chunk.admitted:
                 self._sampler.admit(chunk.request, chunk.row)
+        self._pool.slide_windows([(chunk.row, chunk.start, chunk.end) for chunk in chunks])
         flight = Flight([chunk for chunk in chunks if chunk.samples])
         size = min((size for size in self._graphs if size >= len(chunks)), default=0)
         decodes = all(chunk.tokens == 1 and chunk.samples for chunk in chunks)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from stoker.engine.request import Request
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.pages import PageAllocator, extend_keys
-from stoker.state.pool import pages_for
+from stoker.state.profile import pages_for
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,15 @@ class Chunk:
 
 
 class Scheduler:
-    def __init__(self, pages: PageAllocator, max_running: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, pages: PageAllocator, max_running: int, max_step_tokens: int, shares_prefixes: bool = True
+    ) -> None:
         self.pages = pages
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self._rows = list(reversed(range(max_running)))
         self._max_step_tokens = max_step_tokens
+        self._shares_prefixes = shares_prefixes
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -75,7 +78,7 @@ class Scheduler:
         """Takes a row and pages for all its tokens. A preempted request waits until its last token is seen."""
         if not self._rows or request.unseen:
             return False
-        extend_keys(request.keys, request.tokens)
+        self._extend_keys(request)
         reusable = 0 if request.scores_prompt else (request.length - 1) // PAGE_TOKENS  # the last token must run
         shared = self.pages.match(request.keys[:reusable])
         pages = self.pages.acquire(shared, pages_for(request.length) - len(shared))
@@ -98,8 +101,13 @@ class Scheduler:
         self._publish(request)
         return chunk
 
+    def _extend_keys(self, request: Request) -> None:
+        """A request without keys neither finds a prefix nor offers one."""
+        if self._shares_prefixes:
+            extend_keys(request.keys, request.tokens)
+
     def _publish(self, request: Request) -> None:
-        extend_keys(request.keys, request.tokens)
+        self._extend_keys(request)
         while request.published < min(len(request.keys), request.computed // PAGE_TOKENS):
             self.pages.publish(request.pages[request.published], request.keys[request.published])
             request.published += 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stoker.checkpoint.weights import Weights
 from stoker.engine.runner import SCORED_ROWS
 from stoker.layers.decoder import Decoder
-from stoker.state.pool import page_bytes
+from stoker.state.profile import Profile
 
 _LOGIT_COPIES = 8  # that sampling or scoring holds at once
 
@@ -15,7 +15,7 @@ class ModelSizes:
     dense_bytes: int
     expert_bytes: int  # of them all
     slot_bytes: int  # of the largest
-    page_bytes: int
+    state: Profile
     activation_bytes: int  # per token of a step
     layers: int  # that have experts
     experts_per_layer: int
@@ -31,7 +31,7 @@ class ModelSizes:
             dense_bytes=weights.dense_bytes,
             expert_bytes=weights.expert_bytes,
             slot_bytes=max(layer.layout.record_bytes for layer in layers),
-            page_bytes=page_bytes(model.state_specs()),
+            state=model.profile,
             activation_bytes=model.activation_bytes,
             layers=len(layers),
             experts_per_layer=len(layers[0].experts),

@@ -17,6 +17,9 @@ class ExpertLayout:
 class KvLayer:
     def __init__(self, *fields: int) -> None: ...
 
+class DeltaShape:
+    def __init__(self, *fields: int) -> None: ...
+
 class Graph: ...
 
 class Runner:

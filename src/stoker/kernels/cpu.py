@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.native_formats import native_format, native_layout
-from stoker.kernels.ops import KV_DTYPE, Batch, KvPages, QkNorm, Rotary, Routed, Slots
+from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Slots
 from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
 
 
@@ -26,7 +26,7 @@ def pick_isa() -> str:
 
 
 def _native_kv(kv: KvPages) -> _native.KvLayer:
-    return _native.KvLayer(kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1], kv.heads, kv.dim)
+    return _native.KvLayer(kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1], kv.heads, kv.dim, kv.window)
 
 
 def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout], threads: int) -> _native.Worker:
@@ -94,16 +94,38 @@ class CpuKernels:
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
         queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=KV_DTYPE)
-        turn = batch.positions, batch.rows, rotary.inverse_frequencies, rotary.magnitude
+        turn = (
+            batch.positions,
+            batch.rows,
+            rotary.inverse_frequencies,
+            len(rotary.inverse_frequencies),
+            rotary.magnitude,
+        )
         norms = (norm.q, norm.k, norm.per_head, norm.eps) if norm else (None, None, False, 0.0)
-        self._call("rope_store", qkv, *turn, *norms, _native_kv(kv), queries, *queries.shape[:2])
+        self._call("rope_store", qkv, qkv.stride(0), *turn, *norms, _native_kv(kv), queries, *queries.shape[:2])
         return queries
 
-    def attention(self, queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        kv: KvPages,
+        scale: float,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
         out = torch.empty_like(queries, dtype=torch.bfloat16)
         places = batch.positions, batch.rows, batch.starts
-        self._call("attention", queries, *places, _native_kv(kv), scale, out, batch.sequences, queries.shape[1])
+        weighing = scale, sinks, gates, 0 if gates is None else gates.stride(0)
+        self._call("attention", queries, *places, _native_kv(kv), *weighing, out, batch.sequences, queries.shape[1])
         return out.flatten(1)
+
+    def delta_net(self, projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+        out = torch.empty(len(projected), rule.shape.value_width, dtype=torch.bfloat16)
+        places = batch.positions, batch.rows, batch.starts, slots, slots.stride(0)
+        weights = _native.DeltaShape(*astuple(rule.shape)), rule.filters, rule.rates, rule.biases, rule.norm, rule.eps
+        self._call("delta_net", projected, *places, *weights, out, batch.sequences)
+        return out
 
     def route(
         self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None

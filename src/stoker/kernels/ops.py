@@ -22,6 +22,8 @@ PAGE_TOKENS = 32
 PAGE_UNIT = 128  # page tables hold offsets in units of this many elements, so that int32 spans any card
 MAX_HEAD_DIM = 512
 MAX_HEAD_GROUP = 64  # query heads per KV head
+DELTA_HEAD_DIMS = (16, 32, 64, 128)
+DELTA_CHUNK_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Batch:
 
     ids: Tensor  # [T]; -1 - row stands for the token last sampled for that row, which the host has not seen yet
     positions: Tensor  # [T]; -1 pads the batch
-    rows: Tensor  # [T], the sequence's row in the page table
+    rows: Tensor  # [T], the sequence's row in the page tables and the state slots
     starts: Tensor  # [sequences + 1], where each sequence starts among the tokens
     trace_rows: Tensor  # [T], the token's place in a replayed trace
     singles: int  # sequences of one token
@@ -53,13 +55,14 @@ class KvPages:
     table: Tensor  # [rows, pages], offsets
     heads: int
     dim: int
+    window: int = 0  # unless 0, a token sees this many keys, its own included, and earlier pages may be gone
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """Column i of a head turns with column i + D/2."""
+    """Of a head's first R columns, column i turns with column i + R/2. The others stay as they are."""
 
-    inverse_frequencies: Tensor  # [D/2]
+    inverse_frequencies: Tensor  # [R/2]
     magnitude: float = 1.0
 
 
@@ -70,6 +73,66 @@ class QkNorm:
     q: Tensor
     k: Tensor
     per_head: bool
+    eps: float
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """A Gated DeltaNet's sizes.
+
+    A token's projections are its queries, keys and values (the convolution's channels), then its output gates, then
+    each value head's logit of writing and each one's of forgetting.
+
+    A sequence's slot is float32: the state, [value heads, value_dim, key_dim], then the convolution's last inputs,
+    [taps - 1, channels]. Position p is in row p % (taps - 1) of those, so that a new token moves no other.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    tiled: bool = False  # value heads take the key heads in turn, rather than in runs
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def projections(self) -> int:
+        return self.channels + self.value_width + 2 * self.value_heads
+
+    @property
+    def state_floats(self) -> int:
+        return self.value_width * self.key_dim
+
+    @property
+    def slot_floats(self) -> int:
+        return self.state_floats + (self.taps - 1) * self.channels
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Per token of a prompt, on a GPU: FP16 channels and readings, and each head's part of its chunk's matrices."""
+        return 2 * (self.channels + self.value_width) + self.value_heads * (4 * DELTA_CHUNK_TOKENS + 4)
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A Gated DeltaNet's small weights. A head's state fades by exp(-rate * softplus(logit + bias)) per token."""
+
+    shape: DeltaShape
+    filters: Tensor  # [taps, channels], the oldest tap first
+    rates: Tensor  # [value heads]
+    biases: Tensor  # [value heads]
+    norm: Tensor  # [value_dim]
     eps: float
 
 
@@ -110,10 +173,31 @@ class Kernels(Protocol):
         """
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
-        """Normalises and turns queries and keys, stores keys and values, and returns the queries, [T, heads, D]."""
+        """Normalises and turns queries and keys, stores keys and values, and returns the queries, [T, heads, D].
 
-    def attention(self, queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
-        """Causal attention, [T, heads * D]. Padding gives zeros."""
+        `qkv` may be some columns of a wider tensor.
+        """
+
+    def attention(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        kv: KvPages,
+        scale: float,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention times sigmoid(gates), [T, heads * D]. Padding gives zeros.
+
+        A head's sink is one more score in its softmax, without a value. `gates` may be some columns of a wider tensor.
+        """
+
+    def delta_net(self, projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+        """All of a Gated DeltaNet between its matrices: convolution, recurrence and gated norm. [T, value_width] BF16.
+
+        It advances the sequences' rows of `slots`. One at position 0 starts from zeros, whatever its row holds.
+        Padding touches no row, and gives zeros.
+        """
 
     def route(
         self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None

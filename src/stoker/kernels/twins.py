@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import silu, softplus
 
 from stoker.formats import ExpertLayout, Matrix
-from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary, Routed, Slots
+from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Slots
 
 
 def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
@@ -25,10 +25,11 @@ def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
 
 
 def rope(
-    qkv: Tensor, positions: Tensor, kv_heads: int, rotary: Rotary, norm: QkNorm | None
+    qkv: Tensor, positions: Tensor, kv_heads: int, dim: int, rotary: Rotary, norm: QkNorm | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [T, heads, D]."""
-    heads = qkv.unflatten(1, (-1, 2 * len(rotary.inverse_frequencies)))
+    heads = qkv.unflatten(1, (-1, dim))
+    pairs = len(rotary.inverse_frequencies)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     angles = positions[:, None, None] * rotary.inverse_frequencies
     cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
@@ -36,8 +37,8 @@ def rope(
     def turned(x: Tensor, weight: Tensor | None) -> Tensor:
         if norm and weight is not None:
             x = rms_norm(x if norm.per_head else x.flatten(1), weight, norm.eps).view(x.shape)
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        a, b, still = x.split([pairs, pairs, dim - 2 * pairs], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1)
 
     return turned(q, norm.q if norm else None), turned(k, norm.k if norm else None), v
 
@@ -51,16 +52,51 @@ def read_pages(kv: KvPages, row: int, length: int) -> tuple[Tensor, Tensor]:
     return keys, values
 
 
-def attention(queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
+def attention(
+    queries: Tensor, batch: Batch, kv: KvPages, scale: float, sinks: Tensor | None = None, gates: Tensor | None = None
+) -> Tensor:
     out = torch.zeros_like(queries, dtype=torch.float32)
     for start, end in batch.starts.unfold(0, 2, 1).tolist():
         positions = batch.positions[start:end]
         if positions[0] >= 0:
-            keys, values = read_pages(kv, int(batch.rows[start]), int(positions[-1]) + 1)
-            seen = torch.arange(len(keys), device=keys.device) <= positions[:, None]
-            q, k, v = (each.float().transpose(0, 1) for each in (queries[start:end], keys, values))
-            out[start:end] = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True).transpose(0, 1)
-    return out.flatten(1)
+            length = int(positions[-1]) + 1
+            window = kv.window or length
+            first = max(0, int(positions[0]) - window + 1)
+            keys, values = (
+                each[first:].repeat_interleave(queries.shape[1] // kv.heads, dim=1)
+                for each in read_pages(kv, int(batch.rows[start]), length)
+            )
+            ages = positions[:, None] - torch.arange(first, length, device=keys.device)
+            scores = torch.einsum("thd,khd->htk", queries[start:end].float(), keys) * scale
+            scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+            totals = scores.logsumexp(-1, keepdim=True)
+            totals = totals if sinks is None else totals.logaddexp(sinks[:, None, None])
+            out[start:end] = torch.einsum("htk,khd->thd", (scores - totals).exp(), values)
+    return out.flatten(1) * (1 if gates is None else gates.sigmoid())
+
+
+def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+    shape, kept = rule.shape, rule.shape.taps - 1
+    inputs, gates, writes, forgets = projected.split([shape.channels, shape.value_width, *[shape.value_heads] * 2], 1)
+    fades = torch.exp(-rule.rates * softplus(forgets + rule.biases))
+    heads = torch.arange(shape.value_heads, device=projected.device)
+    key_heads = heads % shape.key_heads if shape.tiled else heads // (shape.value_heads // shape.key_heads)
+    readings = projected.new_zeros(len(projected), shape.value_heads, shape.value_dim)
+    for token, (position, row) in enumerate(zip(batch.positions.tolist(), batch.rows.tolist(), strict=True)):
+        if position < 0:
+            continue
+        state = slots[row, : shape.state_floats].view(-1, shape.value_dim, shape.key_dim)
+        tail = slots[row, shape.state_floats :].view(kept, -1)
+        earlier = (rule.filters[-1 - age] * tail[(position - age) % kept] for age in range(1, 1 + min(kept, position)))
+        qk, v = silu(sum(earlier, rule.filters[-1] * inputs[token])).split([2 * shape.key_width, shape.value_width])
+        tail[position % kept] = inputs[token]
+        qk = qk.view(2, -1, shape.key_dim)[:, key_heads]
+        q, k = (qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6))[:, :, None]
+        state[:] = state * fades[token, :, None, None] if position else 0
+        change = (v.view(-1, shape.value_dim) - (state * k).sum(-1)) * writes[token, :, None].sigmoid()
+        state += change[..., None] * k
+        readings[token] = (state * q).sum(-1) * shape.key_dim**-0.5
+    return rms_norm(readings, rule.norm, rule.eps).flatten(1) * silu(gates)
 
 
 def route(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor]:

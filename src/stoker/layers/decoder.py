@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -10,11 +11,10 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import Kernels
-from stoker.layers.attention import Attention
 from stoker.layers.linear import Linear, RmsNorm
 from stoker.layers.moe import Moe
 from stoker.layers.step import Step
-from stoker.state.pool import KvSpec
+from stoker.state.profile import Profile, StateSpec
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,23 @@ class Scales:
     logits: float = 1.0
 
 
+class Mixer(Protocol):
+    """The block through which a token sees those before it."""
+
+    @property
+    def state_spec(self) -> StateSpec: ...
+
+    @property
+    def activation_bytes(self) -> int: ...
+
+    def __call__(self, step: Step, x: Tensor, state: Any, residual: Tensor, scale: float, /) -> None:
+        """Adds scale * its output to `residual`. `state` is the pool's answer to `state_spec`."""
+
+
 @dataclass(frozen=True)
 class _Layer:
-    attention_norm: RmsNorm
-    attention: Attention
+    mixer_norm: RmsNorm
+    mixer: Mixer
     moe_norm: RmsNorm
     moe: Moe
 
@@ -39,56 +52,70 @@ def require(config: Config, **expected: object) -> None:
             raise StokerError(f"The config sets {key} to {getattr(config, key)!r}; we can run only {value!r} there.")
 
 
+def layer_kinds(config: Config, *known: str) -> list[str]:
+    kinds = list(config.layer_types)
+    if len(kinds) != config.num_hidden_layers or set(kinds) - set(known):
+        raise StokerError(
+            f"The config's layer_types must be {' or '.join(known)} for each of its {config.num_hidden_layers} layers."
+        )
+    return kinds
+
+
 class Decoder:
     def __init__(
         self,
         weights: Weights,
         config: Config,
-        blocks: Callable[[str], tuple[Attention, Moe]],
+        blocks: Callable[[str, int], tuple[Mixer, Moe]],
         scales: Scales = Scales(),
+        *,
+        root: str = "model",  # the module that holds all but the head
+        norm_offset: float = 0,  # added to the norms' weights
     ) -> None:
-        """`blocks` builds a layer's blocks from the layer's module name."""
-        require(config, hidden_act="silu", sliding_window=None)
+        """`blocks` builds a layer's blocks from the layer's module name and index."""
+        require(config, hidden_act="silu")
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.max_positions: int = config.max_position_embeddings
         self._scales = scales
 
         def norm(module: str) -> RmsNorm:
-            return RmsNorm(weights, module, self.hidden_size, config.rms_norm_eps)
+            return RmsNorm(weights, module, self.hidden_size, config.rms_norm_eps, norm_offset)
 
         [self._embedding] = weights.matrices(
-            MatrixRef("model.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
+            MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
         )
         self._layers = []
-        for module in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
-            attention, moe = blocks(module)
+        for index in range(config.num_hidden_layers):
+            module = f"{root}.layers.{index}"
+            mixer, moe = blocks(module, index)
             self._layers.append(
-                _Layer(norm(f"{module}.input_layernorm"), attention, norm(f"{module}.post_attention_layernorm"), moe)
+                _Layer(norm(f"{module}.input_layernorm"), mixer, norm(f"{module}.post_attention_layernorm"), moe)
             )
-        self._norm = norm("model.norm")
+        self._norm = norm(f"{root}.norm")
         self._head = (
             Linear([self._embedding])
             if config.tie_word_embeddings
             else Linear.load(weights, {"lm_head": self.vocab_size}, self.hidden_size)
         )
 
-    def state_specs(self) -> list[KvSpec]:
-        return [layer.attention.state_spec for layer in self._layers]
+    @property
+    def profile(self) -> Profile:
+        return Profile(tuple(layer.mixer.state_spec for layer in self._layers))
 
     @property
     def activation_bytes(self) -> int:
         """Device memory that a step needs for each of its tokens."""
         return 8 * self.hidden_size + max(
-            layer.attention.activation_bytes + layer.moe.activation_bytes for layer in self._layers
+            layer.mixer.activation_bytes + layer.moe.activation_bytes for layer in self._layers
         )
 
     def forward(self, step: Step) -> Tensor:
         """The residual stream after the last layer, [T, H]."""
         kernels, scale = step.kernels, self._scales.residual
         residual = kernels.embed(self._embedding, step.batch.ids, step.sampled, self._scales.embedding)
-        for layer, kv in zip(self._layers, step.kv, strict=True):
-            layer.attention(step, layer.attention_norm(kernels, residual), kv, residual, scale)
+        for layer, state in zip(self._layers, step.state, strict=True):
+            layer.mixer(step, layer.mixer_norm(kernels, residual), state, residual, scale)
             layer.moe(step, layer.moe_norm(kernels, residual), residual, scale)
         return residual
 

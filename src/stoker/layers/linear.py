@@ -1,6 +1,6 @@
 """Dense projections and norms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,12 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.formats import Matrix
 from stoker.kernels.ops import Kernels
+
+
+def ungrouped(groups: int, widths: Sequence[int]) -> tuple[int, ...]:
+    """The row order that makes parts of these widths whole, where each of `groups` holds its share of every part."""
+    shares = torch.arange(sum(widths)).view(groups, -1).split([width // groups for width in widths], dim=1)
+    return tuple(row for share in shares for row in share.flatten().tolist())
 
 
 class Linear:
@@ -20,11 +26,23 @@ class Linear:
         self.rows = sum(matrix.rows for matrix in matrices)
 
     @classmethod
-    def load(cls, weights: Weights, modules: Mapping[str, int], cols: int, bias: bool = False) -> "Linear":
-        """`modules` gives each projection's name and rows."""
-        matrices = weights.matrices(*(MatrixRef(module, rows, cols) for module, rows in modules.items()))
-        biases = [weights.vector(f"{module}.bias", rows) for module, rows in modules.items() if bias]
-        return cls(matrices, torch.cat(biases) if bias else None)
+    def load(
+        cls,
+        weights: Weights,
+        modules: Mapping[str, int],
+        cols: int,
+        bias: bool = False,
+        row_orders: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> "Linear":
+        """`modules` gives each projection's name and rows, and `row_orders` a `MatrixRef.row_order` for some."""
+        refs = [MatrixRef(name, rows, cols, row_order=(row_orders or {}).get(name)) for name, rows in modules.items()]
+        matrices = weights.matrices(*refs)
+        if not bias:
+            return cls(matrices)
+        biases = [
+            weights.vector(f"{ref.module}.bias", ref.rows)[list(ref.row_order or range(ref.rows))] for ref in refs
+        ]
+        return cls(matrices, torch.cat(biases))
 
     def __call__(self, kernels: Kernels, x: Tensor, scale: float = 1.0, *, add_to: Tensor | None = None) -> Tensor:
         out = x.new_empty(len(x), self.rows, dtype=torch.float32) if add_to is None else add_to
@@ -38,8 +56,8 @@ class Linear:
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, module: str, size: int, eps: float) -> None:
-        self._weight = weights.vector(f"{module}.weight", size)
+    def __init__(self, weights: Weights, module: str, size: int, eps: float, offset: float = 0) -> None:
+        self._weight = weights.vector(f"{module}.weight", size) + offset
         self._eps = eps
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:

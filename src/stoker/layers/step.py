@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stoker.experts.schedule import ExpertSchedule
-from stoker.kernels.ops import Batch, Kernels, KvPages
+from stoker.kernels.ops import Batch, Kernels
+from stoker.state.pool import LayerState
 
 
 @dataclass(frozen=True)
 class Step:
     kernels: Kernels
     batch: Batch
-    kv: Sequence[KvPages]  # by layer
+    state: Sequence[LayerState]  # by layer
     experts: ExpertSchedule
     sampled: Tensor  # each row's last token; see `Batch.ids`
     trace: Tensor | None  # [MoE layers, trace tokens, K]: routing to replay, for benchmarks

@@ -29,7 +29,7 @@ GGUF = GgufFamily(
 def build(config: Config, weights: Weights) -> Decoder:
     shape = config.num_local_experts, config.hidden_size, config.intermediate_size
 
-    def blocks(layer: str) -> tuple[Attention, Moe]:
+    def blocks(layer: str, index: int) -> tuple[Attention, Moe]:
         module = f"{layer}.block_sparse_moe"
         experts = stacked_experts(f"{module}.input_linear", f"{module}.output_linear", *shape)
         return (

@@ -26,10 +26,10 @@ GGUF = GgufFamily(
 def build(config: Config, weights: Weights) -> Decoder:
     shape = config.num_local_experts, config.hidden_size, config.intermediate_size
 
-    def blocks(layer: str) -> tuple[Attention, Moe]:
+    def blocks(layer: str, index: int) -> tuple[Attention, Moe]:
         experts = separate_experts(f"{layer}.block_sparse_moe.experts", *shape, names=("w1", "w3", "w2"))
         return (
-            Attention(weights, f"{layer}.self_attn", config),
+            Attention(weights, f"{layer}.self_attn", config, window=config.sliding_window),
             Moe(weights, f"{layer}.block_sparse_moe.gate", experts, config.num_experts_per_tok, renormalise=True),
         )
 

@@ -20,7 +20,7 @@ GGUF = GgufFamily(
 def build(config: Config, weights: Weights) -> Decoder:
     require(config, clip_qkv=None)
 
-    def blocks(layer: str) -> tuple[Attention, Moe]:
+    def blocks(layer: str, index: int) -> tuple[Attention, Moe]:
         experts = separate_experts(
             f"{layer}.mlp.experts", config.num_experts, config.hidden_size, config.intermediate_size
         )

@@ -18,10 +18,10 @@ GGUF = GgufFamily(
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    require(config, decoder_sparse_step=1, mlp_only_layers=None)
+    require(config, decoder_sparse_step=1, mlp_only_layers=None, sliding_window=None)
     shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
 
-    def blocks(layer: str) -> tuple[Attention, Moe]:
+    def blocks(layer: str, index: int) -> tuple[Attention, Moe]:
         experts = separate_experts(f"{layer}.mlp.experts", *shape)
         return (
             Attention(weights, f"{layer}.self_attn", config, qk_norm="head"),

@@ -1,1 +1,1 @@
-"""What sequences keep between steps: KV pages on the device, and who holds which on the host."""
+"""What sequences keep between steps: pages and slots on the device, and who holds which on the host."""

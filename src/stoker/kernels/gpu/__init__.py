@@ -1,7 +1,7 @@
 """The ops in Triton. Each module holds private kernels and their public launchers; `ops.py` says what they compute."""
 
 from stoker.hardware.device import Device
-from stoker.kernels.gpu import attention, cache, mailbox, matmul, rotary, routing, rows
+from stoker.kernels.gpu import attention, cache, delta_net, mailbox, matmul, rotary, routing, rows
 
 
 class GpuKernels:
@@ -15,6 +15,7 @@ class GpuKernels:
     gated = staticmethod(matmul.gated)
     rope_store = staticmethod(rotary.rope_store)
     attention = staticmethod(attention.attention)
+    delta_net = staticmethod(delta_net.delta_net)
     route = staticmethod(routing.route)
     group_routes = staticmethod(routing.group_routes)
     experts = staticmethod(matmul.experts)

@@ -16,15 +16,19 @@ from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 _MASKED = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 256
+_UNSPLIT_WINDOW = 256  # so few keys take less time than a second launch
+_MERGED_ENTRIES = 4096  # by one program
 
 
 @triton.jit(do_not_specialize=["first_sequence"])
 def _attend(
-    queries: tl.tensor, out: tl.tensor, log_totals: tl.tensor, positions: tl.tensor, rows: tl.tensor, starts: tl.tensor,
-    memory: tl.tensor, table: tl.tensor, table_width: tl.int32, scale: tl.float32, first_sequence: tl.int32,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
-    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
+    queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, starts: tl.tensor,
+    memory: tl.tensor, table: tl.tensor, table_width: tl.int32, scale: tl.float32,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WINDOW: tl.constexpr,
+    first_sequence: tl.int32, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D] and `log_totals` weighs its parts."""
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
@@ -41,19 +45,25 @@ def _attend(
     q = tl.load(queries + at[:, None] * D + cols, live[:, None] & (cols < D), 0.0)
     position = tl.load(positions + token)
     pages = table + tl.load(rows + token) * table_width
-    span = tl.cdiv(position + count, BLOCK_N * PARTS) * BLOCK_N
-    end = tl.minimum((part + 1) * span, position + count)
+    oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else 0
+    span = tl.cdiv(position + count - oldest, BLOCK_N * PARTS) * BLOCK_N
+    end = tl.minimum(oldest + (part + 1) * span, position + count)
 
     peak = tl.full((BLOCK_M,), _MASKED, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * _LOG2_E, total + 1.0
     result = tl.zeros(q.shape, tl.float32)
-    for first in range(part * span, end, BLOCK_N):
+    for first in range(oldest + part * span, end, BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
         page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64)
         entries = memory + (page * _PAGE_UNIT + (head * _PAGE_TOKENS + keys % _PAGE_TOKENS) * D)[:, None] + cols
         mask = (keys < end)[:, None] & (cols < D)
         scores = tl.dot(q, tl.trans(tl.load(entries, mask, 0.0))) * scale
-        scores = tl.where(keys[None, :] <= (position + lanes // GROUP)[:, None], scores, _MASKED)
+        seen = keys[None, :] <= (position + lanes // GROUP)[:, None]
+        if WINDOW > 0:
+            seen &= keys[None, :] > (position + lanes // GROUP - WINDOW)[:, None]
+        scores = tl.where(seen, scores, _MASKED)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = tl.load(entries + KV_HEADS * _PAGE_TOKENS * D, mask, 0.0)
@@ -65,44 +75,59 @@ def _attend(
         tl.store(log_totals + at * PARTS + part, peak + tl.log2(total), live)
         tl.store(out + (at * PARTS + part)[:, None] * D + cols, result, live[:, None] & (cols < D))
     else:
+        if gates is not None:
+            gate_rows = gates + ((token + lanes // GROUP) * GATE_STRIDE + (head * GROUP + lanes % GROUP) * D)[:, None]
+            result *= tl.sigmoid(tl.load(gate_rows + cols, live[:, None] & (cols < D), 0.0))
         tl.store(out + at[:, None] * D + cols, to_bf16(result), live[:, None] & (cols < D))
 
 
 @triton.jit
-def _merge(parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, D: tl.constexpr, PARTS: tl.constexpr) -> None:
-    at = tl.program_id(0) * PARTS + tl.arange(0, PARTS)
-    cols = tl.arange(0, triton.next_power_of_2(D))
+def _merge(
+    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,
+    GATE_STRIDE: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head, cols = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    row = token * tl.num_programs(1) + head
+    at = row * PARTS + tl.arange(0, PARTS)
     results = tl.load(parts + at[:, None] * D + cols[None, :], cols[None, :] < D, 0.0)
     logs = tl.load(log_totals + at)
-    weights = tl.exp2(logs - tl.max(logs))
-    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + tl.program_id(0) * D + cols, to_bf16(merged), cols < D)
+    peak = tl.max(logs)
+    if sinks is not None:
+        sink = tl.load(sinks + head) * _LOG2_E
+        peak = tl.maximum(peak, sink)
+    weights = tl.exp2(logs - peak)
+    total = tl.sum(weights)
+    if sinks is not None:
+        total += tl.exp2(sink - peak)
+    merged = tl.sum(results * weights[:, None], 0) / total
+    if gates is not None:
+        merged *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + head * D + cols, cols < D, 0.0))
+    tl.store(out + row * D + cols, to_bf16(merged), cols < D)
 
 
-def attention(queries: Tensor, batch: Batch, kv: KvPages, scale: float) -> Tensor:
+def attention(
+    queries: Tensor, batch: Batch, kv: KvPages, scale: float, sinks: Tensor | None = None, gates: Tensor | None = None
+) -> Tensor:
     out = torch.empty_like(queries, dtype=torch.bfloat16)
     heads = queries.shape[1]
-    group = heads // kv.heads
-    places = (
-        batch.positions,
-        batch.rows,
-        batch.starts,
-        kv.memory,
-        kv.table,
-        kv.table.shape[1],
-        scale * math.log2(math.e),
-    )
-    shape = group, kv.heads, kv.dim
-    keys = 64 if kv.dim <= 128 else 32
-    if batch.singles:
-        parts = max(4, min(32, _DECODE_PROGRAMS // triton.next_power_of_2(batch.singles * kv.heads)))
+    group, is_wide = heads // kv.heads, kv.dim > 128
+    places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
+    inputs = queries, *places, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window
+    finish = sinks, gates, 0 if gates is None else gates.stride(0)
+    lanes, keys = max(16, triton.next_power_of_2(group)), 32 if is_wide else 64
+    if batch.singles and 0 < kv.window <= _UNSPLIT_WINDOW:
+        _attend[1, kv.heads, batch.singles](out, None, *finish, *inputs, 0, 1, lanes, keys)
+    elif batch.singles:
+        most = 128 if is_wide else 32  # wide heads are few, and need more parts to fill the GPU
+        parts = max(4, min(most, _DECODE_PROGRAMS // triton.next_power_of_2(batch.singles * kv.heads)))
         results = out.new_empty(batch.singles, heads, parts, kv.dim, dtype=torch.float32)
         log_totals = results.new_empty(batch.singles, heads, parts)
-        lanes = max(16, triton.next_power_of_2(group))
-        _attend[parts, kv.heads, batch.singles](queries, results, log_totals, *places, 0, *shape, parts, lanes, keys)
-        _merge[(batch.singles * heads,)](results, log_totals, out, kv.dim, parts)
+        _attend[parts, kv.heads, batch.singles](results, log_totals, None, None, 0, *inputs, 0, parts, lanes, keys)
+        block = min(triton.next_power_of_2(kv.dim), _MERGED_ENTRIES // parts)
+        grid = batch.singles, heads, triton.cdiv(kv.dim, block)
+        _merge[grid](results, log_totals, out, *finish, kv.dim, parts, block)
     if batch.singles < batch.sequences:
-        lanes = 128 if kv.dim <= 128 else 64
+        lanes, warps = (64, 4 if kv.dim <= 256 else 8) if is_wide else (128, 8)
         grid = triton.cdiv(batch.longest, lanes // group), kv.heads, batch.sequences - batch.singles
-        _attend[grid](queries, out, None, *places, batch.singles, *shape, 1, lanes, keys, num_warps=8)
+        _attend[grid](out, None, *finish, *inputs, batch.singles, 1, lanes, keys, num_warps=warps)
     return out.flatten(1)

@@ -10,30 +10,34 @@ _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 
 
 @triton.jit
-def _saturated(x: tl.tensor) -> tl.tensor:
+def to_f16(x: tl.tensor) -> tl.tensor:
     return tl.clamp(x, -65504.0, 65504.0).to(tl.float16)
 
 
 @triton.jit
 def _turn(
     x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, D: tl.constexpr, OUT_STRIDE: tl.constexpr, PER_HEAD: tl.constexpr,
+    HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, OUT_STRIDE: tl.constexpr, PER_HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The columns that do not turn are paired too, after the PAIRS that do."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
     mask = (heads < HEADS) & (cols < D // 2)
-    a = tl.load(x + heads * D + cols, mask, 0.0)
-    b = tl.load(x + heads * D + D // 2 + cols, mask, 0.0)
+    left, right = cols, cols + D // 2
+    if 2 * PAIRS < D:
+        left, right = tl.where(cols < PAIRS, left, cols + PAIRS), tl.where(cols < PAIRS, cols + PAIRS, right)
+    a = tl.load(x + heads * D + left, mask, 0.0)
+    b = tl.load(x + heads * D + right, mask, 0.0)
     if norm is not None:
         if PER_HEAD:
             inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
         else:
             inverse = tl.rsqrt(tl.sum(a * a + b * b) / (HEADS * D) + eps)
-        weights = norm + heads * (0 if PER_HEAD else D) + cols
-        a *= inverse * tl.load(weights, mask, 0.0)
-        b *= inverse * tl.load(weights + D // 2, mask, 0.0)
-    tl.store(out + heads * OUT_STRIDE + cols, _saturated(a * cos - b * sin), mask)
-    tl.store(out + heads * OUT_STRIDE + D // 2 + cols, _saturated(b * cos + a * sin), mask)
+        weights = norm + heads * (0 if PER_HEAD else D)
+        a *= inverse * tl.load(weights + left, mask, 0.0)
+        b *= inverse * tl.load(weights + right, mask, 0.0)
+    tl.store(out + heads * OUT_STRIDE + left, to_f16(a * cos - b * sin), mask)
+    tl.store(out + heads * OUT_STRIDE + right, to_f16(b * cos + a * sin), mask)
 
 
 @triton.jit
@@ -41,7 +45,8 @@ def _rope_store(
     qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
     table_width: tl.int32, inverse_frequencies: tl.tensor, magnitude: tl.float32,
     q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.float32,
-    PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
+    PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token has three programs: for its queries, its keys and its values."""
     token, part = tl.program_id(0), tl.program_id(1)
@@ -49,18 +54,19 @@ def _rope_store(
     if position < 0:
         return
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
-    angles = position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < D // 2, 0.0)
+    angles = position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < PAIRS, 0.0)
     page = tl.load(table + row * table_width + position // _PAGE_TOKENS).to(tl.int64)
     keys = memory + page * _PAGE_UNIT + position % _PAGE_TOKENS * D
-    cos, sin = tl.cos(angles) * magnitude, tl.sin(angles) * magnitude
-    x = qkv + token * ((HEADS + 2 * KV_HEADS) * D)
+    cos, sin = tl.where(cols < PAIRS, tl.cos(angles) * magnitude, 1.0), tl.sin(angles) * magnitude
+    x = qkv + token * STRIDE
     HEAD: tl.constexpr = _PAGE_TOKENS * D
     if part == 0:
-        _turn(x, queries + token * (HEADS * D), cos, sin, q_norm, eps, HEADS, D, D, PER_HEAD)
+        _turn(x, queries + token * (HEADS * D), cos, sin, q_norm, eps, HEADS, D, PAIRS, D, PER_HEAD)
     elif part == 1:
-        _turn(x + HEADS * D, keys, cos, sin, k_norm, eps, KV_HEADS, D, HEAD, PER_HEAD)
+        _turn(x + HEADS * D, keys, cos, sin, k_norm, eps, KV_HEADS, D, PAIRS, HEAD, PER_HEAD)
     else:
-        _turn(x + (HEADS + KV_HEADS) * D, keys + KV_HEADS * HEAD, 1.0, 0.0, None, eps, KV_HEADS, D, HEAD, PER_HEAD)
+        values = keys + KV_HEADS * HEAD
+        _turn(x + (HEADS + KV_HEADS) * D, values, 1.0, 0.0, None, eps, KV_HEADS, D, D // 2, HEAD, PER_HEAD)
 
 
 def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
@@ -68,16 +74,7 @@ def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkN
     queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=KV_DTYPE)
     places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     norms = (norm.q, norm.k, norm.eps, norm.per_head) if norm else (None, None, 0.0, False)
-    _rope_store[len(qkv), 3](
-        qkv,
-        queries,
-        *places,
-        rotary.inverse_frequencies,
-        rotary.magnitude,
-        *norms,
-        heads,
-        kv.heads,
-        kv.dim,
-        num_warps=8,
-    )
+    turn = rotary.inverse_frequencies, rotary.magnitude
+    shape = heads, kv.heads, kv.dim, len(rotary.inverse_frequencies), qkv.stride(0)
+    _rope_store[len(qkv), 3](qkv, queries, *places, *turn, *norms, *shape, num_warps=8)
     return queries

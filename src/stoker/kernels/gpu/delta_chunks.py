@@ -1,0 +1,152 @@
+"""The Gated DeltaNet over prompts, in chunks of tokens, so that tensor cores do the work.
+
+Let S be the state before a chunk, [key_dim, value_dim], and f[i, j] how much fades from token j to token i. Token i
+adds the outer product of its key and a change c[i], which depends on the changes before it:
+
+    c[i] = write[i] * (v[i] - f[i, start] k[i] S - sum over j < i of f[i, j] (k[i] · k[j]) c[j])
+    reading[i] = f[i, start] q[i] S + sum over j <= i of f[i, j] (q[i] · k[j]) c[j]
+
+The first is a triangular system whose matrix does not involve S. So every chunk's is inverted at once, and what
+remains to do in order is five small products per chunk. Operands are FP16; the state and all sums are float32.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
+from stoker.kernels.gpu.rotary import to_f16
+from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
+
+_CHUNK = tl.constexpr(DELTA_CHUNK_TOKENS)
+_DOUBLINGS = tl.constexpr(DELTA_CHUNK_TOKENS.bit_length() - 1)
+_CONVOLVED_TOKENS = 16  # per program
+_SCAN_COLS = 32  # of a state per program: 128 programs for one sequence of 32 heads of 128
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _delta_convolve(
+    projected: tl.tensor, mixed: tl.tensor, filters: tl.tensor,
+    positions: tl.tensor, rows: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
+    starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A head's worth of channels for BLOCK tokens. Queries and keys come out with length one."""
+    sequence = first_sequence + tl.program_id(2)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    if start + tl.program_id(1) * BLOCK >= end:
+        return
+    K: tl.constexpr = SHAPE.key_dim
+    KEPT: tl.constexpr = SHAPE.taps - 1
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    channels = tl.program_id(0) * K + tl.arange(0, K)[None, :]
+    live = (start + index < end) & (channels < SHAPE.channels)
+    position = tl.load(positions + start)
+    tail = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
+    total = tl.zeros((BLOCK, K), tl.float32)
+    for tap in tl.static_range(KEPT + 1):
+        source = index + (tap - KEPT)
+        x = tl.load(projected + (start + source) * SHAPE.projections + channels, live & (source >= 0), 0.0)
+        if tap < KEPT:
+            in_tail = live & (source < 0) & (position + source >= 0)
+            x += tl.load(tail + (position + index + tap) % KEPT * SHAPE.channels + channels, in_tail, 0.0)
+        total += x * tl.load(filters + tap * SHAPE.channels + channels, channels < SHAPE.channels, 0.0)
+    total = silu(total)
+    if tl.program_id(0) < 2 * SHAPE.key_heads:
+        total = unit(total)
+    tl.store(mixed + (start + index) * SHAPE.channels + channels, to_f16(total), live)
+
+
+@triton.jit
+def _inverse(lower: tl.tensor) -> tl.tensor:
+    """Of the identity plus `lower`'s part below the diagonal, by doubling the size of the inverted diagonal blocks.
+
+    Every step's entries are those of the result. A power series takes as many products, but its terms explode
+    when keys repeat.
+    """
+    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    apart = tl.where(i > j, i ^ j, 0)  # its highest bit is the size of the two blocks that an entry joins
+    inverse = tl.where(i == j, 1.0, tl.where(apart == 1, -lower, 0.0))
+    for level in tl.static_range(1, _DOUBLINGS):
+        joins, known = tl.where(apart >> level == 1, lower, 0.0).to(tl.float16), inverse.to(tl.float16)
+        inverse -= tl.dot(tl.dot(known, joins).to(tl.float16), known)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _delta_solve(
+    projected: tl.tensor, mixed: tl.tensor, rates: tl.tensor, biases: tl.tensor,
+    solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor,
+    starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One head's two matrices for one chunk, a row per token, and log f[i, start]."""
+    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
+    first, end = tl.load(starts + sequence) + tl.program_id(1) * _CHUNK, tl.load(starts + sequence + 1)
+    if first >= end:
+        return
+    K: tl.constexpr = SHAPE.key_dim
+    lanes = tl.arange(0, _CHUNK)
+    tokens = first + lanes
+    live = tokens < end
+    queries = mixed + tokens[:, None] * SHAPE.channels + key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
+    q, k = tl.load(queries, live[:, None], 0.0), tl.load(queries + SHAPE.key_width, live[:, None], 0.0)
+    write, log_fade = write_and_log_fade(projected + tokens * SHAPE.projections, live, head, rates, biases, SHAPE)
+    # Nothing is left either way, and the sum keeps its digits for the tokens that follow.
+    log_fade = tl.cumsum(tl.maximum(log_fade, -30.0), 0)
+    fades = tl.exp(tl.where(lanes[:, None] >= lanes[None, :], log_fade[:, None] - log_fade[None, :], -float("inf")))
+
+    at = tokens * SHAPE.value_heads + head
+    entries = at[:, None] * _CHUNK + lanes[None, :]
+    tl.store(log_fades + at, log_fade, live)
+    tl.store(scores + entries, (tl.dot(q, tl.trans(k)) * fades).to(tl.float16), live[:, None])
+    inverse = _inverse(tl.dot(k, tl.trans(k)) * fades * write[:, None])
+    tl.store(solved + entries, (inverse * write[None, :]).to(tl.float16), live[:, None])
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def _delta_scan(
+    mixed: tl.tensor, readings: tl.tensor, solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor,
+    positions: tl.tensor, rows: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
+    starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """BLOCK columns of one head's state go through a sequence's chunks, in registers."""
+    head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    K: tl.constexpr = SHAPE.key_dim
+    lanes, key_cols = tl.arange(0, _CHUNK), key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
+    cols = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    kept = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE + cols * K + tl.arange(0, K)[:, None]
+    state = tl.where(tl.load(positions + start) > 0, tl.load(kept), 0.0)
+    for first in range(start, end, _CHUNK):
+        tokens = first + lanes
+        live, at = (tokens < end)[:, None], tokens * SHAPE.value_heads + head
+        channels, entries = mixed + tokens[:, None] * SHAPE.channels, at[:, None] * _CHUNK + lanes[None, :]
+        q, k = tl.load(channels + key_cols, live, 0.0), tl.load(channels + SHAPE.key_width + key_cols, live, 0.0)
+        v = tl.load(channels + 2 * SHAPE.key_width + cols, live, 0.0)
+        inverse, score = tl.load(solved + entries, live, 0.0), tl.load(scores + entries, live, 0.0)
+        log_fade = tl.load(log_fades + at, tokens < end, 0.0)
+        whole = tl.load(log_fades + (tl.minimum(first + _CHUNK, end) - 1) * SHAPE.value_heads + head)
+
+        before, fade = to_f16(state), tl.exp(log_fade)[:, None]
+        changes = tl.dot(inverse, to_f16(v.to(tl.float32) - fade * tl.dot(k, before)))
+        reading = tl.dot(score, to_f16(changes), fade * tl.dot(q, before))
+        state = tl.dot(tl.trans(k), to_f16(changes * tl.exp(whole - log_fade)[:, None]), state * tl.exp(whole))
+        tl.store(readings + tokens[:, None] * SHAPE.value_width + cols, to_f16(reading), live)
+    tl.debug_barrier()
+    tl.store(kept, state)
+
+
+def read_prompts(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule, readings: Tensor) -> None:
+    """Advances the states of the sequences that have several tokens, and fills their rows of `readings`."""
+    shape, tokens, prompts = rule.shape, len(projected), batch.sequences - batch.singles
+    mixed = readings.new_empty(tokens, shape.channels)
+    solved, scores = readings.new_empty(2, tokens, shape.value_heads, DELTA_CHUNK_TOKENS)
+    chunks = solved, scores, projected.new_empty(tokens, shape.value_heads)
+    state, sequences = (batch.positions, batch.rows, slots, slots.stride(0)), (batch.starts, batch.singles, shape)
+
+    grid = triton.cdiv(shape.channels, shape.key_dim), triton.cdiv(batch.longest, _CONVOLVED_TOKENS), prompts
+    _delta_convolve[grid](projected, mixed, rule.filters, *state, *sequences, _CONVOLVED_TOKENS)
+    grid = shape.value_heads, triton.cdiv(batch.longest, DELTA_CHUNK_TOKENS), prompts
+    _delta_solve[grid](projected, mixed, rule.rates, rule.biases, *chunks, *sequences)
+    cols = min(_SCAN_COLS, shape.value_dim)
+    grid = shape.value_dim // cols, shape.value_heads, prompts
+    _delta_scan[grid](mixed, readings, *chunks, *state, *sequences, cols, num_stages=2)

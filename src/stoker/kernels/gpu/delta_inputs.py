@@ -1,0 +1,33 @@
+"""What both forms of the Gated DeltaNet make of a token's projections. `DeltaShape` has the layouts."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def key_head_of(head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return head % SHAPE.key_heads if SHAPE.tiled else head // (SHAPE.value_heads // SHAPE.key_heads)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def unit(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
+
+
+@triton.jit
+def write_and_log_fade(
+    projected: tl.tensor, live: tl.tensor, head: tl.tensor, rates: tl.tensor, biases: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`projected` points at each token's row. A token that is not live leaves the state as it is."""
+    logits = projected + (SHAPE.channels + SHAPE.value_width) + head
+    write = tl.sigmoid(tl.load(logits, live, 0.0))
+    forget = tl.load(logits + SHAPE.value_heads, live, 0.0) + tl.load(biases + head)
+    small = tl.exp(-tl.abs(forget))
+    # Heads with long memories live on the digits that 1 + small would round away.
+    softplus = tl.maximum(forget, 0.0) + tl.where(small < 0.01, small - 0.5 * small * small, tl.log(1.0 + small))
+    return tl.where(live, write, 0.0), tl.where(live, -tl.load(rates + head) * softplus, 0.0)

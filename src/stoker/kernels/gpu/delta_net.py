@@ -1,0 +1,108 @@
+"""Gated DeltaNet. Single tokens take the recurrence here, and prompts its chunked form in `delta_chunks.py`.
+
+Both leave each head's reading of its state, without the queries' scale. Many programs read the same part of a
+convolution's tail, so it is the last launch, which normalises the readings, that writes the tails.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.delta_chunks import read_prompts
+from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
+from stoker.kernels.gpu.numerics import to_bf16
+from stoker.kernels.gpu.rotary import to_f16
+from stoker.kernels.ops import Batch, DeltaRule
+
+# Rows of a state per program, which is one warp so that its sums need no shared memory. 32 heads of 128 make 512.
+_STEP_ROWS = 8
+_NORM_HEADS = 8
+
+
+@triton.jit
+def _convolve_token(
+    x: tl.tensor, tail: tl.tensor, filters: tl.tensor, position: tl.tensor, channels: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    KEPT: tl.constexpr = SHAPE.taps - 1
+    total = tl.load(x + channels) * tl.load(filters + KEPT * SHAPE.channels + channels)
+    for tap in tl.static_range(KEPT):
+        earlier = tl.load(tail + (position + tap) % KEPT * SHAPE.channels + channels)
+        total += tl.where(position + tap >= KEPT, earlier, 0.0) * tl.load(filters + tap * SHAPE.channels + channels)
+    return silu(total)
+
+
+@triton.jit
+def _delta_step(
+    projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    filters: tl.tensor, rates: tl.tensor, biases: tl.tensor,
+    SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """BLOCK rows of one head's state take one token."""
+    head, token = tl.program_id(1), tl.program_id(2)
+    position, row = tl.load(positions + token), tl.load(rows + token)
+    if position < 0:
+        return
+    K: tl.constexpr = SHAPE.key_dim
+    cols = tl.arange(0, K)[None, :]
+    lanes = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    x, slot = projected + token * SHAPE.projections, slots + row.to(tl.int64) * SLOT_STRIDE
+    state = tl.load(slot + lanes * K + cols)
+
+    tail, key_cols = slot + SHAPE.state_floats, key_head_of(head, SHAPE) * K + cols
+    q = _convolve_token(x, tail, filters, position, key_cols, SHAPE)
+    k = _convolve_token(x, tail, filters, position, key_cols + SHAPE.key_width, SHAPE)
+    v = _convolve_token(x, tail, filters, position, lanes + 2 * SHAPE.key_width, SHAPE)
+    write, log_fade = write_and_log_fade(x, position >= 0, head, rates, biases, SHAPE)
+    q, k = unit(q), unit(k)
+
+    state = tl.where(position > 0, state * tl.exp(log_fade), 0.0)
+    state += (v - tl.sum(state * k, 1, keep_dims=True)) * write * k
+    tl.debug_barrier()  # where a tile is small, several threads load each entry
+    tl.store(slot + lanes * K + cols, state)
+    tl.store(readings + token * SHAPE.value_width + lanes, to_f16(tl.sum(state * q, 1, keep_dims=True)))
+
+
+@triton.jit
+def _delta_finish(
+    projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    norm: tl.tensor, eps: tl.float32, scale: tl.float32, out: tl.tensor,
+    SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Normalises and gates HEADS of a token's readings, and keeps CHANNELS of its inputs if they end a sequence."""
+    token, part = tl.program_id(0), tl.program_id(1)
+    position, row = tl.load(positions + token), tl.load(rows + token)
+    V: tl.constexpr = SHAPE.value_dim
+    cols = tl.arange(0, V)[None, :]
+    at = (part * HEADS + tl.arange(0, HEADS)[:, None]) * V + cols
+    x, mask = projected + token * SHAPE.projections, at < SHAPE.value_width
+    gates = tl.load(x + SHAPE.channels + at, mask, 0.0)
+    reading = tl.load(readings + token * SHAPE.value_width + at, mask, 0.0).to(tl.float32) * scale
+
+    KEPT: tl.constexpr = SHAPE.taps - 1
+    later = tl.minimum(token + KEPT, tl.num_programs(0) - 1)
+    ends = (tl.load(rows + later) != row) | (tl.load(positions + later) != position + KEPT)
+    channels = part * CHANNELS + tl.arange(0, CHANNELS)
+    keeps = channels < tl.where(ends & (position >= 0), SHAPE.channels, 0)
+    inputs = tl.load(x + channels, keeps)
+
+    reading *= tl.rsqrt(tl.sum(reading * reading, 1, keep_dims=True) / V + eps) * tl.load(norm + cols)
+    tl.store(out + token * SHAPE.value_width + at, to_bf16(tl.where(position >= 0, reading * silu(gates), 0.0)), mask)
+    tail = slots + row.to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
+    tl.store(tail + position % KEPT * SHAPE.channels + channels, inputs, keeps)
+
+
+def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+    shape = rule.shape
+    readings = projected.new_empty(len(projected), shape.value_width, dtype=torch.float16)
+    tensors, layout = (projected, readings, batch.positions, batch.rows, slots), (slots.stride(0), shape)
+    if batch.singles:
+        grid = shape.value_dim // _STEP_ROWS, shape.value_heads, batch.singles
+        _delta_step[grid](*tensors, rule.filters, rule.rates, rule.biases, *layout, _STEP_ROWS, num_warps=1)
+    if batch.singles < batch.sequences:
+        read_prompts(projected, batch, slots, rule, readings)
+    out = torch.empty_like(readings, dtype=torch.bfloat16)
+    parts = triton.cdiv(shape.value_heads, _NORM_HEADS)
+    block = _NORM_HEADS, triton.next_power_of_2(triton.cdiv(shape.channels, parts))
+    _delta_finish[len(out), parts](*tensors, rule.norm, rule.eps, shape.key_dim**-0.5, out, *layout, *block)
+    return out

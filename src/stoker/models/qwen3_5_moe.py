@@ -1,0 +1,14 @@
+"""Qwen3.5, Qwen3.6 and Ornith: Qwen3-Next's layers beside a vision tower, which we leave out.
+
+Their rotary positions have three axes for images. For text all three are equal, which is the ordinary rotation.
+"""
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Weights
+from stoker.layers.decoder import Decoder
+from stoker.models.qwen3_next import build_hybrid
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    root = "model.language_model" if weights.source.has("model.language_model.embed_tokens") else "model"
+    return build_hybrid(config, weights, root, renormalise=True, may_be_fused=False)

@@ -1,0 +1,84 @@
+"""What each layer keeps between steps. A model's list of these is all that the plan and the pool know of it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from stoker.formats.base import round_up
+from stoker.hardware.arena import ALIGNMENT
+from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS
+
+SLOT_DTYPE = torch.float32
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    """Pages of keys and values: for every token or, with a window, for that many of the latest."""
+
+    heads: int
+    dim: int
+    window: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """Of a page."""
+        return 2 * self.heads * PAGE_TOKENS * self.dim * KV_DTYPE.itemsize
+
+
+@dataclass(frozen=True)
+class SlotSpec:
+    """The same amount for a sequence of any length."""
+
+    floats: int
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.floats * SLOT_DTYPE.itemsize, ALIGNMENT)
+
+
+StateSpec = KvSpec | SlotSpec
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A page, a window's page and a slot each hold their part of every layer of their kind, in the layers' order."""
+
+    specs: tuple[StateSpec, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        """Never zero, since the scheduler counts pages even if no layer keeps every token."""
+        return max(ALIGNMENT, self._page_bytes(windowed=False))
+
+    @property
+    def window_page_bytes(self) -> int:
+        return self._page_bytes(windowed=True)
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs if isinstance(spec, SlotSpec))
+
+    @property
+    def window(self) -> int:
+        return max((spec.window for spec in self.specs if isinstance(spec, KvSpec)), default=0)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether pages are all that a sequence needs to go on from a prefix."""
+        return not (self.slot_bytes or self.window)
+
+    def window_pages(self, rows: int, step_tokens: int) -> int:
+        """Each row's window, with a part-used page at either end, and the tokens of one step."""
+        return rows * (pages_for(self.window) + 2) + pages_for(step_tokens) if self.window else 0
+
+    def fixed_bytes(self, rows: int, step_tokens: int) -> int:
+        """All that does not grow with the context."""
+        return rows * self.slot_bytes + self.window_pages(rows, step_tokens) * self.window_page_bytes
+
+    def _page_bytes(self, windowed: bool) -> int:
+        specs = (spec for spec in self.specs if isinstance(spec, KvSpec) and bool(spec.window) == windowed)
+        return round_up(sum(spec.nbytes for spec in specs), ALIGNMENT)

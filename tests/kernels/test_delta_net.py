@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from stoker.hardware.device import Device
+from stoker.kernels import kernels_for, twins
+from stoker.kernels.ops import DeltaRule, DeltaShape
+from tests.support.backends import assert_close, make_batch
+
+SMALL = DeltaShape(key_heads=2, value_heads=6, key_dim=32, value_dim=16, taps=4)
+REAL = DeltaShape(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4)
+DECODE = [(0, 1), (1, 1), (77, 1), (-1, 1)]
+MIXED = [(2, 1), (1, 2), (50, 19)]
+
+
+def random_rule(shape, device):
+    """Its heads' memories run from thousands of tokens to less than one."""
+    filters, rates = torch.randn(shape.taps, shape.channels) / 2, torch.logspace(-4, 2, shape.value_heads)
+    tensors = filters, rates, torch.randn(shape.value_heads), torch.randn(shape.value_dim)
+    return DeltaRule(shape, *(each.to(device) for each in tensors), 1e-6)
+
+
+def check(kernels, device, shape, spans, projected=None):
+    rule, batch = random_rule(shape, device), make_batch(spans, device)
+    rows = torch.where(batch.positions < 0, 0, len(spans) - 1 - batch.rows)  # the engine gives padding row 0 too
+    batch = replace(batch, rows=rows)
+    projected = (torch.randn(len(rows), shape.projections) if projected is None else projected).to(device)
+    memory = torch.randn(len(spans), shape.slot_floats + 64)
+    for index, (first, _) in enumerate(spans):  # what a sequence has not written may be anything
+        slot = memory[len(spans) - 1 - index, : shape.slot_floats]
+        if first >= 0:
+            slot[shape.state_floats + first * shape.channels if first else 0 :] = torch.nan
+    memory, expected_memory = memory.to(device), memory.clone().to(device)
+
+    out = kernels.delta_net(projected, batch, memory[:, :-64], rule)
+    assert_close(out, twins.delta_net(projected, batch, expected_memory[:, :-64], rule), 4e-3)
+    states, rest = slice(shape.state_floats), slice(shape.state_floats, None)
+    assert_close(
+        *(each[:, states].reshape(len(spans), shape.value_heads, -1) for each in (memory, expected_memory)), 2e-3
+    )
+    assert torch.equal(memory[:, rest].nan_to_num(), expected_memory[:, rest].nan_to_num())
+
+
+@pytest.mark.parametrize(
+    ("shape", "spans"),
+    [
+        (SMALL, DECODE),
+        (SMALL, MIXED),
+        (replace(SMALL, tiled=True), [(9, 1), (0, 5)]),
+        (DeltaShape(1, 2, 16, 64, 2), [(3, 1), (7, 70)]),
+    ],
+    ids=["decode", "mixed", "tiled", "two_chunks"],
+)
+def test_delta_net_matches_its_twin(target, shape, spans):
+    check(*target, shape, spans)
+
+
+def test_a_prompt_that_repeats_one_token(target):
+    """Equal keys, written in full, are the worst case for the chunked form's inverse."""
+    shape = DeltaShape(1, 2, 128, 32, 4)
+    projected = torch.randn(shape.projections) + 0.02 * torch.randn(70, shape.projections)
+    projected[:, -4:-2] = 4
+    check(*target, shape, [(0, 70)], projected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("spans", [DECODE, [(5, 1), (0, 1500), (700, 333), (1, 2)]], ids=["decode", "mixed"])
+def test_delta_net_at_the_shape_of_qwen3_5(spans, tiled):
+    torch.manual_seed(0)
+    device = Device("cuda")
+    check(kernels_for(device, 1), device.torch, replace(REAL, tiled=tiled), spans)
+
+
+@pytest.mark.gpu
+def test_a_prompt_takes_the_scratch_that_the_plan_counts():
+    device, tokens = Device("cuda"), 4096
+    rule, batch = random_rule(REAL, device.torch), make_batch([(0, tokens)], device.torch)
+    projected, slots = (
+        torch.randn(size, device=device.torch) for size in ((tokens, REAL.projections), (1, REAL.slot_floats))
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    kernels_for(device, 1).delta_net(projected, batch, slots, rule)
+    assert torch.cuda.max_memory_allocated() - before == pytest.approx(tokens * REAL.scratch_bytes, rel=0.03)
