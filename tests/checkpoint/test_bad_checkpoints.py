@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -90,6 +91,45 @@ def test_a_config_that_we_cannot_follow(folder, changes, message):
     refused(folder, message)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dtype": "F3_E1M1"}, "is F3_E1M1"),
+        ({"dtype": "F32"}, "do not agree"),
+        ({"dtype": ["BF16"]}, "do not agree"),
+        ({"shape": [128.0, 128]}, "do not agree"),
+        ({"shape": None}, "do not agree"),
+        ({"data_offsets": [2, 2 + 2 * 128 * 128]}, "does not start"),
+    ],
+)
+def test_a_damaged_entry_in_the_header(folder, changes, message):
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    text = json.dumps(header | {EXPERT: header[EXPERT] | changes}).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    refused(folder, f"model.safetensors.*{EXPERT}.* {message}")
+
+
+def test_a_truncated_file_names_the_tensor(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-2])
+    refused(folder, r"model\.norm\.weight ends at byte")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "shipped"])
+def test_code_in_a_checkpoint_is_never_run(tiny_chat_model, tmp_path, monkeypatch, model_type):
+    folder = shutil.copytree(tiny_chat_model, tmp_path / "model")
+    (folder / "shipped.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    classes = {"AutoConfig": "shipped.A", "AutoModelForCausalLM": "shipped.B", "AutoTokenizer": ["shipped.C"] * 2}
+    edit_config(folder, model_type=model_type, auto_map=classes, trust_remote_code=True)
+    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"auto_map": classes, "tokenizer_class": "C"}))
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")  # transformers asks, unless it is told not to run it
+    with suppress(StokerError):
+        answer(folder)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_missing_tensor(folder):
     edit_tensors(folder, lambda tensors: tensors.pop(EXPERT))
     refused(folder, f"no tensor {EXPERT}")
@@ -120,5 +160,5 @@ def test_text_needs_a_tokenizer(tiny_model):
 def test_a_checkpoint_as_people_save_and_name_it(folder, tiny_model):
     config = (folder / "config.json").read_text()
     (folder / "config.json").write_text(config.replace("\n", "\r\n"), encoding="utf-8-sig")
-    edit_tensors(folder, lambda tensors: tensors.update({name: each.float() for name, each in tensors.items()}))
+    edit_tensors(folder, lambda tensors: tensors.update({"model.norm.weight": tensors["model.norm.weight"].float()}))
     assert answer(f"{folder}/") == answer(folder / "config.json") == answer(tiny_model)

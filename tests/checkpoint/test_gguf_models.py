@@ -93,7 +93,7 @@ def test_the_file_is_not_mapped(tiny_model, tmp_path):
 
 
 def test_random_weights_need_only_the_metadata(tiny_model, tmp_path):
-    [path] = convert(tiny_model).write(tmp_path / "m.gguf", lambda name: Type.Q4_0)
+    [path] = convert(tiny_model).write(tmp_path / "m.gguf", lambda name: Type.BF16)
     assert answer(path, random_weights=True) == answer(tiny_model, random_weights=True)
 
 

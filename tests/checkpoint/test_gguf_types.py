@@ -10,15 +10,18 @@ from stoker.checkpoint.gguf.types import MATRIX_TYPES, format_of, to_planes
 from stoker.checkpoint.source import MatrixRef
 from stoker.layers.moe import stacked_experts
 from tests.support.gguf_files import Contents, random_blocks
+from tests.support.loading import decoded, load_bank, load_dense
 
 EACH_TYPE = pytest.mark.parametrize("type_", MATRIX_TYPES, ids=lambda type_: type_.name)
 LAYER = "model.layers.0"
 
 
-def source_of(tmp_path, tensors):
-    [path] = Contents("any", {"{arch}.expert_count": 3}, tensors).write(tmp_path / "m.gguf", lambda name: Type.F32)
+def source_of(tmp_path, tensors, type_=Type.F32):
+    [path] = Contents("any", {"{arch}.expert_count": 3}, tensors).write(tmp_path / "m.gguf", lambda name: type_)
     kinds = {"gate_up": GATE_UP, "down": DOWN, "conv": "ssm_conv1d", "one": "ffn_gate_inp_shexp"}
-    return GgufSource(GgufFile.open(path), GgufFamily("any", dict, kinds), None)
+    return GgufSource(
+        GgufFile.open(path), GgufFamily("any", dict, kinds, {"attn_q": lambda rows, _: rows.flip(0)}), None
+    )
 
 
 @EACH_TYPE
@@ -32,6 +35,21 @@ def test_each_type_decodes_exactly_as_the_gguf_package_does(type_):
 def test_a_matrix_takes_the_bytes_that_it_has_in_the_file(type_):
     weights, size = gguf.GGML_QUANT_SIZES[type_]
     assert format_of(type_).nbytes(64, 512) == 64 * 512 // weights * size
+
+
+@EACH_TYPE
+def test_experts_and_reordered_rows_arrive_whole_however_they_are_cut(tmp_path, cut_into, device, type_):
+    shapes = {GATE_UP: (3, 1024, 256), DOWN: (3, 256, 512), "attn_q": (96, 256)}
+    blocks = {kind: random_blocks(type_, *shape, seed=len(kind)) for kind, shape in shapes.items()}
+    gate_up, down, query = (torch.from_numpy(gguf.dequantize(each, type_)) for each in blocks.values())
+    source = source_of(tmp_path, {f"blk.0.{kind}.weight": each for kind, each in blocks.items()}, type_)
+    for nbytes in (1 << 23, 100_000):
+        cut_into(nbytes)
+        bank = load_bank(source, stacked_experts(f"{LAYER}.gate_up", f"{LAYER}.down", 3, 256, 512), device=device)
+        assert all(map(torch.equal, decoded(bank), (*gate_up.chunk(2, 1), down)))
+    cut_into(3000)
+    _, found = load_dense(source, MatrixRef(f"{LAYER}.self_attn.q_proj", 96, 256), device=device)
+    assert torch.equal(found, query.flip(0))
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -49,7 +67,7 @@ def test_a_file_may_drop_dimensions_of_size_one(tmp_path):
     conv, row = torch.randn(6, 4), torch.randn(16)
     source = source_of(tmp_path, {"blk.0.ssm_conv1d.weight": conv, "blk.0.ffn_gate_inp_shexp.weight": row})
     assert torch.equal(source.vector(f"{LAYER}.conv.weight", 6, 1, 4), conv[:, None])
-    assert torch.equal(source.matrix(MatrixRef(f"{LAYER}.one", 1, 16))[0], row[None])
+    assert torch.equal(load_dense(source, MatrixRef(f"{LAYER}.one", 1, 16))[1], row[None])
 
 
 def test_has_only_modules_that_are_both_known_and_stored(tmp_path):

@@ -40,14 +40,16 @@ class Contents:
     tensors: dict
 
     def write(self, path, type_of=lambda name: Type.BF16, **splitting):
-        """Returns the parts. Vectors and routers are F32, as llama.cpp has them."""
+        """Returns the parts. Vectors and routers are F32, as llama.cpp has them. Arrays are written as they are."""
         writer = gguf.GGUFWriter(path, self.architecture, **splitting)
         for key, value in self.values.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key.format(arch=self.architecture), value, kind)
         for name, tensor in self.tensors.items():
             type_ = Type.F32 if tensor.ndim == 1 or "ffn_gate_inp" in name else type_of(name)
-            writer.add_tensor(name, gguf.quantize(tensor.float().contiguous().numpy(), type_), raw_dtype=type_)
+            if isinstance(tensor, torch.Tensor):
+                tensor = gguf.quantize(tensor.float().contiguous().numpy(), type_)
+            writer.add_tensor(name, tensor, raw_dtype=type_)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

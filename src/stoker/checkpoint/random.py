@@ -1,45 +1,64 @@
 """Seeded random tensors at any shape, scaled so that activations stay of order one."""
 
 import math
+import re
 import zlib
+from collections.abc import Iterator
 
 from torch import Tensor
 
-from stoker.checkpoint.config import Quantisation
-from stoker.checkpoint.source import MatrixRef
-from stoker.errors import StokerError
-from stoker.formats import BF16, FORMATS, Format, Planes, noise
+from stoker.checkpoint.source import Catalogue, MatrixRef, Piece
+from stoker.formats import FORMATS, Format, Planes, noise
+
+_NUMBERED = re.compile(r"(.+\.)(\d+)(\.[^.]+)")
 
 
 class RandomSource:
-    def __init__(self, quantisation: Quantisation, expert_format: str | None) -> None:
-        if quantisation.format_name not in FORMATS and not expert_format:
-            raise StokerError(
-                f"The config names the format {quantisation.format_name!r}, which we cannot run. "
-                f"Pick one of {', '.join(FORMATS)} with --random-format."
-            )
-        self._quantisation = quantisation
-        self._announced = FORMATS.get(quantisation.format_name, BF16)
-        self._expert_format = FORMATS[expert_format] if expert_format else self._announced
+    piece_bytes = 64 << 20  # its planes are views, which take no memory
+
+    def __init__(self, catalogue: Catalogue, expert_format: str | None) -> None:
+        """Formats are those of `catalogue`: a config's `Quantisation`, or a GGUF file's source."""
+        self._catalogue = catalogue
+        self._expert_format = FORMATS[expert_format] if expert_format else None
+        self._formats: dict[str, Format] = {}
 
     def has(self, module: str) -> bool:
-        return True
+        return self._catalogue.has(module)
 
     def format_of(self, ref: MatrixRef) -> Format:
-        if ref.role == "expert":
-            return self._expert_format
-        return self._announced if ref.role == "linear" and self._quantisation.covers(ref.module) else BF16
+        if ref.role != "expert":
+            return self._catalogue.format_of(ref)
+        projection, _ = _projection_of(ref)
+        if projection not in self._formats:
+            self._formats[projection] = self._expert_format or self._catalogue.format_of(ref)
+        return self._formats[projection]
 
-    def matrix(self, ref: MatrixRef) -> Planes:
-        seed = _seed(f"{ref.module} {ref.stacked}")
-        return noise.random_planes(self.format_of(ref), ref.rows, ref.cols, ref.cols**-0.5, seed)
+    def read(self, *pieces: Piece) -> Iterator[Planes]:
+        for piece in pieces:
+            ref, rows = piece.refs[0], piece.rows
+            fmt, (projection, first) = self.format_of(ref), _projection_of(ref)
+            members = range(first, first + len(piece.refs))
+            stacks = noise.random_stacks(fmt, members, ref.rows, ref.cols, ref.cols**-0.5, _seed(projection))
+            yield tuple(
+                stack[:, rows.start // plane.rows : -(-rows.stop // plane.rows)]
+                for stack, plane in zip(stacks, fmt.planes, strict=True)
+            )
 
     def bias(self, ref: MatrixRef) -> Tensor:
-        return self.vector(f"{ref.module} {ref.stacked}.bias", ref.rows)
+        return noise.normal(1, ref.rows, 0.1, _seed(str(_projection_of(ref))))[0].float()
 
     def vector(self, name: str, *shape: int) -> Tensor:
         values = noise.normal(1, math.prod(shape), 0.1, _seed(name)).reshape(shape).float()
         return values + (0 if name.endswith(".bias") else 1)
+
+
+def _projection_of(ref: MatrixRef) -> tuple[str, int]:
+    """A name that this matrix of every expert in the layer shares, and the expert."""
+    if ref.stacked:
+        return f"{ref.module} {ref.stacked.first_row}", ref.stacked.index
+    if ref.role == "expert" and (match := _NUMBERED.fullmatch(ref.module)):
+        return match[1] + match[3], int(match[2])
+    return ref.module, 0
 
 
 def _seed(name: str) -> int:

@@ -1,11 +1,15 @@
 """What a model asks of wherever its tensors come from."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from stoker.formats import Format, Planes
+
+# Enough to make Python's share of the work small, and little enough that all threads' pieces add little to memory.
+FILE_PIECE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -32,15 +36,29 @@ class MatrixRef:
     row_order: tuple[int, ...] | None = None  # of a dense matrix: the stored row that each of its rows is to be
 
 
-class TensorSource(Protocol):
+@dataclass(frozen=True)
+class Piece:
+    """The same rows of one dense matrix, or of one projection of consecutive experts."""
+
+    refs: Sequence[MatrixRef]
+    rows: range  # as stored, whatever a ref's `row_order`; they start at a multiple of ROW_MULTIPLE
+
+
+class Catalogue(Protocol):
     def has(self, module: str) -> bool:
         """For families that are published under several sets of names. Random weights have every name."""
 
     def format_of(self, ref: MatrixRef) -> Format:
         """Checks from headers alone that the matrix is there, in the shape asked for."""
 
-    def matrix(self, ref: MatrixRef) -> Planes:
-        """Read-only host tensors."""
+
+class TensorSource(Catalogue, Protocol):
+    """Many threads call it at once."""
+
+    piece_bytes: int  # about how much to ask for in one call of `read`
+
+    def read(self, *pieces: Piece) -> Iterator[Planes]:
+        """For each piece, read-only host planes with a first dimension for its matrices."""
 
     def bias(self, ref: MatrixRef) -> Tensor:
         """An expert matrix's, in float32."""

@@ -1,21 +1,25 @@
 """What a model is built from. Building it checks every shape and counts every byte, but reads no matrix yet."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.source import MatrixRef, TensorSource
+from stoker.checkpoint.parallel import Progress as Progress
+from stoker.checkpoint.parallel import Task, run_tasks
+from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece, TensorSource
 from stoker.errors import StokerError
-from stoker.formats import Activation, ExpertLayout, Format, Matrix
+from stoker.formats import Activation, ExpertLayout, Format, Matrix, Planes
 from stoker.formats.base import round_up
+from stoker.formats.field import ALL
+from stoker.formats.record import ROW_MULTIPLE
 from stoker.hardware.arena import ALIGNMENT
 from stoker.hardware.device import Device
 from stoker.hardware.memory import device_bytes
 
 ExpertRefs = tuple[MatrixRef, MatrixRef, MatrixRef]  # gate, up, down
-Progress = Callable[[int], None]  # told of each piece of bytes that is loaded
 
 
 @dataclass(frozen=True)
@@ -70,17 +74,31 @@ class Weights:
 
     def load_dense(self, progress: Progress) -> None:
         blocks = device_bytes(self.dense_bytes, self.device).split(list(self._sizes()))
-        for (matrix, refs), block in zip(self._matrices, blocks, strict=True):
-            matrix.data, row = block, 0
-            for ref in refs:
-                views = matrix.format.row_range(matrix.planes, row, ref.rows)
-                planes = self.source.matrix(ref)
-                if ref.row_order:
-                    planes = matrix.format.take_rows(planes, torch.tensor(ref.row_order))
-                for view, plane in zip(views, planes, strict=True):
-                    view.copy_(plane)
-                row += ref.rows
-            progress(len(block))
+        for (matrix, _), block in zip(self._matrices, blocks, strict=True):
+            matrix.data = block
+        run_tasks((task for each in self._matrices for task in self._tasks(*each)), self.device, progress)
+
+    def _tasks(self, matrix: Matrix, refs: Sequence[MatrixRef]) -> Iterator[Task]:
+        size, planes, row = len(matrix.data), matrix.planes, 0
+        step = round_up(max(1, FILE_PIECE_BYTES * matrix.rows // size), ROW_MULTIPLE)
+        for ref in refs:
+            for first in range(0, ref.rows, step):
+                rows = range(first, min(first + step, ref.rows))
+                views = matrix.format.row_range(planes, row, len(rows))
+                share = size * (row + len(rows)) // matrix.rows - size * row // matrix.rows
+                yield partial(self._load_rows, matrix.format, ref, rows, views, share)
+                row += len(rows)
+
+    def _load_rows(self, fmt: Format, ref: MatrixRef, rows: range, views: Planes, nbytes: int) -> int:
+        if order := ref.row_order and ref.row_order[rows.start : rows.stop]:
+            rows = range(min(order) // ROW_MULTIPLE * ROW_MULTIPLE, max(order) + 1)
+        [stacks] = self.source.read(Piece([ref], rows))
+        planes = tuple(stack[0] for stack in stacks)
+        if order:
+            planes = _in_order(fmt, ref, planes, torch.tensor(order) - rows.start)
+        for view, plane in zip(views, planes, strict=True):
+            view.copy_(plane)
+        return nbytes
 
     def _sizes(self) -> Iterator[int]:
         return (round_up(matrix.format.nbytes(matrix.rows, matrix.cols), ALIGNMENT) for matrix, _ in self._matrices)
@@ -95,3 +113,16 @@ class Weights:
                 f"{refs[0].module} has {refs[0].cols} columns; {fmt.name} needs a multiple of {fmt.col_multiple}."
             )
         return fmt
+
+
+def _in_order(fmt: Format, ref: MatrixRef, planes: Planes, order: Tensor) -> Planes:
+    taken = fmt.take_rows(planes, order)
+    for plane, before, after in zip(fmt.planes, planes, taken, strict=True):
+        if 1 < plane.rows < ALL and not torch.equal(
+            before[order // plane.rows], after[torch.arange(len(order)) // plane.rows]
+        ):
+            raise StokerError(
+                f"{ref.module} is {fmt.name}, whose rows share scales and cannot be put in the order that we need. "
+                "Pick a checkpoint in another format."
+            )
+    return taken

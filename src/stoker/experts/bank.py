@@ -1,13 +1,18 @@
 """Every expert of the model, as one record each, still quantised."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.source import TensorSource
-from stoker.checkpoint.weights import ExpertLayer, Progress
-from stoker.formats import ExpertLayout
+from stoker.checkpoint.parallel import Progress, Task, run_tasks
+from stoker.checkpoint.source import FILE_PIECE_BYTES, Piece, TensorSource
+from stoker.checkpoint.weights import ExpertLayer, ExpertRefs
+from stoker.errors import StokerError
+from stoker.formats import ExpertLayout, Planes
+from stoker.formats.record import Part
+from stoker.hardware.device import Device
 from stoker.kernels.ops import Slots
 
 
@@ -35,13 +40,41 @@ class ExpertBank:
         return self.records.memory[start : start + self.layouts[layer].record_bytes]
 
     def load(self, layers: Sequence[ExpertLayer], source: TensorSource, progress: Progress) -> None:
-        """Reads one expert at a time, so that loading never holds a second copy of them."""
-        staging = None if self.records.memory.is_cpu else torch.zeros(self.slot_bytes, dtype=torch.uint8)
-        for layer in layers:
-            for expert, refs in enumerate(layer.experts):
-                record = self.record(layer.index, expert)
-                biases = tuple(map(source.bias, refs)) if layer.layout.biased else None
-                layer.layout.pack(record if staging is None else staging, *map(source.matrix, refs), biases)
-                if staging is not None:
-                    record.copy_(staging[: len(record)])
-                progress(len(record))
+        """Reads many small experts at a time, or a part of a large one, so that memory never holds a second copy."""
+        memory = self.records.memory
+        piece_bytes = source.piece_bytes if memory.is_cpu else FILE_PIECE_BYTES  # a copy to a GPU needs scratch there
+        tasks = (task for layer in layers for task in self._tasks(layer, source, piece_bytes))
+        run_tasks(tasks, Device(memory.device.type), progress)
+
+    def _tasks(self, layer: ExpertLayer, source: TensorSource, piece_bytes: int) -> Iterator[Task]:
+        size, start = layer.layout.record_bytes, self._starts[layer.index * self.experts]
+        records = self.records.memory[start : start + self.experts * size].view(self.experts, size)
+        batch, parts = max(1, piece_bytes // size), layer.layout.parts(piece_bytes)
+        for first in range(0, self.experts, batch):
+            experts = slice(first, first + batch)
+            for part in parts:
+                yield partial(_load_part, source, layer.layout, layer.experts[experts], part, records[experts])
+
+
+def _load_part(
+    source: TensorSource, layout: ExpertLayout, experts: Sequence[ExpertRefs], part: Part, records: Tensor
+) -> int:
+    gates, ups, downs = zip(*experts, strict=True)
+    gate, up, down = source.read(Piece(gates, part.rows), Piece(ups, part.rows), Piece(downs, part.down_rows))
+    if layout.gate.ordered or layout.up.ordered:
+        _check_orders(layout, experts, gate, up)
+    biases = None
+    if layout.biased and part.rows.start == 0:
+        biases = [torch.stack([source.bias(ref) for ref in refs]) for refs in (gates, ups, downs)]
+    layout.pack_part(records, part, gate, up, down, biases)
+    return records.numel() * part.rows.stop // layout.width - records.numel() * part.rows.start // layout.width
+
+
+def _check_orders(layout: ExpertLayout, experts: Sequence[ExpertRefs], gate: Planes, up: Planes) -> None:
+    """Kernels put an expert's input in order once, for both matrices."""
+    for index, refs in enumerate(experts):
+        if layout.gate.ordered != layout.up.ordered or not torch.equal(gate[-1][index], up[-1][index]):
+            raise StokerError(
+                f"{refs[0].module} and {refs[1].module} order their columns differently (g_idx), which we cannot run. "
+                "Pick a checkpoint without act-order."
+            )

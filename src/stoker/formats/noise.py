@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -9,28 +10,37 @@ from torch import Tensor
 from stoker.formats.base import Format
 from stoker.formats.field import FLOAT_KINDS, Field, Kind, Planes
 
-_POOL = 1 << 22
+_POOL = 1 << 22  # a quarter for seeds, a quarter for the members of a stack, and half for a matrix
 _ROW_STEP = 13  # rows are shifted copies of white noise, and so nearly orthogonal
+_MEMBER_STEP = 251
 _SAMPLE = 64, 1024
+_FILLING = Lock()  # or each of the loading threads would fill the same pools
 
 
 def normal(rows: int, cols: int, std: float, seed: int) -> Tensor:
     """A read-only BF16 view."""
-    return _windows(_normal_pool(std, torch.bfloat16), rows, cols, seed)
+    return _windows(_normal_pool(std, torch.bfloat16), range(1), rows, cols, seed)[0]
 
 
 def random_planes(fmt: Format, rows: int, cols: int, std: float, seed: int) -> Planes:
     """Read-only planes of weights of about this deviation. Columns of an ordered format stay in order."""
+    return tuple(stack[0] for stack in random_stacks(fmt, range(1), rows, cols, std, seed))
+
+
+def random_stacks(fmt: Format, members: range, rows: int, cols: int, std: float, seed: int) -> Planes:
+    """The same for consecutive matrices, along a first dimension. Each is the same in whatever range it is asked."""
+    with _FILLING:
+        pools = _pools(fmt, std)
     windows = (
-        _windows(pool, *plane.shape(rows, cols), seed + 7919 * index)
-        for index, (plane, pool) in enumerate(zip(fmt.planes, _pools(fmt, std), strict=False))
+        _windows(pool, members, *plane.shape(rows, cols), seed + 7919 * index)
+        for index, (plane, pool) in enumerate(zip(fmt.planes, pools, strict=False))
     )
-    return *windows, *([torch.arange(cols, dtype=torch.int16)[None]] if fmt.ordered else [])
+    return *windows, *([torch.arange(cols, dtype=torch.int16).expand(len(members), 1, -1)] if fmt.ordered else [])
 
 
-def _windows(pool: Tensor, rows: int, cols: int, seed: int) -> Tensor:
-    step = min(_ROW_STEP, (_POOL // 2 - cols) // rows)
-    return pool.as_strided((rows, cols), (step, 1), seed % (_POOL // 2))
+def _windows(pool: Tensor, members: range, rows: int, cols: int, seed: int) -> Tensor:
+    strides = _MEMBER_STEP, min(_ROW_STEP, (_POOL // 2 - cols) // rows), 1
+    return pool.as_strided((len(members), rows, cols), strides, seed % (_POOL // 4) + members.start * _MEMBER_STEP)
 
 
 @cache
@@ -38,15 +48,17 @@ def _pools(fmt: Format, std: float) -> list[Tensor]:
     """A pool for each plane. The last scale sets the deviation, and the last offset takes away the mean."""
     if not fmt.scales:
         return [_normal_pool(std, fmt.planes[0].dtype)]
-    codes = _sample(fmt.codes, fmt.signs, is_code=True)
-    scales, offsets = _sample(*fmt.scales), _sample(*fmt.offsets).flip(0)
-    share = float((codes.mean() * (1 if fmt.zero_point else scales.mean())) / offsets.mean()) if fmt.offsets else 0
-    spread = float(((codes - share * offsets) * scales if fmt.zero_point else codes * scales - share * offsets).std())
-    sizes = [1.0] * (len(fmt.fields) - len(fmt.offsets) - 1) + [std / spread]
+    codes, scales = _sample(fmt.codes, fmt.signs, is_code=True), _sample(*fmt.scales).flip(1)
+    if fmt.zero_point:
+        size = std / float(((codes - codes.mean()) * scales).std())
+        return [_uniform_pool(0, 256), _pool(fmt.scales[0].kind, False, size), _uniform_pool(7, 9)]
+    offsets = _sample(*fmt.offsets).flip(0)
+    share = float(codes.mean() * scales.mean() / offsets.mean()) if fmt.offsets else 0
+    sizes = [1.0] * (len(fmt.fields) - len(fmt.offsets) - 1) + [std / float((codes * scales - share * offsets).std())]
     if fmt.offsets:
         sizes += [1.0] * (len(fmt.offsets) - 1) + [share * sizes[-1]]
     return [
-        _pool(field.kind, field.bits, field is fmt.codes, size)
+        _pool(field.kind, field is fmt.codes, size)
         for field, size in zip(fmt.fields, sizes, strict=True)
         for _ in field.planes
     ]
@@ -55,19 +67,20 @@ def _pools(fmt: Format, std: float) -> list[Tensor]:
 def _sample(*fields: Field | None, is_code: bool = False) -> Tensor:
     product = torch.ones(_SAMPLE)
     for index, field in enumerate(filter(None, fields)):
-        pool = _pool(field.kind, field.bits, is_code, 1.0)
+        pool = _pool(field.kind, is_code, 1.0)
         planes = (
-            _windows(pool, *plane.shape(*_SAMPLE), 7919 * (index + 3 * n)) for n, plane in enumerate(field.planes)
+            _windows(pool, range(1), *plane.shape(*_SAMPLE), 7919 * (index + 3 * n))[0]
+            for n, plane in enumerate(field.planes)
         )
         product = product * field.decode(tuple(planes), *_SAMPLE)
     return product
 
 
 @cache
-def _pool(kind: Kind, bits: int, is_code: bool, size: float) -> Tensor:
+def _pool(kind: Kind, is_code: bool, size: float) -> Tensor:
     """Only a scale that is a float takes notice of `size`."""
-    if kind in FLOAT_KINDS:
-        return (_uniform_pool(64, 192) * (size / 128)).to(FLOAT_KINDS[kind])
+    if kind in FLOAT_KINDS:  # within a narrow range, since a matrix may have only a few
+        return (_uniform_pool(112, 144) * (size / 128)).to(FLOAT_KINDS[kind])
     if kind == Kind.E8M0:
         exponent = 127 + round(math.log2(size))
         return _uniform_pool(exponent, exponent + 2)

@@ -8,20 +8,32 @@ the down bias is the first slice's, and zero in the others.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from stoker.formats.base import Format, round_up
-from stoker.formats.field import ALL, Planes
+from stoker.formats.field import ALL, Plane, Planes
 
 MAX_SLICES = 8
 RECORD_ALIGNMENT = 256
+ROW_MULTIPLE = 16  # every format can be cut at multiples of this many rows
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SLICE_MULTIPLES = (128, 64)  # the first fills the widest CPU vector with 4-bit codes
 
 Biases = tuple[Tensor, Tensor, Tensor]  # of gate, up and down
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of an expert's rows, to be packed on their own."""
+
+    rows: range  # of gate and up: whole slices, or a part of one
+    down_rows: range  # neighbouring parts may share a few
 
 
 @dataclass(frozen=True)
@@ -80,22 +92,63 @@ class ExpertLayout:
     def record_bytes(self) -> int:
         return self.slices * self.slice_bytes
 
+    def parts(self, nbytes: int) -> list[Part]:
+        """Cuts an expert into parts of about this size."""
+        whole, width = nbytes // self.slice_bytes, self.slice_width
+        if whole:
+            starts = list(range(0, self.width, whole * width))
+        else:
+            step = round_up(-(-width // round(self.slice_bytes / nbytes)), ROW_MULTIPLE)
+            starts = [first + row for first in range(0, self.width, width) for row in range(0, width, step)]
+
+        def down_rows(start: int, stop: int) -> range:
+            first = self.hidden * start // self.width // ROW_MULTIPLE * ROW_MULTIPLE
+            return range(first, min(round_up(-(-self.hidden * stop // self.width), ROW_MULTIPLE), self.hidden))
+
+        return [Part(range(*ends), down_rows(*ends)) for ends in pairwise([*starts, self.width])]
+
     def pack(self, record: Tensor, gate: Planes, up: Planes, down: Planes, biases: Biases | None = None) -> None:
-        """An ordered down matrix is stored without its order: the gate's and the up's rows are put in that order."""
-        if self.down.ordered:
-            rows = down[-1][0].long()
-            gate, up = self.gate.take_rows(gate, rows), self.up.take_rows(up, rows)
-            biases = biases and (biases[0][rows], biases[1][rows], biases[2])
-            down = *down[:-1], torch.arange(self.slice_width, dtype=torch.int16).repeat(1, self.slices)
-        gate_views, up_views, down_views = self._views(record)
+        gate, up, down, stacked = (tuple(each[None] for each in group) for group in (gate, up, down, biases or ()))
+        self.pack_part(record[None], Part(range(self.width), range(self.hidden)), gate, up, down, stacked)
+
+    def pack_part(
+        self, records: Tensor, part: Part, gate: Planes, up: Planes, down: Planes, biases: Sequence[Tensor] | None
+    ) -> None:
+        """Every tensor has a first dimension for experts. Planes hold the part's rows, and biases are whole.
+
+        An ordered down matrix is stored without its order: the gate's and the up's rows are put in that order.
+        """
+        order = down[-1][:, 0].long() if self.down.ordered else None
+        places = None if order is None else order.argsort()[:, part.rows.start : part.rows.stop]
+        if order is not None:
+            down = *down[:-1], torch.arange(self.slice_width, dtype=torch.int16).repeat(1, 1, self.slices)
+        gate_views, up_views, down_views = self._views(records)
         for view, data, plane in zip(gate_views + up_views, gate + up, self.gate.planes + self.up.planes, strict=True):
-            view.copy_(data if plane.rows == ALL else data.unflatten(0, (self.slices, -1)))
+            if plane.rows == ALL:
+                view.copy_(data[:, None])
+            elif places is None:
+                self._put_rows(view, data, plane, part.rows)
+            else:
+                self._scatter_rows(view, data, plane, places)
         for view, data, plane in zip(down_views, down, self.down.planes, strict=True):
-            view.copy_(data if plane.cols == ALL else data.unflatten(1, (self.slices, -1)).transpose(0, 1))
+            sliced = data[:, None] if plane.cols == ALL else data.unflatten(2, (self.slices, -1)).transpose(1, 2)
+            _copy(view.narrow(2, part.down_rows.start // plane.rows, data.shape[1]), sliced)
         if biases:
-            gate_bias, up_bias, down_bias = self._bias_views(record)
-            gate_bias[:], up_bias[:] = biases[0].view(self.slices, -1), biases[1].view(self.slices, -1)
-            down_bias[0], down_bias[1:] = biases[2], 0
+            *views, down_view = self._bias_views(records)
+            for view, bias in zip(views, biases[:2], strict=True):
+                view.copy_((bias if order is None else bias.gather(1, order)).unflatten(1, (self.slices, -1)))
+            down_view[:, 0].copy_(biases[2])
+            down_view[:, 1:].zero_()
+
+    def _put_rows(self, view: Tensor, data: Tensor, plane: Plane, rows: range) -> None:
+        (first, row), count = divmod(rows.start, self.slice_width), max(1, len(rows) // self.slice_width)
+        top = row // plane.rows
+        _copy(view[:, first : first + count, top : top + data.shape[1] // count], data.unflatten(1, (count, -1)))
+
+    def _scatter_rows(self, view: Tensor, data: Tensor, plane: Plane, places: Tensor) -> None:
+        rows = data.repeat_interleave(plane.rows, 1)[:, : places.shape[1]] if plane.rows > 1 else data
+        experts, slices = torch.arange(len(view))[:, None], places // self.slice_width
+        view[experts, slices, places % self.slice_width // plane.rows] = rows.to(view.device)
 
     def decode(self, record: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Gate, up and down in float32."""
@@ -111,15 +164,27 @@ class ExpertLayout:
         return gate.flatten(), up.flatten(), down[0]
 
     def _views(self, record: Tensor) -> tuple[Planes, Planes, Planes]:
-        """Each plane is [slices, height, width]."""
-        slices = record[: self.record_bytes].view(self.slices, -1)
+        """Each plane is [..., slices, height, width]."""
+        slices = self._slices(record)
         return (
             self.gate.views(slices, self.slice_width, self.hidden),
-            self.up.views(slices[:, self.up_offset :], self.slice_width, self.hidden),
-            self.down.views(slices[:, self.down_offset :], self.hidden, self.slice_width),
+            self.up.views(slices[..., self.up_offset :], self.slice_width, self.hidden),
+            self.down.views(slices[..., self.down_offset :], self.hidden, self.slice_width),
         )
 
     def _bias_views(self, record: Tensor) -> tuple[Tensor, ...]:
         sizes = [self.slice_width, self.slice_width, self.hidden]
-        slices = record[: self.record_bytes].view(self.slices, -1)[:, self.bias_offset :]
-        return slices.view(torch.float32)[:, : sum(sizes)].split(sizes, dim=1)
+        return self._slices(record)[..., self.bias_offset :].view(torch.float32)[..., : sum(sizes)].split(sizes, -1)
+
+    def _slices(self, record: Tensor) -> Tensor:
+        return record[..., : self.record_bytes].unflatten(-1, (self.slices, -1))
+
+
+def _copy(view: Tensor, data: Tensor) -> None:
+    """A slice's row may be a few bytes. As one wide element, it is spared an inner loop that costs more than it."""
+    nbytes = data.shape[-1] * data.itemsize
+    if nbytes in _WORDS and data.stride(-1) == 1:
+        count = data.shape[-1]
+        if math.gcd(count, data.data_ptr() // data.itemsize, data.storage_offset(), *data.stride()[:-1]) == count:
+            view, data = view.view(_WORDS[nbytes]), data.view(_WORDS[nbytes])
+    view.copy_(data)

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from stoker.checkpoint.lfs import refuse_lfs_pointer
+from stoker.checkpoint.reads import Place
 from stoker.errors import StokerError
 from stoker.formats.base import round_up
 
@@ -51,6 +52,9 @@ class StoredTensor:
     @property
     def end(self) -> int:
         return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
+
+    def place(self, row: int) -> Place:
+        return str(self.path), self.offset + row * self.row_bytes, self.name
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """Tensors from a GGUF file, asked for by their published names. Each tensor has its own type."""
 
 import math
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from gguf import GGMLQuantizationType
@@ -13,12 +12,15 @@ from stoker.checkpoint.gguf.family import DOWN, GATE, GATE_UP, UP, GgufFamily, G
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
-from stoker.checkpoint.source import MatrixRef
+from stoker.checkpoint.reads import Reads, read_bytes
+from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
 
 class GgufSource:
+    piece_bytes = FILE_PIECE_BYTES
+
     def __init__(self, file: GgufFile, family: GgufFamily, config: Config) -> None:
         self._metadata = file.metadata
         self._tensors = file.tensors
@@ -38,10 +40,12 @@ class GgufSource:
         tensor, _ = self._locate(ref, self._family.name_of(ref.module))
         return format_of(tensor.type)
 
-    def matrix(self, ref: MatrixRef) -> Planes:
-        name = self._family.name_of(ref.module)
-        tensor, first_row = self._locate(ref, name)
-        return to_planes(tensor.type, self._in_order(name, _read_rows(tensor, first_row, ref.rows)))
+    def read(self, *pieces: Piece) -> Iterator[Planes]:
+        reads = Reads()
+        requested = [self._request(piece, reads) for piece in pieces]
+        reads.run()
+        for type_, rows, order in requested:
+            yield to_planes(type_, rows if order is None else rows[:, order])
 
     def bias(self, ref: MatrixRef) -> Tensor:
         stem, expert, rows, first_row = self._stack_of(ref, self._family.name_of(ref.module))
@@ -62,6 +66,18 @@ class GgufSource:
                     f"{tensor.path}: {name} has no place in the {self._family.architecture} model that the metadata "
                     "describes, and leaving it out would change the answers. Pick another GGUF file."
                 )
+
+    def _request(self, piece: Piece, reads: Reads) -> tuple[GGMLQuantizationType, Tensor, Tensor | None]:
+        """A type, the rows that `reads` will fill, and those of them to take if the file has another order."""
+        names = [self._family.name_of(ref.module) for ref in piece.refs]
+        located = list(map(self._locate, piece.refs, names))
+        tensor, first, count, order = located[0][0], piece.rows.start, len(piece.rows), None
+        if names[0].kind in self._family.row_orders:
+            order = self._in_order(names[0], torch.arange(piece.refs[0].rows))[first : first + count]
+            first = int(order.min())
+            order, count = order - first, int(order.max()) + 1 - first
+        places = [each.place(row + first) for each, row in located]
+        return tensor.type, torch.from_numpy(reads.add(places, tensor.row_bytes, count, tensor.row_bytes)), order
 
     def _locate(self, ref: MatrixRef, name: GgufName) -> tuple[StoredTensor, int]:
         """The tensor that holds a matrix, and the matrix's first row in it."""
@@ -106,20 +122,6 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _read_floats(tensor: StoredTensor, first: int, count: int) -> Tensor:
-    return _read_rows(tensor, first, count).view(VECTOR_TYPES[tensor.type]).float().flatten()
-
-
-def _read_rows(tensor: StoredTensor, first: int, count: int) -> Tensor:
-    """Bytes of [count, bytes in a row]. They are read, since a mapped file would count as a second copy in RAM."""
-    rows = torch.empty(count, tensor.row_bytes, dtype=torch.uint8)
-    unread, offset = rows.view(-1).numpy().data, tensor.offset + first * tensor.row_bytes
-    try:
-        with tensor.path.open("rb", buffering=0) as file:
-            while unread:  # one call moves at most 2 GiB
-                if not (moved := os.preadv(file.fileno(), [unread], offset)):
-                    raise OSError("the file has become shorter")
-                unread, offset = unread[moved:], offset + moved
-    except OSError as error:
-        raise StokerError(f"{tensor.path}: {tensor.name} could not be read ({error}). Download it again.") from None
-    return rows
+def _read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
+    data = read_bytes(tensor.place(first_row), rows * tensor.row_bytes)
+    return torch.from_numpy(data).view(VECTOR_TYPES[tensor.type]).float()

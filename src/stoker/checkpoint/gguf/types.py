@@ -68,7 +68,8 @@ def _q5_k(blocks: Bytes) -> Sequence[Bytes]:
 
 def _q6_k(blocks: Bytes) -> Sequence[Bytes]:
     low, high, groups, scale = split(blocks, 128, 64, 16, 2)
-    return unstride(low, 4, 64), unstride(high, 2, 32), groups ^ _TOP_BIT, scale
+    groups ^= _TOP_BIT
+    return unstride(low, 4, 64), unstride(high, 2, 32), groups, scale
 
 
 def _iq4_xs(blocks: Bytes) -> Sequence[Bytes]:

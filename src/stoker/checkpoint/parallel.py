@@ -1,0 +1,41 @@
+"""The threads that load a model. Reading, repacking and copying all release the GIL."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from operator import call
+
+import numpy as np
+import torch
+
+from stoker.hardware.cores import default_threads
+from stoker.hardware.device import Device
+
+Progress = Callable[[int], None]  # told of each piece of bytes that is loaded
+Task = Callable[[], int]  # returns the bytes that it loaded
+
+_MIN_THREADS = 4  # a disk needs several requests in flight, however few the cores
+_MAX_THREADS = 12  # each holds a few times its piece in temporaries
+_HEAP_BLOCK_BYTES = 16 << 20
+
+
+def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None:
+    """`progress` is called on this thread. After an error or an interrupt, only tasks that have begun are finished."""
+
+    def prepare() -> None:
+        device.make_current()
+        torch.get_num_threads()  # a thread's first use of torch resets its count
+        torch.set_num_threads(1)
+
+    # Once glibc has unmapped a block, it serves smaller ones from its heap. Until then each temporary is a fresh
+    # mapping, and page faults make repacking up to five times slower.
+    np.empty(_HEAP_BLOCK_BYTES, np.uint8)
+    torch_threads = torch.get_num_threads()
+    threads = min(max(default_threads(beside_gpu=False), _MIN_THREADS), _MAX_THREADS)
+    pool = ThreadPoolExecutor(threads, "stoker-load", prepare)
+    try:
+        for nbytes in pool.map(call, tasks):
+            progress(nbytes)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)  # threads that start later take the last count that was set
+    device.synchronize()

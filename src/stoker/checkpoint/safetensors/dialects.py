@@ -1,0 +1,49 @@
+"""Finds a module's dialect, and refuses what none of them would read rightly. A new one is an entry in `_DIALECTS`."""
+
+import re
+from pathlib import Path
+
+from stoker.checkpoint.quantisation import Settings
+from stoker.checkpoint.safetensors import awq, fp8, gptq, mxfp4, nvfp4, packed, plain
+from stoker.checkpoint.safetensors.scheme import Module, Scheme
+from stoker.errors import StokerError
+
+_DIALECTS = nvfp4, mxfp4, fp8, packed, awq, gptq
+_METHODS = "fp8", "mxfp4", "modelopt", "compressed-tensors", "awq", "gptq"
+_LAYOUT_KEYS = {"awq": ("version", "format"), "gptq": ("checkpoint_format", "format")}
+_LAYOUTS = "gemm", "gptq", "gptq_v2"
+_TRANSFORM_KEYS = "transform_config", "rotation", "hadamard_config", "rotation_config", "is_marlin_format"
+# Tensors that change what a weight means. Others beside it are biases, or concern only activations.
+_OF_THE_WEIGHT = re.compile(r"q?weight(?!_shape)|.*(quant|lora|transform|rotation)")
+
+
+def check_settings(config_path: Path, settings: Settings) -> None:
+    """For what the tensors' names and shapes would not show."""
+
+    def refuse(what: str) -> None:
+        raise StokerError(f"{config_path} asks for {what}, which we cannot read. Pick a checkpoint in another format.")
+
+    method = str(settings.get("quant_method") or "").lower()
+    if method and method not in _METHODS:
+        refuse(f"the quant_method {method!r}")
+    if method in _LAYOUT_KEYS and settings.get("bits", 4) != 4:
+        refuse(f"{settings['bits']}-bit {method.upper()}")
+    for key in _LAYOUT_KEYS.get(method, ()):
+        if (layout := settings.get(key)) and str(layout).lower() not in _LAYOUTS:
+            refuse(f"{method.upper()} in the {layout} layout")
+    for key in _TRANSFORM_KEYS:
+        if settings.get(key):
+            refuse(f"transformed weights ({key})")
+
+
+def scheme_of(module: Module) -> Scheme:
+    scheme = next(filter(None, (dialect.scheme(module) for dialect in _DIALECTS)), None)
+    if scheme is None and "weight" in module.entries:
+        scheme = plain.scheme(module)
+    used = {array.key for array in scheme.arrays} if scheme else set()
+    for key, entry in module.entries.items():
+        if key not in used and _OF_THE_WEIGHT.match(key):
+            raise entry.refusal("belongs to a format that we cannot read, or that the config does not name")
+    if scheme is None:
+        raise module.table.missing(f"{module.name}.weight")
+    return scheme

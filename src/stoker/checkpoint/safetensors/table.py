@@ -1,0 +1,113 @@
+"""Where each tensor of a checkpoint lies, from the files' headers alone.
+
+The `safetensors` package does not tell offsets, which reading parts of tensors and runs of them needs, and its errors
+do not name the tensor at fault.
+"""
+
+import json
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from stoker.checkpoint.lfs import refuse_lfs_pointer
+from stoker.errors import StokerError
+
+# Codes of eight bits or fewer are handled as bytes.
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32, "I64": torch.int64}
+DTYPES |= dict.fromkeys(("U8", "I8", "F8_E4M3", "F8_E8M0"), torch.uint8)
+FLOATS = "BF16", "F16", "F32"
+
+_ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+class Entry(NamedTuple):
+    path: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    end: int
+
+    def check(self, dtypes: Collection[str], shapes: Sequence[tuple[int, ...]], purpose: str = "") -> None:
+        if self.dtype not in dtypes:
+            raise self.refusal(f"is {self.dtype}, where we can read {' or '.join(dtypes)}{purpose}")
+        if self.shape not in shapes:
+            raise StokerError(
+                f"{self.path}: {self.name} is {list(self.shape)}, but the config needs {list(shapes[0])}{purpose}."
+            )
+
+    def refusal(self, reason: str) -> StokerError:
+        return StokerError(f"{self.path}: {self.name} {reason}. Pick a checkpoint in another format.")
+
+
+class TensorTable:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.folder = paths[0].parent
+        self.entries = {entry.name: entry for path in paths for entry in _read_header(path)}
+        self._names = sorted(self.entries)
+        self.modules: dict[str, dict[str, Entry]] = defaultdict(dict)  # by what comes before and after the last dot
+        for name in self._names:
+            module, _, key = name.rpartition(".")
+            self.modules[module][key] = self.entries[name]
+
+    def has_prefix(self, prefix: str) -> bool:
+        index = bisect_left(self._names, prefix)
+        return index < len(self._names) and self._names[index].startswith(prefix)
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> Entry:
+        if name not in self.entries:
+            raise self.missing(name)
+        self.entries[name].check(FLOATS, [shape])
+        return self.entries[name]
+
+    def missing(self, name: str) -> StokerError:
+        return StokerError(f"{self.folder} has no tensor {name}, which its config needs. Download the model again.")
+
+
+def _read_header(path: Path) -> list[Entry]:
+    """Also checks that the file holds all that its header promises."""
+    try:
+        file_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            start = 8 + int.from_bytes(file.read(8), "little")
+            if start > min(file_bytes, _MAX_HEADER_BYTES):
+                raise ValueError(f"its header would end at byte {start} of {file_bytes}")
+            header = json.loads(file.read(start - 8))
+        if not isinstance(header, dict):
+            raise ValueError("its header is not a table")
+        header.pop("__metadata__", None)
+        return _entries(str(path), header, start, file_bytes)
+    except FileNotFoundError:
+        raise StokerError(f"{path} is missing. Download the model again, or try it with --random-weights.") from None
+    except OSError as error:
+        raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
+    except (ValueError, RecursionError) as error:
+        refuse_lfs_pointer(path)
+        raise StokerError(f"{path} is truncated or damaged: {error}. Download it again.") from None
+
+
+def _entries(path: str, header: dict[str, Any], start: int, file_bytes: int) -> list[Entry]:
+    entries = []
+    for name, fields in header.items():
+        try:
+            dtype, shape, (first, last) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
+            # A type that we do not know is refused only if the model needs that tensor.
+            fits = dtype not in _ITEM_BYTES or math.prod(shape) * _ITEM_BYTES[dtype] == last - first
+            if not fits or type(sum(shape, first + last)) is not int:
+                raise ValueError
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(f"the type, shape and offsets of {name!r} do not agree") from None
+        entries.append(Entry(path, name, dtype, shape, start + first, start + last))
+    for entry in sorted(entries, key=attrgetter("offset", "end")):
+        if entry.offset != start:
+            raise ValueError(f"{entry.name} does not start where the one before it ends")
+        if (start := entry.end) > file_bytes:
+            raise ValueError(f"{entry.name} ends at byte {entry.end} of {file_bytes}")
+    return entries
