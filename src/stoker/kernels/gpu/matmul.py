@@ -42,7 +42,7 @@ def experts(routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor |
         else:
             num_experts = len(groups) // (tokens + 1)
             typical = triton.next_power_of_2(triton.cdiv(2 * count, num_experts))  # routing is skewed
-            tile = tiles.gemm_tile(job.view, typical, is_gated)
+            tile = tiles.gemm_tile(job.view, typical, is_gated, True)
             _launch_gemm(
                 arguments, job, tile, count // tile.tokens + min(count, num_experts), groups, tokens, num_experts
             )
@@ -56,7 +56,7 @@ def _launch_dense(arguments: tuple[object, ...], job: Job, tokens: int) -> None:
     if tokens == 1:
         _launch_gemv(arguments, job, 1, None)
     else:
-        tile = tiles.gemm_tile(job.view, triton.next_power_of_2(tokens), job.up is not None)
+        tile = tiles.gemm_tile(job.view, triton.next_power_of_2(tokens), job.up is not None, False)
         _launch_gemm(arguments, job, tile, triton.cdiv(tokens, tile.tokens), None, tokens, 0)
 
 

@@ -5,6 +5,7 @@ from functools import cache
 
 from triton import next_power_of_2
 
+from stoker.formats.base import CHUNK_COLS
 from stoker.kernels.gpu.views import View
 
 MAX_GEMV_TOKENS = 16  # up to here, few routes share an expert, and each gets its own GEMV
@@ -26,22 +27,25 @@ def _clamp(value: int, low: int, high: int) -> int:
 @cache
 def gemv_tile(view: View, gated: bool) -> Tile:
     """Wide and low, so that there are many programs and each has its loads in flight at once."""
-    block = max(view.cols & -view.cols, view.cols // 8)  # the largest power of two that divides, if that is large
     if view.plain:
-        block = _clamp(block, 64, 2048)
+        block = _clamp(view.cols, 64, 4096)
         return Tile(1, (4096 if gated else 8192) // block, block)
-    block = _clamp(block, 64, 32 * view.chunk)
-    return Tile(1, max(4, 64 * view.chunk // block), block, warps=1)
+    # Below 256 columns, a group's inputs land in lanes that are not neighbours, and Triton 3.6 sums those wrongly.
+    block = _clamp(view.cols, 256, 1024 if view.chunk == CHUNK_COLS else 2048)
+    return Tile(1, (2048 if gated else 4096) // block, block, warps=1)
 
 
 @cache
-def gemm_tile(view: View, tokens: int, gated: bool) -> Tile:
+def gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Tile:
     """`tokens` is how many are expected to share one matrix. Shared memory stays within a consumer card's."""
     if view.codes.bits == 32:  # routers, in practice
         return Tile(_clamp(tokens, 16, 64), 32, 64)
-    if tokens <= 32:
-        rows = 32 if gated or view.rows <= 8192 else 64
-        return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, 128), stages=4)
+    if grouped and tokens <= 256:
+        block = _clamp(tokens, 16, 64)
+        return Tile(block, 64, 64) if gated else Tile(block, 128, 64, warps=8 if block == 64 else 4)
+    if tokens <= 32:  # a lone matrix of few rows needs low tiles to fill the GPU
+        rows, cols = 32 if gated or view.rows < 8192 else 64, 128 if view.plain or gated else 256
+        return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, cols), stages=4 if cols == 128 else 3)
     if tokens <= 256:
         return Tile(64, 64, 64)
     return Tile(128, 64 if gated else _clamp(view.rows, 64, 128), 64, warps=4 if gated and not view.plain else 8)
