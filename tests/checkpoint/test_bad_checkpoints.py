@@ -75,7 +75,7 @@ def test_shards_load_through_their_index_and_a_missing_one_is_named(tiny_model, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "'llama'. Stoker runs granitemoe, mixtral, olmoe, qwen3_moe"),
+        ({"model_type": "llama"}, "'llama'. Stoker runs .*granitemoe, .*qwen3_moe"),
         ({"model_type": None}, "model_type is None"),
         ({"moe_intermediate_size": 64}, r"gate_proj.weight is \[128, 128\], but the config needs \[64, 128\]"),
         ({"hidden_size": "wide"}, "not a valid config"),

@@ -99,8 +99,11 @@ def test_blocks_may_be_partial_on_both_edges(tmp_path):
 
 
 def test_the_last_group_may_be_partial(tmp_path):
-    tensors, values = written(lambda weight: gptq(weight, 128), "a", 32, 192)
-    assert_same(load_dense(source_of(tmp_path, tensors, DIALECTS["gptq"].settings), MatrixRef("a", 32, 192))[1], values)
+    """The library decodes only whole groups, so columns are cut off afterwards."""
+    tensors, values = written(lambda weight: gptq(weight, 128), "a", 32, 256)
+    tensors |= {"a.qweight": tensors["a.qweight"][: 192 // 8], "a.g_idx": tensors["a.g_idx"][:192]}
+    source = source_of(tmp_path, tensors, DIALECTS["gptq"].settings)
+    assert_same(load_dense(source, MatrixRef("a", 32, 192))[1], values[:, :192])
 
 
 def test_experts_of_one_format_may_be_stored_differently(tmp_path):

@@ -1,0 +1,99 @@
+"""Tiny models with the names, formats and leftover tensors of the quantised checkpoints that their makers publish."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from stoker import LLM
+from stoker.engine.describe import describe
+from stoker.engine.options import Options
+from stoker.engine.sizes import ModelSizes
+from stoker.hardware.device import Device
+from tests.support.checkpoints import modelopt_nvfp4, save_tiny
+from tests.support.dialects import fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
+from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
+
+MTP = {"mtp.fc.weight": torch.ones(128, 256), "mtp.layers.0.mlp.experts.gate_up_proj": torch.ones(4, 128, 128)}
+
+
+def quantised(tensors, writers):
+    """The tensors as they are published, and their values. `writers` has a dialect for each pattern of names."""
+    packed, expanded = {}, {}
+    for name, tensor in tensors.items():
+        if write := next((write for pattern, write in writers.items() if re.search(pattern, name)), None):
+            parts, expanded[name] = write(tensor.float())
+            packed |= {name.removesuffix("weight") + key: each for key, each in parts.items()}
+        else:
+            packed[name] = expanded[name] = tensor
+    return packed, expanded
+
+
+def gpt_oss(folder):
+    tensors = load_file(save_tiny(folder, "gpt_oss", num_local_experts=4, num_experts_per_tok=4) / "model.safetensors")
+    packed, expanded = dict(tensors), dict(tensors)
+    for name in filter(re.compile(r"experts\.\w+_proj$").search, tensors):
+        experts, cols, rows = packed.pop(name).shape
+        parts, values = gpt_oss_mxfp4(experts, rows, cols)
+        packed |= {f"{name}_{key}": each for key, each in parts.items()}
+        expanded[name] = values.mT
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return packed, expanded, {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+
+
+def qwen3_6(folder):
+    """Its experts are stacked in BF16, and a module each in NVFP4."""
+    tensors = load_file(save_tiny(folder, "qwen3_5_moe", num_experts=4, num_experts_per_tok=4) / "model.safetensors")
+    stacks = [name.removesuffix(".down_proj") for name in tensors if name.endswith("experts.down_proj")]
+    for stack in stacks:
+        gates, ups = tensors.pop(f"{stack}.gate_up_proj").chunk(2, dim=1)
+        for kind, matrices in {"gate": gates, "up": ups, "down": tensors.pop(f"{stack}.down_proj")}.items():
+            tensors |= {f"{stack}.{expert}.{kind}_proj.weight": each for expert, each in enumerate(matrices)}
+    nvfp4, fp8 = r"lm_head|experts?\..*_proj\.weight", r"attn\.(\w+_proj|in_proj_qkv|in_proj_z)\.weight"
+    packed, expanded = quantised(tensors, {nvfp4: modelopt_nvfp4, fp8: modelopt_fp8})
+    layers = {}
+    for module in [name.removesuffix(".weight_scale") for name in packed if name.endswith(".weight_scale")]:
+        algorithm = "W4A16_NVFP4" if f"{module}.weight_scale_2" in packed else "FP8"
+        layers[re.sub(r"(?<=experts)\..*", "", module)] = {"quant_algo": algorithm}
+        packed[f"{module}.input_scale"] = torch.tensor(0.5)
+    assert any(name.startswith("model.visual.") for name in packed)
+    assert "model.language_model.layers.0.mlp.experts" in layers
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return packed | MTP, expanded, settings | {"ignore": ["mtp*"]}
+
+
+def qwen3_next(folder):
+    """Heads are as wide as the real ones, so that each part of a head's group is whole blocks of scales."""
+    shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 4, "num_experts_per_tok": 4}
+    shape |= {"hidden_size": 256, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    tensors = load_file(save_tiny(folder, "qwen3_next", **shape) / "model.safetensors")
+    packed, expanded = quantised(tensors, {r"_proj(_qkvz)?\.weight": fp8_block})
+    assert "model.layers.0.linear_attn.in_proj_qkvz.weight_scale_inv" in packed
+    kept = [name.removesuffix(".weight") for name in tensors if re.search(r"in_proj_ba|gate\.weight|lm_head", name)]
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": kept}
+    return packed | MTP, expanded, settings
+
+
+@pytest.fixture(scope="module", params=[gpt_oss, qwen3_6, qwen3_next])
+def folders(request, tmp_path_factory):
+    """Ours and transformers'. Tokens use every expert, so no near-tie in a router can change an answer."""
+    folder = tmp_path_factory.mktemp("published")
+    packed, expanded, settings = request.param(folder)
+    config = json.loads((folder / "config.json").read_text())
+    ours = save(folder / "packed", packed, config | {"quantization_config": settings})
+    return ours, save(folder / "expanded", expanded, config)
+
+
+@pytest.mark.parametrize("backend", ["resident", "hybrid"])
+def test_it_matches_transformers_on_the_values_that_it_holds(folders, backend):
+    ours, expanded = folders
+    prompts = random_prompts(90, 5)
+    with LLM(ours, device="cpu", max_step_tokens=64, moe_backend=backend, moe_cache_size=8) as llm:
+        assert_as_close_as_bf16(expanded, prompts, llm.generate(prompts, scored(8)))
+
+
+def test_its_config_alone_gives_the_sizes_of_its_tensors(folders):
+    real, random = (describe(str(folders[0]), Options(random_weights=each), Device("cpu")) for each in (False, True))
+    assert ModelSizes.of(random.model, random.weights) == ModelSizes.of(real.model, real.weights)
