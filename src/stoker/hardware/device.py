@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import StokerError
+from stoker.hardware.driver import refuse_old_driver
 
 
 class Device:
@@ -15,6 +16,8 @@ class Device:
     def __init__(self, kind: str = "auto") -> None:
         found = torch.accelerator.current_accelerator(check_available=True)
         gpu = found.type if found and found.type in ("cuda", "xpu") else None
+        if not gpu and kind in ("auto", "cuda"):
+            refuse_old_driver()
         kind = (gpu or "cpu") if kind == "auto" else kind
         if kind not in ("cpu", gpu):
             raise StokerError(

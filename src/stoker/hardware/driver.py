@@ -1,0 +1,31 @@
+"""NVIDIA's driver. Where it is too old, torch only warns and reports no GPU, as if the machine had none."""
+
+import ctypes
+
+import torch
+
+from stoker.errors import StokerError
+
+
+def refuse_old_driver() -> None:
+    """A build of torch runs on any driver of its own major CUDA version, or of a later one."""
+    built_for = torch.version.cuda
+    if not built_for or not (found := _driver_version()):
+        return
+    major, minor, needed = found // 1000, found % 1000 // 10, int(built_for.partition(".")[0])
+    if major < needed:
+        raise StokerError(
+            f"The NVIDIA driver supports CUDA {major}.{minor}, but torch {torch.__version__} needs CUDA {needed}.0 or "
+            f"later. Update the driver, install torch's build for CUDA {major}, or use --device cpu."
+        )
+
+
+def _driver_version() -> int:
+    """12040 for CUDA 12.4, and 0 without a driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.pointer(version))
+    return version.value
