@@ -9,6 +9,7 @@ from stoker import LLM, StokerError
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from tests.support.checkpoints import save_tiny
 from tests.support.gguf_files import convert
 
 DOWN = "blk.1.ffn_down_exps.weight"
@@ -116,6 +117,8 @@ def test_a_type_without_kernels(contents, tmp_path, name, type_):
         ({"{arch}.block_count": 2**31}, r"no tensor blk\.3\."),
         ({"{arch}.block_count": 2}, r"blk\.2\.\S+ has no place"),
         ({"{arch}.block_count": None}, "no qwen3moe.block_count"),
+        ({"{arch}.nextn_predict_layers": 3}, "nextn_predict_layers is 3"),
+        ({"{arch}.rope.freq_base_swa": 5.0}, "freq_base_swa"),
         ({"{arch}.attention.head_count": 0}, "head_count is 0"),
         ({"{arch}.attention.head_count_kv": [2, 2, 1]}, "head_count_kv is list"),
         ({"{arch}.rope.freq_base": float("nan")}, "freq_base is nan"),
@@ -132,6 +135,25 @@ def test_a_type_without_kernels(contents, tmp_path, name, type_):
 )
 def test_metadata_that_we_cannot_follow(contents, tmp_path, changes, message):
     contents.values = {key: value for key, value in (contents.values | changes).items() if value is not None}
+    refused(contents.write(tmp_path / "m.gguf")[0], message)
+
+
+@pytest.mark.parametrize(
+    ("values", "tensors", "message"),
+    [
+        ({"{arch}.block_count": 2**31}, {}, r"no tensor blk\.3\."),
+        ({"{arch}.attention.recurrent_layers": [True]}, {}, "recurrent_layers has 1 entries for 3 layers"),
+        ({"{arch}.full_attention_interval": 3}, {}, r"no tensor blk\.1\.attn_qkv"),
+        ({"{arch}.rope.dimension_count": 128}, {}, "dimension_count is 128"),
+        ({"{arch}.ssm.inner_size": 128}, {}, r"attn_qkv.weight is \[192, 128\]"),
+        ({}, {"blk.0.ssm_a": torch.ones(4)}, "blk.0.ssm_a holds impossible values"),
+        ({}, {"blk.3.nextn.enorm.weight": torch.ones(128)}, "enorm.weight has no place"),
+    ],
+)
+def test_a_hybrid_that_contradicts_itself(tmp_path, values, tensors, message):
+    contents = convert(save_tiny(tmp_path, "qwen3_5_moe_text"))
+    contents.values |= values
+    contents.tensors |= tensors
     refused(contents.write(tmp_path / "m.gguf")[0], message)
 
 

@@ -4,6 +4,7 @@ import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file
 
 from stoker import LLM, Sampling, StokerError
 from stoker.checkpoint.gguf.header import read_header
@@ -11,10 +12,12 @@ from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
 from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import ARCHITECTURES, convert
+from tests.support.gguf_conversion import ARCHITECTURES
+from tests.support.gguf_files import convert
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}  # a config edits its own
+HYBRIDS = ("qwen3_next", "qwen3_5_moe_text")
 
 
 def mixed(name):
@@ -45,7 +48,7 @@ def test_each_family_in_mixed_types_matches_transformers(tmp_path, family, fused
     check(contents, tmp_path)
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", sorted(set(ARCHITECTURES) - set(HYBRIDS)))  # their decay rates are rounded anew
 def test_each_family_in_bf16_answers_exactly_as_its_safetensors(tmp_path, family):
     [path] = convert(save_tiny(tmp_path, family)).write(tmp_path / "model.gguf")
     assert answer(path) == answer(tmp_path)
@@ -55,13 +58,52 @@ def test_each_family_in_bf16_answers_exactly_as_its_safetensors(tmp_path, family
     ("family", "overrides"),
     [
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
-        ("qwen3_moe", {"rope_scaling": YARN, "tie_word_embeddings": True}),
+        ("qwen3_moe", {"rope_scaling": dict(YARN), "tie_word_embeddings": True}),
         ("mixtral", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("qwen3_next", {"rope_scaling": dict(YARN), "partial_rotary_factor": 0.5}),
+        ("qwen3_5_moe_text", {"linear_num_value_heads": 6, "layer_types": None, "num_hidden_layers": 4}),
     ],
-    ids=["biases", "yarn_tied", "linear"],
+    ids=["biases", "yarn_tied", "linear", "partial_yarn", "three_values_to_a_key"],
 )
 def test_variants(tmp_path, family, overrides):
     check(convert(save_tiny(tmp_path, family, **overrides)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "key"),
+    [
+        ("qwen3_next", "linear_attention", "recurrent_layers"),
+        ("gpt_oss", "sliding_attention", "sliding_window_pattern"),
+    ],
+)
+def test_a_flag_for_each_layer_overrides_the_period(tmp_path, family, kind, key):
+    contents = convert(save_tiny(tmp_path, family, layer_types=["full_attention", kind, kind]))
+    contents.values[f"{{arch}}.attention.{key}"] = [False, True, True]
+    check(contents, tmp_path)
+
+
+def test_a_file_may_say_that_yarn_truncates(tmp_path):
+    contents = convert(save_tiny(tmp_path, "gpt_oss", rope_parameters=YARN | {"truncate": True}))
+    [silent] = contents.write(tmp_path / "silent.gguf")
+    contents.values["{arch}.rope.scaling.yarn_truncate"] = True
+    assert answer(contents.write(tmp_path / "m.gguf")[0]) == answer(tmp_path) != answer(silent)
+
+
+def test_early_qwen3_next_files_keep_the_published_projection(tmp_path):
+    contents = convert(save_tiny(tmp_path, "qwen3_next"))
+    published = load_file(tmp_path / "model.safetensors")
+    for layer in (0, 2):
+        del contents.tensors[f"blk.{layer}.attn_qkv.weight"], contents.tensors[f"blk.{layer}.attn_gate.weight"]
+        fused = published[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        contents.tensors[f"blk.{layer}.ssm_in.weight"] = fused
+    check(contents, tmp_path)
+
+
+def test_a_block_that_drafts_tokens_is_left_out(tmp_path):
+    contents = convert(save_tiny(tmp_path, "qwen3_5_moe_text"))
+    [plain] = contents.write(tmp_path / "plain.gguf")
+    contents.add_drafting_block()
+    assert answer(contents.write(tmp_path / "m.gguf")[0]) == answer(plain)
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])

@@ -6,7 +6,14 @@ import pytest
 from gguf import TokenType
 from tokenizers import SentencePieceBPETokenizer
 from tokenizers import Tokenizer as Backend
-from transformers import AutoTokenizer, GPT2Tokenizer, GPTNeoXTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers import (
+    AutoTokenizer,
+    GPT2Tokenizer,
+    GPTNeoXTokenizer,
+    LlamaTokenizer,
+    Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
+)
 
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.text_stream import TextStream
@@ -65,7 +72,8 @@ def test_granite_tokenizes_and_chats_as_its_original(tiny_chat_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pre", "kind"), [("gpt-2", GPT2Tokenizer), ("olmo", GPTNeoXTokenizer), ("qwen2", Qwen2Tokenizer)]
+    ("pre", "kind"),
+    [("gpt-2", GPT2Tokenizer), ("olmo", GPTNeoXTokenizer), ("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)],
 )
 def test_each_pre_tokenizer_splits_as_transformers_class_for_it(tmp_path, pre, kind):
     """The vocabulary is trained on whole lines, so that it has merges across any boundary that a split could miss."""
@@ -148,11 +156,17 @@ def test_stop_tokens_go_beyond_eos_and_padding_has_no_text(tmp_path):
         ours.encode_chat(CHATS[0], CONTEXT)
 
 
+def test_gpt_oss_stops_at_an_answer_or_a_call_but_not_after_its_reasoning(tmp_path):
+    tokens = dict.fromkeys(["<|return|>", "<|end|>", "<|call|>"], TokenType.CONTROL)
+    assert through_gguf(tmp_path, extended(tokens, pre="gpt-4o")).end_ids == {255, 256, 258}
+
+
 @pytest.mark.parametrize(
     ("values", "ids"),
     [
         ({"pre": "qwen2"}, [254, 254]),
         ({"pre": "qwen2", "add_bos_token": True}, [255, 254, 254]),
+        ({"pre": "gpt-4o"}, [256]),
         ({"pre": "llama-bpe"}, [255, 256]),
         ({"pre": "llama-bpe", "add_bos_token": False}, [256]),
     ],

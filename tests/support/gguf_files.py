@@ -1,9 +1,8 @@
-"""GGUF files of transformers' checkpoints, written by the `gguf` package and named by its own tensor map."""
+"""GGUF files of transformers' checkpoints, written by the `gguf` package."""
 
 import json
 import math
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 
 import gguf
@@ -11,16 +10,11 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
-from safetensors.torch import load_file
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig
 
-ARCHITECTURES = {
-    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
-    "mixtral": gguf.MODEL_ARCH.LLAMA,
-    "olmoe": gguf.MODEL_ARCH.OLMOE,
-    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
-}
+from tests.support.gguf_conversion import ARCHITECTURES, tensors_of, values_of
+
 BYTE_VOCABULARY = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "gpt-2",
@@ -40,13 +34,13 @@ class Contents:
     tensors: dict
 
     def write(self, path, type_of=lambda name: Type.BF16, **splitting):
-        """Returns the parts. Vectors and routers are F32, as llama.cpp has them. Arrays are written as they are."""
+        """Returns the parts. What llama.cpp needs in F32 is so. Arrays are written as they are."""
         writer = gguf.GGUFWriter(path, self.architecture, **splitting)
         for key, value in self.values.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key.format(arch=self.architecture), value, kind)
         for name, tensor in self.tensors.items():
-            type_ = Type.F32 if tensor.ndim == 1 or "ffn_gate_inp" in name else type_of(name)
+            type_ = Type.F32 if tensor.ndim == 1 or re.search("ffn_gate_inp|conv1d|bias", name) else type_of(name)
             if isinstance(tensor, torch.Tensor):
                 tensor = gguf.quantize(tensor.float().contiguous().numpy(), type_)
             writer.add_tensor(name, tensor, raw_dtype=type_)
@@ -55,6 +49,15 @@ class Contents:
         writer.write_tensors_to_file()
         writer.close()
         return writer.format_shard_names(path)
+
+    def add_drafting_block(self):
+        """An MTP block, made from the full attention in layer 1."""
+        count, hidden = self.values["{arch}.block_count"], self.values["{arch}.embedding_length"]
+        self.values |= {"{arch}.block_count": count + 1, "{arch}.nextn_predict_layers": 1}
+        block = {name.removeprefix("blk.1."): each for name, each in self.tensors.items() if name.startswith("blk.1.")}
+        block["nextn.eh_proj.weight"] = torch.ones(hidden, 2 * hidden)
+        block["nextn.enorm.weight"] = block["nextn.hnorm.weight"] = torch.ones(hidden)
+        self.tensors |= {f"blk.{count}.{name}": each for name, each in block.items()}
 
     def fuse_gate_and_up(self):
         for name in [name for name in self.tensors if "ffn_gate_exps" in name]:
@@ -77,7 +80,7 @@ def random_blocks(type_, *shape, seed=0):
 def convert(folder):
     config = AutoConfig.from_pretrained(folder)
     architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]]
-    return Contents(architecture, _values(config) | BYTE_VOCABULARY, _tensors(folder, config))
+    return Contents(architecture, values_of(config) | BYTE_VOCABULARY, tensors_of(folder, config))
 
 
 def byte_level_vocabulary(folder, pre):
@@ -94,52 +97,3 @@ def byte_level_vocabulary(folder, pre):
     writer.add_token_types([int(types.get(token, TokenType.NORMAL)) for token in tokens])
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
     return {key: entry.value for key, entry in writer.kv_data[0].items() if key.startswith("tokenizer.")}
-
-
-def _values(config):
-    keys, rope = gguf.Keys, config.rope_parameters
-    values = {
-        keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
-        keys.LLM.CONTEXT_LENGTH: config.max_position_embeddings,
-        keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
-        keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
-        keys.LLM.EXPERT_COUNT: config.num_local_experts,
-        keys.LLM.EXPERT_USED_COUNT: config.num_experts_per_tok,
-        keys.Attention.HEAD_COUNT: config.num_attention_heads,
-        keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
-        keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
-        keys.Rope.FREQ_BASE: float(rope["rope_theta"]),
-    }
-    if rope["rope_type"] != "default":
-        values |= {keys.Rope.SCALING_TYPE: rope["rope_type"], keys.Rope.SCALING_FACTOR: rope["factor"]}
-    if rope["rope_type"] == "yarn":
-        values[keys.Rope.SCALING_ORIG_CTX_LEN] = rope["original_max_position_embeddings"]
-    if config.model_type == "qwen3_moe":
-        values[keys.LLM.EXPERT_FEED_FORWARD_LENGTH] = config.moe_intermediate_size
-        values[keys.Attention.KEY_LENGTH] = values[keys.Attention.VALUE_LENGTH] = config.head_dim
-    if config.model_type == "granitemoe":
-        values[keys.Attention.SCALE] = config.attention_multiplier
-        values[keys.LLM.EMBEDDING_SCALE] = config.embedding_multiplier
-        values[keys.LLM.RESIDUAL_SCALE] = config.residual_multiplier
-        values[keys.LLM.LOGIT_SCALE] = config.logits_scaling
-    return values
-
-
-def _tensors(folder, config):
-    names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
-    tensors, experts = {}, defaultdict(dict)
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if match := re.fullmatch(r"(.+\.experts)\.(\d+)(\..+)", name):
-            stack = (match[1] + match[3]).replace("model.layers", "layers").replace("block_sparse_moe", "feed_forward")
-            experts[stack if config.model_type == "mixtral" else match[1] + match[3]][int(match[2])] = tensor
-        elif "input_linear" in name:
-            for projection, half in zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=1), strict=True):
-                tensors[name.replace("block_sparse_moe.input_linear", f"mlp.experts.{projection}")] = half
-        elif config.model_type in ("granitemoe", "mixtral") and re.search(r"\.[qk]_proj", name):
-            head = config.hidden_size // config.num_attention_heads
-            order = [row - row % head + row % head // 2 + row % 2 * head // 2 for row in range(len(tensor))]
-            tensors[name] = tensor[order]
-        else:
-            tensors[name] = tensor
-    tensors |= {name: torch.stack([each[index] for index in sorted(each)]) for name, each in experts.items()}
-    return {names.get_name(name, (".weight", ".bias")): tensor for name, tensor in tensors.items()}

@@ -20,20 +20,38 @@ class _Pre:
 
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_GPT4_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT4_WORDS = _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
+_GPT4O_WORDS = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
 )
+_QWEN35_WORDS = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _BLANKS
 _PRES = {
     "gpt-2": _Pre(_GPT2_WORDS),
+    "gpt-4o": _Pre(_GPT4O_WORDS, ignore_merges=True),
     "llama-bpe": _Pre(_GPT4_WORDS, ignore_merges=True, add_bos=True),
     "olmo": _Pre(_GPT2_WORDS, nfc=True),
     "qwen2": _Pre(_GPT4_WORDS.replace("{1,3}", ""), nfc=True),
+    "qwen35": _Pre(_QWEN35_WORDS, nfc=True),
     "refact": _Pre(_GPT2_WORDS),  # llama.cpp splits off digits first, but Granite's own tokenizer does not
 }
 
 # A file names one end token, where a model's generation config may have listed several.
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "</s>")
+# gpt-oss's <|end|> is not one: it closes the reasoning, and the answer follows.
+_END_TOKENS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
+    "</s>",
+)
 _SPACE = "\u2581"
 
 

@@ -1,12 +1,32 @@
 """gpt-oss: sliding windows in every other layer, attention sinks, biases throughout, and a clamped activation."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import GATE_UP, GgufFamily, layer_types
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.formats import Activation
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, layer_kinds
 from stoker.layers.moe import Moe, stacked_experts
+
+_PATTERN = "attention.sliding_window_pattern"
+
+GGUF = GgufFamily(
+    "gpt-oss",
+    fields=lambda metadata: {
+        "num_local_experts": metadata.size("expert_count"),
+        "intermediate_size": metadata.size("expert_feed_forward_length"),
+        "sliding_window": metadata.size("attention.sliding_window"),
+        "layer_types": layer_types(metadata, "sliding_attention", _PATTERN, _PATTERN, 2),
+    },
+    tensors={
+        "post_attention_layernorm": "post_attention_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.router": "ffn_gate_inp",
+        "mlp.experts.gate_up_proj": GATE_UP,
+    },
+    yarn_truncates=False,  # as in the published config; most files are older than the key
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

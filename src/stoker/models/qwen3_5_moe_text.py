@@ -1,5 +1,16 @@
-"""Qwen3.5 saved without its vision tower."""
+"""Qwen3.5 saved without its vision tower, as it is in GGUF."""
 
+from dataclasses import replace
+
+from stoker.models import qwen3_next
 from stoker.models.qwen3_5_moe import build
 
-__all__ = ["build"]
+__all__ = ["GGUF", "build"]
+
+# The file's value heads take the key heads in turn. We run them in that order, because putting them back would move
+# columns of ssm_out between quantised blocks.
+GGUF = replace(
+    qwen3_next.GGUF,
+    architecture="qwen35moe",
+    fields=lambda metadata: qwen3_next.GGUF.fields(metadata) | {"linear_tiled_value_heads": True},
+)

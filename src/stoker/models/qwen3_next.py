@@ -1,11 +1,61 @@
 """Qwen3-Next: mostly Gated DeltaNet, gated attention in the other layers, a shared expert, and norms of 1 + w."""
 
+from typing import Any
+
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import GgufFamily, layer_types
+from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Mixer, layer_kinds, require
 from stoker.layers.delta_net import DeltaNet
 from stoker.layers.moe import Moe, SharedExpert, separate_experts, stacked_experts
+
+_SHIFTED_NORMS = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")
+
+
+def _gguf_fields(metadata: Metadata) -> dict[str, Any]:
+    """GGUF describes a DeltaNet in the keys that it has for Mamba."""
+    value_heads = metadata.size("ssm.time_step_rank")
+    kinds = layer_types(metadata, "linear_attention", "attention.recurrent_layers", "full_attention_interval", 4)
+    return {
+        "num_experts": metadata.size("expert_count"),
+        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
+        "norm_topk_prob": True,  # the file has no key for it: the architecture decides
+        "layer_types": kinds,
+        "linear_num_key_heads": metadata.size("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": metadata.size("ssm.state_size"),
+        "linear_value_head_dim": metadata.size("ssm.inner_size") // value_heads,
+        "linear_conv_kernel_dim": metadata.size("ssm.conv_kernel"),
+    }
+
+
+GGUF = GgufFamily(
+    "qwen3next",
+    fields=_gguf_fields,
+    tensors={
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkvz": "ssm_in",  # only in early files
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_ba": "ssm_ba",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+        "mlp.shared_expert.up_proj": "ffn_up_shexp",
+        "mlp.shared_expert.down_proj": "ffn_down_shexp",
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    },
+    conversions=dict.fromkeys(_SHIFTED_NORMS, lambda stored: stored - 1) | {"ssm_a": lambda stored: (-stored).log()},
+    partial_rope=True,
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

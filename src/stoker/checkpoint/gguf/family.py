@@ -45,9 +45,14 @@ class GgufFamily:
     # Config fields beyond the common ones.
     fields: Callable[[Metadata], dict[str, Any]]
     # Kinds beyond the common ones, by the module's name within its layer and without an expert's number.
+    # For a parameter that is neither a weight nor a bias, both names are whole.
     tensors: Mapping[str, str] = field(default_factory=dict)
+    # By kind, what turns a vector's values back into the published ones.
+    conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     # By kind, what puts rows back in their published order. Moving whole rows is safe for every tensor type.
     row_orders: Mapping[str, Callable[[Tensor, Config], Tensor]] = field(default_factory=dict)
+    partial_rope: bool = False  # whether only part of a head may rotate
+    yarn_truncates: bool = True  # whether YaRN's ramp starts and ends at whole pairs, where the file does not say
 
     def knows(self, module: str) -> bool:
         _, key, _ = _parse(module)
@@ -63,6 +68,18 @@ def _parse(module: str) -> tuple[str, str, int]:
     assert match
     prefix = f"blk.{match['layer']}." if match["layer"] else ""
     return prefix, match["head"] + (match["tail"] or ""), int(match["expert"] or 0)
+
+
+def layer_types(metadata: Metadata, kind: str, flags_key: str, period_key: str, period: int) -> list[str]:
+    """A flag for each block says whether it is of `kind`. Without flags, all are but the last of each period."""
+    key, layers = f"{metadata.architecture}.{flags_key}", metadata.layers
+    if isinstance(metadata.values.get(key), list):
+        flags = metadata.array(key, int)
+        if len(flags) < layers:
+            raise metadata.invalid(f"{key} has {len(flags)} entries for {layers} layers")
+    else:
+        flags = [(index + 1) % metadata.size(period_key, period) for index in range(layers)]
+    return [kind if flag else "full_attention" for flag in flags[:layers]]
 
 
 def pairs_to_halves(rows: Tensor, config: Config) -> Tensor:

@@ -22,6 +22,14 @@ class Metadata:
     def architecture(self) -> str:
         return self.get("general.architecture", str)
 
+    @property
+    def layers(self) -> int:
+        """Without the blocks at the end that draft further tokens (MTP), which we leave out."""
+        blocks, drafting = self.size("block_count"), self.get(f"{self.architecture}.nextn_predict_layers", int, 0)
+        if not 0 <= drafting < blocks:
+            raise self.invalid(f"nextn_predict_layers is {drafting}, but block_count is {blocks}")
+        return blocks - drafting
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values.get(key, default)
         if value is None:

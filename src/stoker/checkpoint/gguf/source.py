@@ -1,6 +1,7 @@
 """Tensors from a GGUF file, asked for by their published names. Each tensor has its own type."""
 
 import math
+import re
 from collections.abc import Collection, Iterator
 
 import torch
@@ -16,6 +17,8 @@ from stoker.checkpoint.reads import Reads, read_bytes
 from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
+
+_BLOCK = re.compile(r"blk\.([0-9]+)\.")
 
 
 class GgufSource:
@@ -53,15 +56,22 @@ class GgufSource:
         return _read_floats(tensor, expert, 1)[first_row : first_row + ref.rows]
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        module, _, suffix = name.rpartition(".")
+        module = name.removesuffix(".weight").removesuffix(".bias")
         stored = self._family.name_of(module)
-        tensor = self._checked(f"{stored.prefix}{stored.kind}.{suffix}", VECTOR_TYPES, shape)
-        return self._in_order(stored, _read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape))
+        tensor = self._checked(stored.prefix + stored.kind + name.removeprefix(module), VECTOR_TYPES, shape)
+        values = _read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape)
+        if convert := self._family.conversions.get(stored.kind):
+            values = convert(values)
+        if values.isnan().any():
+            raise StokerError(f"{tensor.path}: {tensor.name} holds impossible values. Download the model again.")
+        return self._in_order(stored, values)
 
     def refuse_unused(self) -> None:
         """Call once the model is built. A variant with a shared expert, say, may show only in its extra tensors."""
+        drafting = range(self._metadata.layers, self._metadata.size("block_count"))
         for name, tensor in self._tensors.items():
-            if name not in self._used:
+            block = _BLOCK.match(name)
+            if name not in self._used and not (block and int(block[1]) in drafting):
                 raise StokerError(
                     f"{tensor.path}: {name} has no place in the {self._family.architecture} model that the metadata "
                     "describes, and leaving it out would change the answers. Pick another GGUF file."
