@@ -146,6 +146,7 @@ def load(model: Path, kind: str) -> tuple[float, float, int, int]:
     device, start = Device(kind), time.perf_counter()
     weights = describe(str(model), Options(), device).weights
     layers, before, described = weights.expert_layers, peak_host_bytes(), time.perf_counter()
+    weights.allocate_dense()
     weights.load_dense(lambda nbytes: None)
     bank = ExpertBank([layer.layout for layer in layers], EXPERTS, host_bytes(weights.expert_bytes, device))
     bank.load(layers, weights.source, lambda nbytes: None)

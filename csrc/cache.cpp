@@ -95,11 +95,11 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
   }
 }
 
-void fetch(Cpu& cpu, Transfers* transfers, bool promotions, const uintptr_t* addresses, uint8_t* memory,
+void fetch(Cpu& cpu, Transfers* transfers, bool rest, const uintptr_t* addresses, uint8_t* memory,
            const int64_t* offsets, int64_t slice_bytes, int slices) {
   constexpr int64_t kPiece = 256 * 1024;
-  const int first = promotions ? transfers->fetched_slices : 0;
-  const int end = promotions ? round_up(first, slices) : transfers->fetched_slices,
+  const int first = rest ? transfers->fetched_slices : 0;
+  const int end = rest ? round_up(first, slices) : transfers->fetched_slices,
             pieces = ceil_div(slice_bytes, kPiece);
   cpu.pool.run((end - first) * pieces, [&](int task, int) {
     const int slice = first + task / pieces;

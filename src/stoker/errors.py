@@ -18,4 +18,4 @@ class ContextLengthError(StokerError):
 
 
 class EngineError(RuntimeError):
-    """The engine has failed or was closed, and answers no more requests."""
+    """The engine could not finish a request. If it has failed or was closed, it answers no more."""

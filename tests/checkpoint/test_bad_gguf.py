@@ -185,4 +185,5 @@ def test_a_file_that_shrinks_while_it_loads(path):
     weights = describe(str(path), Options(), Device("cpu")).weights
     path.write_bytes(b"")
     with pytest.raises(StokerError, match=r"model\.gguf: token_embd\.weight could not be read"):
+        weights.allocate_dense()
         weights.load_dense(lambda nbytes: None)

@@ -62,7 +62,7 @@ def test_a_larger_context_takes_its_memory_from_the_cache(plan):
     small, large = (plan(12, moe_cache_auto=True, num_tokens=tokens) for tokens in (4096, 40000))
     assert (small.num_tokens, large.num_tokens, large.max_model_len) == (4096, 40000, 40000)
     assert large.expert_slots < small.expert_slots - 1000
-    assert abs(large.arena_bytes - small.arena_bytes) <= small.slot_bytes
+    assert abs(large.arena_bytes - small.arena_bytes) <= max(small.slot_classes)
 
 
 def test_default_context_is_64k_or_what_model_and_memory_allow(plan, sizes):
@@ -77,9 +77,9 @@ def test_default_context_is_64k_or_what_model_and_memory_allow(plan, sizes):
 
 def test_steps_shrink_before_the_context_is_too_short_for_an_agent(plan):
     assert plan(80, gpu_memory="8GiB").max_step_tokens == 4096
-    small = plan(80, gpu_memory="6.25GiB")
+    small = plan(80, gpu_memory="5.67GiB")
     assert (small.max_step_tokens, small.max_model_len) == (2048, 24576)
-    assert plan(80, gpu_memory="6.25GiB", max_step_tokens=4096).max_model_len < 24576
+    assert plan(80, gpu_memory="5.67GiB", max_step_tokens=4096).max_model_len < 24576
 
 
 @pytest.mark.parametrize("backend", ["auto", "offload", "hybrid", "cpu"])
@@ -96,9 +96,22 @@ def test_the_host_holds_the_bank_unless_experts_are_resident(plan, sizes):
     assert not plan(8, host_gib=16).fits
     assert not plan(8, host_memory="16GiB").fits
     assert not plan(8, host_gib=16, host_memory="64GiB").fits
-    assert set(plan(8).host.parts) == {"expert bank", "mailbox", "process"}
+    assert set(plan(8).host.parts) == {"embedding table", "expert bank", "mailbox", "process"}
     assert plan(0).gpu is None
     assert plan(0).host.used_bytes > plan(0).weight_bytes + plan(0).arena_bytes
+
+
+def test_the_embedding_table_leaves_the_gpu_unless_the_host_has_no_room(plan):
+    roomy, tight = plan(12, num_tokens=8192), plan(12, host_gib=16.8, num_tokens=8192)
+    assert (roomy.host_table_bytes, tight.host_table_bytes) == (151936 * 2048 * 2, 0)
+    assert tight.fits and roomy.expert_slots - tight.expert_slots in (234, 235)
+
+
+def test_a_cache_of_several_slot_sizes_fills_the_budget(sizes):
+    mixed = replace(sizes, record_bytes=(3 << 20,) * 4 + (2 << 20,) * 44)
+    plan = make_plan(Options(gpu_memory="10GiB"), machine(80), mixed)
+    assert 0 <= plan.gpu.spare_bytes < 3 << 20
+    assert plan.gpu.parts["expert slots"] / plan.expert_slots < 2.1 * 2**20
 
 
 def test_the_mailbox_is_as_large_as_planned(sizes):
@@ -124,7 +137,7 @@ def test_on_the_cpu_an_unused_pool_takes_no_memory(tiny_model):
         (machine(8), {"moe_cache_size": 3000}, "--moe-cache-size"),
         (machine(6), {"max_step_tokens": 32768}, "--max-step-tokens 512"),
         (machine(8), {"moe_backend": "resident", "num_tokens": 200_000}, "--moe-backend hybrid --num-tokens"),
-        (machine(3.5), {}, "--memory-ratio 0.98"),
+        (machine(2.9), {}, "--memory-ratio 0.98"),
         (machine(8), {"gpu_memory": "3GiB", "host_memory": "8GiB"}, "--gpu-memory 5GiB --host-memory 17GiB"),
         (machine(23, host_gib=8), {}, "--moe-backend resident"),
         (machine(0, host_gib=20), {"num_tokens": 65536}, "--num-tokens"),

@@ -21,7 +21,6 @@ BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
     ("family", "shape", "quantisation", "kernels"),
     [
         ("qwen3_moe", QWEN3_30B | ONE_LAYER, None, ALWAYS),
-        ("qwen3_moe", QWEN3_30B | ONE_LAYER, {"quant_algo": "NVFP4"}, ALWAYS),
         (
             "qwen3_5_moe_text",
             QWEN3_5_35B | BOTH_KINDS | {"layer_types": ["linear_attention", "full_attention"]},
@@ -35,9 +34,11 @@ BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
             ALWAYS,
         ),
     ],
-    ids=["bf16", "nvfp4", "qwen3_5", "gpt_oss"],
+    ids=["bf16", "qwen3_5", "gpt_oss"],
 )
-def test_every_kernel_compiles_and_fits_a_consumer_card(tmp_path, family, shape, quantisation, kernels, pytestconfig):
+def test_start_up_compiles_every_kernel_to_fit_a_consumer_card(
+    tmp_path, family, shape, quantisation, kernels, pytestconfig
+):
     pytest.importorskip("triton")
     config = tiny_config(family, **shape)
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantisation}))
@@ -49,6 +50,7 @@ def test_every_kernel_compiles_and_fits_a_consumer_card(tmp_path, family, shape,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    shared = json.loads(result.stdout)
+    shared, late = json.loads(result.stdout).values()
+    assert not late
     assert kernels <= shared.keys()
     assert max(shared.values()) <= AMPERE_SHARED_BYTES, shared

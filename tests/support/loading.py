@@ -11,6 +11,7 @@ def load_dense(source, *refs, device="cpu"):
     """The format of the first, and the values of all, one above the other."""
     weights, told = Weights(source, Device(device)), []
     matrices = weights.matrices(*refs)
+    weights.allocate_dense()
     weights.load_dense(told.append)
     assert sum(told) == weights.dense_bytes
     return matrices[0].format, torch.cat([each.format.decode([p.cpu() for p in each.planes]) for each in matrices])

@@ -36,12 +36,13 @@ class Weights:
         self.device = device
         self.expert_layers: list[ExpertLayer] = []
         self._matrices: list[tuple[Matrix, list[MatrixRef]]] = []
+        self._tables: list[Matrix] = []
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.source.vector(name, *shape).to(self.device.torch)
 
     def matrices(self, *refs: MatrixRef) -> list[Matrix]:
-        """These matrices stacked by rows into as few as their formats allow. They have no data until `load_dense`."""
+        """These matrices stacked by rows into as few as their formats allow. Their data is allocated later."""
         stacks: list[tuple[Matrix, list[MatrixRef]]] = []
         for ref in refs:
             fmt = self._format_of([ref])
@@ -51,6 +52,11 @@ class Weights:
             stacks[-1][1].append(ref)
         self._matrices += stacks
         return [matrix for matrix, _ in stacks]
+
+    def table(self, ref: MatrixRef) -> Matrix:
+        """A matrix of which a token reads one row, so that it need not be on the device."""
+        self._tables += self.matrices(ref)
+        return self._tables[-1]
 
     def experts(
         self, experts: Sequence[ExpertRefs], top_k: int, biased: bool = False, activation: Activation = Activation()
@@ -66,16 +72,25 @@ class Weights:
 
     @property
     def dense_bytes(self) -> int:
-        return sum(self._sizes())
+        return sum(_size(matrix) for matrix, _ in self._matrices)
+
+    @property
+    def table_bytes(self) -> int:
+        """A part of `dense_bytes`."""
+        return sum(map(_size, self._tables))
 
     @property
     def expert_bytes(self) -> int:
         return sum(len(layer.experts) * layer.layout.record_bytes for layer in self.expert_layers)
 
+    def allocate_dense(self, table_memory: Tensor | None = None) -> None:
+        """On the device, but for the tables if they have pinned memory of their own."""
+        on_device = [matrix for matrix, _ in self._matrices if table_memory is None or matrix not in self._tables]
+        _share_out(device_bytes(sum(map(_size, on_device)), self.device), on_device)
+        if table_memory is not None:
+            _share_out(table_memory, self._tables)
+
     def load_dense(self, progress: Progress) -> None:
-        blocks = device_bytes(self.dense_bytes, self.device).split(list(self._sizes()))
-        for (matrix, _), block in zip(self._matrices, blocks, strict=True):
-            matrix.data = block
         run_tasks((task for each in self._matrices for task in self._tasks(*each)), self.device, progress)
 
     def _tasks(self, matrix: Matrix, refs: Sequence[MatrixRef]) -> Iterator[Task]:
@@ -100,9 +115,6 @@ class Weights:
             view.copy_(plane)
         return nbytes
 
-    def _sizes(self) -> Iterator[int]:
-        return (round_up(matrix.format.nbytes(matrix.rows, matrix.cols), ALIGNMENT) for matrix, _ in self._matrices)
-
     def _format_of(self, refs: Sequence[MatrixRef]) -> Format:
         fmt = self.source.format_of(refs[0])
         for ref in refs[1:]:
@@ -113,6 +125,15 @@ class Weights:
                 f"{refs[0].module} has {refs[0].cols} columns; {fmt.name} needs a multiple of {fmt.col_multiple}."
             )
         return fmt
+
+
+def _size(matrix: Matrix) -> int:
+    return round_up(matrix.format.nbytes(matrix.rows, matrix.cols), ALIGNMENT)
+
+
+def _share_out(memory: Tensor, matrices: Sequence[Matrix]) -> None:
+    for matrix, block in zip(matrices, memory.split([*map(_size, matrices)]), strict=True):
+        matrix.data = block
 
 
 def _in_order(fmt: Format, ref: MatrixRef, planes: Planes, order: Tensor) -> Planes:

@@ -1,11 +1,14 @@
-"""Loads the experts and wires up the backend that the plan names."""
+"""Allocates the bank and wires up the backend that the plan names."""
 
+import logging
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.weights import Progress, Weights
+from stoker.checkpoint.weights import Weights
+from stoker.engine.budget import gib
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.experts.bank import ExpertBank
@@ -16,9 +19,11 @@ from stoker.experts.rates import measure_split
 from stoker.experts.schedule import ExpertSchedule, HostSchedule, ResidentSchedule
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import SideStream
-from stoker.hardware.memory import host_bytes
+from stoker.hardware.memory import host_bytes, partly_pinned_bytes
 from stoker.kernels.ops import Kernels
 from stoker.kernels.placement import NO_CAP, SplitRule
+
+log = logging.getLogger("stoker")
 
 # About the weight that the frequency policy gives to all of a decode's history.
 _PREFILL_SCORED_TOKENS = 16
@@ -29,17 +34,27 @@ class Backend:
     decode: ExpertSchedule
     prefill: ExpertSchedule
     host: HostExperts | None = None
+    has_graphs: bool = True
 
 
-def load_bank(plan: Plan, weights: Weights, arena: Arena, progress: Progress) -> ExpertBank:
+def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
+    layouts, experts = [layer.layout for layer in weights.expert_layers], len(weights.expert_layers[0].experts)
     if plan.backend == "resident":
-        memory, [offset] = arena.memory, arena.take(1, weights.expert_bytes)
-    else:
-        memory, offset = host_bytes(weights.expert_bytes, weights.device if plan.has_cache else None), 0
-    layers = weights.expert_layers
-    bank = ExpertBank([layer.layout for layer in layers], len(layers[0].experts), memory, offset)
-    bank.load(layers, weights.source, progress)
-    return bank
+        return ExpertBank(layouts, experts, arena.memory, arena.take(1, weights.expert_bytes).start)
+    if not plan.has_cache:
+        return ExpertBank(layouts, experts, host_bytes(weights.expert_bytes))
+
+    layers_in, count = {0: 0}, len(layouts)
+    while count:  # a failed attempt can take seconds, so each gives up a fifth
+        layers_in[experts * sum(layout.record_bytes for layout in layouts[:count])], count = count, count * 4 // 5
+    lengths = sorted(layers_in.keys() - {0}, reverse=True)
+    memory, pinned = partly_pinned_bytes(weights.expert_bytes, weights.device, lengths, plan.spare_pinned_bytes)
+    if pinned < len(memory):
+        log.warning(
+            "The driver pins only %s of the experts' %s. %d layers stay unpinned, and their misses cost more.",
+            *(gib(pinned), gib(len(memory)), len(layouts) - layers_in[pinned]),
+        )
+    return ExpertBank(layouts, experts, memory, pinned_layers=layers_in[pinned])
 
 
 def make_backend(
@@ -65,17 +80,16 @@ def make_backend(
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
         return Backend(on_host, on_host, host)
 
-    cache = ExpertCache(
-        kernels, bank, arena.memory, arena.take(plan.expert_slots, plan.slot_bytes), options.moe_cache_policy
-    )
+    offsets = [offset for size, count in plan.slot_classes.items() for offset in arena.take(count, size)]
+    cache = ExpertCache(kernels, bank, arena.memory, offsets, options.moe_cache_policy, plan.slot_classes)
     decode_rule = prefill_rule = measure_split(device, cache, plan.cpu_threads) if host else SplitRule()
     if host and options.moe_hybrid_max_fetch is not None:
         decode_rule = SplitRule(max_fetches=min(options.moe_hybrid_max_fetch, NO_CAP))
-    link, overlap = SideStream(device), options.moe_overlap
+    executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
+    decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
     return Backend(
-        HybridDecodeExecutor(kernels, cache, link, decode_rule, host, overlap=overlap, counters=counters),
-        HybridDecodeExecutor(
-            kernels, cache, link, prefill_rule, host, overlap=overlap, scored_tokens=_PREFILL_SCORED_TOKENS
-        ),
+        executor(decode_rule, may_wait=decode_waits, counters=counters),
+        executor(prefill_rule, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS),
         host,
+        has_graphs=not decode_waits,
     )

@@ -1,6 +1,7 @@
 """From a model's name to a ready engine. Whatever can be refused is refused before a matrix is read."""
 
 import logging
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
 from stoker.engine.advice import Advisor, loading_warning
-from stoker.engine.backends import load_bank, make_backend
+from stoker.engine.backends import empty_bank, make_backend
 from stoker.engine.core import Engine
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
@@ -17,10 +18,12 @@ from stoker.engine.plan import Plan, make_plan
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.sizes import ModelSizes
+from stoker.engine.warm_up import run_every_sampler, run_every_shape
 from stoker.errors import StokerError
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
+from stoker.hardware.memory import partly_pinned_bytes
 from stoker.kernels import kernels_for
 from stoker.state.pages import PageAllocator
 from stoker.state.pool import StatePool
@@ -37,39 +40,62 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     model, weights = described.model, described.weights
     if trace is not None:
         trace = _fitted_trace(trace, weights)
-    plan = _fitting_plan(name, options, Machine.here(device), ModelSizes.of(model, weights))
+    machine, sizes = Machine.here(device), ModelSizes.of(model, weights)
+    plan, tables = _fitting_plan(options, machine, sizes), None
+    if plan.host_table_bytes and (tables := _pinned_tables(plan, device)) is None:
+        plan = _fitting_plan(options, machine, sizes.with_tables_on_device())
+    _log_plan(plan, machine, loading_warning(name, options, machine))
 
     kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Loading", total=plan.weight_bytes)
-        weights.load_dense(lambda nbytes: bar.advance(task, nbytes))
-        bank = load_bank(plan, weights, arena, lambda nbytes: bar.advance(task, nbytes))
-
+    weights.allocate_dense(tables)
+    bank = empty_bank(plan, weights, arena)
     counted = count_misses and plan.has_cache
     counters = torch.zeros(len(bank.layouts), 4, dtype=torch.int64, device=device.torch) if counted else None
     backend = make_backend(plan, options, weights, kernels, bank, arena, counters)
     rows, profile = plan.max_running_requests, model.profile
     pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
     runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace)
-    for size in plan.graph_sizes:
+
+    with _progress_bar() as bar, kernels.compiling(lambda: run_every_shape(runner, plan)):
+        task = bar.add_task("Loading", total=plan.weight_bytes)
+        weights.load_dense(partial(bar.advance, task))
+        bank.load(weights.expert_layers, weights.source, partial(bar.advance, task))
+        bar.update(task, description="Compiling kernels")
+    if device.is_gpu:
+        run_every_shape(runner, plan)
+        run_every_sampler(runner, plan, described.tokenizer)
+    for size in plan.graph_sizes if backend.has_graphs else ():
         runner.capture(size)
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
     return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters)
 
 
-def _fitting_plan(name: str, options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+def _fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     plan = make_plan(options, machine, sizes)
     if not plan.fits:
         raise StokerError(Advisor(options, machine, sizes).refusal(plan))
+    return plan
+
+
+def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:
+    count = plan.host_table_bytes
+    memory, pinned = partly_pinned_bytes(count, device, [count], plan.spare_pinned_bytes)
+    return memory if pinned else None
+
+
+def _log_plan(plan: Plan, machine: Machine, warning: str | None) -> None:
     log.info(
         "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
         *(machine.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
     )
-    if warning := loading_warning(name, options, machine):
+    if warning:
         log.warning(warning)
-    return plan
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
 def _fitted_trace(trace: Tensor, weights: Weights) -> Tensor:

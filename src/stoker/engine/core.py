@@ -1,16 +1,22 @@
 """A step is schedule, launch, commit. The commit is of the step before, so the device never waits for Python."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.plan import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import Flight, Runner
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.scheduler import Chunk, Scheduler
+from stoker.errors import EngineError
 from stoker.experts.host import HostExperts
 from stoker.hardware.device import Device
+
+_OUT_OF_MEMORY = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
 
 
 @dataclass
@@ -45,9 +51,23 @@ class Engine:
         chunks = self.scheduler.schedule()
         if self.host_experts:
             self.host_experts.wake()
-        previous, self._flight = self._flight, self.runner.launch(chunks) if chunks else None
+        previous, self._flight = self._flight, None
+        with suppress(torch.OutOfMemoryError):
+            self._flight = self.runner.launch(chunks) if chunks else None
         if previous:
             self._commit(previous)
+        if chunks and not self._flight:
+            self._fail_largest(chunks)
+
+    def _fail_largest(self, chunks: Sequence[Chunk]) -> None:
+        """The plan leaves room for any step, so something else has taken it. The other requests start again."""
+        self.runner.abandon_step()
+        self.scheduler.restart()
+        request = max(chunks, key=lambda chunk: chunk.tokens).request
+        if not request.finished:
+            request.finished = True
+            self.scheduler.remove(request)
+            request.deliver(EngineError(_OUT_OF_MEMORY))
 
     def _has_landed(self, flight: Flight) -> bool:
         """Then there is nothing to gain by running ahead, and its tokens should not wait for another launch."""

@@ -1,5 +1,7 @@
 """Resolves the options once, before any matrix is read, into what goes where. docs/memory.md gives the rules."""
 
+from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,13 +23,14 @@ _DEFAULT_REQUESTS = 8
 _STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
 _CACHED_BACKENDS = ("offload", "hybrid")
+_STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way
 
 
 @dataclass(frozen=True)
 class Plan:
     backend: str
     expert_slots: int
-    slot_bytes: int
+    slot_classes: Mapping[int, int]
     num_tokens: int
     max_model_len: int
     max_step_tokens: int
@@ -36,12 +39,18 @@ class Plan:
     cpu_threads: int
     arena_bytes: int
     weight_bytes: int
+    host_table_bytes: int
     gpu: Budget | None
     host: Budget
 
     @property
     def has_cache(self) -> bool:
         return self.backend in _CACHED_BACKENDS
+
+    @property
+    def spare_pinned_bytes(self) -> int:
+        """What must still be pinned after the weights."""
+        return self.host.parts.get("mailbox", 0) + _STAGING_BYTES
 
     @property
     def budgets(self) -> list[Budget]:
@@ -55,6 +64,12 @@ class Plan:
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
     _check_context(options, sizes)
+    if machine.gpu and sizes.table_bytes and (plan := _plan_steps(options, machine, sizes)).host.fits:
+        return plan
+    return _plan_steps(options, machine, sizes.with_tables_on_device())
+
+
+def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
     for step_tokens in _step_sizes(options, machine):
         plan = _share_out(options, machine, sizes, step_tokens)
@@ -101,14 +116,15 @@ def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_token
     backend, slots, grows = _fewest_experts(options, machine, sizes)
     bare = lay_out(backend, slots, 0)
     room = (bare.gpu or bare.host).spare_bytes
-    uncached_bytes = sizes.expert_bytes - slots * sizes.slot_bytes if grows else 0
+    uncached_bytes = sizes.expert_bytes - sizes.cache_bytes(slots) if grows else 0
     # On the CPU, all the memory that the pool leaves is of use to the rest of the machine.
     tokens = options.num_tokens or _default_tokens(options, sizes, room, uncached_bytes if machine.gpu else room)
     if grows:
         room -= pages_for(tokens) * sizes.state.page_bytes
         if options.moe_backend == "auto" and room >= uncached_bytes:
             return lay_out("resident", sizes.experts, tokens)
-        slots = min(slots + max(0, room) // sizes.slot_bytes, sizes.experts, MAX_SLOTS)
+        more = range(slots + 1, min(sizes.experts, MAX_SLOTS) + 1)
+        slots += bisect_right(more, sizes.cache_bytes(slots) + room, key=sizes.cache_bytes)
     return lay_out(backend, slots, tokens)
 
 
@@ -154,13 +170,13 @@ def _lay_out(
     graph_sizes = _graph_sizes(options, machine, requests)
     state_bytes = sizes.state.fixed_bytes(requests, step_tokens)
     kv_bytes = pages_for(tokens) * sizes.state.page_bytes
-    slots_bytes = sizes.expert_bytes if backend == "resident" else slots * sizes.slot_bytes
+    slots_bytes = sizes.cache_bytes(slots)
     on_device = {
         "dense weights": sizes.dense_bytes,
         "KV pool": kv_bytes,
         "working memory": sizes.working_bytes(step_tokens, requests),
     }
-    on_host = {}
+    on_host = {"embedding table": sizes.table_bytes} if sizes.table_bytes else {}
     if state_bytes:
         on_device["request state"] = state_bytes
     if slots:
@@ -173,7 +189,7 @@ def _lay_out(
     return Plan(
         backend=backend,
         expert_slots=slots,
-        slot_bytes=sizes.slot_bytes,
+        slot_classes=sizes.slot_classes(slots),
         num_tokens=tokens,
         max_model_len=options.max_model_len or min(sizes.max_positions, tokens),
         max_step_tokens=min(step_tokens, tokens),
@@ -181,7 +197,8 @@ def _lay_out(
         graph_sizes=graph_sizes,
         cpu_threads=options.moe_cpu_threads or machine.cpu_threads,
         arena_bytes=kv_bytes + state_bytes + slots_bytes,
-        weight_bytes=sizes.dense_bytes + sizes.expert_bytes,
+        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.expert_bytes,
+        host_table_bytes=sizes.table_bytes,
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
     )

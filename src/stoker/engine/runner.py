@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.engine import batch as batches
 from stoker.engine.logprobs import Scores
+from stoker.engine.request import Request
 from stoker.engine.sampler import Sampler
 from stoker.engine.scheduler import Chunk
 from stoker.experts.schedule import ExpertSchedule
@@ -62,13 +63,31 @@ class Runner:
         self._graphs: dict[int, _Graph] = {}
 
     def capture(self, size: int) -> None:
-        """Captures decode for batches of up to `size` sequences."""
+        """Captures decode for batches of up to `size` sequences. Kernels cannot compile during a capture."""
         packed = batches.pack([], size, self._trace_tokens).to(self._device.torch)
         batch, logits = batches.view(packed, [1] * size), []
-        if self._device.is_gpu:  # kernels cannot compile during a capture
-            self._decode(batch)
         replay = self._kernels.capture(lambda: logits.append(self._decode(batch)))
         self._graphs[size] = _Graph(packed, replay, logits[0])
+
+    def run_idle(self, counts: Sequence[int]) -> None:
+        """Launches the layers' kernels as for sequences of these lengths, with padding for tokens."""
+        packed = batches.pack([], sum(counts), self._trace_tokens)
+        packed[-1] = 0  # every sequence is empty
+        step = self._step(batches.view(self._device.upload(packed), counts))
+        self._model.forward(step)
+        step.experts.end_step()
+
+    def idle_logits(self, rows: int) -> Tensor:
+        return self._model.logits(self._kernels, torch.zeros(rows, self._model.hidden_size, device=self._device.torch))
+
+    def sample_idle(self, requests: Sequence[Request]) -> None:
+        """Only while no request is running."""
+        chunks = [Chunk(request, row, 0, 1, True, True, 0, []) for row, request in enumerate(requests)]
+        self._sample(self.idle_logits(len(chunks)), Flight(chunks))
+
+    def abandon_step(self) -> None:
+        """After a launch that broke off. No sequence's state can be trusted."""
+        self._prefill_experts.abandon_step()
 
     def launch(self, chunks: Sequence[Chunk]) -> Flight:
         for chunk in chunks:

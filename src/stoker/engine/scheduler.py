@@ -51,6 +51,14 @@ class Scheduler:
         else:
             self.waiting.remove(request)
 
+    def restart(self) -> None:
+        """After a step that never ran, with none in flight: preempts every request, and forgets every prefix."""
+        for request in self.running[::-1]:
+            request.unseen = 0
+            self._release(request)
+            self.waiting.appendleft(request)
+        self.pages.forget()
+
     def schedule(self) -> list[Chunk]:
         """Running requests go first, so a long prompt takes only what they leave. Single tokens lead the batch."""
         chunks, budget = [], self._max_step_tokens

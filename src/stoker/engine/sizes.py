@@ -1,9 +1,10 @@
 """All that planning needs to know of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.checkpoint.weights import Weights
 from stoker.engine.runner import SCORED_ROWS
+from stoker.experts.slots import slot_classes
 from stoker.layers.decoder import Decoder
 from stoker.state.profile import Profile
 
@@ -13,11 +14,10 @@ _LOGIT_COPIES = 8  # that sampling or scoring holds at once
 @dataclass(frozen=True)
 class ModelSizes:
     dense_bytes: int
-    expert_bytes: int  # of them all
-    slot_bytes: int  # of the largest
+    table_bytes: int  # of dense weights that may stay in host memory, and are not among those
+    record_bytes: tuple[int, ...]  # of one expert in each layer that has them
     state: Profile
     activation_bytes: int  # per token of a step
-    layers: int  # that have experts
     experts_per_layer: int
     top_k: int
     hidden_size: int
@@ -28,12 +28,11 @@ class ModelSizes:
     def of(cls, model: Decoder, weights: Weights) -> "ModelSizes":
         layers = weights.expert_layers
         return cls(
-            dense_bytes=weights.dense_bytes,
-            expert_bytes=weights.expert_bytes,
-            slot_bytes=max(layer.layout.record_bytes for layer in layers),
+            dense_bytes=weights.dense_bytes - weights.table_bytes,
+            table_bytes=weights.table_bytes,
+            record_bytes=tuple(layer.layout.record_bytes for layer in layers),
             state=model.profile,
             activation_bytes=model.activation_bytes,
-            layers=len(layers),
             experts_per_layer=len(layers[0].experts),
             top_k=max(layer.top_k for layer in layers),
             hidden_size=model.hidden_size,
@@ -41,9 +40,26 @@ class ModelSizes:
             max_positions=model.max_positions,
         )
 
+    def with_tables_on_device(self) -> "ModelSizes":
+        return replace(self, dense_bytes=self.dense_bytes + self.table_bytes, table_bytes=0)
+
+    @property
+    def layers(self) -> int:
+        return len(self.record_bytes)
+
     @property
     def experts(self) -> int:
         return self.layers * self.experts_per_layer
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.experts_per_layer * sum(self.record_bytes)
+
+    def slot_classes(self, slots: int) -> dict[int, int]:
+        return slot_classes(self.record_bytes, slots, self.top_k)
+
+    def cache_bytes(self, slots: int) -> int:
+        return sum(size * count for size, count in self.slot_classes(slots).items())
 
     def working_bytes(self, step_tokens: int, requests: int) -> int:
         logit_bytes = 4 * self.vocab_size * max(SCORED_ROWS, _LOGIT_COPIES * requests)

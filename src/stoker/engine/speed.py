@@ -11,7 +11,7 @@ from stoker.engine.plan import Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.hardware.machine import Machine
 
-_LAUNCH_SECONDS = 36e-6  # of a layer's kernels on a GPU
+_LAUNCH_SECONDS = 40e-6  # of a layer's kernels on a GPU
 _HANDOFF_SECONDS = 32e-6  # more for a layer whose experts are not all there
 _CORE_GB_S = 15
 _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}

@@ -19,9 +19,18 @@ from stoker.kernels.ops import Slots
 class ExpertBank:
     """Records lie layer after layer in `memory`: pinned host memory, or the device's own when they all fit."""
 
-    def __init__(self, layouts: Sequence[ExpertLayout], experts: int, memory: Tensor, first_offset: int = 0) -> None:
+    def __init__(
+        self,
+        layouts: Sequence[ExpertLayout],
+        experts: int,
+        memory: Tensor,
+        first_offset: int = 0,
+        pinned_layers: int | None = None,
+    ) -> None:
+        """The device's kernels can read the first `pinned_layers`, which are all unless the driver refused."""
         self.layouts = tuple(layouts)
         self.experts = experts
+        self.pinned_layers = len(layouts) if pinned_layers is None else pinned_layers
         sizes = torch.tensor([layout.record_bytes for layout in layouts]).repeat_interleave(experts)
         offsets = first_offset + sizes.cumsum(0) - sizes
         self._starts = offsets.tolist()

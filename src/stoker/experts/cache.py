@@ -1,6 +1,7 @@
 """The device's cache of experts: one pool of slots for all layers, with its tables and its policy on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,14 +9,25 @@ from torch import Tensor
 from stoker.experts.bank import ExpertBank
 from stoker.experts.policy import score_tables
 from stoker.kernels.ops import Kernels, Slots
-from stoker.kernels.placement import EMPTY, PAIRS, UNAVAILABLE, UNSEEN, CacheTables, Demand, Placement
+from stoker.kernels.placement import EMPTY, FETCHED_SLICES, PAIRS, UNAVAILABLE, UNSEEN, CacheTables, Demand, Placement
 
 
 class ExpertCache:
     """It decides where routes go and copies records. It knows nothing of who runs them, or when."""
 
-    def __init__(self, kernels: Kernels, bank: ExpertBank, memory: Tensor, offsets: Sequence[int], policy: str) -> None:
-        """Slots start at `offsets` in `memory`. Their number is also the most that `rebuild` can be given."""
+    def __init__(
+        self,
+        kernels: Kernels,
+        bank: ExpertBank,
+        memory: Tensor,
+        offsets: Sequence[int],
+        policy: str,
+        classes: Mapping[int, int] | None = None,
+    ) -> None:
+        """Slots start at `offsets` in `memory`. Their number is also the most that `rebuild` can be given.
+
+        `classes` are their `slot_classes`; without it, each holds any record.
+        """
         self.bank = bank
         self._kernels = kernels
         layers, capacity = len(bank.layouts), len(offsets)
@@ -31,12 +43,16 @@ class ExpertCache:
             lift=lift,
             transfers=memory.new_zeros(layers, PAIRS + 4 * bank.experts, dtype=torch.int32),  # rows stay aligned
         )
-        self._addresses = (kernels.address_of(bank.records.memory) + bank.records.offsets).to(memory.device)
+        counts = (classes or {bank.slot_bytes: capacity}).items()
+        self._fitting = [sum(count for size, count in counts if size >= each.record_bytes) for each in bank.layouts]
+        self._tables_of = [replace(self.tables, owners=self.tables.owners[:count]) for count in self._fitting]
+        first_address = kernels.address_of(bank.records.memory) if bank.pinned_layers else 0
+        self._addresses = (first_address + bank.records.offsets).to(memory.device)
         self.rebuild(offsets)
 
     def rebuild(self, offsets: Sequence[int]) -> None:
         """Empties the cache and moves it to these slots, between steps. Tables change in place, so graphs hold."""
-        self.size = len(offsets)
+        self.size, self._offsets = len(offsets), offsets
         self.slots.offsets[: self.size] = torch.tensor(offsets)
         self.tables.slot_of.fill_(-1)
         self.tables.owners.fill_(-1)
@@ -44,10 +60,24 @@ class ExpertCache:
         self.tables.slot_scores[self.size :] = UNAVAILABLE
         self.slots.memory[offsets[0] : offsets[0] + self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
 
+    def clear(self) -> None:
+        self.rebuild(self._offsets)
+
+    def slots_for(self, layer: int) -> int:
+        return min(self.size, self._fitting[layer])
+
     def assign(self, demand: Demand) -> Placement:
         """The caller must see every copy that it lists through before the next step."""
-        return self._kernels.assign(self.tables, demand)
+        return self._kernels.assign(self._tables_of[demand.layer], demand)
 
-    def fetch(self, layer: int, placement: Placement, *, promotions: bool = False) -> None:
+    def fetch(self, layer: int, placement: Placement, *, rest: bool = False) -> None:
+        """`rest` copies what the fetch left of a shared expert."""
         record_bytes = self.bank.layouts[layer].record_bytes
-        self._kernels.fetch(placement, self._addresses[layer], self.slots, record_bytes, promotions)
+        self._kernels.fetch(placement, self._addresses[layer], self.slots, record_bytes, rest)
+
+    def fetch_unpinned(self, layer: int, placement: Placement) -> None:
+        """The host waits for the placement, and has the driver copy whole records. It cannot be in a graph."""
+        transfers = placement.transfers.cpu()
+        for expert, slot in transfers[PAIRS:].view(-1, 2)[: transfers[FETCHED_SLICES]].tolist():
+            record = self.bank.record(layer, expert)
+            self.slots.memory[self._offsets[slot] :][: len(record)].copy_(record, non_blocking=True)

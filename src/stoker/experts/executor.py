@@ -19,6 +19,8 @@ class HybridDecodeExecutor:
     Without `host` this is the offload backend: `rule` must then fetch every miss. A second instance, with its own
     rule, serves prefill; there only the last `scored_tokens` of a step count as uses, so that a long prompt leaves
     behind the experts that its end needed and does not wipe the cache.
+
+    Only the host can fetch for a layer that is not pinned. Unless that `may_wait`, the CPU runs all its misses.
     """
 
     def __init__(
@@ -31,12 +33,15 @@ class HybridDecodeExecutor:
         *,
         overlap: bool = True,
         scored_tokens: int | None = None,
+        may_wait: bool = False,
         counters: Tensor | None = None,  # [layers, 4] int64: active, missing and fetched experts
     ) -> None:
         self._kernels = kernels
         self._cache = cache
         self._link = link
-        self._rule, self._rule_on_device = rule, rule.tensor(cache.slots.memory.device)
+        self._shares, self._may_wait = rule.shares, may_wait
+        self._rule = rule.tensor(cache.slots.memory.device)
+        self._unpinned_rule = self._rule if may_wait else SplitRule(max_fetches=0).tensor(self._rule.device)
         self._host = host
         self._overlap = overlap
         self._scored_tokens = scored_tokens
@@ -45,7 +50,7 @@ class HybridDecodeExecutor:
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
         rows, demand = new_rows(routed), self._demand(layer, routed, experts)
-        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._cache.size:
+        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._cache.slots_for(layer):
             experts.shared()
             self._run_in_waves(routed, demand, replace(experts, shared=lambda: None), rows)
             self._kernels.combine(rows, routed.routes, None, residual, scale)
@@ -64,28 +69,35 @@ class HybridDecodeExecutor:
         # and the CPU's answer would queue behind it.
         if placement.slices > 1:
             with self._link.branch():
-                self._cache.fetch(layer, placement, promotions=True)
+                self._cache.fetch(layer, placement, rest=True)
 
     def end_step(self) -> None:
         """A shared expert counts as a hit from the next step on, so all of it must have landed by then."""
         self._link.join()
 
+    def abandon_step(self) -> None:
+        if self._host:
+            self._kernels.await_answer(self._host.mailbox)
+        self._link.join()
+        self._cache.clear()  # it may list an expert that was never copied
+
     def _demand(self, layer: int, routed: Routed, experts: DeviceExperts) -> Demand:
         bank = self._cache.bank
+        is_pinned = layer < bank.pinned_layers
         return Demand(
             layer,
             ids=routed.routes,
             routes=routed.routes,
             experts=range(bank.experts),
-            rule=self._rule_on_device,
-            slices=bank.layouts[layer].slices if self._rule.shares and experts.runs_slices else 1,
+            rule=self._rule if is_pinned else self._unpinned_rule,
+            slices=bank.layouts[layer].slices if self._shares and is_pinned and experts.runs_slices else 1,
             scored_tokens=self._scored_tokens or len(routed.routes),
             counters=None if self._counters is None else self._counters[layer],
         )
 
     def _run_in_waves(self, routed: Routed, demand: Demand, experts: DeviceExperts, rows: Tensor) -> None:
         """For more experts than slots, with no CPU to take the rest: a cacheful of ids at a time."""
-        size = self._cache.size
+        size = self._cache.slots_for(demand.layer)
         for first in demand.experts[::size]:
             wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
             self._run_on_device(
@@ -98,7 +110,10 @@ class HybridDecodeExecutor:
         # All copies share one stream. So if a later layer evicts a slot that is still being promoted, the two
         # writes land in the order in which they were decided.
         with self._link.branch():
-            self._cache.fetch(layer, placement)
+            if layer < self._cache.bank.pinned_layers:
+                self._cache.fetch(layer, placement)
+            elif self._may_wait:
+                self._cache.fetch_unpinned(layer, placement)
             fetched = self._link.mark()
         experts.shared()
         if experts.skips_inactive:

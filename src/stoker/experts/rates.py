@@ -20,18 +20,25 @@ log = logging.getLogger("stoker")
 
 _LINK_BYTES = 1 << 30  # keeps the link busy for 20 ms or more
 _CPU_BYTES = 1 << 27
-_SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that loaded the bank to stop spinning
+_SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that zeroed the bank to stop spinning
 _MANY_TOKENS, _MANY_EXPERTS = 16, 4
 # The rest of a shared expert crosses the link between two layers. Of a larger one, it would delay the next fetch.
 _SHARE_BELOW_SECONDS = 200e-6
 _AFTER_FETCH_SECONDS = 11e-6  # two more launches follow a fetch, which favours the CPU by that much
 _TICKS_PER_SECOND = 10**7
+# Assumed: the driver copies at one core's rate, and all cores together read four times as fast.
+_UNPINNED_RULE = SplitRule(link_cost=16, cpu_cost=4, cpu_token_cost=1)
 
 
 def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule:
-    """Both draw on the same DRAM, so they are timed together. It overwrites slot 0: the cache must still be empty."""
+    """Both draw on the same DRAM, so they are timed together. The bank need not be loaded yet.
+
+    It overwrites slot 0, so the cache must still be empty.
+    """
     if not device.is_gpu:  # the "link" is a copy by the same cores
         return SplitRule(link_cost=1, cpu_cost=1, shares=True)
+    if not cache.bank.pinned_layers:
+        return _UNPINNED_RULE
     bank, cpu = cache.bank, CpuKernels(threads)
     timers = [_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS), (_MANY_TOKENS, 1))]
     copies = max(1, min(bank.experts, _LINK_BYTES // bank.slot_bytes))
@@ -46,7 +53,7 @@ def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule
 
     start = device.mark(timed=True)
     for layer in range(rounds):
-        cache.fetch(layer % len(bank.layouts), placement)
+        cache.fetch(layer % bank.pinned_layers, placement)
     end = device.mark(timed=True)
     firsts = itertools.count(0, _MANY_EXPERTS)
     samples = [[timer(next(firsts)) for timer in timers] for _ in range(max(1, min(40, _CPU_BYTES // bank.slot_bytes)))]
@@ -71,7 +78,7 @@ def _ticks(seconds: float) -> int:
 
 def _timer(cpu: CpuKernels, bank: ExpertBank, tokens: int, experts: int) -> Callable[[int], float]:
     """Times this many tokens through this many experts, from a given one on: fresh ones come from DRAM."""
-    layout = bank.layouts[-1]
+    layout = statistics.mode(bank.layouts)
     alike = [bank.records.offsets[index] for index, other in enumerate(bank.layouts) if other == layout]
     slots = Slots(bank.records.memory, torch.cat(alike).flip(0))
     x, routes = torch.ones(tokens, layout.hidden, dtype=torch.bfloat16), torch.zeros(tokens, experts, dtype=torch.int32)

@@ -42,6 +42,9 @@ class ExpertSchedule(Protocol):
     def end_step(self) -> None:
         """Called after the last layer, inside the step's graph."""
 
+    def abandon_step(self) -> None:
+        """Called instead, if the step broke off part of the way."""
+
 
 def new_rows(routed: Routed) -> Tensor:
     return routed.x.new_empty(*routed.routes.shape, routed.x.shape[1])
@@ -63,6 +66,9 @@ class ResidentSchedule:
     def end_step(self) -> None:
         pass
 
+    def abandon_step(self) -> None:
+        pass
+
 
 @dataclass(frozen=True)
 class HostSchedule:
@@ -80,3 +86,6 @@ class HostSchedule:
 
     def end_step(self) -> None:
         pass
+
+    def abandon_step(self) -> None:
+        self.kernels.await_answer(self.host.mailbox)

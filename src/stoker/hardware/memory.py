@@ -2,6 +2,7 @@
 
 import mmap
 import resource
+from collections.abc import Iterable
 from contextlib import suppress
 
 import torch
@@ -24,26 +25,52 @@ class _Mapping(mmap.mmap):
 
 
 def host_bytes(count: int, pinned_for: Device | None = None) -> Tensor:
-    """Zeroed host memory on huge pages. A GPU named in `pinned_for` can read and write it from its kernels.
+    """Zeroed host memory on huge pages. A GPU named in `pinned_for` can read and write it from its kernels."""
+    if pinned_for is None:
+        return torch.frombuffer(_map(count), dtype=torch.uint8)
+    memory, pinned = partly_pinned_bytes(count, pinned_for, [count])
+    if not pinned:
+        raise StokerError(
+            f"The driver could not pin {count / 2**20:.0f} MiB of host memory. Free some memory, raise the limit "
+            "on locked memory, lower --max-step-tokens, or use --device cpu."
+        )
+    return memory
 
+
+def partly_pinned_bytes(count: int, device: Device, lengths: Iterable[int], spare_bytes: int = 0) -> tuple[Tensor, int]:
+    """Host memory, and how much of its start is pinned: the first of `lengths` that the driver allows, or none.
+
+    No driver tells its limit, so it is found by trying. `spare_bytes` of it are left for later allocations.
     Mapping and then registering is about ten times faster than having the driver allocate, and torch's own
     pinned allocator would round the size up to a power of two.
     """
-    if pinned_for and pinned_for.is_gpu and not pinned_for.is_cuda:
-        return torch.zeros(count, dtype=torch.uint8, pin_memory=True)
+    if device.is_gpu and not device.is_cuda:
+        return torch.zeros(count, dtype=torch.uint8, pin_memory=True), count
+    mapping = _map(count)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    spare = host_bytes(spare_bytes, device) if spare_bytes else None
+    pinned = next((length for length in lengths if _pin(mapping, memory[:length], device)), 0)
+    del spare
+    return memory, pinned
+
+
+def _map(count: int) -> _Mapping:
     mapping = _Mapping(-1, count, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    if pinned_for and pinned_for.is_gpu:
-        status = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), count, _PORTABLE_AND_MAPPED))
-        if status:
-            raise StokerError(
-                f"The driver could not pin {count / 2**30:.1f} GiB of host memory (error {status}). "
-                "Free some memory, raise the limit on locked memory, or use --moe-backend cpu."
-            )
-        mapping.pinned_at = memory.data_ptr()
-    return memory
+    return mapping
+
+
+def _pin(mapping: _Mapping, memory: Tensor, device: Device) -> bool:
+    if not device.is_gpu:
+        return True
+    memory[:: mmap.PAGESIZE] = 0  # all cores fault the pages in, where the driver would use one
+    if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE_AND_MAPPED)):
+        with suppress(RuntimeError):  # the runtime keeps the error, and blames it on the next launch
+            torch.ones(1, device=device.torch)
+        return False
+    mapping.pinned_at = memory.data_ptr()
+    return True
 
 
 def device_bytes(count: int, device: Device) -> Tensor:

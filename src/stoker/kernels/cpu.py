@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, dataclass
 
 import torch
@@ -157,9 +158,12 @@ class CpuKernels:
         self._call("assign", *arguments)
         return placement
 
-    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
         sizes = record_bytes // placement.slices, placement.slices
-        self._call("fetch", placement.transfers, promotions, addresses, slots.memory, slots.offsets, *sizes)
+        self._call("fetch", placement.transfers, rest, addresses, slots.memory, slots.offsets, *sizes)
+
+    def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def address_of(self, host: Tensor) -> int:
         return host.data_ptr()

@@ -6,6 +6,7 @@ No op waits for the device, and each can be captured in a graph.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -229,8 +230,8 @@ class Kernels(Protocol):
     def assign(self, tables: CacheTables, demand: Demand) -> Placement:
         """Decides where each routed expert runs, and updates the cache's tables. `placement.py` has the rules."""
 
-    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
-        """Copies the placement's fetches, or its promotions, from `addresses[expert]` to their slots."""
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
+        """Copies the placement's fetches, or the `rest` of its shared expert, from `addresses[expert]` to slots."""
 
     def address_of(self, host: Tensor) -> int:
         """Where the device's kernels find this pinned memory. It waits for the device."""
@@ -243,3 +244,6 @@ class Kernels(Protocol):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records the ops that `work` calls, without running them, and returns their replay."""
+
+    def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
+        """While its block runs, compiles the ops that `rehearsal` calls, if they need that. None of them is run."""

@@ -11,7 +11,7 @@ The rules exist in Triton and in C++. Scores are integers and ties have fixed wi
 4. The other slices of a shared expert are *promoted*: copied for later steps, with nobody waiting.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -54,7 +54,8 @@ class SplitRule:
     shares: bool = False  # whether one expert's slices may go both ways
 
     def tensor(self, device: torch.device) -> Tensor:
-        return torch.tensor(astuple(self), dtype=torch.int32, device=device)
+        costs = self.link_cost, self.cpu_cost, self.cpu_token_cost, self.cpu_start_cost
+        return torch.tensor([self.max_fetches, *costs], dtype=torch.int32, device=device)
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,8 @@ class Decoder:
         def norm(module: str) -> RmsNorm:
             return RmsNorm(weights, module, self.hidden_size, config.rms_norm_eps, norm_offset)
 
-        [self._embedding] = weights.matrices(
-            MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
-        )
+        embedding = MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
+        self._embedding = weights.matrices(embedding)[0] if config.tie_word_embeddings else weights.table(embedding)
         self._layers = []
         for index in range(config.num_hidden_layers):
             module = f"{root}.layers.{index}"

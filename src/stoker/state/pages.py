@@ -64,9 +64,15 @@ class PageAllocator:
                 else:
                     self._blank.append(page)
 
+    def forget(self) -> None:
+        """Withdraws every page that was offered and is not held."""
+        while self._idle:
+            self._blank.append(self._evict())
+
     def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
+        return self._blank.pop() if self._blank else self._evict()
+
+    def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]
         return page

@@ -1,12 +1,15 @@
 """The ops in Triton. Each module holds private kernels and their public launchers; `ops.py` says what they compute."""
 
+from functools import partial
+
 from stoker.hardware.device import Device
-from stoker.kernels.gpu import attention, cache, delta_net, mailbox, matmul, rotary, routing, rows
+from stoker.kernels.gpu import attention, cache, delta_net, launch, mailbox, matmul, rotary, routing, rows
 
 
 class GpuKernels:
     def __init__(self, device: Device) -> None:
         self.capture = device.capture
+        self.compiling = partial(launch.compiling, device)
         self.address_of = lambda host: cache.address_of(host, device.torch)
 
     embed = staticmethod(rows.embed)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
@@ -22,6 +23,7 @@ _UNSPLIT_WINDOW = 256  # so few keys take less time than a second launch
 _MERGED_ENTRIES = 4096  # by one program
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _attend(
     out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
@@ -81,6 +83,7 @@ def _attend(
         tl.store(out + at[:, None] * D + cols, to_bf16(result), live[:, None] & (cols < D))
 
 
+@Kernel
 @triton.jit
 def _merge(
     parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,

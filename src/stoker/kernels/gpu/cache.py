@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels import placement as rules
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.ops import Slots
 from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
 
@@ -72,6 +73,7 @@ def _store_share(share: tl.tensor, route: tl.tensor, first_slice: tl.tensor, end
     tl.store(share + 2, end_slice)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["layer", "count", "scored_from", "first_expert", "end_expert"])
 def _assign(
     ids: tl.tensor, routes: tl.tensor, hits: tl.tensor, fetched: tl.tensor, host: tl.tensor,
@@ -148,14 +150,15 @@ def assign(tables: CacheTables, demand: Demand) -> Placement:
     return placement
 
 
+@Kernel
 @triton.jit
 def _fetch(
     transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
-    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, PROMOTIONS: tl.constexpr, BLOCK: tl.constexpr,
+    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, REST: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A captured memcpy has fixed addresses, so a kernel pulls the records from pinned memory instead."""
     fetched = tl.load(transfers + _FETCHED_SLICES)
-    begin, end = fetched if PROMOTIONS else 0, tl.cdiv(fetched, SLICES) * SLICES if PROMOTIONS else fetched
+    begin, end = fetched if REST else 0, tl.cdiv(fetched, SLICES) * SLICES if REST else fetched
     for copy in range(begin // SLICES, tl.cdiv(end, SLICES)):
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
         source = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.int32)), 16)
@@ -167,11 +170,12 @@ def _fetch(
             tl.store(target + at, tl.load(source + at, at < stop), at < stop)
 
 
-def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, promotions: bool) -> None:
-    sizes = record_bytes // 4 // placement.slices, placement.slices, promotions, _FETCH_WORDS
+def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
+    sizes = record_bytes // 4 // placement.slices, placement.slices, rest, _FETCH_WORDS
     _fetch[(_FETCH_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
 
 
+@Kernel
 @triton.jit
 def _address_of(host: tl.tensor, out: tl.tensor) -> None:
     tl.store(out, host.to(tl.int64))

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.rotary import to_f16
 from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
 
@@ -24,6 +25,7 @@ _CONVOLVED_TOKENS = 16  # per program
 _SCAN_COLS = 32  # of a state per program: 128 programs for one sequence of 32 heads of 128
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_convolve(
     projected: tl.tensor, mixed: tl.tensor, filters: tl.tensor,
@@ -72,6 +74,7 @@ def _inverse(lower: tl.tensor) -> tl.tensor:
     return inverse
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_solve(
     projected: tl.tensor, mixed: tl.tensor, rates: tl.tensor, biases: tl.tensor,
@@ -102,6 +105,7 @@ def _delta_solve(
     tl.store(solved + entries, (inverse * write[None, :]).to(tl.float16), live[:, None])
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_scan(
     mixed: tl.tensor, readings: tl.tensor, solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.delta_chunks import read_prompts
 from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.rotary import to_f16
 from stoker.kernels.ops import Batch, DeltaRule
@@ -32,6 +33,7 @@ def _convolve_token(
     return silu(total)
 
 
+@Kernel
 @triton.jit
 def _delta_step(
     projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
@@ -63,6 +65,7 @@ def _delta_step(
     tl.store(readings + token * SHAPE.value_width + lanes, to_f16(tl.sum(state * q, 1, keep_dims=True)))
 
 
+@Kernel
 @triton.jit
 def _delta_finish(
     projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,

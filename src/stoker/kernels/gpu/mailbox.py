@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels import mailbox as words
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Routed
 
@@ -22,6 +23,7 @@ def patience_polls(mailbox: Mailbox) -> int:
     return int(mailbox.patience_seconds * _POLLS_PER_SECOND / 2)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["layer"])
 def _post(
     x: tl.tensor, routes: tl.tensor, weights: tl.tensor, share: tl.tensor, needed: tl.tensor,
@@ -78,6 +80,7 @@ def wait_for_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.tensor) -> 
         tl.store(control + _FAILED, 1, cache_modifier=".wt")
 
 
+@Kernel
 @triton.jit
 def _await_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.int32) -> None:
     wait_for_answer(control, shadow, polls)

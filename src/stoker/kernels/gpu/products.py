@@ -11,6 +11,7 @@ import triton.language as tl
 from stoker.formats import Activation
 from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
 from stoker.kernels.gpu.fields import constant
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import dot, to_bf16
 from stoker.kernels.gpu.views import View
 
@@ -71,6 +72,7 @@ def _finish(
     tl.store(to, total, mask)
 
 
+@Kernel
 @triton.jit
 def gemv(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
@@ -128,6 +130,7 @@ def _input_tile(
     return tl.load(at) if VIEW.cols % BLOCK_K == 0 else tl.load(at, cols[:, None] < VIEW.cols, 0.0)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["tokens"])
 def gemm(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,

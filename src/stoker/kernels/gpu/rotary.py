@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
@@ -40,6 +41,7 @@ def _turn(
     tl.store(out + heads * OUT_STRIDE + right, to_f16(b * cos + a * sin), mask)
 
 
+@Kernel
 @triton.jit
 def _rope_store(
     qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,

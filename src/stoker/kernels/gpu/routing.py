@@ -5,12 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.mailbox import patience_polls, wait_for_answer
 from stoker.kernels.gpu.tiles import MAX_GEMV_TOKENS
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
 
 
+@Kernel
 @triton.jit
 def _route(
     logits: tl.tensor, positions: tl.tensor, trace: tl.tensor, trace_rows: tl.tensor, routes: tl.tensor,
@@ -45,6 +47,7 @@ def route(logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Te
     return routes, weights
 
 
+@Kernel
 @triton.jit(do_not_specialize=["tokens"])
 def _group(routes: tl.tensor, groups: tl.tensor, tokens: tl.int32, K: tl.constexpr, BLOCK: tl.constexpr) -> None:
     expert, count = tl.program_id(0), 0
@@ -73,6 +76,7 @@ def _mask(route: tl.tensor, cols: tl.tensor, H: tl.constexpr) -> tl.tensor:
     return cols < tl.where(tl.load(route) >= 0, H, 0)
 
 
+@Kernel
 @triton.jit
 def _combine(
     rows: tl.tensor, routes: tl.tensor, residual: tl.tensor, scale: tl.float32,

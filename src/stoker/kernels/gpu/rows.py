@@ -7,10 +7,12 @@ from torch import Tensor
 
 from stoker.formats import Matrix
 from stoker.kernels.gpu.decoders import decode_tile, input_cols, row_multipliers
+from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.views import code_table, dense_view
 
 
+@Kernel
 @triton.jit
 def _embed(
     data: tl.tensor, table: tl.tensor, ids: tl.tensor, sampled: tl.tensor, out: tl.tensor, scale: tl.float32,
@@ -33,6 +35,7 @@ def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
     return out
 
 
+@Kernel
 @triton.jit
 def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32, H: tl.constexpr, BLOCK: tl.constexpr

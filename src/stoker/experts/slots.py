@@ -1,0 +1,18 @@
+"""The sizes of the cache's slots, for records whose size varies by layer.
+
+Slots are numbered from the largest to the smallest, and a layer uses all that can hold its records. So small records
+may borrow large slots, and every layer's slots are the first so many.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+
+def slot_classes(record_bytes: Sequence[int], slots: int, top_k: int) -> dict[int, int]:
+    """How many slots of each size: in proportion to the layers, but enough for one token in any of them."""
+    classes, layers, placed = {}, 0, 0
+    for size, count in sorted(Counter(record_bytes).items(), reverse=True):
+        layers += count
+        end = min(slots, max(top_k, -(-slots * layers // len(record_bytes))))
+        classes[size], placed = end - placed, end
+    return classes

@@ -1,0 +1,78 @@
+"""Launching a kernel, or only having it compiled in the background."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.hardware.cores import default_threads
+from stoker.hardware.device import Device
+
+_MAX_THREADS = 8  # part of a compilation holds the GIL, so more would only slow the loading down
+
+_instead_of_launching: ContextVar[Callable[..., None] | None] = ContextVar("instead_of_launching", default=None)
+
+
+class Kernel:
+    """Decorates a Triton function that the host launches."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        if submit := _instead_of_launching.get():
+            return partial(submit, self._function)
+        return partial(self._function.run, grid=grid, warmup=False)
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    """All that Triton's compiler asks of a tensor. It holds no memory."""
+
+    dtype: torch.dtype
+    misalignment: int
+    is_large: bool  # for AMD's 32-bit offsets
+
+    def data_ptr(self) -> int:
+        return self.misalignment
+
+    def ptr_range(self) -> int:
+        return self.is_large << 31
+
+
+def _stand_in(argument: object, parameter: Any) -> object:
+    if isinstance(argument, Tensor):
+        return _Pointer(argument.dtype, argument.data_ptr() % 16, argument.untyped_storage().nbytes() >= 1 << 31)
+    return 0 if parameter.do_not_specialize else argument
+
+
+@contextmanager
+def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
+    """Calls `rehearsal` with no kernel running. Those that it asks for compile while the block runs."""
+    threads = min(default_threads(beside_gpu=False), _MAX_THREADS)
+    pool = ThreadPoolExecutor(threads, "stoker-compile", device.make_current)
+    jobs: dict[object, Future[object]] = {}
+
+    def submit(function: Any, *arguments: object, **options: int) -> None:
+        stand_ins = tuple(map(_stand_in, arguments, function.params))
+        if (key := (function, stand_ins, *options.items())) not in jobs:
+            # Asking a compiled kernel for `run` builds its launcher, which takes a C compiler.
+            jobs[key] = pool.submit(lambda: function.run(*stand_ins, grid=None, warmup=True, **options).run)
+
+    try:
+        token = _instead_of_launching.set(submit)
+        try:
+            rehearsal()
+        finally:
+            _instead_of_launching.reset(token)
+        yield
+        for job in jobs.values():
+            job.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
