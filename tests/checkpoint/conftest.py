@@ -6,6 +6,7 @@ from stoker.checkpoint.gguf.source import GgufSource
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.experts import bank
+from tests.support.hub import serving
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +25,11 @@ def cut_into(monkeypatch):
             monkeypatch.setattr(source, "piece_bytes", nbytes)
 
     return cut
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Its repository is the folder `hub.folder`, which starts empty, as does the client's cache."""
+    (tmp_path / "repository").mkdir()
+    with serving(tmp_path / "repository", tmp_path / "cache") as hub:
+        yield hub

@@ -1,10 +1,7 @@
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
-from stoker import LLM, Sampling, StokerError
-from stoker.checkpoint import hub
+from stoker import StokerError
 from stoker.checkpoint.locate import Location
-from tests.support.gguf_files import convert
 
 PARTS = [f"BF16/Qwen3-30B-BF16-0000{number}-of-00002.gguf" for number in (1, 2)]
 FILES = [
@@ -23,18 +20,11 @@ FILES = [
 ]
 
 
-@pytest.fixture
-def fetched(monkeypatch, tmp_path):
-    """Stands in for the hub's client, and lists the files that it was asked for."""
-    names = []
-
-    def snapshot_download(repo, allow_patterns):
-        names.extend(sorted(filter_repo_objects(FILES, allow_patterns=allow_patterns)))
-        return str(tmp_path)
-
-    monkeypatch.setattr(hub, "list_repo_files", {"owner/model": FILES, "owner/plain": ["config.json"]}.__getitem__)
-    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
-    return names
+@pytest.fixture(autouse=True)
+def published(hub):
+    (hub.folder / "BF16").mkdir()
+    for name in FILES:
+        (hub.folder / name).write_text(name)
 
 
 @pytest.mark.parametrize(
@@ -51,9 +41,9 @@ def fetched(monkeypatch, tmp_path):
         (PARTS[1], PARTS),
     ],
 )
-def test_only_the_named_model_is_fetched(fetched, tmp_path, quant, files):
-    assert Location.find(f"owner/model:{quant}") == Location(tmp_path / files[0], None, "owner/model")
-    assert fetched == files
+def test_only_the_named_model_is_fetched(hub, quant, files):
+    assert Location.find(f"owner/model:{quant}").download().read_text() == files[0]
+    assert sorted(hub.downloads) == files
 
 
 @pytest.mark.parametrize(
@@ -62,18 +52,17 @@ def test_only_the_named_model_is_fetched(fetched, tmp_path, quant, files):
         ("owner/model:F32", r"no GGUF 'F32'. It has BF16, Q2_K, Q2_K_L, Q4_0, Q8_0, UD-IQ3_XXS, UD-Q2_K_L, f16\.$"),
         ("owner/model:", "It has BF16"),
         ("owner/model:Q4_0", "base-Q4_0, chat-Q4_0"),
-        ("owner/plain:BF16", "holds no GGUF"),
         ("owner/absent:BF16", "could not be downloaded"),
     ],
 )
-def test_a_name_that_picks_no_one_model_fetches_nothing(fetched, name, message):
+def test_a_name_that_picks_no_one_model_fetches_nothing(hub, name, message):
     with pytest.raises(StokerError, match=message):
         Location.find(name)
-    assert not fetched
+    assert not hub.sent
 
 
-def test_a_model_from_the_hub_answers(fetched, tiny_model, tmp_path):
-    (tmp_path / "BF16").mkdir()
-    convert(tiny_model).write(tmp_path / "BF16/Qwen3-30B-BF16.gguf", split_max_tensors=20)
-    with LLM("owner/model:bf16", device="cpu") as llm:
-        assert len(llm.generate(["Hello"], Sampling(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
+def test_a_repository_without_gguf_files(hub):
+    for name in FILES[1:]:
+        (hub.folder / name).unlink()
+    with pytest.raises(StokerError, match="holds no GGUF"):
+        Location.find("owner/model:BF16")

@@ -134,9 +134,11 @@ def test_the_file_is_not_mapped(tiny_model, tmp_path):
         assert str(path) not in Path("/proc/self/maps").read_text()
 
 
-def test_random_weights_need_only_the_metadata(tiny_model, tmp_path):
-    [path] = convert(tiny_model).write(tmp_path / "m.gguf", lambda name: Type.BF16)
-    assert answer(path, random_weights=True) == answer(tiny_model, random_weights=True)
+def test_random_weights_take_the_types_of_a_file_and_not_its_values(tiny_model, tmp_path):
+    [path] = convert(tiny_model).write(tmp_path / "m.gguf", lambda name: Type.Q4_0 if "down" in name else Type.Q8_0)
+    real, random = (describe(str(path), Options(random_weights=each), Device("cpu")).weights for each in (False, True))
+    assert (random.dense_bytes, random.expert_bytes) == (real.dense_bytes, real.expert_bytes)
+    assert answer(path, random_weights=True) != answer(path)
 
 
 def test_a_file_without_a_vocabulary_takes_token_ids(tiny_model, tmp_path):

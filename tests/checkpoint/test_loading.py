@@ -63,7 +63,7 @@ def test_no_large_tensor_is_held_whole(tmp_path, cut_into, transposed):
     size, shape = 32 << 20, (2, 2048, 2048)
     tensors = {"in": torch.ones(shape), "out": torch.ones(2, *((1024, 2048) if transposed else (2048, 1024)))}
     folder = save(tmp_path, tensors | {"dense.weight": torch.ones(4096, 2048)}, {})
-    source = SafetensorsSource([folder / "model.safetensors"])
+    source = SafetensorsSource(folder / "config.json", [folder / "model.safetensors"])
     cut_into(1 << 18)
     tracemalloc.start()  # it sees NumPy's buffers, which hold all that is read
     try:

@@ -14,7 +14,8 @@ PIECES = 1 << 23, 120_000, 15_000  # all experts at once, whole slices for most 
 
 
 def source_of(folder, tensors, settings=None):
-    return SafetensorsSource([save(folder, tensors, {"quantization_config": settings}) / "model.safetensors"])
+    save(folder, tensors, {"quantization_config": settings})
+    return SafetensorsSource(folder / "config.json", [folder / "model.safetensors"])
 
 
 def written(write, module, *shape):

@@ -46,7 +46,6 @@ def test_manual_lists_every_engine_flag():
         (["serve", "MODEL", "--model", "other"], "two models"),
         (["serve", "MODEL", "--port", "0", "--api-key", ""], "--api-key"),
         (["plan", "/no/such/config.json"], "/no/such/config.json"),
-        (["plan", "owner/model:Q4_0"], "downloads no weights"),
         (["plan", "MODEL", "--host-memory", "lots"], "--host-memory"),
         (["bench", "MODEL", "--batch", "1,x"], "--batch"),
         (["bench", "MODEL", "--prompt-tokens", "0"], "--prompt-tokens"),

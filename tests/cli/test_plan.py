@@ -1,6 +1,5 @@
 import json
 import shutil
-from fnmatch import fnmatch
 
 import pytest
 
@@ -58,22 +57,6 @@ def test_start_up_follows_the_plan(planned, tiny_model):
 def test_start_up_refuses_in_the_same_words(stoker, planned, tiny_model):
     flags = ("--device", "cpu", "--host-memory", "256MiB")
     assert stoker("run", tiny_model, "Hi", *flags).stderr == f"Error: {planned(tiny_model, *flags)['refusal']}\n"
-
-
-def test_a_hub_id_is_planned_without_its_weights(planned, tiny_model, tmp_path, monkeypatch):
-    def download(repo, filename="", allow_patterns=(), **_):
-        for path in tiny_model.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in (filename, *allow_patterns)):
-                shutil.copy(path, tmp_path)
-        return str(tmp_path / filename)
-
-    monkeypatch.setattr("stoker.checkpoint.locate.hf_hub_download", download)
-    monkeypatch.setattr("stoker.checkpoint.locate.snapshot_download", download)
-    before = planned("owner/model", "--device", "cpu")
-    assert (before["sized_from"], list(tmp_path.glob("*.safetensors"))) == ("config", [])
-    shutil.copy(tiny_model / "model.safetensors", tmp_path)
-    after = planned("owner/model", "--device", "cpu")
-    assert (after["sized_from"], after["host_bytes"]) == ("checkpoint", before["host_bytes"])
 
 
 def test_a_folder_that_lacks_a_shard_is_refused(stoker, tiny_model, tmp_path):

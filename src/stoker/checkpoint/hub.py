@@ -1,22 +1,35 @@
-"""Downloads from the Hugging Face hub."""
+"""The Hugging Face hub. A file that is not downloaded yet has the path `hub:owner/model@commit/name`."""
 
 import glob
-import re
-from collections import defaultdict
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import HfFileSystem, snapshot_download
 
-from stoker.checkpoint.gguf.file import PART_SUFFIX
 from stoker.errors import StokerError
 
-_QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![a-z0-9])", re.I)
+T = TypeVar("T")
+
+_PREFIX = "hub:"
 
 
-def ask_hub(repo: str, function: Any, advice: str = "", **arguments: Any) -> Any:
+def hub_path(repo: str, commit: str, name: str) -> Path:
+    return Path(f"{_PREFIX}{repo}@{commit}/{name}")
+
+
+def is_on_hub(path: Path | str) -> bool:
+    return str(path).startswith(_PREFIX)
+
+
+@contextmanager
+def asking_hub(repo: str, advice: str = "") -> Iterator[None]:
     try:
-        return function(repo, **arguments)
+        yield
+    except StokerError:
+        raise
     except Exception as error:  # the hub client lets through whatever its HTTP library or the disk raises
         reason = " ".join(str(error).split())[:300]
         raise StokerError(
@@ -24,34 +37,37 @@ def ask_hub(repo: str, function: Any, advice: str = "", **arguments: Any) -> Any
         ) from None
 
 
-def download_gguf(repo: str, quant: str) -> Path:
-    """Fetches the one model that `quant` names, by its type or its file's name, and returns its first part."""
-    models: dict[str, list[str]] = defaultdict(list)
-    for name in ask_hub(repo, list_repo_files, "Offline, name a downloaded .gguf file by its path."):
-        if name.lower().endswith(".gguf") and "mmproj" not in name.lower():
-            models[_model_of(name)].append(name)
-    parts = sorted(models[_pick(repo, quant, sorted(models))])
-    return Path(ask_hub(repo, snapshot_download, allow_patterns=[glob.escape(part) for part in parts])) / parts[0]
+def read_start(path: Path, parse: Callable[[BinaryIO, int], T], chunk_bytes: int) -> T:
+    """`parse` gets the file and its size. From the hub, only the chunks that it reads are fetched."""
+    if is_on_hub(path):
+        with asking_hub(_split(path)[0]):
+            try:
+                remote = HfFileSystem().open(str(path).removeprefix(_PREFIX), cache_type="none")
+            except FileNotFoundError:
+                raise StokerError(f"{path} is missing from its repository. Pick another.") from None
+            with io.BufferedReader(remote, chunk_bytes) as file:
+                return parse(file, remote.size)
+    try:
+        with path.open("rb") as file:
+            return parse(file, path.stat().st_size)
+    except FileNotFoundError:
+        raise StokerError(f"{path} is missing. Check the name, or download the model again.") from None
+    except OSError as error:
+        raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
 
 
-def _pick(repo: str, quant: str, models: list[str]) -> str:
-    if not models:
-        raise StokerError(f"{repo} holds no GGUF model. For its safetensors, leave out ':{quant}'.")
-    wanted = _model_of(quant).lower()
-    found = [model for model in models if wanted in (model.lower(), _quant_of(model).lower())]
-    found = found or [model for model in models if _quant_of(model).lower() == f"ud-{wanted}"]
-    if not found:
-        raise StokerError(f"{repo} has no GGUF {quant!r}. It has {', '.join(sorted(set(map(_quant_of, models))))}.")
-    if len(found) > 1:
-        raise StokerError(f"{repo} has several {quant} models. Put one of these after the colon: {', '.join(found)}.")
-    return found[0]
+def download(paths: Sequence[Path]) -> Path:
+    """They are of one commit. Returns where the first one now is."""
+    repo, commit, first = _split(paths[0])
+    return download_matching(repo, commit, [glob.escape(_split(path)[2]) for path in paths]) / first
 
 
-def _model_of(name: str) -> str:
-    """What all the parts of a model have in common."""
-    return re.sub(r"(?i)\.gguf$", "", PART_SUFFIX.sub("", name))
+def download_matching(repo: str, commit: str, patterns: list[str], **arguments: Any) -> Path:
+    with asking_hub(repo):
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns, **arguments))
 
 
-def _quant_of(model: str) -> str:
-    """The last type that its path mentions, else the whole path."""
-    return (_QUANT.findall(model) or [model])[-1]
+def _split(path: Path) -> tuple[str, str, str]:
+    repo, _, rest = str(path).removeprefix(_PREFIX).partition("@")
+    commit, _, name = rest.partition("/")
+    return repo, commit, name

@@ -1,4 +1,4 @@
-"""Finds a model's files, downloading them if it is named by a hub id."""
+"""Finds a model's files, here or on the hub."""
 
 import json
 import re
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from stoker.checkpoint.hub import ask_hub, download_gguf
+from stoker.checkpoint.gguf.file import parts_of
+from stoker.checkpoint.gguf.repository import find_gguf
+from stoker.checkpoint.hub import asking_hub, download, download_matching, hub_path, is_on_hub
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.errors import StokerError
 
@@ -39,16 +41,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Location:
-    config: Path  # JSON, or a GGUF file
+    config: Path  # JSON, or a GGUF file, which may still be on the hub
     folder: Path | None  # None for a bare config file, and for GGUF
     repo: str | None = None
 
     @classmethod
     def find(cls, model: str) -> "Location":
-        """Fetches only the config, so that a model we cannot run is refused before its weights are downloaded.
-
-        A GGUF file is its own config, and is fetched whole.
-        """
+        """Fetches only the config, so that a model can be refused before its weights are downloaded."""
         model = model.strip()
         path = Path(model).expanduser()
         if model and path.is_dir():
@@ -56,7 +55,7 @@ class Location:
                 raise StokerError(f"{path} has no config.json. To run a GGUF file, name the file, such as {gguf}.")
             return cls(path / "config.json", path)
         if (match := _REPO_AND_QUANT.fullmatch(model)) and not path.exists():
-            return cls(download_gguf(match[1], match[2]), None, match[1])
+            return cls(find_gguf(match[1], match[2]), None, match[1])
         if path.suffix.lower() == ".gguf":
             return cls(path, None)
         if path.suffix.lower() == ".safetensors":
@@ -66,8 +65,8 @@ class Location:
         repo = model.rstrip("/")
         if repo.count("/") != 1 or repo.startswith((".", "/", "~")) or path.suffix == ".json":
             raise StokerError(f"There is no folder or file {model!r}, and it is not a hub id such as owner/model.")
-        advice = f"If it holds GGUF files, name one, as in {repo}:BF16."
-        config = Path(ask_hub(repo, hf_hub_download, advice, filename="config.json"))
+        with asking_hub(repo, f"If it holds GGUF files, name one, as in {repo}:Q4_K_M."):
+            config = Path(hf_hub_download(repo, "config.json"))
         return cls(config, config.parent, repo)
 
     @property
@@ -75,22 +74,32 @@ class Location:
         return self.config.suffix.lower() == ".gguf"
 
     def fetch_small_files(self) -> None:
-        self._fetch(_SMALL_FILES, tqdm_class=_NoBar)
+        if self.repo and self.folder:  # the folder's name is the commit that the config came from
+            download_matching(self.repo, self.folder.name, _SMALL_FILES, tqdm_class=_NoBar)
 
     def weight_files(self) -> list[Path]:
-        """Only the files that the index names: some repositories hold a second copy in another layout."""
+        """Each is here, or on the hub."""
+        if self.is_gguf:
+            return parts_of(self.config)
         if self.folder is None:
             raise StokerError(f"{self.config} is only a config. Name a model's folder, or add --random-weights.")
-        names = [SINGLE]
-        if (self.folder / INDEX).exists():
-            shards = read_json(self.folder / INDEX).get("weight_map")
-            if not isinstance(shards, dict) or not shards:
-                raise StokerError(f"{self.folder / INDEX} has no weight_map. Download the model again.")
-            names = sorted({str(name) for name in shards.values()})
-        if not all((self.folder / name).exists() for name in names):
-            self._fetch(names)
-        return [self.folder / name for name in names]
+        paths = {name: self.folder / name for name in _shard_names(self.folder)}
+        return [
+            hub_path(self.repo, self.folder.name, name) if self.repo and not path.exists() else path
+            for name, path in paths.items()
+        ]
 
-    def _fetch(self, patterns: list[str], **arguments: Any) -> None:
-        if self.repo and self.folder:  # the folder's name is the commit that the config came from
-            ask_hub(self.repo, snapshot_download, revision=self.folder.name, allow_patterns=patterns, **arguments)
+    def download(self) -> Path:
+        """Fetches the weights that are still on the hub, and returns the model's path."""
+        first = download([path for path in self.weight_files() if is_on_hub(path)])
+        return self.folder or first
+
+
+def _shard_names(folder: Path) -> list[str]:
+    """Only the files that the index names: some repositories hold a second copy in another layout."""
+    if not (folder / INDEX).exists():
+        return [SINGLE]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise StokerError(f"{folder / INDEX} has no weight_map. Download the model again.")
+    return sorted({str(name) for name in shards.values()})

@@ -8,6 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from stoker.checkpoint.bits import Bytes
+from stoker.checkpoint.hub import is_on_hub
 from stoker.errors import StokerError
 
 Place = tuple[str, int, str]  # a file, an offset in it, and the name of the tensor there
@@ -44,6 +45,11 @@ class Reads:
 
 
 def read_bytes(place: Place, nbytes: int) -> Bytes:
+    """A small tensor's. It is zeros while its file is on the hub, when a model is built only to be checked."""
+    return np.zeros(nbytes, np.uint8) if is_on_hub(place[0]) else _read_span(place, nbytes)
+
+
+def _read_span(place: Place, nbytes: int) -> Bytes:
     buffer = np.empty(nbytes, np.uint8)
     _read_spans([(place, buffer.data)])
     return buffer
@@ -55,7 +61,7 @@ def _read_columns(place: Place, columns: Bytes, pitch: int) -> None:
     height, width = max(1, _BAND_BYTES // pitch), columns.shape[1]
     for first in range(0, len(columns), height):
         band = columns[first : first + height]
-        data = read_bytes((path, offset + first * pitch, name), (len(band) - 1) * pitch + width)
+        data = _read_span((path, offset + first * pitch, name), (len(band) - 1) * pitch + width)
         band[...] = np.ndarray(band.shape, np.uint8, data, strides=(pitch, 1))
 
 

@@ -12,7 +12,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.engine.advice import Advisor, loading_warning
 from stoker.engine.backends import empty_bank, make_backend
 from stoker.engine.core import Engine
-from stoker.engine.describe import describe
+from stoker.engine.download import describe_downloaded
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan, make_plan
 from stoker.engine.runner import Runner
@@ -36,7 +36,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if options.random_format and not options.random_weights:
         raise StokerError("--random-format needs --random-weights.")
     device = Device(options.device)
-    described = describe(name, options, device)
+    described = describe_downloaded(name, options, device)
     model, weights = described.model, described.weights
     if trace is not None:
         trace = _fitted_trace(trace, weights)

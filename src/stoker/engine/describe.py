@@ -1,6 +1,6 @@
 """From a model's name to its blocks, with every shape checked and no matrix read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
@@ -8,6 +8,7 @@ from stoker.checkpoint.config import Config, Quantisation, end_token_ids, parse_
 from stoker.checkpoint.gguf.config import gguf_config
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.source import GgufSource
+from stoker.checkpoint.hub import is_on_hub
 from stoker.checkpoint.locate import Location, read_json
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.safetensors import SafetensorsSource
@@ -24,12 +25,19 @@ class Described:
     model: Decoder
     weights: Weights
     tokenizer: Tokenizer
+    to_download: Location | None = None  # if weights are still on the hub, in which case this model cannot be loaded
 
 
 def describe(name: str, options: Options, device: Device) -> Described:
+    """No weights are downloaded."""
     location = Location.find(name)
-    if location.is_gguf:
-        return _describe_gguf(GgufFile.open(location.config), options, device)
+    described = (_describe_gguf if location.is_gguf else _describe_safetensors)(location, options, device)
+    if options.random_weights or not any(map(is_on_hub, location.weight_files())):
+        return described
+    return replace(described, to_download=location)
+
+
+def _describe_safetensors(location: Location, options: Options, device: Device) -> Described:
     fields = read_json(location.config)
     build_model = builder_for(fields.get("model_type"))
     outer = parse_config(location.config, fields)
@@ -51,11 +59,12 @@ def _text_config(location: Location, outer: Config) -> Config:
     return parse_config(location.config, text.to_dict() | {"tie_word_embeddings": outer.tie_word_embeddings})
 
 
-def _describe_gguf(file: GgufFile, options: Options, device: Device) -> Described:
+def _describe_gguf(location: Location, options: Options, device: Device) -> Described:
+    file = GgufFile.open(location.config)
     model_type, family = gguf_family_for(file.metadata)
     config = gguf_config(file, model_type, family)
     source = GgufSource(file, family, config)
-    weights = Weights(RandomSource(Quantisation(), options.random_format) if options.random_weights else source, device)
+    weights = Weights(RandomSource(source, options.random_format) if options.random_weights else source, device)
     model = builder_for(model_type)(config, weights)
     if not options.random_weights:
         source.refuse_unused()
@@ -66,4 +75,4 @@ def _describe_gguf(file: GgufFile, options: Options, device: Device) -> Describe
 def _source(location: Location, config: Config, options: Options) -> TensorSource:
     if options.random_weights:
         return RandomSource(Quantisation.announced(location, config), options.random_format)
-    return SafetensorsSource(location.weight_files())
+    return SafetensorsSource(location.config, location.weight_files())

@@ -1,7 +1,6 @@
 """The plan for a model that may not be downloaded, on a machine that may not be this one."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from stoker.checkpoint.locate import Location
 from stoker.engine.advice import Advisor, loading_warning
@@ -10,7 +9,6 @@ from stoker.engine.options import Options
 from stoker.engine.plan import Plan, make_plan
 from stoker.engine.sizes import ModelSizes
 from stoker.engine.speed import Estimate, estimate_decode
-from stoker.errors import StokerError
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.machine import UNLIMITED, Gpu, Machine
@@ -32,9 +30,8 @@ class Preview:
 
 def preview(name: str, options: Options) -> Preview:
     machine = _machine_asked_about(options)
-    local_name, has_weights = _without_downloading(name)
-    from_config = options.random_weights or options.random_format is not None or not has_weights
-    described = describe(local_name, replace(options, random_weights=from_config), Device("cpu"))
+    from_config = options.random_weights or options.random_format is not None or _has_no_weights(name)
+    described = describe(name, replace(options, random_weights=from_config), Device("cpu"))
     sizes = ModelSizes.of(described.model, described.weights)
     plan, advisor = make_plan(options, machine, sizes), Advisor(options, machine, sizes)
     return Preview(
@@ -63,17 +60,9 @@ def _machine_asked_about(options: Options) -> Machine:
     return replace(machine, host_bytes=UNLIMITED) if options.host_memory else machine
 
 
-def _without_downloading(name: str) -> tuple[str, bool]:
-    """A path to the model, from which nothing is fetched, and whether the weights are there."""
-    if ":" in name and not Path(name.strip()).expanduser().exists():  # repo:QUANT has no config apart from its weights
-        raise StokerError(
-            f"{name} is not a file here, and a plan downloads no weights. Name the downloaded file, "
-            "or the original model's hub id with --random-format."
-        )
+def _has_no_weights(name: str) -> bool:
+    """A folder that has only some of its shards is refused, as at start-up."""
     location = Location.find(name)
-    if location.folder is None:
-        return name, location.is_gguf
-    location.fetch_small_files()
-    present = [path.exists() for path in replace(location, repo=None).weight_files()]
-    # Start-up would finish a download, but refuse a folder that lacks a shard.
-    return str(location.folder), all(present) if location.repo else any(present)
+    if location.is_gguf or location.repo:
+        return False
+    return location.folder is None or not any(path.exists() for path in location.weight_files())

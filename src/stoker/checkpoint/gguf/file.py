@@ -19,7 +19,7 @@ class GgufFile:
     @classmethod
     def open(cls, path: Path) -> "GgufFile":
         """`path` is any of the parts. Only headers are read."""
-        paths = _parts(path)
+        paths = parts_of(path)
         headers = [read_header(part) for part in paths]
         tensors: dict[str, StoredTensor] = {}
         for index, (part, header) in enumerate(zip(paths, headers, strict=True)):
@@ -36,7 +36,7 @@ class GgufFile:
         return cls(Metadata(paths[0], headers[0].values), tensors)
 
 
-def _parts(path: Path) -> list[Path]:
+def parts_of(path: Path) -> list[Path]:
     match = PART_SUFFIX.search(path.name)
     if not match or not int(match[2]):
         return [path]

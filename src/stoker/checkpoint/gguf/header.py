@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
+from stoker.checkpoint.hub import read_start
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.reads import Place
 from stoker.errors import StokerError
@@ -21,6 +22,7 @@ from stoker.formats.base import round_up
 _MAX_HEADER_BYTES = 128 << 20
 _MAX_COUNT = 1 << 21
 _MAX_DIMENSIONS = 4
+_CHUNK_BYTES = 4 << 20  # a large vocabulary then takes about three requests to the hub
 _STRUCT_CODES: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -65,20 +67,14 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Also checks that the file holds all that its header promises."""
-    try:
-        with path.open("rb") as file:
-            return _Parser(path, file).header()
-    except FileNotFoundError:
-        raise StokerError(f"{path} is missing. Check the name, or download the model again.") from None
-    except OSError as error:
-        raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
+    return read_start(path, lambda file, size: _Parser(path, file, size).header(), _CHUNK_BYTES)
 
 
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, file_bytes: int) -> None:
         self._path = path
         self._file = file
-        self._file_bytes = path.stat().st_size
+        self._file_bytes = file_bytes
         self._bytes_left = min(self._file_bytes, _MAX_HEADER_BYTES)
         self._place = "its header"
 

@@ -26,12 +26,11 @@ _STACK_KEYS = {"": "weight", "_blocks": "blocks", "_scales": "scales", "_scale_i
 class SafetensorsSource:
     piece_bytes = FILE_PIECE_BYTES
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        """The config beside the files settles what tensors leave open, such as GPTQ's version."""
-        config = paths[0].with_name("config.json")
-        self._settings = settings_of(config, read_json(config) if config.exists() else {})
+    def __init__(self, config: Path, paths: Sequence[Path]) -> None:
+        """The config settles what tensors leave open, such as GPTQ's version."""
+        self._settings = settings_of(config, read_json(config))
         check_settings(config, self._settings)
-        self._table = TensorTable(paths)
+        self._table = TensorTable(config.parent, paths)
         self._schemes: dict[tuple[object, ...], Scheme] = {}
         self._found: dict[tuple[str, int, int], tuple[Scheme, Mapping[str, Entry]]] = {}
 

@@ -9,12 +9,15 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
+from stoker.checkpoint.hub import read_start
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.errors import StokerError
 
@@ -25,6 +28,8 @@ FLOATS = "BF16", "F16", "F32"
 
 _ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_CHUNK_BYTES = 256 << 10  # most shards' headers then take one request to the hub
+_READERS = 16  # a model may have a hundred shards there
 
 
 class Entry(NamedTuple):
@@ -48,9 +53,11 @@ class Entry(NamedTuple):
 
 
 class TensorTable:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.folder = paths[0].parent
-        self.entries = {entry.name: entry for path in paths for entry in _read_header(path)}
+    def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
+        self.folder = folder
+        with ThreadPoolExecutor(_READERS) as pool:
+            headers = pool.map(lambda path: read_start(path, partial(_read_header, path), _CHUNK_BYTES), paths)
+            self.entries = {entry.name: entry for header in headers for entry in header}
         self._names = sorted(self.entries)
         self.modules: dict[str, dict[str, Entry]] = defaultdict(dict)  # by what comes before and after the last dot
         for name in self._names:
@@ -71,23 +78,17 @@ class TensorTable:
         return StokerError(f"{self.folder} has no tensor {name}, which its config needs. Download the model again.")
 
 
-def _read_header(path: Path) -> list[Entry]:
+def _read_header(path: Path, file: BinaryIO, file_bytes: int) -> list[Entry]:
     """Also checks that the file holds all that its header promises."""
     try:
-        file_bytes = path.stat().st_size
-        with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            if start > min(file_bytes, _MAX_HEADER_BYTES):
-                raise ValueError(f"its header would end at byte {start} of {file_bytes}")
-            header = json.loads(file.read(start - 8))
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > min(file_bytes, _MAX_HEADER_BYTES):
+            raise ValueError(f"its header would end at byte {start} of {file_bytes}")
+        header = json.loads(file.read(start - 8))
         if not isinstance(header, dict):
             raise ValueError("its header is not a table")
         header.pop("__metadata__", None)
         return _entries(str(path), header, start, file_bytes)
-    except FileNotFoundError:
-        raise StokerError(f"{path} is missing. Download the model again, or try it with --random-weights.") from None
-    except OSError as error:
-        raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
     except (ValueError, RecursionError) as error:
         refuse_lfs_pointer(path)
         raise StokerError(f"{path} is truncated or damaged: {error}. Download it again.") from None
