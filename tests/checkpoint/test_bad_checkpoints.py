@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from stoker import LLM, Sampling, StokerError
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture
@@ -70,6 +71,26 @@ def test_shards_load_through_their_index_and_a_missing_one_is_named(tiny_model, 
     shard = sorted(tmp_path.glob("model-*"))[1]
     shard.unlink()
     refused(tmp_path, f"{shard.name} is missing")
+    (tmp_path / INDEX).unlink()
+    refused(tmp_path, f"{INDEX} is missing")
+
+
+@pytest.mark.parametrize("shards", [None, {}, {"a": None}, {"a": "pytorch_model.bin"}, {"a": "a\0.safetensors"}])
+def test_a_damaged_index(folder, shards):
+    (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
+    refused(folder, f"{INDEX} has no weight_map")
+
+
+def test_a_pickle_is_not_opened(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    refused(folder, r"pytorch_model\.bin is a pickle")
+
+
+@pytest.mark.parametrize("ids", ["</s>", [[1]]])
+def test_end_tokens_that_are_not_ids(folder, ids):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
+    refused(folder, r"generation_config\.json .* eos_token_id")
 
 
 @pytest.mark.parametrize(
@@ -80,6 +101,10 @@ def test_shards_load_through_their_index_and_a_missing_one_is_named(tiny_model, 
         ({"moe_intermediate_size": 64}, r"gate_proj.weight is \[128, 128\], but the config needs \[64, 128\]"),
         ({"hidden_size": "wide"}, "not a valid config"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_hidden_layers": 2}, r"model.safetensors: model\.layers\.2\.\S+ has no place"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps is -1.0"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta is '1e4'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "config.json asks for .*bitsandbytes"),
         ({"num_experts_per_tok": 9}, "9 of 8 experts"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_only_layers": [0]}, "mlp_only_layers"),
@@ -135,6 +160,17 @@ def test_a_missing_tensor(folder):
     refused(folder, f"no tensor {EXPERT}")
 
 
+def test_a_matrix_that_the_config_does_not_know(folder):
+    name = "model.layers.0.mlp.shared_expert.up_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(128, 128)}))
+    refused(folder, f"{name} has no place")
+
+
+def test_a_norm_of_nans(folder):
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][5:].fill_(torch.nan))
+    refused(folder, r"model\.safetensors: model\.norm\.weight holds impossible values")
+
+
 def test_a_tensor_of_another_format(folder):
     edit_tensors(folder, lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}))
     refused(folder, f"{EXPERT} is F8_E4M3")
@@ -161,4 +197,6 @@ def test_a_checkpoint_as_people_save_and_name_it(folder, tiny_model):
     config = (folder / "config.json").read_text()
     (folder / "config.json").write_text(config.replace("\n", "\r\n"), encoding="utf-8-sig")
     edit_tensors(folder, lambda tensors: tensors.update({"model.norm.weight": tensors["model.norm.weight"].float()}))
+    spare = [f"model.layers.0.self_attn.{end}" for end in ("rotary_emb.inv_freq", "k_proj.k_scale", "input_scale")]
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(1) for name in spare}))
     assert answer(f"{folder}/") == answer(folder / "config.json") == answer(tiny_model)

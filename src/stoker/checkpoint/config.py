@@ -12,6 +12,7 @@ from stoker.errors import StokerError
 Config = Any  # a transformers config; each family has its own fields
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+_POSITIVE = (*_SIZES, "rms_norm_eps", "rope_theta")
 
 
 def parse_config(path: Path, fields: dict[str, Any]) -> Config:
@@ -19,14 +20,23 @@ def parse_config(path: Path, fields: dict[str, Any]) -> Config:
         config = AutoConfig.for_model(**fields)
     except Exception as error:  # its validators share no base class
         raise StokerError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
-    for key in _SIZES:
-        if isinstance(size := getattr(config, key, None), int) and size < 1:
-            raise StokerError(f"{path} is not a valid config: {key} is {size}.")
+    numbers = {key: getattr(config, key) for key in _POSITIVE if hasattr(config, key)}
+    numbers |= {key: each for key, each in (getattr(config, "rope_parameters", None) or {}).items() if key in _POSITIVE}
+    for key, number in numbers.items():
+        if not isinstance(number, int | float) or not number > 0:
+            raise StokerError(f"{path} is not a valid config: {key} is {number!r}.")
     return config
 
 
 def end_token_ids(location: Location, config: Config) -> set[int]:
-    values = [config.eos_token_id]
+    ids = _token_ids(location.config, config.eos_token_id)
     if location.folder and (path := location.folder / "generation_config.json").exists():
-        values.append(read_json(path).get("eos_token_id"))
-    return {token for value in values for token in (value if isinstance(value, list) else [value]) if token is not None}
+        ids |= _token_ids(path, read_json(path).get("eos_token_id"))
+    return ids
+
+
+def _token_ids(path: Path, value: object) -> set[int]:
+    ids = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+    if not all(isinstance(token, int) for token in ids):
+        raise StokerError(f"{path} is not a valid config: eos_token_id is {value!r}, and not token ids.")
+    return set(ids)

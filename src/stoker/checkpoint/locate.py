@@ -97,9 +97,15 @@ class Location:
 
 def _shard_names(folder: Path) -> list[str]:
     """Only the files that the index names: some repositories hold a second copy in another layout."""
+    if not (folder / INDEX).exists() and not (folder / SINGLE).exists():
+        if shard := min(folder.glob("*.safetensors"), default=None):
+            raise StokerError(f"{folder / INDEX} is missing. Download it, or if {shard.name} is all, name it {SINGLE}.")
+        if pickle := min(folder.glob("pytorch_model*.bin"), default=None):
+            raise StokerError(f"{pickle} is a pickle, which we never open. Pick a checkpoint in safetensors or GGUF.")
     if not (folder / INDEX).exists():
         return [SINGLE]
     shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise StokerError(f"{folder / INDEX} has no weight_map. Download the model again.")
-    return sorted({str(name) for name in shards.values()})
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+    if not names or not all(name.endswith(".safetensors") and name.isprintable() for name in names):
+        raise StokerError(f"{folder / INDEX} has no weight_map of safetensors files. Download the model again.")
+    return sorted(names)

@@ -12,7 +12,6 @@ from stoker.checkpoint.hub import is_on_hub
 from stoker.checkpoint.locate import Location, read_json
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.safetensors import SafetensorsSource
-from stoker.checkpoint.source import TensorSource
 from stoker.checkpoint.weights import Weights
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
@@ -47,8 +46,14 @@ def _describe_safetensors(location: Location, options: Options, device: Device) 
     if hasattr(outer, "eos_token_id"):
         end_ids |= end_token_ids(location, outer)
     tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
-    weights = Weights(_source(location, outer, options), device)
-    return Described(build_model(config, weights), weights, tokenizer)
+    if options.random_weights:
+        weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device)
+        return Described(build_model(config, weights), weights, tokenizer)
+    source = SafetensorsSource(location.config, location.weight_files())
+    weights = Weights(source, device)
+    model = build_model(config, weights)
+    source.refuse_unused()
+    return Described(model, weights, tokenizer)
 
 
 def _text_config(location: Location, outer: Config) -> Config:
@@ -70,9 +75,3 @@ def _describe_gguf(location: Location, options: Options, device: Device) -> Desc
         source.refuse_unused()
     tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
     return Described(model, weights, tokenizer)
-
-
-def _source(location: Location, config: Config, options: Options) -> TensorSource:
-    if options.random_weights:
-        return RandomSource(Quantisation.announced(location, config), options.random_format)
-    return SafetensorsSource(location.config, location.weight_files())

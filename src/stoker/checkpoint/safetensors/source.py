@@ -1,5 +1,6 @@
 """Tensors from safetensors files. A matrix's format is told by the tensors that it has, so a model may mix them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +15,7 @@ from stoker.checkpoint.safetensors.dialects import check_settings, scheme_of
 from stoker.checkpoint.safetensors.scheme import Array, Module, Scheme
 from stoker.checkpoint.safetensors.table import DTYPES, Entry, TensorTable
 from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece
+from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 from stoker.formats.base import round_up
 from stoker.formats.field import ALL
@@ -21,6 +23,8 @@ from stoker.formats.record import ROW_MULTIPLE
 
 # A stack is often a parameter and not a module. These are the ends of its tensors' names, and the keys they stand for.
 _STACK_KEYS = {"": "weight", "_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv"}
+# Vision towers and drafting layers have other prefixes, and what quantisers leave for activations has other ends.
+_LAYER_WEIGHT = re.compile(r"(model\.(?:language_model\.)?layers\..+)\.(?:q?weight|weight_packed)")
 
 
 class SafetensorsSource:
@@ -33,6 +37,7 @@ class SafetensorsSource:
         self._table = TensorTable(config.parent, paths)
         self._schemes: dict[tuple[object, ...], Scheme] = {}
         self._found: dict[tuple[str, int, int], tuple[Scheme, Mapping[str, Entry]]] = {}
+        self._used: set[str] = set()
 
     def has(self, module: str) -> bool:
         return self._table.has_prefix(module)
@@ -64,7 +69,17 @@ class SafetensorsSource:
 
     def vector(self, name: str, *shape: int) -> Tensor:
         entry = self._table.floats(name, shape)
+        self._used.add(name.rpartition(".")[0])
         return _read_floats(entry, 0, entry.end - entry.offset).view(shape)
+
+    def refuse_unused(self) -> None:
+        """Call once the model is built. Another model's config may show only in the layers that it leaves out."""
+        for name, entry in self._table.entries.items():
+            if (match := _LAYER_WEIGHT.fullmatch(name)) and match[1] not in self._used:
+                raise StokerError(
+                    f"{entry.path}: {name} has no place in the model that the config describes, and leaving it out "
+                    "would change the answers. Download the model again."
+                )
 
     def _scheme(self, ref: MatrixRef) -> Scheme:
         return self._find(ref)[0]
@@ -83,6 +98,7 @@ class SafetensorsSource:
         if (scheme := self._schemes.get(kind)) is None:
             scheme = self._schemes[kind] = scheme_of(Module(ref.module, entries, *shape, self._settings, self._table))
         self._found[ref.module, ref.rows, ref.cols] = scheme, entries
+        self._used.add(ref.module)
         return scheme, entries
 
     def _request(self, refs: Sequence[MatrixRef], rows: range, reads: Reads) -> Callable[[], Planes]:
@@ -139,4 +155,7 @@ def _culprit(scheme: Scheme, tensors: Sequence[Tensor], members: Sequence[Mappin
 
 def _read_floats(entry: Entry, skip: int, nbytes: int) -> Tensor:
     data = read_bytes((entry.path, entry.offset + skip, entry.name), nbytes)
-    return torch.from_numpy(data).view(DTYPES[entry.dtype]).float()
+    values = torch.from_numpy(data).view(DTYPES[entry.dtype]).float()
+    if values.isnan().any():
+        raise StokerError(f"{entry.path}: {entry.name} holds impossible values. Download the model again.")
+    return values
