@@ -1,9 +1,10 @@
-"""Loading from a cold cache, against a plain parallel read of the same file.
+"""Loading from a cold cache, against a plain parallel read of the same file, and the peak of host memory.
 
     python benchmarks/loading.py FOLDER --format nvfp4 q4_k --gigabytes 6
 
 The checkpoint is a Qwen3-MoE with Qwen3.6's experts, 256 to a layer and each 512 by 2048, and holds noise. It is
-written to FOLDER, which should be on the disk to measure, and removed afterwards.
+written to FOLDER, which should be on the disk to measure, and removed afterwards. A fresh process loads it as start-up
+does, but compiles no kernel. If the plain read is no slower cold than cached, the file system kept the file in memory.
 """
 
 import argparse
@@ -13,13 +14,15 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from multiprocessing import get_context
 from pathlib import Path
 
 import gguf
 import numpy as np
+from transformers import AutoConfig
 
+from stoker.engine.budget import gib
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.experts.bank import ExpertBank
@@ -110,7 +113,7 @@ def start_gguf(folder: Path, layers: int, fmt: str) -> tuple[Path, int]:
 
 
 def fill(path: Path, size: int) -> None:
-    noise = np.random.default_rng(0).integers(0, 256, CHUNK_BYTES, np.uint8).data
+    noise = np.random.default_rng(0).integers(0, 127, CHUNK_BYTES, np.uint8).data  # no float of these bytes is a NaN
 
     def write(offset: int) -> None:
         os.pwrite(file.fileno(), noise[: size - offset], offset)
@@ -141,50 +144,61 @@ def plain_read_seconds(path: Path, readers: int) -> float:
     return time.perf_counter() - start
 
 
-def load(model: Path, kind: str) -> tuple[float, float, int, int]:
-    """Seconds to describe and to load, the bytes of weights in host memory, and what loading added to peak RSS."""
-    device, start = Device(kind), time.perf_counter()
+def wake(kind: str) -> None:
+    """Imports, and the driver's context, are not timed."""
+    Device(kind).synchronize()
+    AutoConfig.for_model("qwen3_moe")
+
+
+def load(model: Path, kind: str) -> tuple[list[float], int, int]:
+    """Seconds on headers, on allocating and on reading; the weights' bytes in host memory; the process's peak."""
+    device, times = Device(kind), [time.perf_counter()]
     weights = describe(str(model), Options(), device).weights
-    layers, before, described = weights.expert_layers, peak_host_bytes(), time.perf_counter()
+    layers = weights.expert_layers
+    times.append(time.perf_counter())
     weights.allocate_dense()
-    weights.load_dense(lambda nbytes: None)
     bank = ExpertBank([layer.layout for layer in layers], EXPERTS, host_bytes(weights.expert_bytes, device))
+    times.append(time.perf_counter())
+    weights.load_dense(lambda nbytes: None)
     bank.load(layers, weights.source, lambda nbytes: None)
     held = weights.expert_bytes + (0 if device.is_gpu else weights.dense_bytes)
-    return described - start, time.perf_counter() - described, held, peak_host_bytes() - before
+    return np.diff([*times, time.perf_counter()]).tolist(), held, peak_host_bytes()
 
 
-def measure(folder: Path, fmt: str, arguments: argparse.Namespace) -> None:
+def measure(folder: Path, fmt: str, loader: Executor, waking: list[Future], arguments: argparse.Namespace) -> None:
     layers = max(1, round(arguments.gigabytes * 1e9 / (3 * EXPERTS * FORMATS[fmt].nbytes(WIDTH, HIDDEN))))
-    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        started = fresh.submit(peak_host_bytes)  # its imports overlap the writing
-        path, size = (start_safetensors if fmt in SAFETENSORS else start_gguf)(folder, layers, fmt)
-        fill(path, size)
-        started.result()
-        drop_from_cache(path)
-        ceiling = size / plain_read_seconds(path, arguments.readers) / 1e9
-        drop_from_cache(path)
-        model = folder if fmt in SAFETENSORS else path
-        describing, loading, held, peak = fresh.submit(load, model, arguments.device).result()
-    speed = size / loading / 1e9
+    path, size = (start_safetensors if fmt in SAFETENSORS else start_gguf)(folder, layers, fmt)
+    fill(path, size)
+    drop_from_cache(path)
+    wait(waking)
+    cold, cached = (plain_read_seconds(path, arguments.readers) for _ in range(2))
+    drop_from_cache(path)
+    model, gigabytes = folder if fmt in SAFETENSORS else path, size / 1e9
+    (headers, allocating, reading), held, peak = loader.submit(load, model, arguments.device).result()
     print(
-        f"{fmt}: {size / 1e9:.1f} GB. Plain read {ceiling:.2f} GB/s, load {speed:.2f} GB/s ({speed / ceiling:.0%}) "
-        f"after {describing:.2f} s on headers. Peak RSS grew by {peak / 1e9:.2f} GB for {held / 1e9:.2f} GB of weights."
+        f"{fmt}, {gigabytes:.1f} GB. Plain read: {gigabytes / cold:.2f} GB/s cold, {gigabytes / cached:.2f} cached.\n"
+        f"  Load: {gigabytes / (allocating + reading):.2f} GB/s, {cold / (allocating + reading):.0%} of the cold read. "
+        f"It took {allocating:.2f} s to allocate and {reading:.2f} s to read, after {headers:.2f} s on headers.\n"
+        f"  Peak host memory: {gib(peak)}, for {gib(held)} of weights there. "
+        f"With 10% and 2 GiB more, they are {gib(held + held // 10 + 2**31)}.",
+        flush=True,
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--format", nargs="+", choices=[*SAFETENSORS, *GGUF], default=[*SAFETENSORS, "q4_k", "iq3_s"])
+    parser.add_argument("--format", nargs="+", choices=[*SAFETENSORS, *GGUF], default=["nvfp4", "q4_k"])
     parser.add_argument("--gigabytes", type=float, default=6, help="of experts")
-    parser.add_argument("--readers", type=int, default=4, help="of the plain read")
+    parser.add_argument("--readers", type=int, default=8, help="of the plain read")
     parser.add_argument("--device", default="cpu", help="with a GPU, dense weights go there and the bank is pinned")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for fmt in arguments.format:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            measure(Path(folder), fmt, arguments)
+    loaders = [ProcessPoolExecutor(1, get_context("spawn")) for _ in arguments.format]
+    waking = [loader.submit(wake, arguments.device) for loader in loaders]  # while the first file is written
+    for fmt, loader in zip(arguments.format, loaders, strict=True):
+        with loader, tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            measure(Path(folder), fmt, loader, waking, arguments)
 
 
 if __name__ == "__main__":
