@@ -12,6 +12,7 @@ from stoker.checkpoint.gguf import header
 from stoker.checkpoint.safetensors import table
 from stoker.engine.options import Options
 from stoker.engine.preview import preview
+from tests.support.checkpoints import save_tiny
 from tests.support.gguf_files import convert
 
 SAFETENSORS, GGUF = "owner/model", "owner/model:BF16"
@@ -68,6 +69,13 @@ def test_a_plan_needs_only_headers(hub, name):
     there, here = (preview(each, Options(device="cpu")) for each in (name, original(hub, name)))
     assert (there.sized_from_config, there.sizes) == (False, here.sizes)
     assert_only_headers_were_sent(hub)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_families_that_convert_their_small_tensors_are_planned_without_them(hub, tmp_path, family):
+    [path] = convert(save_tiny(tmp_path / family, family)).write(hub.folder / "other.gguf")
+    there, here = (preview(each, Options(device="cpu")) for each in ("owner/model:other", str(path)))
+    assert (there.sizes, hub.downloads) == (here.sizes, [])
 
 
 @EACH_CONTAINER
