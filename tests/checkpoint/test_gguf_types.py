@@ -20,7 +20,7 @@ def source_of(tmp_path, tensors, type_=Type.F32):
     [path] = Contents("any", {"{arch}.expert_count": 3}, tensors).write(tmp_path / "m.gguf", lambda name: type_)
     kinds = {"gate_up": GATE_UP, "down": DOWN, "conv": "ssm_conv1d", "one": "ffn_gate_inp_shexp"}
     return GgufSource(
-        GgufFile.open(path), GgufFamily("any", dict, kinds, {"attn_q": lambda rows, _: rows.flip(0)}), None
+        GgufFile.open(path), GgufFamily("any", dict, kinds, row_orders={"attn_q": lambda rows, _: rows.flip(0)}), None
     )
 
 
