@@ -36,7 +36,7 @@ def end_token_ids(location: Location, config: Config) -> set[int]:
 
 
 def _token_ids(path: Path, value: object) -> set[int]:
-    ids = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
+    ids: list[Any] = [token for token in (value if isinstance(value, list) else [value]) if token is not None]
     if not all(isinstance(token, int) for token in ids):
         raise StokerError(f"{path} is not a valid config: eos_token_id is {value!r}, and not token ids.")
     return set(ids)
