@@ -1,10 +1,5 @@
-import json
-import random
-from pathlib import Path
-
 import pytest
 from gguf import TokenType
-from tokenizers import SentencePieceBPETokenizer
 from tokenizers import Tokenizer as Backend
 from transformers import (
     AutoTokenizer,
@@ -20,17 +15,9 @@ from stoker.chat.text_stream import TextStream
 from stoker.chat.tokenizer import NoChatTemplateError, Tokenizer
 from stoker.checkpoint.gguf.file import GgufFile
 from tests.support.gguf_files import BYTE_VOCABULARY, Contents, byte_level_vocabulary
+from tests.support.vocabularies import SAMPLES, texts, trained_byte_level, trained_pieces
 
 CONTEXT = 100_000
-SAMPLES = [
-    "Hello, world! It's 2024; they'RE here, and we'll pay $1234567.89.",
-    "def f(x):\n\tif x:\r\n        return  1\n\n\n    12 + 3.5e10   \n",
-    "naïve cafe\u0301 A\u030a ½ ²³ ٣٤ Ⅷ \u00a0\u2003 \x00\x7f",
-    "日本語のテキスト、中文。한국어 Привет мир مرحبا नमस्ते",
-    "🙂👩\u200d👩\u200d👧 🇫🇷",
-    "<|start_of_role|>user<|end_of_role|> hi <|end_of_text|>\n<|tool_call|><fim_prefix><|end_of <think>a</think>",
-    Path(json.__file__).read_text(),
-]
 CHATS = [
     [{"role": "user", "content": SAMPLES[0]}],
     [
@@ -38,12 +25,6 @@ CHATS = [
         for role, text in zip(["system", "user", "assistant", "user"], SAMPLES, strict=False)
     ],
 ]
-
-
-def texts():
-    generator, joined = random.Random(0), " ".join(SAMPLES[:-1])
-    starts = [[generator.randrange(len(joined)) for _ in range(8)] for _ in range(200)]
-    return [*SAMPLES, "", " ", "  a", *("".join(joined[at : at + 7] for at in each) for each in starts)]
 
 
 def through_gguf(folder, values):
@@ -76,40 +57,14 @@ def test_granite_tokenizes_and_chats_as_its_original(tiny_chat_model, tmp_path):
     [("gpt-2", GPT2Tokenizer), ("olmo", GPTNeoXTokenizer), ("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)],
 )
 def test_each_pre_tokenizer_splits_as_transformers_class_for_it(tmp_path, pre, kind):
-    """The vocabulary is trained on whole lines, so that it has merges across any boundary that a split could miss."""
-    trained = GPT2Tokenizer()
-    trained.backend_tokenizer.pre_tokenizer.use_regex = False
-    trained = trained.train_new_from_iterator([texts()], 3000, show_progress=False)
-    model = json.loads(trained.backend_tokenizer.to_str())["model"]
-    assert any("aĠ" in token for token in model["vocab"])
-    original = kind(vocab=model["vocab"], merges=[tuple(merge) for merge in model["merges"]])
-    original.add_tokens(["<think>", "</think>", "   "])
+    original = trained_byte_level(kind)
     original.save_pretrained(tmp_path)
     assert_same(through_gguf(tmp_path, byte_level_vocabulary(tmp_path, pre)), original.backend_tokenizer, texts())
 
 
 @pytest.fixture(scope="module")
 def pieces():
-    trained = SentencePieceBPETokenizer()
-    trained.train_from_iterator([*SAMPLES[:2], SAMPLES[-1]], 800, special_tokens=[], show_progress=False)
-    model = json.loads(trained.to_str())["model"]
-    tokens = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *sorted(model["vocab"], key=model["vocab"].get),
-    ]
-    values = {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.scores": [-float(id_) for id_ in range(len(tokens))],
-        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(model["vocab"]),
-        "tokenizer.ggml.bos_token_id": 1,
-        "tokenizer.ggml.eos_token_id": 2,
-        "tokenizer.chat_template": "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]{{ eos_token }}",
-    }
-    return values, [tuple(merge) for merge in model["merges"]]
+    return trained_pieces()
 
 
 def test_sentencepiece_recovers_the_merges_from_the_scores(pieces, tmp_path):

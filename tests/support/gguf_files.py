@@ -40,8 +40,10 @@ class Contents:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key.format(arch=self.architecture), value, kind)
         for name, tensor in self.tensors.items():
-            type_ = Type.F32 if tensor.ndim == 1 or re.search("ffn_gate_inp|conv1d|bias", name) else type_of(name)
+            type_ = type_of(name)
             if isinstance(tensor, torch.Tensor):
+                if tensor.ndim == 1 or re.search("ffn_gate_inp|conv1d|bias", name):
+                    type_ = Type.F32
                 tensor = gguf.quantize(tensor.float().contiguous().numpy(), type_)
             writer.add_tensor(name, tensor, raw_dtype=type_)
         writer.write_header_to_file()

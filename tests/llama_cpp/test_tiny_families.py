@@ -1,0 +1,105 @@
+"""llama.cpp reads the same file as we do, so a mistake that our test writer and our reader share shows here."""
+
+import itertools
+import unicodedata
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from transformers import GPT2Tokenizer
+
+from stoker import LLM
+from stoker.engine.describe import describe
+from stoker.engine.options import Options
+from stoker.hardware.device import Device
+from tests.support.checkpoints import save_tiny
+from tests.support.gguf_files import byte_level_vocabulary, convert
+from tests.support.oracle import scored
+from tests.support.vocabularies import texts, trained_byte_level, trained_pieces
+
+pytestmark = pytest.mark.slow
+
+# llama.cpp does not normalise.
+TEXT = unicodedata.normalize("NFC", " ".join(texts()))
+# Rows of whole 256-weight blocks, and DeltaNet keys as long as their values, which llama.cpp needs.
+SHAPE = {"hidden_size": 256, "num_experts_per_tok": 4, "max_position_embeddings": 131072}
+HYBRID = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "linear_value_head_dim": 32}
+HYBRID |= {"linear_num_value_heads": 8}
+# Each family's pre-tokenizer, sizes and types. The smallest types are slow to make, so they are shared out.
+FAMILIES = {
+    "olmoe": ("olmo", {"intermediate_size": 256, "num_key_value_heads": 4}, "Q4_0 Q2_K Q5_1 IQ2_XXS Q6_K"),
+    "mixtral": (None, {}, "Q4_K Q8_0 IQ4_NL Q3_K Q5_0"),
+    "qwen3_moe": ("qwen2", {"moe_intermediate_size": 256}, "Q5_K IQ2_XS Q4_1 IQ4_XS F16"),
+    "qwen3_next": ("qwen2", HYBRID, "Q4_K Q6_K IQ3_XXS Q4_0 Q2_K Q8_0 BF16"),
+    "qwen3_5_moe_text": ("qwen35", HYBRID, "IQ3_S Q4_K IQ2_S Q5_K Q8_0 IQ4_XS Q4_0"),
+    "gpt_oss": ("gpt-4o", {"intermediate_size": 288, "head_dim": 64}, "MXFP4 Q5_0 Q8_0 IQ4_NL Q5_1"),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def original(family, tmp_path_factory):
+    """In F32, but for one router."""
+    folder, (pre, sizes, _) = tmp_path_factory.mktemp(family), FAMILIES[family]
+    if pre:
+        trained_byte_level(GPT2Tokenizer).save_pretrained(folder / "vocabulary")
+    vocabulary = byte_level_vocabulary(folder / "vocabulary", pre) if pre else trained_pieces()[0]
+    contents = convert(save_tiny(folder, family, vocab_size=len(vocabulary["tokenizer.ggml.tokens"]), **SHAPE | sizes))
+    contents.values = {key: value for key, value in contents.values.items() if "tokenizer" not in key} | vocabulary
+    if family == "qwen3_next":
+        contents.fuse_gate_and_up()
+    if family == "qwen3_5_moe_text":
+        contents.add_drafting_block()
+    if family == "gpt_oss":  # unlike the original, this llama.cpp always truncates
+        contents.values["{arch}.rope.scaling.yarn_truncate"] = True
+    router = "blk.1.ffn_gate_inp.weight"  # llama-quantize leaves routers alone, but not every publisher does
+    contents.tensors[router] = gguf.quantize(contents.tensors[router].float().numpy(), Type.Q8_0)
+    return contents.write(folder / "f32.gguf", lambda name: Type.Q8_0 if name == router else Type.F32)[0]
+
+
+@pytest.fixture(scope="module")
+def mixed(llama_cpp, family, original):
+    """The matrices take the types in turn."""
+    types, path = FAMILIES[family][2].split(), original.with_name("mixed.gguf")
+    matrices = [each.name for each in gguf.GGUFReader(original).tensors if len(each.shape) > 1]
+    chosen = [f"^{name}={type_}" for name, type_ in zip(sorted(matrices), itertools.cycle(types)) if "blk" in name]
+    options = ["--token-embedding-type", "Q4_0", "--output-tensor-type", "Q6_K"]
+    options += ["--imatrix", llama_cpp.importance(original, TEXT[:5000])]
+    options += [word for each in chosen if "blk.3" not in each for word in ("--tensor-type", each)]
+    llama_cpp.quantise(original, path, "Q8_0", *options)
+    assert {each.tensor_type.name for each in gguf.GGUFReader(path).tensors} >= set(types)
+    return path
+
+
+def distances(llama_cpp, path):
+    """For each token of a prompt and of its answer, the mean difference over our eight likeliest."""
+    with LLM(path, device="cpu", max_model_len=512, max_step_tokens=64) as llm:
+        prompt = llm.tokenize(TEXT[:300])[:100]
+        [output] = llm.generate([prompt], scored(40))
+    theirs = llama_cpp.logprobs(path, [prompt[:1]], [prompt[1:] + output.token_ids])
+    ours = [entry.top for entry in output.prompt_logprobs + output.logprobs]
+    found = torch.stack(
+        [(torch.tensor([*top.values()]) - row[[*top]]).abs().mean() for top, row in zip(ours, theirs, strict=True)]
+    )
+    print(f"median {found.median():.4f}, ninth decile {found.quantile(0.9):.4f}, largest {found.max():.4f}")
+    return found
+
+
+def test_tokens(llama_cpp, family, original):
+    # Unlike gpt-oss's own tokenizer, this llama.cpp ends a word at a combining mark.
+    text = "".join(each for each in TEXT if family != "gpt_oss" or unicodedata.category(each)[0] != "M")
+    tokenizer = describe(str(original), Options(), Device("cpu")).tokenizer
+    assert tokenizer.encode(text, len(text)) == llama_cpp.tokenize(original, text)
+
+
+def test_logprobs(llama_cpp, family, mixed):
+    """We round a matrix's inputs to BF16 and llama.cpp to 8 bits, and where two experts all but tie, that picks either.
+
+    The median spares those tokens. A DeltaNet carries the difference on to later ones, so it gets more room.
+    """
+    assert distances(llama_cpp, mixed).median() < (0.05 if FAMILIES[family][1] is HYBRID else 0.025)
