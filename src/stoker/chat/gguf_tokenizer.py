@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from stoker.checkpoint.gguf.metadata import Metadata
 
@@ -55,7 +55,7 @@ _END_TOKENS = (
 _SPACE = "\u2581"
 
 
-def gguf_tokenizer(metadata: Metadata) -> PreTrainedTokenizerFast | None:
+def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast | None":
     """None if the file has no vocabulary."""
     model = metadata.get("tokenizer.ggml.model", str, "none")
     if model in ("none", "no_vocab"):
@@ -76,7 +76,7 @@ def gguf_tokenizer(metadata: Metadata) -> PreTrainedTokenizerFast | None:
             if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
-    return PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token=_named_token(metadata, tokens, "bos"),
         eos_token=_named_token(metadata, tokens, "eos"),

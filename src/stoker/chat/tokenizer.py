@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+import transformers
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from stoker.chat.gguf_tokenizer import gguf_tokenizer
 from stoker.checkpoint.gguf.metadata import Metadata
@@ -94,11 +94,11 @@ class Tokenizer:
         return ids
 
 
-def _folder_tokenizer(folder: Path | None) -> PreTrainedTokenizerFast | None:
+def _folder_tokenizer(folder: Path | None) -> "transformers.PreTrainedTokenizerFast | None":
     if not folder or not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the Rust side raises plain Exception
         for name in (*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json"):
             refuse_lfs_pointer(folder / name)

@@ -37,6 +37,7 @@ class Weights:
         self.expert_layers: list[ExpertLayer] = []
         self._matrices: list[tuple[Matrix, list[MatrixRef]]] = []
         self._tables: list[Matrix] = []
+        self.shapes: list[object] = []  # all that kernels depend on, of each matrix and each layer's experts in turn
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.source.vector(name, *shape).to(self.device.torch)
@@ -51,6 +52,7 @@ class Weights:
             stacks[-1][0].rows += ref.rows
             stacks[-1][1].append(ref)
         self._matrices += stacks
+        self.shapes += [(matrix.format, matrix.rows, matrix.cols) for matrix, _ in stacks]
         return [matrix for matrix, _ in stacks]
 
     def table(self, ref: MatrixRef) -> Matrix:
@@ -67,6 +69,7 @@ class Weights:
         for ref in experts[0] if biased else ():
             self.source.bias(ref)  # a layer's biases are one tensor, so this checks them all
         layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate, up, down, biased, activation)
+        self.shapes.append(layout)
         self.expert_layers.append(ExpertLayer(len(self.expert_layers), layout, experts, top_k))
         return self.expert_layers[-1]
 

@@ -69,12 +69,16 @@ class Runner:
         replay = self._kernels.capture(lambda: logits.append(self._decode(batch)))
         self._graphs[size] = _Graph(packed, replay, logits[0])
 
+    def reserve(self, tokens: int) -> None:
+        """Leaves one block with torch's allocator, from which it cuts every step's activations."""
+        torch.empty(tokens * self._model.activation_bytes, dtype=torch.uint8, device=self._device.torch)
+
     def run_idle(self, counts: Sequence[int]) -> None:
         """Launches the layers' kernels as for sequences of these lengths, with padding for tokens."""
         packed = batches.pack([], sum(counts), self._trace_tokens)
         packed[-1] = 0  # every sequence is empty
         step = self._step(batches.view(self._device.upload(packed), counts))
-        self._model.forward(step)
+        self._model.forward(step, self._model.sample_layers)
         step.experts.end_step()
 
     def idle_logits(self, rows: int) -> Tensor:

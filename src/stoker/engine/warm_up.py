@@ -14,7 +14,7 @@ _SAMPLINGS = (
 
 
 def run_every_shape(runner: Runner, plan: Plan) -> None:
-    """The largest step goes first, so that the allocator carves the others out of its blocks."""
+    runner.reserve(plan.max_step_tokens)
     for tokens in _sizes_up_to(plan.max_step_tokens):
         runner.run_idle([tokens])
     for sequences in _sizes_up_to(plan.max_running_requests)[:-1]:

@@ -1,6 +1,6 @@
 """The pre-norm decoder that families fill with their blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -85,12 +85,16 @@ class Decoder:
         embedding = MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
         self._embedding = weights.matrices(embedding)[0] if config.tie_word_embeddings else weights.table(embedding)
         self._layers = []
+        alike: dict[object, list[int]] = {}
         for index in range(config.num_hidden_layers):
-            module = f"{root}.layers.{index}"
+            module, first_shape = f"{root}.layers.{index}", len(weights.shapes)
             mixer, moe = blocks(module, index)
+            alike.setdefault((mixer.state_spec, *weights.shapes[first_shape:]), []).append(index)
             self._layers.append(
                 _Layer(norm(f"{module}.input_layernorm"), mixer, norm(f"{module}.post_attention_layernorm"), moe)
             )
+        # These reach every kernel. The last of a kind is there because late layers may be unpinned.
+        self.sample_layers = sorted({kind[end] for kind in alike.values() for end in (0, -1)})
         self._norm = norm(f"{root}.norm")
         self._head = (
             Linear([self._embedding])
@@ -105,15 +109,15 @@ class Decoder:
     @property
     def activation_bytes(self) -> int:
         """Device memory that a step needs for each of its tokens."""
-        return 8 * self.hidden_size + max(
-            layer.mixer.activation_bytes + layer.moe.activation_bytes for layer in self._layers
-        )
+        blocks = (max(layer.mixer.activation_bytes, layer.moe.activation_bytes) for layer in self._layers)
+        return 8 * self.hidden_size + max(blocks)
 
-    def forward(self, step: Step) -> Tensor:
-        """The residual stream after the last layer, [T, H]."""
+    def forward(self, step: Step, layers: Sequence[int] | None = None) -> Tensor:
+        """The residual stream after the last layer, [T, H]. Warm-up runs only some `layers`."""
         kernels, scale = step.kernels, self._scales.residual
         residual = kernels.embed(self._embedding, step.batch.ids, step.sampled, self._scales.embedding)
-        for layer, state in zip(self._layers, step.state, strict=True):
+        for index in layers or range(len(self._layers)):
+            layer, state = self._layers[index], step.state[index]
             layer.mixer(step, layer.mixer_norm(kernels, residual), state, residual, scale)
             layer.moe(step, layer.moe_norm(kernels, residual), residual, scale)
         return residual
