@@ -1,13 +1,13 @@
 #include "cache.h"
 
 #include <algorithm>
-#include <tuple>
 #include <vector>
+
+#include "policy.h"
 
 namespace stoker {
 
 constexpr int64_t kUnavailable = int64_t{1} << 45;  // UNAVAILABLE in stoker/kernels/placement.py
-constexpr int kMaxRankedTokens = 127;               // MAX_RANKED_TOKENS there
 
 void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host,
             int32_t* all_slot_of, int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock,
@@ -34,10 +34,7 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
   int active = 0;
   for (int expert = 0; expert < experts; ++expert) {
     if (!tokens[expert]) continue;
-    if (uses[expert]) {
-      const int64_t fresh = now + gain[std::min(uses[expert], gains - 1)], old = scores[expert];
-      scores[expert] = std::max(old, fresh) + lift[std::min<int64_t>(std::abs(old - fresh), lifts - 1)];
-    }
+    if (uses[expert]) scores[expert] = ScoreTables{gain, lift, gains, lifts}.raised(scores[expert], now, uses[expert]);
     ++active;
     places[expert] = slot_of[expert] >= 0 ? kHit : kHost;
     if (places[expert] == kHit) {
@@ -48,10 +45,7 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
     }
   }
 
-  const auto rank = [&](int expert) {
-    return std::tuple(std::min(tokens[expert], kMaxRankedTokens), scores[expert], -expert);
-  };
-  std::sort(misses.begin(), misses.end(), [&](int a, int b) { return rank(a) > rank(b); });
+  rank_misses(misses.begin(), misses.end(), tokens.data(), scores);
   int fetches = 0, fetched_slices = 0;
   transfers->device_share = transfers->host_share = {-1, 0, 0};
   for (const int expert : misses) {
@@ -99,8 +93,7 @@ void fetch(Cpu& cpu, Transfers* transfers, bool rest, const uintptr_t* addresses
            const int64_t* offsets, int64_t slice_bytes, int slices) {
   constexpr int64_t kPiece = 256 * 1024;
   const int first = rest ? transfers->fetched_slices : 0;
-  const int end = rest ? round_up(first, slices) : transfers->fetched_slices,
-            pieces = ceil_div(slice_bytes, kPiece);
+  const int end = rest ? round_up(first, slices) : transfers->fetched_slices, pieces = ceil_div(slice_bytes, kPiece);
   cpu.pool.run((end - first) * pieces, [&](int task, int) {
     const int slice = first + task / pieces;
     const auto [expert, slot] = transfers->list()[slice / slices];

@@ -1,5 +1,6 @@
 // The Python module. Tensors arrive as addresses, so nothing here is linked against PyTorch.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +10,7 @@
 
 #include "cache.h"
 #include "mailbox.h"
+#include "simulator.h"
 
 namespace nb = nanobind;
 using namespace stoker;
@@ -46,6 +48,13 @@ const Isa& find_isa(const std::string& name) {
   for (const Isa* const* isa = supported_isas(); *isa; ++isa)
     if (name == (*isa)->name) return **isa;
   throw std::invalid_argument("This processor cannot run the " + name + " kernels");
+}
+
+template <class T>
+using Array = const nb::ndarray<T, nb::c_contig>&;
+
+Routing routing(Array<const int16_t> ids, Array<const int64_t> steps, int experts) {
+  return {ids.data(), steps.data(), int64_t(ids.shape(0)), int64_t(ids.shape(1)), int64_t(ids.shape(2)), experts};
 }
 
 }  // namespace
@@ -109,4 +118,26 @@ NB_MODULE(_native, module) {
            })
       .def("wake", &Worker::wake)
       .def("stop", &Worker::stop, Unlocked());
+
+  nb::class_<SimulatedCache>(module, "SimulatedCache")
+      .def(nb::init<int, int, int, std::vector<int32_t>, std::vector<int32_t>>())
+      .def(
+          "run",
+          [](SimulatedCache& self, Array<const int16_t> ids, Array<const int64_t> steps, int experts,
+             Array<const int64_t> next_uses,
+             Array<bool> missed) { self.run(routing(ids, steps, experts), next_uses.data(), missed.data()); },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), Unlocked());
+  module.def(
+      "mark_distinct",
+      [](Array<const int16_t> ids, Array<const int64_t> steps, int experts, Array<bool> distinct) {
+        mark_distinct(routing(ids, steps, experts), distinct.data());
+      },
+      Unlocked());
+  module.def(
+      "find_next_uses",
+      [](Array<const int16_t> ids, Array<const int64_t> steps, int experts, int64_t first_token,
+         Array<int64_t> upcoming, Array<int64_t> next_uses) {
+        find_next_uses(routing(ids, steps, experts), first_token, upcoming.data(), next_uses.data());
+      },
+      Unlocked());
 }

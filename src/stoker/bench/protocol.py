@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from stoker.bench.trace import read_trace
 from stoker.engine.build import build_engine
 from stoker.engine.loop import EngineLoop
 from stoker.engine.options import Options
@@ -20,6 +20,7 @@ from stoker.engine.output import Output
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
 from stoker.errors import ContextLengthError, EngineError, StokerError
+from stoker.experts.trace import read_trace
 from stoker.hardware.memory import peak_host_bytes
 
 DECODE_PROMPT_TOKENS = 128
@@ -122,7 +123,8 @@ def run_bench(
     if decode_tokens is not None and decode_tokens < _MIN_TOKENS:
         raise StokerError(f"--decode-tokens must be {_MIN_TOKENS} or more.")
     options = replace(options, max_running_requests=max([options.max_running_requests or 1, *batches]))
-    with closing(Bench(model, options, read_trace(replay) if replay else None)) as bench:
+    trace = torch.from_numpy(read_trace(replay).experts) if replay else None
+    with closing(Bench(model, options, trace)) as bench:
         bench.check_fits(max(prompt_tokens, default=0) + 1)
         decode, prefill = [], []
         for batch in batches:
