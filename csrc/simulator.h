@@ -41,7 +41,7 @@ class SlotScores {
  public:
   explicit SlotScores(int slots);
   void set(int slot, int64_t score);
-  void hold(int slot);  // it is not the lowest until its next `set`
+  void set_aside(int slot);  // it is not the lowest until its next `set`
   int lowest();
 
  private:
@@ -62,10 +62,9 @@ class SimulatedCache {
   std::vector<int32_t> gain_, lift_;
   int64_t clock_;
   std::vector<int> slot_of_, owners_;
-  std::vector<int64_t> scores_;
+  std::vector<int64_t> scores_, used_at_;  // per expert and per slot
   SlotScores slot_scores_;
-  std::vector<int> tokens_, misses_;  // of the running layer
-  std::vector<char> missing_;
+  std::vector<int> tokens_, missing_, hits_, misses_;  // of the running layer
 };
 
 }  // namespace stoker
