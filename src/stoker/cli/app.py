@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "Run the HTTP server.",
     "plan": "Show what would go where in memory, and the expected speed.",
     "bench": "Measure decode and prefill speed.",
+    "simulate": "Show a routing trace's miss rates by cache policy and size.",
 }
 
 

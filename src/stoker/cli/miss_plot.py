@@ -1,0 +1,38 @@
+"""The picture that `stoker simulate --plot` draws. It alone needs matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from stoker.errors import StokerError
+
+
+class MissPlot:
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise StokerError(f"--plot needs a name that ends in .png, .svg or .pdf, not {path}.")
+        self._path = path
+
+    def save(self, title: str, curve: Sequence[Any], labels: Mapping[str, str], marked_slots: int | None) -> None:
+        figure = Figure(figsize=(7, 4.5), dpi=150, layout="constrained")
+        axes, slots = figure.subplots(), [point["slots"] for point in curve]
+        for (rule, label), style in zip(labels.items(), ("o-", "s--", "^:"), strict=True):
+            axes.plot(slots, [point["miss_rate"][rule] for point in curve], style, label=label, clip_on=False)
+        if marked_slots:
+            axes.axvline(marked_slots, color="grey", linewidth=1, label=f"{marked_slots} slots")
+        axes.set_title(title, parse_math=False)
+        axes.set(xlabel="Cache slots", ylabel="Miss rate", xlim=(0, None), ylim=(0, None))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        experts = slots[0] / curve[0]["cache_rate"]
+        shares = axes.secondary_xaxis("top", functions=(lambda size: size / experts, lambda share: share * experts))
+        shares.set_xlabel("Share of all experts")
+        shares.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+        try:
+            figure.savefig(self._path)
+        except OSError as error:
+            raise StokerError(f"Cannot write the plot to {self._path}: {error.strerror}. Name another file.") from None
