@@ -1,6 +1,8 @@
 #include "cache.h"
 
 #include <algorithm>
+#include <chrono>
+#include <tuple>
 #include <vector>
 
 #include "policy.h"
@@ -101,6 +103,11 @@ void fetch(Cpu& cpu, Transfers* transfers, bool rest, const uintptr_t* addresses
     std::memcpy(memory + offsets[slot] + at, reinterpret_cast<const uint8_t*>(addresses[expert]) + at,
                 std::min(kPiece, slice_bytes - done));
   });
+}
+
+void add_clock(Cpu&, int64_t* nanoseconds, const Transfers* transfers, int sign) {
+  const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();
+  if (transfers->fetched_slices + transfers->host_experts) *nanoseconds += sign * now.count();
 }
 
 }  // namespace stoker

@@ -26,7 +26,8 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
             const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters, int layer, int count,
             int scored_from, int first_expert, int end_expert, int experts, int slots, int gains, int lifts,
             int slices);
-void fetch(Cpu&, Transfers* transfers, bool rest, const uintptr_t* addresses, uint8_t* memory,
-           const int64_t* offsets, int64_t slice_bytes, int slices);
+void fetch(Cpu&, Transfers* transfers, bool rest, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets,
+           int64_t slice_bytes, int slices);
+void add_clock(Cpu&, int64_t* nanoseconds, const Transfers* transfers, int sign);
 
 }  // namespace stoker

@@ -19,8 +19,8 @@ struct KvLayer {
 // rows.cpp
 void rms_norm(Cpu&, const float* x, const float* weight, float eps, bf16* out, int tokens, int hidden);
 void route(Cpu&, const float* logits, int stride, const int32_t* positions, const int32_t* trace,
-           const int32_t* trace_rows, bool renormalise, int32_t* routes, float* weights, int tokens, int experts,
-           int top_k);
+           const int32_t* trace_rows, bool renormalise, int32_t* routes, int32_t* log, float* weights, int tokens,
+           int experts, int top_k);
 void combine(Cpu&, const bf16* rows, const int32_t* routes, const bf16* host_rows, const int32_t* host_routes,
              float scale, float* residual, int tokens, int top_k, int hidden);
 

@@ -18,8 +18,8 @@ void rms_norm(Cpu& cpu, const float* x, const float* weight, float eps, bf16* ou
 }
 
 void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, const int32_t* trace,
-           const int32_t* trace_rows, bool renormalise, int32_t* routes, float* weights, int tokens, int experts,
-           int top_k) {
+           const int32_t* trace_rows, bool renormalise, int32_t* routes, int32_t* log, float* weights, int tokens,
+           int experts, int top_k) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const float* row = logits + token * stride;
     int32_t* chosen = routes + token * top_k;
@@ -37,6 +37,7 @@ void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, 
     for (int i = 0; i < top_k; ++i) weight[i] = std::exp(row[chosen[i]] - peak) / total;
     if (trace) std::copy_n(trace + int64_t{trace_rows[token]} * top_k, top_k, chosen);
     if (positions[token] < 0) std::fill_n(chosen, top_k, -1);
+    if (log) std::copy_n(chosen, top_k, log + token * top_k);
   });
 }
 

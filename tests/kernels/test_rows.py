@@ -23,7 +23,9 @@ def test_rms_norm_matches_its_twin(target):
 def test_route_matches_its_twin(target, experts, top_k, renormalise):
     kernels, device = target
     logits, batch = 3 * torch.randn(7, experts).to(device), make_batch([(0, 6), (-1, 1)], device)
-    routes, weights = kernels.route(logits, batch, top_k, renormalise, None)
+    log = torch.full((8, top_k), 999, dtype=torch.int32, device=device)
+    routes, weights = kernels.route(logits, batch, top_k, renormalise, None, log)
+    assert torch.equal(log[:7], routes) and (log[7] == 999).all()
     expected_routes, expected_weights = twins.route(logits, top_k, renormalise)
     assert torch.equal(routes[:6], expected_routes[:6])
     assert (routes[6] == -1).all()
@@ -33,14 +35,14 @@ def test_route_matches_its_twin(target, experts, top_k, renormalise):
 def test_a_trace_replaces_the_choice(target):
     kernels, device = target
     trace, batch = torch.randint(0, 16, (5, 3)).int().to(device), make_batch([(0, 7)], device)
-    routes, _ = kernels.route(torch.randn(7, 16).to(device), batch, 3, True, trace)
+    routes, _ = kernels.route(torch.randn(7, 16).to(device), batch, 3, True, trace, None)
     assert torch.equal(routes, trace[batch.trace_rows])
 
 
 def test_nan_logits_still_route_to_experts_that_exist(target):
     kernels, device = target
     routes, _ = kernels.route(
-        torch.full((1, 40), torch.nan, device=device), make_batch([(0, 1)], device), 6, True, None
+        torch.full((1, 40), torch.nan, device=device), make_batch([(0, 1)], device), 6, True, None, None
     )
     assert ((routes >= 0) & (routes < 40)).all()
 

@@ -48,9 +48,10 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
     if "choices" in option.metadata:
         text += f" One of {', '.join(option.metadata['choices'])}."
     kind = str | None if str in get_args(option.type) else option.type  # a size is typed as text, with its unit
+    metavar = "FILE" if "path" in option.metadata else None
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=option.default,
-        annotation=Annotated[kind, typer.Option(name, help=text, rich_help_panel="Engine")],
+        annotation=Annotated[kind, typer.Option(name, help=text, metavar=metavar, rich_help_panel="Engine")],
     )

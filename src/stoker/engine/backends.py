@@ -87,8 +87,9 @@ def make_backend(
         decode_rule = SplitRule(max_fetches=min(options.moe_hybrid_max_fetch, NO_CAP))
     executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
+    times_waits = options.moe_collect_stats and device.has_clock
     return Backend(
-        executor(decode_rule, may_wait=decode_waits, counters=counters),
+        executor(decode_rule, may_wait=decode_waits, counters=counters, times_waits=times_waits),
         executor(prefill_rule, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS),
         host,
         has_graphs=not decode_waits,

@@ -15,6 +15,7 @@ from stoker.engine.core import Engine
 from stoker.engine.download import describe_downloaded
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan, make_plan
+from stoker.engine.recording import make_recorder
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.sizes import ModelSizes
@@ -25,6 +26,7 @@ from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.memory import partly_pinned_bytes
 from stoker.kernels import kernels_for
+from stoker.kernels.placement import COUNTERS
 from stoker.state.pages import PageAllocator
 from stoker.state.pool import StatePool
 
@@ -46,15 +48,17 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         plan = _fitting_plan(options, machine, sizes.with_tables_on_device())
     _log_plan(plan, machine, loading_warning(name, options, machine))
 
+    counted = (count_misses or options.moe_collect_stats) and plan.has_cache
+    counters = torch.zeros(sizes.layers, COUNTERS, dtype=torch.int64, device=device.torch) if counted else None
+    recorder = make_recorder(options, plan, sizes, device, counters)
     kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
     weights.allocate_dense(tables)
     bank = empty_bank(plan, weights, arena)
-    counted = count_misses and plan.has_cache
-    counters = torch.zeros(len(bank.layouts), 4, dtype=torch.int64, device=device.torch) if counted else None
     backend = make_backend(plan, options, weights, kernels, bank, arena, counters)
     rows, profile = plan.max_running_requests, model.profile
     pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
-    runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace)
+    route_log = recorder.routes if recorder else None
+    runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace, route_log)
 
     with _progress_bar() as bar, kernels.compiling(lambda: run_every_shape(runner, plan)):
         task = bar.add_task("Loading", total=plan.weight_bytes)
@@ -67,7 +71,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     for size in plan.graph_sizes if backend.has_graphs else ():
         runner.capture(size)
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
-    return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters)
+    return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters, recorder)
 
 
 def _fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:

@@ -1,5 +1,6 @@
 """A step is schedule, launch, commit. The commit is of the step before, so the device never waits for Python."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from stoker.engine.runner import Flight, Runner
 from stoker.engine.scheduler import Chunk, Scheduler
 from stoker.errors import EngineError
 from stoker.experts.host import HostExperts
+from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.device import Device
 
 _OUT_OF_MEMORY = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
@@ -30,7 +32,9 @@ class Engine:
     runner: Runner
     host_experts: HostExperts | None
     counters: Tensor | None  # the decode executor's, if they were asked for
+    recorder: Recorder | None
     _flight: Flight | None = field(default=None, init=False)
+    _committed: float = field(default=0.0, init=False)  # when the last step was
 
     @property
     def requests(self) -> list[Request]:
@@ -46,7 +50,7 @@ class Engine:
             self._flight = None
         for request in self.requests:
             if request.cancelled:
-                self.scheduler.remove(request)
+                self._remove(request)
                 request.deliver(request.abandon())
         chunks = self.scheduler.schedule()
         if self.host_experts:
@@ -54,6 +58,8 @@ class Engine:
         previous, self._flight = self._flight, None
         with suppress(torch.OutOfMemoryError):
             self._flight = self.runner.launch(chunks) if chunks else None
+        if self.recorder and self._flight and self._flight.decoded:
+            self.recorder.add_step([chunk.request.number for chunk in chunks])
         if previous:
             self._commit(previous)
         if chunks and not self._flight:
@@ -66,8 +72,14 @@ class Engine:
         request = max(chunks, key=lambda chunk: chunk.tokens).request
         if not request.finished:
             request.finished = True
-            self.scheduler.remove(request)
+            self._remove(request)
             request.deliver(EngineError(_OUT_OF_MEMORY))
+
+    def _remove(self, request: Request) -> None:
+        """Before its last piece is delivered, so that statistics read after that include all its steps."""
+        self.scheduler.remove(request)
+        if self.recorder:
+            self.recorder.send()
 
     def _has_landed(self, flight: Flight) -> bool:
         """Then there is nothing to gain by running ahead, and its tokens should not wait for another launch."""
@@ -78,6 +90,9 @@ class Engine:
             flight.done.synchronize()
         if self.host_experts:
             self.host_experts.check()
+        began, self._committed = max(flight.launched, self._committed), time.perf_counter()
+        if self.recorder and flight.decoded:
+            self.recorder.add_time(flight.decoded, self._committed - began)
         for chunk, first, scores in flight.prompt_scores:
             known, top = chunk.request.prompt_logprobs, chunk.request.sampling.prompt_logprobs or 0
             known += [
@@ -90,6 +105,7 @@ class Engine:
             if request.finished:  # this step ran past its stop
                 continue
             logprob = flight.scores.read(row, wanted) if flight.scores and wanted is not None else None
-            request.deliver(request.accept(token, logprob))
+            piece = request.accept(token, logprob)
             if request.finished:
-                self.scheduler.remove(request)
+                self._remove(request)
+            request.deliver(piece)

@@ -15,6 +15,7 @@ from stoker.engine.output import Output, join
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
 from stoker.errors import ContextLengthError, EngineError, StokerError
+from stoker.experts.stats.tally import Tally
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -30,6 +31,7 @@ class LLM:
         engine = build_engine(os.fspath(model), Options.from_keywords(options))
         self.max_model_len = engine.plan.max_model_len
         self._tokenizer = engine.tokenizer
+        self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
         self._close = weakref.finalize(self, self._loop.close)
 
@@ -104,6 +106,18 @@ class LLM:
         """The text of these tokens, special ones included."""
         return self._tokenizer.decode(self._tokenizer.checked(token_ids))
 
+    def decode_miss_stats(self) -> dict[str, Any]:
+        """The expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
+        return self._tally().misses()
+
+    def decode_miss_stats_per_layer(self) -> dict[str, Any]:
+        """That window's figures for each MoE layer, under "per_layer"."""
+        return self._tally().layers()
+
+    def decode_routing_stats(self) -> dict[str, Any]:
+        """The routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
+        return self._tally().routing()
+
     @property
     def error(self) -> EngineError | None:
         """Why the engine has stopped, or None while it is healthy."""
@@ -117,6 +131,11 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _tally(self) -> Tally:
+        if not (tally := self._statistics and self._statistics.settled_tally()):
+            raise StokerError("No statistics are collected. Pass moe_collect_stats=True, or --moe-collect-stats.")
+        return tally
 
     def _request(self, prompt: Prompt, sampling: Sampling | None) -> Request:
         return Request(self.tokenize(prompt), sampling or Sampling(), self.max_model_len, self._tokenizer)

@@ -62,6 +62,8 @@ class EngineLoop:
             engine.device.make_current()
             while self._take_requests(engine):
                 engine.step()
+            if engine.recorder:
+                engine.recorder.send()
             engine.device.synchronize()  # a step in flight still uses the engine's memory
         except EngineError as error:
             reason = str(error)
@@ -75,6 +77,8 @@ class EngineLoop:
         for request in engine.requests:
             if not request.finished:
                 request.deliver(self.error)
+        if engine.recorder:
+            engine.recorder.statistics.close()
 
     def _take_requests(self, engine: Engine) -> bool:
         """Sleeps while there is nothing to do. False once it is told to close."""

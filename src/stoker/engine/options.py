@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from stoker.errors import StokerError
+from stoker.experts.stats.tally import WINDOW_STEPS
 from stoker.formats import FORMATS
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
@@ -28,7 +29,7 @@ def flag(name: str) -> str:
 
 
 def _option(default: Any, text: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, a whole number's `least` and `most`, `share=True` for (0, 1], or `size=True`."""
+    """`rules` may hold `choices`, a number's `least` and `most`, or a true `share` for (0, 1], `size` or `path`."""
     return field(default=default, metadata={"help": text, **rules})
 
 
@@ -53,6 +54,8 @@ class Options:
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )
     moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
+    moe_collect_stats: bool = _option(False, f"Log how the expert cache is doing, every {WINDOW_STEPS} decode steps.")
+    moe_record_trace: str | None = _option(None, "Write decode's routing to this .npz file.", path=True)
     num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2)
     max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
     max_step_tokens: int | None = _option(
@@ -103,4 +106,6 @@ def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         raise StokerError(f"{flag(name)} can be at most {rules['most']}, not {value}.")
     if "share" in rules and not (isinstance(value, Real) and 0 < float(value) <= 1):
         raise StokerError(f"{flag(name)} must be a share above 0 and at most 1, such as 0.25, not {value!r}.")
+    if "path" in rules and not (isinstance(value, str | os.PathLike) and (value := os.fspath(value))):
+        raise StokerError(f"{flag(name)} needs a file's name, not {value!r}.")
     return parse_size(name, value) if "size" in rules else value

@@ -31,6 +31,7 @@ class Request:
         # The scheduler's:
         self.unseen = 0  # tokens that steps in flight will sample
         self.computed = 0  # tokens whose KV exists once those steps end
+        self.number = 0  # in order of arrival
         self.row = -1
         self.pages: list[int] = []
         self.keys: list[bytes] = []

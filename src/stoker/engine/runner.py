@@ -1,5 +1,6 @@
 """Queues steps on the device. It never waits for one: the engine does, when it commits."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -30,6 +31,8 @@ class Flight:
     scores: Scores | None = None
     prompt_scores: list[tuple[Chunk, int, Scores]] = field(default_factory=list)  # with the first one's position
     done: torch.Event | None = None
+    decoded: int = 0  # tokens, if it ran one of every sequence
+    launched: float = field(default_factory=time.perf_counter)
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,14 @@ class Runner:
         prefill_experts: ExpertSchedule,
         rows: int,
         trace: Tensor | None,
+        route_log: Tensor | None,  # for decode steps
     ) -> None:
         self._device = device
         self._kernels = kernels
         self._model = model
         self._pool = pool
         self._decode_experts, self._prefill_experts = decode_experts, prefill_experts
-        self._trace = trace
+        self._trace, self._route_log = trace, route_log
         self._trace_tokens = 1 if trace is None else trace.shape[1]
         self._sampler = Sampler(device, rows, model.vocab_size)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device.torch)
@@ -101,8 +105,9 @@ class Runner:
                 self._sampler.admit(chunk.request, chunk.row)
         self._pool.slide_windows([(chunk.row, chunk.start, chunk.end) for chunk in chunks])
         flight = Flight([chunk for chunk in chunks if chunk.samples])
+        flight.decoded = len(chunks) * all(chunk.tokens == 1 for chunk in chunks)
         size = min((size for size in self._graphs if size >= len(chunks)), default=0)
-        decodes = all(chunk.tokens == 1 and chunk.samples for chunk in chunks)
+        decodes = flight.decoded == len(flight.sampling) == len(chunks)
         logits = self._replay(size, chunks) if size and decodes else self._run_eagerly(chunks, flight)
         if logits is not None:
             self._sample(logits, flight)
@@ -110,8 +115,8 @@ class Runner:
         return flight
 
     def _step(self, batch: Batch) -> Step:
-        experts = self._decode_experts if batch.is_decode else self._prefill_experts
-        return Step(self._kernels, batch, self._pool.layers, experts, self._sampled, self._trace)
+        experts, log = (self._decode_experts, self._route_log) if batch.is_decode else (self._prefill_experts, None)
+        return Step(self._kernels, batch, self._pool.layers, experts, self._sampled, self._trace, log)
 
     def _decode(self, batch: Batch) -> Tensor:
         step = self._step(batch)

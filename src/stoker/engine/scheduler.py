@@ -4,6 +4,7 @@ The device runs steps in order. So a page can be freed, reused or shared as soon
 is scheduled, and nothing here waits for a step to end.
 """
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 
@@ -38,11 +39,13 @@ class Scheduler:
         self.pages = pages
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
+        self._numbers = itertools.count()
         self._rows = list(reversed(range(max_running)))
         self._max_step_tokens = max_step_tokens
         self._shares_prefixes = shares_prefixes
 
     def add(self, request: Request) -> None:
+        request.number = next(self._numbers)
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:

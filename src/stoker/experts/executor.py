@@ -1,5 +1,7 @@
 """The order in which one layer uses the CPU, the link and the GPU. Nothing else knows it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -11,6 +13,8 @@ from stoker.experts.schedule import DeviceExperts, new_rows
 from stoker.hardware.device import SideStream
 from stoker.kernels.ops import Kernels, Routed
 from stoker.kernels.placement import Demand, Placement, SplitRule
+
+_START, _STOP = -1, 1
 
 
 class HybridDecodeExecutor:
@@ -34,7 +38,8 @@ class HybridDecodeExecutor:
         overlap: bool = True,
         scored_tokens: int | None = None,
         may_wait: bool = False,
-        counters: Tensor | None = None,  # [layers, 4] int64: active, missing and fetched experts
+        counters: Tensor | None = None,  # [layers, COUNTERS]
+        times_waits: bool = False,
     ) -> None:
         self._kernels = kernels
         self._cache = cache
@@ -46,6 +51,7 @@ class HybridDecodeExecutor:
         self._overlap = overlap
         self._scored_tokens = scored_tokens
         self._counters = counters
+        self._wait_counters = counters if times_waits else None
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
@@ -62,14 +68,17 @@ class HybridDecodeExecutor:
             on_host = replace(routed, routes=placement.host, share=placement.host_share)
             self._kernels.post(self._host.mailbox, layer, on_host, placement.host_experts)
             if not self._overlap:
-                self._kernels.await_answer(self._host.mailbox)
+                with self._waiting(layer, placement):
+                    self._kernels.await_answer(self._host.mailbox)
         self._run_on_device(layer, routed, placement, experts, rows)
         self._kernels.combine(rows, routed.routes, answer, residual, scale)
         # The rest of a shared expert follows while the next layer's attention leaves the link idle. Any earlier,
         # and the CPU's answer would queue behind it.
-        if placement.slices > 1:
+        if placement.slices > 1 or self._wait_counters is not None:
             with self._link.branch():
-                self._cache.fetch(layer, placement, rest=True)
+                self._clock(layer, placement, _STOP)  # here, the next layer does not wait for it
+                if placement.slices > 1:
+                    self._cache.fetch(layer, placement, rest=True)
 
     def end_step(self) -> None:
         """A shared expert counts as a hit from the next step on, so all of it must have landed by then."""
@@ -100,16 +109,17 @@ class HybridDecodeExecutor:
         size = self._cache.slots_for(demand.layer)
         for first in demand.experts[::size]:
             wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
-            self._run_on_device(
-                demand.layer, replace(routed, routes=wave.routes), self._cache.assign(wave), experts, rows
-            )
+            placement = self._cache.assign(wave)
+            self._run_on_device(demand.layer, replace(routed, routes=wave.routes), placement, experts, rows)
+            self._clock(demand.layer, placement, _STOP)
 
     def _run_on_device(
         self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor
     ) -> None:
+        """Leaves the clock running."""
         # All copies share one stream. So if a later layer evicts a slot that is still being promoted, the two
         # writes land in the order in which they were decided.
-        with self._link.branch():
+        with self._link.branch(), nullcontext() if self._link.overlaps else self._waiting(layer, placement):
             if layer < self._cache.bank.pinned_layers:
                 self._cache.fetch(layer, placement)
             elif self._may_wait:
@@ -119,5 +129,16 @@ class HybridDecodeExecutor:
         if experts.skips_inactive:
             experts(replace(routed, routes=placement.hits), self._cache.slots, rows)
             routed = replace(routed, routes=placement.fetched)
+        self._clock(layer, placement, _START)
         self._link.wait_for(fetched)
         experts(replace(routed, share=placement.device_share), self._cache.slots, rows)
+
+    def _clock(self, layer: int, placement: Placement, sign: int) -> None:
+        if self._wait_counters is not None:
+            self._kernels.add_clock(self._wait_counters[layer], placement, sign)
+
+    @contextmanager
+    def _waiting(self, layer: int, placement: Placement) -> Iterator[None]:
+        self._clock(layer, placement, _START)
+        yield
+        self._clock(layer, placement, _STOP)

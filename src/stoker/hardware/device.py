@@ -33,6 +33,11 @@ class Device:
     def has_graphs(self) -> bool:
         return self.is_cuda or not self.is_gpu
 
+    @property
+    def has_clock(self) -> bool:
+        """One that its kernels can read."""
+        return not self.is_gpu or (self.is_cuda and torch.version.hip is None)
+
     def make_current(self) -> None:
         """For the calling thread, which otherwise starts on the first GPU."""
         if self.is_gpu:
@@ -76,6 +81,7 @@ class SideStream:
     def __init__(self, device: Device) -> None:
         self._stream = torch.Stream(device.torch, priority=-1) if device.is_gpu else None
         self.mark = device.mark
+        self.overlaps = device.is_gpu
 
     @contextmanager
     def branch(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.native_formats import native_format, native_layout
 from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Slots
-from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
+from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, assign_arguments
 
 
 def pick_isa() -> str:
@@ -129,12 +129,12 @@ class CpuKernels:
         return out
 
     def route(
-        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None
+        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         routes = torch.empty(len(logits), top_k, dtype=torch.int32)
         weights = torch.empty_like(routes, dtype=torch.float32)
         choice = batch.positions, trace, batch.trace_rows, renormalise
-        self._call("route", logits, logits.stride(0), *choice, routes, weights, *logits.shape, top_k)
+        self._call("route", logits, logits.stride(0), *choice, routes, log, weights, *logits.shape, top_k)
         return routes, weights
 
     def group_routes(self, routes: Tensor, experts: int) -> None:
@@ -164,6 +164,9 @@ class CpuKernels:
 
     def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def add_clock(self, counters: Tensor, placement: Placement, sign: int) -> None:
+        self._call("add_clock", counters[WAITED_NS:], placement.transfers, sign)
 
     def address_of(self, host: Tensor) -> int:
         return host.data_ptr()

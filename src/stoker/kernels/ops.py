@@ -201,12 +201,12 @@ class Kernels(Protocol):
         """
 
     def route(
-        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None
+        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The top experts, best first, and their softmax weights. Padding goes nowhere.
 
         `logits` may be the first columns of a wider tensor. A `trace`, [trace tokens, K], replaces the choice once
-        it is made.
+        it is made. The first rows of `log` get a copy of the routes.
         """
 
     def group_routes(self, routes: Tensor, experts: int) -> Tensor | None:
@@ -232,6 +232,9 @@ class Kernels(Protocol):
 
     def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
         """Copies the placement's fetches, or the `rest` of its shared expert, from `addresses[expert]` to slots."""
+
+    def add_clock(self, counters: Tensor, placement: Placement, sign: int) -> None:
+        """Adds sign * the time now to a layer's WAITED_NS, if the placement has a miss."""
 
     def address_of(self, host: Tensor) -> int:
         """Where the device's kernels find this pinned memory. It waits for the device."""

@@ -29,6 +29,10 @@ NO_CAP = MAX_EXPERTS
 FETCHED_SLICES, HOST_EXPERTS = range(2)
 DEVICE_SHARE, HOST_SHARE, PAIRS = 4, 8, 12
 
+# A layer's row of counters, in int64: its steps' distinct experts, and the time that their misses held the device up.
+COUNTERS = 4
+ACTIVE, MISSING, FETCHED, WAITED_NS = range(COUNTERS)
+
 
 @dataclass(frozen=True)
 class CacheTables:

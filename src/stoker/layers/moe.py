@@ -83,9 +83,9 @@ class Moe:
 
     def __call__(self, step: Step, x: Tensor, residual: Tensor, scale: float) -> None:
         kernels, layer, count = step.kernels, self._layer, len(self._layer.experts)
-        trace = None if step.trace is None else step.trace[layer.index]
+        trace, log = (None if each is None else each[layer.index] for each in (step.trace, step.log))
         logits = self._router(kernels, x)
-        routes, weights = kernels.route(logits[:, :count], step.batch, layer.top_k, self._renormalise, trace)
+        routes, weights = kernels.route(logits[:, :count], step.batch, layer.top_k, self._renormalise, trace, log)
         groups = kernels.group_routes(routes, count)
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:

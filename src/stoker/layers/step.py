@@ -18,3 +18,4 @@ class Step:
     experts: ExpertSchedule
     sampled: Tensor  # each row's last token; see `Batch.ids`
     trace: Tensor | None  # [MoE layers, trace tokens, K]: routing to replay, for benchmarks
+    log: Tensor | None  # [MoE layers, T or more, K]: gets the routes

@@ -3,7 +3,7 @@
 from functools import partial
 
 from stoker.hardware.device import Device
-from stoker.kernels.gpu import attention, cache, delta_net, launch, mailbox, matmul, rotary, routing, rows
+from stoker.kernels.gpu import attention, cache, clock, delta_net, launch, mailbox, matmul, rotary, routing, rows
 
 
 class GpuKernels:
@@ -25,5 +25,6 @@ class GpuKernels:
     combine = staticmethod(routing.combine)
     assign = staticmethod(cache.assign)
     fetch = staticmethod(cache.fetch)
+    add_clock = staticmethod(clock.add_clock)
     post = staticmethod(mailbox.post)
     await_answer = staticmethod(mailbox.await_answer)

@@ -16,7 +16,8 @@ from stoker.kernels.ops import Batch
 @triton.jit
 def _route(
     logits: tl.tensor, positions: tl.tensor, trace: tl.tensor, trace_rows: tl.tensor, routes: tl.tensor,
-    weights: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr, RENORMALISE: tl.constexpr,
+    log: tl.tensor, weights: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr,
+    RENORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
@@ -36,14 +37,19 @@ def _route(
     tl.store(weights + token * K + ranks, top / (tl.sum(top) if RENORMALISE else total), ranks < K)
     if trace is not None:
         chosen = replayed
-    tl.store(routes + token * K + ranks, tl.where(padding, -1, chosen), ranks < K)
+    chosen = tl.where(padding, -1, chosen)
+    tl.store(routes + token * K + ranks, chosen, ranks < K)
+    if log is not None:
+        tl.store(log + token * K + ranks, chosen, ranks < K)
 
 
-def route(logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None, log: Tensor | None
+) -> tuple[Tensor, Tensor]:
     routes, weights = logits.new_empty(len(logits), top_k, dtype=torch.int32), logits.new_empty(len(logits), top_k)
     choice = batch.positions, trace, batch.trace_rows
     sizes = logits.stride(0), logits.shape[1], top_k
-    _route[(len(logits),)](logits, *choice, routes, weights, *sizes, renormalise, num_warps=1)
+    _route[(len(logits),)](logits, *choice, routes, log, weights, *sizes, renormalise, num_warps=1)
     return routes, weights
 
 

@@ -1,0 +1,1 @@
+"""How the expert cache is doing. `docs/statistics.md` defines every figure."""

@@ -1,0 +1,70 @@
+"""The thread that tallies decode's steps, logs the reports and writes the trace. It holds no device memory."""
+
+import logging
+import queue
+import threading
+from dataclasses import replace
+
+import torch
+
+from stoker.experts.stats.report import report_lines
+from stoker.experts.stats.tally import Stretch, Tally
+from stoker.experts.trace import TraceWriter
+
+log = logging.getLogger("stoker")
+
+
+class StatisticsWorker:
+    def __init__(self, tally: Tally | None, writer: TraceWriter | None) -> None:
+        self._tally, self._writer = tally, writer
+        self._queue: queue.Queue[tuple[Stretch, torch.Event | None] | None] = queue.Queue()
+        self._thread: threading.Thread | None = None  # until there is work, so that a failed start leaves none behind
+
+    def add(self, stretch: Stretch, copied: torch.Event | None) -> None:
+        """The stretch's arrays are valid once `copied` has passed."""
+        self._queue.put((stretch, copied))
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="stoker-statistics", daemon=True)
+            self._thread.start()
+
+    def settled_tally(self) -> Tally | None:
+        """Once it holds all that was added. Any thread may ask."""
+        self._queue.join()
+        return self._tally
+
+    def close(self) -> None:
+        """Reports the last window, however short, and completes the trace."""
+        if self._thread:
+            self._queue.put(None)
+            self._thread.join()
+            self._queue.task_done()
+        self._report()
+        if self._writer:
+            self._writer.close()
+
+    def _work(self) -> None:
+        while item := self._queue.get():
+            try:
+                self._take(*item)
+            except Exception:
+                log.exception("The expert statistics have lost some steps")
+            finally:
+                self._queue.task_done()
+
+    def _take(self, stretch: Stretch, copied: torch.Event | None) -> None:
+        if copied:
+            copied.synchronize()
+        trace = replace(stretch.trace, experts=stretch.trace.experts.copy())  # frees the pinned memory
+        if self._writer:
+            try:
+                self._writer.add(trace)
+            except OSError as error:
+                log.warning("The routing trace ends here, since it cannot be written: %s", error)
+                self._writer = None
+        if self._tally and self._tally.add(replace(stretch, trace=trace)):
+            self._report()
+
+    def _report(self) -> None:
+        if (tally := self._tally) and tally.end_window():
+            for line in report_lines(tally.misses(), tally.layers(), tally.routing(), tally.cache.is_hybrid):
+                log.info("%s", line)
