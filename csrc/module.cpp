@@ -11,6 +11,7 @@
 #include "cache.h"
 #include "mailbox.h"
 #include "simulator.h"
+#include "repack.h"
 
 namespace nb = nanobind;
 using namespace stoker;
@@ -69,6 +70,10 @@ NB_MODULE(_native, module) {
     for (const Isa* const* isa = supported_isas(); *isa; ++isa) names.push_back((*isa)->name);
     return names;
   });
+  module.def(
+      "unstride",
+      [](uintptr_t data, size_t bytes, int bits, int stride) { unstride((uint8_t*)data, bytes, bits, stride); },
+      Unlocked());
 
   nb::class_<Field>(module, "Field").def(nb::init<int, int, int, int, float, float, std::vector<int8_t>>());
   nb::class_<Format>(module, "Format").def(nb::init<Field, int, std::vector<Field>, std::vector<Field>, bool, bool>());

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.kernels import _native
+
 Bytes = NDArray[np.uint8]  # the last dimension is contiguous
 
 
@@ -35,9 +37,10 @@ def squeeze(data: Bytes, bits: int, shift: int = 0) -> Bytes:
 
 
 def unstride(data: Bytes, bits: int, stride: int) -> Bytes:
-    """Into natural order, from runs of `stride` bytes in which byte j holds entries j, j + stride, and so on."""
-    runs = data.reshape(-1, stride)
-    return join(*(squeeze(runs, bits, shift) for shift in range(0, 8, bits))).reshape(data.shape)
+    """Into natural order, in place, from runs of `stride` bytes in which byte j holds entries j, j + stride, ..."""
+    assert data.flags.c_contiguous and data.size % stride == 0
+    _native.unstride(data.ctypes.data, data.size, bits, stride)
+    return data
 
 
 def _cut(data: Bytes, sizes: Sequence[int]) -> list[Bytes]:
