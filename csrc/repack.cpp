@@ -5,21 +5,33 @@
 
 namespace stoker {
 
-// A Word has a byte for each entry of an output byte. Constant sizes let the compiler vectorise.
+// A Word's bytes each hold as many entries as it has bytes. This swaps the two roles, by ever smaller blocks.
+template <typename Word, int kBlock = sizeof(Word) / 2>
+static Word transposed(Word word) {
+  constexpr int kBits = 8 / sizeof(Word), kDistance = kBlock * (8 - kBits);
+  constexpr Word kUpperRight = [] {
+    Word mask = 0;
+    for (size_t bit = 0; bit < 8 * sizeof(Word); ++bit)
+      mask |= Word(!(bit / 8 & kBlock) && bit % 8 / kBits & kBlock) << bit;
+    return mask;
+  }();
+  const Word change = (word ^ word >> kDistance) & kUpperRight;
+  word ^= change | Word(change << kDistance);
+  if constexpr (kBlock > 1) return transposed<Word, kBlock / 2>(word);
+  return word;
+}
+
 template <typename Word, int kStride>
 static void unstride_runs(uint8_t* data, size_t bytes) {
-  constexpr int kCount = sizeof(Word), kBits = 8 / kCount, kWords = kStride / kCount;
-  constexpr Word kMask = Word(~Word{0}) / 0xFF * ((1 << kBits) - 1);
+  constexpr int kWords = kStride / sizeof(Word);
   for (uint8_t* run = data; run < data + bytes; run += kStride) {
     Word words[kWords];
     std::memcpy(words, run, kStride);
-    for (int part = 0; part < kCount; ++part)
 #pragma omp simd
-      for (int i = 0; i < kWords; ++i) {
-        Word entries = (words[i] >> kBits * part) & kMask;
-        for (int joined = 1; joined < kCount; joined *= 2) entries |= entries >> joined * (8 - kBits);
-        run[part * kWords + i] = uint8_t(entries);
-      }
+    for (int i = 0; i < kWords; ++i) words[i] = transposed(words[i]);
+    for (size_t part = 0; part < sizeof(Word); ++part)
+#pragma omp simd
+      for (int i = 0; i < kWords; ++i) run[part * kWords + i] = words[i] >> 8 * part;
   }
 }
 

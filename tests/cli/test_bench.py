@@ -1,6 +1,8 @@
 import json
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from stoker.engine.options import Options
@@ -41,3 +43,19 @@ def test_flags_become_options(stoker, monkeypatch, flags, options):
         "decode_tokens": None,
         "repeats": 3,
     }
+
+
+@pytest.mark.parametrize(
+    "command", [("bench", *FLAGS, "--json"), ("run", "Hello", "--max-tokens", 6, "--device", "cpu")]
+)
+def test_statistics_go_to_standard_error(stoker, tiny_chat_model, tmp_path, command):
+    flags = "--moe-cache-size", 4, "--moe-collect-stats", "--moe-record-trace", tmp_path / "run.npz"
+    result = stoker(command[0], tiny_chat_model, *command[1:], *flags)
+    reported = re.findall(r"MoE cache \((\d+) decode steps", result.stderr)
+    assert sum(map(int, reported)) == np.load(tmp_path / "run.npz")["step"][-1] + 1
+    assert "MoE" not in result.stdout
+
+
+def test_the_help_gives_the_period_of_statistics(stoker, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 400)
+    assert re.search(r"--moe-collect-stats .* every 256 decode steps", stoker("bench", "--help").stdout)

@@ -1,5 +1,6 @@
 import signal
 
+import numpy as np
 import openai
 import pytest
 
@@ -27,3 +28,15 @@ def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model):
             process.send_signal(signal.SIGINT)
             assert process.wait(timeout=60) == 130
     assert process.stderr.read() == ""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_server_reports_its_last_window_and_leaves_its_trace(spawn, tiny_chat_model, tmp_path, stop):
+    flags = ["--moe-cache-size", 4, "--moe-collect-stats", "--moe-record-trace", tmp_path / "run.npz"]
+    process = spawn("serve", tiny_chat_model, "--device", "cpu", "--port", 0, *flags)
+    address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+    with openai.OpenAI(base_url=address, api_key="none", max_retries=0) as client:
+        steps = client.completions.create(model="any", prompt="Hi there", max_tokens=9).usage.completion_tokens - 1
+    process.send_signal(stop)
+    assert f"MoE cache ({steps} decode steps)" in process.stderr.read()
+    assert np.load(tmp_path / "run.npz")["experts"].shape == (steps, 3, 2)

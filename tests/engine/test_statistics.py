@@ -1,9 +1,7 @@
 """Every figure of a report, against plain NumPy on the trace that the same run recorded."""
 
 import logging
-import re
 import threading
-from collections import OrderedDict
 
 import numpy as np
 import pytest

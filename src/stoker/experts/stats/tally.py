@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.experts.simulator import Simulator, belady, miss_rate
+from stoker.experts.simulator import Simulator, belady, distinct_routes, miss_rate
 from stoker.experts.stats.routing import routing_figures
 from stoker.experts.trace import Trace
 from stoker.kernels.placement import ACTIVE, COUNTERS, FETCHED, MISSING, WAITED_NS
@@ -74,9 +74,14 @@ class Tally:
         """True if the window is now full."""
         trace, (layers, experts) = stretch.trace, self._routes.shape
         keys = trace.experts + (experts * np.arange(layers))[:, None]
-        counters = self._uncached_counters(trace) if stretch.counters is None else stretch.counters - self._run.counters
-        active = int(counters[:, ACTIVE].sum())
-        simulated = {size: round(active * miss_rate(trace, each.run(trace))) for size, each in self._simulators.items()}
+        distinct = distinct_routes(trace)
+        simulated = {size: int(np.count_nonzero(each.run(trace) & distinct)) for size, each in self._simulators.items()}
+        if stretch.counters is None:
+            counters = np.zeros_like(self._run.counters)
+            counters[:, ACTIVE] = distinct.sum((0, 2))
+            counters[:, MISSING] = 0 if self.cache.slots else counters[:, ACTIVE]
+        else:
+            counters = stretch.counters - self._run.counters
         with self._lock:
             if self._ended:
                 self._window, self._ended = _Sums(np.zeros_like(counters)), False
@@ -173,15 +178,6 @@ class Tally:
             recent = Trace(experts, sequence, step, self.cache.experts)
             self._belady_hit_rate = 1 - miss_rate(recent, belady(recent, self._same), len(step) - self._window.tokens)
         return self._belady_hit_rate or 0.0
-
-    def _uncached_counters(self, trace: Trace) -> np.ndarray:
-        layers = len(self._routes)
-        routed = np.zeros((layers, trace.step[-1] - trace.step[0] + 1, self.cache.experts), bool)
-        routed[np.arange(layers)[:, None], (trace.step - trace.step[0])[:, None, None], trace.experts] = True
-        counters = np.zeros((layers, COUNTERS), np.int64)
-        counters[:, ACTIVE] = routed.sum((1, 2))
-        counters[:, MISSING] = 0 if self.cache.slots else counters[:, ACTIVE]
-        return counters
 
 
 def _ratio(part: float, whole: float) -> float:
