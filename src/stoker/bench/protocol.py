@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stoker.engine.build import build_engine
 from stoker.engine.loop import EngineLoop
@@ -20,7 +19,7 @@ from stoker.engine.output import Output
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
 from stoker.errors import ContextLengthError, EngineError, StokerError
-from stoker.experts.trace import read_trace
+from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.memory import peak_host_bytes
 
 DECODE_PROMPT_TOKENS = 128
@@ -32,8 +31,9 @@ _MIN_TOKENS = 4
 class Bench:
     """An engine, and the trace that it replays, if any."""
 
-    def __init__(self, model: str, options: Options, trace: Tensor | None = None) -> None:
-        self.engine = build_engine(model, options, trace=trace, count_misses=True)
+    def __init__(self, model: str, options: Options, trace: Trace | None = None, *, count_misses: bool = True) -> None:
+        routes = None if trace is None else torch.from_numpy(trace.experts)
+        self.engine = build_engine(model, options, trace=routes, count_misses=count_misses)
         self._loop = EngineLoop(self.engine)
         self._trace_tokens = 0 if trace is None else len(trace)
         self._random = random.Random(0)
@@ -123,7 +123,7 @@ def run_bench(
     if decode_tokens is not None and decode_tokens < _MIN_TOKENS:
         raise StokerError(f"--decode-tokens must be {_MIN_TOKENS} or more.")
     options = replace(options, max_running_requests=max([options.max_running_requests or 1, *batches]))
-    trace = torch.from_numpy(read_trace(replay).experts) if replay else None
+    trace = read_trace(replay) if replay else None
     with closing(Bench(model, options, trace)) as bench:
         bench.check_fits(max(prompt_tokens, default=0) + 1)
         decode, prefill = [], []

@@ -1,0 +1,59 @@
+"""What --moe-collect-stats costs decode at batch 1: two engines with random weights take turns on one trace.
+
+python benchmarks/stats_cost.py CONFIG TRACE --rate 0.2214 --backend hybrid
+"""
+
+import argparse
+from contextlib import ExitStack, closing
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from stoker.bench.protocol import Bench
+from stoker.engine.options import Options
+from stoker.experts.cache import ExpertCache
+from stoker.experts.rates import measure_split
+from stoker.experts.trace import read_trace
+from stoker.hardware.device import Device
+from stoker.kernels.placement import SplitRule
+
+TOKENS = 512
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--rate", type=float, required=True)
+    parser.add_argument("--backend", default="hybrid")
+    parser.add_argument("--pairs", type=int, default=8)
+    arguments = parser.parse_args()
+
+    rules: list[SplitRule] = []
+
+    def first_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule:
+        """Or the two engines would share out their misses differently."""
+        rules.append(measure_split(device, cache, threads))
+        return rules[0]
+
+    common = {"random_weights": True, "moe_backend": arguments.backend, "moe_cache_rate": arguments.rate}
+    with ExitStack() as stack:
+        stack.enter_context(patch("stoker.engine.backends.measure_split", first_split))
+        benches, speeds = [], np.zeros((2, arguments.pairs))
+        for on in (False, True):
+            options = Options(**common, num_tokens=32768, max_running_requests=1, moe_collect_stats=on)
+            bench = Bench(arguments.config, options, read_trace(arguments.trace), count_misses=False)
+            benches.append(stack.enter_context(closing(bench)))
+        for pair in range(arguments.pairs):
+            for on in (pair % 2, 1 - pair % 2):
+                speeds[on, pair], _ = benches[on].decode(1, TOKENS)
+                if recorder := benches[on].engine.recorder:
+                    recorder.statistics.settled_tally()
+    costs = np.sort(100 * (speeds[0] / speeds[1] - 1))
+    print(f"tok/s without {np.median(speeds[0]):.1f}, with {np.median(speeds[1]):.1f}")
+    print(f"Cost: median {np.median(costs):+.2f}%, of", " ".join(f"{cost:+.1f}" for cost in costs))
+
+
+if __name__ == "__main__":
+    main()
