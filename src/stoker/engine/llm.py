@@ -14,6 +14,7 @@ from stoker.engine.options import Options
 from stoker.engine.output import Output, join
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
+from stoker.engine.status import read_status
 from stoker.errors import ContextLengthError, EngineError, StokerError
 from stoker.experts.stats.tally import Tally
 
@@ -31,6 +32,7 @@ class LLM:
         engine = build_engine(os.fspath(model), Options.from_keywords(options))
         self.max_model_len = engine.plan.max_model_len
         self._tokenizer = engine.tokenizer
+        self._plan, self._scheduler = engine.plan, engine.scheduler
         self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
         self._close = weakref.finalize(self, self._loop.close)
@@ -105,6 +107,10 @@ class LLM:
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
         return self._tokenizer.decode(self._tokenizer.checked(token_ids))
+
+    def status(self) -> dict[str, Any]:
+        """The queue and the KV pool at this moment, and the memory plan. It does not wait for the engine."""
+        return read_status(self._plan, self._scheduler, stopped=self.error is not None)
 
     def decode_miss_stats(self) -> dict[str, Any]:
         """The expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""

@@ -1,6 +1,7 @@
 """One request, from its prompt to its last piece of output."""
 
 import secrets
+import time
 from collections.abc import Callable
 
 from stoker.chat.text_stream import TextStream
@@ -16,6 +17,7 @@ class Request:
     deliver: Callable[[Output | EngineError], None]
 
     def __init__(self, prompt: list[int], sampling: Sampling, max_len: int, tokenizer: Tokenizer) -> None:
+        self.arrived = time.perf_counter()
         self.sampling = sampling
         self.seed = secrets.randbits(63) if sampling.seed is None else int(sampling.seed)
         self.tokens = list(prompt)  # the prompt, then the answer as far as the host has seen it

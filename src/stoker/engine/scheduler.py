@@ -5,6 +5,9 @@ is scheduled, and nothing here waits for a step to end.
 """
 
 import itertools
+import math
+import time
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
 
@@ -12,6 +15,8 @@ from stoker.engine.request import Request
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.pages import PageAllocator, extend_keys
 from stoker.state.profile import pages_for
+
+QUEUE_BOUNDS_S = (0.001, 0.01, 0.05, 0.1, 0.3, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 480.0, 1920.0, math.inf)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,9 @@ class Scheduler:
         self.pages = pages
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
+        self.preemptions = 0
+        self.queue_seconds = 0.0  # the sum of the waits for a first admission
+        self.admissions = [0] * len(QUEUE_BOUNDS_S)  # how many of those waits fell under each bound
         self._numbers = itertools.count()
         self._rows = list(reversed(range(max_running)))
         self._max_step_tokens = max_step_tokens
@@ -58,8 +66,7 @@ class Scheduler:
         """After a step that never ran, with none in flight: preempts every request, and forgets every prefix."""
         for request in self.running[::-1]:
             request.unseen = 0
-            self._release(request)
-            self.waiting.appendleft(request)
+            self._preempt(request)
         self.pages.forget()
 
     def schedule(self) -> list[Chunk]:
@@ -78,12 +85,16 @@ class Scheduler:
         """Preempts the youngest until `request` has its pages. False if that was `request` itself."""
         while (new := self.pages.acquire((), pages_for(request.length) - len(request.pages))) is None:
             youngest = self.running[-1]
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
+            self._preempt(youngest)
             if youngest is request:
                 return False
         request.pages += new
         return True
+
+    def _preempt(self, request: Request) -> None:
+        self._release(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
 
     def _admit(self, request: Request) -> bool:
         """Takes a row and pages for all its tokens. A preempted request waits until its last token is seen."""
@@ -99,6 +110,9 @@ class Scheduler:
         request.published, request.computed = len(shared), len(shared) * PAGE_TOKENS
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
+            waited = time.perf_counter() - request.arrived
+            self.queue_seconds += waited
+            self.admissions[bisect_left(QUEUE_BOUNDS_S, waited)] += 1
         self.running.append(request)
         return True
 

@@ -1,0 +1,43 @@
+import math
+import queue
+
+from stoker import LLM, Sampling
+from stoker.engine.request import Request
+from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
+from stoker.state.pages import PageAllocator
+
+
+def test_status_follows_the_queue_and_the_pool(tiny_model, device):
+    with LLM(tiny_model, device=device, num_tokens=128, max_running_requests=2) as llm:
+        seen, sampling = queue.SimpleQueue(), Sampling(max_tokens=60, ignore_eos=True)
+        # Two of these fit at first, with two pages each, and then each needs a third.
+        requests = [llm._request([token] * 40, sampling) for token in (1, 2, 3)]
+        for request in requests:
+            request.deliver = lambda piece: seen.put(llm.status())
+        llm._loop.add(requests)
+        first, *_, last = (seen.get() for _ in range(180))
+    keys = "running", "waiting", "kv_tokens", "kv_tokens_used"
+    assert [first[key] for key in keys] == [2, 1, 128, 128]
+    assert [last[key] for key in keys] == [0, 0, 128, 0]
+    assert first["preemptions"] == 0 < last["preemptions"]
+    assert [each["admitted_within"][math.inf] for each in (first, last)] == [2, 3]
+    assert set(last["memory"]) == ({"host"} if device == "cpu" else {"gpu", "host"})
+
+
+def test_a_wait_counts_from_arrival(tiny_model):
+    scheduler = Scheduler(PageAllocator(range(4)), 2, 50)
+    with LLM(tiny_model, device="cpu") as llm:
+        request = Request([1], Sampling(), 64, llm._tokenizer)
+    request.arrived -= 500
+    scheduler.add(request)
+    scheduler.schedule()
+    assert scheduler.admissions == [bound == 1920 for bound in QUEUE_BOUNDS_S]
+    assert 500 <= scheduler.queue_seconds < 1920
+
+
+def test_a_closed_model_has_no_requests(tiny_model):
+    with LLM(tiny_model, device="cpu", max_running_requests=1) as llm:
+        for _ in range(50):
+            llm.submit([1], Sampling(ignore_eos=True), lambda piece: None)
+    assert llm._scheduler.waiting
+    assert [llm.status()[key] for key in ("running", "waiting", "kv_tokens_used")] == [0, 0, 0]
