@@ -46,9 +46,9 @@ def main() -> None:
             bench = Bench(arguments.config, options, read_trace(arguments.trace), count_misses=False)
             benches.append(stack.enter_context(closing(bench)))
         for pair in range(arguments.pairs):
-            for on in (pair % 2, 1 - pair % 2):
-                speeds[on, pair], _ = benches[on].decode(1, TOKENS)
-                if recorder := benches[on].engine.recorder:
+            for turn in (pair % 2, 1 - pair % 2):
+                speeds[turn, pair], _ = benches[turn].decode(1, TOKENS)
+                if recorder := benches[turn].engine.recorder:
                     recorder.statistics.settled_tally()
     costs = np.sort(100 * (speeds[0] / speeds[1] - 1))
     print(f"tok/s without {np.median(speeds[0]):.1f}, with {np.median(speeds[1]):.1f}")
