@@ -71,8 +71,12 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def(
-      "unstride",
-      [](uintptr_t data, size_t bytes, int bits, int stride) { unstride((uint8_t*)data, bytes, bits, stride); },
+      "repack",
+      [](uintptr_t blocks, int64_t count, int block_bytes, uintptr_t flips, uintptr_t moves, int move_count,
+         uintptr_t planes, int plane_count) {
+        repack((uint8_t*)blocks, count, block_bytes, (uint8_t*)flips, (BitMove*)moves, move_count,
+               (RepackedPlane*)planes, plane_count);
+      },
       Unlocked());
 
   nb::class_<Field>(module, "Field").def(nb::init<int, int, int, int, float, float, std::vector<int8_t>>());

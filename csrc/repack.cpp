@@ -1,49 +1,75 @@
+// A vector holds the same byte of sixteen blocks, so that any move is one shift and one mask for them all.
 #include "repack.h"
 
+#include <algorithm>
 #include <cstring>
-#include <stdexcept>
+#include <vector>
 
 namespace stoker {
+namespace {
 
-// A Word's bytes each hold as many entries as it has bytes. This swaps the two roles, by ever smaller blocks.
-template <typename Word, int kBlock = sizeof(Word) / 2>
-static Word transposed(Word word) {
-  constexpr int kBits = 8 / sizeof(Word), kDistance = kBlock * (8 - kBits);
-  constexpr Word kUpperRight = [] {
-    Word mask = 0;
-    for (size_t bit = 0; bit < 8 * sizeof(Word); ++bit)
-      mask |= Word(!(bit / 8 & kBlock) && bit % 8 / kBits & kBlock) << bit;
-    return mask;
-  }();
-  const Word change = (word ^ word >> kDistance) & kUpperRight;
-  word ^= change | Word(change << kDistance);
-  if constexpr (kBlock > 1) return transposed<Word, kBlock / 2>(word);
-  return word;
+constexpr int kLanes = kRepackLanes;
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using Halves = uint16_t __attribute__((vector_size(kLanes)));  // x86 cannot shift bytes
+
+template <int I>
+Bytes interleave(Bytes a, Bytes b) {
+#define STOKER_PAIRS(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, STOKER_PAIRS(I), STOKER_PAIRS(I + 4));
+#else
+  return __builtin_shuffle(a, b, Bytes{STOKER_PAIRS(I), STOKER_PAIRS(I + 4)});
+#endif
 }
 
-template <typename Word, int kStride>
-static void unstride_runs(uint8_t* data, size_t bytes) {
-  constexpr int kWords = kStride / sizeof(Word);
-  for (uint8_t* run = data; run < data + bytes; run += kStride) {
-    Word words[kWords];
-    std::memcpy(words, run, kStride);
-#pragma omp simd
-    for (int i = 0; i < kWords; ++i) words[i] = transposed(words[i]);
-    for (size_t part = 0; part < sizeof(Word); ++part)
-#pragma omp simd
-      for (int i = 0; i < kWords; ++i) run[part * kWords + i] = words[i] >> 8 * part;
+template <int kRounds = 4>
+__attribute__((always_inline)) inline void transpose(const Bytes* from, Bytes* to) {
+  Bytes next[kLanes];
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes / 2; ++i) {
+    next[2 * i] = interleave<0>(from[i], from[i + kLanes / 2]);
+    next[2 * i + 1] = interleave<kLanes / 2>(from[i], from[i + kLanes / 2]);
   }
+  if constexpr (kRounds > 1) return transpose<kRounds - 1>(next, to);
+  std::copy_n(next, kLanes, to);
 }
 
-void unstride(uint8_t* data, size_t bytes, int bits, int stride) {
-  if (bits == 4 && stride == 8) return unstride_runs<uint16_t, 8>(data, bytes);
-  if (bits == 4 && stride == 16) return unstride_runs<uint16_t, 16>(data, bytes);
-  if (bits == 4 && stride == 32) return unstride_runs<uint16_t, 32>(data, bytes);
-  if (bits == 4 && stride == 64) return unstride_runs<uint16_t, 64>(data, bytes);
-  if (bits == 2 && stride == 4) return unstride_runs<uint32_t, 4>(data, bytes);
-  if (bits == 2 && stride == 32) return unstride_runs<uint32_t, 32>(data, bytes);
-  if (bits == 1 && stride == 32) return unstride_runs<uint64_t, 32>(data, bytes);
-  throw std::invalid_argument("no GGUF type has this layout");
+}  // namespace
+
+void repack(const uint8_t* blocks, int64_t count, int block_bytes, const uint8_t* flips, const BitMove* moves,
+            int move_count, const RepackedPlane* planes, int plane_count) {
+  std::vector<Bytes> in(block_bytes), start, out;
+  for (int plane = 0; plane < plane_count; ++plane)
+    for (int byte = 0; byte < planes[plane].width; ++byte) start.push_back(Bytes{} + flips[start.size()]);
+  start.resize(start.size() + kLanes);
+  std::vector<Bytes> masks;
+  for (int i = 0; i < move_count; ++i) masks.push_back(Bytes{} + uint8_t(moves[i].mask));
+
+  Bytes rows[kLanes];
+  for (int64_t first = 0; first < count; first += kLanes) {
+    for (int next = 0; next < block_bytes; next += kLanes) {
+      const int byte = std::min(next, block_bytes - kLanes);
+      for (int lane = 0; lane < kLanes; ++lane)
+        std::memcpy(rows + lane, blocks + std::min(first + lane, count - 1) * block_bytes + byte, kLanes);
+      transpose(rows, &in[byte]);
+    }
+    out = start;
+    for (int i = 0; i < move_count; ++i) {
+      const auto [to, from, shift, _] = moves[i];
+      out[to] ^= Bytes(shift > 0 ? Halves(in[from]) << shift : Halves(in[from]) >> -shift) & masks[i];
+    }
+    // Stores are whole vectors. In this order, what one spills into the next blocks is written over.
+    const Bytes* result = out.data();
+    for (int plane = 0; plane < plane_count; ++plane) {
+      const auto [data, width] = planes[plane];
+      for (int byte = (width - 1) / kLanes * kLanes; byte >= 0; byte -= kLanes) {
+        transpose(result + byte, rows);
+        for (int lane = 0; lane < kLanes; ++lane)
+          std::memcpy(data + (first + lane) * width + byte, rows + lane, kLanes);
+      }
+      result += width;
+    }
+  }
 }
 
 }  // namespace stoker

@@ -1,4 +1,4 @@
-// The one step of loading that is too slow in NumPy. stoker/checkpoint/bits.py has the others.
+// Rearranges the bits of every block of a tensor alike. stoker/checkpoint/repacker.py makes the tables.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,21 @@
 
 namespace stoker {
 
-// In each run of `stride` bytes, byte j holds entries j, j + stride, and so on. This puts them in natural order.
-void unstride(uint8_t* data, size_t bytes, int bits, int stride);
+constexpr int kRepackLanes = 16;
+
+// Some bits of byte `from` of a block, shifted left (or right, if negative) into byte `to` of the result.
+struct BitMove {
+  int32_t to, from, shift, mask;
+};
+
+// The next `width` bytes of each block's result go to `data`, which has room for kRepackLanes more blocks and bytes.
+struct RepackedPlane {
+  uint8_t* data;
+  int64_t width;
+};
+
+// A result starts as `flips`. Blocks have kRepackLanes bytes or more.
+void repack(const uint8_t* blocks, int64_t count, int block_bytes, const uint8_t* flips, const BitMove* moves,
+            int move_count, const RepackedPlane* planes, int plane_count);
 
 }  // namespace stoker

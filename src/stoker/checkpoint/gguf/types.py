@@ -1,9 +1,11 @@
 """The GGUF tensor types that we can run. A new type is an entry in `MATRIX_TYPES`.
 
 Each function takes [blocks, bytes in a block] and returns the bytes of its format's planes, in their order.
+It may only move bits and flip them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from stoker.checkpoint.bits import Bytes, join, split, squeeze, unstride
+from stoker.checkpoint.repacker import Repacker
 from stoker.formats import FORMATS, Format, Planes
 
 _TOP_BIT = 0x80  # flipped, it turns a signed byte into one whose zero is 128
@@ -58,7 +61,7 @@ def _q3_k(blocks: Bytes) -> Sequence[Bytes]:
 
 
 def _q4_k(blocks: Bytes) -> Sequence[Bytes]:
-    return unstride(join(blocks[:, 16:]), 4, 32), *_scales_and_offsets(blocks)
+    return unstride(blocks[:, 16:], 4, 32), *_scales_and_offsets(blocks)
 
 
 def _q5_k(blocks: Bytes) -> Sequence[Bytes]:
@@ -162,9 +165,14 @@ def format_of(type_: Type) -> Format:
     return FORMATS[type_.name.lower()]
 
 
+@cache
+def _repacker(type_: Type) -> Callable[[Bytes], Sequence[Bytes]]:
+    return _floats if type_ in VECTOR_TYPES else Repacker(MATRIX_TYPES[type_], GGML_QUANT_SIZES[type_][1])
+
+
 def to_planes(type_: Type, rows: Tensor) -> Planes:
     """From bytes of [..., rows, bytes in a row]."""
-    pieces = MATRIX_TYPES[type_](rows.numpy().reshape(-1, GGML_QUANT_SIZES[type_][1]))
+    pieces = _repacker(type_)(rows.numpy().reshape(-1, GGML_QUANT_SIZES[type_][1]))
     return tuple(
         torch.from_numpy(piece).view(*rows.shape[:-1], -1).view(plane.dtype)
         for piece, plane in zip(pieces, format_of(type_).planes, strict=True)

@@ -3,6 +3,8 @@
 import logging
 import queue
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -39,8 +41,7 @@ class StatisticsWorker:
             self._thread.join()
             self._queue.task_done()
         self._report()
-        if self._writer:
-            self._writer.close()
+        self._write(TraceWriter.close)
 
     def _work(self) -> None:
         while item := self._queue.get():
@@ -55,14 +56,20 @@ class StatisticsWorker:
         if copied:
             copied.synchronize()
         trace = replace(stretch.trace, experts=stretch.trace.experts.copy())  # frees the pinned memory
-        if self._writer:
-            try:
-                self._writer.add(trace)
-            except OSError as error:
-                log.warning("The routing trace ends here, since it cannot be written: %s", error)
-                self._writer = None
+        self._write(lambda writer: writer.add(trace))
         if self._tally and self._tally.add(replace(stretch, trace=trace)):
             self._report()
+
+    def _write(self, action: Callable[[TraceWriter], None]) -> None:
+        if not self._writer:
+            return
+        try:
+            action(self._writer)
+        except OSError as error:
+            log.warning("The routing trace ends here, since it cannot be written: %s", error)
+            with suppress(OSError):
+                self._writer.close()
+            self._writer = None
 
     def _report(self) -> None:
         if (tally := self._tally) and tally.end_window():
