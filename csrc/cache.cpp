@@ -104,9 +104,9 @@ void fetch(Cpu& cpu, Transfers* transfers, bool rest, const uintptr_t* addresses
   });
 }
 
-void add_clock(Cpu&, int64_t* nanoseconds, const Transfers* transfers, int sign) {
+void add_clock(Cpu&, uint64_t* nanoseconds, const Transfers* transfers, int weight) {
   const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();
-  if (transfers->fetched_slices + transfers->host_experts) *nanoseconds += sign * now.count();
+  if (transfers->fetched_slices + transfers->host_experts) *nanoseconds += weight * uint64_t(now.count());
 }
 
 }  // namespace stoker

@@ -28,6 +28,6 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
             int slices);
 void fetch(Cpu&, Transfers* transfers, bool rest, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets,
            int64_t slice_bytes, int slices);
-void add_clock(Cpu&, int64_t* nanoseconds, const Transfers* transfers, int sign);
+void add_clock(Cpu&, uint64_t* nanoseconds, const Transfers* transfers, int weight);
 
 }  // namespace stoker

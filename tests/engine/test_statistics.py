@@ -41,7 +41,7 @@ def check_every_figure(reports, tmp_path, model, lengths, max_fetches=None, **op
     for found, figures in zip(reports(), expected, strict=True):
         tok_s, wait_ms = float(found.pop("decode_tok/s")), float(found.pop("miss_wait_ms/token"))
         assert found == figures
-        assert 0 < wait_ms < 1000 / tok_s
+        assert 0 < wait_ms < 8 * 1000 / tok_s  # one step in eight is timed
 
 
 @pytest.mark.parametrize("max_fetches", [None, 1], ids=["offload", "hybrid"])

@@ -1,6 +1,7 @@
 """Allocates the bank and wires up the backend that the plan names."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,11 +28,12 @@ log = logging.getLogger("stoker")
 
 # About the weight that the frequency policy gives to all of a decode's history.
 _PREFILL_SCORED_TOKENS = 16
+_TIMED_ONE_IN = 8  # decode steps; to time the waits of all would cost them about 1%
 
 
 @dataclass(frozen=True)
 class Backend:
-    decode: ExpertSchedule
+    decode: Sequence[ExpertSchedule]  # steps take them in turn
     prefill: ExpertSchedule
     host: HostExperts | None = None
     has_graphs: bool = True
@@ -69,7 +71,7 @@ def make_backend(
     device, top_k = weights.device, weights.expert_layers[0].top_k
     if plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu):
         resident = ResidentSchedule(kernels, bank)
-        return Backend(resident, resident)
+        return Backend([resident], resident)
 
     host = (
         None
@@ -78,7 +80,7 @@ def make_backend(
     )
     if host and plan.backend == "cpu":
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
-        return Backend(on_host, on_host, host)
+        return Backend([on_host], on_host, host)
 
     offsets = [offset for size, count in plan.slot_classes.items() for offset in arena.take(count, size)]
     cache = ExpertCache(kernels, bank, arena.memory, offsets, options.moe_cache_policy, plan.slot_classes)
@@ -87,10 +89,10 @@ def make_backend(
         decode_rule = SplitRule(max_fetches=min(options.moe_hybrid_max_fetch, NO_CAP))
     executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
-    times_waits = options.moe_collect_stats and device.has_clock
-    return Backend(
-        executor(decode_rule, may_wait=decode_waits, counters=counters, times_waits=times_waits),
-        executor(prefill_rule, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS),
-        host,
-        has_graphs=not decode_waits,
-    )
+    decode = [executor(decode_rule, may_wait=decode_waits, counters=counters)]
+    if options.moe_collect_stats and device.has_clock:
+        decode *= _TIMED_ONE_IN - 1
+        timed = executor(decode_rule, may_wait=decode_waits, counters=counters, wait_weight=_TIMED_ONE_IN)
+        decode.insert(_TIMED_ONE_IN // 2, timed)
+    prefill = executor(prefill_rule, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS)
+    return Backend(decode, prefill, host, has_graphs=not decode_waits)

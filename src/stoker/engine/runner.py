@@ -1,5 +1,6 @@
 """Queues steps on the device. It never waits for one: the engine does, when it commits."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +50,7 @@ class Runner:
         kernels: Kernels,
         model: Decoder,
         pool: StatePool,
-        decode_experts: ExpertSchedule,
+        decode_experts: Sequence[ExpertSchedule],  # decode steps take them in turn
         prefill_experts: ExpertSchedule,
         rows: int,
         trace: Tensor | None,
@@ -59,19 +60,19 @@ class Runner:
         self._kernels = kernels
         self._model = model
         self._pool = pool
-        self._decode_experts, self._prefill_experts = decode_experts, prefill_experts
+        self._decode_experts, self._turns = dict.fromkeys(decode_experts), itertools.cycle(decode_experts)
+        self._prefill_experts = prefill_experts
         self._trace, self._route_log = trace, route_log
         self._trace_tokens = 1 if trace is None else trace.shape[1]
         self._sampler = Sampler(device, rows, model.vocab_size)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device.torch)
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[tuple[int, ExpertSchedule], _Graph] = {}
 
     def capture(self, size: int) -> None:
         """Captures decode for batches of up to `size` sequences. Kernels cannot compile during a capture."""
         packed = batches.pack([], size, self._trace_tokens).to(self._device.torch)
-        batch, logits = batches.view(packed, [1] * size), []
-        replay = self._kernels.capture(lambda: logits.append(self._decode(batch)))
-        self._graphs[size] = _Graph(packed, replay, logits[0])
+        for experts in self._decode_experts:
+            self._graphs[size, experts] = self._capture(packed, self._step(batches.view(packed, [1] * size), experts))
 
     def reserve(self, tokens: int) -> None:
         """Leaves one block with torch's allocator, from which it cuts every step's activations."""
@@ -81,9 +82,10 @@ class Runner:
         """Launches the layers' kernels as for sequences of these lengths, with padding for tokens."""
         packed = batches.pack([], sum(counts), self._trace_tokens)
         packed[-1] = 0  # every sequence is empty
-        step = self._step(batches.view(self._device.upload(packed), counts))
-        self._model.forward(step, self._model.sample_layers)
-        step.experts.end_step()
+        batch = batches.view(self._device.upload(packed), counts)
+        for experts in self._decode_experts if batch.is_decode else [self._prefill_experts]:
+            self._model.forward(self._step(batch, experts), self._model.sample_layers)
+            experts.end_step()
 
     def idle_logits(self, rows: int) -> Tensor:
         return self._model.logits(self._kernels, torch.zeros(rows, self._model.hidden_size, device=self._device.torch))
@@ -106,34 +108,38 @@ class Runner:
         self._pool.slide_windows([(chunk.row, chunk.start, chunk.end) for chunk in chunks])
         flight = Flight([chunk for chunk in chunks if chunk.samples])
         flight.decoded = len(chunks) * all(chunk.tokens == 1 for chunk in chunks)
-        size = min((size for size in self._graphs if size >= len(chunks)), default=0)
-        decodes = flight.decoded == len(flight.sampling) == len(chunks)
-        logits = self._replay(size, chunks) if size and decodes else self._run_eagerly(chunks, flight)
+        experts = next(self._turns) if flight.decoded else self._prefill_experts
+        size = min((size for size, _ in self._graphs if size >= len(chunks)), default=0)
+        replays = size and flight.decoded == len(flight.sampling) == len(chunks)
+        logits = self._replay(size, experts, chunks) if replays else self._run_eagerly(experts, chunks, flight)
         if logits is not None:
             self._sample(logits, flight)
         flight.done = self._device.mark()
         return flight
 
-    def _step(self, batch: Batch) -> Step:
-        experts, log = (self._decode_experts, self._route_log) if batch.is_decode else (self._prefill_experts, None)
+    def _step(self, batch: Batch, experts: ExpertSchedule) -> Step:
+        log = self._route_log if batch.is_decode else None
         return Step(self._kernels, batch, self._pool.layers, experts, self._sampled, self._trace, log)
 
-    def _decode(self, batch: Batch) -> Tensor:
-        step = self._step(batch)
-        logits = self._model.logits(self._kernels, self._model.forward(step))
-        step.experts.end_step()  # after the head, which hides the last promotions
-        return logits
+    def _capture(self, packed: Tensor, step: Step) -> _Graph:
+        logits = []
 
-    def _replay(self, size: int, chunks: Sequence[Chunk]) -> Tensor:
-        graph = self._graphs[size]
+        def decode() -> None:
+            logits.append(self._model.logits(self._kernels, self._model.forward(step)))
+            step.experts.end_step()  # after the head, which hides the last promotions
+
+        return _Graph(packed, self._kernels.capture(decode), logits[0])
+
+    def _replay(self, size: int, experts: ExpertSchedule, chunks: Sequence[Chunk]) -> Tensor:
+        graph = self._graphs[size, experts]
         packed = batches.pack(chunks, size - len(chunks), self._trace_tokens)
         graph.packed.copy_(self._device.staged(packed), non_blocking=True)
         graph.replay()
         return graph.logits[: len(chunks)]
 
-    def _run_eagerly(self, chunks: Sequence[Chunk], flight: Flight) -> Tensor | None:
+    def _run_eagerly(self, experts: ExpertSchedule, chunks: Sequence[Chunk], flight: Flight) -> Tensor | None:
         packed = self._device.upload(batches.pack(chunks, 0, self._trace_tokens))
-        step = self._step(batches.view(packed, [chunk.tokens for chunk in chunks]))
+        step = self._step(batches.view(packed, [chunk.tokens for chunk in chunks]), experts)
         residual = self._model.forward(step)
         step.experts.end_step()
         last_rows = []

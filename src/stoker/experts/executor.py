@@ -39,7 +39,7 @@ class HybridDecodeExecutor:
         scored_tokens: int | None = None,
         may_wait: bool = False,
         counters: Tensor | None = None,  # [layers, COUNTERS]
-        times_waits: bool = False,
+        wait_weight: int = 0,  # unless 0, the time that misses take is counted, this many times over
     ) -> None:
         self._kernels = kernels
         self._cache = cache
@@ -51,7 +51,7 @@ class HybridDecodeExecutor:
         self._overlap = overlap
         self._scored_tokens = scored_tokens
         self._counters = counters
-        self._wait_counters = counters if times_waits else None
+        self._wait_weight = wait_weight
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
@@ -74,7 +74,7 @@ class HybridDecodeExecutor:
         self._kernels.combine(rows, routed.routes, answer, residual, scale)
         # The rest of a shared expert follows while the next layer's attention leaves the link idle. Any earlier,
         # and the CPU's answer would queue behind it.
-        if placement.slices > 1 or self._wait_counters is not None:
+        if placement.slices > 1 or self._wait_weight:
             with self._link.branch():
                 self._clock(layer, placement, _STOP)  # here, the next layer does not wait for it
                 if placement.slices > 1:
@@ -134,8 +134,8 @@ class HybridDecodeExecutor:
         experts(replace(routed, share=placement.device_share), self._cache.slots, rows)
 
     def _clock(self, layer: int, placement: Placement, sign: int) -> None:
-        if self._wait_counters is not None:
-            self._kernels.add_clock(self._wait_counters[layer], placement, sign)
+        if self._wait_weight and self._counters is not None:
+            self._kernels.add_clock(self._counters[layer], placement, sign * self._wait_weight)
 
     @contextmanager
     def _waiting(self, layer: int, placement: Placement) -> Iterator[None]:

@@ -165,8 +165,8 @@ class CpuKernels:
     def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def add_clock(self, counters: Tensor, placement: Placement, sign: int) -> None:
-        self._call("add_clock", counters[WAITED_NS:], placement.transfers, sign)
+    def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
+        self._call("add_clock", counters[WAITED_NS:], placement.transfers, weight)
 
     def address_of(self, host: Tensor) -> int:
         return host.data_ptr()

@@ -233,8 +233,8 @@ class Kernels(Protocol):
     def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
         """Copies the placement's fetches, or the `rest` of its shared expert, from `addresses[expert]` to slots."""
 
-    def add_clock(self, counters: Tensor, placement: Placement, sign: int) -> None:
-        """Adds sign * the time now to a layer's WAITED_NS, if the placement has a miss."""
+    def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
+        """Adds weight * the time now to a layer's WAITED_NS, if the placement has a miss. The sum may wrap."""
 
     def address_of(self, host: Tensor) -> int:
         """Where the device's kernels find this pinned memory. It waits for the device."""

@@ -13,11 +13,11 @@ _WAITED_NS = tl.constexpr(rules.WAITED_NS)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["sign"])
-def _add_clock(counters: tl.tensor, transfers: tl.tensor, sign: tl.int32) -> None:
+@triton.jit(do_not_specialize=["weight"])
+def _add_clock(counters: tl.tensor, transfers: tl.tensor, weight: tl.int32) -> None:
     if tl.load(transfers + _FETCHED_SLICES) + tl.load(transfers + _HOST_EXPERTS) > 0:
-        tl.atomic_add(counters + _WAITED_NS, sign * tl.extra.cuda.globaltimer(), sem="relaxed")
+        tl.atomic_add(counters + _WAITED_NS, weight * tl.extra.cuda.globaltimer(), sem="relaxed")
 
 
-def add_clock(counters: Tensor, placement: Placement, sign: int) -> None:
-    _add_clock[(1,)](counters, placement.transfers, sign, num_warps=1)
+def add_clock(counters: Tensor, placement: Placement, weight: int) -> None:
+    _add_clock[(1,)](counters, placement.transfers, weight, num_warps=1)
