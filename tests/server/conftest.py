@@ -19,10 +19,10 @@ class Running:
 
 
 @contextmanager
-def serving(model, api_key=None):
-    with listen("127.0.0.1", 0) as listener, LLM(model, device="cpu") as llm:
+def serving(model, api_key=None, name="tiny", **options):
+    with listen("127.0.0.1", 0) as listener, LLM(model, device="cpu", **options) as llm:
         address = url(listener)
-        server = Server(llm, "tiny", api_key)
+        server = Server(llm, name, api_key)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

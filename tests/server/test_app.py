@@ -28,9 +28,11 @@ def test_body_as_curl_sends_a_file_saved_on_windows(http):
     assert http.post("/v1/completions", content=json.dumps(BODY).encode("utf-8-sig"), headers=headers).is_success
 
 
-def test_key_guards_everything_but_health(serve, tiny_chat_model):
+def test_key_guards_everything_but_health_metrics_and_the_pages_files(serve, tiny_chat_model):
     running = serve(tiny_chat_model, api_key="secret")
-    assert running.http.get("/health").status_code == 200
+    for path in ("/health", "/metrics", "/", "/page/main.js"):
+        assert running.http.get(path).status_code == 200
+    assert running.http.get("/page/figures").status_code == 401
     assert running.client.completions.create(model="tiny", **BODY).usage.completion_tokens == 1
     with pytest.raises(openai.AuthenticationError) as raised:
         running.client.with_options(api_key="wrong").models.list()
@@ -38,6 +40,10 @@ def test_key_guards_everything_but_health(serve, tiny_chat_model):
     for headers in ({}, {"Authorization": "secret"}, {"Authorization": "Bearer clé".encode()}):
         for path in ("/v1/completions", "/v1/chat/completions"):
             assert running.http.post(path, json=BODY, headers=headers).status_code == 401
+
+
+def test_only_the_pages_own_files_are_served(http):
+    assert [http.get(path).status_code for path in ("/page/none.js", "/page/..%2Fapp.py")] == [404, 404]
 
 
 def test_stopped_engine_gives_503(serve, tiny_chat_model):

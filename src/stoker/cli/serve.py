@@ -19,7 +19,9 @@ def serve(
     model_flag: ModelFlag = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 1919,
-    api_key: Annotated[str | None, typer.Option(help="Require this Bearer key, except on /health.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Require this Bearer key, except on /health and /metrics.")
+    ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in responses. Unset, MODEL.")] = None,
 ) -> None:
     """Serve the OpenAI APIs over HTTP."""
@@ -33,5 +35,6 @@ def serve(
     with listen(host, port) as listener, LLM(model, **asdict(options)) as llm:
         name = served_model_name or model
         server = Server(llm, name, api_key and api_key.strip())
+        typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)
         typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)
         server.run([listener])

@@ -8,10 +8,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.engine.llm import LLM
 from stoker.errors import EngineError
-from stoker.server import chat, completions, models
+from stoker.server import chat, completions, metrics, models, page
 from stoker.server.errors import RequestError, add_error_handlers
+from stoker.server.served import Served
+from stoker.server.traffic import Traffic
 
-_APIS = (chat, completions, models)
+_GUARDED = (chat, completions, models, page)
 
 
 def create_app(llm: LLM, model_name: str, api_key: str | None = None) -> FastAPI:
@@ -24,8 +26,11 @@ def create_app(llm: LLM, model_name: str, api_key: str | None = None) -> FastAPI
             message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
             raise RequestError(message, status=401, code="invalid_api_key")
 
-    for api in _APIS:
-        app.include_router(api.routes(llm, model_name), dependencies=[Depends(check_key)])
+    served = Served(llm, model_name, Traffic(model_name))
+    for api in _GUARDED:
+        app.include_router(api.routes(served), dependencies=[Depends(check_key)])
+    app.include_router(page.files())
+    app.include_router(metrics.routes(served))  # open, as in vLLM, so that the same scrape configuration works
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

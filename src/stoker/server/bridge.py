@@ -2,13 +2,16 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from stoker.engine.llm import LLM, Prompt
+from stoker.engine.llm import Prompt
 from stoker.engine.output import Output, join
 from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
+from stoker.server.served import Served
+from stoker.server.traffic import Meter
 
 
 @dataclass
@@ -30,11 +33,11 @@ class Generation:
         self._inbox: asyncio.Queue[tuple[int, Output | EngineError]] = asyncio.Queue()
         self._cancels: list[Callable[[], None]] = []
 
-    def submit(self, llm: LLM, sampling: Sampling) -> None:
+    def submit(self, served: Served, sampling: Sampling, arrived: float) -> None:
         for index in range(self.count):
             prompt, choice = divmod(index, self.n)
-            deliver = functools.partial(self._deliver, index)
-            self._cancels.append(llm.submit(self.prompts[prompt], _for_choice(sampling, choice), deliver))
+            deliver = functools.partial(self._deliver, index, Meter(served.traffic, arrived))
+            self._cancels.append(served.llm.submit(self.prompts[prompt], _for_choice(sampling, choice), deliver))
 
     async def pieces(self) -> AsyncIterator[tuple[int, Output]]:
         """Every answer's pieces, as they are made, each with the answer's index."""
@@ -62,16 +65,22 @@ class Generation:
         while self._cancels:
             self._cancels.pop()()
 
-    def _deliver(self, index: int, piece: Output | EngineError) -> None:
-        self._loop.call_soon_threadsafe(self._inbox.put_nowait, (index, piece))
+    def _deliver(self, index: int, meter: Meter, piece: Output | EngineError) -> None:
+        self._loop.call_soon_threadsafe(self._receive, index, meter, piece)
+
+    def _receive(self, index: int, meter: Meter, piece: Output | EngineError) -> None:
+        """Counted here and not in `pieces`, which a slow client delays and one that has left never reads."""
+        self._inbox.put_nowait((index, piece))
+        meter.add(piece)
 
 
-async def start(llm: LLM, prompts: Sequence[Prompt], sampling: Sampling, n: int = 1) -> Generation:
+async def start(served: Served, prompts: Sequence[Prompt], sampling: Sampling, n: int = 1) -> Generation:
     """Every mistake in a request is raised here, while the response can still have a status of its own."""
+    arrived = time.perf_counter()
     # Both steps take time in proportion to the prompts, which the other clients' streams must not wait for.
-    generation = Generation(await asyncio.to_thread(lambda: [llm.tokenize(prompt) for prompt in prompts]), n)
+    generation = Generation(await asyncio.to_thread(lambda: [served.llm.tokenize(prompt) for prompt in prompts]), n)
     try:
-        await asyncio.to_thread(generation.submit, llm, sampling)
+        await asyncio.to_thread(generation.submit, served, sampling, arrived)
     except BaseException:
         generation.cancel()
         raise

@@ -5,13 +5,13 @@ from typing import Any, ClassVar, Literal, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
-from stoker.engine.llm import LLM
 from stoker.engine.output import Logprob, Output
 from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server import bridge
 from stoker.server.body import Fields, Items
 from stoker.server.errors import RequestError
 from stoker.server.openai import CommonFields, Json, Reply, finite
+from stoker.server.served import Served
 from stoker.server.tokens import Spelling
 
 
@@ -110,9 +110,9 @@ class ChatReply(Reply):
         return {"token": self._spelling.text(token), "logprob": finite(logprob), "bytes": self._spelling.utf8(token)}
 
 
-def routes(llm: LLM, model_name: str) -> APIRouter:
+def routes(served: Served) -> APIRouter:
     router = APIRouter()
-    spelling = Spelling(llm)
+    spelling = Spelling(served.llm)
 
     @router.post("/v1/chat/completions")
     async def create(request: Request) -> Response:
@@ -122,7 +122,7 @@ def routes(llm: LLM, model_name: str) -> APIRouter:
             logprobs=fields.top_logprobs if fields.logprobs else None,
         )
         messages = [message.for_template() for message in fields.messages]
-        generation = await bridge.start(llm, [messages], sampling, fields.n)
-        return await ChatReply(generation, model_name, spelling).respond(request, fields)
+        generation = await bridge.start(served, [messages], sampling, fields.n)
+        return await ChatReply(generation, served.name, spelling).respond(request, fields)
 
     return router

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Self
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
-from stoker.engine.llm import LLM
 from stoker.engine.output import Logprob, Output
 from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server import bridge
 from stoker.server.errors import RequestError
 from stoker.server.openai import CommonFields, Json, Reply, finite
+from stoker.server.served import Served
 from stoker.server.tokens import Offsets, Spelling
 
 MAX_CHOICES = 4096  # prompts times n
@@ -113,14 +113,14 @@ class CompletionReply(Reply):
         return self._transcripts[index].add(piece)
 
 
-def routes(llm: LLM, model_name: str) -> APIRouter:
+def routes(served: Served) -> APIRouter:
     router = APIRouter()
-    spelling = Spelling(llm)
+    spelling = Spelling(served.llm)
 
     def echoes(fields: CompletionFields) -> list[str | None]:
         if not fields.echo:
             return [None] * len(fields.prompt)
-        return [prompt if isinstance(prompt, str) else llm.detokenize(prompt) for prompt in fields.prompt]
+        return [prompt if isinstance(prompt, str) else served.llm.detokenize(prompt) for prompt in fields.prompt]
 
     @router.post("/v1/completions")
     async def create(request: Request) -> Response:
@@ -131,12 +131,12 @@ def routes(llm: LLM, model_name: str) -> APIRouter:
             prompt_logprobs=fields.logprobs if fields.echo else None,
         )
         texts = await asyncio.to_thread(echoes, fields)
-        generation = await bridge.start(llm, fields.prompt, sampling, fields.n)
+        generation = await bridge.start(served, fields.prompt, sampling, fields.n)
         transcripts = [
             Transcript(spelling, echo, prompt, with_logprobs=fields.logprobs is not None)
             for echo, prompt in zip(texts, generation.prompts, strict=True)
             for _ in range(fields.n)
         ]
-        return await CompletionReply(generation, model_name, transcripts).respond(request, fields)
+        return await CompletionReply(generation, served.name, transcripts).respond(request, fields)
 
     return router

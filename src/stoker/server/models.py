@@ -5,17 +5,17 @@ import time
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from stoker.engine.llm import LLM
+from stoker.server.served import Served
 
 
-def routes(llm: LLM, model_name: str) -> APIRouter:
+def routes(served: Served) -> APIRouter:
     router = APIRouter()
     card = {
-        "id": model_name,
+        "id": served.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "stoker",
-        "max_model_len": llm.max_model_len,
+        "max_model_len": served.llm.max_model_len,
     }
 
     @router.get("/v1/models")

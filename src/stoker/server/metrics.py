@@ -1,0 +1,79 @@
+"""`/metrics`: the server's own counts, and the engine's figures, which are read at each scrape."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from stoker.server.served import Served
+
+_EXPERT_COUNTERS = {  # by their keys in the run's totals
+    "steps": ("stoker:decode_steps", "Decode steps."),
+    "tokens": ("stoker:decode_tokens", "Tokens in those steps."),
+    "active": ("stoker:expert_lookups", "Distinct routed experts, summed over decode steps and layers."),
+    "missing": ("stoker:expert_misses", "Routed experts that were not in the cache."),
+    "fetched": ("stoker:expert_fetches", "Missing experts that were copied to the cache."),
+    "link_bytes": ("stoker:expert_fetched_bytes", "The bytes of the fetched experts."),
+    "wait_seconds": ("stoker:expert_wait_seconds", "Time that decode waited for missing experts."),
+}
+
+
+class EngineCollector(Collector):
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._labels = served.traffic.labels
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._served.llm.status()
+        yield from self._requests(status)
+        yield from self._memory(status["memory"])
+        if routing := self._served.routing():
+            yield from self._experts(routing)
+
+    def _requests(self, status: Mapping[str, Any]) -> Iterator[Metric]:
+        used = status["kv_tokens_used"] / status["kv_tokens"]
+        yield self._one(Gauge, "vllm:num_requests_running", "Answers in the batch.", status["running"])
+        yield self._one(Gauge, "vllm:num_requests_waiting", "Answers in the queue.", status["waiting"])
+        yield self._one(Gauge, "vllm:kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1.", used)
+        yield self._one(Counter, "vllm:num_preemptions", "Returns to the queue.", status["preemptions"])
+        waits = Histogram("vllm:request_queue_time_seconds", "The wait for a first step.", labels=[*self._labels])
+        buckets = [(floatToGoString(bound), count) for bound, count in status["admitted_within"].items()]
+        waits.add_metric([*self._labels.values()], buckets, status["queue_seconds"])
+        yield waits
+
+    def _memory(self, budgets: Mapping[str, Any]) -> Iterator[Metric]:
+        limits = Gauge("stoker:memory_limit_bytes", "What the plan may use.", labels=[*self._labels, "memory"])
+        parts = Gauge("stoker:memory_planned_bytes", "The plan's parts.", labels=[*self._labels, "memory", "part"])
+        for memory, budget in budgets.items():
+            limits.add_metric([*self._labels.values(), memory], budget["limit_bytes"])
+            for part, nbytes in budget["parts"].items():
+                parts.add_metric([*self._labels.values(), memory, part], nbytes)
+        yield from (limits, parts)
+
+    def _experts(self, routing: Mapping[str, Any]) -> Iterator[Metric]:
+        yield self._one(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])
+        for key, (name, meaning) in _EXPERT_COUNTERS.items():
+            if (total := routing["totals"][key]) is not None:
+                yield self._one(Counter, name, meaning, total)
+
+    def _one(self, kind: type[Counter | Gauge], name: str, meaning: str, value: float) -> Metric:
+        family = kind(name, meaning, labels=[*self._labels])
+        family.add_metric([*self._labels.values()], value)
+        return family
+
+
+def routes(served: Served) -> APIRouter:
+    router = APIRouter()
+    served.traffic.registry.register(EngineCollector(served))
+
+    @router.get("/metrics")
+    def metrics() -> Response:  # not async, so that it runs on a worker thread
+        return Response(generate_latest(served.traffic.registry), media_type="text/plain; version=0.0.4")
+
+    return router

@@ -1,0 +1,59 @@
+"""The page at `/`: its files, and the figures that it polls."""
+
+import time
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import FileResponse
+from pydantic_core import to_json
+
+from stoker.server.served import Served
+
+_FOLDER = Path(__file__).with_name("static")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # an upgrade must not leave old scripts reading new figures
+}
+
+
+def files() -> APIRouter:
+    """They hold nothing about the model, and must load before the page can ask for the key."""
+    router = APIRouter()
+    paths = {path.name: path for path in _FOLDER.iterdir()}
+
+    @router.get("/page/{name}")
+    async def file(name: str) -> Response:
+        if name not in paths:
+            raise HTTPException(404)
+        return FileResponse(paths[name], headers=_HEADERS)
+
+    @router.get("/")
+    async def index() -> Response:
+        return await file("index.html")
+
+    return router
+
+
+def routes(served: Served) -> APIRouter:
+    router = APIRouter()
+    llm, traffic = served.llm, served.traffic
+
+    @router.get("/page/figures")
+    def figures() -> Response:  # not async, so that it runs on a worker thread
+        body = {
+            "model": served.name,
+            "error": llm.error and str(llm.error),
+            "routing": served.routing(),
+            "status": llm.status(),
+            "clock_s": time.perf_counter(),
+            "tokens": traffic.tokens,
+            "last_first_token_s": traffic.last_first_token_s,
+            "last_tok_s": traffic.last_tok_s,
+        }
+        return Response(to_json(body), media_type="application/json", headers={"Cache-Control": "no-store"})
+
+    return router

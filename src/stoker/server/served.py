@@ -1,0 +1,22 @@
+"""What every route is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.engine.llm import LLM
+from stoker.errors import StokerError
+from stoker.server.traffic import Traffic
+
+
+@dataclass(frozen=True)
+class Served:
+    llm: LLM
+    name: str
+    traffic: Traffic
+
+    def routing(self) -> dict[str, Any] | None:
+        """None without --moe-collect-stats. It waits for the statistics' thread, so keep it off the event loop."""
+        try:
+            return self.llm.decode_routing_stats()
+        except StokerError:
+            return None

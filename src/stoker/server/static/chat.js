@@ -1,0 +1,54 @@
+// The chat box, a client of the server's own Chat Completions.
+
+import { $, html } from "./dom.js";
+import { call, events } from "./server.js";
+
+const turns = $("#turns");
+let messages = [];
+let answering = null;
+
+function setAnswering(controller) {
+  answering = controller;
+  $("#send").hidden = $("#send").disabled = controller !== null;
+  $("#stop").hidden = controller === null;
+}
+
+// Follows the text as it grows, unless the reader has scrolled up.
+function append(parent, child) {
+  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 8;
+  parent.append(child);
+  if (atEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+async function ask(content) {
+  const [conversation, question] = [messages, { role: "user", content }];
+  const answer = html("p", { class: "assistant" });
+  turns.append(html("p", { class: "user" }, content), answer);
+  turns.scrollTop = turns.scrollHeight;
+  setAnswering(new AbortController());
+  try {
+    const body = JSON.stringify({ messages: [...conversation, question], stream: true });
+    const response = await call("v1/chat/completions", { method: "POST", body, signal: answering.signal });
+    for await (const { choices } of events(response)) append(answer, choices[0].delta.content);
+  } catch (error) {
+    if (!answering.signal.aborted) append(turns, html("p", { class: "error" }, error.message));
+  }
+  // A question without an answer is forgotten, since templates want the roles to alternate.
+  if (answer.textContent) conversation.push(question, { role: "assistant", content: answer.textContent });
+  else answer.remove();
+  setAnswering(null);
+}
+
+$("#ask").addEventListener("submit", (event) => {
+  event.preventDefault();
+  ask($("#question").value);
+  $("#question").value = "";
+});
+
+$("#stop").addEventListener("click", () => answering.abort());
+
+$("#clear").addEventListener("click", () => {
+  answering?.abort();
+  messages = [];
+  turns.replaceChildren();
+});

@@ -1,0 +1,46 @@
+// The miss curve: simulated caches of several sizes, with today's size marked.
+
+import { $, count, percent, svg } from "./dom.js";
+
+const MARGIN = { left: 40, right: 14, top: 22, bottom: 38 };
+const QUARTERS = [0, 0.25, 0.5, 0.75, 1];
+const CEILINGS = [0.04, 0.08, 0.2, 0.4, 0.6, 0.8, 1]; // their quarters are whole percentages
+
+export function drawCurve({ miss_curve: curve, slots }) {
+  const chart = $("#curve");
+  const [width, height] = [chart.clientWidth, chart.clientHeight];
+  const experts = curve.at(-1).slots;
+  const ceiling = CEILINGS.find((each) => curve.every((point) => point.miss_rate <= each));
+  const x = (size) => MARGIN.left + (size / experts) * (width - MARGIN.left - MARGIN.right);
+  const y = (rate) => MARGIN.top + (1 - rate / ceiling) * (height - MARGIN.top - MARGIN.bottom);
+  const label = (at, anchor, text) => svg("text", { ...at, "text-anchor": anchor }, text);
+
+  const grid = QUARTERS.flatMap((share) => [
+    svg("line", { x1: x(0), x2: x(experts), y1: y(share * ceiling), y2: y(share * ceiling) }),
+    label({ x: x(0) - 6, y: y(share * ceiling) + 4 }, "end", percent(share * ceiling)),
+    label({ x: x(share * experts), y: y(0) + 17 }, "middle", count(Math.round(share * experts))),
+  ]);
+  const dots = curve.map(({ slots: size, miss_rate: rate }) => {
+    const look = size === slots ? { r: 5, class: "today" } : { r: 3 };
+    const tip = svg("title", {}, `${count(size)} slots: ${percent(rate, 1)}`);
+    return svg("circle", { cx: x(size), cy: y(rate), ...look }, tip);
+  });
+  const anchor = slots > 0.8 * experts ? "end" : "middle";
+  chart.replaceChildren(
+    ...grid,
+    label({ x: x(experts / 2), y: height - 2 }, "middle", "miss rate by expert slots, simulated"),
+    svg("line", { class: "today", x1: x(slots), x2: x(slots), y1: y(0), y2: y(ceiling) - 6 }),
+    label({ class: "today", x: x(slots), y: y(ceiling) - 11 }, anchor, `today: ${count(slots)}`),
+    svg("polyline", { points: curve.map((point) => [x(point.slots), y(point.miss_rate)]).join(" ") }),
+    ...dots,
+  );
+  $("#curve-note").textContent = advice(curve, slots, experts);
+}
+
+function advice(curve, slots, experts) {
+  if (slots === 0) return "There is no cache: the CPU runs every expert.";
+  if (slots === experts) return "Every expert has room, so more memory would buy nothing.";
+  const more = Math.min(2 * slots, experts);
+  const rate = (size) => percent(curve.find((point) => point.slots === size).miss_rate);
+  return `With ${count(more)} slots, ${rate(more)} of lookups would miss instead of ${rate(slots)}.`;
+}

@@ -1,0 +1,44 @@
+// The heat map: one pixel for each layer and expert, which CSS stretches.
+
+import { $, count, percent } from "./dom.js";
+
+const canvas = $("#heat");
+let routing = null;
+let pointed = null;
+
+export function drawHeat(latest) {
+  routing = latest;
+  const { routes, totals } = routing;
+  const most = Math.max(...routes.map((layer) => Math.max(...layer)));
+  [canvas.width, canvas.height] = [routes[0].length, routes.length];
+  const pen = canvas.getContext("2d");
+  pen.fillStyle = getComputedStyle(canvas).color;
+  routes.forEach((counts, layer) =>
+    counts.forEach((routed, expert) => {
+      pen.globalAlpha = routed / most;
+      pen.fillRect(expert, layer, 1, 1);
+    }),
+  );
+  $("#last-layer").textContent = canvas.height - 1;
+  $("#last-expert").textContent = canvas.width - 1;
+  $("#heat-most").textContent = `${percent(most / totals.tokens)} of tokens`;
+  describe();
+}
+
+function describe() {
+  const { routes, totals, experts_for_90pct } = routing;
+  const routed = pointed && routes[pointed.layer]?.[pointed.expert];
+  $("#heat-note").textContent = Number.isInteger(routed)
+    ? `Layer ${pointed.layer}, expert ${pointed.expert}: ${count(routed)} of ${count(totals.tokens)} tokens.`
+    : `In a layer, ${experts_for_90pct.toFixed(0)} of the ${canvas.width} experts take 90% of the routes.`;
+}
+
+function point(event) {
+  const layer = Math.floor((event.offsetY / canvas.clientHeight) * canvas.height);
+  const expert = Math.floor((event.offsetX / canvas.clientWidth) * canvas.width);
+  pointed = event.type === "mouseleave" ? null : { layer, expert };
+  describe();
+}
+
+canvas.addEventListener("mousemove", point);
+canvas.addEventListener("mouseleave", point);
