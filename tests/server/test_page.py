@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from stoker.engine.output import Output
+from stoker import Output, Sampling
 
 pytestmark = pytest.mark.slow
 
@@ -119,6 +119,18 @@ def test_the_charts_are_drawn_from_the_servers_data(visit, serve, tiny_model):
     page.set_viewport_size({"width": 340, "height": 700})
     expect(page.locator("#curve polyline")).not_to_have_attribute("points", points)
     assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_a_hot_expert_leaves_the_rare_ones_visible(visit, serve, tiny_model, monkeypatch):
+    running = serve(tiny_model, moe_collect_stats=True, moe_cache_size=6)
+    running.llm.generate([[1]], Sampling(max_tokens=3, ignore_eos=True))
+    skewed = running.llm.decode_routing_stats() | {"routes": [[1000, 0, *[4] * 254]] * 3}
+    monkeypatch.setattr(running.llm, "decode_routing_stats", lambda: skewed)
+    page = visit(running)
+    expect(page.locator("#last-expert")).to_have_text("255")
+    hot, unused, rare = page.locator("#heat").evaluate(ALPHAS)[:3]
+    assert (hot, unused) == (255, 0)
+    assert 40 < rare < 64
 
 
 def test_an_answer_streams_and_markup_stays_text(visit, serve, tiny_chat_model, monkeypatch):

@@ -10,12 +10,15 @@ export function drawHeat(latest) {
   routing = latest;
   const { routes, totals } = routing;
   const most = Math.max(...routes.map((layer) => Math.max(...layer)));
+  const mean = routes[0].reduce((sum, routed) => sum + routed) / routes[0].length;
+  // Among hundreds of experts a few hot ones would leave the rest blank, so the mean gets a quarter of the ink at least.
+  const gamma = mean < most / 4 ? Math.log(1 / 4) / Math.log(mean / most) : 1;
   [canvas.width, canvas.height] = [routes[0].length, routes.length];
   const pen = canvas.getContext("2d");
   pen.fillStyle = getComputedStyle(canvas).color;
   routes.forEach((counts, layer) =>
     counts.forEach((routed, expert) => {
-      pen.globalAlpha = routed / most;
+      pen.globalAlpha = (routed / most) ** gamma;
       pen.fillRect(expert, layer, 1, 1);
     }),
   );

@@ -3,8 +3,9 @@
 import { $, count, duration, percent } from "./dom.js";
 
 const HISTORY = 60;
+const SPAN = 3; // readings; one alone would hold too few tokens of a slow model
 const speeds = [];
-let previous = null;
+let readings = [];
 
 function tile(id, value, note) {
   $(`${id} b`).textContent = value;
@@ -12,10 +13,9 @@ function tile(id, value, note) {
 }
 
 function drawSpeed(figures) {
-  // A server that has restarted counts from 0 again.
-  const comparable = previous && figures.tokens >= previous.tokens;
-  const speed = comparable ? (figures.tokens - previous.tokens) / (figures.clock_s - previous.clock_s) : 0;
-  previous = figures;
+  const earlier = readings.find((each) => each.tokens <= figures.tokens); // a restarted server counts from 0 again
+  const speed = earlier ? (figures.tokens - earlier.tokens) / (figures.clock_s - earlier.clock_s) : 0;
+  readings = [...readings, figures].slice(-SPAN);
   if (speeds.push(speed) > HISTORY) speeds.shift();
   const top = Math.max(1, ...speeds);
   const points = speeds.map((each, index) => [HISTORY - speeds.length + index, 10 * (1 - each / top)]);
@@ -27,7 +27,7 @@ function drawSpeed(figures) {
 function drawMisses(routing) {
   if (!routing?.totals.active) return tile("#misses", "–", routing ? "no answer yet" : "not collected");
   const { missing, active, link_bytes, tokens } = routing.totals;
-  tile("#misses", percent(missing / active, 1), `${(link_bytes / 1e6 / tokens).toFixed(0)} MB copied a token`);
+  tile("#misses", percent(missing / active, 1), `${(link_bytes / 1e6 / tokens).toFixed(0)} MB per token`);
 }
 
 export function drawTiles(figures) {
