@@ -1,0 +1,121 @@
+"""The real model, quantised by llama.cpp."""
+
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from stoker import LLM
+from tests.support.gguf_files import byte_level_vocabulary, convert
+from tests.support.oracle import reference_logprobs, scored
+from tests.support.vocabularies import texts
+
+pytestmark = pytest.mark.slow
+
+CACHE = Path.home() / ".cache/stoker-tests"
+# The start of the original's own greedy answers. On a prompt's tokens, rounding alone moves log-probabilities wildly.
+ANSWERS = {
+    "Explain in three sentences why the sky is blue.": (
+        "The sky appears blue due to a process called Rayleigh scattering, where molecules and tiny particles in the "
+        "air scatter sunlight in all directions. Blue light is scattered more than other colors because it travels in "
+        "shorter, smaller waves. As sunlight reaches Earth's atmosphere, it interacts with these particles"
+    ),
+    "Write a Python function that checks whether a number is prime.": (
+        "Here is a simple Python function that checks whether a number is prime:\n\n```python\ndef is_prime(n):\n"
+        "    if n <= 1:\n        return False\n    elif n <= 3:\n        return True\n"
+        "    elif n % 2 == 0 or n % 3 == 0:\n        return False"
+    ),
+    "Write the opening of a story about a lighthouse keeper.": (
+        "In the quaint, secluded village of Lighthouse Cove, nestled between the rugged cliffs and the vast, "
+        "uncharted ocean, stood the ancient and weathered lighthouse. Its towering spire, a beacon of hope and "
+        "guidance, pierced the heavens, a silent sentinel standing guard over the treacherous waters."
+    ),
+}
+CHATS = [[{"role": "system", "content": "Be helpful."}, {"role": "user", "content": each}] for each in ANSWERS]
+SERVE = """
+import re, sys
+from stoker import LLM, Sampling
+def resident(key):  # unlike getrusage, these do not start from the parent's peak
+    return int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+before = resident("VmRSS")
+with LLM(sys.argv[1], device="cpu") as llm:
+    llm.generate(["Once upon a time, " * 20], Sampling(max_tokens=16, ignore_eos=True))
+print(before, resident("VmHWM"))
+"""
+
+
+def cached(name, make):
+    """The packaged llama.cpp has no AVX, and takes many minutes over a real model."""
+    if not (path := CACHE / name).exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        make(partial := path.with_suffix(".partial"))
+        partial.rename(path)
+    return path
+
+
+def digest(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+@pytest.fixture(scope="module")
+def quantised(llama_cpp, granite, tmp_path_factory):
+    folder = Path(snapshot_download(granite, allow_patterns=["*.json", "*.safetensors"]))
+    contents = convert(folder)
+    contents.values |= byte_level_vocabulary(folder, "refact")
+    [source] = contents.write(tmp_path_factory.mktemp("granite") / "bf16.gguf")
+    with source.open("rb") as file:
+        key = digest(hashlib.file_digest(file, "sha256").digest(), llama_cpp.version)
+    yield lambda name: cached(f"granite-{name}-{key}.gguf", lambda path: llama_cpp.quantise(source, path, name))
+    source.unlink()
+
+
+@pytest.fixture(scope="module")
+def original(granite):
+    """Its tokenizer, the prompts, the answers, and its log-probabilities at each token of those."""
+    tokenizer = AutoTokenizer.from_pretrained(granite)
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids for chat in CHATS]
+    answers = [tokenizer.encode(answer) for answer in ANSWERS.values()]
+    exact = reference_logprobs(granite, list(map(list.__add__, prompts, answers)), torch.float32)
+    rows = [each[-len(answer) :] for each, answer in zip(exact, answers, strict=True)]
+    return tokenizer, prompts, answers, torch.cat(rows)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K_M", "IQ3_S"])
+def test_we_stray_from_the_original_no_more_than_llama_cpp(llama_cpp, quantised, original, name):
+    path, (tokenizer, prompts, answers, exact) = quantised(name), original
+    with LLM(path, device="cpu") as llm:
+        assert [llm.tokenize(chat) for chat in CHATS] == prompts
+        assert all(llm.tokenize(text) == tokenizer.encode(text) for text in texts() if text)
+        outputs = llm.generate(list(map(list.__add__, prompts, answers)), scored(1))
+    tops = [
+        entry.top
+        for output, answer in zip(outputs, answers, strict=True)
+        for entry in output.prompt_logprobs[-len(answer) :]
+    ]
+    tokens, ours = torch.tensor([[*top] for top in tops]), torch.tensor([[*top.values()] for top in tops])
+    saved = cached(
+        f"{path.stem}-{digest(prompts, answers)}.pt",
+        lambda target: torch.save(llama_cpp.logprobs(path, prompts, answers), target),
+    )
+    agreement = (tokens[:, 0] == exact.argmax(1)).float().mean()
+    theirs, exact = torch.load(saved).gather(1, tokens), exact.gather(1, tokens)
+    our_error, their_error, apart = ((a - b).abs().mean() for a, b in [(ours, exact), (theirs, exact), (ours, theirs)])
+    print(f"{name} over {len(tops)} tokens: ours {our_error:.3f}, llama.cpp {their_error:.3f}, apart {apart:.3f}")
+    print(f"our likeliest token is the original's at {agreement:.0%}")
+    assert our_error <= 1.1 * their_error
+    assert apart < 0.5  # the small types cost this model so much that a tenth of it could hide a mistake
+    assert name != "Q8_0" or agreement > 0.9  # or the file that all are made from is wrong, and both stray alike
+
+
+def test_serving_on_the_cpu_holds_one_copy_of_the_file(quantised):
+    path = quantised("Q8_0")
+    done = subprocess.run([sys.executable, "-c", SERVE, path], stdout=subprocess.PIPE, check=True)
+    (before, peak), size = map(int, done.stdout.split()), path.stat().st_size
+    print(f"file {size / 2**30:.2f} GiB, resident after imports {before / 2**30:.2f}, at the peak {peak / 2**30:.2f}")
+    assert peak <= 1.1 * size + 2 * 2**30
+    assert peak - before <= 1.5 * size  # a second copy of so small a model would fit in those 2 GiB
