@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 # Named after the index, so that another index replaces torch and a later call without one keeps it.
 TORCH_STAMP := $(if $(TORCH_INDEX),.venv/stamp-torch-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum)))
 
-.PHONY: run test test-slow test-gpu lint
+.PHONY: run test test-slow test-exhaustive test-gpu lint
 .NOTPARALLEL:
 
 run: .venv/stamp-run
@@ -24,7 +24,10 @@ test: .venv/stamp-dev
 	$(BIN)/python -m pytest -m "not slow"
 
 test-slow: .venv/stamp-dev
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m "slow and not exhaustive"
+
+test-exhaustive: .venv/stamp-dev
+	$(BIN)/python -m pytest -m exhaustive
 
 test-gpu: .venv/stamp-dev
 	$(BIN)/python -m pytest -m gpu --fail-on-skip

@@ -1,11 +1,7 @@
 import pytest
 import torch
 
-from stoker.checkpoint import weights
-from stoker.checkpoint.gguf.source import GgufSource
-from stoker.checkpoint.random import RandomSource
-from stoker.checkpoint.safetensors import SafetensorsSource
-from stoker.experts import bank
+from stoker.checkpoint import parallel
 from tests.support.hub import serving
 
 
@@ -18,13 +14,7 @@ def seeded():
 def cut_into(monkeypatch):
     """Sets the size of a piece, so that tiny matrices are cut as large ones are."""
 
-    def cut(nbytes):
-        for module in (weights, bank):
-            monkeypatch.setattr(module, "FILE_PIECE_BYTES", nbytes)
-        for source in (GgufSource, RandomSource, SafetensorsSource):
-            monkeypatch.setattr(source, "piece_bytes", nbytes)
-
-    return cut
+    return lambda nbytes: monkeypatch.setattr(parallel, "_PIECE_BYTES", range(nbytes, nbytes))
 
 
 @pytest.fixture

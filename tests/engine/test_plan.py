@@ -55,12 +55,12 @@ def test_auto_is_resident_only_when_everything_fits(plan):
     assert (plan(80).backend, plan(80).expert_slots) == ("resident", 6144)
     assert (plan(80, moe_cache_rate=0.25).backend, plan(80, moe_cache_rate=0.25).expert_slots) == ("hybrid", 1536)
     assert plan(8).backend == plan(80, gpu_memory="8GB").backend == "hybrid"
-    assert 2 * GIB < plan(8).arena_bytes < 4.2 * GIB
+    assert 2 * GIB < plan(8).arena_bytes < 4.5 * GIB
 
 
 def test_a_larger_context_takes_its_memory_from_the_cache(plan):
-    small, large = (plan(12, moe_cache_auto=True, num_tokens=tokens) for tokens in (4096, 40000))
-    assert (small.num_tokens, large.num_tokens, large.max_model_len) == (4096, 40000, 40000)
+    small, large = (plan(12, moe_cache_auto=True, num_tokens=tokens) for tokens in (8192, 40000))
+    assert (small.num_tokens, large.num_tokens, large.max_model_len) == (8192, 40000, 40000)
     assert large.expert_slots < small.expert_slots - 1000
     assert abs(large.arena_bytes - small.arena_bytes) <= max(small.slot_classes)
 
@@ -76,7 +76,8 @@ def test_default_context_is_64k_or_what_model_and_memory_allow(plan, sizes):
 
 
 def test_steps_shrink_before_the_context_is_too_short_for_an_agent(plan):
-    assert plan(80, gpu_memory="8GiB").max_step_tokens == 4096
+    assert [plan(80, gpu_memory=size).max_step_tokens for size in ("12GiB", "8GiB")] == [8192, 4096]
+    assert plan(12, host_gib=17.2).max_step_tokens == 2048  # for a smaller mailbox
     small = plan(80, gpu_memory="5.67GiB")
     assert (small.max_step_tokens, small.max_model_len) == (2048, 24576)
     assert plan(80, gpu_memory="5.67GiB", max_step_tokens=4096).max_model_len < 24576
@@ -102,7 +103,7 @@ def test_the_host_holds_the_bank_unless_experts_are_resident(plan, sizes):
 
 
 def test_the_embedding_table_leaves_the_gpu_unless_the_host_has_no_room(plan):
-    roomy, tight = plan(12, num_tokens=8192), plan(12, host_gib=16.8, num_tokens=8192)
+    roomy, tight = plan(12, num_tokens=8192), plan(12, host_gib=17.6, num_tokens=8192)
     assert (roomy.host_table_bytes, tight.host_table_bytes) == (151936 * 2048 * 2, 0)
     assert tight.fits and roomy.expert_slots - tight.expert_slots in (234, 235)
 
@@ -135,10 +136,10 @@ def test_on_the_cpu_an_unused_pool_takes_no_memory(tiny_model):
         (machine(6), {"max_model_len": 40960}, "--max-model-len"),
         (machine(8), {"moe_cache_rate": 0.5}, "--moe-cache-rate 0."),
         (machine(8), {"moe_cache_size": 3000}, "--moe-cache-size"),
-        (machine(6), {"max_step_tokens": 32768}, "--max-step-tokens 512"),
+        (machine(6), {"max_step_tokens": 32768, "num_tokens": 24576}, "--max-step-tokens 512"),
         (machine(8), {"moe_backend": "resident", "num_tokens": 200_000}, "--moe-backend hybrid --num-tokens"),
         (machine(2.9), {}, "--memory-ratio 0.98"),
-        (machine(8), {"gpu_memory": "3GiB", "host_memory": "8GiB"}, "--gpu-memory 5GiB --host-memory 17GiB"),
+        (machine(8), {"gpu_memory": "3GiB", "host_memory": "8GiB"}, "--gpu-memory 5GiB --host-memory 18GiB"),
         (machine(23, host_gib=8), {}, "--moe-backend resident"),
         (machine(0, host_gib=20), {"num_tokens": 65536}, "--num-tokens"),
     ],

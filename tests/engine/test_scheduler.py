@@ -99,6 +99,17 @@ def test_running_requests_keep_decoding_while_a_long_prompt_goes_in_chunks():
     assert steps == [[(short, 1), (long, count)] for count in (49, 49, 22, 1)]
 
 
+def test_a_short_prompt_overtakes_a_long_one_and_goes_on_decoding():
+    scheduler, long = Scheduler(PageAllocator(range(30)), 4, 50), request([2] * 250, 5)
+    short, middling = request([1] * 20, 100), request([3] * 30, 5)
+    scheduler.add(long)
+    scheduler.schedule()
+    scheduler.add(short)
+    scheduler.add(middling)
+    steps = [[(chunk.request, chunk.tokens) for chunk in scheduler.schedule()] for _ in range(2)]
+    assert steps == [[(short, 20), (long, 30)], [(short, 1), (long, 49)]]
+
+
 def test_prompts_that_arrive_together_share_their_prefix():
     scheduler = Scheduler(PageAllocator(range(20)), 4, 500)
     for _ in range(3):

@@ -85,7 +85,7 @@ def original(granite):
     return tokenizer, prompts, answers, torch.cat(rows)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K_M", "IQ3_S"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K_M", pytest.param("IQ3_S", marks=pytest.mark.exhaustive)])
 def test_we_stray_from_the_original_no_more_than_llama_cpp(llama_cpp, quantised, original, name):
     path, (tokenizer, prompts, answers, exact) = quantised(name), original
     with LLM(path, device="cpu") as llm:

@@ -15,7 +15,13 @@ Task = Callable[[], int]  # returns the bytes that it loaded
 
 _MIN_THREADS = 4  # a disk needs several requests in flight, however few the cores
 _MAX_THREADS = 12  # each holds a few times its piece in temporaries
-_HEAP_BLOCK_BYTES = 16 << 20
+_HEAP_BLOCK_BYTES = 31 << 20
+_PIECE_BYTES = range(8 << 20, 32 << 20)
+
+
+def piece_bytes(total_bytes: int) -> int:
+    """How much a task should load. Threads queue for the GIL some milliseconds per task, whatever its size."""
+    return min(max(total_bytes // 128, _PIECE_BYTES.start), _PIECE_BYTES.stop)
 
 
 def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None:

@@ -14,8 +14,6 @@ _NUMBERED = re.compile(r"(.+\.)(\d+)(\.[^.]+)")
 
 
 class RandomSource:
-    piece_bytes = 64 << 20  # its planes are views, which take no memory
-
     def __init__(self, catalogue: Catalogue, expert_format: str | None) -> None:
         """Formats are those of `catalogue`: a config's `Quantisation`, or a GGUF file's source."""
         self._catalogue = catalogue

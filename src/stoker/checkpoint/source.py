@@ -8,9 +8,6 @@ from torch import Tensor
 
 from stoker.formats import Format, Planes
 
-# Enough to make Python's share of the work small, and little enough that all threads' pieces add little to memory.
-FILE_PIECE_BYTES = 8 << 20
-
 
 @dataclass(frozen=True)
 class Stacked:
@@ -54,8 +51,6 @@ class Catalogue(Protocol):
 
 class TensorSource(Catalogue, Protocol):
     """Many threads call it at once."""
-
-    piece_bytes: int  # about how much to ask for in one call of `read`
 
     def read(self, *pieces: Piece) -> Iterator[Planes]:
         """For each piece, read-only host planes with a first dimension for its matrices."""

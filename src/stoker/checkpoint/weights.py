@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stoker.checkpoint.parallel import Progress as Progress
-from stoker.checkpoint.parallel import Task, run_tasks
-from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece, TensorSource
+from stoker.checkpoint.parallel import Task, piece_bytes, run_tasks
+from stoker.checkpoint.source import MatrixRef, Piece, TensorSource
 from stoker.errors import StokerError
 from stoker.formats import Activation, ExpertLayout, Format, Matrix, Planes
 from stoker.formats.base import round_up
@@ -94,11 +94,12 @@ class Weights:
             _share_out(table_memory, self._tables)
 
     def load_dense(self, progress: Progress) -> None:
-        run_tasks((task for each in self._matrices for task in self._tasks(*each)), self.device, progress)
+        nbytes = piece_bytes(self.dense_bytes)
+        run_tasks((task for each in self._matrices for task in self._tasks(*each, nbytes)), self.device, progress)
 
-    def _tasks(self, matrix: Matrix, refs: Sequence[MatrixRef]) -> Iterator[Task]:
+    def _tasks(self, matrix: Matrix, refs: Sequence[MatrixRef], nbytes: int) -> Iterator[Task]:
         size, planes, row = len(matrix.data), matrix.planes, 0
-        step = round_up(max(1, FILE_PIECE_BYTES * matrix.rows // size), ROW_MULTIPLE)
+        step = round_up(max(1, nbytes * matrix.rows // size), ROW_MULTIPLE)
         for ref in refs:
             for first in range(0, ref.rows, step):
                 rows = range(first, min(first + step, ref.rows))

@@ -24,7 +24,7 @@ from stoker.errors import StokerError
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
-from stoker.hardware.memory import partly_pinned_bytes
+from stoker.hardware.memory import partly_pinned_bytes, release_heap
 from stoker.kernels import kernels_for
 from stoker.kernels.placement import COUNTERS
 from stoker.state.pages import PageAllocator
@@ -65,6 +65,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         weights.load_dense(partial(bar.advance, task))
         bank.load(weights.expert_layers, weights.source, partial(bar.advance, task))
         bar.update(task, description="Compiling kernels")
+    release_heap()
     if device.is_gpu:
         run_every_shape(runner, plan)
         run_every_sampler(runner, plan, described.tokenizer)

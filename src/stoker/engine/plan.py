@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from stoker.engine.budget import DRIVER_BYTES, Budget, gpu_budget, host_budget
@@ -16,11 +16,13 @@ from stoker.state.profile import pages_for
 
 TOKEN_STEP = 1024  # sizes that we choose are multiples of this
 MIN_STEP_TOKENS = 512
+_LONG_STEP_TOKENS = 8192
 _DEFAULT_TOKENS = 65536
 _USEFUL_TOKENS = 24576  # a coding agent's first prompt, and an answer
 _MIN_TOKENS = 2048  # a smaller context has to be asked for
 _DEFAULT_REQUESTS = 8
 _STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
+_STEP_SHARE = 1 / 20  # likewise, for a long step's activations
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
 _CACHED_BACKENDS = ("offload", "hybrid")
 _STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way
@@ -73,11 +75,12 @@ def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
     for step_tokens in _step_sizes(options, machine):
         plan = _share_out(options, machine, sizes, step_tokens)
-        if (plan.gpu or plan.host).fits and plan.num_tokens >= useful_tokens:
+        # Where the host is short, moving its table costs less than smaller steps do.
+        if (plan.fits or (sizes.table_bytes and plan.gpu and plan.gpu.fits)) and plan.num_tokens >= useful_tokens:
             break
     if plan.has_cache and sizes.experts_per_layer > MAX_EXPERTS:
         raise StokerError(f"The cache takes up to {MAX_EXPERTS} experts per layer. Use --moe-backend resident or cpu.")
-    return plan
+    return _with_long_steps(options, machine, sizes, plan)
 
 
 def _check_context(options: Options, sizes: ModelSizes) -> None:
@@ -108,6 +111,16 @@ def _step_sizes(options: Options, machine: Machine) -> tuple[int, ...]:
         return (options.max_step_tokens,)
     streams_experts = machine.gpu and options.moe_backend != "cpu"
     return (4096, 2048, 1024, MIN_STEP_TOKENS) if streams_experts else (1024, MIN_STEP_TOKENS)
+
+
+def _with_long_steps(options: Options, machine: Machine, sizes: ModelSizes, plan: Plan) -> Plan:
+    """The cache pays for them, and never the context."""
+    if options.max_step_tokens or not plan.gpu or not plan.has_cache:
+        return plan
+    if _LONG_STEP_TOKENS * sizes.activation_bytes > _STEP_SHARE * plan.gpu.limit_bytes:
+        return plan
+    longer = _share_out(replace(options, num_tokens=plan.num_tokens), machine, sizes, _LONG_STEP_TOKENS)
+    return longer if longer.fits else plan
 
 
 def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int) -> Plan:

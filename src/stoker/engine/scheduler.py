@@ -70,15 +70,24 @@ class Scheduler:
         self.pages.forget()
 
     def schedule(self) -> list[Chunk]:
-        """Running requests go first, so a long prompt takes only what they leave. Single tokens lead the batch."""
-        chunks, budget = [], self._max_step_tokens
+        """Running requests go first, and single tokens lead the batch.
+
+        A prompt that this step cannot finish comes last, and lets new ones that need up to half of it overtake.
+        """
+        chunks, unfinished, budget = [], [], self._max_step_tokens
         for request in list(self.running):
             if budget and request.row >= 0 and request.length < request.max_len and self._make_room(request):
-                chunks.append(self._advance(request, budget))
-                budget -= chunks[-1].tokens
-        while budget and self.waiting and self._admit(self.waiting[0]):
+                if request.length - request.computed > budget:
+                    unfinished.append(request)
+                else:
+                    chunks.append(self._advance(request, budget))
+                    budget -= chunks[-1].tokens
+        kept = (budget + 1) // 2 if unfinished else 0
+        while budget and self.waiting and self._admit(self.waiting[0], budget - kept if kept else None):
             chunks.append(self._advance(self.waiting.popleft(), budget))
             budget -= chunks[-1].tokens
+        if budget and unfinished:
+            chunks.append(self._advance(unfinished[0], budget))
         return sorted(chunks, key=lambda chunk: chunk.tokens > 1)
 
     def _make_room(self, request: Request) -> bool:
@@ -96,13 +105,15 @@ class Scheduler:
         self.waiting.appendleft(request)
         self.preemptions += 1
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: Request, most_tokens: int | None) -> bool:
         """Takes a row and pages for all its tokens. A preempted request waits until its last token is seen."""
         if not self._rows or request.unseen:
             return False
         self._extend_keys(request)
         reusable = 0 if request.scores_prompt else (request.length - 1) // PAGE_TOKENS  # the last token must run
         shared = self.pages.match(request.keys[:reusable])
+        if most_tokens is not None and request.length - len(shared) * PAGE_TOKENS > most_tokens:
+            return False
         pages = self.pages.acquire(shared, pages_for(request.length) - len(shared))
         if pages is None:
             return False

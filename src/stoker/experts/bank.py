@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.parallel import Progress, Task, run_tasks
-from stoker.checkpoint.source import FILE_PIECE_BYTES, Piece, TensorSource
+from stoker.checkpoint.parallel import Progress, Task, piece_bytes, run_tasks
+from stoker.checkpoint.source import Piece, TensorSource
 from stoker.checkpoint.weights import ExpertLayer, ExpertRefs
 from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Planes
@@ -50,15 +50,14 @@ class ExpertBank:
 
     def load(self, layers: Sequence[ExpertLayer], source: TensorSource, progress: Progress) -> None:
         """Reads many small experts at a time, or a part of a large one, so that memory never holds a second copy."""
-        memory = self.records.memory
-        piece_bytes = source.piece_bytes if memory.is_cpu else FILE_PIECE_BYTES  # a copy to a GPU needs scratch there
-        tasks = (task for layer in layers for task in self._tasks(layer, source, piece_bytes))
-        run_tasks(tasks, Device(memory.device.type), progress)
+        nbytes = piece_bytes(self.experts * sum(layout.record_bytes for layout in self.layouts))
+        tasks = (task for layer in layers for task in self._tasks(layer, source, nbytes))
+        run_tasks(tasks, Device(self.records.memory.device.type), progress)
 
-    def _tasks(self, layer: ExpertLayer, source: TensorSource, piece_bytes: int) -> Iterator[Task]:
+    def _tasks(self, layer: ExpertLayer, source: TensorSource, nbytes: int) -> Iterator[Task]:
         size, start = layer.layout.record_bytes, self._starts[layer.index * self.experts]
         records = self.records.memory[start : start + self.experts * size].view(self.experts, size)
-        batch, parts = max(1, piece_bytes // size), layer.layout.parts(piece_bytes)
+        batch, parts = max(1, nbytes // size), layer.layout.parts(nbytes)
         for first in range(0, self.experts, batch):
             experts = slice(first, first + batch)
             for part in parts:

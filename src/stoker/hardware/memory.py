@@ -1,5 +1,6 @@
 """Large host allocations."""
 
+import ctypes
 import mmap
 import resource
 from collections.abc import Iterable
@@ -76,6 +77,11 @@ def _pin(mapping: _Mapping, memory: Tensor, device: Device) -> bool:
 def device_bytes(count: int, device: Device) -> Tensor:
     """Memory on the device, with any contents."""
     return torch.empty(count, dtype=torch.uint8, device=device.torch) if device.is_gpu else host_bytes(count)
+
+
+def release_heap() -> None:
+    """Returns to the system what this process has freed, which glibc keeps for each thread that it has had."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_host_bytes() -> int:

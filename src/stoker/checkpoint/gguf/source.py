@@ -14,7 +14,7 @@ from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
 from stoker.checkpoint.reads import Reads, read_bytes
-from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece
+from stoker.checkpoint.source import MatrixRef, Piece
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
@@ -22,8 +22,6 @@ _BLOCK = re.compile(r"blk\.([0-9]+)\.")
 
 
 class GgufSource:
-    piece_bytes = FILE_PIECE_BYTES
-
     def __init__(self, file: GgufFile, family: GgufFamily, config: Config) -> None:
         self._metadata = file.metadata
         self._tensors = file.tensors

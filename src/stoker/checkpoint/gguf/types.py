@@ -174,6 +174,6 @@ def to_planes(type_: Type, rows: Tensor) -> Planes:
     """From bytes of [..., rows, bytes in a row]."""
     pieces = _repacker(type_)(rows.numpy().reshape(-1, GGML_QUANT_SIZES[type_][1]))
     return tuple(
-        torch.from_numpy(piece).view(*rows.shape[:-1], -1).view(plane.dtype)
+        torch.from_numpy(piece.reshape(*rows.shape[:-1], -1)).view(plane.dtype)
         for piece, plane in zip(pieces, format_of(type_).planes, strict=True)
     )

@@ -14,7 +14,7 @@ from stoker.checkpoint.reads import Reads, read_bytes
 from stoker.checkpoint.safetensors.dialects import check_settings, scheme_of
 from stoker.checkpoint.safetensors.scheme import Array, Module, Scheme
 from stoker.checkpoint.safetensors.table import DTYPES, Entry, TensorTable
-from stoker.checkpoint.source import FILE_PIECE_BYTES, MatrixRef, Piece
+from stoker.checkpoint.source import MatrixRef, Piece
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 from stoker.formats.base import round_up
@@ -28,8 +28,6 @@ _LAYER_WEIGHT = re.compile(r"(model\.(?:language_model\.)?layers\..+)\.(?:q?weig
 
 
 class SafetensorsSource:
-    piece_bytes = FILE_PIECE_BYTES
-
     def __init__(self, config: Path, paths: Sequence[Path]) -> None:
         """The config settles what tensors leave open, such as GPTQ's version."""
         self._settings = settings_of(config, read_json(config))
