@@ -18,10 +18,12 @@ def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("model"), "qwen3_moe", **shape)
 
 
-def check(ours, expanded):
+def check(ours, expanded, device="cpu"):
+    """In every backend, with a cache so small that every step misses."""
     prompts = random_prompts(40, 5)
-    with LLM(ours, device="cpu") as llm:
-        assert_as_close_as_bf16(expanded, prompts, llm.generate(prompts, scored(6)))
+    for backend in ("resident", "offload", "hybrid", "cpu"):
+        with LLM(ours, device=device, moe_backend=backend, moe_cache_size=3, max_running_requests=2) as llm:
+            assert_as_close_as_bf16(expanded, prompts, llm.generate(prompts, scored(6)))
 
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
@@ -29,9 +31,10 @@ def test_each_dialect_matches_transformers_on_the_values_that_it_holds(model, tm
     check(*quantise_model(model, tmp_path, dialect))
 
 
-def test_a_gguf_of_mixed_types_matches_transformers_on_the_values_that_it_holds(tmp_path):
+def test_a_gguf_of_mixed_types_matches_transformers_on_the_values_that_it_holds(tmp_path, device):
     types = {"gate_proj": Type.Q4_0, "up_proj": Type.Q5_1, "down_proj": Type.MXFP4, "embed": Type.Q4_1, "k_": Type.Q5_0}
     in_file = dict(zip(("gate_exps", "up_exps", "down_exps", "token_embd", "attn_k"), types.values(), strict=True))
+    types, in_file = {"layers.1.": Type.Q8_0} | types, {"blk.1.": Type.Q8_0} | in_file  # so records have two sizes
 
     def type_of(name, table):
         return next((type_ for part, type_ in table.items() if part in name), Type.Q8_0)
@@ -45,4 +48,4 @@ def test_a_gguf_of_mixed_types_matches_transformers_on_the_values_that_it_holds(
             type_ = type_of(name, types)
             tensor.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(tensor.numpy(), type_), type_)))
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    check(path, tmp_path)
+    check(path, tmp_path, device)

@@ -63,6 +63,18 @@ def check_model(tmp_path, config, fmt):
     assert all(math.isfinite(each.logprob) for each in outputs[0].logprobs)
 
 
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_every_format_gives_one_answer_in_every_backend(tmp_path, fmt):
+    tiny_config("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=1).save_pretrained(tmp_path)
+    options, scores = {"device": "cpu", "random_weights": True, "random_format": fmt, "moe_cache_size": 3}, []
+    for backend in ("resident", "offload", "hybrid", "cpu"):
+        with LLM(tmp_path, moe_backend=backend, max_step_tokens=3, **options) as llm:  # small steps share experts
+            [output] = llm.generate([list(range(20))], Sampling(max_tokens=0, prompt_logprobs=0))
+        scores.append([each.logprob for each in output.prompt_logprobs])
+    assert scores[0] == scores[1]
+    assert scores[2] == pytest.approx(scores[0], abs=0.02) == scores[3]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_builds_from_a_bare_config(tmp_path, family):
     check_model(tmp_path, tiny_config(family), "nvfp4")
