@@ -1,24 +1,37 @@
 """What --moe-collect-stats costs decode at batch 1: two engines with random weights take turns on one trace.
 
 python benchmarks/stats_cost.py CONFIG TRACE --rate 0.2214 --backend hybrid
+
+They share one bank and one measured split, so that nothing else differs between them.
 """
 
 import argparse
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
 from stoker.bench.protocol import Bench
+from stoker.engine.backends import empty_bank
 from stoker.engine.options import Options
-from stoker.experts.cache import ExpertCache
 from stoker.experts.rates import measure_split
 from stoker.experts.trace import read_trace
-from stoker.hardware.device import Device
-from stoker.kernels.placement import SplitRule
 
-TOKENS = 512
+TOKENS = 342  # of which a window's worth is timed
+
+
+def once(function: Callable[..., Any]) -> Callable[..., Any]:
+    results: list[Any] = []
+
+    def first_result(*arguments: Any) -> Any:
+        if not results:
+            results.append(function(*arguments))
+        return results[0]
+
+    return first_result
 
 
 def main() -> None:
@@ -27,19 +40,13 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--backend", default="hybrid")
-    parser.add_argument("--pairs", type=int, default=8)
+    parser.add_argument("--pairs", type=int, default=20)
     arguments = parser.parse_args()
-
-    rules: list[SplitRule] = []
-
-    def first_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule:
-        """Or the two engines would share out their misses differently."""
-        rules.append(measure_split(device, cache, threads))
-        return rules[0]
 
     common = {"random_weights": True, "moe_backend": arguments.backend, "moe_cache_rate": arguments.rate}
     with ExitStack() as stack:
-        stack.enter_context(patch("stoker.engine.backends.measure_split", first_split))
+        stack.enter_context(patch("stoker.engine.build.empty_bank", once(empty_bank)))
+        stack.enter_context(patch("stoker.engine.backends.measure_split", once(measure_split)))
         benches, speeds = [], np.zeros((2, arguments.pairs))
         for on in (False, True):
             options = Options(**common, num_tokens=32768, max_running_requests=1, moe_collect_stats=on)
@@ -51,8 +58,11 @@ def main() -> None:
                 if recorder := benches[turn].engine.recorder:
                     recorder.statistics.settled_tally()
     costs = np.sort(100 * (speeds[0] / speeds[1] - 1))
-    print(f"tok/s without {np.median(speeds[0]):.1f}, with {np.median(speeds[1]):.1f}")
-    print(f"Cost: median {np.median(costs):+.2f}%, of", " ".join(f"{cost:+.1f}" for cost in costs))
+    print(f"Median tok/s: {np.median(speeds[0]):.1f} without, {np.median(speeds[1]):.1f} with")
+    print(
+        f"Cost: median {np.median(costs):+.2f}%, mean {costs.mean():+.2f} ± {costs.std(ddof=1) / len(costs) ** 0.5:.2f}"
+    )
+    print(*(f"{cost:+.1f}" for cost in costs))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ import torch
 from stoker import LLM, Sampling, StokerError
 from stoker.engine.options import Options
 from stoker.engine.runner import Runner
+from stoker.experts.simulator import Simulator, miss_rate
 from stoker.experts.stats import recorder, worker
 from stoker.experts.stats.report import report_lines
 from stoker.experts.stats.tally import Tally
+from stoker.experts.trace import read_trace
 from tests.support.reference_report import expected_reports, parse_reports
 
 
@@ -86,6 +88,17 @@ def test_misses_are_the_windows_and_routing_is_the_runs(reports, tiny_model, dev
     assert [(each["layer"], each["steps"]) for each in layers["per_layer"]] == [(0, 10), (1, 10), (2, 10)]
     assert np.sum(routing["routes"], 1).tolist() == [2 * 266] * 3
     assert [report["steps"] for report in reports()] == ["256", "10"]
+
+
+def test_the_miss_curve_is_the_simulators_on_the_recorded_trace(tiny_model, tmp_path):
+    with LLM(tiny_model, device="cpu", moe_collect_stats=True, moe_record_trace=tmp_path / "run.npz") as llm:
+        for seed in range(3):
+            llm.generate([[1], [2]], [tokens(40, seed), tokens(70)])
+            curve = llm.decode_routing_stats()["miss_curve"]
+    trace = read_trace(tmp_path / "run.npz")
+    assert [point["slots"] for point in curve] == [2, 5, 8, 12, 18, 24]
+    for slots, rate in map(dict.values, curve):
+        assert rate == miss_rate(trace, Simulator(3, 8, slots, "frequency").run(trace))
 
 
 def test_an_idle_window_prints_nothing_and_leaves_the_counters(reports, tiny_model):

@@ -13,15 +13,15 @@ from stoker.hardware.device import Device
 Progress = Callable[[int], None]  # told of each piece of bytes that is loaded
 Task = Callable[[], int]  # returns the bytes that it loaded
 
-_MIN_THREADS = 4  # a disk needs several requests in flight, however few the cores
-_MAX_THREADS = 12  # each holds a few times its piece in temporaries
+_THREADS_PER_CORE = 2  # the disk needs requests in flight while the cores repack
+_MAX_THREADS = 16  # each holds a few times its piece in temporaries
 _HEAP_BLOCK_BYTES = 31 << 20
 _PIECE_BYTES = range(8 << 20, 32 << 20)
 
 
 def piece_bytes(total_bytes: int) -> int:
     """How much a task should load. Threads queue for the GIL some milliseconds per task, whatever its size."""
-    return min(max(total_bytes // 128, _PIECE_BYTES.start), _PIECE_BYTES.stop)
+    return min(max(total_bytes // 160, _PIECE_BYTES.start), _PIECE_BYTES.stop)
 
 
 def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None:
@@ -36,7 +36,7 @@ def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None
     # mapping, and page faults make repacking up to five times slower.
     np.empty(_HEAP_BLOCK_BYTES, np.uint8)
     torch_threads = torch.get_num_threads()
-    threads = min(max(default_threads(beside_gpu=False), _MIN_THREADS), _MAX_THREADS)
+    threads = min(_THREADS_PER_CORE * default_threads(beside_gpu=False), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "stoker-load", prepare)
     try:
         for nbytes in pool.map(call, tasks):

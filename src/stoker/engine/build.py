@@ -71,6 +71,8 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         run_every_sampler(runner, plan, described.tokenizer)
     for size in plan.graph_sizes if backend.has_graphs else ():
         runner.capture(size)
+    if device.is_gpu:
+        runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
     return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters, recorder)
 

@@ -122,7 +122,8 @@ class LLM:
 
     def decode_routing_stats(self) -> dict[str, Any]:
         """The routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
-        return self._tally().routing()
+        tally = self._tally()
+        return tally.routing() | {"miss_curve": tally.curve.points()}
 
     @property
     def error(self) -> EngineError | None:

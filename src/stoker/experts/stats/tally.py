@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.experts.simulator import Simulator, belady, distinct_routes, miss_rate
+from stoker.experts.simulator import belady, distinct_routes, miss_rate
 from stoker.experts.stats.routing import routing_figures
+from stoker.experts.stats.shadows import MissCurve, Shadows
 from stoker.experts.trace import Trace
 from stoker.kernels.placement import ACTIVE, COUNTERS, FETCHED, MISSING, WAITED_NS
 
@@ -60,8 +61,9 @@ class Tally:
             min(max(slots, cache.top_k), everyone)
             for slots in (cache.slots // 2, cache.slots, 2 * cache.slots, *(round(everyone * s) for s in _CURVE_SHARES))
         )
-        sizes = sorted({self._half, self._same, self._twice, *curve})
-        self._simulators = {slots: Simulator(layers, cache.experts, slots, cache.policy) for slots in sizes}
+        sizes = self._half, self._same, self._twice
+        self._shadows = Shadows(layers, cache.experts, sizes, cache.policy)
+        self.curve = MissCurve(Shadows(layers, cache.experts, [*sizes, *curve], cache.policy))
         self._routes = np.zeros((layers, cache.experts), np.int64)
         self._run, self._window = (_Sums(np.zeros((layers, COUNTERS), np.int64)) for _ in range(2))
         self._earlier: list[Trace] = []  # the window before, which warms Belady's cache
@@ -75,7 +77,8 @@ class Tally:
         trace, (layers, experts) = stretch.trace, self._routes.shape
         keys = trace.experts + (experts * np.arange(layers))[:, None]
         distinct = distinct_routes(trace)
-        simulated = {size: int(np.count_nonzero(each.run(trace) & distinct)) for size, each in self._simulators.items()}
+        simulated = self._shadows.misses(trace, distinct)
+        self.curve.add(trace)
         if stretch.counters is None:
             counters = np.zeros_like(self._run.counters)
             counters[:, ACTIVE] = distinct.sum((0, 2))
@@ -95,7 +98,7 @@ class Tally:
                 sums.tokens += len(trace.step)
                 sums.timed_tokens += stretch.timed_tokens
                 sums.seconds += stretch.seconds
-                sums.simulated.update(simulated)
+            self._window.simulated.update(simulated)
         return self._window.steps >= WINDOW_STEPS
 
     def end_window(self) -> bool:
@@ -148,13 +151,9 @@ class Tally:
 
     def routing(self) -> dict[str, Any]:
         with self._lock:
-            run = self._run
             return routing_figures(self._routes, self.cache.slots) | {
                 "routes": self._routes.tolist(),
-                "miss_curve": [
-                    {"slots": size, "miss_rate": run.rate(run.simulated[size])} for size in self._simulators
-                ],
-                "totals": self._totals(run),
+                "totals": self._totals(self._run),
             }
 
     def _totals(self, sums: _Sums) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Launching a kernel, or only having it compiled in the background."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from stoker.hardware.device import Device
 _MAX_THREADS = 8  # part of a compilation holds the GIL, so more would only slow the loading down
 
 _instead_of_launching: ContextVar[Callable[..., None] | None] = ContextVar("instead_of_launching", default=None)
+_building_launcher = threading.Lock()
 
 
 class Kernel:
@@ -52,6 +54,12 @@ def _stand_in(argument: object, parameter: Any) -> object:
     return 0 if parameter.do_not_specialize else argument
 
 
+def _compile(function: Any, arguments: tuple[object, ...], options: dict[str, int]) -> object:
+    compiled = function.run(*arguments, grid=None, warmup=True, **options)
+    with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two at once can get each other's
+        return compiled.run
+
+
 @contextmanager
 def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
     """Calls `rehearsal` with no kernel running. Those that it asks for compile while the block runs."""
@@ -62,8 +70,7 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
     def submit(function: Any, *arguments: object, **options: int) -> None:
         stand_ins = tuple(map(_stand_in, arguments, function.params))
         if (key := (function, stand_ins, *options.items())) not in jobs:
-            # Asking a compiled kernel for `run` builds its launcher, which takes a C compiler.
-            jobs[key] = pool.submit(lambda: function.run(*stand_ins, grid=None, warmup=True, **options).run)
+            jobs[key] = pool.submit(_compile, function, stand_ins, options)
 
     try:
         token = _instead_of_launching.set(submit)
