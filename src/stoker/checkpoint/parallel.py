@@ -14,14 +14,14 @@ Progress = Callable[[int], None]  # told of each piece of bytes that is loaded
 Task = Callable[[], int]  # returns the bytes that it loaded
 
 _THREADS_PER_CORE = 2  # the disk needs requests in flight while the cores repack
-_MAX_THREADS = 16  # each holds a few times its piece in temporaries
+_MAX_THREADS = 12  # each holds a few times its piece in temporaries, and 16 were slower
 _HEAP_BLOCK_BYTES = 31 << 20
 _PIECE_BYTES = range(8 << 20, 32 << 20)
 
 
 def piece_bytes(total_bytes: int) -> int:
     """How much a task should load. Threads queue for the GIL some milliseconds per task, whatever its size."""
-    return min(max(total_bytes // 160, _PIECE_BYTES.start), _PIECE_BYTES.stop)
+    return min(max(total_bytes // 128, _PIECE_BYTES.start), _PIECE_BYTES.stop)
 
 
 def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None:

@@ -12,7 +12,7 @@ from stoker.hardware.host import cgroup_free_bytes, is_wsl
 UNLIMITED = 1 << 60
 
 # Python, torch and the tokenizer, as measured with and without the GPU's libraries.
-_PROCESS_BYTES_WITH_GPU, _PROCESS_BYTES = int(1.9 * 2**30), int(0.55 * 2**30)
+_PROCESS_BYTES_WITH_GPU, _PROCESS_BYTES = 2 * 2**30, int(0.55 * 2**30)
 
 
 @dataclass(frozen=True)
