@@ -21,8 +21,9 @@ def open_target(name, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("the Triton kernels run on the GPU here")
         gpu = pytest.importorskip("stoker.kernels.gpu")
-        usual = gpu.tiles.gemv_tile  # the interpreter's time goes by programs, whatever their size
-        monkeypatch.setattr(gpu.tiles, "gemv_tile", lambda *shape: replace(usual(*shape), rows=128))
+        gemv, gemm = gpu.tiles.gemv_tile, gpu.tiles.gemm_tile  # the interpreter's time goes by tiles, of any size
+        monkeypatch.setattr(gpu.tiles, "gemv_tile", lambda *shape: replace(gemv(*shape), rows=256))
+        monkeypatch.setattr(gpu.tiles, "gemm_tile", lambda *shape: replace(gemm(*shape), rows=256, cols=128))
         return gpu.GpuKernels(device), device
     if name not in ("cpu", "cuda"):
         if name not in _native.supported_isas():
