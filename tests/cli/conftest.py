@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -20,7 +21,9 @@ def spawn():
 
     def start(*args, stdin=subprocess.PIPE):
         command = [sys.executable, "-m", "stoker", *map(str, args)]
+        usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
         process = subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        signal.signal(signal.SIGINT, usual)
         stack.enter_context(process)
         stack.callback(process.kill)
         return process
