@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import shutil
+import zipfile
 
 import pytest
 
@@ -73,6 +74,16 @@ def test_terminal_gets_a_chat_that_ctrl_d_ends(spawn, tiny_chat_model, llm):
     os.close(terminal)
     assert process.returncode == 0
     assert llm.chat([user("Hello")], GREEDY).text in printed
+
+
+def test_sigterm_leaves_a_last_report_and_a_finished_trace(spawn, tiny_chat_model, tmp_path):
+    flags = "--device", "cpu", "--moe-collect-stats", "--moe-record-trace", tmp_path / "run.npz"
+    process = spawn("run", tiny_chat_model, "Hello", "--temperature", 0, *flags)
+    process.stdout.read(20)
+    process.terminate()
+    assert "MoE cache (" in process.communicate(timeout=60)[1]
+    with zipfile.ZipFile(tmp_path / "run.npz") as archive:
+        assert archive.testzip() is None
 
 
 def test_silent_stdin_is_not_awaited_and_a_closed_stdout_is_no_crash(spawn, tiny_chat_model):

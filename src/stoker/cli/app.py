@@ -1,6 +1,8 @@
 """Lists the commands, and gives them all the same log and the same way to fail."""
 
 import logging
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -45,6 +47,7 @@ for name, summary in _COMMANDS.items():
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that reports and traces are completed
     app(prog_name="stoker")  # Typer itself ends quietly on Ctrl-C and on a closed pipe
 
 

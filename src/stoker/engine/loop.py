@@ -43,7 +43,7 @@ class EngineLoop:
     def close(self) -> None:
         self._inbox.put(None)
         while threading.current_thread() is not self._thread and not self._ended.is_set():
-            with suppress(KeyboardInterrupt):  # Python aborts if it exits under a thread that is in native code
+            with suppress(KeyboardInterrupt, SystemExit):  # Python aborts if it exits under a thread in native code
                 self._ended.wait()
 
     def _run(self, started: threading.Event) -> None:
