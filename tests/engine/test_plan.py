@@ -77,7 +77,7 @@ def test_default_context_is_64k_or_what_model_and_memory_allow(plan, sizes):
 
 def test_steps_shrink_before_the_context_is_too_short_for_an_agent(plan):
     assert [plan(80, gpu_memory=size).max_step_tokens for size in ("12GiB", "8GiB")] == [8192, 4096]
-    assert plan(12, host_gib=17.2).max_step_tokens == 2048  # for a smaller mailbox
+    assert plan(12, host_gib=17.3).max_step_tokens == 2048  # for a smaller mailbox
     small = plan(80, gpu_memory="5.67GiB")
     assert (small.max_step_tokens, small.max_model_len) == (2048, 24576)
     assert plan(80, gpu_memory="5.67GiB", max_step_tokens=4096).max_model_len < 24576
