@@ -14,7 +14,7 @@ Progress = Callable[[int], None]  # told of each piece of bytes that is loaded
 Task = Callable[[], int]  # returns the bytes that it loaded
 
 _THREADS_PER_CORE = 2  # the disk needs requests in flight while the cores repack
-_MAX_THREADS = 12  # each holds a few times its piece in temporaries, and 16 were slower
+_MAX_THREADS = 12  # each holds a few times its piece in temporaries
 _HEAP_BLOCK_BYTES = 31 << 20
 _PIECE_BYTES = range(8 << 20, 32 << 20)
 
