@@ -115,6 +115,13 @@ class Advisor:
             return False
 
 
+def fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+    plan = make_plan(options, machine, sizes)
+    if not plan.fits:
+        raise StokerError(Advisor(options, machine, sizes).refusal(plan))
+    return plan
+
+
 def loading_warning(name: str, options: Options, machine: Machine) -> str | None:
     path = Path(name.strip()).expanduser()
     path = path if path.exists() else Path(constants.HF_HUB_CACHE)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ log = logging.getLogger("stoker")
 
 # About the weight that the frequency policy gives to all of a decode's history.
 _PREFILL_SCORED_TOKENS = 16
-_TIMED_ONE_IN = 8  # decode steps; to time the waits of all would cost them about 1%
+_TIMED_ONE_IN = 8  # decode steps, since timing the waits takes two more launches in every layer
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,18 @@ def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
     if not plan.has_cache:
         return ExpertBank(layouts, experts, host_bytes(weights.expert_bytes))
 
-    layers_in, count = {0: 0}, len(layouts)
+    starts = [0, *accumulate(experts * layout.record_bytes for layout in layouts)]
+    lengths, count = [], len(layouts)
     while count:  # a failed attempt can take seconds, so each gives up a fifth
-        layers_in[experts * sum(layout.record_bytes for layout in layouts[:count])], count = count, count * 4 // 5
-    lengths = sorted(layers_in.keys() - {0}, reverse=True)
+        lengths.append(starts[count])
+        count = count * 4 // 5
     memory, pinned = partly_pinned_bytes(weights.expert_bytes, weights.device, lengths, plan.spare_pinned_bytes)
     if pinned < len(memory):
         log.warning(
             "The driver pins only %s of the experts' %s. %d layers stay unpinned, and their misses cost more.",
-            *(gib(pinned), gib(len(memory)), len(layouts) - layers_in[pinned]),
+            *(gib(pinned), gib(len(memory)), len(layouts) - starts.index(pinned)),
         )
-    return ExpertBank(layouts, experts, memory, pinned_layers=layers_in[pinned])
+    return ExpertBank(layouts, experts, memory, pinned_layers=starts.index(pinned))
 
 
 def make_backend(

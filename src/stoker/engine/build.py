@@ -9,12 +9,12 @@ from rich.progress import DownloadColumn, Progress
 from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
-from stoker.engine.advice import Advisor, loading_warning
+from stoker.engine.advice import fitting_plan, loading_warning
 from stoker.engine.backends import empty_bank, make_backend
 from stoker.engine.core import Engine
 from stoker.engine.download import describe_downloaded
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan, make_plan
+from stoker.engine.plan import Plan
 from stoker.engine.recording import make_recorder
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
@@ -43,9 +43,9 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if trace is not None:
         trace = _fitted_trace(trace, weights)
     machine, sizes = Machine.here(device), ModelSizes.of(model, weights)
-    plan, tables = _fitting_plan(options, machine, sizes), None
+    plan, tables = fitting_plan(options, machine, sizes), None
     if plan.host_table_bytes and (tables := _pinned_tables(plan, device)) is None:
-        plan = _fitting_plan(options, machine, sizes.with_tables_on_device())
+        plan = fitting_plan(options, machine, sizes.with_tables_on_device())
     _log_plan(plan, machine, loading_warning(name, options, machine))
 
     counted = (count_misses or options.moe_collect_stats) and plan.has_cache
@@ -75,13 +75,6 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
     return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters, recorder)
-
-
-def _fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
-    plan = make_plan(options, machine, sizes)
-    if not plan.fits:
-        raise StokerError(Advisor(options, machine, sizes).refusal(plan))
-    return plan
 
 
 def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:
