@@ -2,7 +2,7 @@
 
 python benchmarks/stats_cost.py CONFIG TRACE --rate 0.2214 --backend hybrid
 
-They share one bank and one measured split, so that nothing else differs between them.
+They share one bank and start from one calibration, so that nothing else differs between them.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import numpy as np
 from stoker.bench.protocol import Bench
 from stoker.engine.backends import empty_bank
 from stoker.engine.options import Options
-from stoker.experts.rates import measure_split
 from stoker.experts.trace import read_trace
 
 TOKENS = 342  # of which a window's worth is timed
@@ -46,7 +45,6 @@ def main() -> None:
     common = {"random_weights": True, "moe_backend": arguments.backend, "moe_cache_rate": arguments.rate}
     with ExitStack() as stack:
         stack.enter_context(patch("stoker.engine.build.empty_bank", once(empty_bank)))
-        stack.enter_context(patch("stoker.engine.backends.measure_split", once(measure_split)))
         benches, speeds = [], np.zeros((2, arguments.pairs))
         for on in (False, True):
             options = Options(**common, num_tokens=32768, max_running_requests=1, moe_collect_stats=on)

@@ -30,6 +30,12 @@ void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, cons
           int tokens, int top_k, int hidden);
 void await_answer(Cpu&, Control* control, float patience_seconds);
 
+// Sums over answered posts: Work in stoker/experts/host.py.
+struct Work {
+  double seconds, bytes;
+  double posts, short_seconds, short_bytes, bytes_squared, byte_seconds, token_bytes;
+};
+
 // The CPU's side: a thread that answers posts with a pool of its own, reading experts in place from the bank.
 class Worker {
  public:
@@ -41,8 +47,15 @@ class Worker {
   // Says that posts are about to come. The device cannot wake a thread, so a dozing worker would notice them late.
   void wake();
   void stop();
+  Work work();
 
  private:
+  struct Size {
+    double bytes, token_bytes;
+  };
+
+  Size size_of_post();
+  void add_work(Size size, int tokens, double seconds);
   void serve();
   bool wait_for_post(int32_t seen);
 
@@ -53,7 +66,9 @@ class Worker {
   const int experts_;
   const std::vector<ExpertLayout> layouts_;
   std::atomic<bool> woken_{false}, stopping_{false};
-  std::mutex mutex_;
+  std::vector<int> routed_;  // each expert's tokens in a post
+  Work work_{};
+  std::mutex mutex_, work_mutex_;
   std::condition_variable wake_;
   std::thread thread_;
 };

@@ -101,6 +101,7 @@ NB_MODULE(_native, module) {
             for (const auto& call : graph.calls) call(self.cpu);
           },
           Unlocked());
+  define_op(runner, "read_memory", read_memory);
   define_op(runner, "embed", embed);
   define_op(runner, "rms_norm", rms_norm);
   define_op(runner, "route", route);
@@ -125,6 +126,12 @@ NB_MODULE(_native, module) {
              const Mailbox box{(Control*)control, (bf16*)x, (int32_t*)routes, (float*)weights, (bf16*)out, top_k};
              new (self)
                  Worker(find_isa(isa), threads, box, (uint8_t*)bank, (int64_t*)offsets, experts, std::move(layouts));
+           })
+      .def("work",
+           [](Worker& self) {
+             const Work sums = self.work();
+             return nb::make_tuple(sums.seconds, sums.bytes, sums.posts, sums.short_seconds, sums.short_bytes,
+                                   sums.bytes_squared, sums.byte_seconds, sums.token_bytes);
            })
       .def("wake", &Worker::wake)
       .def("stop", &Worker::stop, Unlocked());

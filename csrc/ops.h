@@ -32,6 +32,9 @@ void attention(Cpu&, const f16* queries, const int32_t* positions, const int32_t
                KvLayer kv, float scale, const float* sinks, const float* gates, int gate_stride, bf16* out,
                int sequences, int heads);
 
+// dram.cpp. It only brings every cache line in: the ceiling for the ops that read weights.
+void read_memory(Cpu&, const uint8_t* memory, int64_t bytes);
+
 // delta_net.cpp
 void delta_net(Cpu&, const float* projected, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                float* slots, int64_t slot_stride, DeltaShape shape, const float* filters, const float* rates,

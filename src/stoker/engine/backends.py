@@ -11,13 +11,14 @@ from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
 from stoker.engine.budget import gib
+from stoker.engine.calibrate import Calibrated, calibrate
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
+from stoker.experts.calibration import Calibration, split_rule
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.host import HostExperts
-from stoker.experts.rates import measure_split
 from stoker.experts.schedule import ExpertSchedule, HostSchedule, ResidentSchedule
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import SideStream
@@ -38,6 +39,8 @@ class Backend:
     prefill: ExpertSchedule
     host: HostExperts | None = None
     has_graphs: bool = True
+    calibrated: Calibrated | None = None  # on a GPU
+    cache: ExpertCache | None = None
 
 
 def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
@@ -73,7 +76,7 @@ def make_backend(
     device, top_k = weights.device, weights.expert_layers[0].top_k
     if plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu):
         resident = ResidentSchedule(kernels, bank)
-        return Backend([resident], resident)
+        return Backend([resident], resident, calibrated=calibrate(plan, device, kernels, bank, None, arena.memory))
 
     host = (
         None
@@ -82,13 +85,13 @@ def make_backend(
     )
     if host and plan.backend == "cpu":
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
-        return Backend([on_host], on_host, host)
+        return Backend([on_host], on_host, host, calibrated=calibrate(plan, device, kernels, bank, None, arena.memory))
 
     offsets = [offset for size, count in plan.slot_classes.items() for offset in arena.take(count, size)]
     cache = ExpertCache(kernels, bank, arena.memory, offsets, options.moe_cache_policy, plan.slot_classes)
-    decode_rule = prefill_rule = measure_split(device, cache, plan.cpu_threads) if host else SplitRule()
-    if host and options.moe_hybrid_max_fetch is not None:
-        decode_rule = SplitRule(max_fetches=min(options.moe_hybrid_max_fetch, NO_CAP))
+    calibrated = calibrate(plan, device, kernels, bank, cache, arena.memory)
+    found = calibrated.initial if calibrated else None
+    decode_rule, prefill_rule = (_decode_rule(options, found), split_rule(found)) if host else (SplitRule(),) * 2
     executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
     decode = [executor(decode_rule, may_wait=decode_waits, counters=counters)]
@@ -97,4 +100,17 @@ def make_backend(
         timed = executor(decode_rule, may_wait=decode_waits, counters=counters, wait_weight=_TIMED_ONE_IN)
         decode.insert(_TIMED_ONE_IN // 2, timed)
     prefill = executor(prefill_rule, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS)
-    return Backend(decode, prefill, host, has_graphs=not decode_waits)
+
+    def apply(for_decode: Calibration, for_prefill: Calibration) -> None:
+        for each in set(decode):
+            each.set_rule(_decode_rule(options, for_decode))
+        prefill.set_rule(split_rule(for_prefill))
+
+    if calibrated and host:
+        calibrated.correct_from(host, apply)
+    return Backend(decode, prefill, host, not decode_waits, calibrated, cache)
+
+
+def _decode_rule(options: Options, calibration: Calibration | None) -> SplitRule:
+    cap = options.moe_hybrid_max_fetch
+    return split_rule(calibration) if cap is None else SplitRule(max_fetches=min(cap, NO_CAP))

@@ -74,7 +74,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if device.is_gpu:
         runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
-    return Engine(plan, device, described.tokenizer, scheduler, runner, backend.host, counters, recorder)
+    return Engine(plan, device, described.tokenizer, scheduler, runner, backend, counters, recorder)
 
 
 def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.backends import Backend
 from stoker.engine.plan import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import Flight, Runner
@@ -30,11 +31,15 @@ class Engine:
     tokenizer: Tokenizer
     scheduler: Scheduler
     runner: Runner
-    host_experts: HostExperts | None
+    backend: Backend
     counters: Tensor | None  # the decode executor's, if they were asked for
     recorder: Recorder | None
     _flight: Flight | None = field(default=None, init=False)
     _committed: float = field(default=0.0, init=False)  # when the last step was
+
+    @property
+    def host_experts(self) -> HostExperts | None:
+        return self.backend.host
 
     @property
     def requests(self) -> list[Request]:
@@ -58,12 +63,25 @@ class Engine:
         previous, self._flight = self._flight, None
         with suppress(torch.OutOfMemoryError):
             self._flight = self.runner.launch(chunks) if chunks else None
-        if self.recorder and self._flight and self._flight.decoded:
-            self.recorder.add_step([chunk.request.number for chunk in chunks])
+        if self._flight and self._flight.decoded:
+            self._note_decode(chunks)
         if previous:
             self._commit(previous)
         if chunks and not self._flight:
             self._fail_largest(chunks)
+
+    def close(self) -> None:
+        """Keeps what the run has found out."""
+        if self.backend.calibrated:
+            self.backend.calibrated.close()
+        if self.recorder:
+            self.recorder.statistics.close()
+
+    def _note_decode(self, chunks: Sequence[Chunk]) -> None:
+        if self.recorder:
+            self.recorder.add_step([chunk.request.number for chunk in chunks])
+        if self.backend.calibrated:
+            self.backend.calibrated.after_decode_step()
 
     def _fail_largest(self, chunks: Sequence[Chunk]) -> None:
         """The plan leaves room for any step, so something else has taken it. The other requests start again."""

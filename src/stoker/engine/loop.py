@@ -77,8 +77,7 @@ class EngineLoop:
         for request in engine.requests:
             if not request.finished:
                 request.deliver(self.error)
-        if engine.recorder:
-            engine.recorder.statistics.close()
+        engine.close()
 
     def _take_requests(self, engine: Engine) -> bool:
         """Sleeps while there is nothing to do. False once it is told to close."""

@@ -80,6 +80,11 @@ class HybridDecodeExecutor:
                 if placement.slices > 1:
                     self._cache.fetch(layer, placement, rest=True)
 
+    def set_rule(self, rule: SplitRule) -> None:
+        """For the steps that are queued after this. Graphs hold and nothing waits; `rule.shares` stays as it was."""
+        values = rule.tensor(torch.device("cpu"))
+        self._rule.copy_(values if self._rule.is_cpu else values.pin_memory(), non_blocking=True)
+
     def end_step(self) -> None:
         """A shared expert counts as a hit from the next step on, so all of it must have landed by then."""
         self._link.join()

@@ -1,6 +1,7 @@
 """The CPU's experts: a mailbox, and the threads that answer it from the bank."""
 
 import weakref
+from dataclasses import astuple, dataclass
 
 from stoker.errors import EngineError
 from stoker.experts.bank import ExpertBank
@@ -9,6 +10,24 @@ from stoker.kernels.cpu import start_worker
 from stoker.kernels.mailbox import Mailbox
 
 PATIENCE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """Sums over answered posts. A post's bytes are those of its distinct experts, or of its slices of a shared one."""
+
+    seconds: float = 0.0
+    bytes: float = 0.0
+    # The rest are over the short posts alone, which are those of decode.
+    posts: float = 0.0
+    short_seconds: float = 0.0
+    short_bytes: float = 0.0
+    bytes_squared: float = 0.0
+    byte_seconds: float = 0.0
+    token_bytes: float = 0.0  # each expert's bytes times its tokens
+
+    def __sub__(self, earlier: "Work") -> "Work":
+        return Work(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 class HostExperts:
@@ -23,9 +42,13 @@ class HostExperts:
     ) -> None:
         self.mailbox = Mailbox.allocate(device, max_tokens, top_k, bank.layouts[0].hidden, patience_seconds)
         worker = start_worker(self.mailbox, bank.records, bank.layouts, threads)
-        self.wake = worker.wake
+        self.wake, self._sums = worker.wake, worker.work
         # The threads hold only addresses, so the finalizer keeps the memory until they have stopped.
         self.stop = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)
+
+    def work(self) -> Work:
+        """So far. A post counts a moment after its answer."""
+        return Work(*self._sums())
 
     def check(self) -> None:
         """Call once a step has ended, before trusting its results."""

@@ -1,82 +1,151 @@
-"""Measures how fast the link and the CPU each get through a miss, which decides how `hybrid` shares them."""
+"""Times the GPU, the link, DRAM and the CPU's expert kernels. The bank need not be loaded."""
 
 import itertools
-import logging
+import mmap
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
+from stoker.experts.calibration import Calibration
 from stoker.experts.schedule import new_rows
+from stoker.formats import BF16, Matrix
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
-from stoker.kernels.ops import Routed, Slots
-from stoker.kernels.placement import PAIRS, Placement, SplitRule
+from stoker.kernels.ops import Kernels, Routed, Slots
+from stoker.kernels.placement import PAIRS, Placement
 
-log = logging.getLogger("stoker")
-
+_PASSES = 5
+_GPU_BYTES = 1 << 30
+_GEMM_SIDE, _GEMM_CALLS = 4096, 8
+_DRAM_BYTES = 1 << 31  # several times the largest caches
 _LINK_BYTES = 1 << 30  # keeps the link busy for 20 ms or more
 _CPU_BYTES = 1 << 27
 _SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that zeroed the bank to stop spinning
 _MANY_TOKENS, _MANY_EXPERTS = 16, 4
-# The rest of a shared expert crosses the link between two layers. Of a larger one, it would delay the next fetch.
-_SHARE_BELOW_SECONDS = 200e-6
-_AFTER_FETCH_SECONDS = 11e-6  # two more launches follow a fetch, which favours the CPU by that much
-_TICKS_PER_SECOND = 10**7
-# Assumed: the driver copies at one core's rate, and all cores together read four times as fast.
-_UNPINNED_RULE = SplitRule(link_cost=16, cpu_cost=4, cpu_token_cost=1)
+
+Reading = Callable[[], float]  # waits for queued work, and gives its figure
 
 
-def measure_split(device: Device, cache: ExpertCache, threads: int) -> SplitRule:
-    """Both draw on the same DRAM, so they are timed together. The bank need not be loaded yet.
+def measure(
+    device: Device, kernels: Kernels, bank: ExpertBank, cache: ExpertCache | None, scratch: Tensor | None, threads: int
+) -> Calibration:
+    """Times the link if there is a `cache`, the device if there is `scratch` on it, and the CPU unless `threads` is 0.
 
-    It overwrites slot 0, so the cache must still be empty.
+    It zeroes `scratch` and overwrites slot 0, so both must still be unused. The bank keeps its contents.
     """
-    if not device.is_gpu:  # the "link" is a copy by the same cores
-        return SplitRule(link_cost=1, cpu_cost=1, shares=True)
-    if not cache.bank.pinned_layers:
-        return _UNPINNED_RULE
-    bank, cpu = cache.bank, CpuKernels(threads)
-    timers = [_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS), (_MANY_TOKENS, 1))]
-    copies = max(1, min(bank.experts, _LINK_BYTES // bank.slot_bytes))
-    rounds = max(1, min(64, _LINK_BYTES // (copies * bank.slot_bytes)))
-    pairs = [number for expert in range(copies) for number in (expert, 0)]
-    transfers = torch.tensor([copies] * PAIRS + pairs, dtype=torch.int32, device=device.torch)
-    placement = Placement.empty(transfers, transfers, 1)
-    cache.fetch(0, placement)  # compiles
-    settled = time.perf_counter() + _SETTLE_SECONDS
+    found = Calibration(statistics.mode(bank.layouts).record_bytes)
+    if scratch is not None:
+        found = replace(found, gpu_bytes_per_s=_copy_rate(device, scratch), gpu_flops=_flops(device, kernels, scratch))
+    start_link = link_timer(device, cache) if cache else lambda: lambda: 0.0
+    if not threads:
+        return replace(found, link_bytes_per_s=statistics.median(start_link()() for _ in range(_PASSES)))
+
+    if cache is None:  # nothing has pinned the bank, and pages that were never written are all the same one
+        bank.records.memory[:: mmap.PAGESIZE].bitwise_or_(0)
+    cpu = CpuKernels(threads)
+    timers = [_expert_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS), (_MANY_TOKENS, 1))]
+    settled = time.perf_counter() + _SETTLE_SECONDS * (len(bank.records.memory) > _CPU_BYTES)
     while time.perf_counter() < settled:
         timers[0](-1)
-
-    start = device.mark(timed=True)
-    for layer in range(rounds):
-        cache.fetch(layer % bank.pinned_layers, placement)
-    end = device.mark(timed=True)
-    firsts = itertools.count(0, _MANY_EXPERTS)
-    samples = [[timer(next(firsts)) for timer in timers] for _ in range(max(1, min(40, _CPU_BYTES // bank.slot_bytes)))]
+    firsts, count = itertools.count(0, _MANY_EXPERTS), max(1, min(40, _CPU_BYTES // bank.slot_bytes))
+    links, samples = [], []
+    for _ in range(_PASSES):  # the link and the CPU draw on the same DRAM, so they are timed together
+        link = start_link()
+        samples += [[timer(next(firsts)) for timer in timers] for _ in range(count)]
+        links.append(link())
     one, many_experts, many_tokens = map(statistics.median, zip(*samples, strict=True))
-    assert start and end
-    end.synchronize()
-    link = start.elapsed_time(end) / 1000 / (rounds * copies)
-    log.info("One missed expert takes the link %.0f µs and the CPU %.0f µs", link * 1e6, one * 1e6)
     each_more = min(one, max(one / _MANY_EXPERTS, (many_experts - one) / (_MANY_EXPERTS - 1)))
-    return SplitRule(
-        link_cost=_ticks(link),
-        cpu_cost=_ticks(each_more),
-        cpu_token_cost=_ticks(many_tokens / _MANY_TOKENS),
-        cpu_start_cost=_ticks(one - each_more - _AFTER_FETCH_SECONDS),
-        shares=link < _SHARE_BELOW_SECONDS,
+    return replace(
+        found,
+        link_bytes_per_s=statistics.median(links),
+        dram_bytes_per_s=_dram_rate(cpu, bank.records.memory[:_DRAM_BYTES]),
+        cpu_start_seconds=one - each_more,
+        cpu_expert_seconds=each_more,
+        cpu_token_seconds=many_tokens / _MANY_TOKENS,
     )
 
 
-def _ticks(seconds: float) -> int:
-    return max(1, round(seconds * _TICKS_PER_SECOND))
+def link_timer(device: Device, cache: ExpertCache) -> Callable[[], Reading]:
+    """Each call queues about a gigabyte of fetches into slot 0, and its reading is in bytes per second."""
+    bank = cache.bank
+    copies = max(1, min(bank.experts, _LINK_BYTES // bank.slot_bytes))
+    rounds = max(1, min(64, _LINK_BYTES // (copies * bank.slot_bytes)))
+    layers = [index % (bank.pinned_layers or len(bank.layouts)) for index in range(rounds)]
+    pairs = [number for expert in range(copies) for number in (expert, 0)]
+    transfers = torch.tensor([copies] * PAIRS + pairs, dtype=torch.int32, device=device.torch)
+    placement, fetch = (
+        Placement.empty(transfers, transfers, 1),
+        cache.fetch if bank.pinned_layers else cache.fetch_unpinned,
+    )
+    fetch(0, placement)  # compiles
+
+    def fetch_all() -> None:
+        for layer in layers:
+            fetch(layer, placement)
+
+    return lambda: queue_timed(device, fetch_all, copies * sum(bank.layouts[layer].record_bytes for layer in layers))
 
 
-def _timer(cpu: CpuKernels, bank: ExpertBank, tokens: int, experts: int) -> Callable[[int], float]:
+def queue_timed(device: Device, work: Callable[[], object], amount: float) -> Reading:
+    """Queues `work` on the device. The reading is `amount` per second of it."""
+    start, began = device.mark(timed=True), time.perf_counter()
+    work()
+    end, ended = device.mark(timed=True), time.perf_counter()
+
+    def rate() -> float:
+        if start is None or end is None:
+            return amount / (ended - began)
+        end.synchronize()
+        return amount / (max(start.elapsed_time(end), 1e-3) / 1000)
+
+    return rate
+
+
+def _best_rate(device: Device, work: Callable[[], object], amount: float) -> float:
+    """All passes are queued before any is read, so that the later ones do not wait for their launches."""
+    work()
+    return max(reading() for reading in [queue_timed(device, work, amount) for _ in range(2 * _PASSES)])
+
+
+def _copy_rate(device: Device, scratch: Tensor) -> float:
+    """Bytes read and written by the driver's own copy, which loads no kernel."""
+    half = min(len(scratch), _GPU_BYTES) // 512 * 256
+    source, target = scratch[:half].zero_(), scratch[half : 2 * half]
+    return _best_rate(device, lambda: target.copy_(source), 2 * half)
+
+
+def _flops(device: Device, kernels: Kernels, scratch: Tensor) -> float:
+    """Our own GEMM: the vendor's library would keep its code and a workspace on the device."""
+    side = _GEMM_SIDE
+    while 8 * side**2 > len(scratch):
+        side //= 2
+    weights, x, out = scratch[: 8 * side**2].zero_().split([2 * side**2, 2 * side**2, 4 * side**2])
+    matrix = Matrix(BF16, side, side, weights)
+    x, out = x.view(torch.bfloat16).view(side, side), out.view(torch.float32).view(side, side)
+
+    def multiply() -> None:
+        for _ in range(_GEMM_CALLS):
+            kernels.linear(x, matrix, out, None, 1.0, False)
+
+    return _best_rate(device, multiply, _GEMM_CALLS * 2 * side**3)
+
+
+def _dram_rate(cpu: CpuKernels, memory: Tensor) -> float:
+    seconds = []
+    for _ in range(3):
+        began = time.perf_counter()
+        cpu.read_memory(memory)
+        seconds.append(time.perf_counter() - began)
+    return len(memory) / min(seconds)
+
+
+def _expert_timer(cpu: CpuKernels, bank: ExpertBank, tokens: int, experts: int) -> Callable[[int], float]:
     """Times this many tokens through this many experts, from a given one on: fresh ones come from DRAM."""
     layout = statistics.mode(bank.layouts)
     alike = [bank.records.offsets[index] for index, other in enumerate(bank.layouts) if other == layout]

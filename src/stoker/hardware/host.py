@@ -1,5 +1,6 @@
 """What the host lets this process have: its free memory, a container's limit on that, and whether it is WSL2."""
 
+import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,11 @@ def _memory_cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
         if not controllers or "memory" in controllers.split(","):
             files, group = _V1 if controllers else _V2, Path(path.lstrip("/"))
             yield from ((root / files.mount / each, files) for each in (group, *group.parents))
+
+
+def cpu_name(root: Path = Path("/")) -> str:
+    lines = (line.partition(":") for line in _text(root / "proc/cpuinfo").splitlines())
+    return next((name.strip() for key, _, name in lines if key.strip() == "model name"), platform.machine())
 
 
 def is_wsl(root: Path = Path("/")) -> bool:

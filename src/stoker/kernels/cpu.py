@@ -71,6 +71,10 @@ class CpuKernels:
             self._captured = None
         return _Replay(self._runner, graph, arguments)
 
+    def read_memory(self, memory: Tensor) -> None:
+        """A plain read of these bytes, to time DRAM by."""
+        self._call("read_memory", memory, len(memory))
+
     def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
         out = torch.empty(len(ids), table.cols, dtype=torch.float32)
         self._call("embed", table.data, native_format(table.format), ids, sampled, scale, out, table.rows, *out.shape)

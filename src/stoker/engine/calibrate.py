@@ -1,0 +1,67 @@
+"""Finds this machine's calibration, or measures and keeps it. docs/calibration.md describes both."""
+
+import logging
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stoker.engine.plan import Plan
+from stoker.experts.bank import ExpertBank
+from stoker.experts.cache import ExpertCache
+from stoker.experts.calibration import Calibration
+from stoker.experts.calibration_file import Setup, load, save
+from stoker.experts.correction import Apply, Corrector
+from stoker.experts.host import HostExperts
+from stoker.experts.rates import measure
+from stoker.hardware.device import Device
+from stoker.kernels.ops import Kernels
+
+log = logging.getLogger("stoker")
+
+_LEAST_SCRATCH_BYTES = 1 << 28  # with less, a GPU's caches would flatter it
+
+
+@dataclass
+class Calibrated:
+    """A calibration, where it is kept, and what corrects it."""
+
+    initial: Calibration
+    setup: Setup | None  # None if it holds for this run only
+    corrector: Corrector | None = None
+
+    @property
+    def latest(self) -> Calibration:
+        return self.corrector.calibration if self.corrector else self.initial
+
+    def correct_from(self, host: HostExperts, apply: Apply) -> None:
+        self.corrector = Corrector(self.initial, host.work, apply)
+
+    def after_decode_step(self) -> None:
+        if self.corrector:
+            self.corrector.step()
+
+    def close(self) -> None:
+        if self.setup and self.latest != self.initial:
+            save(self.setup, self.latest)
+
+
+def calibrate(
+    plan: Plan, device: Device, kernels: Kernels, bank: ExpertBank, cache: ExpertCache | None, scratch: Tensor
+) -> Calibrated | None:
+    """For a GPU, before anything is loaded: it may overwrite `scratch`. None on the CPU, whose split is fixed."""
+    if not device.is_gpu:
+        return None
+    setup = Setup.here(device.name, plan.backend, plan.cpu_threads, bank.layouts)
+    is_usual = bank.pinned_layers > 0
+    stored = load(setup) if is_usual else None
+    found = stored or measure(device, kernels, bank, cache, scratch, setup.threads)
+    is_kept = stored is not None or (is_usual and len(scratch) >= _LEAST_SCRATCH_BYTES)
+    if is_kept and not stored:
+        save(setup, found)
+    if setup.has_link and setup.threads:
+        log.info(
+            "One missed expert takes the link %.0f µs and the CPU %.0f µs (%s)",
+            *(found.link_seconds * 1e6, (found.cpu_start_seconds + found.cpu_expert_seconds) * 1e6),
+            f"from {setup.path}" if stored else "measured now",
+        )
+    return Calibrated(found, setup if is_kept else None)

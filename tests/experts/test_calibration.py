@@ -1,0 +1,113 @@
+import json
+import math
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+from stoker.experts.calibration import Calibration, split_rule
+from stoker.experts.calibration_file import VERSION, Setup, load, save
+from stoker.experts.rates import measure
+from stoker.kernels.placement import FETCHED, SplitRule
+from tests.support.rig import LAYOUTS, Rig
+
+FOUND = Calibration(1_000_000, 2e12, 5e14, 4e10, 1e11, 15e-6, 20e-6, 4e-6)
+
+
+def setup_of(gpu="A card", backend="hybrid", threads=4, layouts=LAYOUTS):
+    return Setup.here(gpu, backend, threads, layouts)
+
+
+def test_a_calibration_is_found_again_by_its_own_setup_only(cache_folder):
+    assert load(setup_of()) is None
+    save(setup_of(), FOUND)
+    assert load(setup_of()) == FOUND
+    assert list(cache_folder.glob("*/*")) == [setup_of().path]
+    others = [setup_of(gpu="Another"), setup_of(backend="offload"), setup_of(threads=5), setup_of(layouts=LAYOUTS[1:2])]
+    others += [replace(setup_of(), isa="another"), replace(setup_of(), cpu="Another")]
+    assert [load(other) for other in others] == [None] * 6
+
+
+def test_offload_keeps_the_link_and_the_gpu_whatever_the_threads(cache_folder):
+    save(setup_of(backend="offload"), FOUND)
+    assert load(setup_of(backend="offload", threads=9)) == Calibration(1_000_000, 2e12, 5e14, 4e10)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: b"",
+        lambda stored: b"\xff\xfe\x00garbage",
+        lambda stored: b"[" * 100_000,
+        lambda stored: [stored],
+        lambda stored: stored | {"version": VERSION + 1},
+        lambda stored: stored | {"setup": stored["setup"] | {"threads": 1}},
+        lambda stored: stored | {"figures": {}},
+        *(
+            lambda stored, value=value: stored | {"figures": stored["figures"] | {"link_bytes_per_s": value}}
+            for value in (0, -1, math.nan, math.inf, "fast", None)
+        ),
+    ],
+)
+def test_a_damaged_file_is_as_none_and_is_replaced(cache_folder, damage):
+    save(setup_of(), FOUND)
+    damaged = damage(json.loads(setup_of().path.read_text()))
+    setup_of().path.write_bytes(damaged if isinstance(damaged, bytes) else json.dumps(damaged).encode())
+    assert load(setup_of()) is None
+    save(setup_of(), FOUND)
+    assert load(setup_of()) == FOUND
+
+
+def test_a_folder_that_cannot_be_written_only_warns(cache_folder, caplog):
+    cache_folder.write_text("a file in its place")
+    save(setup_of(), FOUND)
+    assert "STOKER_CACHE_DIR" in caplog.text
+    assert load(setup_of()) is None
+
+
+def test_the_rule_keeps_the_ratios_of_the_costs_and_fits_its_tensor():
+    rule = split_rule(FOUND)
+    assert (rule.cpu_cost / rule.link_cost, rule.cpu_token_cost / rule.link_cost) == (20 / 25, 4 / 25)
+    assert split_rule(replace(FOUND, cpu_expert_seconds=1e6)).tensor(torch.device("cpu")).min() >= 0
+
+
+@pytest.mark.parametrize("backend", ["hybrid", "offload", "cpu", "resident"])
+def test_measuring_gives_the_figures_of_the_backend_and_leaves_the_bank(machine, backend):
+    kernels, device = machine
+    rig, setup = Rig(kernels, device, SplitRule(), threads=0), setup_of(backend=backend, threads=2)
+    before = rig.bank.records.memory.clone()
+    found = measure(device, kernels, rig.bank, rig.cache if setup.has_link else None, rig.arena.memory, setup.threads)
+    assert {name for name, value in asdict(found).items() if value > 0} ^ setup.figures <= {"cpu_start_seconds"}
+    assert torch.equal(rig.bank.records.memory, before)
+
+
+def test_the_worker_counts_distinct_experts_shared_slices_and_tokens(machine):
+    layout = LAYOUTS[0]
+    rig = Rig(*machine, SplitRule(max_fetches=0))
+    rig.run(0, rig.routed([[0, 1], [1, 2], [1, 0]]))
+    rig.host.stop()
+    work = rig.host.work()
+    assert (work.posts, work.bytes, work.token_bytes) == (1, 3 * layout.record_bytes, 6 * layout.record_bytes)
+    assert work.bytes_squared == work.bytes**2
+    assert work.byte_seconds == pytest.approx(work.bytes * work.seconds) and work.seconds > 0
+
+    rig = Rig(*machine, SplitRule(link_cost=20, cpu_cost=10, shares=True))
+    rig.run(0, rig.routed([[0, 1]]))
+    rig.host.stop()
+    assert rig.host.work().bytes == 4 * layout.slice_bytes  # of six, as the link is half as fast
+
+
+def test_a_new_rule_reaches_a_graph_that_was_captured_before(machine):
+    kernels, device = machine
+    rig = Rig(kernels, device, SplitRule(max_fetches=0))
+    rig.run(0, rig.routed([[6, 7]]))  # compiles
+    routed, residual = rig.routed([[0, 1]]), torch.zeros(1, LAYOUTS[0].hidden, device=device.torch)
+
+    def step():
+        rig.executor.run(0, routed, rig.callback(0), residual, 1.0)
+        rig.executor.end_step()
+
+    replay = kernels.capture(step)
+    rig.executor.set_rule(SplitRule(max_fetches=1))
+    replay()
+    assert rig.counters[0, FETCHED] == 1
