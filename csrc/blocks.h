@@ -39,7 +39,8 @@ void add_groups(std::vector<Group>& groups, Group whole) {
 class Multiplier {
  public:
   static size_t bytes(int tokens, int slices, int cols) {
-    return work_bytes(slices, cols) + 2 * tokens * (input_bytes(slices, cols) + kBlockRows * sizeof(float));
+    return work_bytes(slices, cols) + 2 * (tokens * kBlockRows * sizeof(float) + inputs_bytes(tokens, slices, cols)) +
+           round_up(tokens * cols * sizeof(bf16), 64);
   }
 
   Multiplier(const MatmulKernels& kernels, uint8_t* memory, int tokens, int slices, int cols)
@@ -47,7 +48,7 @@ class Multiplier {
         work_((float*)memory),
         products_((float*)(memory + work_bytes(slices, cols))),
         inputs_((uint8_t*)(products_ + 2 * tokens * kBlockRows)),
-        side_bytes_(tokens * input_bytes(slices, cols)),
+        side_bytes_(inputs_bytes(tokens, slices, cols)),
         tokens_(tokens) {}
 
   // Makes x_of(t) the input of the group's token t, unless it already is.
@@ -57,10 +58,8 @@ class Multiplier {
     prepared_ = group.first;
     count_ = group.count;
     shared_ = !second || (second->format == first.format && !first.format->ordered);
-    for (int t = 0; t < count_; ++t) {
-      prepare_token(first, x_of(t), 0, t);
-      if (!shared_) prepare_token(*second, x_of(t), 1, t);
-    }
+    prepare_side(0, first, x_of);
+    if (!shared_) prepare_side(1, *second, x_of);
   }
 
   // The products, [tokens, kBlockRows], with the first matrix (side 0) or the second.
@@ -71,12 +70,17 @@ class Multiplier {
   }
 
  private:
-  void prepare_token(const Matrix& matrix, const bf16* x, int side, int token) {
-    if (matrix.format->ordered && matrix.slices == 1) {  // only a down matrix has more, and its columns are in order
-      for (int col = 0; col < matrix.cols; ++col) ((bf16*)work_)[col] = x[column_order(matrix)[col]];
-      x = (const bf16*)work_;
+  template <class Inputs>
+  void prepare_side(int side, const Matrix& matrix, const Inputs& x_of) {
+    const bf16* x[kBlockTokens];
+    for (int t = 0; t < count_; ++t) {
+      x[t] = x_of(t);
+      if (!matrix.format->ordered || matrix.slices > 1) continue;  // only a down matrix has more, and is in order
+      bf16* reordered = (bf16*)(inputs_ + 2 * side_bytes_) + t * matrix.cols;
+      for (int col = 0; col < matrix.cols; ++col) reordered[col] = x[t][column_order(matrix)[col]];
+      x[t] = reordered;
     }
-    kernels_.prepare(matrix, x, inputs_ + side * side_bytes_ + token * input_bytes(matrix.slices, matrix.cols));
+    kernels_.prepare(matrix, x, count_, inputs_ + side * side_bytes_);
   }
 
   const MatmulKernels& kernels_;

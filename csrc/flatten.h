@@ -45,13 +45,28 @@ void add_factor(FlatFormat& format, Factor& factor, const std::vector<Field>& fi
   }
 }
 
+void scale_levels(FlatFormat& format) {
+  const Kind kind = format.scales.fine.kind;
+  const int group_shift = format.scales.fine.col_shift;
+  format.has_scaled_levels = !format.scales.coarse.bits && !format.offsets.fine.bits && !format.scales.fine.row_shift &&
+                             ((kind == Kind::kE4m3 && group_shift == 4) || (kind == Kind::kE8m0 && group_shift == 5));
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    const float e4m3 = to_float(f16((byte & 0x80) << 8 | (byte & 0x7f) << 7)) * 256;
+    const float scale = kind == Kind::kE4m3 ? e4m3 : bit_cast<float>(byte << 23);
+    for (int n = 0; n < 16; ++n) format.scaled_levels[byte][n] = to_bf16(format.levels[n] * format.unit * scale);
+  }
+}
+
 Codes nibble_codes(FlatFormat& format, const Field& codes) {
   constexpr int8_t kTwiceE2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   for (int n = 0; n < 16; ++n)
     format.levels[n] = codes.kind == Kind::kE2m1    ? kTwiceE2m1[n]
                        : codes.kind == Kind::kTable ? codes.table.at(n)
                                                     : n - format.zero;
-  if (codes.kind == Kind::kE2m1) format.unit = 0.5f;
+  if (codes.kind == Kind::kE2m1) {
+    format.unit = 0.5f;
+    scale_levels(format);
+  }
   return Codes::kNibbles;
 }
 

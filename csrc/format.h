@@ -55,6 +55,9 @@ struct FlatFormat {
   int8_t levels[16];  // the values of nibbles
   // A row of 4 columns is their values. A row of 8 is nibbles: byte i has column i, and above it column i + 4.
   uint32_t grid[1024];
+  // Where a scale is a byte and a level times it is exact in BF16, as in FP4: those products, by scale and nibble.
+  bool has_scaled_levels;
+  alignas(32) bf16 scaled_levels[256][16];
   Factor scales, offsets;
   FlatField row_scale;  // float32
   bool zero_point, ordered;

@@ -16,6 +16,11 @@ struct Activation {
 // Room for one token in any prepared form. An odd number of lines spreads tokens over L1's sets.
 static constexpr size_t input_bytes(int slices, int cols) { return 4 * slices * round_up(cols, 128) + 3 * 64; }
 
+// Room for several. Matrix units take tokens 16 at a time.
+static constexpr size_t inputs_bytes(int tokens, int slices, int cols) {
+  return round_up(tokens, 16) * input_bytes(slices, cols);
+}
+
 // Room for a block's scales, its offsets and the coarse factor of either.
 static constexpr size_t work_bytes(int slices, int cols) {
   return 3 * slices * sizeof(float) * round_up(kBlockRows * ceil_div(cols, 16) + 64, 16);
@@ -23,10 +28,11 @@ static constexpr size_t work_bytes(int slices, int cols) {
 
 // Inputs and `work` are aligned to 64 bytes.
 struct MatmulKernels {
-  // Converts one token, which has the columns of every slice, to the form that `multiply` reads with this matrix.
-  void (*prepare)(const Matrix& matrix, const bf16* x, uint8_t* input);
-  // out[t * kBlockRows + r] = row (first + r) · input t. `first` is a multiple of 16, and inputs are `input_bytes`
-  // apart. Each row comes from memory once, whatever the number of tokens.
+  // Converts tokens, which have the columns of every slice, to the form that `multiply` reads with this matrix and
+  // this many tokens.
+  void (*prepare)(const Matrix& matrix, const bf16* const* x, int tokens, uint8_t* inputs);
+  // out[t * kBlockRows + r] = row (first + r) · input t. `first` is a multiple of 16. Each row comes from memory once,
+  // whatever the number of tokens.
   void (*multiply)(const Matrix& matrix, int first, int count, const uint8_t* inputs, int tokens, float* out,
                    float* work);
   // One row's weights times `scale`, in the order in which they are stored.

@@ -82,7 +82,7 @@ inline size_t group_sums_offset(const Matrix& matrix) {
 }
 
 // The sums are of the rounded inputs, so that rounding cancels where codes and offsets do.
-void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32 scales, F32* to) {
+inline void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32 scales, F32* to) {
   const int shift = matrix.format->offsets.fine.col_shift - 3, steps = ceil_div(matrix.cols, IntegerMath::kStep);
   *to++ = splat(-1);
   for (int slice = 0; slice < matrix.slices; ++slice) {

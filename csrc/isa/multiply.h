@@ -35,7 +35,7 @@ struct Tile {
     const uint8_t* input = tokens.inputs + sizeof(F32) + step * sizeof(typename Math::Input);
     STOKER_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
-      const typename Math::Weights weights = weights_of(r);
+      auto&& weights = weights_of(r);  // GCC would copy a const value through the stack
       STOKER_UNROLL
       for (int t = 0; t < T; ++t)
         sums[r][t] = Math::add(sums[r][t], weights, *(const typename Math::Input*)(input + t * tokens.stride));
@@ -101,11 +101,6 @@ __attribute__((noinline)) void decode_panel(const Run& run, int row, int rows, i
   }
 }
 
-template <int N>
-struct Count {
-  static constexpr int kValue = N;
-};
-
 // Calls body(Count<T>, tokens) for tiles of at most kMost tokens that cover `tokens`.
 template <int kMost, class Body>
 STOKER_INLINE void for_tiles(Tokens tokens, const Body& body) {
@@ -121,7 +116,7 @@ __attribute__((noinline, flatten)) void multiply_panel(const typename Math::Weig
     for (int first = 0; first < rows; first += kTileRows) {
       Tile<Math, decltype(count)::kValue> tile;
       for (size_t step = begin; step < end; ++step)
-        tile.add(tokens, step, [&](int r) { return panel[step - begin][first + r]; });
+        tile.add(tokens, step, [&](int r) -> auto& { return panel[step - begin][first + r]; });
       tile.finish(tokens, row + first);
     }
   });
@@ -159,18 +154,6 @@ __attribute__((noinline, flatten)) void subtract_offsets(const Run& run, Tokens 
       tile.finish(tokens, row);
     }
   });
-}
-
-// Asks for rows [first, end) of planes [first_plane, end_plane).
-void prefetch_planes(const Matrix& matrix, int first_plane, int end_plane, int first, int end) {
-  for (int p = first_plane; p < end_plane; ++p) {
-    const Plane& plane = matrix.format->planes[p];
-    const int64_t bytes = row_bytes(plane, matrix.cols);
-    const int64_t from = matrix.plane_offsets[p] + (first >> plane.row_shift) * bytes / kLineBytes * kLineBytes;
-    const int64_t to = matrix.plane_offsets[p] + ceil_shift(end, plane.row_shift) * bytes;
-    for (int slice = 0; slice < matrix.slices; ++slice)
-      for (int64_t at = from; at < to; at += kLineBytes) prefetch(matrix.data + slice * matrix.slice_bytes + at);
-  }
 }
 
 template <class Decoder>

@@ -14,6 +14,18 @@ constexpr int kLineBytes = 64;
 
 STOKER_INLINE void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
 
+// Asks for rows [first, end) of planes [first_plane, end_plane).
+inline void prefetch_planes(const Matrix& matrix, int first_plane, int end_plane, int first, int end) {
+  for (int p = first_plane; p < end_plane; ++p) {
+    const Plane& plane = matrix.format->planes[p];
+    const int64_t bytes = row_bytes(plane, matrix.cols);
+    const int64_t from = matrix.plane_offsets[p] + (first >> plane.row_shift) * bytes / kLineBytes * kLineBytes;
+    const int64_t to = matrix.plane_offsets[p] + ceil_shift(end, plane.row_shift) * bytes;
+    for (int slice = 0; slice < matrix.slices; ++slice)
+      for (int64_t at = from; at < to; at += kLineBytes) prefetch(matrix.data + slice * matrix.slice_bytes + at);
+  }
+}
+
 // Vector number `index` of a plane whose entries have kBits each. For less than a byte each it reads whole words,
 // and so up to 3 bytes too many; a scale's plane always follows.
 template <int kBits>

@@ -54,6 +54,14 @@ class Reader {
     return decoder_.decode(planes, step, scales_at(row, step));
   }
 
+  // Of integer codes: the step before it is widened and scaled.
+  STOKER_INLINE auto unpack(size_t row, size_t step) const {
+    const uint8_t* planes[kListed] = {};
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p) planes[p] = planes_[p] + row * row_bytes(p);
+    return decoder_.unpack(planes, step);
+  }
+
   // A last, partial step, through a copy that is padded with zeros.
   Weights read_tail(size_t row, size_t step) const {
     uint8_t copies[kListed][2 * sizeof(F32)] = {};

@@ -21,6 +21,11 @@ typedef int16_t I16 __attribute__((vector_size(4 * kLanes)));
 typedef int8_t I8 __attribute__((vector_size(4 * kLanes)));
 typedef float F32x4 __attribute__((vector_size(16)));
 
+template <int N>
+struct Count {
+  static constexpr int kValue = N;
+};
+
 template <class T>
 inline T load(const void* from) {
   T value;

@@ -11,7 +11,7 @@ from stoker.hardware.device import Device
 from stoker.kernels import _native, kernels_for
 from stoker.kernels.ops import Batch
 
-TARGETS = ["portable", "avx2", "avx512", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+TARGETS = ["portable", "avx2", "avx512", "amx", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def open_target(name, monkeypatch):
