@@ -18,7 +18,9 @@ def test_json_is_alone_on_stdout(stoker, tiny_chat_model):
 
 def test_tables(stoker, tiny_chat_model):
     printed = stoker("bench", tiny_chat_model, *FLAGS).stdout
-    assert all(words in printed for words in ["Decode batch", "Prompt tokens", " 48 ", "Peak host memory"])
+    assert all(
+        words in printed for words in ["Decode batch", "device work", "Prompt tokens", " 48 ", "Peak host memory"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,7 @@ def test_flags_become_options(stoker, monkeypatch, flags, options):
         "replay": Path("trace.npz"),
         "decode_tokens": None,
         "repeats": 3,
+        "context_tokens": 128,
     }
 
 

@@ -66,3 +66,19 @@ def test_a_folder_that_lacks_a_shard_is_refused(stoker, tiny_model, tmp_path):
     result = stoker("plan", folder, "--device", "cpu")
     assert result.exit_code == 1
     assert "second.safetensors is missing" in result.stderr
+
+
+def test_the_estimate_follows_what_a_benchmark_measured_here(stoker, planned, tiny_model, cache_folder, monkeypatch):
+    monkeypatch.setattr("stoker.engine.calibrate._LEAST_SCRATCH_BYTES", 0)
+    flags = tiny_model, "--device", "cpu", "--moe-cpu-threads", 1
+    assumed = planned(*flags)["estimate"]
+    stoker("bench", *flags, "--prompt-tokens", 4, "--decode-tokens", 4, "--repeats", 1)
+    [path] = cache_folder.glob("*/*.json")
+    stored = json.loads(path.read_text())
+    stored["figures"] |= {"dram_bytes_per_s": 5e9, "cpu_expert_seconds": stored["figures"]["expert_bytes"] / 3e9}
+    path.write_text(json.dumps(stored))
+    measured = planned(*flags)["estimate"]
+    assert (assumed["calibrated"], measured["calibrated"], measured["rates"]["cpu_gb_s"]) == (False, True, 3)
+    assert measured["tok_s"] == pytest.approx(assumed["tok_s"] * 3 / assumed["rates"]["cpu_gb_s"])
+    assert "Measured on this machine: CPU 3 GB/s." in stoker("plan", *flags).stdout
+    assert not planned(tiny_model, "--device", "cpu", "--moe-cpu-threads", 2)["estimate"]["calibrated"]

@@ -110,6 +110,19 @@ def test_a_short_prompt_overtakes_a_long_one_and_goes_on_decoding():
     assert steps == [[(short, 20), (long, 30)], [(short, 1), (long, 49)]]
 
 
+@pytest.mark.parametrize(("others", "first_and_last"), [(0, (8192, 8192)), (1, (8191, 2048))])
+def test_a_long_prompts_chunks_shrink_with_its_context_only_while_others_decode(others, first_and_last):
+    scheduler, long = Scheduler(PageAllocator(range(4000)), 4, 8192, False), request([2] * 110_000, 5, 120_000)
+    for _ in range(others):
+        scheduler.add(request([1], 200))
+    scheduler.schedule()
+    scheduler.add(long)
+    sizes = []
+    while long.computed < 100_000:
+        sizes.append(scheduler.schedule()[-1].tokens)
+    assert (sizes[0], sizes[-1]) == pytest.approx(first_and_last, rel=0.02)
+
+
 def test_prompts_that_arrive_together_share_their_prefix():
     scheduler = Scheduler(PageAllocator(range(20)), 4, 500)
     for _ in range(3):

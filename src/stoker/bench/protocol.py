@@ -4,21 +4,26 @@ import queue
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from stoker.bench.breakdown import StepMeans, breakdown
+from stoker.bench.window import Window
 from stoker.engine.build import build_engine
+from stoker.engine.calibrate import calibrate_without_gpu
 from stoker.engine.loop import EngineLoop
 from stoker.engine.options import Options
 from stoker.engine.output import Output
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
 from stoker.errors import ContextLengthError, EngineError, StokerError
+from stoker.experts.calibration import Calibration
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.memory import peak_host_bytes
 
@@ -34,30 +39,65 @@ class Bench:
     def __init__(self, model: str, options: Options, trace: Trace | None = None, *, count_misses: bool = True) -> None:
         routes = None if trace is None else torch.from_numpy(trace.experts)
         self.engine = build_engine(model, options, trace=routes, count_misses=count_misses)
-        self._loop = EngineLoop(self.engine)
+        self.loop = EngineLoop(self.engine)
         self._trace_tokens = 0 if trace is None else len(trace)
         self._random = random.Random(0)
+        self._collects_stats = options.moe_collect_stats
+        if not self._collects_stats:
+            self.engine.runner.take_turns(self.engine.backend.decode[:1])
 
     def close(self) -> None:
-        self._loop.close()
+        self.loop.close()
+
+    @cached_property
+    def ceilings(self) -> Calibration:
+        """Only while the engine is idle."""
+        engine = self.engine
+        if engine.backend.calibrated:
+            return engine.backend.calibrated.initial
+        return calibrate_without_gpu(engine.plan, engine.device, engine.bank)
 
     def decode(
         self, batch: int, tokens: int | None, prompt_tokens: int = DECODE_PROMPT_TOKENS
     ) -> tuple[float, float | None]:
         """Tokens per second over the whole batch, and the miss rate, both without the first quarter."""
-        tokens = tokens or self._default_tokens(batch)
+        step = self.decode_step(batch, tokens, prompt_tokens)
+        return step.tok_s, step.miss_rate
+
+    def decode_step(
+        self,
+        batch: int,
+        tokens: int | None,
+        prompt_tokens: int = DECODE_PROMPT_TOKENS,
+        *,
+        trace_start: int = 0,
+        clocked: bool = False,
+    ) -> StepMeans:
+        """One decode run. If it is `clocked` it also times the waits for misses, which slows it."""
+        tokens = tokens or self.default_tokens(batch)
         self.check_fits(prompt_tokens + tokens, batch)
-        skipped, counters, seen = batch * max(1, tokens // 4), self.engine.counters, []
+        window, spacing = Window(self.engine, batch, tokens), self._trace_tokens // max(8, batch)
+        offsets = [trace_start + index * spacing - prompt_tokens for index in range(batch)]
+        with self._taking_turns(clocked) as clock_share:
+            self._run(offsets, prompt_tokens, tokens, window.add_token)
+        return window.means(prompt_tokens, clock_share)
 
-        def snapshot(count: int) -> None:
-            if counters is not None and count in (skipped, batch * tokens):
-                seen.append(counters.sum(0))
+    @contextmanager
+    def _taking_turns(self, clocked: bool) -> Iterator[float | None]:
+        """Of the backend's decode schedules, those unlike the first clock their waits, and count for all the turns."""
+        turns = self.engine.backend.decode
+        with_clocks = [each for each in turns if each is not turns[0]]
+        if not with_clocks or self._collects_stats:
+            yield 1.0 if with_clocks else None
+            return
+        self.engine.runner.take_turns(with_clocks if clocked else turns[:1])
+        try:
+            yield len(with_clocks) / len(turns) if clocked else None
+        finally:
+            self.engine.runner.take_turns(turns[:1])
 
-        spacing = self._trace_tokens // max(8, batch)
-        stamps = self._run([index * spacing - prompt_tokens for index in range(batch)], prompt_tokens, tokens, snapshot)
-        speed = (len(stamps) - skipped) / (stamps[-1] - stamps[skipped - 1])
-        active, missing = (seen[1] - seen[0]).tolist()[:2] if seen else (0, 0)
-        return speed, missing / active if active else None
+    def warm_up(self, batch: int) -> None:
+        self._run([0] * batch, 1, _MIN_TOKENS)
 
     def prefill(self, tokens: int) -> float:
         """Seconds to the first token of a fresh prompt, straight after decode."""
@@ -72,7 +112,7 @@ class Bench:
         if batch * tokens > plan.num_tokens:
             raise StokerError(f"A batch of {batch} needs --num-tokens {batch * tokens} or more.")
 
-    def _default_tokens(self, batch: int) -> int:
+    def default_tokens(self, batch: int) -> int:
         if not self._trace_tokens:
             return _OWN_ROUTING_TOKENS
         most = min(768, self._trace_tokens - 8) if batch == 1 else min(192, self._trace_tokens // max(8, batch) - 2)
@@ -85,29 +125,57 @@ class Bench:
         tokens: int,
         on_token: Callable[[int], None] | None = None,
     ) -> list[float]:
-        """Runs a random prompt from each offset. Returns when each token arrived, in seconds from the start."""
+        """Runs a random prompt from each offset. Returns when each token arrived, in seconds from the start.
+
+        `on_token` is given the index of the token's sequence.
+        """
         stamps: list[float] = []
         ends: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
 
-        def deliver(piece: Output | EngineError) -> None:
+        def deliver(sequence: int, piece: Output | EngineError) -> None:
             stamps.append(time.perf_counter() - began)
-            if on_token:
-                on_token(len(stamps))
+            if on_token and not isinstance(piece, EngineError):
+                on_token(sequence)
             if isinstance(piece, EngineError) or piece.finish_reason:
                 ends.put(piece)
 
         sampling, tokenizer = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True), self.engine.tokenizer
         requests = []
-        for offset in trace_offsets:
+        for sequence, offset in enumerate(trace_offsets):
             prompt = self._random.choices(range(tokenizer.vocab_size), k=prompt_tokens)
             requests.append(Request(prompt, sampling, self.engine.plan.max_model_len, tokenizer))
-            requests[-1].trace_offset, requests[-1].deliver = offset, deliver
+            requests[-1].trace_offset, requests[-1].deliver = offset, partial(deliver, sequence)
         began = time.perf_counter()
-        self._loop.add(requests)
+        self.loop.add(requests)
         for _ in requests:
             if isinstance(end := ends.get(), EngineError):
                 raise end
         return stamps
+
+
+def measure_decode(
+    bench: Bench, batch: int, tokens: int | None, repeats: int, context_tokens: int = DECODE_PROMPT_TOKENS
+) -> dict[str, Any]:
+    """Medians of `repeats` runs, after a short one that is not timed. One more clocks the waits, if there are any."""
+    bench.check_fits(context_tokens + (tokens or bench.default_tokens(batch)), batch)
+    bench.warm_up(batch)
+    runs = [bench.decode_step(batch, tokens, context_tokens) for _ in range(repeats)]
+    speed, miss_rates = statistics.median(run.tok_s for run in runs), [run.miss_rate or 0.0 for run in runs]
+    step = bench.decode_step(batch, tokens, context_tokens, clocked=True) if bench.engine.plan.has_cache else runs[-1]
+    return {
+        "batch": batch,
+        "context_tokens": context_tokens,
+        "tok_s": round(speed, 1),
+        "miss_rate": None if step.miss_rate is None else round(statistics.median(miss_rates), 4),
+        "step_ms": round(1000 * batch / speed, 3),
+        "breakdown": breakdown(batch / speed, step, bench.engine.sizes, bench.ceilings),
+    }
+
+
+def measure_prefill(bench: Bench, tokens: int, repeats: int) -> dict[str, Any]:
+    """The median of `repeats` runs, after one that is not timed."""
+    seconds = [bench.prefill(tokens) for _ in range(repeats + 1)][1:]
+    return {"tokens": tokens, "ttft_ms": round(1000 * statistics.median(seconds), 1)}
 
 
 def run_bench(
@@ -118,23 +186,16 @@ def run_bench(
     replay: Path | None,
     decode_tokens: int | None,
     repeats: int,
+    context_tokens: int = DECODE_PROMPT_TOKENS,
 ) -> dict[str, Any]:
-    """Medians of `repeats` runs, each case after one untimed run that compiles its kernels."""
     if decode_tokens is not None and decode_tokens < _MIN_TOKENS:
         raise StokerError(f"--decode-tokens must be {_MIN_TOKENS} or more.")
     options = replace(options, max_running_requests=max([options.max_running_requests or 1, *batches]))
     trace = read_trace(replay) if replay else None
     with closing(Bench(model, options, trace)) as bench:
         bench.check_fits(max(prompt_tokens, default=0) + 1)
-        decode, prefill = [], []
-        for batch in batches:
-            bench.decode(batch, _MIN_TOKENS)
-            speeds, miss_rates = zip(*(bench.decode(batch, decode_tokens) for _ in range(repeats)), strict=True)
-            miss_rate = None if None in miss_rates else round(statistics.median(miss_rates), 4)
-            decode.append({"batch": batch, "tok_s": round(statistics.median(speeds), 1), "miss_rate": miss_rate})
-        for tokens in prompt_tokens:
-            seconds = [bench.prefill(tokens) for _ in range(repeats + 1)][1:]
-            prefill.append({"tokens": tokens, "ttft_ms": round(1000 * statistics.median(seconds), 1)})
+        decode = [measure_decode(bench, batch, decode_tokens, repeats, context_tokens) for batch in batches]
+        prefill = [measure_prefill(bench, tokens, repeats) for tokens in prompt_tokens]
         plan = bench.engine.plan
         return {
             "device": bench.engine.device.name,

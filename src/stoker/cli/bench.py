@@ -8,11 +8,13 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from stoker.bench.protocol import run_bench
+from stoker.bench.protocol import DECODE_PROMPT_TOKENS, run_bench
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.engine.budget import gib
 from stoker.engine.options import Options
 from stoker.errors import StokerError
+
+_PARTS = {"device": "device work", "misses": "wait for misses", "link": "link, all step", "cpu": "CPU's experts"}
 
 
 @with_engine_flags
@@ -24,10 +26,13 @@ def bench(
     prompt_tokens: Annotated[str, typer.Option(metavar="N,...", help="Prompt lengths for prefill.")] = "128,1024",
     replay: Annotated[Path | None, typer.Option(metavar="TRACE", help="Route as this .npz trace does.")] = None,
     decode_tokens: Annotated[int | None, typer.Option(help="Tokens per sequence in each decode run.")] = None,
+    context_tokens: Annotated[
+        int, typer.Option(min=1, help="Prompt length before each decode run.")
+    ] = DECODE_PROMPT_TOKENS,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:
-    """Measure decode and prefill speed."""
+    """Measure decode and prefill speed, and show where a decode step's time goes."""
     result = run_bench(
         model=pick_model(model, model_flag),
         options=options,
@@ -36,6 +41,7 @@ def bench(
         replay=replay,
         decode_tokens=decode_tokens,
         repeats=repeats,
+        context_tokens=context_tokens,
     )
     if as_json:
         print(json.dumps(result), flush=True)
@@ -51,17 +57,33 @@ def _counts(flag: str, text: str) -> list[int]:
 
 
 def _print_tables(result: dict[str, Any]) -> None:
-    decode = _table("Decode batch", "tok/s", "Miss rate")
+    decode = _table("Decode batch", "Context", "tok/s", "Step, ms", "Miss rate")
     for row in result["decode"]:
-        miss_rate = "-" if row["miss_rate"] is None else f"{row['miss_rate']:.1%}"
-        decode.add_row(str(row["batch"]), f"{row['tok_s']:.1f}", miss_rate)
+        decode.add_row(*_cells(row, batch="d", context_tokens="d", tok_s=".1f", step_ms=".2f", miss_rate=".1%"))
     prefill = _table("Prompt tokens", "First token, ms", "tok/s")
     for row in result["prefill"]:
         prefill.add_row(str(row["tokens"]), f"{row['ttft_ms']:.1f}", f"{row['tokens'] / row['ttft_ms'] * 1000:.0f}")
     console = Console(markup=False, highlight=False)
     console.print(f"{result['device']}, backend {result['backend']}, {result['expert_slots']} expert slots")
     console.print(f"Weights: {result['weights']}, {gib(result['weight_bytes'])}. Routing: {result['routing']}.")
-    console.print(decode, prefill, f"Peak host memory: {gib(result['peak_host_bytes'])}")
+    console.print(
+        decode, _parts_table(result["decode"]), prefill, f"Peak host memory: {gib(result['peak_host_bytes'])}"
+    )
+
+
+def _parts_table(rows: list[dict[str, Any]]) -> Table:
+    table = _table("Batch", "Part of a step", "ms", "MB", "GB/s", "Ceiling, GB/s", "Of it")
+    for row in rows:
+        for index, (name, part) in enumerate(row["breakdown"].items()):
+            figures = part | {"mb": part["bytes"] / 1e6}
+            cells = _cells(figures, ms=".2f", mb=".1f", gb_s=".1f", ceiling_gb_s=".1f", of_ceiling=".0%")
+            table.add_row("" if index else str(row["batch"]), _PARTS[name], *cells)
+        table.add_section()
+    return table
+
+
+def _cells(row: dict[str, Any], **formats: str) -> list[str]:
+    return ["-" if row[key] is None else format(row[key], spec) for key, spec in formats.items()]
 
 
 def _table(*headers: str) -> Table:

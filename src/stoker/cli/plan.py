@@ -86,14 +86,16 @@ def _memory_table(plan: Plan) -> Table:
 
 def _speed(estimate: Estimate, plan: Plan) -> str:
     rates = estimate.rates
-    assumed = [f"GPU {rates.gpu_gb_s} GB/s"] if plan.gpu else []
+    used = [f"GPU {rates.gpu_gb_s:g} GB/s"] if plan.gpu else []
     if plan.gpu and plan.has_cache:
-        assumed.append(f"link {rates.link_gb_s} GB/s")
+        used.append(f"link {rates.link_gb_s:g} GB/s")
     if not plan.gpu or plan.backend in ("hybrid", "cpu"):
-        assumed.append(f"CPU {rates.cpu_gb_s} GB/s")
+        used.append(f"CPU {rates.cpu_gb_s:g} GB/s")
+    measured, assumed = (used, []) if estimate.calibrated else ([], used)
     if estimate.miss_rate is not None:
         assumed.append(f"miss rate {estimate.miss_rate:.0%}")
-    return (
-        f"It fits. Estimated decode speed: about {float(f'{estimate.tok_s:.2g}'):g} tok/s for one short request.\n"
-        f"Assumed, not measured: {', '.join(assumed)}."
-    )
+    lines = [f"It fits. Estimated decode speed: about {float(f'{estimate.tok_s:.2g}'):g} tok/s for one short request."]
+    for source, figures in (("Measured on this machine", measured), ("Assumed, not measured", assumed)):
+        if figures:
+            lines.append(f"{source}: {', '.join(figures)}.")
+    return "\n".join(lines)

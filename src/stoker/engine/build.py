@@ -1,6 +1,7 @@
 """From a model's name to a ready engine. Whatever can be refused is refused before a matrix is read."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -54,7 +55,8 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
     weights.allocate_dense(tables)
     bank = empty_bank(plan, weights, arena)
-    backend = make_backend(plan, options, weights, kernels, bank, arena, counters)
+    with_clocks = replace(options, moe_collect_stats=counted)  # whoever counts misses may time them too
+    backend = make_backend(plan, with_clocks, weights, kernels, bank, arena, counters)
     rows, profile = plan.max_running_requests, model.profile
     pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
     route_log = recorder.routes if recorder else None
@@ -74,7 +76,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if device.is_gpu:
         runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
-    return Engine(plan, device, described.tokenizer, scheduler, runner, backend, counters, recorder)
+    return Engine(plan, sizes, device, described.tokenizer, scheduler, runner, bank, backend, counters, recorder)
 
 
 def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:

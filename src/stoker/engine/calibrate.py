@@ -14,11 +14,12 @@ from stoker.experts.correction import Apply, Corrector
 from stoker.experts.host import HostExperts
 from stoker.experts.rates import measure
 from stoker.hardware.device import Device
+from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Kernels
 
 log = logging.getLogger("stoker")
 
-_LEAST_SCRATCH_BYTES = 1 << 28  # with less, a GPU's caches would flatter it
+_LEAST_SCRATCH_BYTES = 1 << 28  # with less, a processor's own caches would flatter it
 
 
 @dataclass
@@ -65,3 +66,11 @@ def calibrate(
             f"from {setup.path}" if stored else "measured now",
         )
     return Calibrated(found, setup if is_kept else None)
+
+
+def calibrate_without_gpu(plan: Plan, device: Device, bank: ExpertBank) -> Calibration:
+    """Start-up has no use for it, so the benchmark measures it, and keeps it for `stoker plan`."""
+    found = measure(device, CpuKernels(1), bank, None, None, plan.cpu_threads)
+    if len(bank.records.memory) >= _LEAST_SCRATCH_BYTES:
+        save(Setup.here(None, plan.backend, plan.cpu_threads, bank.layouts), found)
+    return found

@@ -14,7 +14,9 @@ from stoker.engine.plan import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import Flight, Runner
 from stoker.engine.scheduler import Chunk, Scheduler
+from stoker.engine.sizes import ModelSizes
 from stoker.errors import EngineError
+from stoker.experts.bank import ExpertBank
 from stoker.experts.host import HostExperts
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.device import Device
@@ -27,13 +29,16 @@ class Engine:
     """One thread drives it."""
 
     plan: Plan
+    sizes: ModelSizes
     device: Device
     tokenizer: Tokenizer
     scheduler: Scheduler
     runner: Runner
+    bank: ExpertBank
     backend: Backend
     counters: Tensor | None  # the decode executor's, if they were asked for
     recorder: Recorder | None
+    decode_steps: int = field(default=0, init=False)  # launched so far
     _flight: Flight | None = field(default=None, init=False)
     _committed: float = field(default=0.0, init=False)  # when the last step was
 
@@ -78,6 +83,7 @@ class Engine:
             self.recorder.statistics.close()
 
     def _note_decode(self, chunks: Sequence[Chunk]) -> None:
+        self.decode_steps += 1
         if self.recorder:
             self.recorder.add_step([chunk.request.number for chunk in chunks])
         if self.backend.calibrated:

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.locate import Location
+from stoker.checkpoint.weights import Weights
 from stoker.engine.advice import Advisor, loading_warning
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan, make_plan
 from stoker.engine.sizes import ModelSizes
 from stoker.engine.speed import Estimate, estimate_decode
+from stoker.experts.calibration import Calibration
+from stoker.experts.calibration_file import Setup, load
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.machine import UNLIMITED, Gpu, Machine
@@ -34,12 +37,13 @@ def preview(name: str, options: Options) -> Preview:
     described = describe(name, replace(options, random_weights=from_config), Device("cpu"))
     sizes = ModelSizes.of(described.model, described.weights)
     plan, advisor = make_plan(options, machine, sizes), Advisor(options, machine, sizes)
+    calibration = _calibration(options, machine, plan, described.weights)
     return Preview(
         machine=machine,
         sizes=sizes,
         sized_from_config=from_config,
         plan=plan,
-        estimate=estimate_decode(plan, machine, sizes) if plan.fits else None,
+        estimate=estimate_decode(plan, machine, sizes, calibration) if plan.fits else None,
         refusal=None if plan.fits else advisor.refusal(plan),
         remedies=[] if plan.fits else advisor.remedies(plan),
         warning=loading_warning(name, options, machine),
@@ -58,6 +62,14 @@ def _machine_asked_about(options: Options) -> Machine:
             cpu_threads=_OTHER_MACHINE_THREADS if options.host_memory else default_threads(beside_gpu=True),
         )
     return replace(machine, host_bytes=UNLIMITED) if options.host_memory else machine
+
+
+def _calibration(options: Options, machine: Machine, plan: Plan, weights: Weights) -> Calibration | None:
+    """The one that an earlier run has kept, unless the question is about another GPU."""
+    if machine.gpu and options.gpu_memory is not None:
+        return None
+    layouts = [layer.layout for layer in weights.expert_layers]
+    return load(Setup.here(machine.name if machine.gpu else None, plan.backend, plan.cpu_threads, layouts))
 
 
 def _has_no_weights(name: str) -> bool:

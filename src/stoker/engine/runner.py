@@ -74,6 +74,10 @@ class Runner:
         for experts in self._decode_experts:
             self._graphs[size, experts] = self._capture(packed, self._step(batches.view(packed, [1] * size), experts))
 
+    def take_turns(self, decode_experts: Sequence[ExpertSchedule]) -> None:
+        """Later decode steps use these in turn. They are among those that it was made with."""
+        self._turns = itertools.cycle(decode_experts)
+
     def reserve(self, tokens: int) -> None:
         """Leaves one block with torch's allocator, from which it cuts every step's activations."""
         torch.empty(tokens * self._model.activation_bytes, dtype=torch.uint8, device=self._device.torch)

@@ -17,6 +17,8 @@ from stoker.state.pages import PageAllocator, extend_keys
 from stoker.state.profile import pages_for
 
 QUEUE_BOUNDS_S = (0.001, 0.01, 0.05, 0.1, 0.3, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 480.0, 1920.0, math.inf)
+# Roughly the context at which a prompt's token costs twice what it does at the start, since it attends to all that.
+_DOUBLING_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -73,21 +75,29 @@ class Scheduler:
         """Running requests go first, and single tokens lead the batch.
 
         A prompt that this step cannot finish comes last, and lets new ones that need up to half of it overtake.
+        While others wait on each step for their next token, a prompt's chunks shrink as its context grows, so that
+        late steps take no longer than early ones.
         """
+        is_streaming = any(request.computed >= request.prompt_tokens for request in self.running)
+
+        def reach(request: Request, tokens: int) -> int:
+            return -(-tokens * _DOUBLING_CONTEXT // (_DOUBLING_CONTEXT + is_streaming * request.computed))
+
         chunks, unfinished, budget = [], [], self._max_step_tokens
         for request in list(self.running):
             if budget and request.row >= 0 and request.length < request.max_len and self._make_room(request):
-                if request.length - request.computed > budget:
+                if request.length - request.computed > reach(request, budget):
                     unfinished.append(request)
                 else:
                     chunks.append(self._advance(request, budget))
                     budget -= chunks[-1].tokens
         kept = (budget + 1) // 2 if unfinished else 0
         while budget and self.waiting and self._admit(self.waiting[0], budget - kept if kept else None):
-            chunks.append(self._advance(self.waiting.popleft(), budget))
+            request = self.waiting.popleft()
+            chunks.append(self._advance(request, reach(request, budget)))
             budget -= chunks[-1].tokens
         if budget and unfinished:
-            chunks.append(self._advance(unfinished[0], budget))
+            chunks.append(self._advance(unfinished[0], reach(unfinished[0], budget)))
         return sorted(chunks, key=lambda chunk: chunk.tokens > 1)
 
     def _make_room(self, request: Request) -> bool:

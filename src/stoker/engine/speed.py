@@ -1,14 +1,15 @@
-"""A rough decode speed for one short request: bytes over assumed rates, and a fixed cost per layer.
+"""A rough decode speed for one short request: bytes over measured or assumed rates, and a fixed cost per layer.
 
 docs/memory.md gives the measurements that the constants come from.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from stoker.engine.plan import Plan
 from stoker.engine.sizes import ModelSizes
+from stoker.experts.calibration import Calibration
 from stoker.hardware.machine import Machine
 
 _LAUNCH_SECONDS = 40e-6  # of a layer's kernels on a GPU
@@ -19,9 +20,9 @@ _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0
 
 @dataclass(frozen=True)
 class Rates:
-    gpu_gb_s: int
-    link_gb_s: int
-    cpu_gb_s: int
+    gpu_gb_s: float
+    link_gb_s: float
+    cpu_gb_s: float
 
 
 # Memory size is all that we know of another machine's card. It tells a card's class fairly well, and so its host's.
@@ -33,10 +34,15 @@ class Estimate:
     tok_s: float
     miss_rate: float | None  # None without a cache
     rates: Rates
+    calibrated: bool  # whether the rates that the plan uses were measured
 
 
-def estimate_decode(plan: Plan, machine: Machine, sizes: ModelSizes) -> Estimate:
+def estimate_decode(
+    plan: Plan, machine: Machine, sizes: ModelSizes, calibration: Calibration | None = None
+) -> Estimate:
     rates = _assumed_rates(machine, plan.cpu_threads)
+    if calibration:
+        rates = _with_measured(rates, calibration)
     routed_gb = sizes.expert_bytes * sizes.top_k / sizes.experts_per_layer / 1e9
     read_gb = sizes.dense_bytes / 1e9 + routed_gb
     shares, miss_rates = zip(*_MISS_RATE_BY_SHARE_CACHED.items(), strict=True)
@@ -50,7 +56,13 @@ def estimate_decode(plan: Plan, machine: Machine, sizes: ModelSizes) -> Estimate
         miss_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": rates.link_gb_s + rates.cpu_gb_s}
         seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / miss_gb_s[plan.backend]
         seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS)
-    return Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates)
+    return Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None)
+
+
+def _with_measured(assumed: Rates, found: Calibration) -> Rates:
+    cpu = found.dram_bytes_per_s and min(found.dram_bytes_per_s, found.cpu_bytes_per_s)
+    pairs = zip((found.gpu_bytes_per_s, found.link_bytes_per_s, cpu), astuple(assumed), strict=True)
+    return Rates(*(float(f"{measured / 1e9:.3g}") or otherwise for measured, otherwise in pairs))
 
 
 def _assumed_rates(machine: Machine, threads: int) -> Rates:

@@ -1,0 +1,82 @@
+"""Where a decode step's time goes, and how close each part comes to its ceiling. docs/cli.md defines the parts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.engine.sizes import ModelSizes
+from stoker.experts.calibration import Calibration
+from stoker.kernels.ops import PAGE_TOKENS
+from stoker.kernels.placement import ACTIVE, FETCHED, MISSING
+
+Part = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StepMeans:
+    """Over the timed steps of one decode run."""
+
+    batch: int
+    context_tokens: float
+    seconds: float
+    counters: np.ndarray | None  # [layers, COUNTERS], with a cache
+    waited_seconds: float | None  # for misses, if the run clocked that
+    cpu_seconds: float | None  # that the expert threads were busy, if there are any
+    cpu_bytes: float
+
+    @property
+    def tok_s(self) -> float:
+        return self.batch / self.seconds
+
+    @property
+    def miss_rate(self) -> float | None:
+        if self.counters is None or not (active := self.counters[:, ACTIVE].sum()):
+            return None
+        return float(self.counters[:, MISSING].sum() / active)
+
+
+def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Calibration) -> dict[str, Part]:
+    """Of a step that takes `seconds`, which `step` may exceed by the cost of its clocks."""
+    dram, link = ceilings.dram_bytes_per_s, ceilings.link_bytes_per_s
+    device = ceilings.gpu_bytes_per_s or dram
+    own_bytes = sizes.dense_bytes + step.batch * _state_bytes(sizes, step.context_tokens)
+    if step.counters is None and step.cpu_seconds is None:
+        return {"device": _part(seconds, own_bytes + _routed_bytes(sizes, step.batch), device)}
+
+    if step.counters is None:  # the CPU runs every expert, and the device waits for as long
+        parts = {"device": _part(seconds - (step.cpu_seconds or 0), own_bytes, device)}
+    else:
+        active, missing, fetched = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING, FETCHED]]
+        cpu = min(dram, ceilings.cpu_bytes_per_s) if dram else 0
+        parts = {
+            "device": _part(seconds - (step.waited_seconds or 0), own_bytes + active - missing, device),
+            "misses": _part(step.waited_seconds, missing, link + cpu),
+            "link": _part(seconds, fetched, link or dram),
+        }
+    if step.cpu_seconds is not None:
+        parts["cpu"] = _part(step.cpu_seconds, step.cpu_bytes, dram)
+    return parts
+
+
+def _state_bytes(sizes: ModelSizes, context_tokens: float) -> float:
+    """That one sequence moves: its keys and values are read, and its slots are read and written."""
+    state = sizes.state
+    pages = context_tokens * state.page_bytes + min(context_tokens, state.window) * state.window_page_bytes
+    return pages / PAGE_TOKENS + 2 * state.slot_bytes
+
+
+def _routed_bytes(sizes: ModelSizes, batch: int) -> float:
+    """Nothing counts experts without a cache. This is exact for one token, and takes several to choose at random."""
+    return sizes.expert_bytes * (1 - (1 - sizes.top_k / sizes.experts_per_layer) ** batch)
+
+
+def _part(seconds: float | None, nbytes: float, ceiling: float) -> Part:
+    rate = float(nbytes / seconds) if seconds and seconds > 0 else None
+    return {
+        "ms": None if seconds is None else round(1000 * max(0.0, seconds), 3),
+        "bytes": round(nbytes),
+        "gb_s": None if rate is None else round(rate / 1e9, 2),
+        "ceiling_gb_s": round(ceiling / 1e9, 2),
+        "of_ceiling": None if rate is None else round(rate / ceiling, 3),
+    }
