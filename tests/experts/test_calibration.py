@@ -81,6 +81,14 @@ def test_measuring_gives_the_figures_of_the_backend_and_leaves_the_bank(machine,
     assert torch.equal(rig.bank.records.memory, before)
 
 
+def test_a_bank_that_is_not_pinned_is_timed_through_the_drivers_copy(machine):
+    kernels, device = machine
+    rig = Rig(kernels, device, SplitRule(), threads=0)
+    rig.bank.pinned_layers, rig.cache.fetch = 0, None
+    assert measure(device, kernels, rig.bank, rig.cache, None, 0).link_bytes_per_s > 0
+    assert torch.equal(rig.arena.memory[: rig.bank.slot_bytes].cpu()[-256:], rig.bank.record(0, 7)[-256:])
+
+
 def test_the_worker_counts_distinct_experts_shared_slices_and_tokens(machine):
     layout = LAYOUTS[0]
     rig = Rig(*machine, SplitRule(max_fetches=0))
