@@ -7,7 +7,7 @@ a logarithmic sum, which `lift` tabulates. With both tables zero, a score is the
 
 import math
 
-HALF_LIFE_TOKENS = 12  # with a quarter cached, within 1% of the best of 4 to 64 on gpt-oss and OLMoE routing
+HALF_LIFE_TOKENS = 12  # the best of 4 to 64 on recorded routing; benchmarks/policy.py checks that
 _MAX_USES = 64  # in one step
 _MAX_HALF_LIVES = 8  # a use older than this adds nothing
 

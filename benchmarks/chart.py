@@ -1,0 +1,116 @@
+"""Draws the README's chart, Stoker against FreeToken, as SVG on standard output.
+
+    python benchmarks/chart.py speed.jsonl --a offload.log hybrid.log --b offload.log hybrid.log > docs/speed.svg
+
+The first file holds the lines of speed.py. The others hold FreeToken's for that workload, a file for each of its
+modes: {"batch": 1, "tok_s": [...]} and {"prompt": 128, "ttft_ms": [...]}. In each cell its better median counts.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Cell = tuple[str, int]  # a figure's key, and its batch or prompt tokens
+
+CELLS: dict[Cell, str] = {
+    ("tok_s", 1): "Decode, batch 1",
+    ("tok_s", 8): "Decode, batch 8",
+    ("ttft_ms", 128): "First token, 128",
+    ("ttft_ms", 1024): "First token, 1,024",
+    ("ttft_ms", 8000): "First token, 8,000",
+}
+TITLES = {"a": "Qwen3.6-35B-A3B, 22% of experts cached", "b": "gpt-oss-120b, 25% of experts cached"}
+UNITS = {"tok_s": "tok/s", "ttft_ms": "ms"}
+
+# There is no background, so each colour has to stand out from both white and black.
+OURS, PEER, TEXT = "#d9590b", "#8c959f", "#767e88"
+LABELS_WIDTH, PANEL_WIDTH, LONGEST_BAR, BAR, TOP, ROW = 125, 350, 225, 14, 58, 42
+
+
+def lines_of(path: Path) -> Iterator[dict[str, Any]]:
+    """Its JSON objects. A log may hold other lines too."""
+    for line in path.read_text(errors="replace").splitlines():
+        with suppress(ValueError):
+            if isinstance(value := json.loads(line), dict):
+                yield value
+
+
+def figures_of(lines: list[dict[str, Any]]) -> dict[Cell, float]:
+    """The last of each."""
+    figures = {}
+    for line in lines:
+        for key in UNITS.keys() & line.keys():
+            size, value = line.get("batch") or line.get("tokens") or line.get("prompt", 0), line[key]
+            figures[key, size] = statistics.median(value) if isinstance(value, list) else value
+    return figures
+
+
+def speed(cell: Cell, figure: float) -> float:
+    return figure if cell[0] == "tok_s" else 1 / figure
+
+
+def compared(name: str, ours: Path, modes: list[Path]) -> dict[Cell, tuple[float, float]]:
+    our_figures = figures_of([line for line in lines_of(ours) if line.get("case") == name])
+    peers, pairs = [figures_of(list(lines_of(path))) for path in modes], {}
+    for cell, label in CELLS.items():
+        theirs = [figures[cell] for figures in peers if cell in figures]
+        if cell not in our_figures or not theirs:
+            raise SystemExit(f"{ours if theirs else modes[0]} has no figure for {name.upper()}: {label}.")
+        pairs[cell] = our_figures[cell], max(theirs, key=lambda figure: speed(cell, figure))
+    return pairs
+
+
+def text(x: float, y: float, words: str, more: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}"{more}>{words}</text>'
+
+
+def bar(x: float, y: float, width: float, colour: str, words: str) -> str:
+    shape = f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{BAR}" rx="2" fill="{colour}"/>'
+    return shape + text(x + width + 6, y + BAR - 2, words)
+
+
+def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
+    """FreeToken's bar has one length everywhere, and ours is as many times that as it is faster."""
+    ratios = {
+        (name, cell): speed(cell, ours) / speed(cell, theirs)
+        for name, pairs in panels.items()
+        for cell, (ours, theirs) in pairs.items()
+    }
+    unit = LONGEST_BAR / max(1.0, *ratios.values())
+    width, height = LABELS_WIDTH + PANEL_WIDTH * len(panels), TOP + ROW * len(CELLS)
+    yield (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="system-ui, sans-serif" font-size="13" fill="{TEXT}" role="img">'
+    )
+    yield "<title>Stoker's speed against FreeToken's</title>"
+    yield bar(LABELS_WIDTH, 4, BAR, OURS, "Stoker")
+    yield bar(LABELS_WIDTH + 80, 4, BAR, PEER, "FreeToken, in its better mode. A longer bar is faster.")
+    for row, label in enumerate(CELLS.values()):
+        yield text(0, TOP + ROW * row + BAR + 5, label)
+    for column, (name, pairs) in enumerate(panels.items()):
+        x = LABELS_WIDTH + PANEL_WIDTH * column
+        yield text(x, TOP - 12, TITLES[name], ' font-weight="600"')
+        for row, (cell, (ours, theirs)) in enumerate(pairs.items()):
+            y, ratio = TOP + ROW * row, ratios[name, cell]
+            times = f'<tspan font-weight="700" fill="{OURS}">{ratio:.1f}&#215;</tspan>'
+            yield bar(x, y, unit * ratio, OURS, f"{times} {ours:,.0f} {UNITS[cell[0]]}")
+            yield bar(x, y + BAR + 2, unit, PEER, f"{theirs:,.0f} {UNITS[cell[0]]}")
+    yield "</svg>"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("ours", type=Path)
+    for name in TITLES:
+        parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, metavar="LOG")
+    arguments = parser.parse_args()
+    panels = {name: compared(name, arguments.ours, getattr(arguments, name)) for name in TITLES}
+    print(*draw(panels), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
