@@ -1,30 +1,102 @@
-"""How many threads to compute with."""
+"""How many threads to compute with, on which cores, and on which NUMA nodes their memory lies."""
 
+import ctypes
 import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _LAUNCH_THREADS = 2  # one feeds the GPU, one serves clients
+_LEAST_FAST_CORES = 4  # fewer cannot keep memory busy, so the slow ones join them
+_FAST_CAPACITY = 0.75  # of the fastest core's
+_MBIND = {"x86_64": 237, "aarch64": 235}  # the system call's number: glibc has no wrapper
+_MPOL_INTERLEAVE = 3
+_ROOT = Path("/")
 
 
-def default_threads(*, beside_gpu: bool) -> int:
-    """The physical cores that this process may use.
+def default_threads(*, beside_gpu: bool, root: Path = _ROOT) -> int:
+    """The physical cores among `compute_cpus`.
 
     Beside a GPU, the threads that feed it keep logical CPUs of their own: a worker that loses its core to them in
     the middle of a task stalls the whole layer.
     """
-    cpus = os.sched_getaffinity(0)
-    logical = min(len(cpus), _cgroup_quota() or len(cpus))
+    allowed = len(os.sched_getaffinity(0))
+    logical = min(allowed, _cgroup_quota(root) or allowed)
     spare = min(_LAUNCH_THREADS, logical // 2) if beside_gpu else 0
-    return max(1, min(len({_core_of(cpu) for cpu in cpus}), logical - spare))
+    return max(1, min(_count_cores(compute_cpus(root), root), logical - spare))
 
 
-def _core_of(cpu: int) -> str:
-    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-    return siblings.read_text() if siblings.exists() else str(cpu)
+def compute_cpus(root: Path = _ROOT) -> set[int]:
+    """The CPUs that this thread may use, less a hybrid processor's efficiency cores.
+
+    A token's work is shared out equally, so every layer would wait for the slowest core.
+    """
+    cpus = os.sched_getaffinity(0)
+    capacities = {cpu: int(_text(_folder(cpu, root) / "cpu_capacity") or 0) for cpu in cpus}
+    least = _FAST_CAPACITY * max(capacities.values())
+    fast = {cpu for cpu in cpus if capacities[cpu] >= least} - _listed(root / "sys/devices/cpu_atom/cpus")
+    return fast if _count_cores(fast, root) >= _LEAST_FAST_CORES else cpus
 
 
-def _cgroup_quota() -> int | None:
+@contextmanager
+def placing_threads(threads: int, root: Path = _ROOT) -> Iterator[None]:
+    """Threads that start in here keep to `compute_cpus`, if those have a core for each."""
+    before, cpus = os.sched_getaffinity(0), compute_cpus(root)
+    if cpus == before or threads > _count_cores(cpus, root):
+        yield
+        return
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def memory_nodes(root: Path = _ROOT) -> set[int]:
+    """The NUMA nodes of the CPUs that compute. Empty if the user has set a memory policy."""
+    if not (maps := root / "proc/self/numa_maps").exists():
+        return set()
+    with maps.open() as lines:
+        if lines.readline().split()[1:2] != ["default"]:
+            return set()
+    cpus, nodes = compute_cpus(root), root / "sys/devices/system/node"
+    return {node for node in _listed(nodes / "has_memory") if cpus & _listed(nodes / f"node{node}/cpulist")}
+
+
+def spread_over_nodes(address: int, nbytes: int, root: Path = _ROOT) -> None:
+    """Deals untouched pages out to `memory_nodes` in turn. Only a hint: a container may forbid it.
+
+    Any thread may read any expert. Left where the loader first touched it, the bank could lie behind one node's
+    memory channels.
+    """
+    nodes, call = memory_nodes(root), _MBIND.get(platform.machine())
+    if len(nodes) > 1 and call:
+        words = max(nodes) // 64 + 1
+        mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
+        before = map(ctypes.c_ulong, (call, address, nbytes, _MPOL_INTERLEAVE))
+        ctypes.CDLL(None).syscall(*before, mask, ctypes.c_ulong(64 * words + 1), ctypes.c_ulong(0))
+
+
+def _count_cores(cpus: set[int], root: Path) -> int:
+    return len({_text(_folder(cpu, root) / "topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def _cgroup_quota(root: Path) -> int | None:
     """The CPUs that a container's quota pays for."""
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    quota, period = (_text(root / "sys/fs/cgroup/cpu.max") or "max 1").split()
     return None if quota == "max" else max(1, int(quota) // int(period))
+
+
+def _folder(cpu: int, root: Path) -> Path:
+    return root / f"sys/devices/system/cpu/cpu{cpu}"
+
+
+def _listed(path: Path) -> set[int]:
+    """The numbers in a list such as 0-3,8."""
+    spans = (span.split("-") for span in _text(path).split(",") if span)
+    return {number for ends in spans for number in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def _text(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""

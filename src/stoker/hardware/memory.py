@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stoker.errors import StokerError
+from stoker.hardware.cores import spread_over_nodes
 from stoker.hardware.device import Device
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
@@ -59,6 +60,7 @@ def _map(count: int) -> _Mapping:
     mapping = _Mapping(-1, count, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # a kernel without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
+    spread_over_nodes(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), count)
     return mapping
 
 

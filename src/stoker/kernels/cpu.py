@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Matrix
+from stoker.hardware.cores import placing_threads
 from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.native_formats import native_format, native_layout
@@ -35,7 +36,8 @@ def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout],
     box = (tensor.data_ptr() for tensor in (mailbox.control, mailbox.x, mailbox.routes, mailbox.weights, mailbox.out))
     records = bank.memory.data_ptr(), bank.offsets.data_ptr(), bank.offsets.shape[1]
     native_layouts = [native_layout(layout) for layout in layouts]
-    return _native.Worker(pick_isa(), threads, *box, mailbox.routes.shape[1], *records, native_layouts)
+    with placing_threads(threads):
+        return _native.Worker(pick_isa(), threads, *box, mailbox.routes.shape[1], *records, native_layouts)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class CpuKernels:
     """Owns a thread pool, which one thread at a time may use."""
 
     def __init__(self, threads: int) -> None:
-        self._runner = _native.Runner(pick_isa(), threads)
+        with placing_threads(threads):
+            self._runner = _native.Runner(pick_isa(), threads)
         self._captured: list[object] | None = None
 
     def _call(self, op: str, *arguments: object) -> None:
