@@ -71,7 +71,13 @@ def main() -> None:
     kernels, memory = CpuKernels(args.threads), host_bytes(args.bank_mib << 20)
 
     print(f"{pick_isa()}, {args.threads} threads, experts of {args.hidden} by {args.width}")
-    print(f"{'format':10}{'GB/s':>8}{'µs for one':>12}", *(f"{f'GFLOP/s at {count}':>14}" for count in counts))
+    memory.fill_(1)  # untouched pages are all one page of zeros
+    ceiling = len(memory) / least_seconds([lambda: kernels.read_memory(memory)])
+    print(f"a plain read of DRAM: {ceiling / 1e9:.1f} GB/s")
+    print(
+        f"{'format':10}{'GB/s':>8}{'of DRAM':>9}{'µs for one':>12}",
+        *(f"{f'GFLOP/s at {count}':>14}" for count in counts),
+    )
     for name in args.formats.split(","):
         fmt = FORMATS[name]
         if args.hidden % fmt.col_multiple or args.width % fmt.col_multiple:
@@ -83,7 +89,8 @@ def main() -> None:
         alone = call_seconds(kernels, layout, bank, 1, 1, experts)
         flops = 6 * args.hidden * args.width * args.threads
         rates = (flops * count / call_seconds(kernels, layout, bank, count, args.threads, 1) for count in counts)
-        row = f"{name:10}{args.top_k * layout.record_bytes / streaming / 1e9:8.1f}{alone * 1e6:12.1f}"
+        read = args.top_k * layout.record_bytes / streaming
+        row = f"{name:10}{read / 1e9:8.1f}{read / ceiling:9.0%}{alone * 1e6:12.1f}"
         print(row, *(f"{rate / 1e9:14.0f}" for rate in rates), flush=True)
 
 

@@ -1,8 +1,8 @@
-"""Real Granite on the CPU alone, a 512-token prompt and 128 new tokens. Takes a thread count."""
+"""Real Granite on the CPU alone: a 512-token prompt and 128 new tokens."""
 
+import argparse
 import json
 import statistics
-import sys
 from contextlib import closing
 
 from stoker.bench.protocol import Bench
@@ -13,8 +13,12 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS, NEW_TOKENS = 512, 128
 
 
-def main(threads: int | None) -> None:
-    with closing(Bench(MODEL, Options(device="cpu", moe_cpu_threads=threads))) as bench:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("threads", type=int, nargs="?")
+    parser.add_argument("--model", default=MODEL, help="such as a GGUF file of it")
+    args = parser.parse_args()
+    with closing(Bench(args.model, Options(device="cpu", moe_cpu_threads=args.threads))) as bench:
         bench.prefill(PROMPT_TOKENS)
         prefill = statistics.median(bench.prefill(PROMPT_TOKENS) for _ in range(3))
         decode = statistics.median(bench.decode(1, NEW_TOKENS, PROMPT_TOKENS)[0] for _ in range(3))
@@ -27,4 +31,4 @@ def main(threads: int | None) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else None)
+    main()
