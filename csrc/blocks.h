@@ -11,7 +11,6 @@ namespace stoker {
 namespace {
 
 constexpr int kBlockTokens = 96;  // their inputs stay in L2 while the weights stream past
-constexpr int kUnitRows = 16;     // a run starts at a multiple of this
 // More tasks even out the threads, but each is a contended claim and a cold start, and prepares its own inputs.
 constexpr int64_t kTaskWeights = 1024 * 1024;
 constexpr int kMostTaskSplit = 4;  // for many tokens, tasks have this many times fewer weights
@@ -51,10 +50,12 @@ class Multiplier {
         side_bytes_(inputs_bytes(tokens, slices, cols)),
         tokens_(tokens) {}
 
+  bool has(const Group& group) const { return group.first == prepared_; }
+
   // Makes x_of(t) the input of the group's token t, unless it already is.
   template <class Inputs>
   void prepare(const Group& group, const Inputs& x_of, const Matrix& first, const Matrix* second = nullptr) {
-    if (group.first == prepared_) return;
+    if (has(group)) return;
     prepared_ = group.first;
     count_ = group.count;
     shared_ = !second || (second->format == first.format && !first.format->ordered);
@@ -92,39 +93,67 @@ class Multiplier {
   bool shared_ = true;
 };
 
-// Calls body(multiplier, group, first row, row count) for blocks that cover `rows` of every group. A row has `cols`
-// in each of the group's slices, in each of `matrices`. Each task is a long run of blocks, and each thread gets as
-// many.
-template <class Body>
-void for_blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols, const Body& body) {
-  const int64_t units = ceil_div(rows, kUnitRows), threads = cpu.pool.threads();
-  int64_t total = 0;
-  int tokens = 0, slices = 0;
-  for (const Group& group : groups) {
-    total += units * group.slices;
-    tokens = std::max(tokens, group.count);
-    slices = std::max(slices, group.slices);
-  }
-  const int64_t weights = total * kUnitRows * matrices * cols;
-  const int64_t rounds = weights * std::min(tokens, kMostTaskSplit) / (threads * kTaskWeights);
-  const int tasks = std::min<int64_t>(units * groups.size(), threads * std::clamp(rounds, int64_t{1}, kTasksPerThread));
-  const size_t thread_bytes = Multiplier::bytes(tokens, slices, cols);
-  uint8_t* const memory = cpu.first.take<uint8_t>(threads * thread_bytes);
-  cpu.pool.run(tasks, [&](int task, int thread) {
-    Multiplier multiplier(cpu.isa.matmul, memory + thread * thread_bytes, tokens, slices, cols);
-    int64_t begin = task * total / tasks, end = (task + 1) * total / tasks;
-    for (auto group = groups.begin(); end > 0; ++group) {
-      const auto row_at = [&](int64_t at) {
-        return std::clamp<int64_t>(ceil_div(at, group->slices) * kUnitRows, 0, rows);
-      };
-      if (begin < units * group->slices)
-        for (int row = row_at(begin), last = row_at(end); row < last; row += kBlockRows)
-          body(multiplier, *group, row, std::min(kBlockRows, last - row));
-      begin -= units * group->slices;
-      end -= units * group->slices;
+// Blocks that cover `rows` of every group. A row has `cols` in each of the group's slices, in each of `matrices`. Each
+// task is a long run of blocks, and each thread gets as many.
+class Blocks {
+ public:
+  Blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols)
+      : cpu_(cpu), groups_(groups.data()), rows_(rows), cols_(cols) {
+    for (const Group& group : groups) {
+      total_ += group.slices;
+      tokens_ = std::max(tokens_, group.count);
+      slices_ = std::max(slices_, group.slices);
     }
-  });
-}
+    unit_rows_ = tokens_ == 1 ? kLoneTokenRows : kUnitRows;
+    units_ = ceil_div(rows, unit_rows_);
+    total_ *= units_;
+    const int64_t threads = cpu.pool.threads(), weights = total_ * unit_rows_ * matrices * cols;
+    const int64_t rounds = weights * std::min(tokens_, kMostTaskSplit) / (threads * kTaskWeights);
+    tasks_ = std::min<int64_t>(units_ * groups.size(), threads * std::clamp(rounds, int64_t{1}, kTasksPerThread));
+  }
+
+  // Calls body(group, first row, end row) for each group that a task has rows of.
+  template <class Body>
+  void for_runs(int task, Body body) const {
+    if (task >= tasks_) return;
+    int64_t begin = task * total_ / tasks_, end = (task + 1) * total_ / tasks_;
+    for (const Group* group = groups_; end > 0; ++group) {
+      const auto row_at = [&](int64_t at) {
+        return std::clamp<int64_t>(ceil_div(at, group->slices) * unit_rows_, 0, rows_);
+      };
+      if (begin < units_ * group->slices && row_at(begin) < row_at(end)) body(*group, row_at(begin), row_at(end));
+      begin -= units_ * group->slices;
+      end -= units_ * group->slices;
+    }
+  }
+
+  // Calls body(multiplier, group, first row, row count) for every block, and then(thread) after each task.
+  template <class Body, class Then>
+  void run(const Body& body, const Then& then) const {
+    const size_t thread_bytes = Multiplier::bytes(tokens_, slices_, cols_);
+    uint8_t* const memory = cpu_.first.take<uint8_t>(cpu_.pool.threads() * thread_bytes);
+    cpu_.pool.run(tasks_, [=, *this](int task, int thread) {
+      Multiplier multiplier(cpu_.isa.matmul, memory + thread * thread_bytes, tokens_, slices_, cols_);
+      for_runs(task, [&](const Group& group, int first, int end) {
+        for (int row = first; row < end; row += kBlockRows)
+          body(multiplier, group, row, std::min(kBlockRows, end - row));
+      });
+      then(thread);
+    });
+  }
+
+  template <class Body>
+  void run(const Body& body) const {
+    run(body, [](int) {});
+  }
+
+ private:
+  Cpu& cpu_;
+  const Group* const groups_;
+  const int rows_, cols_;
+  int tokens_ = 0, slices_ = 0, unit_rows_, tasks_;
+  int64_t units_, total_ = 0;  // in a group's slice, and in all
+};
 
 }  // namespace
 }  // namespace stoker

@@ -43,6 +43,7 @@ void add_factor(FlatFormat& format, Factor& factor, const std::vector<Field>& fi
     if (factor.fine.bits) require(flat.col_shift > factor.fine.col_shift && flat.row_shift == factor.fine.row_shift);
     (factor.fine.bits ? factor.coarse : factor.fine) = flat;
   }
+  require(factor.fine.bits % 8 == 0 || factor.coarse.bits);
 }
 
 void scale_levels(FlatFormat& format) {
@@ -67,7 +68,7 @@ Codes nibble_codes(FlatFormat& format, const Field& codes) {
     format.unit = 0.5f;
     scale_levels(format);
   }
-  return Codes::kNibbles;
+  return codes.kind == Kind::kInt && format.zero == 0 ? Codes::kPlainNibbles : Codes::kNibbles;
 }
 
 Codes grid_codes(FlatFormat& format, const Field& codes, int sign_bits) {
@@ -96,7 +97,7 @@ Codes codes_of(FlatFormat& format, const Field& codes, int sign_bits) {
   require(codes.cols == 1);
   if (codes.kind == Kind::kE4m3) {
     format.unit = 256;
-    require(!format.offsets.fine.bits);
+    require(!format.offsets.fine.bits && (!scaled || format.scales.fine.col_shift >= 6));
     return scaled ? Codes::kScaledE4m3 : Codes::kE4m3;
   }
   require(scaled == (codes.kind < Kind::kBf16));

@@ -19,6 +19,7 @@ enum class Codes {
   kE4m3,
   kScaledE4m3,
   kNibbles,
+  kPlainNibbles,
   kInt2,
   kInt3,
   kInt5,
@@ -89,6 +90,26 @@ static inline Matrix matrix_of(const FlatFormat& format, const uint8_t* data, in
     matrix.plane_offsets[i + 1] = matrix.plane_offsets[i] + round_up(bytes, 64);
   }
   return matrix;
+}
+
+constexpr int kLineBytes = 64;
+
+// Into L2. Unforced, GCC may drop a call that does nothing else.
+static inline __attribute__((always_inline)) void prefetch(const uint8_t* address) {
+  __builtin_prefetch(address, 0, 2);
+}
+
+// Asks for rows [first, end) of the planes from `first_plane` on, but for the order of columns.
+static inline __attribute__((always_inline)) void prefetch_planes(const Matrix& matrix, int first_plane, int first,
+                                                                  int end) {
+  for (int p = first_plane; p < matrix.format->plane_count - matrix.format->ordered; ++p) {
+    const Plane& plane = matrix.format->planes[p];
+    const int64_t bytes = row_bytes(plane, matrix.cols);
+    const int64_t from = matrix.plane_offsets[p] + (first >> plane.row_shift) * bytes / kLineBytes * kLineBytes;
+    const int64_t to = matrix.plane_offsets[p] + ceil_shift(end, plane.row_shift) * bytes;
+    for (int slice = 0; slice < matrix.slices; ++slice)
+      for (int64_t at = from; at < to; at += kLineBytes) prefetch(matrix.data + slice * matrix.slice_bytes + at);
+  }
 }
 
 // Of an ordered format: the input column that each stored column belongs to.

@@ -29,7 +29,7 @@ static std::vector<const Isa*> detect() {
   std::vector<const Isa*> found;
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
         __builtin_cpu_supports("avx512bf16")) {

@@ -2,6 +2,7 @@
 #include "matmul.h"
 
 #include <cmath>
+#include <utility>
 
 #include "blocks.h"
 #include "flatten.h"
@@ -15,6 +16,14 @@ Matrix moved(Matrix matrix, const uint8_t* data, int slices = 1, int64_t slice_b
   matrix.slices = slices;
   matrix.slice_bytes = slice_bytes;
   return matrix;
+}
+
+// For Pool::when_idle.
+auto row_prefetcher(const Matrix& matrix, int row, int end) {
+  return [=]() mutable {
+    prefetch_planes(matrix, 0, row, row + kLoneTokenRows);
+    return (row += kLoneTokenRows) < end;
+  };
 }
 
 void scale_and_add(float* values, float scale, const float* bias, int count) {
@@ -53,7 +62,7 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* data, const Format* format, 
   const Matrix matrix = matrix_of(*format, data, rows, cols);
   std::vector<Group> groups;
   add_groups(groups, {data, 0, tokens, 0, 1});
-  for_blocks(cpu, groups, 1, rows, cols, [&](Multiplier& multiplier, const Group& group, int row, int count) {
+  Blocks(cpu, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int count) {
     multiplier.prepare(group, [&](int64_t t) { return x + (group.first + t) * cols; }, matrix);
     const float* products = multiplier.multiply(0, matrix, row, count);
     for (int64_t t = 0; t < group.count; ++t, products += kBlockRows) {
@@ -69,7 +78,7 @@ void gated(Cpu& cpu, const bf16* x, const uint8_t* gate_data, const Format* gate
   const Matrix gate = matrix_of(*gate_format, gate_data, rows, cols), up = matrix_of(*up_format, up_data, rows, cols);
   std::vector<Group> groups;
   add_groups(groups, {gate_data, 0, tokens, 0, 1});
-  for_blocks(cpu, groups, 2, rows, cols, [&](Multiplier& multiplier, const Group& group, int row, int count) {
+  Blocks(cpu, groups, 2, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int count) {
     multiplier.prepare(group, [&](int64_t t) { return x + (group.first + t) * cols; }, gate, &up);
     const float *gates = multiplier.multiply(0, gate, row, count), *ups = multiplier.multiply(1, up, row, count);
     for (int64_t token = group.first; token < group.first + group.count; ++token) {
@@ -113,10 +122,24 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     return layout.bias_offset ? (const float*)(slice + layout.bias_offset) + index : nullptr;
   };
 
-  for_blocks(cpu, by_slice, 2, width, hidden, [&](Multiplier& multiplier, const Group& group, int row, int count) {
+  const auto down_of = [&](const Group& group) {
+    const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
+    return moved(any_down, slice + layout.down_offset, group.slices, layout.slice_bytes);
+  };
+  const Blocks ins(cpu, by_slice, 2, width, hidden), outs(cpu, groups, 1, hidden, width);
+
+  // Memory would lie idle between the two jobs. Task i of the second goes to thread i, which can start to read it.
+  const auto read_ahead = [&](int thread) {
+    outs.for_runs(thread, [&, first = true](const Group& group, int row, int end) mutable {
+      if (std::exchange(first, false)) cpu.pool.when_idle(thread, row_prefetcher(down_of(group), row, end));
+    });
+  };
+  const auto gate_and_up = [&](Multiplier& multiplier, const Group& group, int row, int count) {
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
     const Matrix gate = moved(any_gate, slice), up = moved(any_up, slice + layout.up_offset);
     const auto x_of = [&](int t) { return x + int64_t{order[group.first + t].second / top_k} * hidden; };
+    if (!multiplier.has(group))  // a cold start, which preparing can hide
+      for (const Matrix* matrix : {&gate, &up}) prefetch_planes(*matrix, 0, row, row + 2);
     multiplier.prepare(group, x_of, gate, &up);
     float *gates = multiplier.multiply(0, gate, row, count), *ups = multiplier.multiply(1, up, row, count);
     for (int t = 0; t < group.count; ++t, gates += kBlockRows, ups += kBlockRows) {
@@ -125,11 +148,13 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
       scale_and_add(ups, scale, bias_at(slice, width + row), count);
       cpu.isa.matmul.activate(layout.activation, gates, ups, 1, count, activation_of(group, t) + row);
     }
-  });
+  };
 
-  for_blocks(cpu, groups, 1, hidden, width, [&](Multiplier& multiplier, const Group& group, int row, int count) {
+  ins.run(gate_and_up, read_ahead);
+
+  outs.run([&](Multiplier& multiplier, const Group& group, int row, int count) {
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
-    const Matrix down = moved(any_down, slice + layout.down_offset, group.slices, layout.slice_bytes);
+    const Matrix down = down_of(group);
     multiplier.prepare(group, [&](int t) { return activation_of(group, t); }, down);
     float* products = multiplier.multiply(0, down, row, count);
     for (int t = 0; t < group.count; ++t, products += kBlockRows) {

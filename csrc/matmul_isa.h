@@ -7,6 +7,8 @@
 namespace stoker {
 
 constexpr int kBlockRows = 64;  // most weight rows in one multiply, and the stride of its output
+// A multiply starts at a multiple of these. The second shares one small expert out more evenly.
+constexpr int kUnitRows = 16, kLoneTokenRows = 8;
 
 // Activation in stoker/formats/record.py.
 struct Activation {
@@ -23,7 +25,7 @@ static constexpr size_t inputs_bytes(int tokens, int slices, int cols) {
 
 // Room for a block's scales, its offsets and the coarse factor of either.
 static constexpr size_t work_bytes(int slices, int cols) {
-  return 3 * slices * sizeof(float) * round_up(kBlockRows * ceil_div(cols, 16) + 64, 16);
+  return 3 * slices * sizeof(float) * round_up(kBlockRows * ceil_div(cols, 16) + 128, 16);
 }
 
 // Inputs and `work` are aligned to 64 bytes.
@@ -31,8 +33,8 @@ struct MatmulKernels {
   // Converts tokens, which have the columns of every slice, to the form that `multiply` reads with this matrix and
   // this many tokens.
   void (*prepare)(const Matrix& matrix, const bf16* const* x, int tokens, uint8_t* inputs);
-  // out[t * kBlockRows + r] = row (first + r) · input t. `first` is a multiple of 16. Each row comes from memory once,
-  // whatever the number of tokens.
+  // out[t * kBlockRows + r] = row (first + r) · input t. Each row comes from memory once, whatever the number of
+  // tokens.
   void (*multiply)(const Matrix& matrix, int first, int count, const uint8_t* inputs, int tokens, float* out,
                    float* work);
   // One row's weights times `scale`, in the order in which they are stored.

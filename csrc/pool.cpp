@@ -39,6 +39,13 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+template <class Idle>
+void Pool::use_idle_time(int thread, const Idle& idle) {
+  std::function<bool()>& step = seats_[thread].idle_step;
+  while (step && idle() && step()) continue;
+  step = nullptr;
+}
+
 void Pool::dispatch(const Job& job) {
   if (job.tasks <= 0) return;
   if (job.tasks == 1) return run_task(job, 0, 0);
@@ -55,7 +62,9 @@ void Pool::dispatch(const Job& job) {
   for (int thread = 1; thread < offers; ++thread)
     if (seats_[thread].offered.load(std::memory_order_relaxed) && seats_[thread].offered.exchange(false))
       work(thread, 0);
-  for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.pause();
+  const auto waiting = [&] { return unfinished_.load(std::memory_order_acquire) > 0; };
+  use_idle_time(0, waiting);
+  for (Backoff backoff; waiting();) backoff.pause();
 }
 
 void Pool::run_task(const Job& job, int task, int thread) {
@@ -85,6 +94,7 @@ void Pool::serve(int thread) {
       break;
     }
     if (seat.offered.exchange(false)) work(thread, thread);
+    use_idle_time(thread, [&] { return !seat.offered.load(std::memory_order_relaxed); });
   }
 }
 

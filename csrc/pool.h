@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -37,6 +38,10 @@ class Pool {
               tasks});
   }
 
+  // From inside a task: until its thread has another job, it calls `step` for as long as that returns true. A step is
+  // short, and refers to nothing that may end with the job.
+  void when_idle(int thread, std::function<bool()> step) { seats_[thread].idle_step = std::move(step); }
+
  private:
   struct Job {
     void (*call)(const void* body, int task, int thread);
@@ -47,11 +52,14 @@ class Pool {
   // A cache line for each thread to spin on, so that a small job starts without contention.
   struct alignas(64) Seat {
     std::atomic<bool> offered{false};
+    alignas(64) std::function<bool()> idle_step;  // only its own thread touches this
   };
 
   void dispatch(const Job& job);
   void run_task(const Job& job, int task, int thread);
   void work(int first_task, int thread);
+  template <class Idle>
+  void use_idle_time(int thread, const Idle& idle);
   void serve(int thread);
   void stop();
 

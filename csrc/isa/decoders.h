@@ -15,26 +15,42 @@ struct Type {
 // Returns body(Type<Decoder>).
 template <class Body>
 auto with_decoder(const Matrix& matrix, const Body& body) {
-  // clang-format off
   switch (matrix.format->codes) {
-    case Codes::kBf16:       return body(Type<Bf16Codes>{});
-    case Codes::kF16:        return body(Type<F16Codes>{});
-    case Codes::kF32:        return body(Type<F32Codes>{});
-    case Codes::kE4m3:       return body(Type<E4m3Codes<false>>{});
-    case Codes::kScaledE4m3: return body(Type<E4m3Codes<true>>{});
-    case Codes::kNibbles:    return body(Type<IntegerCodes<Nibbles>>{});
-    case Codes::kInt2:       return body(Type<IntegerCodes<Integers<2, 0>>>{});
-    case Codes::kInt3:       return body(Type<IntegerCodes<Integers<2, 1>>>{});
-    case Codes::kInt5:       return body(Type<IntegerCodes<Integers<4, 1>>>{});
-    case Codes::kInt6:       return body(Type<IntegerCodes<Integers<4, 2>>>{});
-    case Codes::kInt8:       return body(Type<IntegerCodes<CentredBytes>>{});
-    case Codes::kIq3S:       return body(Type<IntegerCodes<Grid<9, 4, 8>>>{});
-    case Codes::kIq3Xxs:     return body(Type<IntegerCodes<Grid<8, 4, 7>>>{});
-    case Codes::kIq2S:       return body(Type<IntegerCodes<Grid<10, 8, 8>>>{});
-    case Codes::kIq2Xs:      return body(Type<IntegerCodes<Grid<9, 8, 7>>>{});
-    case Codes::kIq2Xxs:     return body(Type<IntegerCodes<Grid<8, 8, 7>>>{});
+    case Codes::kBf16:
+      return body(Type<Bf16Codes>{});
+    case Codes::kF16:
+      return body(Type<F16Codes>{});
+    case Codes::kF32:
+      return body(Type<F32Codes>{});
+    case Codes::kE4m3:
+      return body(Type<E4m3Codes<false>>{});
+    case Codes::kScaledE4m3:
+      return body(Type<E4m3Codes<true>>{});
+    case Codes::kNibbles:
+      return body(Type<IntegerCodes<Nibbles>>{});
+    case Codes::kPlainNibbles:
+      return body(Type<IntegerCodes<PlainNibbles>>{});
+    case Codes::kInt2:
+      return body(Type<IntegerCodes<Integers<2, 0>>>{});
+    case Codes::kInt3:
+      return body(Type<IntegerCodes<Integers<2, 1>>>{});
+    case Codes::kInt5:
+      return body(Type<IntegerCodes<Integers<4, 1>>>{});
+    case Codes::kInt6:
+      return body(Type<IntegerCodes<Integers<4, 2>>>{});
+    case Codes::kInt8:
+      return body(Type<IntegerCodes<CentredBytes>>{});
+    case Codes::kIq3S:
+      return body(Type<IntegerCodes<Grid<9, 4, 8>>>{});
+    case Codes::kIq3Xxs:
+      return body(Type<IntegerCodes<Grid<8, 4, 7>>>{});
+    case Codes::kIq2S:
+      return body(Type<IntegerCodes<Grid<10, 8, 8>>>{});
+    case Codes::kIq2Xs:
+      return body(Type<IntegerCodes<Grid<9, 8, 7>>>{});
+    case Codes::kIq2Xxs:
+      return body(Type<IntegerCodes<Grid<8, 8, 7>>>{});
   }
-  // clang-format on
   __builtin_unreachable();
 }
 

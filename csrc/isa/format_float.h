@@ -28,13 +28,7 @@ struct FloatCodes {
   static void prepare(const Matrix& matrix, const bf16* x, uint8_t* input) {
     F32* to = (F32*)input;
     *to++ = splat(matrix.format->unit);
-    for (int slice = 0, cols = matrix.cols; slice < matrix.slices; ++slice, x += cols) {
-      for (int i = 0; i < cols / kLanes; ++i) *to++ = (F32)(load_part<16>((const uint8_t*)x, i) << 16);
-      if (cols % kLanes == 0) continue;
-      bf16 tail[kLanes] = {};
-      std::memcpy(tail, x + cols / kLanes * kLanes, cols % kLanes * sizeof(bf16));
-      *to++ = (F32)(load_u16((const uint8_t*)tail) << 16);
-    }
+    for_steps<kLanes>(matrix, x, [&](const bf16* from) { *to++ = (F32)(load_u16((const uint8_t*)from) << 16); });
   }
 };
 
@@ -59,12 +53,57 @@ struct F32Codes : FloatCodes<32> {
   }
 };
 
+// A step is a vector of bytes. Vectors 0 and 1 have the even and odd columns of its first half, 2 and 3 of its second.
+struct ByteFloatMath {
+  struct Weights {
+    F32 values[4];
+  };
+  using Input = Weights;
+  static constexpr int kStep = 4 * kLanes;
+  static constexpr int kTileTokens = kManyRegisters ? 5 : 2;
+  static constexpr bool kAlwaysFinite = true;
+
+  STOKER_INLINE static F32 add(F32 sum, const Weights& weights, const Input& input) {
+    STOKER_UNROLL
+    for (int j = 0; j < 4; ++j) sum += weights.values[j] * input.values[j];
+    return sum;
+  }
+};
+
+// FP8 through FP16, in which its bits mean a 256th as much.
 template <bool kScaled>
-struct E4m3Codes : FloatCodes<8> {
-  using FloatCodes::FloatCodes;
-  STOKER_INLINE F32 decode(const uint8_t* const* planes, size_t step, const float* scale) const {
-    const F32 values = load_e4m3(planes[0] + step * kLanes);
-    return kScaled ? values * *scale : values;
+struct E4m3Codes {
+  using Math = ByteFloatMath;
+  static constexpr int kPlaneBits[] = {64};
+
+  explicit E4m3Codes(const FlatFormat&) {}
+
+  STOKER_INLINE Math::Weights decode(const uint8_t* const* planes, size_t step, const float* scale) const {
+    const U16 bytes = load<U16>(planes[0] + step * sizeof(U16));
+    U16 halves[2] = {(U16)((I16)(bytes << 8) >> 1) & 0xbf80, (U16)((I16)bytes >> 1) & 0xbf80};
+    asm("" : "+m"(halves));  // to load a part is cheaper than to extract it
+    const auto vector = [&](int j) {
+      const F32 values = load_f16((const f16*)&halves[j % 2] + j / 2 * kLanes);
+      return kScaled ? values * *scale : values;
+    };
+    return {{vector(0), vector(1), vector(2), vector(3)}};
+  }
+
+  static float weight(const Math::Weights& weights, int col) {
+    return weights.values[col / (2 * kLanes) * 2 + col % 2][col / 2 % kLanes];
+  }
+
+  static void prepare(const Matrix& matrix, const bf16* x, uint8_t* input) {
+    F32* to = (F32*)input;
+    *to++ = splat(matrix.format->unit);
+    const auto add_step = [&](const bf16* from) {
+      for (int half = 0; half < 2; ++half) {
+        const U32 pairs = load<U32>(from + half * 2 * kLanes);
+        *to++ = (F32)(pairs << 16);
+        *to++ = (F32)(pairs & 0xffff0000u);
+      }
+    };
+    for_steps<Math::kStep>(matrix, x, add_step);
   }
 };
 

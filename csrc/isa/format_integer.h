@@ -40,7 +40,19 @@ struct Nibbles {
   }
 
   const I8 levels;
+#if STOKER_LANES == 16
+  const U32 wide_levels = (U32)_mm512_cvtepi8_epi16(_mm512_castsi512_si256((__m512i)levels));
+#endif
 };
+
+#if STOKER_LANES == 16
+// The levels are in the table twice, so the bit above a nibble does no harm.
+STOKER_INLINE Words unpack_words(const Nibbles& nibbles, const uint8_t* const* planes, size_t step) {
+  const U32 codes = load<U32>(planes[0] + step * sizeof(U32));
+  const auto at = [&](int bit) { return (I16)look_up_words(nibbles.wide_levels, (I16)(codes >> bit)); };
+  return {{at(0), at(8), at(4), at(12)}};
+}
+#endif
 
 // Integers whose bits lie in a plane of kLow each, and perhaps one of kHigh each.
 template <int kLow, int kHigh>
@@ -48,31 +60,58 @@ struct Integers {
   static constexpr int kPlaneBits[] = {8 * kLow, 8 * kHigh};
   static constexpr Order kOrder = Order::kAlternate;
 
-  explicit Integers(const FlatFormat& format) : zero(I8{} + format.zero) {}
+  explicit Integers(const FlatFormat& format)
+      : zero(I8{} + format.zero), pairs{pair_values(0) - zero, pair_values(2) - zero} {}
 
-  template <int kBits, int kShift>
-  STOKER_INLINE static Bytes part(const uint8_t* plane, size_t step) {
+  // What a nibble of two entries says of the one at this bit.
+  static I8 pair_values(int bit) {
+    const U32 nibbles = lane_numbers() % 4 * 0x04040404 + 0x03020100;
+    return (I8)((nibbles >> bit & 0x03030303) << (kHigh == 2 ? kLow : 0));
+  }
+
+  // The zero is taken from a part of 2 bits, at no cost.
+  template <int kBits>
+  STOKER_INLINE Bytes part(const uint8_t* plane, size_t step) const {
     if constexpr (kBits == 4) return split_nibbles(load<U32>(plane + step * sizeof(U32)));
     if constexpr (kBits == 2) {
       const U32 fours = load_u8_pairs(plane + step * 2 * kLanes);
-      const U32 twos = fours << kShift | fours << (kShift + 4);  // a byte has two columns, from bit kShift up
-      return {(I8)(twos & 0x03030303 << kShift), (I8)(twos >> 2 & 0x03030303 << kShift)};
+      const I8 twos = (I8)((fours | fours << 4) & 0x0f0f0f0f);
+      return {shuffle_bytes(pairs.first, twos), shuffle_bytes(pairs.second, twos)};
     }
     if constexpr (kBits == 1) {
       const Bytes set = expand_bits<kOrder>(load_part<8>(plane, step));
-      const I8 bit = (I8)(U32{} + (0x01010101 << kShift));
+      const I8 bit = (I8)(U32{} + (0x01010101 << kLow));
       return {set.first & bit, set.second & bit};
     }
     return {I8{}, I8{}};
   }
 
   STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
-    const Bytes low = part<kLow, 0>(planes[0], step), high = part<kHigh, kLow>(planes[1], step);
-    return {(low.first | high.first) - zero, (low.second | high.second) - zero};
+    const Bytes low = part<kLow>(planes[0], step), high = part<kHigh>(planes[1], step);
+    const I8 rest = kLow == 2 || kHigh == 2 ? I8{} : zero;
+    return {low.first + high.first - rest, low.second + high.second - rest};
   }
 
   const I8 zero;
+  const Bytes pairs;
 };
+
+// Four bits that are the weight's own integer, as where a format has offsets.
+struct PlainNibbles {
+  static constexpr int kPlaneBits[] = {32};
+  static constexpr Order kOrder = Order::kAlternate;
+
+  explicit PlainNibbles(const FlatFormat&) {}
+
+  STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
+    return split_nibbles(load<U32>(planes[0] + step * sizeof(U32)));
+  }
+};
+
+STOKER_INLINE Words unpack_words(const PlainNibbles&, const uint8_t* const* planes, size_t step) {
+  const U16 codes = load<U16>(planes[0] + step * sizeof(U32));
+  return {{(I16)(codes & 15), (I16)(codes >> 8 & 15), (I16)(codes >> 4 & 15), (I16)(codes >> 12)}};
+}
 
 // Bytes whose zero is 128.
 struct CentredBytes {

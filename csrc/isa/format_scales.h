@@ -7,30 +7,53 @@
 namespace stoker {
 namespace {
 
-// Entries [begin, end) of a field. `begin` is a multiple of kLanes, so the last vector ends in the plane's padding.
-void decode_field(const FlatField& field, const uint8_t* const* planes, size_t begin, size_t end, float* out) {
+constexpr int kByteLanes = 4 * kLanes;
+
+// A vector of bytes from entries of 4 or 6 bits. It may read on into the coarse factor, which always follows.
+template <int kBits>
+STOKER_INLINE U32 load_small_entries(const uint8_t* const* planes, size_t first) {
+  const U32 pairs = load_u8_pairs(planes[0] + first / 2), low = (pairs | pairs << 4) & 0x0f0f0f0f;
+  if constexpr (kBits == 4) return low;
+  const U32 fours = load_u8(planes[1] + first / 4), twice = fours << 4 | fours << 10;
+  return low | ((twice | twice << 12) & 0x30303030);
+}
+
+// Entries [begin, end) of a field, each vector times factor(its first entry). `begin` is a multiple of kLanes, so the
+// last vector ends in the plane's padding. Up to kByteLanes more numbers are written.
+template <class Factor>
+__attribute__((noinline, flatten)) void decode_field(const FlatField& field, const uint8_t* const* planes, size_t begin,
+                                                     size_t end, const Factor factor, float* out) {
   const uint8_t* const from[2] = {planes[0], planes[1]};
   const auto fill = [&](auto decode) {
-    for (size_t i = begin / kLanes; i * kLanes < end; ++i, out += kLanes) store(out, decode(i));
+#pragma GCC unroll 2
+    for (size_t i = begin; i < end; i += kLanes, out += kLanes) store(out, decode(i) * factor(i));
   };
-  const auto integer = [step = field.step, bias = -field.zero * field.step](U32 entries) {
-    return __builtin_convertvector((I32)entries, F32) * step + bias;
+  const auto integers = [step = field.step, bias = -field.zero * field.step](const uint8_t* bytes) {
+    return __builtin_convertvector((I32)load_u8(bytes), F32) * step + bias;
+  };
+  const auto fill_small = [&](auto bits) {
+    for (size_t i = begin; i < end; i += kByteLanes, out += kByteLanes) {
+      U32 bytes = load_small_entries<bits.kValue>(from, i);
+      asm("" : "+m"(bytes));  // to load a part is cheaper than to extract it
+      STOKER_UNROLL
+      for (int at = 0; at < kByteLanes; at += kLanes) store(out + at, integers((uint8_t*)&bytes + at) * factor(i + at));
+    }
   };
   switch (field.kind) {
     case Kind::kE4m3:
-      return fill([&](size_t i) { return load_e4m3(from[0] + i * kLanes) * 256; });
+      return fill([&](size_t i) { return load_e4m3(from[0] + i) * 256; });
     case Kind::kE8m0:
-      return fill([&](size_t i) { return (F32)(load_part<8>(from[0], i) << 23); });
+      return fill([&](size_t i) { return (F32)(load_u8(from[0] + i) << 23); });
     case Kind::kBf16:
-      return fill([&](size_t i) { return (F32)(load_part<16>(from[0], i) << 16); });
+      return fill([&](size_t i) { return (F32)(load_u16(from[0] + i * sizeof(bf16)) << 16); });
     case Kind::kF16:
-      return fill([&](size_t i) { return load_f16((const f16*)from[0] + i * kLanes); });
+      return fill([&](size_t i) { return load_f16((const f16*)from[0] + i); });
     case Kind::kF32:
-      return fill([&](size_t i) { return load<F32>(from[0] + i * sizeof(F32)); });
+      return fill([&](size_t i) { return load<F32>(from[0] + i * sizeof(float)); });
     default:
-      if (field.bits == 4) return fill([&](size_t i) { return integer(load_entries<4>(from, i)); });
-      if (field.bits == 6) return fill([&](size_t i) { return integer(load_entries<6>(from, i)); });
-      return fill([&](size_t i) { return integer(load_entries<8>(from, i)); });
+      if (field.bits == 4) return fill_small(Count<4>{});
+      if (field.bits == 6) return fill_small(Count<6>{});
+      return fill([&](size_t i) { return integers(from[0] + i); });
   }
 }
 
@@ -44,7 +67,7 @@ class Scales {
     const size_t start = entry(first);
     begin_ = start / kLanes * kLanes;
     end_ = entry(first + count - 1) + per_row_;
-    slice_floats_ = round_up(end_ - begin_, kLanes) + kLanes;
+    slice_floats_ = round_up(end_ - begin_, kLanes) + kByteLanes;
     const FlatFormat& format = *matrix.format;
     for (int slice = 0; slice < matrix.slices; ++slice) {
       float *scales = work + slice * slice_floats_, *offsets = scales + matrix.slices * slice_floats_;
@@ -61,28 +84,32 @@ class Scales {
   const float* offsets(int slice, int row) const { return scales(matrix_.slices + slice, row); }
   // From one row's to the next one's, within an aligned 16.
   size_t stride() const { return group_.row_shift ? 0 : per_row_; }
+  size_t slice_stride() const { return slice_floats_; }
 
  private:
   size_t entry(int row) const { return group_.bits ? (row >> group_.row_shift) * per_row_ : 0; }
 
-  void decode(const FlatField& field, int slice, size_t begin, size_t end, float* out) const {
+  template <class Times>
+  void decode(const FlatField& field, int slice, size_t begin, size_t end, const Times& times, float* out) const {
     const uint8_t* data = matrix_.data + slice * matrix_.slice_bytes;
     const int64_t* offsets = matrix_.plane_offsets + field.plane;
     const uint8_t* const planes[2] = {data + offsets[0], data + offsets[1]};
-    decode_field(field, planes, begin, end, out);
+    decode_field(field, planes, begin, end, times, out);
   }
 
   void decode(const Factor& factor, int slice, float* out) const {
-    decode(factor.fine, slice, begin_, end_, out);
+    const auto one = [](size_t) { return 1.f; };
     if (factor.coarse.bits) {
       const int shift = factor.coarse.col_shift - factor.fine.col_shift;
-      const size_t begin = begin_, end = end_, coarse_begin = (begin >> shift) / kLanes * kLanes;
-      float* coarse = work_ + 2 * matrix_.slices * slice_floats_;
-      decode(factor.coarse, slice, coarse_begin, end >> shift, coarse);
-      const U32 spread = lane_numbers() >> shift;
-      for (size_t i = begin; i < end; i += kLanes)
-        store(out + (i - begin),
-              load<F32>(out + (i - begin)) * load_spread(coarse + ((i >> shift) - coarse_begin), spread));
+      const size_t first = (begin_ >> shift) / kLanes * kLanes;
+      float* const coarse = work_ + 2 * matrix_.slices * slice_floats_;
+      decode(factor.coarse, slice, first, end_ >> shift, one, coarse);
+      const auto spread = [from = coarse - first, shift, lanes = lane_numbers() >> shift](size_t i) {
+        return load_spread(from + (i >> shift), lanes);
+      };
+      decode(factor.fine, slice, begin_, end_, spread, out);
+    } else {
+      decode(factor.fine, slice, begin_, end_, one, out);
     }
     store(out + (end_ - begin_), F32{});
   }

@@ -20,6 +20,10 @@ struct Bytes {
   I8 first, second;
 };
 
+struct Words {
+  I16 values[4];
+};
+
 struct IntegerMath {
   // Vector j has, in a lane's half h, byte j % 2 + 2h of Bytes' vector j / 2.
   struct Input {
@@ -103,21 +107,25 @@ inline void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32
 
 template <Order kOrder>
 void prepare_integers(const Matrix& matrix, const bf16* x, uint8_t* input) {
-  constexpr int kStep = IntegerMath::kStep;
   auto *const begin = (IntegerMath::Input*)(input + sizeof(F32)), *end = begin;
   I16 peaks = I16{} + int16_t(to_bf16(1e-20f));  // keeps the inverse finite and the products normal
-  for (int slice = 0, cols = matrix.cols; slice < matrix.slices; ++slice, x += cols) {
-    for (int col = 0; col + kStep <= cols; col += kStep) peaks = transpose_step(x + col, *end++, peaks);
-    if (cols % kStep == 0) continue;
-    bf16 tail[kStep] = {};
-    std::memcpy(tail, x + cols / kStep * kStep, cols % kStep * sizeof(bf16));
-    peaks = transpose_step(tail, *end++, peaks);
-  }
+  for_steps<IntegerMath::kStep>(matrix, x, [&](const bf16* from) { peaks = transpose_step(from, *end++, peaks); });
   const U32 low = (U32)peaks << 16, high = (U32)peaks & 0xffff0000u;
   const F32 peak = (F32)(low > high ? low : high), inverse = 32767.f / peak, scales = peak * (1.f / 32767);
   for (auto* step = begin; step < end; ++step) quantise_step<kOrder>(*step, inverse);
   store(input, scales * matrix.format->unit);
   if (matrix.format->offsets.fine.bits) sum_groups(matrix, begin, scales, (F32*)end);
+}
+
+// The order of IntegerMath::Input.
+STOKER_INLINE Words widen(const Bytes& bytes) {
+  return {{low_bytes(bytes.first), (I16)bytes.first >> 8, low_bytes(bytes.second), (I16)bytes.second >> 8}};
+}
+
+// An unpacker may have a shorter way to the same words.
+template <class Unpacker>
+STOKER_INLINE Words unpack_words(const Unpacker& unpacker, const uint8_t* const* planes, size_t step) {
+  return widen(unpacker.unpack(planes, step));
 }
 
 // Completes a way to unpack a step into signed bytes as a decoder.
@@ -130,9 +138,8 @@ struct IntegerCodes : Unpacker {
       : Unpacker(format), groups(lane_numbers() * 8 >> format.scales.fine.col_shift) {}
 
   STOKER_INLINE Math::Weights decode(const uint8_t* const* planes, size_t step, const float* scales) const {
-    const Bytes bytes = this->unpack(planes, step);
-    return {{low_bytes(bytes.first), (I16)bytes.first >> 8, low_bytes(bytes.second), (I16)bytes.second >> 8},
-            load_spread(scales, groups)};
+    const Words words = unpack_words(static_cast<const Unpacker&>(*this), planes, step);
+    return {{words.values[0], words.values[1], words.values[2], words.values[3]}, load_spread(scales, groups)};
   }
 
   static float weight(const Math::Weights& weights, int col) {

@@ -65,16 +65,17 @@ struct Run {
 template <class Decoder, int T>
 __attribute__((noinline, flatten)) void multiply_in_registers(const Run& run, const Tokens tokens, size_t rows_ahead) {
   using Math = typename Decoder::Math;
-  const size_t steps = ceil_div(run.matrix.cols, Math::kStep);
+  const size_t steps = ceil_div(run.matrix.cols, Math::kStep), all_steps = steps * run.matrix.slices;
   Reader<Decoder> reader(run.matrix, run.scales);
   for (int row = 0; row < run.count; row += kTileRows) {
     Tile<Math, T> tile;
-    for (int slice = 0; slice < run.matrix.slices; ++slice) {
-      reader.seek(run.matrix, run.scales, slice, run.first + row);
-      for (size_t step = 0; step < steps; ++step) {
+    reader.seek(run.matrix, run.scales, 0, run.first + row);
+    for (size_t done = 0; done < all_steps; done += steps, reader.next_slice()) {
+      size_t step = 0;
+      do {
         reader.template prefetch_rows<kTileRows>(rows_ahead, step);
-        tile.add(tokens, slice * steps + step, [&](int r) { return reader.read(r, step); });
-      }
+        tile.add(tokens, done + step, [&](int r) { return reader.read(r, step); });
+      } while (++step < steps);
     }
     tile.finish(tokens, row);
   }
@@ -166,8 +167,7 @@ void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, fl
   const int rows_ahead = round_up(ceil_div(64 * kPrefetchBytes, int64_t{cols} * Decoder::kPlaneBits[0]), kTileRows);
   for (int row = first; row < first + count; row += run_rows, tokens.out += run_rows) {
     const int rows = lesser(run_rows, first + count - row);
-    prefetch_planes(matrix, code_planes<Decoder>(), format.plane_count - format.ordered, row + rows,
-                    row + rows + run_rows);
+    prefetch_planes(matrix, code_planes<Decoder>(), row + rows, row + rows + run_rows);
     const Scales scales(matrix, row, rows, work);
     const Run run{matrix, scales, row, rows};
     if (in_registers)

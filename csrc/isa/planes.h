@@ -10,19 +10,15 @@
 namespace stoker {
 namespace {
 
-constexpr int kLineBytes = 64;
-
-STOKER_INLINE void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
-
-// Asks for rows [first, end) of planes [first_plane, end_plane).
-inline void prefetch_planes(const Matrix& matrix, int first_plane, int end_plane, int first, int end) {
-  for (int p = first_plane; p < end_plane; ++p) {
-    const Plane& plane = matrix.format->planes[p];
-    const int64_t bytes = row_bytes(plane, matrix.cols);
-    const int64_t from = matrix.plane_offsets[p] + (first >> plane.row_shift) * bytes / kLineBytes * kLineBytes;
-    const int64_t to = matrix.plane_offsets[p] + ceil_shift(end, plane.row_shift) * bytes;
-    for (int slice = 0; slice < matrix.slices; ++slice)
-      for (int64_t at = from; at < to; at += kLineBytes) prefetch(matrix.data + slice * matrix.slice_bytes + at);
+// Calls body(inputs) for each step of a token's columns. Zeros fill up a slice's last step.
+template <int kStep, class Body>
+STOKER_INLINE void for_steps(const Matrix& matrix, const bf16* x, const Body& body) {
+  for (int slice = 0, cols = matrix.cols; slice < matrix.slices; ++slice, x += cols) {
+    for (int col = 0; col + kStep <= cols; col += kStep) body(x + col);
+    if (cols % kStep == 0) continue;
+    bf16 tail[kStep] = {};
+    std::memcpy(tail, x + cols / kStep * kStep, cols % kStep * sizeof(bf16));
+    body(tail);
   }
 }
 

@@ -37,7 +37,9 @@ class Reader {
       : decoder_(*matrix.format),
         cols_(matrix.cols),
         group_shift_(matrix.format->scales.fine.col_shift),
-        scale_stride_(scales.stride()) {}
+        scale_stride_(scales.stride()),
+        slice_bytes_(matrix.slice_bytes),
+        slice_scales_(scales.slice_stride()) {}
 
   // The rows that follow are counted from this one, and stay within its aligned 16.
   STOKER_INLINE void seek(const Matrix& matrix, const Scales& scales, int slice, int row) {
@@ -45,6 +47,12 @@ class Reader {
     for (int p = 0; p < kPlanes; ++p)
       planes_[p] = matrix.data + slice * matrix.slice_bytes + matrix.plane_offsets[p] + row * row_bytes(p);
     scales_ = scales.scales(slice, row);
+  }
+
+  STOKER_INLINE void next_slice() {
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p) planes_[p] += slice_bytes_;
+    scales_ += slice_scales_;
   }
 
   STOKER_INLINE Weights read(size_t row, size_t step) const {
@@ -73,16 +81,14 @@ class Reader {
     return decoder_.decode(planes, 0, scales_at(row, step));
   }
 
-  // Asks for this step of kRows rows, about once for each cache line.
+  // Asks for one step's share of kRows rows, which are one run of bytes in each plane.
   template <int kRows>
   STOKER_INLINE void prefetch_rows(size_t first, size_t step) const {
     STOKER_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      if (step_bits(p) < 8 * kLineBytes && step % (8 * kLineBytes / step_bits(p))) continue;
+      const size_t share = kRows * step_bits(p) / 8;
       STOKER_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        for (size_t at = 0; 8 * at < step_bits(p); at += kLineBytes)
-          prefetch(planes_[p] + (first + r) * row_bytes(p) + step * step_bits(p) / 8 + at);
+      for (size_t at = 0; at < share; at += kLineBytes) prefetch(planes_[p] + first * row_bytes(p) + step * share + at);
     }
   }
 
@@ -96,7 +102,7 @@ class Reader {
   }
 
   const Decoder decoder_;
-  const size_t cols_, group_shift_, scale_stride_;
+  const size_t cols_, group_shift_, scale_stride_, slice_bytes_, slice_scales_;
   const uint8_t* planes_[kPlanes];
   const float* scales_;
 };

@@ -32,8 +32,15 @@ inline F32 load_spread(const float* from, U32 indices) {
   return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)from), (__m256i)indices);
 }
 
+// The gather instruction is several times slower than this on Intel cores with the microcode against Downfall.
 inline U32 gather(const uint32_t* table, U32 indices) {
-  return (U32)_mm256_i32gather_epi32((const int*)table, (__m256i)indices, 4);
+  asm("" : "+m"(indices));  // to load a lane is cheaper than to extract it
+  const auto at = [&](int lane) { return _mm256_broadcast_ss((const float*)table + ((uint32_t*)&indices)[lane]); };
+  const auto four = [&](int lane) {
+    return _mm256_blend_ps(_mm256_blend_ps(at(lane), at(lane + 1), 0x22),
+                           _mm256_blend_ps(at(lane + 2), at(lane + 3), 0x88), 0xcc);
+  };
+  return (U32)_mm256_blend_ps(four(0), four(4), 0xf0);
 }
 
 inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices); }

@@ -44,6 +44,11 @@ inline U32 gather(const uint32_t* table, U32 indices) {
 
 inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
 
+// Only this set has it: the low 5 bits of each half of a lane pick a half of a lane of `table`.
+inline U32 look_up_words(U32 table, I16 indices) {
+  return (U32)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
+}
+
 inline U32 even_lanes(U32 a, U32 b) {
   return (U32)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(lane_numbers() * 2), (__m512i)b);
 }

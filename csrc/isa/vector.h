@@ -18,6 +18,7 @@ typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 typedef int16_t I16 __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t U16 __attribute__((vector_size(4 * kLanes)));
 typedef int8_t I8 __attribute__((vector_size(4 * kLanes)));
 typedef float F32x4 __attribute__((vector_size(16)));
 

@@ -145,8 +145,7 @@ __attribute__((noinline, flatten)) void multiply_tiles(const Matrix& matrix, Sou
   for (int row = first; row < first + count; row += kTileSide) {
     const int height = lesser(kTileSide, first + count - row);
     if (format.scales.fine.bits)
-      prefetch_planes(matrix, format.scales.fine.plane, format.plane_count - format.ordered, row + ahead,
-                      row + ahead + kTileSide);
+      prefetch_planes(matrix, format.scales.fine.plane, row + ahead, row + ahead + kTileSide);
     F32 row_scales = splat(row_scale(matrix, row));
     if (format.row_scale.bits && format.row_scale.row_shift < 4)
       for (int r = 1; r < height; ++r) row_scales[r] = row_scale(matrix, row + r);

@@ -13,10 +13,6 @@ namespace {
 constexpr int kSpanTiles = 4;
 constexpr int kSpanCols = kSpanTiles * kTileCols;  // a cache line of nibbles
 
-STOKER_INLINE U32 look_up_words(U32 table, I16 indices) {
-  return (U32)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
-}
-
 STOKER_INLINE I16 word_numbers() { return (I16)(lane_numbers() * 0x20002 + 0x10000); }
 
 // The order in which Fp4Rows leaves a tile's columns.
@@ -26,7 +22,8 @@ class Rows {
  public:
   // As in Reader.
   virtual void seek(int slice, int row) = 0;
-  // Fills rows [begin, end) of the first `count` tiles of a span, and asks for the same span `ahead` rows later.
+  // Fills rows [begin, end) of the first `count` tiles of a span, and asks for as many bytes of the 16 rows from
+  // `ahead` on.
   virtual void decode(size_t begin, size_t end, size_t span, size_t ahead, Tile* tiles, int count) const = 0;
 };
 
@@ -47,7 +44,7 @@ class Fp4Rows final : public Rows {
     for (size_t row = begin; row < end; ++row) {
       const uint8_t* codes = codes_ + row * (cols_ / 2) + span * (kSpanCols / 2);
       const uint8_t* scales = scales_ + row * (cols_ / kGroupCols) + span * (kSpanCols / kGroupCols);
-      prefetch(codes + ahead * (cols_ / 2));
+      prefetch(codes_ + ahead * (cols_ / 2) + (span * kTileSide + row) * kLineBytes);
       STOKER_UNROLL
       for (int i = 0; i < count; ++i)
         tiles[i].rows[row] = look_up(codes + i * (kTileCols / 2), scales + i * (kTileCols / kGroupCols));
@@ -88,12 +85,19 @@ class DecodedRows final : public Rows {
     const Reader<Decoder> reader = reader_;  // a copy, which the stores cannot alias
     const float unit = matrix_.format->unit;
     for (size_t row = begin; row < end; ++row) {
-      STOKER_UNROLL
-      for (int step = 0; step < kSpanSteps; ++step)
-        reader.template prefetch_rows<1>(row + ahead, span * kSpanSteps + step);
+      reader.template prefetch_rows<kSpanSteps>(ahead, span * kTileSide + row);
       if constexpr (std::is_same_v<Decoder, Bf16Codes>) {
         const uint8_t* from = matrix_.data + slice_ * matrix_.slice_bytes + (first_ + row) * matrix_.cols * 2;
         for (int i = 0; i < count; ++i) tiles[i].rows[row] = load<U32>(from + (span * kSpanTiles + i) * sizeof(U32));
+      } else if constexpr (std::is_same_v<typename Decoder::Math, ByteFloatMath>) {
+        for (int i = 0; i < count; i += 2) {
+          const auto weights = reader.read(row, span * kSpanSteps + i / 2);
+          STOKER_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            const U32 even_then_odd = narrow(weights.values[2 * half] * unit, weights.values[2 * half + 1] * unit);
+            tiles[i + half].rows[row] = look_up_words(even_then_odd, word_numbers() / 2 + word_numbers() % 2 * kLanes);
+          }
+        }
       } else if constexpr (kSpanSteps > 1) {
         const auto floats = [&](int step) { return reader.read(row, span * kSpanSteps + step) * unit; };
         for (int i = 0; i < count; ++i) tiles[i].rows[row] = narrow(floats(2 * i), floats(2 * i + 1));
