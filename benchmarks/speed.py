@@ -26,6 +26,8 @@ CASES = {  # with the seconds that each may take, the start of its engine includ
     "split": (60, "A's measured split against fixed fetch caps, on all threads"),
     "split-4": (60, "the same on 4 threads"),
     "split-2": (60, "the same on 2 threads"),
+    "prefetch": (90, "A with its own routing over random tokens, with and without prefetch by router"),
+    "prefetch-75": (90, "the same with 75% cached, where random routing misses as often as A's trace does"),
     "resident": (60, "A with every expert on the GPU"),
     "cached": (60, "A in hybrid, with a slot for every expert"),
     "serving": (100, "A through HTTP: one stream, then eight beside a 100,000-token prompt"),

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from speed_engines import LAPTOP, A, B, Engines, Result, Workload
+from speed_prefetch import prefetch
 from speed_split import fixed_cap, split
 
 from stoker.bench.protocol import DECODE_PROMPT_TOKENS, Bench, measure_decode, measure_prefill
@@ -105,6 +106,8 @@ CASES: dict[str, Callable[[Engines], Iterator[Result]]] = {
     "split": partial(split, A),
     "split-4": partial(split, A.but(moe_cpu_threads=4)),
     "split-2": partial(split, A.but(moe_cpu_threads=2)),
+    "prefetch": partial(prefetch, A.but(max_running_requests=1)),
+    "prefetch-75": partial(prefetch, A.but(max_running_requests=1, moe_cache_rate=0.75)),
     "resident": partial(decode_alone, _ALONE.but(moe_backend="resident"), _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
     "cached": cached,
     "serving": serving,

@@ -29,6 +29,7 @@ class Workload:
     options: Options
     isa: str | None = None
     pinned: bool = True
+    replays: bool = True
 
     def but(self, **options: Any) -> "Workload":
         return replace(self, options=replace(self.options, **options))
@@ -71,7 +72,10 @@ class Engines:
                 stack.enter_context(patch.dict(os.environ, STOKER_CPU_ISA=workload.isa))
             if not workload.pinned:
                 stack.enter_context(patch("stoker.engine.backends.partly_pinned_bytes", _pin_nothing))
-            self._open = workload, Bench(str(config), self._options(workload.options), trace)
+            self._open = (
+                workload,
+                Bench(str(config), self._options(workload.options), trace if workload.replays else None),
+            )
         return self._open[1]
 
     def close(self) -> None:

@@ -8,25 +8,27 @@
 
 namespace stoker {
 
-constexpr int64_t kUnavailable = int64_t{1} << 45;  // UNAVAILABLE in stoker/kernels/placement.py
+// As in stoker/kernels/placement.py.
+constexpr int64_t kEmpty = 0, kUnavailable = int64_t{1} << 45, kCopyUnit = 256;
+enum Counter { kActive, kMissing, kFetched, kCopied = 4 };
 
 void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* fetched, int32_t* host,
             int32_t* all_slot_of, int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock,
-            const int32_t* gain, const int32_t* lift, const SplitRule* rule, Transfers* transfers, int64_t* counters,
-            int layer, int count, int scored_from, int first_expert, int end_expert, int experts, int slots, int gains,
-            int lifts, int slices) {
-  enum Place { kNowhere, kHit, kFetched, kShared, kHost };
+            Promotion* promotion, const int32_t* gain, const int32_t* lift, const SplitRule* rule, Transfers* transfers,
+            int64_t* counters, int layer, int count, int scored_from, int first_expert, int end_expert, int idle_units,
+            int record_units, int top_k, int experts, int slots, int gains, int lifts, int slices, bool is_guess) {
+  enum Place { kNowhere, kHit, kWhole, kShared, kHost };
   int32_t* slot_of = all_slot_of + layer * experts;
   int64_t* scores = all_scores + layer * experts;
   const auto wanted = [&](int id) { return id >= first_expert && id < end_expert; };
   std::vector<int> tokens(experts), uses(experts), misses;
   for (int route = 0; route < count; ++route)
     if (wanted(ids[route])) {
-      ++tokens[ids[route]];
+      tokens[ids[route]] += is_guess ? top_k - route % top_k : 1;
       uses[ids[route]] += route >= scored_from;
     }
 
-  const int64_t now = ++*clock;
+  const int64_t now = *clock += !is_guess;
   const auto cpu_cost = [&](int expert) {
     return std::max<int64_t>(rule->cpu_cost, int64_t{rule->cpu_token_cost} * tokens[expert]);
   };
@@ -46,62 +48,91 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
     }
   }
 
+  const int promoting = promotion->first < promotion->end ? promotion->slot : -1;
+  const auto find_victim = [&] {
+    int victim = -1;
+    int64_t lowest = kUnavailable;
+    for (int slot = 0; slot < slots; ++slot) {
+      if (slot_scores[slot] >= lowest || slot == promoting) continue;
+      if (is_guess && owners[slot] >= 0 && owners[slot] / experts == layer - 1) continue;
+      victim = slot, lowest = slot_scores[slot];
+    }
+    return victim;
+  };
+  const bool promotes = !is_guess && idle_units > 0 && promoting < 0;
+  const int max_fetches = is_guess ? idle_units / record_units : rule->max_fetches;
   rank_misses(misses.begin(), misses.end(), tokens.data(), scores);
   int fetches = 0, fetched_slices = 0;
   transfers->device_share = transfers->host_share = {-1, 0, 0};
   for (const int expert : misses) {
-    const int victim = std::min_element(slot_scores, slot_scores + slots) - slot_scores;
-    if (slot_scores[victim] == kUnavailable || fetches == rule->max_fetches) break;
     // Slice j goes if the link has it before the CPU, relieved of those before it, would be done.
     const int64_t cost = cpu_cost(expert), lead = slices * (cpu_time - int64_t{rule->link_cost} * fetches) + cost - 1;
-    const int moved = std::clamp<int64_t>(lead / (rule->link_cost + cost), 0, slices);
-    if (!moved) break;
-    transfers->list()[fetches++] = {expert, victim};
-    fetched_slices += moved;
-    cpu_time -= cost;
-    places[expert] = moved == slices ? kFetched : kShared;
+    const int moved = fetches < max_fetches ? std::clamp<int64_t>(lead / (rule->link_cost + cost), 0, slices) : 0;
+    const int victim = moved || promotes ? find_victim() : -1, owner = layer * experts + expert;
+    if (victim < 0) break;
+    const bool stays = moved == slices || promotes;
     if (owners[victim] >= 0) all_slot_of[owners[victim]] = -1;
-    owners[victim] = layer * experts + expert;
-    slot_of[expert] = victim;
-    slot_scores[victim] = kUnavailable;
-    if (moved < slices) {
+    owners[victim] = stays ? owner : -1;
+    slot_of[expert] = stays ? victim : -1;
+    slot_scores[victim] = stays ? kUnavailable : kEmpty;
+    if (moved) {
+      transfers->list()[fetches++] = {expert, victim};
+      fetched_slices += moved;
+      cpu_time -= cost;
+      places[expert] = moved == slices ? kWhole : kShared;
+    }
+    if (moved == slices) continue;
+    if (promotes) *promotion = {owner, victim, record_units / slices * moved, record_units};
+    if (moved) {
       transfers->device_share = {victim, 0, moved};
       transfers->host_share = {expert, moved, slices};
-      break;
     }
+    break;
   }
   for (int expert = 0; expert < experts; ++expert)
     if (tokens[expert] && slot_of[expert] >= 0) slot_scores[slot_of[expert]] = scores[expert];
   transfers->fetched_slices = fetched_slices;
   transfers->host_experts = misses.size() - fetched_slices / slices;
+  if (counters) counters[kCopied] += int64_t{record_units} / slices * fetched_slices;
+  if (is_guess) return;
+  transfers->promotion = *promotion;
+  transfers->promotion.end = promotion->first = std::min(promotion->first + idle_units, promotion->end);
 
   for (int route = 0; route < count; ++route) {
     const int id = ids[route];
     const Place place = wanted(id) ? places[id] : kNowhere;
     hits[route] = place == kHit ? slot_of[id] : -1;
-    fetched[route] = place == kFetched || place == kShared ? slot_of[id] : -1;
+    fetched[route] = place == kWhole ? slot_of[id] : place == kShared ? transfers->device_share.route : -1;
     host[route] = place == kHost || place == kShared ? id : -1;
     routes[route] = std::max(hits[route], fetched[route]);
   }
   if (counters) {
-    counters[0] += active;
-    counters[1] += misses.size();
-    counters[2] += fetches;
+    counters[kActive] += active;
+    counters[kMissing] += misses.size();
+    counters[kFetched] += fetches;
+    counters[kCopied] += transfers->promotion.end - transfers->promotion.first;
   }
 }
 
-void fetch(Cpu& cpu, Transfers* transfers, bool rest, const uintptr_t* addresses, uint8_t* memory,
-           const int64_t* offsets, int64_t slice_bytes, int slices) {
-  constexpr int64_t kPiece = 256 * 1024;
-  const int first = rest ? transfers->fetched_slices : 0;
-  const int end = rest ? round_up(first, slices) : transfers->fetched_slices, pieces = ceil_div(slice_bytes, kPiece);
-  cpu.pool.run((end - first) * pieces, [&](int task, int) {
-    const int slice = first + task / pieces;
-    const auto [expert, slot] = transfers->list()[slice / slices];
-    const int64_t done = task % pieces * kPiece, at = slice % slices * slice_bytes + done;
-    std::memcpy(memory + offsets[slot] + at, reinterpret_cast<const uint8_t*>(addresses[expert]) + at,
-                std::min(kPiece, slice_bytes - done));
+static void copy(Cpu& cpu, uint8_t* to, uintptr_t from, int64_t first, int64_t end) {
+  constexpr int64_t kPiece = 128 * 1024;
+  cpu.pool.run(ceil_div(end - first, kPiece), [&](int task, int) {
+    const int64_t at = first + task * kPiece;
+    std::memcpy(to + at, reinterpret_cast<const uint8_t*>(from) + at, std::min(kPiece, end - at));
   });
+}
+
+void fetch(Cpu& cpu, Transfers* transfers, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets,
+           int64_t slice_bytes, int slices) {
+  const Transfers::Copy* next = transfers->list();
+  for (int left = transfers->fetched_slices; left > 0; left -= slices, ++next)
+    copy(cpu, memory + offsets[next->slot], addresses[next->expert], 0, std::min(left, slices) * slice_bytes);
+}
+
+void promote(Cpu& cpu, const Transfers* transfers, const uintptr_t* addresses, uint8_t* memory,
+             const int64_t* offsets) {
+  const auto [owner, slot, first, end] = transfers->promotion;
+  copy(cpu, memory + offsets[slot], addresses[owner], first * kCopyUnit, end * kCopyUnit);
 }
 
 void add_clock(Cpu&, uint64_t* nanoseconds, const Transfers* transfers, int weight) {

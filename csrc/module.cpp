@@ -114,6 +114,7 @@ NB_MODULE(_native, module) {
   define_op(runner, "delta_net", delta_net);
   define_op(runner, "assign", assign);
   define_op(runner, "fetch", fetch);
+  define_op(runner, "promote", promote);
   define_op(runner, "add_clock", add_clock);
   define_op(runner, "post", post);
   define_op(runner, "await_answer", await_answer);

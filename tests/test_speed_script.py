@@ -44,6 +44,7 @@ def test_every_case_gives_its_figures(speed):
         "of_short": {"context"},
         "of_memcpy": {"link"},
         "of_best": {"split", "split-4", "split-2"},
+        "recall": {"prefetch", "prefetch-75"},
         "of_bench": {"serving"},
         "longest_pause_s": {"serving"},
         "error": set(),

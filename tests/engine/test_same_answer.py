@@ -29,6 +29,19 @@ def test_offload_is_bitwise_resident(tiny_model, device, size, policy):
     assert offload == generate(*case, device=device, moe_backend="resident")
 
 
+@pytest.mark.parametrize("size", [3, 12])
+def test_prefetch_saves_misses_and_changes_no_bit(tiny_model, device, monkeypatch, size):
+    monkeypatch.setattr("stoker.engine.backends.idle_bytes", lambda *_: (1 << 30, 0))
+    answers, miss_rates = [], []
+    options = {"device": device, "moe_backend": "offload", "moe_cache_size": size, "moe_collect_stats": True}
+    for prefetch in (False, True):
+        with LLM(tiny_model, moe_prefetch=prefetch, **options) as llm:
+            answers.append(llm.generate(random_prompts(20), scored(60, temperature=1, seed=1)))
+            miss_rates.append(llm.decode_miss_stats()["miss_rate"])
+    assert answers[0] == answers[1]
+    assert miss_rates[1] < miss_rates[0]
+
+
 @pytest.mark.gpu
 def test_offload_is_bitwise_resident_at_real_shapes(tmp_path):
     case = qwen3_30b(tmp_path, 4) | {"prompts": random_prompts(700, 20, 3, vocab_size=150000), "sampling": scored(60)}

@@ -31,6 +31,7 @@ def reports(caplog):
 def check_every_figure(reports, tmp_path, model, lengths, max_fetches=None, **options):
     """Prompts of one token are decode steps too, so the trace holds all that the cache has seen."""
     options |= {"moe_collect_stats": True, "moe_record_trace": tmp_path / "run.npz", "moe_cache_policy": "lru"}
+    options["moe_prefetch"] = False
     backend = "offload" if max_fetches is None else "hybrid"
     with LLM(model, moe_backend=backend, moe_hybrid_max_fetch=max_fetches, **options) as llm:
         for batch in lengths:

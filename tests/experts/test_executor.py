@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from stoker import EngineError
+from stoker.experts.idle import IdleLink
 from stoker.experts.schedule import DeviceExperts
 from stoker.kernels.cpu import start_worker
 from stoker.kernels.mailbox import ANSWERED, HEARTBEAT, POSTED, SHARE
-from stoker.kernels.placement import SplitRule
-from tests.support.backends import assert_close
+from stoker.kernels.placement import FETCHED, MISSING, SplitRule
+from tests.support.backends import assert_close, open_target
 from tests.support.rig import LAYOUTS, Rig
 
 ALL_EIGHT = [[0, 1], [2, 3], [4, 5], [6, 7]]
@@ -120,7 +121,7 @@ def test_the_weight_applies_to_the_input_or_the_output(machine, layer):
 
 @pytest.mark.parametrize("layer", [0, 1])
 def test_the_link_and_the_cpu_share_a_lone_miss_and_it_is_a_whole_hit_next_time(machine, layer):
-    rig = Rig(*machine, SplitRule(link_cost=3, cpu_cost=2, shares=True))
+    rig = Rig(*machine, SplitRule(link_cost=3, cpu_cost=2, shares=True), idle=IdleLink(decode_bytes=1 << 20))
     rig.arena.memory.fill_(0xFF)  # NaN in the slices that have not arrived
     for _ in range(2):
         routed = rig.routed([[5, -1]])
@@ -129,6 +130,42 @@ def test_the_link_and_the_cpu_share_a_lone_miss_and_it_is_a_whole_hit_next_time(
         assert rig.host.mailbox.control[POSTED] == 1
     assert rig.host.mailbox.control[SHARE : SHARE + 3].tolist() == [5, 1, 3]
     assert rig.counters[layer].tolist()[:2] == [2, 1]
+
+
+def run_step(rig, inputs, guesses=(None, None, None)):
+    """All three layers. Returns the number of misses in each, after checking the outputs."""
+    expected = [rig.expected(layer, routed) for layer, routed in enumerate(inputs)]
+    outputs, before = [torch.zeros(each.x.shape, device=rig.device.torch) for each in inputs], rig.counters.clone()
+    for layer, (routed, ids) in enumerate(zip(inputs, guesses, strict=True)):
+        guess = ids and (lambda ids=ids: rig.routed(ids).routes)
+        rig.executor.run(layer, routed, replace(rig.callback(layer), guess=guess), outputs[layer], 1.0)
+    rig.executor.end_step()
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert_close(output.cpu(), wanted, 5e-3)
+    return (rig.counters - before)[:, MISSING].tolist()
+
+
+def test_a_link_too_slow_to_fetch_still_fills_the_cache_while_it_is_idle(machine):
+    rig = Rig(*machine, SplitRule(link_cost=100, cpu_cost=1), idle=IdleLink(decode_bytes=100 * 1024))
+    misses = [run_step(rig, [rig.routed([[3, -1]]) for _ in LAYOUTS]) for _ in range(4)]
+    assert misses == [[1, 1, 1], [0, 1, 1], [0, 0, 0], [0, 0, 0]]  # layer 0's expert takes three layers to copy
+    assert not rig.counters[:, FETCHED].any()
+
+
+@pytest.mark.parametrize("threads", [0, 2], ids=["offload", "hybrid"])
+def test_a_right_guess_is_a_hit_and_a_wrong_one_changes_no_answer(machine, threads):
+    idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes, promotes=False, guesses=True)
+    rig = Rig(*machine, SplitRule(max_fetches=0 if threads else 8), threads=threads, idle=idle)
+    assert run_step(rig, [rig.routed([[0, 1]]) for _ in LAYOUTS], [[[1, 7]], [[0, 1]], None]) == [2, 1, 2]
+    assert run_step(rig, [rig.routed([[4, 5]]) for _ in LAYOUTS], [[[7, 4]], None, None]) == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("size", "tokens", "streamed"), [(24, 64, 3), (24, 63, 0), (23, 64, 0)])
+def test_a_long_step_streams_the_next_layers_experts(monkeypatch, size, tokens, streamed):
+    idle = IdleLink(bytes_per_prompt_token=3 * LAYOUTS[2].record_bytes // 64)
+    rig = Rig(*open_target("cpu", monkeypatch), SplitRule(), size=size, threads=0, idle=idle)
+    misses = run_step(rig, [rig.routed(tokens) for _ in LAYOUTS])
+    assert misses == [8, 0 if streamed else 8, 8 - streamed]  # layer 1's records are small
 
 
 def test_statistics_are_optional(machine):

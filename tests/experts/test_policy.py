@@ -10,11 +10,11 @@ from stoker.experts.cache import ExpertCache
 from stoker.experts.policy import HALF_LIFE_TOKENS
 from stoker.formats import BF16, ExpertLayout
 from stoker.hardware.memory import host_bytes
-from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Demand, SplitRule
+from stoker.kernels.placement import COPY_UNIT, COUNTERS, FETCHED_SLICES, PAIRS, Demand, SplitRule
 from tests.support.backends import open_target
 from tests.support.reference_schedule import ReferenceCache
 
-LAYOUT = ExpertLayout(2, 2, BF16, BF16, BF16)
+LAYOUT = ExpertLayout(16, 16, BF16, BF16, BF16)  # six COPY_UNITs
 
 
 class Tables:
@@ -24,14 +24,13 @@ class Tables:
         bank = ExpertBank([LAYOUT] * layers, experts, host_bytes(layers * experts * LAYOUT.record_bytes, device))
         memory = torch.empty(LAYOUT.record_bytes, dtype=torch.uint8, device=device.torch)
         self.cache = ExpertCache(kernels, bank, memory, [0] * size, policy)
-        self.counters = memory.new_zeros(layers, 4, dtype=torch.int64)
+        self.counters = memory.new_zeros(layers, COUNTERS, dtype=torch.int64)
 
-    def assign(self, layer, ids, rule=None, scored_tokens=None, slices=1):
+    def assign(self, layer, ids, rule=None, scored_tokens=None, slices=1, idle_bytes=0, is_guess=False):
         routes, everyone = self.counters.new_tensor(ids, dtype=torch.int32), range(self.cache.bank.experts)
         rule = (rule or SplitRule()).tensor(routes.device)
-        return self.cache.assign(
-            Demand(layer, routes, routes, everyone, rule, slices, scored_tokens or len(ids), self.counters[layer])
-        )
+        scoring = 0 if is_guess else scored_tokens or len(ids), self.counters[layer]
+        return self.cache.assign(Demand(layer, routes, routes, everyone, rule, slices, *scoring, idle_bytes, is_guess))
 
     @property
     def misses(self):
@@ -50,10 +49,24 @@ def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy
     reference = ReferenceCache(layers, size, policy)
     for call in range(8 if name == "interpreter" and size > 100 else 60):
         ids = skewed_ids(rng, rng.choice([1, 1, 2, 9, 300]), experts, 4) + [[-1] * 4] * rng.randrange(2)
-        rule = rng.choice([SplitRule(), SplitRule(max_fetches=1), SplitRule(3, 20, 7, 2, 9), SplitRule(99, 9, 7)])
+        rule = rng.choice(
+            [
+                SplitRule(),
+                SplitRule(max_fetches=1),
+                SplitRule(3, 20, 7, 2, 9),
+                SplitRule(99, 9, 7),
+                SplitRule(99, 900, 7, 2),
+            ]
+        )
         scored_tokens, slices = rng.choice([None, 3]), rng.choice([1, 6])
-        placement = tables.assign(call % layers, ids, rule, scored_tokens, slices)
-        slots, copies, shared = reference.place(call % layers, ids, rule, scored_tokens, slices)
+        layer, record, idle = call % layers, LAYOUT.record_bytes, rng.choice([0, 1, 2, 9]) * COPY_UNIT
+        if call % 4 == 3:
+            guessed = skewed_ids(rng, 3, experts, 4)
+            transfers = tables.assign(layer, guessed, idle_bytes=3 * record, is_guess=True).transfers.tolist()
+            copies = reference.place(layer, guessed, None, idle=3 * record, record=record, guess=True)[1]
+            assert transfers[PAIRS:][: 2 * transfers[FETCHED_SLICES]] == [number for copy in copies for number in copy]
+        placement = tables.assign(layer, ids, rule, scored_tokens, slices, idle)
+        slots, copies, shared = reference.place(layer, ids, rule, scored_tokens, slices, idle, record)
 
         fetched = dict(copies)
         hits = {expert: slot for expert, slot in slots.items() if expert not in fetched}

@@ -3,15 +3,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from stoker.experts.idle import IdleLink
 from stoker.kernels.placement import SplitRule
 from tests.support.backends import open_target
 from tests.support.reference_schedule import ReferenceSchedule
 from tests.support.rig import HIDDEN, LAYOUTS, Rig
 
 
-def compare(kernels, device, batch, rule, *, overlap=True, weight_on_input=False, graph=False, steps=12, size=8):
-    rig = Rig(kernels, device, rule, overlap=overlap, size=size)
-    reference = ReferenceSchedule(kernels, device.torch, rig.bank, size, "frequency", rule)
+def compare(
+    kernels, device, batch, rule, *, overlap=True, weight_on_input=False, graph=False, steps=12, size=8, idle=0
+):
+    rig = Rig(kernels, device, rule, overlap=overlap, size=size, idle=IdleLink(decode_bytes=idle))
+    reference = ReferenceSchedule(kernels, device.torch, rig.bank, size, "frequency", rule, idle)
     inputs = [rig.routed(batch, weight_on_input) for _ in LAYOUTS]
     outputs = torch.zeros(len(LAYOUTS), batch, HIDDEN, device=device.torch)
 
@@ -59,14 +62,15 @@ def test_the_executor_is_bitwise_the_plain_schedule(machine, batch, cap, overlap
     )
 
 
+@pytest.mark.parametrize("idle", [0, 40 * 1024, 1 << 20], ids=["no_promotion", "over_layers", "at_once"])
 @pytest.mark.parametrize("shares", [False, True], ids=["whole", "shared"])
 @pytest.mark.parametrize("size", [2, 8])
 @pytest.mark.parametrize("batch", [1, 4])
-def test_so_it_is_with_a_measured_split(machine, batch, size, shares):
+def test_so_it_is_with_a_measured_split(machine, batch, size, shares, idle):
     rule = SplitRule(link_cost=5, cpu_cost=2, cpu_token_cost=1, shares=shares)
-    compare(*machine, batch, rule, graph=True, steps=40, size=size)
+    compare(*machine, batch, rule, graph=True, steps=30, size=size, idle=idle)
 
 
 def test_so_it_is_in_tritons_interpreter(monkeypatch):
     rule = SplitRule(link_cost=5, cpu_cost=2, shares=True)
-    compare(*open_target("interpreter", monkeypatch), 2, rule, steps=3)
+    compare(*open_target("interpreter", monkeypatch), 2, rule, steps=3, idle=100 * 1024)

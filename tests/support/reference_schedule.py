@@ -8,6 +8,7 @@ import torch
 from stoker.experts.policy import score_tables
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
+from stoker.kernels.placement import COPIED, COPY_UNIT, COUNTERS, SplitRule
 
 
 class ReferenceCache:
@@ -16,17 +17,22 @@ class ReferenceCache:
         self.clock = 1 + len(self.lift)
         self.scores = {}  # by (layer, expert)
         self.held = [None] * size
-        self.counters = [[0, 0, 0, 0] for _ in range(layers)]
+        self.promoted, self.lacking = None, 0
+        self.counters = [[0] * COUNTERS for _ in range(layers)]
 
     def score(self, key):
         return 0 if key is None else self.scores.get(key, 1)
 
-    def place(self, layer, ids, rule, scored_tokens=None, slices=1):
+    def place(self, layer, ids, rule, scored_tokens=None, slices=1, idle=0, record=1, guess=False):
         """Returns {expert: slot} for those that the device runs, the (expert, slot) copies, and
-        {expert: slices on the device} for the shared one."""
-        self.clock += 1
+        {expert: slices on the device} for the shared one. `idle` and `record` are in bytes."""
+        self.clock += not guess
+        scored = [] if guess else ids[-(scored_tokens or 0) :]
+        rule = SplitRule(max_fetches=idle // record) if guess else rule
         tokens = Counter((layer, expert) for row in ids for expert in row if expert >= 0)
-        for key, uses in Counter((layer, e) for row in ids[-(scored_tokens or 0) :] for e in row if e >= 0).items():
+        if guess:
+            tokens = Counter((layer, e) for row in ids for rank, e in enumerate(row) for _ in row[rank:] if e >= 0)
+        for key, uses in Counter((layer, e) for row in scored for e in row if e >= 0).items():
             old, fresh = self.score(key), self.clock + self.gain[min(uses, len(self.gain) - 1)]
             self.scores[key] = max(old, fresh) + self.lift[min(abs(old - fresh), len(self.lift) - 1)]
         slots = {key[1]: self.held.index(key) for key in tokens if key in self.held}
@@ -40,20 +46,31 @@ class ReferenceCache:
             allowed = len(others) < rule.max_fetches and all(on_link[each] == slices for each in others)
             return allowed and rule.link_cost * (on_link.total() + 1) < cpu_time
 
+        promotes = idle and not guess and not self.lacking
+        spared = {self.promoted} if self.lacking else set()
+        spared |= {key for key in self.held if guess and key and key[0] == layer - 1}
         for key in misses:
-            free = [slot for slot, held in enumerate(self.held) if held not in tokens]
+            free = [slot for slot, held in enumerate(self.held) if held not in tokens and held not in spared]
             if not free:
                 break
             victim = min(free, key=lambda slot: self.score(self.held[slot]))
             while on_link[key] < slices and link_is_sooner(key):
                 on_link[key] += 1
-            if not on_link[key]:
+            if on_link[key]:
+                slots[key[1]] = victim
+                self.held[victim] = key if on_link[key] == slices else None
+                copies.append((key[1], victim))
+            if on_link[key] < slices:
+                if promotes:
+                    self.held[victim] = self.promoted = key
+                    self.lacking = record - record // slices * on_link[key]
                 break
-            slots[key[1]] = victim
-            self.held[victim] = key
-            copies.append((key[1], victim))
-        for index, count in enumerate((len(tokens), len(misses), len(on_link))):
-            self.counters[layer][index] += count
+        copied = record // slices * on_link.total() + min(self.lacking, idle) * (not guess)
+        self.counters[layer][COPIED] += copied // COPY_UNIT
+        if not guess:
+            self.lacking = max(0, self.lacking - idle)
+            for index, count in enumerate((len(tokens), len(misses), len(on_link))):
+                self.counters[layer][index] += count
         return slots, copies, {key[1]: count for key, count in on_link.items() if count < slices}
 
     def assert_matches(self, tables, counters):
@@ -70,7 +87,8 @@ class ReferenceCache:
 class ReferenceSchedule:
     """It shares only the arithmetic with the product, which has its own tests."""
 
-    def __init__(self, kernels, device, bank, size, policy, rule):
+    def __init__(self, kernels, device, bank, size, policy, rule, idle_bytes=0):
+        self.idle_bytes = idle_bytes
         self.kernels, self.cpu, self.bank, self.rule = kernels, CpuKernels(1), bank, rule
         self.cache = ReferenceCache(len(bank.layouts), size, policy)
         self.memory = torch.zeros(size, bank.slot_bytes, dtype=torch.uint8, device=device)
@@ -78,10 +96,14 @@ class ReferenceSchedule:
     def run(self, layer, routed):
         """The layer's output and its rewritten routes, both on the CPU."""
         layout, ids = self.bank.layouts[layer], routed.routes.cpu()
+        idle = self.idle_bytes * (10**9 if layer == len(self.bank.layouts) - 1 else 1)
+        slices = layout.slices if self.rule.shares else 1
         slots, copies, shared = self.cache.place(
-            layer, ids.tolist(), self.rule, slices=layout.slices if self.rule.shares else 1
+            layer, ids.tolist(), self.rule, None, slices, idle, layout.record_bytes
         )
-        for expert, slot in copies:
+        for expert, slot in copies + [
+            (key[1], slot) for slot, key in enumerate(self.cache.held) if key and key[0] == layer
+        ]:
             self.memory[slot, : layout.record_bytes] = self.bank.record(layer, expert)
         routes = ids.clone().apply_(lambda expert: slots.get(expert, -1))
 

@@ -13,6 +13,7 @@ from stoker.hardware.device import SideStream
 from stoker.hardware.memory import host_bytes
 from stoker.kernels import twins
 from stoker.kernels.ops import Routed
+from stoker.kernels.placement import COUNTERS
 from tests.support.backends import pack_random_expert
 
 HIDDEN, EXPERTS, TOP_K = 128, 8, 2
@@ -35,7 +36,7 @@ class Rig:
             kernels, self.bank, self.arena.memory, self.arena.take(size, self.bank.slot_bytes), policy
         )
         self.host = HostExperts(device, self.bank, TOP_K, 8, threads, patience) if threads else None
-        self.counters = torch.zeros(len(LAYOUTS), 4, dtype=torch.int64, device=device.torch)
+        self.counters = torch.zeros(len(LAYOUTS), COUNTERS, dtype=torch.int64, device=device.torch)
         settings = {"counters": self.counters} | settings
         self.executor = HybridDecodeExecutor(kernels, self.cache, SideStream(device), rule, self.host, **settings)
 

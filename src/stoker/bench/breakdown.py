@@ -8,7 +8,7 @@ import numpy as np
 from stoker.engine.sizes import ModelSizes
 from stoker.experts.calibration import Calibration
 from stoker.kernels.ops import PAGE_TOKENS
-from stoker.kernels.placement import ACTIVE, FETCHED, MISSING
+from stoker.kernels.placement import ACTIVE, COPIED, COPY_UNIT, MISSING
 
 Part = dict[str, Any]
 
@@ -47,12 +47,12 @@ def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Cali
     if step.counters is None:  # the CPU runs every expert, and the device waits for as long
         parts = {"device": _part(seconds - (step.cpu_seconds or 0), own_bytes, device)}
     else:
-        active, missing, fetched = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING, FETCHED]]
+        active, missing = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING]]
         cpu = min(dram, ceilings.cpu_bytes_per_s) if dram else 0
         parts = {
             "device": _part(seconds - (step.waited_seconds or 0), own_bytes + active - missing, device),
             "misses": _part(step.waited_seconds, missing, link + cpu),
-            "link": _part(seconds, fetched, link or dram),
+            "link": _part(seconds, step.counters[:, COPIED].sum() * COPY_UNIT, link or dram),
         }
     if step.cpu_seconds is not None:
         parts["cpu"] = _part(step.cpu_seconds, step.cpu_bytes, dram)

@@ -86,6 +86,11 @@ class Weights:
     def expert_bytes(self) -> int:
         return sum(len(layer.experts) * layer.layout.record_bytes for layer in self.expert_layers)
 
+    @property
+    def layer_matrices(self) -> list[Matrix]:
+        """The dense ones that every token of a step meets: all but the embedding and the head."""
+        return [matrix for matrix, refs in self._matrices if ".layers." in refs[0].module]
+
     def allocate_dense(self, table_memory: Tensor | None = None) -> None:
         """On the device, but for the tables if they have pinned memory of their own."""
         on_device = [matrix for matrix, _ in self._matrices if table_memory is None or matrix not in self._tables]

@@ -19,6 +19,7 @@ from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration import Calibration, split_rule
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.host import HostExperts
+from stoker.experts.idle import IdleLink, idle_bytes
 from stoker.experts.schedule import ExpertSchedule, HostSchedule, ResidentSchedule
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import SideStream
@@ -94,12 +95,17 @@ def make_backend(
     decode_rule, prefill_rule = (_decode_rule(options, found), split_rule(found)) if host else (SplitRule(),) * 2
     executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
-    decode = [executor(decode_rule, may_wait=decode_waits, counters=counters)]
+    decode_bytes, bytes_per_prompt_token = idle_bytes(weights, found)
+    # A fixed cap is the most that the link may copy.
+    guesses = options.moe_prefetch and options.moe_hybrid_max_fetch is None
+    idle = IdleLink(decode_bytes, promotes=decode_rule.shares, guesses=guesses)
+    decoder = partial(executor, decode_rule, idle=idle, may_wait=decode_waits, counters=counters)
+    decode = [decoder()]
     if options.moe_collect_stats and device.has_clock:
         decode *= _TIMED_ONE_IN - 1
-        timed = executor(decode_rule, may_wait=decode_waits, counters=counters, wait_weight=_TIMED_ONE_IN)
-        decode.insert(_TIMED_ONE_IN // 2, timed)
-    prefill = executor(prefill_rule, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS)
+        decode.insert(_TIMED_ONE_IN // 2, decoder(wait_weight=_TIMED_ONE_IN))
+    idle = IdleLink(bytes_per_prompt_token=bytes_per_prompt_token * options.moe_prefetch)
+    prefill = executor(prefill_rule, idle=idle, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS)
 
     def apply(for_decode: Calibration, for_prefill: Calibration) -> None:
         for each in set(decode):

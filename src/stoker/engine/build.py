@@ -75,6 +75,8 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         runner.capture(size)
     if device.is_gpu:
         runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
+    if backend.cache:
+        backend.cache.clear()  # of what the warm-up has streamed
     scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
     return Engine(plan, sizes, device, described.tokenizer, scheduler, runner, bank, backend, counters, recorder)
 

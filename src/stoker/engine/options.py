@@ -50,6 +50,7 @@ class Options:
         None, "Most experts fetched per layer and decode step. Unset, measured rates decide.", least=0
     )
     moe_overlap: bool = _option(True, "Run the CPU's and the GPU's experts at once. FREETOKEN_HYBRID_OVERLAP=0 is off.")
+    moe_prefetch: bool = _option(True, "Copy experts that the next layer is likely to need, while the link is idle.")
     moe_cpu_threads: int | None = _option(
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )

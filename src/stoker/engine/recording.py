@@ -20,7 +20,7 @@ def make_recorder(
     tally = writer = None
     if options.moe_collect_stats:
         slots = plan.expert_slots if plan.has_cache or device.is_gpu else sizes.experts
-        shape = sizes.record_bytes, sizes.experts_per_layer, sizes.top_k, slots, options.moe_cache_policy
+        shape = sizes.layers, sizes.experts_per_layer, sizes.top_k, slots, options.moe_cache_policy
         tally = Tally(CacheShape(*shape, plan.backend == "hybrid", times_waits=plan.has_cache and device.has_clock))
     if options.moe_record_trace is not None:
         path = Path(options.moe_record_trace).expanduser()

@@ -9,7 +9,17 @@ from torch import Tensor
 from stoker.experts.bank import ExpertBank
 from stoker.experts.policy import score_tables
 from stoker.kernels.ops import Kernels, Slots
-from stoker.kernels.placement import EMPTY, FETCHED_SLICES, PAIRS, UNAVAILABLE, UNSEEN, CacheTables, Demand, Placement
+from stoker.kernels.placement import (
+    EMPTY,
+    FETCHED_SLICES,
+    PAIRS,
+    UNAVAILABLE,
+    UNSEEN,
+    CacheTables,
+    Demand,
+    Placement,
+    SplitRule,
+)
 
 
 class ExpertCache:
@@ -41,13 +51,16 @@ class ExpertCache:
             clock=memory.new_tensor([UNSEEN + len(lift)], dtype=torch.int64),  # so that UNSEEN lifts no score
             gain=gain,
             lift=lift,
-            transfers=memory.new_zeros(layers, PAIRS + 4 * bank.experts, dtype=torch.int32),  # rows stay aligned
+            promotion=memory.new_empty(4, dtype=torch.int32),
+            transfers=memory.new_zeros(layers, 2, PAIRS + 4 * bank.experts, dtype=torch.int32),  # rows stay aligned
         )
         counts = (classes or {bank.slot_bytes: capacity}).items()
         self._fitting = [sum(count for size, count in counts if size >= each.record_bytes) for each in bank.layouts]
         self._tables_of = [replace(self.tables, owners=self.tables.owners[:count]) for count in self._fitting]
         first_address = kernels.address_of(bank.records.memory) if bank.pinned_layers else 0
         self._addresses = (first_address + bank.records.offsets).to(memory.device)
+        self._every_id = torch.arange(bank.experts, dtype=torch.int32, device=memory.device)[:, None]
+        self._free_link = SplitRule().tensor(memory.device)
         self.rebuild(offsets)
 
     def rebuild(self, offsets: Sequence[int]) -> None:
@@ -56,6 +69,7 @@ class ExpertCache:
         self.slots.offsets[: self.size] = torch.tensor(offsets)
         self.tables.slot_of.fill_(-1)
         self.tables.owners.fill_(-1)
+        self.tables.promotion.zero_()
         self.tables.slot_scores[: self.size] = EMPTY
         self.tables.slot_scores[self.size :] = UNAVAILABLE
         self.slots.memory[offsets[0] : offsets[0] + self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
@@ -68,12 +82,18 @@ class ExpertCache:
 
     def assign(self, demand: Demand) -> Placement:
         """The caller must see every copy that it lists through before the next step."""
-        return self._kernels.assign(self._tables_of[demand.layer], demand)
+        return self._kernels.assign(self._tables_of[demand.layer], demand, self.bank.layouts[demand.layer].record_bytes)
 
-    def fetch(self, layer: int, placement: Placement, *, rest: bool = False) -> None:
-        """`rest` copies what the fetch left of a shared expert."""
-        record_bytes = self.bank.layouts[layer].record_bytes
-        self._kernels.fetch(placement, self._addresses[layer], self.slots, record_bytes, rest)
+    def guess(self, layer: int, ids: Tensor | None, nbytes: int, counters: Tensor | None) -> Placement:
+        """Places up to `nbytes` of the experts that `ids` routes to, or of any. They count as hits from now on."""
+        ids, every = self._every_id if ids is None else ids, range(self.bank.experts)
+        return self.assign(Demand(layer, ids, ids, every, self._free_link, 1, 0, counters, nbytes, is_guess=True))
+
+    def fetch(self, layer: int, placement: Placement) -> None:
+        self._kernels.fetch(placement, self._addresses[layer], self.slots, self.bank.layouts[layer].record_bytes)
+
+    def promote(self, placement: Placement) -> None:
+        self._kernels.promote(placement, self._addresses, self.slots)
 
     def fetch_unpinned(self, layer: int, placement: Placement) -> None:
         """The host waits for the placement, and has the driver copy whole records. It cannot be in a graph."""

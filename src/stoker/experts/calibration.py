@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from stoker.kernels.placement import SplitRule
 
-# The rest of a shared expert crosses the link between two layers. Of a larger one, it would delay the next fetch.
-_SHARE_BELOW_SECONDS = 200e-6
 _AFTER_FETCH_SECONDS = 11e-6  # two more launches follow a fetch, which favours the CPU by that much
 _TICKS_PER_SECOND = 10**7
 _MAX_TICKS = 2**31 - 1
@@ -44,7 +42,7 @@ def split_rule(calibration: Calibration | None) -> SplitRule:
         cpu_cost=_ticks(calibration.cpu_expert_seconds),
         cpu_token_cost=_ticks(calibration.cpu_token_seconds),
         cpu_start_cost=_ticks(calibration.cpu_start_seconds - _AFTER_FETCH_SECONDS),
-        shares=calibration.link_seconds < _SHARE_BELOW_SECONDS,
+        shares=True,
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.experts.cache import ExpertCache
 from stoker.experts.host import HostExperts
+from stoker.experts.idle import IdleLink, Spending
 from stoker.experts.schedule import DeviceExperts, new_rows
 from stoker.hardware.device import SideStream
 from stoker.kernels.ops import Kernels, Routed
@@ -35,6 +36,7 @@ class HybridDecodeExecutor:
         rule: SplitRule,
         host: HostExperts | None = None,
         *,
+        idle: IdleLink = IdleLink(),
         overlap: bool = True,
         scored_tokens: int | None = None,
         may_wait: bool = False,
@@ -48,6 +50,8 @@ class HybridDecodeExecutor:
         self._rule = rule.tensor(cache.slots.memory.device)
         self._unpinned_rule = self._rule if may_wait else SplitRule(max_fetches=0).tensor(self._rule.device)
         self._host = host
+        self._idle = idle
+        self._guessed: dict[int, torch.Event | None] = {}  # by layer: when its guesses have landed
         self._overlap = overlap
         self._scored_tokens = scored_tokens
         self._counters = counters
@@ -55,7 +59,9 @@ class HybridDecodeExecutor:
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Rewrites `routed.routes` to slots, with -1 for the CPU's, unless the layer has to run in waves."""
-        rows, demand = new_rows(routed), self._demand(layer, routed, experts)
+        tokens, top_k = routed.routes.shape
+        spent = self._idle.spend(self._cache.bank, self._cache.size, layer, tokens, top_k, experts.guess is not None)
+        rows, demand = new_rows(routed), self._demand(layer, routed, experts, spent)
         if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._cache.slots_for(layer):
             experts.shared()
             self._run_in_waves(routed, demand, replace(experts, shared=lambda: None), rows)
@@ -70,15 +76,22 @@ class HybridDecodeExecutor:
             if not self._overlap:
                 with self._waiting(layer, placement):
                     self._kernels.await_answer(self._host.mailbox)
-        self._run_on_device(layer, routed, placement, experts, rows)
+        fetched = self._fetch(layer, placement)
+        if spent.stream:
+            self._fetch_guess(layer + 1, self._cache.guess(layer + 1, None, spent.stream, None))
+        left, guess = self._run_hits(layer, routed, placement, experts, rows), None
+        if spent.guess and experts.guess:
+            guess = self._cache.guess(layer + 1, experts.guess(), spent.guess, self._counters_of(layer + 1))
+        self._run_fetched(layer, left, placement, fetched, experts, rows)
         self._kernels.combine(rows, routed.routes, answer, residual, scale)
-        # The rest of a shared expert follows while the next layer's attention leaves the link idle. Any earlier,
-        # and the CPU's answer would queue behind it.
-        if placement.slices > 1 or self._wait_weight:
+        # The next layer's attention leaves the link idle. Any earlier, and the CPU's answer would queue behind these.
+        if spent.promotion or self._wait_weight:
             with self._link.branch():
                 self._clock(layer, placement, _STOP)  # here, the next layer does not wait for it
-                if placement.slices > 1:
-                    self._cache.fetch(layer, placement, rest=True)
+                if spent.promotion:
+                    self._cache.promote(placement)
+        if guess:
+            self._fetch_guess(layer + 1, guess)
 
     def set_rule(self, rule: SplitRule) -> None:
         """For the steps that are queued after this. Graphs hold and nothing waits; `rule.shares` stays as it was."""
@@ -86,28 +99,35 @@ class HybridDecodeExecutor:
         self._rule.copy_(values if self._rule.is_cpu else values.pin_memory(), non_blocking=True)
 
     def end_step(self) -> None:
-        """A shared expert counts as a hit from the next step on, so all of it must have landed by then."""
+        """A promoted expert counts as a hit from the next step on, so all of it must have landed by then."""
         self._link.join()
+        self._guessed.clear()
 
     def abandon_step(self) -> None:
         if self._host:
             self._kernels.await_answer(self._host.mailbox)
-        self._link.join()
+        self.end_step()
         self._cache.clear()  # it may list an expert that was never copied
 
-    def _demand(self, layer: int, routed: Routed, experts: DeviceExperts) -> Demand:
+    def _demand(self, layer: int, routed: Routed, experts: DeviceExperts, spent: Spending) -> Demand:
         bank = self._cache.bank
         is_pinned = layer < bank.pinned_layers
+        # Streaming could overwrite the slot that a shared expert has borrowed.
+        shares = self._shares and is_pinned and experts.runs_slices and not spent.stream
         return Demand(
             layer,
             ids=routed.routes,
             routes=routed.routes,
             experts=range(bank.experts),
             rule=self._rule if is_pinned else self._unpinned_rule,
-            slices=bank.layouts[layer].slices if self._shares and is_pinned and experts.runs_slices else 1,
+            slices=bank.layouts[layer].slices if shares else 1,
             scored_tokens=self._scored_tokens or len(routed.routes),
-            counters=None if self._counters is None else self._counters[layer],
+            counters=self._counters_of(layer),
+            idle_bytes=spent.promotion,
         )
+
+    def _counters_of(self, layer: int) -> Tensor | None:
+        return None if self._counters is None else self._counters[layer]
 
     def _run_in_waves(self, routed: Routed, demand: Demand, experts: DeviceExperts, rows: Tensor) -> None:
         """For more experts than slots, with no CPU to take the rest: a cacheful of ids at a time."""
@@ -115,25 +135,46 @@ class HybridDecodeExecutor:
         for first in demand.experts[::size]:
             wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
             placement = self._cache.assign(wave)
-            self._run_on_device(demand.layer, replace(routed, routes=wave.routes), placement, experts, rows)
+            fetched = self._fetch(demand.layer, placement)
+            left = self._run_hits(demand.layer, replace(routed, routes=wave.routes), placement, experts, rows)
+            self._run_fetched(demand.layer, left, placement, fetched, experts, rows)
             self._clock(demand.layer, placement, _STOP)
 
-    def _run_on_device(
-        self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor
-    ) -> None:
-        """Leaves the clock running."""
-        # All copies share one stream. So if a later layer evicts a slot that is still being promoted, the two
-        # writes land in the order in which they were decided.
+    def _fetch(self, layer: int, placement: Placement) -> torch.Event | None:
+        # All copies share one stream. So two writes to one slot land in the order in which they were decided.
         with self._link.branch(), nullcontext() if self._link.overlaps else self._waiting(layer, placement):
             if layer < self._cache.bank.pinned_layers:
                 self._cache.fetch(layer, placement)
             elif self._may_wait:
                 self._cache.fetch_unpinned(layer, placement)
-            fetched = self._link.mark()
+            return self._link.mark()
+
+    def _fetch_guess(self, layer: int, placement: Placement) -> None:
+        with self._link.branch():
+            self._cache.fetch(layer, placement)
+            self._guessed[layer] = self._link.mark()
+
+    def _run_hits(
+        self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor
+    ) -> Routed:
+        """Returns the routes that are left to the device."""
         experts.shared()
-        if experts.skips_inactive:
-            experts(replace(routed, routes=placement.hits), self._cache.slots, rows)
-            routed = replace(routed, routes=placement.fetched)
+        self._link.wait_for(self._guessed.pop(layer, None))
+        if not experts.skips_inactive:
+            return routed
+        experts(replace(routed, routes=placement.hits), self._cache.slots, rows)
+        return replace(routed, routes=placement.fetched)
+
+    def _run_fetched(
+        self,
+        layer: int,
+        routed: Routed,
+        placement: Placement,
+        fetched: torch.Event | None,
+        experts: DeviceExperts,
+        rows: Tensor,
+    ) -> None:
+        """Leaves the clock running."""
         self._clock(layer, placement, _START)
         self._link.wait_for(fetched)
         experts(replace(routed, share=placement.device_share), self._cache.slots, rows)

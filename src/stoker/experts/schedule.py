@@ -24,6 +24,7 @@ class DeviceExperts:
     skips_inactive: bool = True
     runs_slices: bool = False
     shared: Callable[[], None] = lambda: None  # adds a shared expert to the residual, while misses are on their way
+    guess: Callable[[], Tensor] | None = None  # the next layer's routes, were the residual to stay as it is
 
     def __call__(self, routed: Routed, slots: Slots, out: Tensor) -> None:
         """Either way, the rows of routes that are -1 keep what they held."""

@@ -160,14 +160,17 @@ class CpuKernels:
         answer = (host[0].out, host[1]) if host else (None, None)
         self._call("combine", rows, routes, *answer, scale, residual, *routes.shape, residual.shape[1])
 
-    def assign(self, tables: CacheTables, demand: Demand) -> Placement:
-        placement, arguments = assign_arguments(tables, demand)
+    def assign(self, tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
+        placement, arguments = assign_arguments(tables, demand, record_bytes)
         self._call("assign", *arguments)
         return placement
 
-    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
         sizes = record_bytes // placement.slices, placement.slices
-        self._call("fetch", placement.transfers, rest, addresses, slots.memory, slots.offsets, *sizes)
+        self._call("fetch", placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
+
+    def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
+        self._call("promote", placement.transfers, addresses, slots.memory, slots.offsets)
 
     def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()

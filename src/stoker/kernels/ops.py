@@ -227,11 +227,14 @@ class Kernels(Protocol):
         it; those rows are waited for and added from its answer.
         """
 
-    def assign(self, tables: CacheTables, demand: Demand) -> Placement:
+    def assign(self, tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
         """Decides where each routed expert runs, and updates the cache's tables. `placement.py` has the rules."""
 
-    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, rest: bool) -> None:
-        """Copies the placement's fetches, or the `rest` of its shared expert, from `addresses[expert]` to slots."""
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
+        """Copies the placement's fetches from `addresses[expert]` to slots."""
+
+    def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
+        """Copies the placement's part of a promotion, which may be an earlier layer's: `addresses` is [layers, E]."""
 
     def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
         """Adds weight * the time now to a layer's WAITED_NS, if the placement has a miss. The sum may wrap."""

@@ -8,13 +8,21 @@ The rules exist in Triton and in C++. Scores are integers and ties have fixed wi
    lowest score, then the lowest index, that holds no expert of this call.
 3. Going down the ranks, misses are *fetched*, a slice at a time, while each slice ends the layer sooner than it
    would on the CPU, and the cap allows. The rest go to the CPU, so the last expert fetched may be *shared*.
-4. The other slices of a shared expert are *promoted*: copied for later steps, with nobody waiting.
+4. The first miss that is not wholly fetched is *promoted*, unless another still is: it gets a slot, and what it lacks
+   is copied for later steps, some bytes after each layer, while the link is idle. That slot is no victim until then.
+   A shared expert that is not promoted only borrows its victim, and leaves it empty.
+
+A *guess* places experts that a layer may want, before it runs. It fetches as many as fit in the idle bytes, changes
+neither the clock nor a score, and takes no slot from the layer before, which is still running. A token's first route
+counts as K tokens and its last as one, since a router's best choices are the likeliest to hold.
 """
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from stoker.formats.record import RECORD_ALIGNMENT
 
 EMPTY = 0  # the score of a slot that holds nothing
 UNSEEN = 1  # of an expert that was never scored
@@ -23,15 +31,18 @@ MAX_SLOTS = 1 << 17  # a score and a slot pack into an int64
 MAX_EXPERTS = 1 << 10  # per layer; likewise with a token count and a score
 MAX_RANKED_TOKENS = 127
 NO_CAP = MAX_EXPERTS
+COPY_UNIT = RECORD_ALIGNMENT  # bytes
+ANY_BYTES = COPY_UNIT << 30
 
-# A layer's row of `transfers`, as in csrc/cache.h: two counts, each side's `Routed.share`, then an (expert, slot)
-# pair for each expert fetched. Of their slices, in order, the first FETCHED_SLICES are fetched, the rest promoted.
+# A layer's row of `transfers`, as in csrc/cache.h: two counts, each side's `Routed.share`, this layer's part of a
+# promotion, then an (expert, slot) pair for each expert fetched. Only their first FETCHED_SLICES slices are copied.
 FETCHED_SLICES, HOST_EXPERTS = range(2)
-DEVICE_SHARE, HOST_SHARE, PAIRS = 4, 8, 12
+DEVICE_SHARE, HOST_SHARE, PROMOTION, PAIRS = 4, 8, 12, 16
 
-# A layer's row of counters, in int64: its steps' distinct experts, and the time that their misses held the device up.
-COUNTERS = 4
-ACTIVE, MISSING, FETCHED, WAITED_NS = range(COUNTERS)
+# A layer's row of counters, in int64: its steps' distinct experts, the time that their misses held the device up,
+# and the COPY_UNITs of its fetches, promotions and guesses.
+ACTIVE, MISSING, FETCHED, WAITED_NS, COPIED = range(5)
+COUNTERS = 6  # keeps rows aligned
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,8 @@ class CacheTables:
     clock: Tensor  # [1] int64
     gain: Tensor
     lift: Tensor  # both clamp their index
-    transfers: Tensor  # [layers, PAIRS + 2E]; per layer, because promotions are read while later layers are placed
+    promotion: Tensor  # [4]: an owner, its slot, and where the part yet to copy starts and ends, in COPY_UNITs
+    transfers: Tensor  # [layers, 2, PAIRS + 2E], the second for guesses: copies read theirs while more are placed
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,7 @@ class Placement:
 
     @property
     def host_share(self) -> Tensor | None:
-        return self.transfers[HOST_SHARE:PAIRS] if self.slices > 1 else None
+        return self.transfers[HOST_SHARE:PROMOTION] if self.slices > 1 else None
 
 
 @dataclass(frozen=True)
@@ -100,15 +112,20 @@ class Demand:
     rule: Tensor  # a SplitRule
     slices: int
     scored_tokens: int
-    counters: Tensor | None  # gains the numbers of active, missing and fetched experts
+    counters: Tensor | None  # the layer's row
+    idle_bytes: int = 0  # that the link can copy before it is needed again
+    is_guess: bool = False
 
 
-def assign_arguments(tables: CacheTables, demand: Demand) -> tuple[Placement, tuple[object, ...]]:
+def assign_arguments(tables: CacheTables, demand: Demand, record_bytes: int) -> tuple[Placement, tuple[object, ...]]:
     """The result, yet to be filled, and the arguments that both implementations take."""
-    ids, placement = demand.ids, Placement.empty(demand.routes, tables.transfers[demand.layer], demand.slices)
+    ids, transfers = demand.ids, tables.transfers[demand.layer, int(demand.is_guess)]
+    placement = Placement.empty(demand.routes, transfers, demand.slices)
     places = ids, demand.routes, placement.hits, placement.fetched, placement.host
-    state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.gain, tables.lift
+    state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.promotion
+    rules = tables.gain, tables.lift, demand.rule
     scored_from = max(0, len(ids) - demand.scored_tokens) * ids.shape[1]
     scope = demand.layer, ids.numel(), scored_from, demand.experts.start, demand.experts.stop
-    sizes = tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift), demand.slices
-    return placement, (*places, *state, demand.rule, placement.transfers, demand.counters, *scope, *sizes)
+    units = min(demand.idle_bytes, ANY_BYTES) // COPY_UNIT, record_bytes // COPY_UNIT
+    sizes = ids.shape[1], tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift), demand.slices
+    return placement, (*places, *state, *rules, transfers, demand.counters, *scope, *units, *sizes, demand.is_guess)

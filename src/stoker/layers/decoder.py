@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -43,6 +44,9 @@ class _Layer:
     mixer: Mixer
     moe_norm: RmsNorm
     moe: Moe
+
+    def guess(self, step: Step, residual: Tensor) -> Tensor:
+        return self.moe.guess(step, self.moe_norm(step.kernels, residual))
 
 
 def require(config: Config, **expected: object) -> None:
@@ -119,7 +123,9 @@ class Decoder:
         for index in layers or range(len(self._layers)):
             layer, state = self._layers[index], step.state[index]
             layer.mixer(step, layer.mixer_norm(kernels, residual), state, residual, scale)
-            layer.moe(step, layer.moe_norm(kernels, residual), residual, scale)
+            can_guess = index + 1 < len(self._layers) and step.trace is None  # no router foresees a replay
+            guess = partial(self._layers[index + 1].guess, step, residual) if can_guess else None
+            layer.moe(step, layer.moe_norm(kernels, residual), residual, scale, guess)
         return residual
 
     def logits(self, kernels: Kernels, residual: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The MoE block: it routes, and knows how to run an expert. Where experts are, and when they run, is the schedule's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -81,7 +81,14 @@ class Moe:
         routes = 2 * self._layer.top_k * (self._layer.layout.width + self._layer.layout.hidden)
         return routes + 8 * self._router.rows + (2 * self._shared.width if self._shared else 0)
 
-    def __call__(self, step: Step, x: Tensor, residual: Tensor, scale: float) -> None:
+    def guess(self, step: Step, x: Tensor) -> Tensor:
+        """The routes alone."""
+        logits = self._router(step.kernels, x)[:, : len(self._layer.experts)]
+        return step.kernels.route(logits, step.batch, self._layer.top_k, self._renormalise, None, None)[0]
+
+    def __call__(
+        self, step: Step, x: Tensor, residual: Tensor, scale: float, guess: Callable[[], Tensor] | None
+    ) -> None:
         kernels, layer, count = step.kernels, self._layer, len(self._layer.experts)
         trace, log = (None if each is None else each[layer.index] for each in (step.trace, step.log))
         logits = self._router(kernels, x)
@@ -95,5 +102,5 @@ class Moe:
             if self._shared:
                 self._shared(kernels, x, logits[:, count], residual, scale)
 
-        experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared)
+        experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared, guess=guess)
         step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)

@@ -11,7 +11,7 @@ from stoker.experts.simulator import belady, distinct_routes, miss_rate
 from stoker.experts.stats.routing import routing_figures
 from stoker.experts.stats.shadows import MissCurve, Shadows
 from stoker.experts.trace import Trace
-from stoker.kernels.placement import ACTIVE, COUNTERS, FETCHED, MISSING, WAITED_NS
+from stoker.kernels.placement import ACTIVE, COPIED, COPY_UNIT, COUNTERS, FETCHED, MISSING, WAITED_NS
 
 WINDOW_STEPS = 256
 _CURVE_SHARES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
@@ -19,7 +19,7 @@ _CURVE_SHARES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 
 @dataclass(frozen=True)
 class CacheShape:
-    record_bytes: tuple[int, ...]  # by layer
+    layers: int
     experts: int  # in a layer
     top_k: int
     slots: int  # with no cache, every expert or none
@@ -55,7 +55,7 @@ class Tally:
     """A window's figures stand until the first steps of the next are added. Any thread may read them."""
 
     def __init__(self, cache: CacheShape) -> None:
-        self.cache, layers = cache, len(cache.record_bytes)
+        self.cache, layers = cache, cache.layers
         everyone = layers * cache.experts
         self._half, self._same, self._twice, *curve = (
             min(max(slots, cache.top_k), everyone)
@@ -164,7 +164,7 @@ class Tally:
             "active": totals[ACTIVE],
             "missing": totals[MISSING],
             "fetched": totals[FETCHED],
-            "link_bytes": int(sums.counters[:, FETCHED] @ self.cache.record_bytes),
+            "link_bytes": totals[COPIED] * COPY_UNIT,
             "wait_seconds": totals[WAITED_NS] / 1e9 if self.cache.times_waits else None,
         }
 

@@ -3,14 +3,26 @@
 from functools import partial
 
 from stoker.hardware.device import Device
-from stoker.kernels.gpu import attention, cache, clock, delta_net, launch, mailbox, matmul, rotary, routing, rows
+from stoker.kernels.gpu import (
+    attention,
+    cache,
+    clock,
+    copies,
+    delta_net,
+    launch,
+    mailbox,
+    matmul,
+    rotary,
+    routing,
+    rows,
+)
 
 
 class GpuKernels:
     def __init__(self, device: Device) -> None:
         self.capture = device.capture
         self.compiling = partial(launch.compiling, device)
-        self.address_of = lambda host: cache.address_of(host, device.torch)
+        self.address_of = lambda host: copies.address_of(host, device.torch)
 
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
@@ -24,7 +36,8 @@ class GpuKernels:
     experts = staticmethod(matmul.experts)
     combine = staticmethod(routing.combine)
     assign = staticmethod(cache.assign)
-    fetch = staticmethod(cache.fetch)
+    fetch = staticmethod(copies.fetch)
+    promote = staticmethod(copies.promote)
     add_clock = staticmethod(clock.add_clock)
     post = staticmethod(mailbox.post)
     await_answer = staticmethod(mailbox.await_answer)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.launch import Kernel
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
@@ -23,7 +23,7 @@ _UNSPLIT_WINDOW = 256  # so few keys take less time than a second launch
 _MERGED_ENTRIES = 4096  # by one program
 
 
-@Kernel
+@ChainedKernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _attend(
     out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
@@ -33,6 +33,7 @@ def _attend(
     first_sequence: tl.int32, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D] and `log_totals` weighs its parts."""
+    take_turn(True)
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
     if PARTS > 1:
         token, count, part = sequence, 1, tl.program_id(0)
@@ -83,12 +84,13 @@ def _attend(
         tl.store(out + at[:, None] * D + cols, to_bf16(result), live[:, None] & (cols < D))
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _merge(
     parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,
     GATE_STRIDE: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(True)
     token, head, cols = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     row = token * tl.num_programs(1) + head
     at = row * PARTS + tl.arange(0, PARTS)

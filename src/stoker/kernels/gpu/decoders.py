@@ -96,10 +96,11 @@ def group_dots(
     VIEW: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The tile times the vector `x`, summed within each group. Scales and offsets then cost one op per group."""
-    x = _chunked_input(x, data, first_col, VIEW, BLOCK_K)
     SHAPE: tl.constexpr = (rows.shape[0], BLOCK_K // VIEW.group, VIEW.group)
-    products = _codes(data, table, rows, first_col, VIEW, BLOCK_K) * (x * VIEW.boost)[None, :]
+    codes = _codes(data, table, rows, first_col, VIEW, BLOCK_K)
     scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
+    x = _chunked_input(x, data, first_col, VIEW, BLOCK_K)  # last, since a change of lanes waits for it
+    products = codes * (x * VIEW.boost)[None, :]
     dots = tl.sum(tl.reshape(products, SHAPE), 2) * scales
     if len(VIEW.offsets) > 0:
         dots -= offsets * tl.sum(tl.reshape(x, (BLOCK_K // VIEW.group, VIEW.group)), 1)[None, :]

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.delta_chunks import read_prompts
 from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
-from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.rotary import to_f16
 from stoker.kernels.ops import Batch, DeltaRule
@@ -33,7 +33,7 @@ def _convolve_token(
     return silu(total)
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _delta_step(
     projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
@@ -41,6 +41,7 @@ def _delta_step(
     SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK rows of one head's state take one token."""
+    take_turn(True)
     head, token = tl.program_id(1), tl.program_id(2)
     position, row = tl.load(positions + token), tl.load(rows + token)
     if position < 0:
@@ -65,7 +66,7 @@ def _delta_step(
     tl.store(readings + token * SHAPE.value_width + lanes, to_f16(tl.sum(state * q, 1, keep_dims=True)))
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _delta_finish(
     projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
@@ -73,6 +74,7 @@ def _delta_finish(
     SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalises and gates HEADS of a token's readings, and keeps CHANNELS of its inputs if they end a sequence."""
+    take_turn(True)
     token, part = tl.program_id(0), tl.program_id(1)
     position, row = tl.load(positions + token), tl.load(rows + token)
     V: tl.constexpr = SHAPE.value_dim

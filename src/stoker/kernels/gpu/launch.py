@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -29,8 +29,12 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         if submit := _instead_of_launching.get():
-            return partial(submit, self._function)
-        return partial(self._function.run, grid=grid, warmup=False)
+            return partial(submit, self._function, **self._fixed_options)
+        return partial(self._function.run, grid=grid, warmup=False, **self._fixed_options)
+
+    @cached_property
+    def _fixed_options(self) -> dict[str, bool]:
+        return {}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels import mailbox as words
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Routed
@@ -23,13 +24,14 @@ def patience_polls(mailbox: Mailbox) -> int:
     return int(mailbox.patience_seconds * _POLLS_PER_SECOND / 2)
 
 
-@Kernel
+@ChainedKernel
 @triton.jit(do_not_specialize=["layer"])
 def _post(
     x: tl.tensor, routes: tl.tensor, weights: tl.tensor, share: tl.tensor, needed: tl.tensor,
     control: tl.tensor, shadow: tl.tensor, box_x: tl.tensor, box_routes: tl.tensor, box_weights: tl.tensor,
     layer: tl.int32, WEIGHT_ON_INPUT: tl.constexpr, H: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(True)
     token, tokens = tl.program_id(0), tl.num_programs(0)
     cols, ranks = tl.arange(0, triton.next_power_of_2(H)), tl.arange(0, triton.next_power_of_2(K))
     row = tl.load(x + token * H + cols, cols < H)

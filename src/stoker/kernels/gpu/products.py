@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 
 from stoker.formats import Activation
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
 from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
 from stoker.kernels.gpu.fields import constant
-from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import dot, to_bf16
 from stoker.kernels.gpu.views import View
+
+_WARMED_BYTES = tl.constexpr(2 << 20)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ def _row_block(VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
+def _warm_rows(data: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+    """The first plane of this program's rows of a small dense matrix. A large one would hold up the running kernel."""
+    ROW_BYTES: tl.constexpr = VIEW.cols // VIEW.codes.cols * VIEW.codes.parts[0] // 8
+    ROWS: tl.constexpr = min(BLOCK_N, VIEW.rows)
+    if VIEW.rows * ROW_BYTES <= _WARMED_BYTES:
+        warm(data + tl.minimum(tl.program_id(0) * BLOCK_N, VIEW.rows - ROWS) * ROW_BYTES, ROWS * ROW_BYTES)
+
+
+@triton.jit
 def _activate(gate: tl.tensor, up: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     if HOW.limit < 1e30:
         gate, up = tl.minimum(gate, HOW.limit), tl.clamp(up, -HOW.limit, HOW.limit)
@@ -44,35 +55,49 @@ def _activate(gate: tl.tensor, up: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, up: tl.tensor, data: tl.tensor, up_data: tl.tensor, rows: tl.tensor, read: tl.tensor,
-    routes: tl.tensor, live: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.tensor, out: tl.tensor,
+def _row_terms(data: tl.tensor, up_data: tl.tensor, read: tl.tensor, bias: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
+    """Each row's multiplier and bias, then the same of the up matrix, if there is one."""
+    biases = row_biases(data, read, constant(JOB.view)) if bias is None else tl.load(bias + read)
+    terms = row_multipliers(data, read, constant(JOB.view)), biases  # type: tuple
+    if JOB.up is not None:
+        terms += row_multipliers(up_data, read, constant(JOB.up)), row_biases(up_data, read, constant(JOB.up))
+    return terms
+
+
+@triton.jit
+def _target(
+    rows: tl.tensor, routes: tl.tensor, live: tl.tensor, weights: tl.tensor, scale: tl.tensor, out: tl.tensor,
     JOB: tl.constexpr,
-) -> None:  # fmt: skip
-    """`total` and `up` are [rows, routes]."""
-    total *= row_multipliers(data, read, constant(JOB.view))[:, None]
-    biases = (row_biases(data, read, constant(JOB.view)) if bias is None else tl.load(bias + read))[:, None]
+) -> tl.tuple:  # fmt: skip
+    """Where results go, their mask, what they are added to, and each route's scale."""
     if weights is not None:
         scale = tl.load(weights + routes * max(1, JOB.logit_stride), live, 0.0)[None, :]
+    to = out + routes.to(tl.int64)[None, :] * JOB.out_stride + rows[:, None]
+    mask = (rows < JOB.view.rows)[:, None] & live[None, :]
+    return to, mask, tl.load(to, mask) if JOB.accumulate else 0.0, scale
+
+
+@triton.jit
+def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, JOB: tl.constexpr) -> None:
+    """`total` and `up` are [rows, routes]."""
+    to, mask, before, scale = target
+    total, biases = total * terms[0][:, None], terms[1][:, None]
     if JOB.up is None:
         total = (total + biases) * scale
     else:
-        up *= row_multipliers(up_data, read, constant(JOB.up))[:, None]
+        up *= terms[2][:, None]
         if JOB.logit_stride > 0:
             total = _activate(total, up, constant(JOB.activation)) * tl.sigmoid(scale)
         else:
-            up = up * scale + row_biases(up_data, read, constant(JOB.up))[:, None]
-            total = _activate(total * scale + biases, up, constant(JOB.activation))
-    to = out + routes.to(tl.int64)[None, :] * JOB.out_stride + rows[:, None]
-    mask = (rows < JOB.view.rows)[:, None] & live[None, :]
+            total = _activate(total * scale + biases, up * scale + terms[3][:, None], constant(JOB.activation))
     if JOB.accumulate:
-        total += tl.load(to, mask)
-    if out.dtype.element_ty == tl.bfloat16:
+        total += before
+    if to.dtype.element_ty == tl.bfloat16:
         total = to_bf16(total)
     tl.store(to, total, mask)
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def gemv(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
@@ -80,17 +105,27 @@ def gemv(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
 ) -> None:  # fmt: skip
     """A thread sums only what it holds; the sum across threads is done once, after the loop."""
+    if slots is None:
+        _warm_rows(data, constant(JOB.view), BLOCK_N)
+        if up_data is not None:
+            _warm_rows(up_data, constant(JOB.up), BLOCK_N)
     VIEW: tl.constexpr = JOB.view
     route = tl.program_id(1)
     if slots is not None:
+        take_turn(False)
         slot = tl.load(slots + route)
         if slot < 0:
             return
         data += tl.multiple_of(tl.load(offsets + slot), 256)
     if up_data is None:
         up_data = data
-    x += route // JOB.fan_out * VIEW.cols
     rows, read = _row_block(VIEW, BLOCK_N)
+    terms = _row_terms(data, up_data, read, bias, JOB)  # before the loop, so that its loads hide these
+    if slots is None:
+        take_turn(False)
+    routes = tl.full((1,), route, tl.int32)
+    target = _target(rows, routes, routes >= 0, weights, scale, out, JOB)
+    x += route // JOB.fan_out * VIEW.cols
     total = tl.zeros((BLOCK_N, BLOCK_K // VIEW.group), tl.float32)
     up = tl.zeros((BLOCK_N, 1 if JOB.up is None else BLOCK_K // JOB.up.group), tl.float32)
     if share is not None:
@@ -102,9 +137,7 @@ def gemv(
         total += dots
         if JOB.up is not None:
             up += group_dots(up_data, up_table, read, first, x, constant(JOB.up), BLOCK_K)
-    routes = tl.full((1,), route, tl.int32)
-    total, up = tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
-    _finish(total, up, data, up_data, rows, read, routes, routes >= 0, weights, bias, scale, out, JOB)
+    _finish(tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True), terms, target, JOB)
 
 
 @triton.jit
@@ -130,7 +163,7 @@ def _input_tile(
     return tl.load(at) if VIEW.cols % BLOCK_K == 0 else tl.load(at, cols[:, None] < VIEW.cols, 0.0)
 
 
-@Kernel
+@ChainedKernel
 @triton.jit(do_not_specialize=["tokens"])
 def gemm(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
@@ -138,6 +171,9 @@ def gemm(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, groups: tl.tensor, tokens: tl.int32,
     E: tl.constexpr,
 ) -> None:  # fmt: skip
+    if slots is None and BLOCK_M <= 32:
+        _warm_rows(data, constant(JOB.view), BLOCK_N)
+    take_turn(False)
     VIEW: tl.constexpr = JOB.view
     lanes = tl.arange(0, BLOCK_M)
     if slots is not None:
@@ -167,4 +203,5 @@ def gemm(
             if VIEW.order_start is not None or JOB.up.order_start is not None:
                 inputs = _input_tile(starts, up_data, first, constant(JOB.up), BLOCK_K)
             up = dot(to_bf16(decode_tile(up_data, up_table, read, first, constant(JOB.up), BLOCK_K)), inputs, up)
-    _finish(total, up, data, up_data, rows, read, routes, live, weights, bias, scale, out, JOB)
+    terms = _row_terms(data, up_data, read, bias, JOB)
+    _finish(total, up, terms, _target(rows, routes, live, weights, scale, out, JOB), JOB)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.launch import Kernel
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
@@ -41,7 +41,7 @@ def _turn(
     tl.store(out + heads * OUT_STRIDE + right, to_f16(b * cos + a * sin), mask)
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _rope_store(
     qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
@@ -51,6 +51,7 @@ def _rope_store(
     STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token has three programs: for its queries, its keys and its values."""
+    take_turn(True)
     token, part = tl.program_id(0), tl.program_id(1)
     position, row = tl.load(positions + token), tl.load(rows + token)
     if position < 0:

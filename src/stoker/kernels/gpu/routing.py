@@ -5,20 +5,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.launch import Kernel
-from stoker.kernels.gpu.mailbox import patience_polls, wait_for_answer
+from stoker.kernels.gpu.mailbox import await_answer, patience_polls, wait_for_answer
 from stoker.kernels.gpu.tiles import MAX_GEMV_TOKENS
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _route(
     logits: tl.tensor, positions: tl.tensor, trace: tl.tensor, trace_rows: tl.tensor, routes: tl.tensor,
     log: tl.tensor, weights: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr,
     RENORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(True)
     token = tl.program_id(0)
     experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
     row = tl.load(logits + token * STRIDE + experts, experts < E, -float("inf"))
@@ -82,7 +84,7 @@ def _mask(route: tl.tensor, cols: tl.tensor, H: tl.constexpr) -> tl.tensor:
     return cols < tl.where(tl.load(route) >= 0, H, 0)
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _combine(
     rows: tl.tensor, routes: tl.tensor, residual: tl.tensor, scale: tl.float32,
@@ -90,6 +92,7 @@ def _combine(
     H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Loads come before the sums, so that they are in flight together: a trip over the link takes microseconds."""
+    take_turn(True)
     first = tl.program_id(0).to(tl.int64) * K
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     to = residual + tl.program_id(0) * H + cols
@@ -99,10 +102,11 @@ def _combine(
         parts += (tl.load(rows + (first + rank) * H + cols, _mask(routes + first + rank, cols, H), 0.0),)
         if host_rows is not None:
             host_masks += (_mask(host_routes + first + rank, cols, H),)
-    if host_rows is not None:
+    if control is not None:
         ranks = tl.arange(0, triton.next_power_of_2(K))
         if tl.max(tl.load(host_routes + first + ranks, ranks < K, -1)) >= 0:
             wait_for_answer(control, shadow, polls)
+    if host_rows is not None:
         for rank in tl.static_range(K):
             parts += (tl.load(host_rows + (first + rank) * H + cols, host_masks[rank], 0.0, volatile=True),)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -118,5 +122,8 @@ def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, r
     if host:
         mailbox, posted = host
         answer = mailbox.out, posted, mailbox.control, mailbox.shadow, patience_polls(mailbox)
+        if len(routes) > MAX_GEMV_TOKENS:  # so many programs' polls would crowd the link
+            await_answer(mailbox)
+            answer = mailbox.out, posted, None, None, 0
     (tokens, top_k), hidden, block = routes.shape, residual.shape[1], 1024
     _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.formats import Matrix
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
 from stoker.kernels.gpu.decoders import decode_tile, input_cols, row_multipliers
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_bf16
@@ -35,11 +36,13 @@ def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
     return out
 
 
-@Kernel
+@ChainedKernel
 @triton.jit
 def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32, H: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    warm(weight, 4 * H)
+    take_turn(True)
     token, cols = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.load(x + token * H + cols, cols < H, 0.0)
     scaled = row * tl.load(weight + cols, cols < H)

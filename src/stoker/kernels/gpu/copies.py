@@ -1,0 +1,72 @@
+"""Copies from the bank to slots. A captured memcpy has fixed addresses, so kernels pull from pinned memory instead."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels import placement as rules
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.launch import Kernel
+from stoker.kernels.ops import Slots
+from stoker.kernels.placement import Placement
+
+_FETCHED_SLICES, _PAIRS = tl.constexpr(rules.FETCHED_SLICES), tl.constexpr(rules.PAIRS)
+_PROMOTION, _UNIT_WORDS = tl.constexpr(rules.PROMOTION), tl.constexpr(rules.COPY_UNIT // 4)
+
+# Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
+_PROGRAMS, _WORDS = 32, tl.constexpr(2048)
+
+
+@triton.jit
+def _copy(address: tl.tensor, memory: tl.tensor, offset: tl.tensor, start: tl.tensor, stop: tl.tensor) -> None:
+    source = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 16)
+    target = tl.multiple_of((memory + offset).to(tl.pointer_type(tl.int32)), 16)
+    for first in range(start + tl.program_id(0) * _WORDS, stop, tl.num_programs(0) * _WORDS):
+        at = first + tl.arange(0, _WORDS)
+        tl.store(target + at, tl.load(source + at, at < stop), at < stop)
+
+
+@ChainedKernel
+@triton.jit
+def _fetch(
+    transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
+    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(False)
+    fetched = tl.load(transfers + _FETCHED_SLICES)
+    for copy in range(tl.cdiv(fetched, SLICES)):
+        expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
+        words = tl.minimum(fetched - copy * SLICES, SLICES) * SLICE_WORDS
+        _copy(tl.load(addresses + expert), memory, tl.load(offsets + slot), 0, words)
+
+
+def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
+    sizes = record_bytes // 4 // placement.slices, placement.slices
+    _fetch[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
+
+
+@ChainedKernel
+@triton.jit
+def _promote(transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor) -> None:
+    take_turn(False)
+    part = transfers + _PROMOTION
+    start, stop = tl.load(part + 2) * _UNIT_WORDS, tl.load(part + 3) * _UNIT_WORDS
+    _copy(tl.load(addresses + tl.load(part)), memory, tl.load(offsets + tl.load(part + 1)), start, stop)
+
+
+def promote(placement: Placement, addresses: Tensor, slots: Slots) -> None:
+    _promote[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets)
+
+
+@Kernel
+@triton.jit
+def _address_of(host: tl.tensor, out: tl.tensor) -> None:
+    tl.store(out, host.to(tl.int64))
+
+
+def address_of(host: Tensor, device: torch.device) -> int:
+    """Some drivers map pinned memory at another address than the host's. Triton's launcher asks for the right one."""
+    out = torch.empty(1, dtype=torch.int64, device=device)
+    _address_of[(1,)](host, out)
+    return int(out)
