@@ -11,10 +11,9 @@ namespace stoker {
 namespace {
 
 constexpr int kBlockTokens = 96;  // their inputs stay in L2 while the weights stream past
-// More tasks even out the threads, but each is a contended claim and a cold start, and prepares its own inputs.
-constexpr int64_t kTaskWeights = 1024 * 1024;
-constexpr int kMostTaskSplit = 4;  // for many tokens, tasks have this many times fewer weights
-constexpr int64_t kTasksPerThread = 16;
+// Smaller tasks even out the threads, but each is a claim, and one that changes hands has its inputs prepared again.
+constexpr int64_t kLoneTokenWeights = 16 * 1024, kTaskWeights = 256 * 1024;
+constexpr int kLeastTasksPerThread = 2;
 
 // Tokens that meet the same slices of the same weights.
 struct Group {
@@ -31,9 +30,9 @@ void add_groups(std::vector<Group>& groups, Group whole) {
         {whole.weights, whole.first + done, std::min(size, whole.count - done), whole.first_slice, whole.slices});
 }
 
-// One task's products of a block of tokens with one or two matrices, in its thread's own memory.
+// One thread's products of a block of tokens with one or two matrices, in its own memory.
 //
-// Each task prepares the inputs that it needs. That takes less time than to wait while one thread does it for all,
+// Each thread prepares the inputs that it needs. That takes less time than to wait while one thread does it for all,
 // and leaves every matrix free to have its own format and order of columns.
 class Multiplier {
  public:
@@ -93,52 +92,46 @@ class Multiplier {
   bool shared_ = true;
 };
 
-// Blocks that cover `rows` of every group. A row has `cols` in each of the group's slices, in each of `matrices`. Each
-// task is a long run of blocks, and each thread gets as many.
+// Blocks that cover `rows` of every group. A row has `cols` in each of the group's slices, in each of `matrices`.
 class Blocks {
  public:
   Blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols)
       : cpu_(cpu), groups_(groups.data()), rows_(rows), cols_(cols) {
+    int all_slices = 0;
     for (const Group& group : groups) {
-      total_ += group.slices;
+      all_slices += group.slices;
       tokens_ = std::max(tokens_, group.count);
       slices_ = std::max(slices_, group.slices);
     }
+    const int64_t row_weights = int64_t{matrices} * cols * slices_;
+    const int64_t share = int64_t{matrices} * cols * all_slices * rows / (kLeastTasksPerThread * cpu.pool.threads());
+    const int64_t weights = std::min(tokens_ == 1 ? kLoneTokenWeights : kTaskWeights, share);
     unit_rows_ = tokens_ == 1 ? kLoneTokenRows : kUnitRows;
+    while (unit_rows_ < rows && 2 * unit_rows_ * row_weights <= weights) unit_rows_ *= 2;
     units_ = ceil_div(rows, unit_rows_);
-    total_ *= units_;
-    const int64_t threads = cpu.pool.threads(), weights = total_ * unit_rows_ * matrices * cols;
-    const int64_t rounds = weights * std::min(tokens_, kMostTaskSplit) / (threads * kTaskWeights);
-    tasks_ = std::min<int64_t>(units_ * groups.size(), threads * std::clamp(rounds, int64_t{1}, kTasksPerThread));
+    parts_ = units_ * all_slices;
   }
 
-  // Calls body(group, first row, end row) for each group that a task has rows of.
+  // Calls body(group, first row, end row) for each group that a thread has rows of at the start.
   template <class Body>
-  void for_runs(int task, Body body) const {
-    if (task >= tasks_) return;
-    int64_t begin = task * total_ / tasks_, end = (task + 1) * total_ / tasks_;
-    for (const Group* group = groups_; end > 0; ++group) {
-      const auto row_at = [&](int64_t at) {
-        return std::clamp<int64_t>(ceil_div(at, group->slices) * unit_rows_, 0, rows_);
-      };
-      if (begin < units_ * group->slices && row_at(begin) < row_at(end)) body(*group, row_at(begin), row_at(end));
-      begin -= units_ * group->slices;
-      end -= units_ * group->slices;
-    }
+  void for_dealt_runs(int thread, Body body) const {
+    for_runs(cpu_.pool.dealt(tasks(), thread), body);
   }
 
-  // Calls body(multiplier, group, first row, row count) for every block, and then(thread) after each task.
+  // Calls body(multiplier, group, first row, row count) for every block, and then(thread) after a thread's last.
   template <class Body, class Then>
   void run(const Body& body, const Then& then) const {
     const size_t thread_bytes = Multiplier::bytes(tokens_, slices_, cols_);
     uint8_t* const memory = cpu_.first.take<uint8_t>(cpu_.pool.threads() * thread_bytes);
-    cpu_.pool.run(tasks_, [=, *this](int task, int thread) {
-      Multiplier multiplier(cpu_.isa.matmul, memory + thread * thread_bytes, tokens_, slices_, cols_);
-      for_runs(task, [&](const Group& group, int first, int end) {
-        for (int row = first; row < end; row += kBlockRows)
-          body(multiplier, group, row, std::min(kBlockRows, end - row));
-      });
-      then(thread);
+    cpu_.pool.share(tasks(), [=, *this](Pool::Claims& claims) {
+      Multiplier multiplier(cpu_.isa.matmul, memory + claims.thread * thread_bytes, tokens_, slices_, cols_);
+      do {
+        for_runs(claims.tasks, [&](const Group& group, int first, int end) {
+          for (int row = first; row < end; row += kBlockRows)
+            body(multiplier, group, row, std::min(kBlockRows, end - row));
+        });
+      } while (claims.next());
+      then(claims.thread);
     });
   }
 
@@ -148,11 +141,26 @@ class Blocks {
   }
 
  private:
+  int tasks() const { return parts_ ? ceil_div(parts_, slices_) : 0; }
+
+  template <class Body>
+  void for_runs(Tasks tasks, Body body) const {
+    int begin = tasks.begin * slices_, end = std::min(tasks.end * slices_, parts_);
+    for (const Group* group = groups_; end > 0; ++group) {
+      const auto row_at = [&](int at) {
+        return std::clamp<int64_t>(ceil_div(at, group->slices) * unit_rows_, 0, rows_);
+      };
+      if (begin < units_ * group->slices && row_at(begin) < row_at(end)) body(*group, row_at(begin), row_at(end));
+      begin -= units_ * group->slices;
+      end -= units_ * group->slices;
+    }
+  }
+
   Cpu& cpu_;
   const Group* const groups_;
   const int rows_, cols_;
-  int tokens_ = 0, slices_ = 0, unit_rows_, tasks_;
-  int64_t units_, total_ = 0;  // in a group's slice, and in all
+  int tokens_ = 0, slices_ = 0, unit_rows_, units_;  // the last in one group
+  int parts_;  // a part is a unit's rows in one slice; a task has as many as the widest group's unit
 };
 
 }  // namespace

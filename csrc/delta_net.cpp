@@ -14,7 +14,7 @@ void delta_net(Cpu& cpu, const float* projected, const int32_t* positions, const
   const auto tail = [&](int token) { return slot(token) + width * shape.key_dim; };
 
   cpu.pool.run(sequences * heads, [&](int task, int) {
-    const int sequence = sequences - 1 - task / heads, head = task % heads;  // prompts come last, and should go first
+    const int sequence = task % sequences, head = task / sequences;  // so that each thread is dealt a part of a prompt
     const int first = starts[sequence];
     bf16* to = out + first * width + head * shape.value_dim;
     if (positions[first] < 0) {

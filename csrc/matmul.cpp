@@ -128,9 +128,9 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
   };
   const Blocks ins(cpu, by_slice, 2, width, hidden), outs(cpu, groups, 1, hidden, width);
 
-  // Memory would lie idle between the two jobs. Task i of the second goes to thread i, which can start to read it.
+  // Memory would lie idle between the two jobs. A thread can start to read what it will be dealt of the second.
   const auto read_ahead = [&](int thread) {
-    outs.for_runs(thread, [&, first = true](const Group& group, int row, int end) mutable {
+    outs.for_dealt_runs(thread, [&, first = true](const Group& group, int row, int end) mutable {
       if (std::exchange(first, false)) cpu.pool.when_idle(thread, row_prefetcher(down_of(group), row, end));
     });
   };

@@ -9,6 +9,8 @@ using namespace std::chrono_literals;
 // Workers stay hot across the gap between two layers or two tokens: waking one costs as much as an expert.
 constexpr auto kStayAwake = 3ms;
 constexpr auto kSpinBeforeYielding = 20us;
+// A thread claims this share of what it has left, so that it works in long runs at first and can be helped at the end.
+constexpr int kClaimOneIn = 4, kMostClaimed = 8;
 
 std::chrono::nanoseconds Backoff::pause() {
   const auto waited = std::chrono::steady_clock::now() - start_;
@@ -46,55 +48,80 @@ void Pool::use_idle_time(int thread, const Idle& idle) {
   step = nullptr;
 }
 
-void Pool::dispatch(const Job& job) {
-  if (job.tasks <= 0) return;
-  if (job.tasks == 1) return run_task(job, 0, 0);
-  const int offers = std::min(job.tasks, threads());
+Tasks Pool::dealt(int tasks, int thread) const {
+  const int hands = std::min(tasks, threads());
+  if (thread >= hands) return {};
+  return {int(int64_t{tasks} * thread / hands), int(int64_t{tasks} * (thread + 1) / hands)};
+}
+
+void Pool::dispatch(const Job& job, int tasks) {
+  if (tasks <= 0) return;
   job_ = job;
-  next_task_.store(offers, std::memory_order_relaxed);
-  unfinished_.store(job.tasks, std::memory_order_relaxed);
-  for (int thread = 1; thread < offers; ++thread) seats_[thread].offered.store(true, std::memory_order_release);
-  if (sleepers_.fetch_add(0) > 0) {  // also the fence: a worker that lies down later sees its offer
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  for (int thread = 0; thread < std::min(tasks, threads()); ++thread)
+    seats_[thread].left.store(dealt(tasks, thread), std::memory_order_release);
+  if (tasks > 1 && sleepers_.fetch_add(0) > 0) {  // also the fence: a worker that lies down later sees its tasks
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  work(0, 0);
-  for (int thread = 1; thread < offers; ++thread)
-    if (seats_[thread].offered.load(std::memory_order_relaxed) && seats_[thread].offered.exchange(false))
-      work(thread, 0);
+  work(0, take_any(0));
   const auto waiting = [&] { return unfinished_.load(std::memory_order_acquire) > 0; };
   use_idle_time(0, waiting);
   for (Backoff backoff; waiting();) backoff.pause();
 }
 
-void Pool::run_task(const Job& job, int task, int thread) {
-  job.call(job.body, task, thread);
-  if (thread == 0 && heartbeat_) heartbeat_->fetch_add(1, std::memory_order_relaxed);
+Tasks Pool::take_own(int thread) {
+  std::atomic<Tasks>& left = seats_[thread].left;
+  for (Tasks seen = left.load(); seen.size();) {
+    const int cut = seen.begin + std::clamp(seen.size() / kClaimOneIn, 1, kMostClaimed);
+    if (left.compare_exchange_weak(seen, {cut, seen.end})) return {seen.begin, cut};
+  }
+  return {};
 }
 
-void Pool::work(int first_task, int thread) {
-  const Job job = job_;
-  int finished = 0;
-  for (int task = first_task; task < job.tasks; ++finished) {
-    run_task(job, task, thread);
-    task = job.tasks > threads() ? next_task_.fetch_add(1, std::memory_order_relaxed) : job.tasks;
+// Only for the job's caller, or while a claim keeps the job alive: nothing else may fill this thread's seat meanwhile.
+Tasks Pool::take_any(int thread) {
+  Tasks taken = take_own(thread);
+  for (int step = 1; !taken.size() && step < threads(); ++step) {
+    std::atomic<Tasks>& left = seats_[(thread + step) % threads()].left;
+    for (Tasks seen = left.load(); !taken.size() && seen.size();) {
+      const int cut = seen.begin + seen.size() / 2;
+      if (!left.compare_exchange_weak(seen, {seen.begin, cut})) continue;
+      seats_[thread].left.store({cut + 1, seen.end}, std::memory_order_release);
+      taken = {cut, cut + 1};
+    }
   }
-  unfinished_.fetch_sub(finished, std::memory_order_release);
+  return taken;
+}
+
+bool Pool::Claims::next() {
+  finished_ += tasks.size();
+  if (thread == 0 && pool_.heartbeat_) pool_.heartbeat_->fetch_add(1, std::memory_order_relaxed);
+  tasks = pool_.take_any(thread);
+  return tasks.size();
+}
+
+void Pool::work(int thread, Tasks first) {
+  if (!first.size()) return;
+  Claims claims(*this, thread, first);
+  job_.call(job_.body, claims);
+  unfinished_.fetch_sub(claims.finished_, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
   Seat& seat = seats_[thread];
   while (!stopping_) {
-    for (Backoff backoff; !seat.offered.load(std::memory_order_relaxed) && !stopping_;) {
+    for (Backoff backoff; seat.is_empty() && !stopping_;) {
       if (backoff.pause() < kStayAwake) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;
-      if (!seat.offered && !stopping_) wake_.wait(lock);  // any job wakes it: the next may be for every thread
+      // Any job wakes it: the next may be for every thread.
+      if (!seat.left.load().size() && !stopping_) wake_.wait(lock);
       --sleepers_;
       break;
     }
-    if (seat.offered.exchange(false)) work(thread, thread);
-    use_idle_time(thread, [&] { return !seat.offered.load(std::memory_order_relaxed); });
+    work(thread, take_own(thread));
+    use_idle_time(thread, [&] { return seat.is_empty(); });
   }
 }
 

@@ -1,6 +1,8 @@
-// The thread pool. Thread i is offered task i, and the other tasks go to whoever is free. Every task is claimed
-// before it runs, and a job ends when its tasks have, not when every thread has checked in. So a thread that has
-// no core, or is asleep, holds nothing up: the caller takes its task.
+// The thread pool. Each thread is dealt an equal run of a job's tasks, which keeps its reads in one stream. When that
+// is done it takes half of what another has left, since cores differ in speed, and from moment to moment.
+//
+// Every task is claimed before it runs, and a job ends when its tasks have, not when every thread has checked in. So
+// a thread that has no core, or is asleep, holds nothing up.
 #pragma once
 
 #include <atomic>
@@ -23,20 +25,56 @@ class Backoff {
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+struct alignas(8) Tasks {
+  int size() const { return end - begin; }
+
+  int begin, end;
+};
+
 class Pool {
  public:
-  // `threads` counts the caller of `run`. `heartbeat`, if given, goes up as the caller finishes tasks.
+  // What one thread takes on of one job.
+  class Claims {
+   public:
+    // Moves on to the next tasks, if any are left.
+    bool next();
+
+    const int thread;
+    Tasks tasks;
+
+   private:
+    friend Pool;
+    Claims(Pool& pool, int thread, Tasks first) : thread(thread), tasks(first), pool_(pool) {}
+
+    Pool& pool_;
+    int finished_ = 0;
+  };
+
+  // `threads` counts the caller of a job. `heartbeat`, if given, goes up as the caller finishes tasks.
   explicit Pool(int threads, std::atomic<int32_t>* heartbeat = nullptr);
   ~Pool();
 
   int threads() const { return seats_.size(); }
 
-  // Calls body(task, thread) for each task in [0, tasks), and returns when all have ended. One caller at a time.
+  // Calls body(claims) on each thread that gets any of [0, tasks), and returns when all have ended. The body runs
+  // `claims.tasks` until `claims.next()` is false. One caller at a time.
+  template <class Body>
+  void share(int tasks, const Body& body) {
+    dispatch({[](const void* body, Claims& claims) { (*static_cast<const Body*>(body))(claims); }, &body}, tasks);
+  }
+
+  // The same with body(task, thread), for tasks that have nothing to pass on to the next.
   template <class Body>
   void run(int tasks, const Body& body) {
-    dispatch({[](const void* body, int task, int thread) { (*static_cast<const Body*>(body))(task, thread); }, &body,
-              tasks});
+    share(tasks, [&](Claims& claims) {
+      do {
+        for (int task = claims.tasks.begin; task < claims.tasks.end; ++task) body(task, claims.thread);
+      } while (claims.next());
+    });
   }
+
+  // The tasks that a thread starts with.
+  Tasks dealt(int tasks, int thread) const;
 
   // From inside a task: until its thread has another job, it calls `step` for as long as that returns true. A step is
   // short, and refers to nothing that may end with the job.
@@ -44,20 +82,22 @@ class Pool {
 
  private:
   struct Job {
-    void (*call)(const void* body, int task, int thread);
+    void (*call)(const void* body, Claims& claims);
     const void* body;
-    int tasks;
   };
 
   // A cache line for each thread to spin on, so that a small job starts without contention.
   struct alignas(64) Seat {
-    std::atomic<bool> offered{false};
+    bool is_empty() const { return left.load(std::memory_order_relaxed).size() == 0; }
+
+    std::atomic<Tasks> left{Tasks{}};
     alignas(64) std::function<bool()> idle_step;  // only its own thread touches this
   };
 
-  void dispatch(const Job& job);
-  void run_task(const Job& job, int task, int thread);
-  void work(int first_task, int thread);
+  void dispatch(const Job& job, int tasks);
+  Tasks take_own(int thread);
+  Tasks take_any(int thread);
+  void work(int thread, Tasks first);
   template <class Idle>
   void use_idle_time(int thread, const Idle& idle);
   void serve(int thread);
@@ -67,7 +107,6 @@ class Pool {
   alignas(64) Job job_{};
   std::vector<Seat> seats_;
   std::atomic<int32_t>* const heartbeat_;
-  alignas(64) std::atomic<int> next_task_{0};
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
