@@ -8,7 +8,7 @@ from stoker.engine.core import Engine
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.experts.executor import HybridDecodeExecutor
-from tests.support.checkpoints import QWEN3_30B, tiny_config
+from tests.support.checkpoints import QWEN3_30B, save_tiny, tiny_config
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
@@ -64,6 +64,20 @@ def test_turning_overlap_off_changes_no_bit(tiny_model, device, monkeypatch, swi
 def test_graphs_change_no_bit(tiny_model, device):
     case = tiny_model, random_prompts(40, 7), scored(20)
     assert generate(*case, device=device) == generate(*case, device=device, cuda_graph_max_bs=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monkeypatch, family):
+    monkeypatch.setattr("stoker.engine.plan._prompt_graph_sizes", lambda *_: (64, 16))
+    eager, run_eagerly = [], Runner._run_eagerly
+    monkeypatch.setattr(
+        Runner, "_run_eagerly", lambda *given: (eager.append(given[2][0].tokens), run_eagerly(*given))[1]
+    )
+    model, prompts = save_tiny(tmp_path, family), random_prompts(64, 2, 37, 16, 100 + 21)
+    with LLM(model, device=device, moe_backend="hybrid", moe_cache_size=6, max_step_tokens=100) as llm:
+        outputs = [llm.generate([prompt], scored(8, prompt_logprobs=None))[0] for prompt in prompts]
+    assert eager == [100]
+    assert_as_close_as_bf16(model, prompts, outputs)
 
 
 def test_neighbours_change_an_answer_only_by_rounding(tiny_model, device):

@@ -43,6 +43,11 @@ class Backend:
     calibrated: Calibrated | None = None  # on a GPU
     cache: ExpertCache | None = None
 
+    @property
+    def has_prompt_graphs(self) -> bool:
+        """A prompt waits for the host to copy what is not pinned."""
+        return self.cache is None or self.cache.bank.pinned_layers == len(self.cache.bank.layouts)
+
 
 def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
     layouts, experts = [layer.layout for layer in weights.expert_layers], len(weights.expert_layers[0].experts)

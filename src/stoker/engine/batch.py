@@ -29,6 +29,13 @@ def pack(chunks: Sequence[Chunk], padding: int, trace_tokens: int) -> Tensor:
     return torch.from_numpy(packed)
 
 
+def pack_prompt(chunk: Chunk, size: int, trace_tokens: int) -> Tensor:
+    """One sequence at the end of `size` tokens. Those before it belong to no sequence."""
+    packed = pack([chunk], size - chunk.tokens, trace_tokens).roll(size - chunk.tokens, 1)
+    packed[-1, :2] = torch.tensor([size - chunk.tokens, size])
+    return packed
+
+
 def view(packed: Tensor, counts: Sequence[int]) -> Batch:
     """The batch inside a packed tensor, given each sequence's number of tokens."""
     ids, positions, rows, trace_rows = packed[:-1, : sum(counts)]

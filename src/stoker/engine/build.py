@@ -71,6 +71,8 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if device.is_gpu:
         run_every_shape(runner, plan)
         run_every_sampler(runner, plan, described.tokenizer)
+    for size in plan.prompt_graph_sizes if backend.has_prompt_graphs else ():
+        runner.capture_prompt(size)
     for size in plan.graph_sizes if backend.has_graphs else ():
         runner.capture(size)
     if device.is_gpu:

@@ -25,6 +25,7 @@ _STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state
 _STEP_SHARE = 1 / 20  # likewise, for a long step's activations
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
 _CACHED_BACKENDS = ("offload", "hybrid")
+_PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
 _STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way
 
 
@@ -37,7 +38,8 @@ class Plan:
     max_model_len: int
     max_step_tokens: int
     max_running_requests: int
-    graph_sizes: tuple[int, ...]
+    graph_sizes: tuple[int, ...]  # in sequences
+    prompt_graph_sizes: tuple[int, ...]  # in tokens
     cpu_threads: int
     arena_bytes: int
     weight_bytes: int
@@ -181,13 +183,14 @@ def _lay_out(
 ) -> Plan:
     requests = _running_requests(options, machine, sizes)
     graph_sizes = _graph_sizes(options, machine, requests)
+    prompt_sizes = _prompt_graph_sizes(machine, step_tokens) if graph_sizes else ()
     state_bytes = sizes.state.fixed_bytes(requests, step_tokens)
     kv_bytes = pages_for(tokens) * sizes.state.page_bytes
     slots_bytes = sizes.cache_bytes(slots)
     on_device = {
         "dense weights": sizes.dense_bytes,
         "KV pool": kv_bytes,
-        "working memory": sizes.working_bytes(step_tokens, requests),
+        "working memory": sizes.working_bytes(step_tokens + max(prompt_sizes, default=0), requests),
     }
     on_host = {"embedding table": sizes.table_bytes} if sizes.table_bytes else {}
     if state_bytes:
@@ -208,6 +211,7 @@ def _lay_out(
         max_step_tokens=min(step_tokens, tokens),
         max_running_requests=requests,
         graph_sizes=graph_sizes,
+        prompt_graph_sizes=tuple(size for size in prompt_sizes if size <= tokens),
         cpu_threads=options.moe_cpu_threads or machine.cpu_threads,
         arena_bytes=kv_bytes + state_bytes + slots_bytes,
         weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.expert_bytes,
@@ -222,3 +226,7 @@ def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int
     largest = requests if not machine.gpu or machine.gpu.has_graphs else 0
     largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
     return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)
+
+
+def _prompt_graph_sizes(machine: Machine, step_tokens: int) -> tuple[int, ...]:
+    return tuple(size for size in _PROMPT_GRAPH_SIZES if machine.gpu and size <= step_tokens)

@@ -67,12 +67,20 @@ class Runner:
         self._sampler = Sampler(device, rows, model.vocab_size)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device.torch)
         self._graphs: dict[tuple[int, ExpertSchedule], _Graph] = {}
+        self._prompt_graphs: dict[int, _Graph] = {}
 
     def capture(self, size: int) -> None:
         """Captures decode for batches of up to `size` sequences. Kernels cannot compile during a capture."""
         packed = batches.pack([], size, self._trace_tokens).to(self._device.torch)
         for experts in self._decode_experts:
             self._graphs[size, experts] = self._capture(packed, self._step(batches.view(packed, [1] * size), experts))
+
+    def capture_prompt(self, size: int) -> None:
+        """Captures a lone prompt of up to `size` tokens, whose launches would take longer than its work."""
+        packed = batches.pack([], size, self._trace_tokens).to(self._device.torch)
+        self._prompt_graphs[size] = self._capture(
+            packed, self._step(batches.view(packed, [size]), self._prefill_experts)
+        )
 
     def take_turns(self, decode_experts: Sequence[ExpertSchedule]) -> None:
         """Later decode steps use these in turn. They are among those that it was made with."""
@@ -113,9 +121,8 @@ class Runner:
         flight = Flight([chunk for chunk in chunks if chunk.samples])
         flight.decoded = len(chunks) * all(chunk.tokens == 1 for chunk in chunks)
         experts = next(self._turns) if flight.decoded else self._prefill_experts
-        size = min((size for size, _ in self._graphs if size >= len(chunks)), default=0)
-        replays = size and flight.decoded == len(flight.sampling) == len(chunks)
-        logits = self._replay(size, experts, chunks) if replays else self._run_eagerly(experts, chunks, flight)
+        found = self._find_graph(experts, chunks) if len(flight.sampling) == len(chunks) else None
+        logits = self._replay(*found)[: len(chunks)] if found else self._run_eagerly(experts, chunks, flight)
         if logits is not None:
             self._sample(logits, flight)
         flight.done = self._device.mark()
@@ -128,18 +135,26 @@ class Runner:
     def _capture(self, packed: Tensor, step: Step) -> _Graph:
         logits = []
 
-        def decode() -> None:
-            logits.append(self._model.logits(self._kernels, self._model.forward(step)))
+        def work() -> None:
+            logits.append(self._model.logits(self._kernels, self._model.forward(step)[-step.batch.sequences :]))
             step.experts.end_step()  # after the head, which hides the last promotions
 
-        return _Graph(packed, self._kernels.capture(decode), logits[0])
+        return _Graph(packed, self._kernels.capture(work), logits[0])
 
-    def _replay(self, size: int, experts: ExpertSchedule, chunks: Sequence[Chunk]) -> Tensor:
-        graph = self._graphs[size, experts]
-        packed = batches.pack(chunks, size - len(chunks), self._trace_tokens)
+    def _find_graph(self, experts: ExpertSchedule, chunks: Sequence[Chunk]) -> tuple[_Graph, Tensor] | None:
+        """The smallest that holds these chunks, with its input."""
+        if all(chunk.tokens == 1 for chunk in chunks):
+            if size := min((size for size, _ in self._graphs if size >= len(chunks)), default=0):
+                return self._graphs[size, experts], batches.pack(chunks, size - len(chunks), self._trace_tokens)
+        elif len(chunks) == 1 and not chunks[0].request.scores_prompt:
+            if size := min((size for size in self._prompt_graphs if size >= chunks[0].tokens), default=0):
+                return self._prompt_graphs[size], batches.pack_prompt(chunks[0], size, self._trace_tokens)
+        return None
+
+    def _replay(self, graph: _Graph, packed: Tensor) -> Tensor:
         graph.packed.copy_(self._device.staged(packed), non_blocking=True)
         graph.replay()
-        return graph.logits[: len(chunks)]
+        return graph.logits
 
     def _run_eagerly(self, experts: ExpertSchedule, chunks: Sequence[Chunk], flight: Flight) -> Tensor | None:
         packed = self._device.upload(batches.pack(chunks, 0, self._trace_tokens))
