@@ -27,7 +27,7 @@ _DRAM_BYTES = 1 << 31  # several times the largest caches
 _LINK_BYTES = 1 << 30  # keeps the link busy for 20 ms or more
 _CPU_BYTES = 1 << 27
 _SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that zeroed the bank to stop spinning
-_MANY_TOKENS, _MANY_EXPERTS = 16, 4
+_MANY_TOKENS, _MANY_EXPERTS = 32, 4
 
 Reading = Callable[[], float]  # waits for queued work, and gives its figure
 
@@ -49,17 +49,19 @@ def measure(
     if cache is None:  # nothing has pinned the bank, and pages that were never written are all the same one
         bank.records.memory[:: mmap.PAGESIZE].bitwise_or_(0)
     cpu = CpuKernels(threads)
-    timers = [_expert_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS), (_MANY_TOKENS, 1))]
+    timers = [_expert_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS))]
+    time_many_tokens = _expert_timer(cpu, bank, _MANY_TOKENS, _MANY_EXPERTS)
     settled = time.perf_counter() + _SETTLE_SECONDS * (len(bank.records.memory) > _CPU_BYTES)
     while time.perf_counter() < settled:
         timers[0](-1)
     firsts, count = itertools.count(0, _MANY_EXPERTS), max(1, min(40, _CPU_BYTES // bank.slot_bytes))
-    links, samples = [], []
+    links, samples, many_tokens = [], [], []
     for _ in range(_PASSES):  # the link and the CPU draw on the same DRAM, so they are timed together
         link = start_link()
         samples += [[timer(next(firsts)) for timer in timers] for _ in range(count)]
+        many_tokens.append(time_many_tokens(next(firsts)))
         links.append(link())
-    one, many_experts, many_tokens = map(statistics.median, zip(*samples, strict=True))
+    one, many_experts = map(statistics.median, zip(*samples, strict=True))
     each_more = min(one, max(one / _MANY_EXPERTS, (many_experts - one) / (_MANY_EXPERTS - 1)))
     return replace(
         found,
@@ -67,7 +69,7 @@ def measure(
         dram_bytes_per_s=_dram_rate(cpu, bank.records.memory[:_DRAM_BYTES]),
         cpu_start_seconds=one - each_more,
         cpu_expert_seconds=each_more,
-        cpu_token_seconds=many_tokens / _MANY_TOKENS,
+        cpu_token_seconds=statistics.median(many_tokens) / (_MANY_TOKENS * _MANY_EXPERTS),
     )
 
 

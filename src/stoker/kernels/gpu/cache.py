@@ -15,7 +15,6 @@ _DEVICE_SHARE, _HOST_SHARE = tl.constexpr(rules.DEVICE_SHARE), tl.constexpr(rule
 _PROMOTION, _PAIRS = tl.constexpr(rules.PROMOTION), tl.constexpr(rules.PAIRS)
 _ACTIVE, _MISSING = tl.constexpr(rules.ACTIVE), tl.constexpr(rules.MISSING)
 _FETCHED, _COPIED = tl.constexpr(rules.FETCHED), tl.constexpr(rules.COPIED)
-WARPS = 16
 _SMALL_BLOCK = tl.constexpr(8)
 
 
@@ -186,7 +185,7 @@ def _assign(
 
 def assign(tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
     placement, arguments = assign_arguments(tables, demand, record_bytes)
-    count, warps = demand.ids.numel(), 4 if len(tables.owners) <= 2048 else WARPS
+    count, warps = demand.ids.numel(), 4 if len(tables.owners) <= 2048 else 8
     block = _SMALL_BLOCK.value if count <= 16 or demand.is_guess else 128 if count <= 512 else 2048
     _assign[(1,)](*arguments, block, num_warps=warps)
     return placement

@@ -2,7 +2,7 @@
 
 A decode step is hundreds of kernels of a few microseconds, so their launches and first loads cost as much as their
 work. A `ChainedKernel` is placed on the GPU early, and every one of its programs must call `take_turn` before it
-reads what another kernel writes, writes anything, or returns.
+reads what another kernel of this step writes, writes anything, or returns.
 """
 
 from functools import cached_property
@@ -18,7 +18,7 @@ _LINE_BYTES = tl.constexpr(128)
 
 @triton.constexpr_function
 def _chains() -> bool:
-    return not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not __import__("os").environ.get("X_OFF")
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(9)
 
 
 class ChainedKernel(Kernel):

@@ -22,15 +22,16 @@ _NORM_HEADS = 8
 
 
 @triton.jit
-def _convolve_token(
-    x: tl.tensor, tail: tl.tensor, filters: tl.tensor, position: tl.tensor, channels: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tensor:
+def _convolve_tail(
+    tail: tl.tensor, filters: tl.tensor, position: tl.tensor, channels: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What the earlier tokens add to a convolution, and the filter for the new one."""
     KEPT: tl.constexpr = SHAPE.taps - 1
-    total = tl.load(x + channels) * tl.load(filters + KEPT * SHAPE.channels + channels)
+    total = tl.zeros(channels.shape, tl.float32)
     for tap in tl.static_range(KEPT):
         earlier = tl.load(tail + (position + tap) % KEPT * SHAPE.channels + channels)
         total += tl.where(position + tap >= KEPT, earlier, 0.0) * tl.load(filters + tap * SHAPE.channels + channels)
-    return silu(total)
+    return total, tl.load(filters + KEPT * SHAPE.channels + channels)
 
 
 @ChainedKernel
@@ -40,22 +41,26 @@ def _delta_step(
     filters: tl.tensor, rates: tl.tensor, biases: tl.tensor,
     SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK rows of one head's state take one token."""
-    take_turn(True)
+    """BLOCK rows of one head's state take one token. What earlier steps wrote is read out of turn."""
     head, token = tl.program_id(1), tl.program_id(2)
     position, row = tl.load(positions + token), tl.load(rows + token)
     if position < 0:
+        take_turn(True)
         return
     K: tl.constexpr = SHAPE.key_dim
     cols = tl.arange(0, K)[None, :]
     lanes = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     x, slot = projected + token * SHAPE.projections, slots + row.to(tl.int64) * SLOT_STRIDE
     state = tl.load(slot + lanes * K + cols)
+    tail, q_at = slot + SHAPE.state_floats, key_head_of(head, SHAPE) * K + cols
+    k_at, v_at = q_at + SHAPE.key_width, lanes + 2 * SHAPE.key_width
+    q, q_filter = _convolve_tail(tail, filters, position, q_at, SHAPE)
+    k, k_filter = _convolve_tail(tail, filters, position, k_at, SHAPE)
+    v, v_filter = _convolve_tail(tail, filters, position, v_at, SHAPE)
 
-    tail, key_cols = slot + SHAPE.state_floats, key_head_of(head, SHAPE) * K + cols
-    q = _convolve_token(x, tail, filters, position, key_cols, SHAPE)
-    k = _convolve_token(x, tail, filters, position, key_cols + SHAPE.key_width, SHAPE)
-    v = _convolve_token(x, tail, filters, position, lanes + 2 * SHAPE.key_width, SHAPE)
+    take_turn(True)
+    q, k = silu(q + q_filter * tl.load(x + q_at)), silu(k + k_filter * tl.load(x + k_at))
+    v = silu(v + v_filter * tl.load(x + v_at))
     write, log_fade = write_and_log_fade(x, position >= 0, head, rates, biases, SHAPE)
     q, k = unit(q), unit(k)
 

@@ -15,7 +15,7 @@ from stoker.kernels.gpu.fields import constant
 from stoker.kernels.gpu.numerics import dot, to_bf16
 from stoker.kernels.gpu.views import View
 
-_WARMED_BYTES = tl.constexpr(2 << 20)
+_WARMED_BYTES, _FEW_PROGRAMS = tl.constexpr(2 << 20), tl.constexpr(32)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def gemv(
     rows, read = _row_block(VIEW, BLOCK_N)
     terms = _row_terms(data, up_data, read, bias, JOB)  # before the loop, so that its loads hide these
     if slots is None:
-        take_turn(False)
+        take_turn(VIEW.rows <= _FEW_PROGRAMS * BLOCK_N)
     routes = tl.full((1,), route, tl.int32)
     target = _target(rows, routes, routes >= 0, weights, scale, out, JOB)
     x += route // JOB.fan_out * VIEW.cols

@@ -32,8 +32,7 @@ def gemv_tile(view: View, gated: bool) -> Tile:
         return Tile(1, (4096 if gated else 8192) // block, block)
     # Below 256 columns, a group's inputs land in lanes that are not neighbours, and Triton 3.6 sums those wrongly.
     block = _clamp(view.cols, 256, 1024 if view.chunk == CHUNK_COLS else 2048)
-    w = int(__import__("os").environ.get("X_W", 4))
-    return Tile(1, int(__import__("os").environ.get("X_R", w)) * (2048 if gated else 4096) // block, block, warps=w)
+    return Tile(1, (8192 if gated else 16384) // block, block)
 
 
 @cache
