@@ -1,11 +1,20 @@
 // One instruction set's table of kernels. CMakeLists.txt builds this folder's sources once for each.
-#include "attend.h"
+#include "attend_many.h"
+#include "attend_one.h"
 #include "delta_head.h"
 
 #define STOKER_QUOTE(name) #name
 #define STOKER_NAME(name) STOKER_QUOTE(name)
 
 namespace stoker {
+namespace {
+
+void attend(const AttentionTile& tile, const PartialSoftmax& result, float* scratch) {
+  if (tile.tokens == 1 && tile.dim % kLanes == 0) return OneToken(tile, result, scratch).run();
+  ManyTokens(tile, scratch).run(result);
+}
+
+}  // namespace
 
 extern const MatmulKernels STOKER_MATMUL;
 extern const Isa STOKER_ISA = {STOKER_NAME(STOKER_ISA), STOKER_MATMUL, attend, delta_head};

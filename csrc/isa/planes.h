@@ -4,9 +4,6 @@
 #include "../matmul_isa.h"
 #include STOKER_SIMD
 
-// A vector that crosses a call goes through memory.
-#define STOKER_INLINE inline __attribute__((always_inline))
-
 namespace stoker {
 namespace {
 

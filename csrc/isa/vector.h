@@ -7,6 +7,8 @@
 #include "../isa.h"
 
 #define STOKER_UNROLL _Pragma("GCC unroll 8")
+// A vector that crosses a call goes through memory.
+#define STOKER_INLINE inline __attribute__((always_inline))
 
 namespace stoker {
 namespace {
@@ -26,6 +28,13 @@ template <int N>
 struct Count {
   static constexpr int kValue = N;
 };
+
+// Calls body(Count<N>, first) for pieces of at most kMost that cover [first, end).
+template <int kMost, class Body>
+STOKER_INLINE void for_pieces(int first, int end, const Body& body) {
+  for (; end - first >= kMost; first += kMost) body(Count<kMost>{}, first);
+  if constexpr (kMost > 1) for_pieces<kMost / 2>(first, end, body);
+}
 
 template <class T>
 inline T load(const void* from) {
@@ -51,6 +60,12 @@ inline float sum_lanes(F32 v) {
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
   return sum;
+}
+
+inline float max_lanes(F32 v) {
+  float most = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) most = v[lane] > most ? v[lane] : most;
+  return most;
 }
 
 // Good to about 3e-7 for arguments within ±80, and saturating there, which keeps subnormals out of what follows.

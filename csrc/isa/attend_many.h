@@ -1,12 +1,11 @@
-// Attention over KV pages with a running softmax. A page is widened to float once and serves every query row.
+// Attention for several tokens. A page is widened to float once and serves every query row. Rows lie in the lanes,
+// so queries and sums are [dim][row], and the running softmax needs no sum across lanes.
 #pragma once
 
-#include STOKER_SIMD
+#include "key_run.h"
 
 namespace stoker {
 namespace {
-
-constexpr float kMasked = -1e30f;
 
 // c[m][n] += sum over k of a[m * m_stride + k * k_stride] * b[k][n], for `rows` up to a multiple of 4 and a
 // `width` that is a multiple of 64.
@@ -42,9 +41,9 @@ inline void widen(const f16* from, int count, float* to) {
   for (; i < count; ++i) to[i] = to_float(from[i]);
 }
 
-class Attention {
+class ManyTokens {
  public:
-  Attention(const AttentionTile& tile, float* scratch)
+  ManyTokens(const AttentionTile& tile, float* scratch)
       : tile(tile),
         width(round_up(tile.dim, 64)),
         queries(scratch),
@@ -59,75 +58,37 @@ class Attention {
     for (int row = 0; row < kQueryRows; ++row) peaks[row] = kMasked;
   }
 
-  // One token has too few rows to fill a vector, so lanes run along the head: queries and sums are [row][dim].
-  // Several tokens put rows in the lanes, [dim][row], where the softmax needs no sum across lanes.
   void run(const PartialSoftmax& result) {
-    const bool single = tile.tokens == 1;
-    const int rows = tile.tokens * tile.group, row_stride = single ? width : 1, dim_stride = single ? 1 : kQueryRows;
+    const int rows = tile.tokens * tile.group;
     for (int row = 0; row < rows; ++row) {
       const f16* query = tile.queries + row / tile.group * tile.token_stride + row % tile.group * tile.dim;
-      for (int d = 0; d < tile.dim; ++d) queries[row * row_stride + d * dim_stride] = to_float(query[d]) * tile.scale;
+      for (int d = 0; d < tile.dim; ++d) queries[d * kQueryRows + row] = to_float(query[d]) * tile.scale;
       positions[row] = tile.position + row / tile.group;
     }
-    for (int first = tile.first_key, count; first < tile.end_key; first += count) {
-      count = widen_page(first);
-      single ? add_page_to_one_token(count) : add_page_to_many_tokens(first, count);
+    for (int first = tile.first_key; first < tile.end_key;) {
+      const KeyRun page(tile, first);
+      widen_page(page);
+      add_page(first, page.count);
+      first += page.count;
     }
     for (int row = 0; row < rows; ++row) {
-      for (int d = 0; d < tile.dim; ++d) result.out[row * tile.dim + d] = sums[row * row_stride + d * dim_stride];
+      for (int d = 0; d < tile.dim; ++d) result.out[row * tile.dim + d] = sums[d * kQueryRows + row];
       result.peak[row] = peaks[row];
       result.total[row] = totals[row];
     }
   }
 
  private:
-  // From key `first`, which a window may put anywhere in its page.
-  int widen_page(int first) {
-    const int skipped = first % kPageTokens, count = lesser(kPageTokens - skipped, tile.end_key - first);
-    const int64_t page = int64_t{tile.pages[first / kPageTokens]} * kPageUnit + skipped * tile.dim;
-    const int64_t next = int64_t{tile.pages[lesser(first + kPageTokens, tile.end_key - 1) / kPageTokens]} * kPageUnit;
-    for (int key = 0; key < count; ++key) {
-      for (int d = 0; d < tile.dim; d += 32) {
-        __builtin_prefetch(tile.keys + next + key * tile.dim + d, 0, 2);
-        __builtin_prefetch(tile.values + next + key * tile.dim + d, 0, 2);
-      }
-      widen(tile.keys + page + key * tile.dim, tile.dim, keys + key * width);
-      widen(tile.values + page + key * tile.dim, tile.dim, values + key * width);
+  void widen_page(const KeyRun& page) {
+    for (int key = 0; key < page.count; ++key) {
+      prefetch_halves(page.next_keys + key * tile.dim, tile.dim);
+      prefetch_halves(page.next_values + key * tile.dim, tile.dim);
+      widen(page.keys + key * tile.dim, tile.dim, keys + key * width);
+      widen(page.values + key * tile.dim, tile.dim, values + key * width);
     }
-    return count;
   }
 
-  void add_page_to_one_token(int count) {
-    for (int row = 0; row < tile.group; ++row) {
-      float* score = scores + row * kPageTokens;
-      for (int key = 0; key < count; key += 4) {
-        F32 dots[4] = {};
-        for (int d = 0; d < width; d += kLanes) {
-          STOKER_UNROLL
-          for (int i = 0; i < 4; ++i)
-            dots[i] += load<F32>(queries + row * width + d) * load<F32>(keys + (key + i) * width + d);
-        }
-        store(score + key, sum_each(dots[0], dots[1], dots[2], dots[3]));
-      }
-      for (int key = count; key < kPageTokens; ++key) score[key] = kMasked;
-      float peak = peaks[row];
-#pragma omp simd reduction(max : peak)
-      for (int key = 0; key < kPageTokens; ++key) peak = score[key] > peak ? score[key] : peak;
-      F32 total = {};
-      for (int key = 0; key < kPageTokens; key += kLanes) {
-        const F32 weight = exp(load<F32>(score + key) - peak);
-        store(score + key, weight);
-        total += weight;
-      }
-      const float fade = exp(splat(peaks[row] - peak))[0];
-      for (int d = 0; d < width; ++d) sums[row * width + d] *= fade;
-      totals[row] = totals[row] * fade + sum_each(total, total, total, total)[0];
-      peaks[row] = peak;
-    }
-    add_product(scores, kPageTokens, 1, values, sums, tile.group, count, width);
-  }
-
-  void add_page_to_many_tokens(int first, int count) {
+  void add_page(int first, int count) {
     std::memset(scores, 0, kPageTokens * kQueryRows * sizeof(float));
     add_product(keys, width, 1, queries, scores, count, tile.dim, kQueryRows);
     for (int row = 0; row < kQueryRows; row += kLanes) {
@@ -157,10 +118,6 @@ class Attention {
   float *const queries, *const sums, *const keys, *const values, *const scores;
   float *const peaks, *const totals, *const positions;
 };
-
-void attend(const AttentionTile& tile, const PartialSoftmax& result, float* scratch) {
-  Attention(tile, scratch).run(result);
-}
 
 }  // namespace
 }  // namespace stoker
