@@ -35,7 +35,10 @@ struct IntegerMath {
   };
   static constexpr int kStep = 8 * kLanes;
   static constexpr int kTileTokens = kManyRegisters ? 3 : 2;
-  static constexpr bool kAlwaysFinite = true;
+  // With 16 registers two tokens' inputs would be loaded again for every row. One token's stay, and a panel's weights
+  // are then operands in memory, which cost no instruction.
+  static constexpr bool kTallTiles = !kManyRegisters;
+  static constexpr bool kAlwaysFinite = true, kMayHaveOffsets = true;
 
   static constexpr int column(Order order, int vector, int half) {
     const int byte = vector % 2 + 2 * half;
@@ -80,7 +83,7 @@ STOKER_INLINE void quantise_step(IntegerMath::Input& step, F32 inverse) {
         (I16)((columns[IntegerMath::column(kOrder, j, 0)] & 0xffff) | columns[IntegerMath::column(kOrder, j, 1)] << 16);
 }
 
-// Where the input to a matrix's offsets starts: a second input, of floats, with the sum of each group of columns.
+// Where the input to a matrix's offsets starts: a second input, of floats, with the negated sum of each group.
 inline size_t group_sums_offset(const Matrix& matrix) {
   return sizeof(F32) + matrix.slices * ceil_div(matrix.cols, IntegerMath::kStep) * sizeof(IntegerMath::Input);
 }
@@ -88,7 +91,6 @@ inline size_t group_sums_offset(const Matrix& matrix) {
 // The sums are of the rounded inputs, so that rounding cancels where codes and offsets do.
 inline void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32 scales, F32* to) {
   const int shift = matrix.format->offsets.fine.col_shift - 3, steps = ceil_div(matrix.cols, IntegerMath::kStep);
-  *to++ = splat(-1);
   for (int slice = 0; slice < matrix.slices; ++slice) {
     // A vector of groups is 2^shift steps. Adding neighbours merges two vectors into one, as in a binary counter.
     F32 pending[32];
@@ -96,7 +98,7 @@ inline void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32
       I32 total = {};
       if (i < steps)
         for (const I16& values : step++->values) total = dot_i16(total, values, I16{} + 1);
-      F32 sums = __builtin_convertvector(total, F32) * scales;
+      F32 sums = __builtin_convertvector(total, F32) * -scales;
       int level = 0;
       for (; level < shift && i >> level & 1; ++level)
         sums = (F32)even_lanes((U32)pending[level], (U32)sums) + (F32)odd_lanes((U32)pending[level], (U32)sums);

@@ -27,39 +27,65 @@ struct Tokens {
   float* out;
 };
 
-// The sums of kTileRows rows with T tokens.
-template <class Math, int T>
-struct Tile {
-  template <class Rows>
-  STOKER_INLINE void add(const Tokens& tokens, size_t step, const Rows& weights_of) {
-    const uint8_t* input = tokens.inputs + sizeof(F32) + step * sizeof(typename Math::Input);
-    STOKER_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
-      auto&& weights = weights_of(r);  // GCC would copy a const value through the stack
-      STOKER_UNROLL
-      for (int t = 0; t < T; ++t)
-        sums[r][t] = Math::add(sums[r][t], weights, *(const typename Math::Input*)(input + t * tokens.stride));
-    }
-  }
-
-  STOKER_INLINE void finish(const Tokens& tokens, int row) const {
-    STOKER_UNROLL
-    for (int t = 0; t < T; ++t) {
-      const F32 scale = load<F32>(tokens.inputs + t * tokens.stride);
-      float* out = tokens.out + t * kBlockRows + row;
-      store(out, load<F32x4>(out) +
-                     sum_each(sums[0][t] * scale, sums[1][t] * scale, sums[2][t] * scale, sums[3][t] * scale));
-    }
-  }
-
-  F32 sums[kTileRows][T] = {};
-};
-
 // Rows [first, first + count), whose scales are decoded.
 struct Run {
   const Matrix& matrix;
   const Scales& scales;
   int first, count;
+};
+
+// The sums of R rows, a multiple of 4, with T tokens.
+template <class Math, int R, int T>
+class Tile {
+ public:
+  template <class Rows>
+  STOKER_INLINE void add(const Tokens& tokens, size_t step, const Rows& weights_of) {
+    add_products<Math>(tokens.inputs + sizeof(F32) + step * sizeof(typename Math::Input), tokens.stride, weights_of);
+  }
+
+  // Adds the sums to the output at `row` of the run. Of the tiles that share those rows' columns, one is the `last`.
+  STOKER_INLINE void finish(const Run& run, const Tokens& tokens, int row, bool last) {
+    STOKER_UNROLL
+    for (int t = 0; t < T; ++t) {
+      const F32 scale = load<F32>(tokens.inputs + t * tokens.stride);
+      STOKER_UNROLL
+      for (int r = 0; r < R; ++r) sums_[r][t] *= scale;
+    }
+    if constexpr (Math::kMayHaveOffsets)
+      if (last && run.matrix.format->offsets.fine.bits) subtract_offsets(run, tokens, row);
+    STOKER_UNROLL
+    for (int t = 0; t < T; ++t) {
+      STOKER_UNROLL
+      for (int r = 0; r < R; r += 4) {
+        float* out = tokens.out + t * kBlockRows + row + r;
+        store(out, load<F32x4>(out) + sum_each(sums_[r][t], sums_[r + 1][t], sums_[r + 2][t], sums_[r + 3][t]));
+      }
+    }
+  }
+
+ private:
+  template <class With, class Rows>
+  STOKER_INLINE void add_products(const uint8_t* input, size_t stride, const Rows& weights_of) {
+    STOKER_UNROLL
+    for (int r = 0; r < R; ++r) {
+      auto&& weights = weights_of(r);  // GCC would copy a const value through the stack
+      STOKER_UNROLL
+      for (int t = 0; t < T; ++t)
+        sums_[r][t] = With::add(sums_[r][t], weights, *(const typename With::Input*)(input + t * stride));
+    }
+  }
+
+  // Offsets are a matrix of floats, with a column for each group.
+  STOKER_INLINE void subtract_offsets(const Run& run, const Tokens& tokens, int row) {
+    const size_t groups = run.matrix.cols >> run.matrix.format->offsets.fine.col_shift, stride = run.scales.stride();
+    const uint8_t* input = tokens.inputs + group_sums_offset(run.matrix);
+    const float* offsets = run.scales.offsets(0, run.first + row);
+    for (int slice = 0; slice < run.matrix.slices; ++slice, offsets += run.scales.slice_stride())
+      for (size_t group = 0; group < groups; group += kLanes, input += sizeof(F32))
+        add_products<FloatMath>(input, tokens.stride, [&](int r) { return load<F32>(offsets + r * stride + group); });
+  }
+
+  F32 sums_[R][T] = {};
 };
 
 template <class Decoder, int T>
@@ -68,7 +94,7 @@ __attribute__((noinline, flatten)) void multiply_in_registers(const Run& run, co
   const size_t steps = ceil_div(run.matrix.cols, Math::kStep), all_steps = steps * run.matrix.slices;
   Reader<Decoder> reader(run.matrix, run.scales);
   for (int row = 0; row < run.count; row += kTileRows) {
-    Tile<Math, T> tile;
+    Tile<Math, kTileRows, T> tile;
     reader.seek(run.matrix, run.scales, 0, run.first + row);
     for (size_t done = 0; done < all_steps; done += steps, reader.next_slice()) {
       size_t step = 0;
@@ -77,7 +103,7 @@ __attribute__((noinline, flatten)) void multiply_in_registers(const Run& run, co
         tile.add(tokens, done + step, [&](int r) { return reader.read(r, step); });
       } while (++step < steps);
     }
-    tile.finish(tokens, row);
+    tile.finish(run, tokens, row, true);
   }
 }
 
@@ -111,14 +137,20 @@ STOKER_INLINE void for_tiles(Tokens tokens, const Body& body) {
 
 // Rows of a last tile that lie beyond `rows` give sums that nobody reads.
 template <class Math>
-__attribute__((noinline, flatten)) void multiply_panel(const typename Math::Weights (*panel)[kPanelRows], int row,
-                                                       int rows, size_t begin, size_t end, const Tokens& all) {
-  for_tiles<Math::kTileTokens>(all, [&](auto count, const Tokens tokens) {
-    for (int first = 0; first < rows; first += kTileRows) {
-      Tile<Math, decltype(count)::kValue> tile;
-      for (size_t step = begin; step < end; ++step)
-        tile.add(tokens, step, [&](int r) -> auto& { return panel[step - begin][first + r]; });
-      tile.finish(tokens, row + first);
+__attribute__((noinline, flatten)) void multiply_panel(const Run& run,
+                                                       const typename Math::Weights (*panel)[kPanelRows], int row,
+                                                       int rows, size_t begin, size_t end, bool last,
+                                                       const Tokens& all) {
+  constexpr int kRows = Math::kTallTiles ? kPanelRows : kTileRows;
+  for_tiles<Math::kTallTiles ? 1 : Math::kTileTokens>(all, [&](auto count, const Tokens tokens) {
+    for (int first = 0; first < rows; first += kRows) {
+      Tile<Math, kRows, decltype(count)::kValue> tile;
+      const auto* weights = panel[0] + first;
+      for (size_t step = begin; step < end; ++step, weights += kPanelRows) {
+        asm("" : "+r"(weights));  // or GCC keeps a pointer for each row, and advances them all
+        tile.add(tokens, step, [&](int r) -> auto& { return weights[r]; });
+      }
+      tile.finish(run, tokens, row + first, last);
     }
   });
 }
@@ -134,33 +166,13 @@ void multiply_by_panels(const Run& run, const Tokens& tokens) {
     for (int row = 0; row < run.count; row += kPanelRows) {
       const int rows = lesser(kPanelRows, run.count - row), end = lesser(begin + size, steps);
       decode_panel<Decoder>(run, row, rows, begin, end, panel);
-      multiply_panel<Math>(panel, row, rows, begin, end, tokens);
+      multiply_panel<Math>(run, panel, row, rows, begin, end, end == steps, tokens);
     }
-}
-
-// Offsets are a matrix of floats, with a column for each group.
-__attribute__((noinline, flatten)) void subtract_offsets(const Run& run, Tokens sums) {
-  const size_t steps = ceil_div(run.matrix.cols >> run.matrix.format->offsets.fine.col_shift, kLanes);
-  const size_t stride = run.scales.stride();
-  sums.inputs += group_sums_offset(run.matrix);
-  for_tiles<FloatMath::kTileTokens>(sums, [&](auto count, const Tokens tokens) {
-    for (int row = 0; row < run.count; row += kTileRows) {
-      Tile<FloatMath, decltype(count)::kValue> tile;
-      for (int slice = 0; slice < run.matrix.slices; ++slice) {
-        const float* offsets = run.scales.offsets(slice, run.first + row);
-        for (size_t step = 0; step < steps; ++step)
-          tile.add(tokens, slice * steps + step,
-                   [&](int r) { return load<F32>(offsets + r * stride + step * kLanes); });
-      }
-      tile.finish(tokens, row);
-    }
-  });
 }
 
 template <class Decoder>
 void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, float* work) {
   constexpr int kTileTokens = lesser(Decoder::Math::kTileTokens, 3);
-  const FlatFormat& format = *matrix.format;
   const int cols = matrix.slices * matrix.cols;
   const bool in_registers = tokens.count <= kTileTokens && count % kTileRows == 0 && steps_are_safe<Decoder>(matrix);
   const int run_rows = in_registers ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
@@ -176,7 +188,6 @@ void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, fl
       });
     else
       multiply_by_panels<Decoder>(run, tokens);
-    if (format.offsets.fine.bits) subtract_offsets(run, tokens);
   }
 }
 
