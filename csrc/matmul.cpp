@@ -10,6 +10,8 @@
 namespace stoker {
 namespace {
 
+constexpr int kColdRows = 4;  // about as far as the loops prefetch once they run
+
 // The same shape and format at another address.
 Matrix moved(Matrix matrix, const uint8_t* data, int slices = 1, int64_t slice_bytes = 0) {
   matrix.data = data;
@@ -139,7 +141,10 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     const Matrix gate = moved(any_gate, slice), up = moved(any_up, slice + layout.up_offset);
     const auto x_of = [&](int t) { return x + int64_t{order[group.first + t].second / top_k} * hidden; };
     if (!multiplier.has(group))  // a cold start, which preparing can hide
-      for (const Matrix* matrix : {&gate, &up}) prefetch_planes(*matrix, 0, row, row + 2);
+      for (const Matrix* matrix : {&gate, &up}) {
+        prefetch_planes(*matrix, 0, row, row + kColdRows);
+        prefetch_planes(*matrix, 1, row + kColdRows, row + kUnitRows);  // scales are read before any code
+      }
     multiplier.prepare(group, x_of, gate, &up);
     float *gates = multiplier.multiply(0, gate, row, count), *ups = multiplier.multiply(1, up, row, count);
     for (int t = 0; t < group.count; ++t, gates += kBlockRows, ups += kBlockRows) {

@@ -146,7 +146,7 @@ def run_step(rig, inputs, guesses=(None, None, None)):
 
 
 def test_a_link_too_slow_to_fetch_still_fills_the_cache_while_it_is_idle(machine):
-    rig = Rig(*machine, SplitRule(link_cost=100, cpu_cost=1), idle=IdleLink(decode_bytes=100 * 1024))
+    rig = Rig(*machine, SplitRule(link_cost=100, cpu_cost=1), idle=IdleLink(decode_bytes=134 * 1024))
     misses = [run_step(rig, [rig.routed([[3, -1]]) for _ in LAYOUTS]) for _ in range(4)]
     assert misses == [[1, 1, 1], [0, 1, 1], [0, 0, 0], [0, 0, 0]]  # layer 0's expert takes three layers to copy
     assert not rig.counters[:, FETCHED].any()

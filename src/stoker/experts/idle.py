@@ -11,6 +11,7 @@ from stoker.kernels.placement import ANY_BYTES
 # than the GPU can. A prompt's layer takes this many times as long as its multiplications would in one large GEMM.
 _LAYER_SECONDS, _DECODE_SLOWDOWN, _PREFILL_SLOWDOWN = 20e-6, 1.5, 3.5
 _OVERRUN = 0.25  # of an expert, by which guesses may outlast the idle time
+_PROMOTED_SHARE = 0.75  # of the idle time: a promotion that runs late holds up the next post to the CPU
 _STREAMED_ROUTES = 16  # per expert, on average: with fewer, too many would be copied in vain
 _STREAMED_LAYERS = 3  # a cache must hold this many layers' experts, or streaming would empty it
 
@@ -42,7 +43,7 @@ class IdleLink:
         if is_long and streamed >= record and slots >= _STREAMED_LAYERS * bank.experts:
             return Spending(stream=streamed)
         guess = record * int(self.decode_bytes / record + _OVERRUN) * (self.guesses and can_guess)
-        return Spending(promotion=max(0, self.decode_bytes - guess) * promotes, guess=guess)
+        return Spending(promotion=max(0, int(_PROMOTED_SHARE * self.decode_bytes) - guess) * promotes, guess=guess)
 
 
 def idle_bytes(weights: Weights, calibration: Calibration | None) -> tuple[int, int]:
