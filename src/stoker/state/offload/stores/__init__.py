@@ -1,0 +1,1 @@
+"""Places that keep opaque entries under names, one file each."""
