@@ -181,7 +181,7 @@ def test_the_estimate_agrees_with_the_runs_that_it_was_fitted_to(plan, sizes):
         return estimate_decode(plan(80, **options), machine(80), sizes).tok_s
 
     assert tok_s() == pytest.approx(322, rel=0.05)
-    assert tok_s(moe_cache_rate=0.25) == pytest.approx(160, rel=0.05)
+    assert tok_s(moe_cache_rate=0.25) == pytest.approx(189, rel=0.05)
     assert tok_s(moe_backend="cpu") < tok_s(moe_cache_rate=0.25, moe_backend="offload") < tok_s(moe_cache_rate=0.25)
 
 

@@ -13,7 +13,8 @@ from stoker.experts.calibration import Calibration
 from stoker.hardware.machine import Machine
 
 _LAUNCH_SECONDS = 40e-6  # of a layer's kernels on a GPU
-_HANDOFF_SECONDS = 32e-6  # more for a layer whose experts are not all there
+_HANDOFF_SECONDS = 8e-6  # more for a layer with a miss
+_OF_PEAK = 0.85  # what the link and the CPU reach in bursts as short as a layer
 _CORE_GB_S = 15
 _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}
 
@@ -49,13 +50,13 @@ def estimate_decode(
     miss_rate = float(np.interp(plan.expert_slots / sizes.experts, shares, miss_rates))
     missed_gb = miss_rate * routed_gb
     if not machine.gpu:  # a miss is one more copy by the same cores
-        seconds = (read_gb + (missed_gb if plan.has_cache else 0)) / rates.cpu_gb_s
+        seconds = (read_gb + (missed_gb if plan.has_cache else 0)) / (_OF_PEAK * rates.cpu_gb_s)
     elif plan.backend == "resident":
         seconds = read_gb / rates.gpu_gb_s + sizes.layers * _LAUNCH_SECONDS
     else:
         miss_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": rates.link_gb_s + rates.cpu_gb_s}
-        seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / miss_gb_s[plan.backend]
-        seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS)
+        seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / (_OF_PEAK * miss_gb_s[plan.backend])
+        seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k))
     return Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None)
 
 
