@@ -19,6 +19,21 @@ float inverse_rms(const float* x, int count, float eps) {
   return 1 / std::sqrt(squares / count + eps);
 }
 
+// Writes a token's vector to its `line` of a head, in the page at offset `page`.
+void write_line(PageHead head, int64_t page, int line, const float* x, int dim) {
+  if (!head.scales) {
+    std::transform(x, x + dim, head.entries + page + line * dim, [](float value) { return to_f16(value); });
+    return;
+  }
+  float peak = 0;
+  for (int i = 0; i < dim; ++i) peak = std::max(peak, std::abs(x[i]));
+  const f16 scale = to_f16(std::clamp(peak * (256.f / 448), 0x1p-14f, 0x1p15f));  // FP8_SCALES in ops.py
+  head.scales[page + line] = scale;
+  const float factor = 256 / to_float(scale);
+  uint8_t* codes = reinterpret_cast<uint8_t*>(head.entries + page) + line * dim;
+  std::transform(x, x + dim, codes, [&](float value) { return to_e4m3(value * factor); });
+}
+
 // Merges the softmaxes of `count` key ranges, which lie `stride` floats apart, into one row of the output.
 void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, float sink, const float* gates,
            bf16* out) {
@@ -51,28 +66,31 @@ void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions
       cos[i] = std::cos(position * inverse_frequencies[i]) * magnitude;
       sin[i] = std::sin(position * inverse_frequencies[i]) * magnitude;
     }
-    const auto rotate = [&](const float* x, int count, const float* norm, f16* out, int out_stride) {
+    const auto rotate = [&](const float* x, int count, const float* norm, const auto& write) {
       const float whole = norm && !norm_per_head ? inverse_rms(x, count * dim, eps) : 1;
-      for (int head = 0; head < count; ++head, x += dim, out += out_stride) {
+      for (int head = 0; head < count; ++head, x += dim) {
+        float out[kMaxHeadDim];
         const float inverse = norm && norm_per_head ? inverse_rms(x, dim, eps) : whole;
         const float* weight = norm && !norm_per_head ? norm + head * dim : norm;
         const auto normed = [&](int i) { return x[i] * (norm ? inverse * weight[i] : 1); };
         for (int i = 0; i < pairs; ++i) {
           const float a = normed(i), b = normed(pairs + i);
-          out[i] = to_f16(a * cos[i] - b * sin[i]);
-          out[pairs + i] = to_f16(b * cos[i] + a * sin[i]);
+          out[i] = a * cos[i] - b * sin[i];
+          out[pairs + i] = b * cos[i] + a * sin[i];
         }
-        for (int i = 2 * pairs; i < dim; ++i) out[i] = to_f16(normed(i));
+        for (int i = 2 * pairs; i < dim; ++i) out[i] = normed(i);
+        write(head, out);
       }
     };
     const float *q = qkv + token * stride, *k = q + heads * dim, *v = k + kv.kv_heads * dim;
-    const int64_t at =
-        int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit + position % kPageTokens * dim;
-    rotate(q, heads, q_norm, queries + token * heads * dim, dim);
-    rotate(k, kv.kv_heads, k_norm, kv.keys(0) + at, kPageTokens * dim);
-    for (int head = 0; head < kv.kv_heads; ++head)
-      std::transform(v + head * dim, v + (head + 1) * dim, kv.values(head) + at,
-                     [](float value) { return to_f16(value); });
+    const int64_t page = int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit;
+    const auto keep = [&](int head, const float* x) {
+      write_line(kv.head(head), page, position % kPageTokens, x, dim);
+    };
+    rotate(q, heads, q_norm,
+           [&](int head, const float* x) { write_line({queries, nullptr}, token * heads * dim, head, x, dim); });
+    rotate(k, kv.kv_heads, k_norm, keep);
+    for (int head = 0; head < kv.kv_heads; ++head) keep(kv.kv_heads + head, v + head * dim);
   });
 }
 
@@ -119,13 +137,13 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
     }
   };
   cpu.pool.run(tasks.size(), [&](int index, int thread) {
-    const Task& task = tasks[tasks.size() - 1 - index];  // later tokens have more keys, so they go first
+    const Task& task = tasks[tasks.size() - 1 - index];  // so that a thread ends on its shortest ones
     float* own = scratch + thread * thread_floats;
     const PartialSoftmax result = task.parts > 1 ? partial_at(partials + task.slot * slot_floats, group, dim)
                                                  : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
     cpu.isa.attend(
         {queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
-         task.end_key, window, kv.keys(task.head), kv.values(task.head), kv.pages(rows[task.token]), scale},
+         task.end_key, window, kv.head(task.head), kv.head(kv.kv_heads + task.head), kv.pages(rows[task.token]), scale},
         result, own);
     if (task.parts == 1) finish(task, result);
   });

@@ -12,14 +12,19 @@ constexpr int kPageTokens = 32;  // PAGE_TOKENS in stoker/kernels/ops.py
 constexpr int kPageUnit = 128;   // PAGE_UNIT there
 constexpr int kQueryRows = 64;   // most (token, head) pairs in one attention tile
 
+// One head's keys or values in the page at offset zero. If there are scales, the entries are FP8 codes.
+struct PageHead {
+  f16 *entries, *scales;
+};
+
 // The heads that share one KV head, for consecutive tokens of a sequence, against a range of its keys.
 struct AttentionTile {
   const f16* queries;  // [tokens, group, dim], tokens being `token_stride` apart
   int token_stride, tokens, group, dim;
   int position;  // of the first token
   int first_key, end_key;
-  int window;                // how many keys a token sees
-  const f16 *keys, *values;  // this layer and head, in the page at offset zero
+  int window;  // how many keys a token sees
+  PageHead keys, values;
   const int32_t* pages;
   float scale;
 };
@@ -30,7 +35,7 @@ struct PartialSoftmax {
 };
 
 static constexpr size_t attention_scratch_floats(int dim) {
-  return round_up(dim, 64) * (2 * kQueryRows + 2 * kPageTokens) + (kPageTokens + 3) * kQueryRows;
+  return round_up(dim, 64) * (2 * kQueryRows + 3 * kPageTokens) + (kPageTokens + 3) * kQueryRows;
 }
 
 // As in stoker/kernels/ops.py, which gives the layouts. Head sizes are multiples of 16.
@@ -50,8 +55,9 @@ static constexpr int delta_projections(const DeltaShape& shape) {
 // One value head of a Gated DeltaNet, for consecutive tokens of a sequence.
 struct DeltaHead {
   DeltaShape shape;
-  int head, tokens;
-  int position;            // of the first token
+  int head;
+  int first, end;          // the tokens to take, among those that the sequence has in this step
+  int position;            // of the first of all those
   const float* projected;  // the first token's
   const float *tail, *filters, *norm;
   float rate, bias, eps;

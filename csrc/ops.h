@@ -10,9 +10,15 @@ namespace stoker {
 struct KvLayer {
   uintptr_t memory, table;  // this layer's keys in the page at offset zero; int32 [rows, table_width]
   int table_width, kv_heads, dim, window;
+  bool fp8;
 
-  f16* keys(int head) const { return reinterpret_cast<f16*>(memory) + head * kPageTokens * dim; }
-  f16* values(int head) const { return keys(kv_heads + head); }
+  // Values are the heads after the keys'.
+  PageHead head(int index) const {
+    f16* part = reinterpret_cast<f16*>(memory);
+    const int entries = kPageTokens * dim;
+    if (!fp8) return {part + index * entries, nullptr};
+    return {part + index * entries / 2, part + kv_heads * entries + index * kPageTokens};
+  }
   const int32_t* pages(int row) const { return reinterpret_cast<const int32_t*>(table) + int64_t{row} * table_width; }
 };
 
@@ -37,7 +43,7 @@ void read_memory(Cpu&, const uint8_t* memory, int64_t bytes);
 
 // delta_net.cpp
 void delta_net(Cpu&, const float* projected, const int32_t* positions, const int32_t* rows, const int32_t* starts,
-               float* slots, int64_t slot_stride, DeltaShape shape, const float* filters, const float* rates,
-               const float* biases, const float* norm, float eps, bf16* out, int sequences);
+               const int32_t* checkpoints, float* slots, int64_t slot_stride, DeltaShape shape, const float* filters,
+               const float* rates, const float* biases, const float* norm, float eps, bf16* out, int sequences);
 
 }  // namespace stoker

@@ -42,6 +42,15 @@ static inline f16 to_f16(float value) {
   return f16((size < (113 << 23) ? subnormal : normal) | (bits >> 16 & 0x8000));
 }
 
+// Likewise, to E4M3.
+static inline uint8_t to_e4m3(float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value), largest = bit_cast<uint32_t>(448.f);
+  const uint32_t size = (bits & 0x7fffffff) < largest ? bits & 0x7fffffff : largest;
+  const uint32_t normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(size) + 0x1p14f) & 0xf;
+  return (size < (121 << 23) ? subnormal : normal) | (bits >> 24 & 0x80);
+}
+
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static constexpr int lesser(int a, int b) { return a < b ? a : b; }

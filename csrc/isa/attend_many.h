@@ -35,10 +35,10 @@ void add_product(const float* a, int m_stride, int k_stride, const float* b, flo
     }
 }
 
-inline void widen(const f16* from, int count, float* to) {
+inline void widen(const f16* from, float scale, int count, float* to) {
   int i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load_f16(from + i));
-  for (; i < count; ++i) to[i] = to_float(from[i]);
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load_f16(from + i) * scale);
+  for (; i < count; ++i) to[i] = to_float(from[i]) * scale;
 }
 
 class ManyTokens {
@@ -53,7 +53,8 @@ class ManyTokens {
         scores(values + width * kPageTokens),
         peaks(scores + kPageTokens * kQueryRows),
         totals(peaks + kQueryRows),
-        positions(totals + kQueryRows) {
+        positions(totals + kQueryRows),
+        spare(spare_of(tile, scratch)) {
     std::memset(scratch, 0, attention_scratch_floats(tile.dim) * sizeof(float));
     for (int row = 0; row < kQueryRows; ++row) peaks[row] = kMasked;
   }
@@ -66,7 +67,7 @@ class ManyTokens {
       positions[row] = tile.position + row / tile.group;
     }
     for (int first = tile.first_key; first < tile.end_key;) {
-      const KeyRun page(tile, first);
+      const KeyRun page(tile, first, spare);
       widen_page(page);
       add_page(first, page.count);
       first += page.count;
@@ -83,8 +84,10 @@ class ManyTokens {
     for (int key = 0; key < page.count; ++key) {
       prefetch_halves(page.next_keys + key * tile.dim, tile.dim);
       prefetch_halves(page.next_values + key * tile.dim, tile.dim);
-      widen(page.keys + key * tile.dim, tile.dim, keys + key * width);
-      widen(page.values + key * tile.dim, tile.dim, values + key * width);
+      widen(page.keys + key * tile.dim, page.key_scales ? to_float(page.key_scales[key]) : 1, tile.dim,
+            keys + key * width);
+      widen(page.values + key * tile.dim, page.value_scales ? to_float(page.value_scales[key]) : 1, tile.dim,
+            values + key * width);
     }
   }
 
@@ -117,6 +120,7 @@ class ManyTokens {
   const int width;
   float *const queries, *const sums, *const keys, *const values, *const scores;
   float *const peaks, *const totals, *const positions;
+  f16* const spare;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ class OneToken {
 
  public:
   OneToken(const AttentionTile& tile, const PartialSoftmax& result, float* scratch)
-      : tile(tile), result(result), queries(scratch) {}
+      : tile(tile), result(result), queries(scratch), spare(spare_of(tile, scratch)) {}
 
   void run() const {
     for (int i = 0; i < tile.group * tile.dim; i += kLanes) {
@@ -21,7 +21,7 @@ class OneToken {
     }
     for (int row = 0; row < tile.group; ++row) result.peak[row] = kMasked, result.total[row] = 0;
     for (int first = tile.first_key; first < tile.end_key;) {
-      const KeyRun page(tile, first);
+      const KeyRun page(tile, first, spare);
       for_pieces<kRows>(0, tile.group, [&](auto rows, int row) { add_page<rows.kValue>(page, row); });
       first += page.count;
     }
@@ -32,10 +32,20 @@ class OneToken {
   __attribute__((noinline, flatten)) void add_page(const KeyRun& page, int row) const {
     float scores[R][kPageTokens], fades[R];
     score<R>(page, row, scores);
-    for (int r = 0; r < R; ++r) fades[r] = weigh(scores[r], page.count, row + r);
+    for (int r = 0; r < R; ++r) {
+      if (page.key_scales) rescale(scores[r], page.key_scales, page.count);
+      fades[r] = weigh(scores[r], page.count, row + r);
+      if (page.value_scales) rescale(scores[r], page.value_scales, page.count);
+    }
     for_pieces<4>(0, tile.dim / kLanes, [&](auto vectors, int first) {
       add_values<R, vectors.kValue>(page, row, first * kLanes, scores, fades);
     });
+  }
+
+  static void rescale(float* scores, const f16* scales, int count) {
+    int key = 0;
+    for (; key + kLanes <= count; key += kLanes) store(scores + key, load<F32>(scores + key) * load_f16(scales + key));
+    for (; key < count; ++key) scores[key] *= to_float(scales[key]);
   }
 
   // Up to 3 keys past the run's end are read. Values follow the last of a page's keys, so the memory is there.
@@ -105,6 +115,7 @@ class OneToken {
   const AttentionTile tile;
   const PartialSoftmax result;
   float* const queries;  // [row][dim], scaled
+  f16* const spare;
 };
 
 }  // namespace

@@ -118,9 +118,10 @@ class DeltaBlock {
 };
 
 void delta_head(const DeltaHead& task) {
-  if (task.position == 0) std::memset(task.state, 0, task.shape.value_dim * task.shape.key_dim * sizeof(float));
-  for (int first = 0; first < task.tokens; first += DeltaBlock::kTokens)
-    DeltaBlock(task, first, lesser(DeltaBlock::kTokens, task.tokens - first)).run();
+  if (task.position + task.first == 0)
+    std::memset(task.state, 0, task.shape.value_dim * task.shape.key_dim * sizeof(float));
+  for (int first = task.first; first < task.end; first += DeltaBlock::kTokens)
+    DeltaBlock(task, first, lesser(DeltaBlock::kTokens, task.end - first)).run();
 }
 
 }  // namespace

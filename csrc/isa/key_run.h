@@ -8,25 +8,45 @@ namespace {
 
 constexpr float kMasked = -1e30f;
 
+STOKER_INLINE void prefetch_halves(const f16* from, int count) {
+  for (int i = 0; i < count; i += 32) __builtin_prefetch(from + i, 0, 2);
+}
+
 // From key `first`, which a window may put anywhere in its page, to the end of that page or of the tile.
+// FP8 codes become FP16 in `spare`, which has room for a page's keys and values. Their scales are left to apply.
 struct KeyRun {
-  KeyRun(const AttentionTile& tile, int first) {
+  KeyRun(const AttentionTile& tile, int first, f16* spare) {
     const auto page_of = [&](int key) { return int64_t{tile.pages[key / kPageTokens]} * kPageUnit; };
     const int skipped = first % kPageTokens;
-    const int64_t start = page_of(first) + skipped * tile.dim;
-    const int64_t next = page_of(lesser(first + kPageTokens, tile.end_key - 1));
+    const int64_t page = page_of(first), next = page_of(lesser(first + kPageTokens, tile.end_key - 1));
     count = lesser(kPageTokens - skipped, tile.end_key - first);
-    keys = tile.keys + start, values = tile.values + start;
-    next_keys = tile.keys + next, next_values = tile.values + next;
+    next_keys = tile.keys.entries + next, next_values = tile.values.entries + next;
+    if (tile.keys.scales) {
+      keys = expand(tile.keys.entries + page + skipped * tile.dim / 2, count * tile.dim, spare);
+      values =
+          expand(tile.values.entries + page + skipped * tile.dim / 2, count * tile.dim, spare + kPageTokens * tile.dim);
+      key_scales = tile.keys.scales + page + skipped, value_scales = tile.values.scales + page + skipped;
+    } else {
+      keys = tile.keys.entries + page + skipped * tile.dim, values = tile.values.entries + page + skipped * tile.dim;
+    }
+  }
+
+  static const f16* expand(const f16* codes, int count, f16* to) {
+    const int8_t* from = reinterpret_cast<const int8_t*>(codes);
+#pragma omp simd
+    for (int i = 0; i < count; ++i) to[i] = f16(from[i] * 128 & 0xbfff);
+    return to;
   }
 
   int count;
   const f16 *keys, *values;
+  const f16 *key_scales = nullptr, *value_scales = nullptr;
   const f16 *next_keys, *next_values;  // pages lie anywhere, so the hardware cannot foresee these
 };
 
-STOKER_INLINE void prefetch_halves(const f16* from, int count) {
-  for (int i = 0; i < count; i += 32) __builtin_prefetch(from + i, 0, 2);
+// Where in a tile's scratch a run's spare room is.
+inline f16* spare_of(const AttentionTile& tile, float* scratch) {
+  return reinterpret_cast<f16*>(scratch + attention_scratch_floats(tile.dim) - kPageTokens * tile.dim);
 }
 
 }  // namespace

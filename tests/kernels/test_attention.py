@@ -95,6 +95,45 @@ def test_windows_sinks_and_gates_match_the_twin(target, window):
     check_with_sinks_and_gates(*target, 4, 1, 32, window, [(5, 1), (700, 1), (-1, 1), (0, 70), (650, 45)])
 
 
+def stored_in_fp8(kernels, device, qkv, lengths, kv_heads, dim):
+    kv = replace(scattered_pages(len(lengths), max(lengths) // PAGE_TOKENS + 1, kv_heads, dim, device), fp8=True)
+    batch = make_batch([(0, length) for length in lengths], device)
+    kernels.rope_store(qkv.to(device), batch, kv, Rotary(torch.zeros(dim // 2, device=device)), None)
+    return kv
+
+
+@pytest.mark.parametrize("dim", [24, 64])
+def test_fp8_rounds_as_torchs_does_under_a_scale_for_each_line(target, dim):
+    lines = torch.randn(32, 3, 2, dim) * torch.logspace(-3, 4, 32)[:, None, None, None]
+    lines[:, :, :, :4] *= torch.tensor([0, 1e-5, 1e-4, 1e-3])  # zeros and subnormals
+    kv = stored_in_fp8(*target, lines.flatten(1), [32], 2, dim)
+    scales = (lines[:, 1:].abs().amax(-1, keepdim=True) * (256 / 448)).half().float()
+    expected = (lines[:, 1:] * (256 / scales)).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 256 * scales
+    actual = torch.stack(twins.read_pages(kv, 0, 32), 1).cpu()
+    assert (actual != expected).float().mean() < 1e-3  # a GPU's division is not exact
+    assert_close(actual, lines[:, 1:], 0.03)
+
+
+def check_in_fp8(kernels, device, heads, kv_heads, dim, spans):
+    lengths = [first + count for first, count in spans]
+    kv = stored_in_fp8(kernels, device, torch.randn(sum(lengths), 3 * kv_heads * dim), lengths, kv_heads, dim)
+    batch = make_batch(spans, device)
+    queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
+    assert_close(kernels.attention(queries, batch, kv, dim**-0.5), twins.attention(queries, batch, kv, dim**-0.5), 4e-3)
+
+
+@SHAPES
+def test_attention_over_fp8_matches_its_twin(target, heads, kv_heads, dim):
+    check_in_fp8(*target, heads, kv_heads, dim, [(40, 1), (20, 18)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 2, 256), (64, 8, 64)], ids=str)
+def test_attention_over_fp8_at_the_shapes_of_qwen3_5_and_gpt_oss(shape):
+    device = Device("cuda")
+    check_in_fp8(kernels_for(device, 1), device.torch, *shape, [(9, 1), (4000, 1), (0, 700), (3001, 300)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 2, 256, 0), (64, 8, 64, 128), (64, 8, 64, 0)], ids=str)
 @pytest.mark.parametrize("spans", [[(32000, 1)], [(9, 1), (4000, 1), (-1, 1), (0, 700), (3001, 300)]], ids=len)

@@ -21,12 +21,15 @@ def random_rule(shape, device):
     return DeltaRule(shape, *(each.to(device) for each in tensors), 1e-6)
 
 
-def check(kernels, device, shape, spans, projected=None):
+def check(kernels, device, shape, spans, projected=None, checkpoints=()):
+    """`checkpoints` are tokens of the batch. Each gets a row after those of the sequences."""
     rule, batch = random_rule(shape, device), make_batch(spans, device)
     rows = torch.where(batch.positions < 0, 0, len(spans) - 1 - batch.rows)  # the engine gives padding row 0 too
     batch = replace(batch, rows=rows)
     projected = (torch.randn(len(rows), shape.projections) if projected is None else projected).to(device)
-    memory = torch.randn(len(spans), shape.slot_floats + 64)
+    for row, token in enumerate(checkpoints, len(spans)):
+        batch.checkpoints[token] = row
+    memory = torch.randn(len(spans) + len(checkpoints), shape.slot_floats + 64)
     for index, (first, _) in enumerate(spans):  # what a sequence has not written may be anything
         slot = memory[len(spans) - 1 - index, : shape.slot_floats]
         if first >= 0:
@@ -37,7 +40,7 @@ def check(kernels, device, shape, spans, projected=None):
     assert_close(out, twins.delta_net(projected, batch, expected_memory[:, :-64], rule), 4e-3)
     states, rest = slice(shape.state_floats), slice(shape.state_floats, None)
     assert_close(
-        *(each[:, states].reshape(len(spans), shape.value_heads, -1) for each in (memory, expected_memory)), 2e-3
+        *(each[:, states].reshape(len(memory), shape.value_heads, -1) for each in (memory, expected_memory)), 2e-3
     )
     assert torch.equal(memory[:, rest].nan_to_num(), expected_memory[:, rest].nan_to_num())
 
@@ -56,6 +59,11 @@ def test_delta_net_matches_its_twin(target, shape, spans):
     check(*target, shape, spans)
 
 
+def test_checkpoints_hold_the_state_of_the_middle_of_a_prompt(target):
+    """The first comes so soon that most of its tail is from the step before."""
+    check(*target, SMALL, [(9, 1), (127, 140), (50, 20)], checkpoints=[1, 129, 154])
+
+
 def test_a_prompt_that_repeats_one_token(target):
     """Equal keys, written in full, are the worst case for the chunked form's inverse."""
     shape = DeltaShape(1, 2, 128, 32, 4)
@@ -71,6 +79,13 @@ def test_delta_net_at_the_shape_of_qwen3_5(spans, tiled):
     torch.manual_seed(0)
     device = Device("cuda")
     check(kernels_for(device, 1), device.torch, replace(REAL, tiled=tiled), spans)
+
+
+@pytest.mark.gpu
+def test_checkpoints_at_the_shape_of_qwen3_5():
+    torch.manual_seed(0)
+    device = Device("cuda")
+    check(kernels_for(device, 1), device.torch, REAL, [(0, 700), (700, 333)], checkpoints=[127, 639, 767])
 
 
 @pytest.mark.gpu

@@ -73,6 +73,7 @@ def make_batch(spans, device):
     positions = torch.cat([torch.arange(first, first + count) for first, count in spans])
     rows = torch.arange(len(spans)).repeat_interleave(torch.tensor(counts))
     tensors = positions * 0, positions, rows, torch.tensor([0, *counts]).cumsum(0), torch.arange(len(rows)) % 5
+    tensors += (torch.full_like(rows, -1),)
     return Batch(*(tensor.int().to(device) for tensor in tensors), counts.count(1), max(counts))
 
 

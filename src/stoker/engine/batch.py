@@ -10,16 +10,16 @@ from stoker.engine.scheduler import Chunk
 from stoker.formats.base import round_up
 from stoker.kernels.ops import Batch
 
-_FIELDS = 5
+_FIELDS = 6
 
 
 def pack(chunks: Sequence[Chunk], padding: int, trace_tokens: int) -> Tensor:
     """The batch's tensors as the rows of one host tensor. `padding` adds sequences of one token that do nothing."""
     counts = [chunk.tokens for chunk in chunks] + [1] * padding
     packed = np.zeros((_FIELDS, round_up(sum(counts) + 1, 4)), np.int32)  # rows stay 16-byte aligned
-    ids, positions, rows, trace_rows, starts = packed
+    ids, positions, rows, trace_rows, checkpoints, starts = packed
     starts[1 : len(counts) + 1] = np.cumsum(counts)
-    positions[:] = -1
+    positions[:] = checkpoints[:] = -1
     for chunk, start in zip(chunks, starts, strict=False):
         span, request = slice(start, start + chunk.tokens), chunk.request
         ids[span] = request.tokens[chunk.start : chunk.end] or -1 - chunk.row
@@ -38,5 +38,6 @@ def pack_prompt(chunk: Chunk, size: int, trace_tokens: int) -> Tensor:
 
 def view(packed: Tensor, counts: Sequence[int]) -> Batch:
     """The batch inside a packed tensor, given each sequence's number of tokens."""
-    ids, positions, rows, trace_rows = packed[:-1, : sum(counts)]
-    return Batch(ids, positions, rows, packed[-1, : len(counts) + 1], trace_rows, counts.count(1), max(counts))
+    ids, positions, rows, trace_rows, checkpoints = packed[:-1, : sum(counts)]
+    starts = packed[-1, : len(counts) + 1]
+    return Batch(ids, positions, rows, starts, trace_rows, checkpoints, counts.count(1), max(counts))

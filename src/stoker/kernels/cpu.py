@@ -28,7 +28,8 @@ def pick_isa() -> str:
 
 
 def _native_kv(kv: KvPages) -> _native.KvLayer:
-    return _native.KvLayer(kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1], kv.heads, kv.dim, kv.window)
+    places = kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1]
+    return _native.KvLayer(*places, kv.heads, kv.dim, kv.window, kv.fp8)
 
 
 def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout], threads: int) -> _native.Worker:
@@ -130,7 +131,7 @@ class CpuKernels:
 
     def delta_net(self, projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
         out = torch.empty(len(projected), rule.shape.value_width, dtype=torch.bfloat16)
-        places = batch.positions, batch.rows, batch.starts, slots, slots.stride(0)
+        places = batch.positions, batch.rows, batch.starts, batch.checkpoints, slots, slots.stride(0)
         weights = _native.DeltaShape(*astuple(rule.shape)), rule.filters, rule.rates, rule.biases, rule.norm, rule.eps
         self._call("delta_net", projected, *places, *weights, out, batch.sequences)
         return out
@@ -171,6 +172,14 @@ class CpuKernels:
 
     def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
         self._call("promote", placement.transfers, addresses, slots.memory, slots.offsets)
+
+    def gather(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
+        """On the calling thread alone: the pool is the engine's, and torch's threads would spin on its cores."""
+        for offset, staged, nbytes in extents.tolist():
+            staging.numpy()[staged : staged + nbytes] = memory.numpy()[offset : offset + nbytes]
+
+    def scatter(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
+        self.gather(staging, extents[:, [1, 0, 2]], memory)
 
     def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()

@@ -21,6 +21,7 @@ from stoker.kernels.placement import CacheTables, Demand, Placement
 KV_DTYPE = torch.float16
 PAGE_TOKENS = 32
 PAGE_UNIT = 128  # page tables hold offsets in units of this many elements, so that int32 spans any card
+FP8_SCALES = 2.0**-14, 2.0**15  # the least and the greatest; see `KvPages`
 MAX_HEAD_DIM = 512
 MAX_HEAD_GROUP = 64  # query heads per KV head
 DELTA_HEAD_DIMS = (16, 32, 64, 128)
@@ -36,6 +37,7 @@ class Batch:
     rows: Tensor  # [T], the sequence's row in the page tables and the state slots
     starts: Tensor  # [sequences + 1], where each sequence starts among the tokens
     trace_rows: Tensor  # [T], the token's place in a replayed trace
+    checkpoints: Tensor  # [T]; unless -1, a row that gets a copy of the sequence's slot as this token leaves it
     singles: int  # sequences of one token
     longest: int  # tokens in the longest sequence
 
@@ -50,13 +52,18 @@ class Batch:
 
 @dataclass(frozen=True)
 class KvPages:
-    """One layer's view of the KV pool. Its part of a page is [keys or values, heads, PAGE_TOKENS, D]."""
+    """One layer's view of the KV pool. Its part of a page is [keys or values, heads, PAGE_TOKENS, D].
+
+    With `fp8` those are E4M3 bytes, and an FP16 scale for each D of them follows. An entry stands for
+    code / 256 * scale, since a code's bits are then an FP16 number's, and a scale makes the largest code 448.
+    """
 
     memory: Tensor  # starting at this layer's part of the page at offset zero
     table: Tensor  # [rows, pages], offsets
     heads: int
     dim: int
     window: int = 0  # unless 0, a token sees this many keys, its own included, and earlier pages may be gone
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -197,7 +204,8 @@ class Kernels(Protocol):
         """All of a Gated DeltaNet between its matrices: convolution, recurrence and gated norm. [T, value_width] BF16.
 
         It advances the sequences' rows of `slots`. One at position 0 starts from zeros, whatever its row holds.
-        Padding touches no row, and gives zeros.
+        Padding touches no row, and gives zeros. A token with a checkpoint is in a sequence of several, and the next
+        position is a multiple of DELTA_CHUNK_TOKENS.
         """
 
     def route(
@@ -235,6 +243,15 @@ class Kernels(Protocol):
 
     def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
         """Copies the placement's part of a promotion, which may be an earlier layer's: `addresses` is [layers, E]."""
+
+    def gather(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
+        """Copies parts of the device's `memory` to pinned `staging`. Any thread may call it.
+
+        `extents` is pinned too: [N, 3] int64, each an offset there, an offset here and bytes, all multiples of 16.
+        """
+
+    def scatter(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
+        """The reverse of `gather`."""
 
     def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
         """Adds weight * the time now to a layer's WAITED_NS, if the placement has a miss. The sum may wrap."""

@@ -47,8 +47,15 @@ def read_pages(kv: KvPages, row: int, length: int) -> tuple[Tensor, Tensor]:
     """A sequence's keys and values, each [length, heads, D]."""
     shape = torch.Size((2, kv.heads, PAGE_TOKENS, kv.dim))
     offsets = kv.table[row, : -(-length // PAGE_TOKENS)].tolist()
-    pages = [kv.memory[offset * PAGE_UNIT :][: shape.numel()].view(shape) for offset in offsets]
-    keys, values = torch.cat(pages, dim=2)[:, :, :length].transpose(1, 2).float()
+
+    def read(page: Tensor) -> Tensor:
+        if not kv.fp8:
+            return page[: shape.numel()].view(shape).float()
+        codes, scales = page[: shape.numel() // 2], page[shape.numel() // 2 :][: shape[:-1].numel()]
+        return codes.view(torch.float8_e4m3fn).view(shape).float() / 256 * scales.view(*shape[:-1], 1)
+
+    pages = [read(kv.memory[offset * PAGE_UNIT :]) for offset in offsets]
+    keys, values = torch.cat(pages, dim=2)[:, :, :length].transpose(1, 2)
     return keys, values
 
 
@@ -96,6 +103,8 @@ def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -
         change = (v.view(-1, shape.value_dim) - (state * k).sum(-1)) * writes[token, :, None].sigmoid()
         state += change[..., None] * k
         readings[token] = (state * q).sum(-1) * shape.key_dim**-0.5
+        if batch.checkpoints[token] >= 0:
+            slots[batch.checkpoints[token]] = slots[row]
     return rms_norm(readings, rule.norm, rule.eps).flatten(1) * silu(gates)
 
 

@@ -38,6 +38,8 @@ class GpuKernels:
     assign = staticmethod(cache.assign)
     fetch = staticmethod(copies.fetch)
     promote = staticmethod(copies.promote)
+    gather = staticmethod(copies.gather)
+    scatter = staticmethod(copies.scatter)
     add_clock = staticmethod(clock.add_clock)
     post = staticmethod(mailbox.post)
     await_answer = staticmethod(mailbox.await_answer)

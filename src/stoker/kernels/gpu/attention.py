@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.kv import read_lines
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
@@ -29,7 +30,7 @@ def _attend(
     out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
     queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, starts: tl.tensor,
     memory: tl.tensor, table: tl.tensor, table_width: tl.int32, scale: tl.float32,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WINDOW: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WINDOW: tl.constexpr, FP8: tl.constexpr,
     first_sequence: tl.int32, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D] and `log_totals` weighs its parts."""
@@ -57,19 +58,19 @@ def _attend(
     if sinks is not None:
         peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * _LOG2_E, total + 1.0
     result = tl.zeros(q.shape, tl.float32)
+    LINES: tl.constexpr = 2 * KV_HEADS * _PAGE_TOKENS
     for first in range(oldest + part * span, end, BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
-        page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64)
-        entries = memory + (page * _PAGE_UNIT + (head * _PAGE_TOKENS + keys % _PAGE_TOKENS) * D)[:, None] + cols
-        mask = (keys < end)[:, None] & (cols < D)
-        scores = tl.dot(q, tl.trans(tl.load(entries, mask, 0.0))) * scale
+        page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64) * _PAGE_UNIT
+        lines = head * _PAGE_TOKENS + keys % _PAGE_TOKENS
+        scores = tl.dot(q, tl.trans(read_lines(memory, page, lines, keys < end, cols, LINES, D, FP8))) * scale
         seen = keys[None, :] <= (position + lanes // GROUP)[:, None]
         if WINDOW > 0:
             seen &= keys[None, :] > (position + lanes // GROUP - WINDOW)[:, None]
         scores = tl.where(seen, scores, _MASKED)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = tl.load(entries + KV_HEADS * _PAGE_TOKENS * D, mask, 0.0)
+        values = read_lines(memory, page, lines + LINES // 2, keys < end, cols, LINES, D, FP8)
         result = tl.dot(weights.to(tl.float16), values, result * fade[:, None])
         total, peak = total * fade + tl.sum(weights, 1), new_peak
     total = tl.maximum(total, 1.0)  # only a part without keys is below 1
@@ -117,7 +118,7 @@ def attention(
     heads = queries.shape[1]
     group, is_wide = heads // kv.heads, kv.dim > 128
     places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
-    inputs = queries, *places, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window
+    inputs = queries, *places, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window, kv.fp8
     finish = sinks, gates, 0 if gates is None else gates.stride(0)
     lanes, keys = max(16, triton.next_power_of_2(group)), 32 if is_wide else 64
     if batch.singles and 0 < kv.window <= _UNSPLIT_WINDOW:

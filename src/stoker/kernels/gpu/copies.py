@@ -1,4 +1,7 @@
-"""Copies from the bank to slots. A captured memcpy has fixed addresses, so kernels pull from pinned memory instead."""
+"""Copies between pinned memory and the device, by kernels.
+
+A memcpy would not do: a captured one has fixed addresses, and state lies in many small parts.
+"""
 
 import torch
 import triton
@@ -16,6 +19,7 @@ _PROMOTION, _UNIT_WORDS = tl.constexpr(rules.PROMOTION), tl.constexpr(rules.COPY
 
 # Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
 _PROGRAMS, _WORDS = 32, tl.constexpr(2048)
+_STATE_PROGRAMS = 8  # state moves beside decode, whose misses should get most of the link
 
 
 @triton.jit
@@ -57,6 +61,26 @@ def _promote(transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offs
 
 def promote(placement: Placement, addresses: Tensor, slots: Slots) -> None:
     _promote[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["count"])
+def _move(memory: tl.tensor, extents: tl.tensor, count: tl.int32, staging: tl.tensor, GATHERS: tl.constexpr) -> None:
+    for index in range(count):
+        extent = extents + 3 * index
+        offset, staged, words = tl.load(extent), tl.load(extent + 1), (tl.load(extent + 2) // 16).to(tl.int32) * 4
+        if GATHERS:
+            _copy(memory + offset, staging, staged, 0, words)
+        else:
+            _copy(staging + staged, memory, offset, 0, words)
+
+
+def gather(memory: Tensor, extents: Tensor, staging: Tensor) -> None:
+    _move[(_STATE_PROGRAMS,)](memory, extents, len(extents), staging, True)
+
+
+def scatter(memory: Tensor, extents: Tensor, staging: Tensor) -> None:
+    _move[(_STATE_PROGRAMS,)](memory, extents, len(extents), staging, False)
 
 
 @Kernel

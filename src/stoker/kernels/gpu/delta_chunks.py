@@ -8,6 +8,8 @@ adds the outer product of its key and a change c[i], which depends on the change
 
 The first is a triangular system whose matrix does not involve S. So every chunk's is inverted at once, and what
 remains to do in order is five small products per chunk. Operands are FP16; the state and all sums are float32.
+
+Chunks start at positions that are multiples of their size, wherever a step starts, so a checkpoint falls between two.
 """
 
 import triton
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
 from stoker.kernels.gpu.launch import Kernel
-from stoker.kernels.gpu.rotary import to_f16
+from stoker.kernels.gpu.numerics import to_f16
 from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
 
 _CHUNK = tl.constexpr(DELTA_CHUNK_TOKENS)
@@ -29,10 +31,10 @@ _SCAN_COLS = 32  # of a state per program: 128 programs for one sequence of 32 h
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_convolve(
     projected: tl.tensor, mixed: tl.tensor, filters: tl.tensor,
-    positions: tl.tensor, rows: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
+    positions: tl.tensor, rows: tl.tensor, checkpoints: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A head's worth of channels for BLOCK tokens. Queries and keys come out with length one."""
+    """A head's worth of channels for BLOCK tokens, and checkpoints' tails. Queries and keys get length one."""
     sequence = first_sequence + tl.program_id(2)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if start + tl.program_id(1) * BLOCK >= end:
@@ -44,13 +46,17 @@ def _delta_convolve(
     live = (start + index < end) & (channels < SHAPE.channels)
     position = tl.load(positions + start)
     tail = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
+    checkpoint = tl.load(checkpoints + start + index, start + index < end, -1)
+    copy = slots + checkpoint.to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
     total = tl.zeros((BLOCK, K), tl.float32)
     for tap in tl.static_range(KEPT + 1):
         source = index + (tap - KEPT)
         x = tl.load(projected + (start + source) * SHAPE.projections + channels, live & (source >= 0), 0.0)
+        in_tail = (position + index + tap) % KEPT * SHAPE.channels + channels
         if tap < KEPT:
-            in_tail = live & (source < 0) & (position + source >= 0)
-            x += tl.load(tail + (position + index + tap) % KEPT * SHAPE.channels + channels, in_tail, 0.0)
+            x += tl.load(tail + in_tail, live & (source < 0) & (position + source >= 0), 0.0)
+        if tap > 0:
+            tl.store(copy + in_tail, x, live & (checkpoint >= 0))
         total += x * tl.load(filters + tap * SHAPE.channels + channels, channels < SHAPE.channels, 0.0)
     total = silu(total)
     if tl.program_id(0) < 2 * SHAPE.key_heads:
@@ -78,18 +84,19 @@ def _inverse(lower: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_solve(
     projected: tl.tensor, mixed: tl.tensor, rates: tl.tensor, biases: tl.tensor,
-    solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor,
+    solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor, positions: tl.tensor,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head's two matrices for one chunk, a row per token, and log f[i, start]."""
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
-    first, end = tl.load(starts + sequence) + tl.program_id(1) * _CHUNK, tl.load(starts + sequence + 1)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    first = start - tl.maximum(tl.load(positions + start), 0) % _CHUNK + tl.program_id(1) * _CHUNK
     if first >= end:
         return
     K: tl.constexpr = SHAPE.key_dim
     lanes = tl.arange(0, _CHUNK)
     tokens = first + lanes
-    live = tokens < end
+    live = (start <= tokens) & (tokens < end)
     queries = mixed + tokens[:, None] * SHAPE.channels + key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     q, k = tl.load(queries, live[:, None], 0.0), tl.load(queries + SHAPE.key_width, live[:, None], 0.0)
     write, log_fade = write_and_log_fade(projected + tokens * SHAPE.projections, live, head, rates, biases, SHAPE)
@@ -109,7 +116,7 @@ def _delta_solve(
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_scan(
     mixed: tl.tensor, readings: tl.tensor, solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor,
-    positions: tl.tensor, rows: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
+    positions: tl.tensor, rows: tl.tensor, checkpoints: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK columns of one head's state go through a sequence's chunks, in registers."""
@@ -118,25 +125,29 @@ def _delta_scan(
     K: tl.constexpr = SHAPE.key_dim
     lanes, key_cols = tl.arange(0, _CHUNK), key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     cols = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    kept = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE + cols * K + tl.arange(0, K)[:, None]
-    state = tl.where(tl.load(positions + start) > 0, tl.load(kept), 0.0)
-    for first in range(start, end, _CHUNK):
-        tokens = first + lanes
-        live, at = (tokens < end)[:, None], tokens * SHAPE.value_heads + head
+    slot, in_slot = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE, cols * K + tl.arange(0, K)[:, None]
+    position = tl.maximum(tl.load(positions + start), 0)
+    state = tl.where(position > 0, tl.load(slot + in_slot), 0.0)
+    for first in range(start - position % _CHUNK, end, _CHUNK):
+        tokens, last = first + lanes, tl.minimum(first + _CHUNK, end) - 1
+        is_live = (start <= tokens) & (tokens < end)
+        live, at = is_live[:, None], tokens * SHAPE.value_heads + head
         channels, entries = mixed + tokens[:, None] * SHAPE.channels, at[:, None] * _CHUNK + lanes[None, :]
         q, k = tl.load(channels + key_cols, live, 0.0), tl.load(channels + SHAPE.key_width + key_cols, live, 0.0)
         v = tl.load(channels + 2 * SHAPE.key_width + cols, live, 0.0)
         inverse, score = tl.load(solved + entries, live, 0.0), tl.load(scores + entries, live, 0.0)
-        log_fade = tl.load(log_fades + at, tokens < end, 0.0)
-        whole = tl.load(log_fades + (tl.minimum(first + _CHUNK, end) - 1) * SHAPE.value_heads + head)
+        log_fade, whole = tl.load(log_fades + at, is_live, 0.0), tl.load(log_fades + last * SHAPE.value_heads + head)
+        checkpoint = tl.load(checkpoints + last)
 
         before, fade = to_f16(state), tl.exp(log_fade)[:, None]
         changes = tl.dot(inverse, to_f16(v.to(tl.float32) - fade * tl.dot(k, before)))
         reading = tl.dot(score, to_f16(changes), fade * tl.dot(q, before))
         state = tl.dot(tl.trans(k), to_f16(changes * tl.exp(whole - log_fade)[:, None]), state * tl.exp(whole))
         tl.store(readings + tokens[:, None] * SHAPE.value_width + cols, to_f16(reading), live)
+        if checkpoint >= 0:
+            tl.store(slots + checkpoint.to(tl.int64) * SLOT_STRIDE + in_slot, state)
     tl.debug_barrier()
-    tl.store(kept, state)
+    tl.store(slot + in_slot, state)
 
 
 def read_prompts(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule, readings: Tensor) -> None:
@@ -145,12 +156,13 @@ def read_prompts(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule
     mixed = readings.new_empty(tokens, shape.channels)
     solved, scores = readings.new_empty(2, tokens, shape.value_heads, DELTA_CHUNK_TOKENS)
     chunks = solved, scores, projected.new_empty(tokens, shape.value_heads)
-    state, sequences = (batch.positions, batch.rows, slots, slots.stride(0)), (batch.starts, batch.singles, shape)
+    state = batch.positions, batch.rows, batch.checkpoints, slots, slots.stride(0)
+    sequences = batch.starts, batch.singles, shape
 
     grid = triton.cdiv(shape.channels, shape.key_dim), triton.cdiv(batch.longest, _CONVOLVED_TOKENS), prompts
     _delta_convolve[grid](projected, mixed, rule.filters, *state, *sequences, _CONVOLVED_TOKENS)
-    grid = shape.value_heads, triton.cdiv(batch.longest, DELTA_CHUNK_TOKENS), prompts
-    _delta_solve[grid](projected, mixed, rule.rates, rule.biases, *chunks, *sequences)
+    grid = shape.value_heads, triton.cdiv(batch.longest, DELTA_CHUNK_TOKENS) + 1, prompts
+    _delta_solve[grid](projected, mixed, rule.rates, rule.biases, *chunks, batch.positions, *sequences)
     cols = min(_SCAN_COLS, shape.value_dim)
     grid = shape.value_dim // cols, shape.value_heads, prompts
     _delta_scan[grid](mixed, readings, *chunks, *state, *sequences, cols, num_stages=2)

@@ -12,8 +12,7 @@ from torch import Tensor
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.delta_chunks import read_prompts
 from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
-from stoker.kernels.gpu.numerics import to_bf16
-from stoker.kernels.gpu.rotary import to_f16
+from stoker.kernels.gpu.numerics import to_bf16, to_f16
 from stoker.kernels.ops import Batch, DeltaRule
 
 # Rows of a state per program, which is one warp so that its sums need no shared memory. 32 heads of 128 make 512.

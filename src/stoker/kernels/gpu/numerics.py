@@ -1,4 +1,4 @@
-"""BF16 arithmetic that is also right in Triton's interpreter, which truncates to BF16 and cannot multiply it."""
+"""16-bit arithmetic that is also right in Triton's interpreter, which truncates to BF16 and cannot multiply it."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,11 @@ def to_bf16(x: tl.tensor) -> tl.tensor:
         bits = x.to(tl.float32).to(tl.int32, bitcast=True)
         x = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
     return x.to(tl.bfloat16)
+
+
+@triton.jit
+def to_f16(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x, -65504.0, 65504.0).to(tl.float16)
 
 
 @triton.jit

@@ -5,22 +5,19 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.kv import write_lines
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 
 
 @triton.jit
-def to_f16(x: tl.tensor) -> tl.tensor:
-    return tl.clamp(x, -65504.0, 65504.0).to(tl.float16)
-
-
-@triton.jit
 def _turn(
-    x: tl.tensor, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, eps: tl.tensor,
-    HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, OUT_STRIDE: tl.constexpr, PER_HEAD: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, first: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, PER_HEAD: tl.constexpr,
+    STEP: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The columns that do not turn are paired too, after the PAIRS that do."""
+    """Heads go to every STEP-th line of `out` from `first`. Columns that do not turn are paired too, after PAIRS."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
     mask = (heads < HEADS) & (cols < D // 2)
@@ -37,8 +34,8 @@ def _turn(
         weights = norm + heads * (0 if PER_HEAD else D)
         a *= inverse * tl.load(weights + left, mask, 0.0)
         b *= inverse * tl.load(weights + right, mask, 0.0)
-    tl.store(out + heads * OUT_STRIDE + left, to_f16(a * cos - b * sin), mask)
-    tl.store(out + heads * OUT_STRIDE + right, to_f16(b * cos + a * sin), mask)
+    lines, live = first + heads * STEP, heads < HEADS
+    write_lines(out, lines, live, left, a * cos - b * sin, right, b * cos + a * sin, mask, 2 * HEADS * STEP, D, FP8)
 
 
 @ChainedKernel
@@ -48,7 +45,7 @@ def _rope_store(
     table_width: tl.int32, inverse_frequencies: tl.tensor, magnitude: tl.float32,
     q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.float32,
     PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token has three programs: for its queries, its keys and its values."""
     take_turn(True)
@@ -58,18 +55,16 @@ def _rope_store(
         return
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
     angles = position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < PAIRS, 0.0)
-    page = tl.load(table + row * table_width + position // _PAGE_TOKENS).to(tl.int64)
-    keys = memory + page * _PAGE_UNIT + position % _PAGE_TOKENS * D
+    page = memory + tl.load(table + row * table_width + position // _PAGE_TOKENS).to(tl.int64) * _PAGE_UNIT
     cos, sin = tl.where(cols < PAIRS, tl.cos(angles) * magnitude, 1.0), tl.sin(angles) * magnitude
-    x = qkv + token * STRIDE
-    HEAD: tl.constexpr = _PAGE_TOKENS * D
+    x, line = qkv + token * STRIDE, position % _PAGE_TOKENS
     if part == 0:
-        _turn(x, queries + token * (HEADS * D), cos, sin, q_norm, eps, HEADS, D, PAIRS, D, PER_HEAD)
+        _turn(x, queries, token * HEADS, cos, sin, q_norm, eps, HEADS, D, PAIRS, PER_HEAD, 1, False)
     elif part == 1:
-        _turn(x + HEADS * D, keys, cos, sin, k_norm, eps, KV_HEADS, D, PAIRS, HEAD, PER_HEAD)
+        _turn(x + HEADS * D, page, line, cos, sin, k_norm, eps, KV_HEADS, D, PAIRS, PER_HEAD, _PAGE_TOKENS, FP8)
     else:
-        values = keys + KV_HEADS * HEAD
-        _turn(x + (HEADS + KV_HEADS) * D, values, 1.0, 0.0, None, eps, KV_HEADS, D, D // 2, HEAD, PER_HEAD)
+        values, first = x + (HEADS + KV_HEADS) * D, line + KV_HEADS * _PAGE_TOKENS
+        _turn(values, page, first, 1.0, 0.0, None, eps, KV_HEADS, D, D // 2, PER_HEAD, _PAGE_TOKENS, FP8)
 
 
 def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
@@ -78,6 +73,6 @@ def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkN
     places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     norms = (norm.q, norm.k, norm.eps, norm.per_head) if norm else (None, None, 0.0, False)
     turn = rotary.inverse_frequencies, rotary.magnitude
-    shape = heads, kv.heads, kv.dim, len(rotary.inverse_frequencies), qkv.stride(0)
+    shape = heads, kv.heads, kv.dim, len(rotary.inverse_frequencies), qkv.stride(0), kv.fp8
     _rope_store[len(qkv), 3](qkv, queries, *places, *turn, *norms, *shape, num_warps=8)
     return queries

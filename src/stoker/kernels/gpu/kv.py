@@ -1,0 +1,58 @@
+"""Reading and writing a page's keys and values, in FP16 or FP8. `KvPages` has the layouts.
+
+A `line` counts the vectors of D entries in one layer's part of a page. FP8 is made and read with integer
+arithmetic, since cards before RTX 40 cannot convert it.
+"""
+
+import triton
+import triton.language as tl
+
+from stoker.kernels.gpu.numerics import to_f16
+from stoker.kernels.ops import FP8_SCALES
+
+_LEAST_SCALE, _GREATEST_SCALE = map(tl.constexpr, FP8_SCALES)
+
+
+@triton.jit
+def _to_e4m3(x: tl.tensor) -> tl.tensor:
+    """To nearest, ties to even. Adding 2^14 leaves a subnormal's bits at the foot of the mantissa."""
+    size = tl.minimum(tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = (bits - (120 << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    return (tl.where(size < 0.015625, subnormal, normal) | tl.where(x < 0, 0x80, 0)).to(tl.uint8)
+
+
+@triton.jit
+def write_lines(
+    page: tl.tensor, lines: tl.tensor, live: tl.tensor, left: tl.tensor, a: tl.tensor, right: tl.tensor, b: tl.tensor,
+    mask: tl.tensor, LINES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row of `a` and one of `b` make up a line, at the columns `left` and `right`. They are zero outside `mask`."""
+    if FP8:
+        peak = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1, keep_dims=True)
+        scale = tl.clamp(peak * (256 / 448), _LEAST_SCALE, _GREATEST_SCALE).to(tl.float16)
+        tl.store(page + LINES * D // 2 + lines, scale, live)
+        codes, factor = page.to(tl.pointer_type(tl.uint8)) + lines * D, 256.0 / scale.to(tl.float32)
+        tl.store(codes + left, _to_e4m3(a * factor), mask)
+        tl.store(codes + right, _to_e4m3(b * factor), mask)
+    else:
+        tl.store(page + lines * D + left, to_f16(a), mask)
+        tl.store(page + lines * D + right, to_f16(b), mask)
+
+
+@triton.jit
+def read_lines(
+    memory: tl.tensor, pages: tl.tensor, lines: tl.tensor, live: tl.tensor, cols: tl.tensor,
+    LINES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """In FP16, a row for each line. `pages` are offsets in `memory`."""
+    mask = live[:, None] & (cols < D)
+    if FP8:
+        codes = memory.to(tl.pointer_type(tl.uint8)) + (2 * pages + lines * D)[:, None] + cols
+        bits = tl.load(codes, mask, 0).to(tl.int8, bitcast=True).to(tl.int16)
+        scales = tl.load(memory + pages + LINES * D // 2 + lines, live, 0.0)
+        entries = ((bits << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * scales[:, None]
+    else:
+        entries = tl.load(memory + (pages + lines * D)[:, None] + cols, mask, 0.0)
+    return entries
