@@ -77,3 +77,13 @@ def tiny_chat_model(tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(GRANITE, name), folder / name)
     return folder
+
+
+@pytest.fixture
+def valkey(tmp_path_factory):
+    """A running server with no keys. Mark the test as slow."""
+    from tests.support.stores import ValkeyServer
+
+    server = ValkeyServer(tmp_path_factory.mktemp("valkey"))
+    yield server
+    server.stop()
