@@ -31,6 +31,7 @@ CASES = {  # with the seconds that each may take, the start of its engine includ
     "resident": (60, "A with every expert on the GPU"),
     "cached": (60, "A in hybrid, with a slot for every expert"),
     "serving": (100, "A through HTTP: one stream, then eight beside a 100,000-token prompt"),
+    "saved": (150, "A's first token from each tier of saved context, a conversation's bytes, and the cost of saving"),
     "no-gpu": (60, "A on the CPU alone"),
     "laptop": (90, "Ornith-1.5 in IQ3_S with A's trace, 7 GiB and six AVX2 threads"),
     "laptop-unpinned": (60, "the same, with a driver that pins no expert"),

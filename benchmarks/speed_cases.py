@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 
+from speed_context import saved_context
 from speed_engines import LAPTOP, A, B, Engines, Result, Workload
 from speed_prefetch import prefetch
 from speed_split import fixed_cap, split
@@ -111,6 +112,7 @@ CASES: dict[str, Callable[[Engines], Iterator[Result]]] = {
     "resident": partial(decode_alone, _ALONE.but(moe_backend="resident"), _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
     "cached": cached,
     "serving": serving,
+    "saved": saved_context,
     "no-gpu": partial(decode_alone, _ALONE.but(device="cpu"), 32, 16),
     "laptop": partial(decode_alone, LAPTOP, _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
     "laptop-unpinned": partial(decode_alone, replace(LAPTOP, pinned=False), _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),

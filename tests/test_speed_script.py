@@ -47,6 +47,9 @@ def test_every_case_gives_its_figures(speed):
         "recall": {"prefetch", "prefetch-75"},
         "of_bench": {"serving"},
         "longest_pause_s": {"serving"},
+        "times_sooner": {"saved"},
+        "stored_mib_by_turn": {"saved"},
+        "saving_costs": {"saved"},
         "error": set(),
     }
     assert {key: {line["case"] for line in lines if key in line} for key in figures} == figures

@@ -19,7 +19,7 @@ from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.models import builder_for
 from stoker.state.profile import KvSpec, Profile
-from stoker.state.windows import WindowPages
+from stoker.state.windows import Span, WindowPages
 from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, save_tiny, tiny_config
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
@@ -44,7 +44,7 @@ def test_preempted_requests_give_the_right_answer(model, device, monkeypatch):
     assert_as_close_as_bf16(model, prompts, outputs)
 
 
-def test_a_repeated_prompt_is_computed_again_and_finds_nothing_of_the_last(model, device):
+def test_a_request_finds_nothing_of_the_last_one_in_its_row(model, device):
     prompts, sampling = random_prompts(100), scored(10, prompt_logprobs=None)
     with LLM(model, device=device, max_running_requests=1) as llm:
         [first], [second] = llm.generate(prompts, sampling), llm.generate(prompts, sampling)
@@ -70,12 +70,12 @@ def test_window_pages_never_run_out_or_serve_two_places(window):
         for row in rng.sample(range(rows), rng.randint(1, rows)):
             start, count = lengths[row] * (rng.random() > 0.05), min(budget, rng.choice([1, 2, 33, 97, 200]))
             if count:
-                spans.append((row, start, start + count))
+                spans.append(Span(row, start, start + count))
                 lengths[row], budget = start + count, budget - count
         for row, first, added in pages.advance(spans):
             for place, page in enumerate(added, first):
                 table[row, place], holds[page] = page, (row, place)
-        for row, start, end in spans:
+        for row, start, end, *_ in spans:
             for place in {position // PAGE_TOKENS for position in range(max(0, start - window + 1), end)}:
                 assert holds[table[row, place]] == (row, place)
 
@@ -94,7 +94,7 @@ def test_large_state_lowers_the_default_number_of_requests_but_not_one_that_is_a
     for options, requests in ((small, 4), (large, 8), (asked, 12)):
         plan = make_plan(options, MACHINE, sizes)
         assert (plan.fits, plan.max_running_requests, plan.graph_sizes[0]) == (True, requests, requests)
-        assert plan.gpu.parts["request state"] == requests * 30 * 4 * (32 * 128 * 128 + 3 * 8192)
+        assert plan.gpu.parts["request state"] == (requests + 2) * 30 * 4 * (32 * 128 * 128 + 3 * 8192)
         assert plan.gpu.parts["KV pool"] == plan.num_tokens * 10 * 2 * 2 * 256 * 2
     remedies = Advisor(too_many, MACHINE, sizes).remedies(make_plan(too_many, MACHINE, sizes))
     assert "--max-running-requests 1" in remedies

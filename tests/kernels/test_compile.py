@@ -10,7 +10,7 @@ import pytest
 from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, QWEN3_30B, tiny_config
 
 AMPERE_SHARED_BYTES = 99 * 1024  # what a block may have on an RTX 30 or 40 card
-ALWAYS = {"gemv", "gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine"}
+ALWAYS = {"gemv", "gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine", "_move"}
 DELTA_NET = {"_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_finish"}
 ONE_LAYER = {"num_hidden_layers": 1}
 BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
@@ -43,7 +43,7 @@ def test_start_up_compiles_every_kernel_to_fit_a_consumer_card(
     config = tiny_config(family, **shape)
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantisation}))
     result = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_only", "86", tmp_path],
+        [sys.executable, "-m", "tests.support.compile_only", "86", tmp_path, "auto" if quantisation else "fp8"],
         cwd=pytestconfig.rootpath,
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,

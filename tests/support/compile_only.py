@@ -1,7 +1,7 @@
 """Drives an engine through Triton's compiler for a GPU that is not here. No kernel runs.
 
-Arguments: a compute capability and a model folder. Prints as JSON each kernel's shared memory, and the kernels that
-requests needed and start-up had not compiled.
+Arguments: a compute capability, a model folder and a KV type. Prints as JSON each kernel's shared memory, and the
+kernels that requests needed and start-up had not compiled.
 """
 
 import json
@@ -22,7 +22,7 @@ from stoker.engine.request import Request
 from stoker.kernels import gpu
 
 
-def main(capability, model):
+def main(capability, model, kv_dtype="auto"):
     target, run, compiled = GPUTarget("cuda", int(capability), 32), JITFunction.run, {}
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)
@@ -42,6 +42,8 @@ def main(capability, model):
         cuda_graph_max_bs=0,
         max_step_tokens=3000,
         max_running_requests=6,
+        kv_cache_dtype=kv_dtype,
+        kv_host_memory="64MiB",
     )
     config = AutoConfig.from_pretrained(model)
     trace = torch.zeros(4, config.num_hidden_layers, config.num_experts_per_tok)

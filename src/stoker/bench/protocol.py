@@ -40,7 +40,7 @@ class Bench:
         routes = None if trace is None else torch.from_numpy(trace.experts)
         self.engine = build_engine(model, options, trace=routes, count_misses=count_misses)
         self.loop = EngineLoop(self.engine)
-        self._trace_tokens = 0 if trace is None else len(trace)
+        self.trace_tokens = 0 if trace is None else len(trace)
         self._random = random.Random(0)
         self._collects_stats = options.moe_collect_stats
         if not self._collects_stats:
@@ -76,10 +76,10 @@ class Bench:
         """One decode run. If it is `clocked` it also times the waits for misses, which slows it."""
         tokens = tokens or self.default_tokens(batch)
         self.check_fits(prompt_tokens + tokens, batch)
-        window, spacing = Window(self.engine, batch, tokens), self._trace_tokens // max(8, batch)
+        window, spacing = Window(self.engine, batch, tokens), self.trace_tokens // max(8, batch)
         offsets = [trace_start + index * spacing - prompt_tokens for index in range(batch)]
         with self._taking_turns(clocked) as clock_share:
-            self._run(offsets, prompt_tokens, tokens, window.add_token)
+            self.run(offsets, prompt_tokens, tokens, window.add_token)
         return window.means(prompt_tokens, clock_share)
 
     @contextmanager
@@ -97,13 +97,16 @@ class Bench:
             self.engine.runner.take_turns(turns[:1])
 
     def warm_up(self, batch: int) -> None:
-        self._run([0] * batch, 1, _MIN_TOKENS)
+        self.run([0] * batch, 1, _MIN_TOKENS)
 
     def prefill(self, tokens: int) -> float:
         """Seconds to the first token of a fresh prompt, straight after decode."""
+        self.warm_cache()
+        return self.run([self.trace_tokens // 2], tokens, 1)[0]
+
+    def warm_cache(self) -> None:
         if self.engine.plan.has_cache:
-            self._run([0], 1, min(_WARM_STEPS, self.engine.plan.max_model_len - 1))
-        return self._run([self._trace_tokens // 2], tokens, 1)[0]
+            self.run([0], 1, min(_WARM_STEPS, self.engine.plan.max_model_len - 1))
 
     def check_fits(self, tokens: int, batch: int = 1) -> None:
         plan = self.engine.plan
@@ -113,12 +116,12 @@ class Bench:
             raise StokerError(f"A batch of {batch} needs --num-tokens {batch * tokens} or more.")
 
     def default_tokens(self, batch: int) -> int:
-        if not self._trace_tokens:
+        if not self.trace_tokens:
             return _OWN_ROUTING_TOKENS
-        most = min(768, self._trace_tokens - 8) if batch == 1 else min(192, self._trace_tokens // max(8, batch) - 2)
+        most = min(768, self.trace_tokens - 8) if batch == 1 else min(192, self.trace_tokens // max(8, batch) - 2)
         return max(_MIN_TOKENS, most)
 
-    def _run(
+    def run(
         self,
         trace_offsets: Sequence[int],
         prompt_tokens: int,

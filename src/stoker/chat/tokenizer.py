@@ -48,6 +48,11 @@ class Tokenizer:
             return self._loaded.backend_tokenizer
         return tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id_): id_ for id_ in range(self.vocab_size)}))
 
+    @property
+    def marker_ids(self) -> frozenset[int]:
+        """The added tokens, with which templates open turns, reasoning and tool calls."""
+        return frozenset(() if self._loaded is None else self.backend.get_added_tokens_decoder())
+
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenizing takes some 200 bytes a character, so a huge text is first tried against `context` in part."""
         enough = max(_CHEAP_CHARACTERS, 8 * context)

@@ -48,7 +48,7 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
     if "choices" in option.metadata:
         text += f" One of {', '.join(option.metadata['choices'])}."
     kind = str | None if str in get_args(option.type) else option.type  # a size is typed as text, with its unit
-    metavar = "FILE" if "path" in option.metadata else None
+    metavar = option.metadata.get("path")
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,

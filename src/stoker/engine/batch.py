@@ -26,6 +26,9 @@ def pack(chunks: Sequence[Chunk], padding: int, trace_tokens: int) -> Tensor:
         positions[span] = np.arange(chunk.start, chunk.end)
         rows[span] = chunk.row
         trace_rows[span] = (positions[span] + request.trace_offset) % trace_tokens
+        for place, row in chunk.marks.items():
+            if place < chunk.end:  # `StatePool.after_step` takes one at the end
+                checkpoints[start + place - 1 - chunk.start] = row
     return torch.from_numpy(packed)
 
 

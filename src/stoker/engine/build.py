@@ -1,6 +1,7 @@
 """From a model's name to a ready engine. Whatever can be refused is refused before a matrix is read."""
 
 import logging
+from collections.abc import Set
 from dataclasses import replace
 from functools import partial
 
@@ -12,14 +13,17 @@ from torch import Tensor
 from stoker.checkpoint.weights import Weights
 from stoker.engine.advice import fitting_plan, loading_warning
 from stoker.engine.backends import empty_bank, make_backend
+from stoker.engine.checkpoints import Checkpoints
 from stoker.engine.core import Engine
 from stoker.engine.download import describe_downloaded
+from stoker.engine.offloading import Offloading
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.engine.recording import make_recorder
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.sizes import ModelSizes
+from stoker.engine.tiers import make_tiers
 from stoker.engine.warm_up import run_every_sampler, run_every_shape
 from stoker.errors import StokerError
 from stoker.hardware.arena import Arena
@@ -28,6 +32,9 @@ from stoker.hardware.machine import Machine
 from stoker.hardware.memory import partly_pinned_bytes, release_heap
 from stoker.kernels import kernels_for
 from stoker.kernels.placement import COUNTERS
+from stoker.state.offload.connector import Connector
+from stoker.state.offload.policy import LoadPolicy
+from stoker.state.offload.stores.opening import open_store
 from stoker.state.pages import PageAllocator
 from stoker.state.pool import StatePool
 
@@ -39,11 +46,12 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if options.random_format and not options.random_weights:
         raise StokerError("--random-format needs --random-weights.")
     device = Device(options.device)
+    store = open_store(options.kv_store, int(options.kv_store_size or 0)) if options.kv_store else None
     described = describe_downloaded(name, options, device)
     model, weights = described.model, described.weights
     if trace is not None:
         trace = _fitted_trace(trace, weights)
-    machine, sizes = Machine.here(device), ModelSizes.of(model, weights)
+    machine, sizes = Machine.here(device), ModelSizes.of(model, weights, options.kv_cache_dtype)
     plan, tables = fitting_plan(options, machine, sizes), None
     if plan.host_table_bytes and (tables := _pinned_tables(plan, device)) is None:
         plan = fitting_plan(options, machine, sizes.with_tables_on_device())
@@ -57,7 +65,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     bank = empty_bank(plan, weights, arena)
     with_clocks = replace(options, moe_collect_stats=counted)  # whoever counts misses may time them too
     backend = make_backend(plan, with_clocks, weights, kernels, bank, arena, counters)
-    rows, profile = plan.max_running_requests, model.profile
+    rows, profile = plan.rows, sizes.state
     pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
     route_log = recorder.routes if recorder else None
     runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace, route_log)
@@ -79,8 +87,24 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
         runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
     if backend.cache:
         backend.cache.clear()  # of what the warm-up has streamed
-    scheduler = Scheduler(PageAllocator(pool.page_ids), rows, plan.max_step_tokens, profile.shares_prefixes)
+    tiers = make_tiers(options, plan, store, described.location, profile)
+    connector = tiers and Connector(device, kernels, arena, profile, tiers)
+    scheduler = _make_scheduler(options, plan, pool, described.tokenizer.marker_ids, connector)
     return Engine(plan, sizes, device, described.tokenizer, scheduler, runner, bank, backend, counters, recorder)
+
+
+def _make_scheduler(
+    options: Options, plan: Plan, pool: StatePool, marker_ids: Set[int], connector: Connector | None
+) -> Scheduler:
+    pages, rows = PageAllocator(pool.page_ids), PageAllocator(range(plan.rows))
+    return Scheduler(
+        pages,
+        plan.max_running_requests,
+        plan.max_step_tokens,
+        shares_prefixes=plan.spare_rows > 0 or not pool.profile.needs_checkpoints,
+        checkpoints=Checkpoints(rows, marker_ids) if plan.spare_rows else None,
+        offloading=connector and Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)),
+    )
 
 
 def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:
@@ -94,6 +118,8 @@ def _log_plan(plan: Plan, machine: Machine, warning: str | None) -> None:
         "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
         *(machine.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
     )
+    if "request state" in (plan.gpu or plan.host).parts and not plan.spare_rows:
+        log.warning("There is no room for checkpoints, so no prefix is reused. Lower --max-running-requests.")
     if warning:
         log.warning(warning)
 

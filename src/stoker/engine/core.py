@@ -22,6 +22,7 @@ from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.device import Device
 
 _OUT_OF_MEMORY = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
+_POLL_SECONDS = 0.002  # how long a new request may wait while only transfers are under way
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._flight or self.scheduler.running or self.scheduler.waiting)
+        return bool(self._flight) or self.scheduler.busy
 
     def step(self) -> None:
         if self._flight and self._has_landed(self._flight):
@@ -63,20 +64,38 @@ class Engine:
                 self._remove(request)
                 request.deliver(request.abandon())
         chunks = self.scheduler.schedule()
-        if self.host_experts:
+        if self.host_experts and (chunks or self._flight):
             self.host_experts.wake()
         previous, self._flight = self._flight, None
         with suppress(torch.OutOfMemoryError):
             self._flight = self.runner.launch(chunks) if chunks else None
+        if self._flight:
+            self._flight.transfers = self.scheduler.launched(chunks)
         if self._flight and self._flight.decoded:
             self._note_decode(chunks)
         if previous:
             self._commit(previous)
         if chunks and not self._flight:
             self._fail_largest(chunks)
+        if (offloading := self.scheduler.offloading) and not self._flight:
+            offloading.connector.start(offloading.take_queued())
+            if not chunks and not previous and self.busy:
+                offloading.connector.completions.wait(_POLL_SECONDS)
+
+    def drain(self) -> None:
+        """Waits for the step in flight, which still uses the engine's memory, and starts the last saves."""
+        if self.recorder:
+            self.recorder.send()
+        self.device.synchronize()
+        if offloading := self.scheduler.offloading:
+            if self.host_experts:
+                self.host_experts.check()
+            offloading.connector.start((self._flight.transfers if self._flight else []) + offloading.take_queued())
 
     def close(self) -> None:
         """Keeps what the run has found out."""
+        if self.scheduler.offloading:
+            self.scheduler.offloading.close()
         if self.backend.calibrated:
             self.backend.calibrated.close()
         if self.recorder:
@@ -92,7 +111,7 @@ class Engine:
     def _fail_largest(self, chunks: Sequence[Chunk]) -> None:
         """The plan leaves room for any step, so something else has taken it. The other requests start again."""
         self.runner.abandon_step()
-        self.scheduler.restart()
+        self.scheduler.restart(chunks)
         request = max(chunks, key=lambda chunk: chunk.tokens).request
         if not request.finished:
             request.finished = True
@@ -117,6 +136,10 @@ class Engine:
         began, self._committed = max(flight.launched, self._committed), time.perf_counter()
         if self.recorder and flight.decoded:
             self.recorder.add_time(flight.decoded, self._committed - began)
+        if offloading := self.scheduler.offloading:
+            offloading.connector.start(flight.transfers)
+            if flight.prefilled:
+                offloading.policy.prefill.add(flight.prefilled, self._committed - began)
         for chunk, first, scores in flight.prompt_scores:
             known, top = chunk.request.prompt_logprobs, chunk.request.sampling.prompt_logprobs or 0
             known += [

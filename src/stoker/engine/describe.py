@@ -24,7 +24,8 @@ class Described:
     model: Decoder
     weights: Weights
     tokenizer: Tokenizer
-    to_download: Location | None = None  # if weights are still on the hub, in which case this model cannot be loaded
+    location: Location
+    needs_download: bool = False  # weights are still on the hub, so this model cannot be loaded
 
 
 def describe(name: str, options: Options, device: Device) -> Described:
@@ -33,7 +34,7 @@ def describe(name: str, options: Options, device: Device) -> Described:
     described = (_describe_gguf if location.is_gguf else _describe_safetensors)(location, options, device)
     if options.random_weights or not any(map(is_on_hub, location.weight_files())):
         return described
-    return replace(described, to_download=location)
+    return replace(described, needs_download=True)
 
 
 def _describe_safetensors(location: Location, options: Options, device: Device) -> Described:
@@ -48,12 +49,12 @@ def _describe_safetensors(location: Location, options: Options, device: Device) 
     tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
     if options.random_weights:
         weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device)
-        return Described(build_model(config, weights), weights, tokenizer)
+        return Described(build_model(config, weights), weights, tokenizer, location)
     source = SafetensorsSource(location.config, location.weight_files())
     weights = Weights(source, device)
     model = build_model(config, weights)
     source.refuse_unused()
-    return Described(model, weights, tokenizer)
+    return Described(model, weights, tokenizer, location)
 
 
 def _text_config(location: Location, outer: Config) -> Config:
@@ -74,4 +75,4 @@ def _describe_gguf(location: Location, options: Options, device: Device) -> Desc
     if not options.random_weights:
         source.refuse_unused()
     tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
-    return Described(model, weights, tokenizer)
+    return Described(model, weights, tokenizer, location)

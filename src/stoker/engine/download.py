@@ -10,7 +10,8 @@ from stoker.hardware.machine import Machine
 
 def describe_downloaded(name: str, options: Options, device: Device) -> Described:
     described = describe(name, options, device)
-    if described.to_download is None:
+    if not described.needs_download:
         return described
-    fitting_plan(options, Machine.here(device), ModelSizes.of(described.model, described.weights))
-    return describe(str(described.to_download.download()), options, device)
+    sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
+    fitting_plan(options, Machine.here(device), sizes)
+    return describe(str(described.location.download()), options, device)

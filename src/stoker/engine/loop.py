@@ -62,9 +62,7 @@ class EngineLoop:
             engine.device.make_current()
             while self._take_requests(engine):
                 engine.step()
-            if engine.recorder:
-                engine.recorder.send()
-            engine.device.synchronize()  # a step in flight still uses the engine's memory
+            engine.drain()
         except EngineError as error:
             reason = str(error)
         except Exception as error:

@@ -15,11 +15,11 @@ from stoker.formats import FORMATS
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
-def parse_size(name: str, value: int | str) -> int:
+def parse_size(name: str, value: int | str, may_be_zero: bool = False) -> int:
     """Bytes in a size such as `8GB` or `7.5 GiB`. Both spellings are binary, as on the box of a card."""
     match = _SIZE.fullmatch(str(value).strip())
     nbytes = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()) if match else 0
-    if not 2**20 <= nbytes < 2**60:
+    if not (2**20 <= nbytes < 2**60 or (may_be_zero and match and not nbytes)):
         raise StokerError(f"{flag(name)} needs a size with its unit, such as 8GiB, not {value!r}.")
     return int(nbytes)
 
@@ -29,7 +29,7 @@ def flag(name: str) -> str:
 
 
 def _option(default: Any, text: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, a number's `least` and `most`, or a true `share` for (0, 1], `size` or `path`."""
+    """`rules` may hold `choices`, a number's `least` and `most`, a true `share` for (0, 1] or `size`, or `path`."""
     return field(default=default, metadata={"help": text, **rules})
 
 
@@ -56,11 +56,30 @@ class Options:
     )
     moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
     moe_collect_stats: bool = _option(False, f"Log how the expert cache is doing, every {WINDOW_STEPS} decode steps.")
-    moe_record_trace: str | None = _option(None, "Write decode's routing to this .npz file.", path=True)
+    moe_record_trace: str | None = _option(None, "Write decode's routing to this .npz file.", path="FILE")
     num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2)
     max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
     max_step_tokens: int | None = _option(
         None, "Most tokens in one step; longer prompts go in chunks.", least=1, most=32768
+    )
+    kv_cache_dtype: str = _option(
+        "auto", "How keys and values are kept: in FP16 (auto), or in half the memory.", choices=("auto", "fp8")
+    )
+    kv_host_memory: int | str | None = _option(
+        None,
+        "RAM for context that leaves the KV pool, such as 8GiB, or 0. Unset, half of what is spare, up to 16GiB; "
+        "with no GPU, 0.",
+        size=True,
+        may_be_zero=True,
+    )
+    kv_store: str | None = _option(
+        None,
+        "Where context outlasts the process: a folder, valkey://HOST, redis://HOST or lmcache:CONFIG.",
+        path="PATH_OR_URL",
+    )
+    kv_store_size: int | str | None = _option(None, "Most that such a folder holds. Unset, 32GiB.", size=True)
+    kv_min_load: int | None = _option(
+        None, "Fewest stored tokens that are loaded and not computed. Unset, measured speeds decide.", least=0
     )
     memory_ratio: float = _option(0.9, "Share of the free GPU memory to use.", share=True)
     gpu_memory: int | str | None = _option(
@@ -94,6 +113,8 @@ class Options:
             object.__setattr__(self, "moe_overlap", False)
         if self.moe_cache_auto + (self.moe_cache_size is not None) + (self.moe_cache_rate is not None) > 1:
             raise StokerError("Give only one of --moe-cache-auto, --moe-cache-size and --moe-cache-rate.")
+        if self.kv_store_size and not self.kv_store:
+            raise StokerError("--kv-store-size needs --kv-store. For the tier in RAM, use --kv-host-memory.")
 
 
 def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
@@ -107,6 +128,6 @@ def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         raise StokerError(f"{flag(name)} can be at most {rules['most']}, not {value}.")
     if "share" in rules and not (isinstance(value, Real) and 0 < float(value) <= 1):
         raise StokerError(f"{flag(name)} must be a share above 0 and at most 1, such as 0.25, not {value!r}.")
-    if "path" in rules and not (isinstance(value, str | os.PathLike) and (value := os.fspath(value))):
-        raise StokerError(f"{flag(name)} needs a file's name, not {value!r}.")
-    return parse_size(name, value) if "size" in rules else value
+    if "path" in rules and not (isinstance(value, str | os.PathLike) and (value := os.fspath(value)).strip()):
+        raise StokerError(f"{flag(name)} needs a name, not {value!r}.")
+    return parse_size(name, value, "may_be_zero" in rules) if "size" in rules else value

@@ -12,6 +12,7 @@ from stoker.errors import StokerError
 from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
+from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 from stoker.state.profile import pages_for
 
 TOKEN_STEP = 1024  # sizes that we choose are multiples of this
@@ -27,6 +28,8 @@ _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no s
 _CACHED_BACKENDS = ("offload", "hybrid")
 _PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
 _STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way
+_SPARE_ROWS = 2  # for checkpoints, even while every request runs
+_HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # by default
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Plan:
     max_model_len: int
     max_step_tokens: int
     max_running_requests: int
+    spare_rows: int  # 0 if the model needs no checkpoints, or there is no room for them
     graph_sizes: tuple[int, ...]  # in sequences
     prompt_graph_sizes: tuple[int, ...]  # in tokens
     cpu_threads: int
@@ -46,6 +50,11 @@ class Plan:
     host_table_bytes: int
     gpu: Budget | None
     host: Budget
+    kv_host_bytes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.max_running_requests + self.spare_rows
 
     @property
     def has_cache(self) -> bool:
@@ -54,7 +63,7 @@ class Plan:
     @property
     def spare_pinned_bytes(self) -> int:
         """What must still be pinned after the weights."""
-        return self.host.parts.get("mailbox", 0) + _STAGING_BYTES
+        return self.host.parts.get("mailbox", 0) + _STAGING_BYTES + OFFLOAD_STAGING_BYTES
 
     @property
     def budgets(self) -> list[Budget]:
@@ -68,6 +77,27 @@ class Plan:
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
     _check_context(options, sizes)
+    plan = _place_tables(options, machine, sizes)
+    if plan.spare_rows and not plan.fits and not _asks_for_tiers(options):
+        without = _place_tables(options, machine, replace(sizes, keeps_checkpoints=False))
+        return without if without.fits else plan
+    return _with_default_tier(options, plan)
+
+
+def _asks_for_tiers(options: Options) -> bool:
+    return bool(options.kv_store or options.kv_host_memory)
+
+
+def _with_default_tier(options: Options, plan: Plan) -> Plan:
+    """With no GPU the KV pool is in RAM already."""
+    nbytes = min(plan.host.spare_bytes // 2, _HOST_TIER_BYTES.stop)
+    if options.kv_host_memory is not None or not plan.gpu or nbytes < _HOST_TIER_BYTES.start:
+        return plan
+    parts = {**plan.host.parts, "saved context": nbytes + OFFLOAD_STAGING_BYTES}
+    return replace(plan, host=replace(plan.host, parts=parts), kv_host_bytes=nbytes)
+
+
+def _place_tables(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     if machine.gpu and sizes.table_bytes and (plan := _plan_steps(options, machine, sizes)).host.fits:
         return plan
     return _plan_steps(options, machine, sizes.with_tables_on_device())
@@ -184,7 +214,8 @@ def _lay_out(
     requests = _running_requests(options, machine, sizes)
     graph_sizes = _graph_sizes(options, machine, requests)
     prompt_sizes = _prompt_graph_sizes(machine, step_tokens) if graph_sizes else ()
-    state_bytes = sizes.state.fixed_bytes(requests, step_tokens)
+    spare_rows = _SPARE_ROWS * (sizes.state.needs_checkpoints and sizes.keeps_checkpoints)
+    state_bytes = sizes.state.fixed_bytes(requests + spare_rows, step_tokens)
     kv_bytes = pages_for(tokens) * sizes.state.page_bytes
     slots_bytes = sizes.cache_bytes(slots)
     on_device = {
@@ -201,6 +232,8 @@ def _lay_out(
         on_host["expert bank"] = sizes.expert_bytes
     if backend == "hybrid" or (backend == "cpu" and machine.gpu):
         on_host["mailbox"] = sizes.mailbox_bytes(max((step_tokens, *graph_sizes)))
+    if _asks_for_tiers(options):
+        on_host["saved context"] = int(options.kv_host_memory or 0) + OFFLOAD_STAGING_BYTES
     on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
     return Plan(
         backend=backend,
@@ -210,6 +243,7 @@ def _lay_out(
         max_model_len=options.max_model_len or min(sizes.max_positions, tokens),
         max_step_tokens=min(step_tokens, tokens),
         max_running_requests=requests,
+        spare_rows=spare_rows,
         graph_sizes=graph_sizes,
         prompt_graph_sizes=tuple(size for size in prompt_sizes if size <= tokens),
         cpu_threads=options.moe_cpu_threads or machine.cpu_threads,
@@ -218,6 +252,7 @@ def _lay_out(
         host_table_bytes=sizes.table_bytes,
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
+        kv_host_bytes=int(options.kv_host_memory or 0),
     )
 
 

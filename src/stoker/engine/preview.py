@@ -35,7 +35,7 @@ def preview(name: str, options: Options) -> Preview:
     machine = _machine_asked_about(options)
     from_config = options.random_weights or options.random_format is not None or _has_no_weights(name)
     described = describe(name, replace(options, random_weights=from_config), Device("cpu"))
-    sizes = ModelSizes.of(described.model, described.weights)
+    sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
     plan, advisor = make_plan(options, machine, sizes), Advisor(options, machine, sizes)
     calibration = _calibration(options, machine, plan, described.weights)
     return Preview(

@@ -39,6 +39,12 @@ class Request:
         self.keys: list[bytes] = []
         self.mapped = 0  # pages that the device's table lists
         self.published = 0  # pages offered for reuse
+        self.places: list[int] = []  # where its prompt wants checkpoints
+        self.marks: dict[int, int] = {}  # by place, the rows of checkpoints that are not offered yet
+        self.rolling = 0  # the place of the checkpoint that its next one replaces
+        self.saved = 0  # the frontier: tokens that it has asked to be saved
+        self.loadable = self.max_len  # a load has failed beyond this many tokens
+        self.loaded = 0  # tokens that loads have brought for it
 
         self._text = TextStream(tokenizer, prompt, sampling.stop)
         self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.end_ids)}

@@ -18,7 +18,9 @@ from stoker.hardware.device import Device
 from stoker.kernels.ops import Batch, Kernels
 from stoker.layers.decoder import Decoder
 from stoker.layers.step import Step
+from stoker.state.offload.completion import Transfer
 from stoker.state.pool import StatePool
+from stoker.state.windows import Span
 
 SCORED_ROWS = 64  # prompt positions whose logits exist at once
 
@@ -33,6 +35,8 @@ class Flight:
     prompt_scores: list[tuple[Chunk, int, Scores]] = field(default_factory=list)  # with the first one's position
     done: torch.Event | None = None
     decoded: int = 0  # tokens, if it ran one of every sequence
+    prefilled: int = 0  # tokens, otherwise
+    transfers: list[Transfer] = field(default_factory=list)  # that start when it has ended
     launched: float = field(default_factory=time.perf_counter)
 
 
@@ -117,14 +121,17 @@ class Runner:
                 self._pool.map_pages(chunk.row, chunk.first_new_page, chunk.new_pages)
             if chunk.admitted:
                 self._sampler.admit(chunk.request, chunk.row)
-        self._pool.slide_windows([(chunk.row, chunk.start, chunk.end) for chunk in chunks])
+        spans = [Span(chunk.row, chunk.start, chunk.end, chunk.checkpoint, chunk.marks) for chunk in chunks]
+        self._pool.before_step(spans)
         flight = Flight([chunk for chunk in chunks if chunk.samples])
         flight.decoded = len(chunks) * all(chunk.tokens == 1 for chunk in chunks)
+        flight.prefilled = sum(chunk.tokens for chunk in chunks) - flight.decoded
         experts = next(self._turns) if flight.decoded else self._prefill_experts
         found = self._find_graph(experts, chunks) if len(flight.sampling) == len(chunks) else None
         logits = self._replay(*found)[: len(chunks)] if found else self._run_eagerly(experts, chunks, flight)
         if logits is not None:
             self._sample(logits, flight)
+        self._pool.after_step(spans)
         flight.done = self._device.mark()
         return flight
 
@@ -147,7 +154,8 @@ class Runner:
             if size := min((size for size, _ in self._graphs if size >= len(chunks)), default=0):
                 return self._graphs[size, experts], batches.pack(chunks, size - len(chunks), self._trace_tokens)
         elif len(chunks) == 1 and not chunks[0].request.scores_prompt:
-            if size := min((size for size in self._prompt_graphs if size >= chunks[0].tokens), default=0):
+            size = min((size for size in self._prompt_graphs if size >= chunks[0].tokens), default=0)
+            if size:
                 return self._prompt_graphs[size], batches.pack_prompt(chunks[0], size, self._trace_tokens)
         return None
 

@@ -1,7 +1,8 @@
 """Decides each step's batch. It holds host data only, and runs a step ahead of the tokens that it has seen.
 
 The device runs steps in order. So a page can be freed, reused or shared as soon as the last step that touches it
-is scheduled, and nothing here waits for a step to end.
+is scheduled, and nothing here waits for a step to end. Only transfers run out of that order: each holds its pages, and
+starts when the steps before it have ended.
 """
 
 import itertools
@@ -9,10 +10,14 @@ import math
 import time
 from bisect import bisect_left
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from stoker.engine.checkpoints import Checkpoints
+from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.offload.completion import Transfer
 from stoker.state.pages import PageAllocator, extend_keys
 from stoker.state.profile import pages_for
 
@@ -33,6 +38,8 @@ class Chunk:
     admitted: bool  # the row held another request before
     first_new_page: int
     new_pages: list[int]  # those that the device's table lacks
+    checkpoint: int | None = None  # the row that it goes on from
+    marks: Mapping[int, int] = field(default_factory=dict)  # the rows that become checkpoints, by their places
 
     @property
     def tokens(self) -> int:
@@ -41,18 +48,36 @@ class Chunk:
 
 class Scheduler:
     def __init__(
-        self, pages: PageAllocator, max_running: int, max_step_tokens: int, shares_prefixes: bool = True
+        self,
+        pages: PageAllocator,
+        max_running: int,
+        max_step_tokens: int,
+        shares_prefixes: bool = True,
+        checkpoints: Checkpoints | None = None,
+        offloading: Offloading | None = None,
     ) -> None:
         self.pages = pages
+        self.rows = checkpoints.rows if checkpoints else PageAllocator(range(max_running))
+        self.offloading = offloading
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.preemptions = 0
+        self.hit_tokens = 0  # of prompts, that were on the device without a load
         self.queue_seconds = 0.0  # the sum of the waits for a first admission
         self.admissions = [0] * len(QUEUE_BOUNDS_S)  # how many of those waits fell under each bound
         self._numbers = itertools.count()
-        self._rows = list(reversed(range(max_running)))
+        self._checkpoints = checkpoints
+        self._max_running = max_running
         self._max_step_tokens = max_step_tokens
         self._shares_prefixes = shares_prefixes
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting) or self._is_transferring
+
+    @property
+    def _is_transferring(self) -> bool:
+        return self.offloading is not None and self.offloading.busy
 
     def add(self, request: Request) -> None:
         request.number = next(self._numbers)
@@ -62,14 +87,29 @@ class Scheduler:
         if request.row >= 0:
             self._release(request)
         else:
-            self.waiting.remove(request)
+            self._stop_waiting(request)
 
-    def restart(self) -> None:
+    def launched(self, chunks: Sequence[Chunk]) -> list[Transfer]:
+        """Call once the step is on the device. Returns the transfers to start when it has ended."""
+        self._release_checkpoints(chunks)
+        for chunk in chunks:
+            if chunk.tokens > 1 or chunk.request.marks:
+                if self._checkpoints:
+                    self._checkpoints.settle(chunk.request)
+                if self.offloading:
+                    self.offloading.save(chunk.request, is_leaving=False)
+        return self.offloading.take_queued() if self.offloading else []
+
+    def restart(self, chunks: Sequence[Chunk]) -> None:
         """After a step that never ran, with none in flight: preempts every request, and forgets every prefix."""
         for request in self.running[::-1]:
             request.unseen = 0
             self._preempt(request)
+        self._release_checkpoints(chunks)
+        if self.offloading:
+            self.offloading.drop_queued()
         self.pages.forget()
+        self.rows.forget()
 
     def schedule(self) -> list[Chunk]:
         """Running requests go first, and single tokens lead the batch.
@@ -78,6 +118,8 @@ class Scheduler:
         While others wait on each step for their next token, a prompt's chunks shrink as its context grows, so that
         late steps take no longer than early ones.
         """
+        if self.offloading:
+            self.offloading.collect()
         is_streaming = any(request.computed >= request.prompt_tokens for request in self.running)
 
         def reach(request: Request, tokens: int) -> int:
@@ -92,17 +134,23 @@ class Scheduler:
                     chunks.append(self._advance(request, budget))
                     budget -= chunks[-1].tokens
         kept = (budget + 1) // 2 if unfinished else 0
-        while budget and self.waiting and self._admit(self.waiting[0], budget - kept if kept else None):
-            request = self.waiting.popleft()
-            chunks.append(self._advance(request, reach(request, budget)))
+        while budget and (admitted := self._admit_next(chunks, budget - kept if kept else None)):
+            request, checkpoint = admitted
+            chunks.append(replace(self._advance(request, reach(request, budget)), checkpoint=checkpoint))
             budget -= chunks[-1].tokens
         if budget and unfinished:
             chunks.append(self._advance(unfinished[0], reach(unfinished[0], budget)))
+        for index, chunk in enumerate(chunks):  # last, since a request needs a row more than a checkpoint does
+            if self._checkpoints and (marks := self._checkpoints.mark(chunk.request, chunk.start, chunk.end)):
+                chunks[index] = replace(chunk, marks=marks)
         return sorted(chunks, key=lambda chunk: chunk.tokens > 1)
 
     def _make_room(self, request: Request) -> bool:
-        """Preempts the youngest until `request` has its pages. False if that was `request` itself."""
+        """Preempts the youngest until `request` has its pages. False if that was itself, or a transfer holds some."""
         while (new := self.pages.acquire((), pages_for(request.length) - len(request.pages))) is None:
+            if self.offloading and self.offloading.busy:
+                self.offloading.hurry()
+                return False
             youngest = self.running[-1]
             self._preempt(youngest)
             if youngest is request:
@@ -115,27 +163,62 @@ class Scheduler:
         self.waiting.appendleft(request)
         self.preemptions += 1
 
-    def _admit(self, request: Request, most_tokens: int | None) -> bool:
-        """Takes a row and pages for all its tokens. A preempted request waits until its last token is seen."""
-        if not self._rows or request.unseen:
-            return False
+    def _admit_next(self, chunks: Sequence[Chunk], most_tokens: int | None) -> tuple[Request, int | None] | None:
+        """The first in line that does not wait for a store, and the row of the checkpoint that it goes on from.
+
+        Those that do wait keep their places in the batch. A preempted request waits until its last token is seen.
+        """
+        for request in itertools.islice(self.waiting, self._max_running - len(self.running)):
+            if self.offloading and self.offloading.is_loading(request):
+                continue
+            if request.unseen:
+                return None
+            known, start, checkpoint = self._find_prefix(request)
+            shared = known[: start // PAGE_TOKENS]
+            count = pages_for(request.length) - len(shared)
+            if not (self.pages.has_room(shared, count) and self.rows.has_room(checkpoint, 1)):
+                if self.offloading:
+                    self.offloading.hurry()
+                return None
+            spans = ((chunk.request, chunk.start, chunk.end) for chunk in chunks)
+            if self._checkpoints and self._checkpoints.is_coming(request, start, spans):
+                return None
+            if self.offloading and self.offloading.delays(request, known, start):
+                continue
+            if most_tokens is not None and request.length - start > most_tokens:
+                return None
+            self._admit(request, self.pages.acquire(shared, count), self.rows.acquire(checkpoint, 1), start)
+            if self._checkpoints:
+                self._checkpoints.plan(request, len(known) * PAGE_TOKENS)
+            return request, checkpoint[0] if checkpoint else None
+        return None
+
+    def _find_prefix(self, request: Request) -> tuple[list[int], int, list[int]]:
+        """The known pages of its prefix, how many tokens it can skip, and the checkpoint's row if that takes one."""
         self._extend_keys(request)
         reusable = 0 if request.scores_prompt else (request.length - 1) // PAGE_TOKENS  # the last token must run
-        shared = self.pages.match(request.keys[:reusable])
-        if most_tokens is not None and request.length - len(shared) * PAGE_TOKENS > most_tokens:
-            return False
-        pages = self.pages.acquire(shared, pages_for(request.length) - len(shared))
-        if pages is None:
-            return False
-        request.row, request.pages, request.mapped = self._rows.pop(), pages, 0
-        request.published, request.computed = len(shared), len(shared) * PAGE_TOKENS
+        known = self.pages.match(request.keys[:reusable])
+        if self._checkpoints:
+            return known, *self._checkpoints.find(request.keys, len(known) * PAGE_TOKENS)
+        return known, len(known) * PAGE_TOKENS, []
+
+    def _admit(self, request: Request, pages: list[int] | None, rows: list[int] | None, start: int) -> None:
+        assert pages and rows
+        self._stop_waiting(request)
+        request.row, request.pages, request.mapped, request.saved = rows[-1], pages, 0, 0
+        request.published, request.computed = start // PAGE_TOKENS, start
         if request.cached_tokens is None:
-            request.cached_tokens = request.computed
+            request.cached_tokens = start
+            self.hit_tokens += max(0, start - request.loaded)
             waited = time.perf_counter() - request.arrived
             self.queue_seconds += waited
             self.admissions[bisect_left(QUEUE_BOUNDS_S, waited)] += 1
         self.running.append(request)
-        return True
+
+    def _stop_waiting(self, request: Request) -> None:
+        self.waiting.remove(request)
+        if self.offloading:
+            self.offloading.forget(request)
 
     def _advance(self, request: Request, budget: int) -> Chunk:
         start, end, mapped = request.computed, min(request.length, request.computed + budget), request.mapped
@@ -160,8 +243,15 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self._publish(request)
+        if self._checkpoints:
+            self._checkpoints.release(request)
+        if self.offloading:
+            self.offloading.save(request, is_leaving=True)
         self.pages.release(request.pages)
-        self._rows.append(request.row)
+        self.rows.release([request.row])
         self.running.remove(request)
         request.row, request.pages = -1, []
-        assert self.running or self.pages.available == self.pages.total, "KV pages have leaked"
+        assert self.running or self._is_transferring or self.pages.available == self.pages.total, "pages have leaked"
+
+    def _release_checkpoints(self, chunks: Sequence[Chunk]) -> None:
+        self.rows.release([chunk.checkpoint for chunk in chunks if chunk.checkpoint is not None])

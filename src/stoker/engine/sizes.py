@@ -23,15 +23,16 @@ class ModelSizes:
     hidden_size: int
     vocab_size: int
     max_positions: int
+    keeps_checkpoints: bool = True  # if it needs them
 
     @classmethod
-    def of(cls, model: Decoder, weights: Weights) -> "ModelSizes":
+    def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":
         layers = weights.expert_layers
         return cls(
             dense_bytes=weights.dense_bytes - weights.table_bytes,
             table_bytes=weights.table_bytes,
             record_bytes=tuple(layer.layout.record_bytes for layer in layers),
-            state=model.profile,
+            state=model.profile.in_fp8() if kv_dtype == "fp8" else model.profile,
             activation_bytes=model.activation_bytes,
             experts_per_layer=len(layers[0].experts),
             top_k=max(layer.top_k for layer in layers),

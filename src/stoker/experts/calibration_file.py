@@ -3,18 +3,15 @@
 import hashlib
 import json
 import logging
-import os
 import statistics
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from stoker.experts.calibration import Calibration
 from stoker.formats import ExpertLayout
-from stoker.hardware.host import cpu_name
+from stoker.hardware.host import cache_folder, cpu_name
 from stoker.kernels.cpu import pick_isa
 
 log = logging.getLogger("stoker")
@@ -49,9 +46,8 @@ class Setup:
 
     @property
     def path(self) -> Path:
-        folder = Path(os.environ.get("STOKER_CACHE_DIR") or user_cache_path("stoker"))
         digest = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:16]
-        return folder / "calibration" / f"{digest}.json"
+        return cache_folder() / "calibration" / f"{digest}.json"
 
     @property
     def figures(self) -> set[str]:

@@ -1,5 +1,6 @@
 """The device that runs the dense layers, and the few things that we ask of its driver."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from stoker.errors import StokerError
 from stoker.hardware.driver import refuse_old_driver
+
+_POLL_SECONDS = 1e-4
 
 
 class Device:
@@ -59,6 +62,23 @@ class Device:
         event = torch.Event(self.torch, enable_timing=timed)
         event.record(torch.accelerator.current_stream())
         return event
+
+    def sleep_until_done(self) -> None:
+        """Waits for the current stream without spinning on a core."""
+        event = self.mark()
+        while event and not event.query():
+            time.sleep(_POLL_SECONDS)
+
+    def new_stream(self) -> Callable[[], None]:
+        """Returns the function by which a thread makes it its current one."""
+        stream = torch.Stream(self.torch) if self.is_gpu else None
+
+        def enter() -> None:
+            self.make_current()
+            if stream is not None:
+                torch.accelerator.set_stream(stream)
+
+        return enter
 
     def staged(self, host: Tensor) -> Tensor:
         """`host` in memory that the device can copy from later, without the caller waiting."""

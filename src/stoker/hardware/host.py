@@ -1,11 +1,13 @@
 """What the host lets this process have: its free memory, a container's limit on that, and whether it is WSL2."""
 
+import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from platformdirs import user_cache_path
 
 _WINDOWS_FILE_SYSTEMS = ("9p", "drvfs", "virtiofs")
 
@@ -65,3 +67,8 @@ def is_on_windows_drive(path: Path) -> bool:
 
 def _text(path: Path) -> str:
     return path.read_text().strip() if path.exists() else ""
+
+
+def cache_folder() -> Path:
+    """For what can be worked out again."""
+    return Path(os.environ.get("STOKER_CACHE_DIR") or user_cache_path("stoker"))

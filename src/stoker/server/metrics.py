@@ -22,6 +22,13 @@ _EXPERT_COUNTERS = {  # by their keys in the run's totals
     "link_bytes": ("stoker:expert_fetched_bytes", "The bytes of the fetched experts."),
     "wait_seconds": ("stoker:expert_wait_seconds", "Time that decode waited for missing experts."),
 }
+_TIER_METRICS: dict[str, tuple[type[Counter | Gauge], str]] = {  # by their keys in the status
+    "hit_tokens": (Counter, "Prompt tokens that this tier saved computing."),
+    "read_bytes": (Counter, "Bytes loaded from it."),
+    "written_bytes": (Counter, "Bytes saved to it."),
+    "used_bytes": (Gauge, "Bytes that it holds."),
+    "capacity_bytes": (Gauge, "Bytes that it may hold."),
+}
 
 
 class EngineCollector(Collector):
@@ -33,6 +40,7 @@ class EngineCollector(Collector):
         status = self._served.llm.status()
         yield from self._requests(status)
         yield from self._memory(status["memory"])
+        yield from self._context(status)
         if routing := self._served.routing():
             yield from self._experts(routing)
 
@@ -55,6 +63,16 @@ class EngineCollector(Collector):
             for part, nbytes in budget["parts"].items():
                 parts.add_metric([*self._labels.values(), memory, part], nbytes)
         yield from (limits, parts)
+
+    def _context(self, status: Mapping[str, Any]) -> Iterator[Metric]:
+        for key, (kind, meaning) in _TIER_METRICS.items():
+            family = kind(f"stoker:kv_{key}", meaning, labels=[*self._labels, "tier"])
+            for tier, figures in status["kv_tiers"].items():
+                if figures.get(key) is not None:
+                    family.add_metric([*self._labels.values(), tier], figures[key])
+            yield family
+        yield self._one(Counter, "stoker:kv_faults", "Bad entries and failed calls to a store.", status["kv_faults"])
+        yield self._one(Counter, "stoker:kv_saves_skipped", "Saves beyond the cap.", status["kv_saves_skipped"])
 
     def _experts(self, routing: Mapping[str, Any]) -> Iterator[Metric]:
         yield self._one(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])

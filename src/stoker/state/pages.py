@@ -1,4 +1,7 @@
-"""Who holds which KV page, and which prefix each full page stands for. Host data only."""
+"""Who holds which KV page, and which prefix each full page stands for. Host data only.
+
+Keys name what is in users' stores, so the way that they are made must not change.
+"""
 
 import hashlib
 from array import array
@@ -15,8 +18,16 @@ def extend_keys(keys: list[bytes], tokens: Sequence[int]) -> None:
         keys.append(hashlib.blake2b((keys[-1] if keys else b"") + page.tobytes(), digest_size=16).digest())
 
 
+def key_at(keys: Sequence[bytes], tokens: int) -> bytes:
+    """The key of the first `tokens`, which are whole pages."""
+    return keys[tokens // PAGE_TOKENS - 1]
+
+
 class PageAllocator:
-    """A page that nobody holds keeps its key, and can be shared again, until its memory is needed."""
+    """A page that nobody holds keeps its key, and can be shared again, until its memory is needed.
+
+    Rows are handed out by one too, and a row with a key is a checkpoint.
+    """
 
     def __init__(self, page_ids: Sequence[int]) -> None:
         self.total = len(page_ids)
@@ -39,9 +50,12 @@ class PageAllocator:
             pages.append(self._page_of[key])
         return pages
 
+    def has_room(self, shared: Sequence[int], count: int) -> bool:
+        return count + sum(page in self._idle for page in shared) <= self.available
+
     def acquire(self, shared: Sequence[int], count: int) -> list[int] | None:
         """Holds `shared` and `count` new pages and returns them all, or holds nothing and returns None."""
-        if count + sum(page in self._idle for page in shared) > self.available:
+        if not self.has_room(shared, count):
             return None
         for page in shared:
             self._idle.pop(page, None)
@@ -50,9 +64,16 @@ class PageAllocator:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offers a full page to later sequences. Where two hold the same prefix, the first is kept."""
+        """Offers a full page to later sequences. Of two with the same prefix, the first is kept if it is held."""
+        self.withdraw(key)
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+
+    def withdraw(self, key: bytes) -> None:
+        """Blanks the page with this key, unless it is held."""
+        if (page := self._page_of.get(key)) in self._idle:
+            self._idle.move_to_end(page, last=False)
+            self._blank.append(self._evict())
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a sequence's tail is given up before its head, which it needs

@@ -1,6 +1,6 @@
 """What each layer keeps between steps. A model's list of these is all that the plan and the pool know of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,10 +9,17 @@ from stoker.hardware.arena import ALIGNMENT
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS
 
 SLOT_DTYPE = torch.float32
+CHUNK_TOKENS = 128  # checkpoints fall on multiples of this, and pages are stored in runs of it
+CHUNK_PAGES = CHUNK_TOKENS // PAGE_TOKENS
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def window_places(window: int, tokens: int) -> range:
+    """Which of a sequence's pages the token after `tokens` still reads."""
+    return range(max(0, tokens + 1 - window) // PAGE_TOKENS, pages_for(tokens))
 
 
 @dataclass(frozen=True)
@@ -22,11 +29,13 @@ class KvSpec:
     heads: int
     dim: int
     window: int = 0
+    fp8: bool = False
 
     @property
     def nbytes(self) -> int:
         """Of a page."""
-        return 2 * self.heads * PAGE_TOKENS * self.dim * KV_DTYPE.itemsize
+        line_bytes = self.dim + KV_DTYPE.itemsize if self.fp8 else self.dim * KV_DTYPE.itemsize
+        return 2 * self.heads * PAGE_TOKENS * line_bytes
 
 
 @dataclass(frozen=True)
@@ -67,9 +76,15 @@ class Profile:
         return max((spec.window for spec in self.specs if isinstance(spec, KvSpec)), default=0)
 
     @property
-    def shares_prefixes(self) -> bool:
-        """Whether pages are all that a sequence needs to go on from a prefix."""
-        return not (self.slot_bytes or self.window)
+    def needs_checkpoints(self) -> bool:
+        """Whether a sequence needs more than pages to go on from a prefix."""
+        return bool(self.slot_bytes or self.window)
+
+    def checkpoint_bytes(self, tokens: int) -> int:
+        return self.slot_bytes + len(window_places(self.window, tokens)) * self.window_page_bytes
+
+    def in_fp8(self) -> "Profile":
+        return Profile(tuple(replace(spec, fp8=True) if isinstance(spec, KvSpec) else spec for spec in self.specs))
 
     def window_pages(self, rows: int, step_tokens: int) -> int:
         """Each row's window, with a part-used page at either end, and the tokens of one step."""

@@ -1,6 +1,7 @@
 // Polls the server's figures and hands them to each part of the page.
 
 import "./chat.js";
+import { drawContext } from "./context.js";
 import { drawCurve } from "./curve.js";
 import { $ } from "./dom.js";
 import { drawHeat } from "./heat.js";
@@ -23,6 +24,7 @@ function draw(figures) {
   for (const card of document.querySelectorAll(".routing")) card.hidden = !routed;
   drawTiles(figures);
   drawMemory(status.memory);
+  drawContext(status);
   if (routed) {
     drawHeat(routing);
     drawCurve(routing);

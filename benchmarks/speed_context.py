@@ -1,0 +1,149 @@
+"""What saved context buys and costs in A: the first token from each tier, decode beside saves, and a conversation."""
+
+import os
+import queue
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from speed_engines import A, Engines, Result
+
+from stoker.bench.protocol import Bench
+from stoker.engine.output import Output
+from stoker.engine.request import Request
+from stoker.engine.sampling import Sampling
+from stoker.errors import EngineError
+from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.offload.policy import aligned
+from stoker.state.offload.stores.folder import SUBFOLDER
+from stoker.state.offload.tiers import Tiers
+
+_PROMPT_TOKENS = 32000
+_TURNS, _TURN_TOKENS, _ANSWER_TOKENS = 20, 1400, 24
+
+
+class _Decode(NamedTuple):
+    seconds: float
+    save_seconds: float  # of those, until the save had ended
+
+
+def saved_context(engines: Engines) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:  # the system's own may be in RAM
+        bench = engines.start(A.but(kv_host_memory="16GiB", kv_store=folder))
+        yield _first_tokens(engines, bench, Path(folder) / SUBFOLDER)
+        engines.close()
+    bench = engines.start(A.but(kv_host_memory="16GiB"))
+    yield _conversation(engines, bench)
+    yield _decode_while_saving(engines, bench)
+
+
+def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Result:
+    """A prompt is computed, and then sent again with the device's copy gone, and with RAM's gone too."""
+    seconds: dict[str, list[float]] = {"recomputed": [], "device": [], "host": [], "disk": []}
+    cached = {}
+    for seed in range(engines.repeats):
+        prompt = _tokens(bench, engines.tokens(_PROMPT_TOKENS), seed)
+        for source, times in seconds.items():
+            bench.warm_cache()
+            _wait_for_saves(bench)
+            if source in ("host", "disk"):
+                bench.engine.scheduler.pages.forget()
+                bench.engine.scheduler.rows.forget()
+            if source == "disk":
+                _tiers(bench).stores[0].close()
+                _leave_page_cache(folder)
+            elapsed, output = _answer(bench, prompt, 1)
+            times.append(elapsed)
+            cached[source] = output.cached_tokens
+    medians = {source: statistics.median(times) for source, times in seconds.items()}
+    return {
+        "ttft_ms": {source: round(1000 * value, 1) for source, value in medians.items()},
+        "times_sooner": {source: round(medians["recomputed"] / value, 2) for source, value in medians.items()},
+        "cached_tokens": cached,
+        "read_mib": {tier: nbytes // engines.repeats >> 20 for tier, nbytes in _tiers(bench).read_bytes.items()},
+    }
+
+
+def _conversation(engines: Engines, bench: Bench) -> Result:
+    history: list[int] = []
+    stored = []
+    for turn in range(_TURNS):
+        history += _tokens(bench, engines.tokens(_TURN_TOKENS), 100 + turn)
+        history += _answer(bench, history, _ANSWER_TOKENS)[1].token_ids
+        _wait_for_saves(bench)
+        stored.append((_tiers(bench).stores[0].used_bytes or 0) >> 20)
+    return {"conversation_tokens": len(history), "stored_mib_by_turn": stored}
+
+
+def _decode_while_saving(engines: Engines, bench: Bench) -> Result:
+    """Runs take turns. In every other, a long prefix's pages are saved under new keys as soon as decode begins."""
+    scheduler, tokens = bench.engine.scheduler, engines.tokens(384)
+    pages = scheduler.pages.acquire((), aligned(engines.tokens(_PROMPT_TOKENS)) // PAGE_TOKENS)
+    assert pages
+    bench.decode(1, tokens)
+    runs = [(_decode(bench, tokens, []), _decode(bench, tokens, pages)) for _ in range(4 * engines.repeats)]
+    scheduler.pages.release(pages)
+    costs = [saving.seconds / plain.seconds - 1 for plain, saving in runs]
+    return {
+        "decode_s": round(statistics.mean(plain.seconds for plain, _ in runs), 3),
+        "save_s": round(statistics.mean(saving.save_seconds for _, saving in runs), 3),
+        "saving_costs": round(statistics.mean(costs), 4),
+        "standard_error": round(statistics.stdev(costs) / len(costs) ** 0.5, 4),
+    }
+
+
+def _decode(bench: Bench, tokens: int, saved_pages: list[int]) -> _Decode:
+    offloading, stamps, while_saving = bench.engine.scheduler.offloading, [], [0.0]
+    assert offloading
+
+    def on_token(_: int) -> None:  # on the engine's thread
+        stamps.append(time.perf_counter())
+        if saved_pages and len(stamps) == 1:
+            offloading.queue_save([os.urandom(16) for _ in saved_pages], saved_pages, {})
+        if offloading.busy and len(stamps) < tokens:
+            while_saving.append(stamps[-1] - stamps[0])
+
+    bench.run([-1], 1, tokens, on_token)
+    _wait_for_saves(bench)
+    return _Decode(stamps[-1] - stamps[0], while_saving[-1])
+
+
+def _answer(bench: Bench, prompt: list[int], tokens: int) -> tuple[float, Output]:
+    """With the seconds to its end."""
+    pieces: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
+    began, engine = time.perf_counter(), bench.engine
+    sampling = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True)
+    request = Request(prompt, sampling, engine.plan.max_model_len, engine.tokenizer)
+    request.trace_offset, request.deliver = bench.trace_tokens // 2, pieces.put
+    bench.loop.add([request])
+    while not isinstance(piece := pieces.get(), EngineError):
+        if piece.finish_reason:
+            piece.token_ids = request.tokens[len(prompt) :]
+            return time.perf_counter() - began, piece
+    raise piece
+
+
+def _tokens(bench: Bench, count: int, seed: int) -> list[int]:
+    return random.Random(f"context {seed}").choices(range(bench.engine.tokenizer.vocab_size), k=count)
+
+
+def _tiers(bench: Bench) -> Tiers:
+    assert bench.engine.scheduler.offloading
+    return bench.engine.scheduler.offloading.connector.tiers
+
+
+def _wait_for_saves(bench: Bench) -> None:
+    while bench.engine.busy:
+        time.sleep(0.005)
+    _tiers(bench).flush()
+
+
+def _leave_page_cache(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,85 @@
+"""An entry's name in a store, and the header before its bytes. docs/context.md gives the format."""
+
+import json
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import xxhash
+
+from stoker.state.offload.stores.base import Blob
+from stoker.state.profile import KvSpec, Profile
+
+VERSION = 1
+_MAGIC = b"STKV"
+_HEADER = struct.Struct("<4sHHQQ16s16sQ")
+_FIELDS = "magic number", "version", "kind", "position", "length", "fingerprint", "key", "checksum"
+HEADER_BYTES = _HEADER.size
+
+
+class Kind(IntEnum):
+    CHUNK = 1
+    BUNDLE = 2
+
+
+@dataclass(frozen=True)
+class Label:
+    """All that is known of an entry before it is read."""
+
+    kind: Kind
+    tokens: int  # of the prefix that it ends
+    key: bytes  # of that prefix's last page
+    payload_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return HEADER_BYTES + self.payload_bytes
+
+
+class BadEntryError(Exception):
+    pass
+
+
+def fingerprint(model: object, profile: Profile, rank: int = 0, ranks: int = 1) -> bytes:
+    """`model` is JSON that covers the weights and the config, with its RoPE settings."""
+    layers = [
+        ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16"]
+        if isinstance(spec, KvSpec)
+        else ["slot", spec.floats]
+        for spec in profile.specs
+    ]
+    return xxhash.xxh3_128_digest(json.dumps([model, layers, rank, ranks], sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class Codec:
+    fingerprint: bytes
+
+    def name(self, label: Label) -> str:
+        return f"{self.fingerprint[:8].hex()}-{label.kind.name.lower()}-{label.key.hex()}"
+
+    def blank(self, label: Label) -> tuple[np.ndarray, np.ndarray]:
+        """An entry to fill and then seal, and its payload."""
+        entry = np.empty(label.nbytes, np.uint8)
+        return entry, entry[HEADER_BYTES:]
+
+    def seal(self, label: Label, entry: np.ndarray) -> Blob:
+        _HEADER.pack_into(entry.data, 0, *self._header(label, entry.data[HEADER_BYTES:]))
+        return entry.data
+
+    def open(self, label: Label, blob: Blob) -> np.ndarray:
+        """The payload, if `blob` is in every respect the entry that was asked for."""
+        if len(blob) != label.nbytes:
+            raise BadEntryError(f"has {len(blob)} bytes instead of {label.nbytes}")
+        payload = blob[HEADER_BYTES:]
+        for field, found, expected in zip(
+            _FIELDS, _HEADER.unpack_from(blob), self._header(label, payload), strict=True
+        ):
+            if found != expected:
+                raise BadEntryError(f"has the wrong {field}")
+        return np.frombuffer(payload, np.uint8)
+
+    def _header(self, label: Label, payload: Blob) -> tuple[object, ...]:
+        checksum = xxhash.xxh3_64_intdigest(payload)
+        return _MAGIC, VERSION, label.kind, label.tokens, label.payload_bytes, self.fingerprint, label.key, checksum

@@ -1,0 +1,85 @@
+"""All that the scheduler sees of offloading. One thread calls it, and nothing here waits for a store or the device."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from stoker.hardware.arena import Arena
+from stoker.hardware.cores import default_threads
+from stoker.hardware.device import Device
+from stoker.kernels.ops import Kernels
+from stoker.state.offload.admission import LOAD_STAGES, MAX_SAVES, Credits, StagingPool
+from stoker.state.offload.completion import Completions, Transfer
+from stoker.state.offload.dense import DenseWorker
+from stoker.state.offload.hybrid import HybridWorker
+from stoker.state.offload.lanes import Lane
+from stoker.state.offload.mover import Mover
+from stoker.state.offload.tiers import Tiers
+from stoker.state.offload.worker import Found
+from stoker.state.profile import Profile
+
+
+class Connector:
+    """Saves, loads and searches each have their own threads, and the first two their own stream and staging."""
+
+    def __init__(self, device: Device, kernels: Kernels, arena: Arena, profile: Profile, tiers: Tiers) -> None:
+        self.tiers = tiers
+        self.completions = Completions()
+        self.credits = Credits(MAX_SAVES)
+        self._worker = (HybridWorker if profile.needs_checkpoints else DenseWorker)(profile, tiers)
+        readers = min(LOAD_STAGES, max(2, default_threads(beside_gpu=False)))
+        self._down = Mover(device, kernels, arena.memory, StagingPool(device, 1))
+        self._up = Mover(device, kernels, arena.memory, StagingPool(device, readers))
+        self._saves = Lane("kv-save", 1, device.new_stream())
+        self._loads, self._readers = Lane("kv-load"), Lane("kv-read", readers, device.new_stream())
+        self._searches = Lane("kv-find")
+
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Future[Found]:
+        """It is done at once if there is only RAM to ask."""
+        if self.tiers.outer:
+            future = self._searches.submit(self._worker.find, keys, resident_pages, resident_tokens)
+            future.add_done_callback(lambda _: self.completions.wake())
+        else:
+            future = Future()
+            future.set_result(self._worker.find(keys, resident_pages, resident_tokens))
+        return future
+
+    def start(self, transfers: Iterable[Transfer]) -> None:
+        """Call once the device has ended every step that was launched when they were made. Each is reported once."""
+        for transfer in transfers:
+            if transfer.is_load:
+                self._loads.submit(self._load, transfer)
+            elif self.credits.take():
+                self._saves.submit(self._save, transfer)
+            else:
+                self.completions.report(transfer, True)
+
+    def close(self) -> None:
+        """Lets the saves end."""
+        self._searches.shutdown(wait=False)
+        for lane in (self._loads, self._readers, self._saves):
+            lane.shutdown()
+        self.tiers.close()
+
+    def _save(self, transfer: Transfer) -> None:
+        succeeded = self._attempt(self._worker.save, transfer, self._down)
+        self.credits.give_back()
+        self.completions.report(transfer, succeeded)
+
+    def _load(self, transfer: Transfer) -> None:
+        began = time.perf_counter()
+        succeeded = self._attempt(self._worker.load, transfer, self._up, self._on_readers)
+        transfer.seconds = time.perf_counter() - began
+        self.completions.report(transfer, succeeded)
+
+    def _on_readers(self, work: Callable[[Any], None], items: Iterable[Any]) -> list[None]:
+        """Unlike `map` it outlasts them all even if one fails, since the others still write to the load's pages."""
+        return [future.result() for future in wait([self._readers.submit(work, item) for item in items]).done]
+
+    def _attempt(self, work: Callable[..., bool], *arguments: object) -> bool:
+        try:
+            return work(*arguments)
+        except Exception as error:  # such as a lack of memory; its pages must come back all the same
+            self.tiers.faults.report(f"A transfer of context has failed ({error!r})")
+            return False

@@ -1,0 +1,32 @@
+"""The backend for models that also keep slots or windows: chunks as ever, and a bundle for each checkpoint.
+
+A bundle is opaque: its parts are whatever the pool lists for a checkpoint. It names its chunks by sharing their key,
+and is written after them, so it marks a prefix as complete.
+"""
+
+from collections.abc import Sequence
+
+from stoker.state.offload.codec import Kind, Label
+from stoker.state.offload.completion import Transfer
+from stoker.state.offload.dense import DenseWorker
+from stoker.state.offload.worker import Entry, Found
+from stoker.state.pages import key_at
+from stoker.state.profile import CHUNK_PAGES, CHUNK_TOKENS
+
+
+class HybridWorker(DenseWorker):
+    def entries(self, transfer: Transfer) -> list[Entry]:
+        bundles = [Entry(self._bundle(transfer.keys, place), parts) for place, parts in transfer.checkpoints.items()]
+        return sorted(super().entries(transfer) + bundles, key=lambda entry: (entry.label.tokens, entry.label.kind))
+
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
+        chunks = self._stored_chunks(keys, resident_pages)
+        end = (resident_pages // CHUNK_PAGES + len(chunks)) * CHUNK_TOKENS
+        bundles = [self._bundle(keys, place) for place in range(end, resident_tokens, -CHUNK_TOKENS)]
+        for bundle, depth in zip(bundles, self.tiers.depths(bundles), strict=True):
+            if depth is not None:
+                return self._found([*(pair for pair in chunks if pair[0].tokens <= bundle.tokens), (bundle, depth)])
+        return Found()
+
+    def _bundle(self, keys: Sequence[bytes], place: int) -> Label:
+        return Label(Kind.BUNDLE, place, key_at(keys, place), self._profile.checkpoint_bytes(place))

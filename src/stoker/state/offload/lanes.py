@@ -1,0 +1,51 @@
+"""Threads for transfers.
+
+`ThreadPoolExecutor` would not do. It takes no work once the program begins to exit, which is when the last context is
+saved, and it would keep the program alive for a store that hangs.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any
+
+
+class Lane(Executor):
+    """Starts its jobs in the order given."""
+
+    def __init__(self, name: str, threads: int = 1, prepare: Callable[[], None] = lambda: None) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=_serve, args=(self._jobs, prepare), name=f"stoker-{name}", daemon=True)
+            for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._jobs.put((future, partial(function, *arguments, **keywords)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
+
+
+def _serve(jobs: queue.SimpleQueue[Any], prepare: Callable[[], None]) -> None:
+    prepare()
+    while job := jobs.get():
+        _run(*job)
+        del job  # it may hold an entry's bytes
+
+
+def _run(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)

@@ -1,0 +1,109 @@
+"""Entries as files. A file's time of modification is its last use, so there is no index to lose or to lock."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.errors import StokerError
+from stoker.state.offload.stores.base import Blob
+
+SUBFOLDER = "stoker-kv"  # we delete files, so never among the user's own
+_DRAFT = "draft."
+_ABANDONED_NS = 600 * 10**9  # a draft's age, once its writer must have been killed
+_SCANS = 16  # per capacity written, to see what other servers have added
+
+
+class FolderStore:
+    tier = "disk"
+
+    def __init__(self, folder: Path, capacity_bytes: float) -> None:
+        self._folder = folder.absolute() / SUBFOLDER
+        self.place, self.capacity_bytes = str(self._folder), capacity_bytes
+        self.used_bytes = self._unscanned_bytes = 0
+        self._by_age: list[tuple[int, Path]] = []  # at the last scan, with the oldest last
+        self._lock = threading.Lock()
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if self._folder.stat().st_uid != os.geteuid():
+                raise StokerError(f"{self._folder} belongs to another user. Give --kv-store a folder of your own.")
+            self._folder.chmod(0o700)
+            self._scan()
+            self._make_room(0)
+        except OSError as error:
+            raise StokerError(f"--kv-store cannot use {self._folder}: {error.strerror}.") from None
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        return [os.access(f"{self.place}/{name}", os.F_OK) for name in names]
+
+    def get(self, name: str) -> Blob | None:
+        try:
+            return memoryview((self._folder / name).read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def put(self, name: str, blob: Blob) -> None:
+        """There is no fsync: after a power cut, the checksum finds what was lost."""
+        if len(blob) > self.capacity_bytes:
+            return
+        self._folder.mkdir(0o700, exist_ok=True)  # deleting it is how a user clears the store
+        self._make_room(len(blob))
+        descriptor, path = tempfile.mkstemp(prefix=_DRAFT, dir=self._folder)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(blob)
+            Path(path).replace(self._folder / name)
+        except OSError:
+            Path(path).unlink(missing_ok=True)
+            self._scan()
+            raise
+
+    def touch(self, names: Sequence[str]) -> None:
+        now = time.time_ns()
+        for index, name in enumerate(names):
+            with suppress(FileNotFoundError):
+                os.utime(f"{self.place}/{name}", ns=(now - 100 * index,) * 2)  # NTFS counts in hundreds
+
+    def drop(self, name: str) -> None:
+        with self._lock:
+            self._remove(self._folder / name)
+
+    def close(self) -> None:
+        pass
+
+    def _make_room(self, nbytes: int) -> None:
+        with self._lock:
+            if self._unscanned_bytes > self.capacity_bytes / _SCANS:
+                self._scan()
+            while self.used_bytes + nbytes > self.capacity_bytes:
+                if self._by_age:
+                    modified, path = self._by_age.pop()
+                    self._remove(path, modified)
+                else:
+                    self._scan()
+            self.used_bytes += nbytes
+            self._unscanned_bytes += nbytes
+
+    def _remove(self, path: Path, modified_ns: int | None = None) -> None:
+        """Given a time, only if the file has not been used since."""
+        with suppress(FileNotFoundError):
+            stat = path.stat()
+            if modified_ns in (None, stat.st_mtime_ns):
+                path.unlink()
+                self.used_bytes -= stat.st_size
+
+    def _scan(self) -> None:
+        files = []
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                stat, path = entry.stat(), Path(entry.path)
+                if entry.name.startswith(_DRAFT) and stat.st_mtime_ns < time.time_ns() - _ABANDONED_NS:
+                    path.unlink()
+                elif entry.is_file():
+                    files.append((stat.st_mtime_ns, stat.st_size, path))
+        files.sort(key=lambda file: -file[0])
+        self._by_age = [(modified, path) for modified, _, path in files]
+        self.used_bytes, self._unscanned_bytes = sum(size for _, size, _ in files), 0

@@ -1,0 +1,76 @@
+"""Keeps a store that is slow, full or gone from costing more than a recompute."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from stoker.state.offload.admission import LOAD_STAGES
+from stoker.state.offload.faults import Faults
+from stoker.state.offload.lanes import Lane
+from stoker.state.offload.stores.base import Blob, Store
+
+CALL_SECONDS = 5.0
+REST_SECONDS = 30.0
+_SLOWEST_BYTES_PER_S = 20e6  # a large entry gets that much longer to be written
+
+
+class StoreError(Exception):
+    """A call that failed or was not made. It has been reported."""
+
+
+class Guard:
+    """A store whose calls end in time. One that has failed is left alone for a while, and meanwhile has nothing.
+
+    Only `put` raises. Writes fail apart from reads, since a full disk can still be read.
+    """
+
+    def __init__(self, store: Store, faults: Faults) -> None:
+        self.tier, self.place, self.capacity_bytes = store.tier, store.place, store.capacity_bytes
+        self._store = store
+        self._faults = faults
+        self._lanes = {"read": Lane("kv-get", LOAD_STAGES + 2), "written": Lane("kv-put", 3)}
+        self._rests_until = dict.fromkeys(self._lanes, 0.0)
+
+    @property
+    def used_bytes(self) -> int | None:
+        return self._store.used_bytes
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        with suppress(StoreError):
+            return self._call("read", self._store.has, names)
+        return [False] * len(names)
+
+    def get(self, name: str) -> Blob | None:
+        with suppress(StoreError):
+            return self._call("read", self._store.get, name)
+        return None
+
+    def put(self, name: str, blob: Blob) -> None:
+        self._call("written", self._store.put, name, blob, more_seconds=len(blob) / _SLOWEST_BYTES_PER_S)
+
+    def touch(self, names: Sequence[str]) -> None:
+        with suppress(StoreError):
+            self._call("written", self._store.touch, names)
+
+    def drop(self, name: str) -> None:
+        with suppress(StoreError):
+            self._call("written", self._store.drop, name)
+
+    def close(self) -> None:
+        with suppress(StoreError):
+            self._call("read", self._store.close)
+        for lane in self._lanes.values():
+            lane.shutdown(wait=False)
+
+    def _call(self, verb: str, function: Callable[..., Any], *arguments: object, more_seconds: float = 0) -> Any:
+        if time.monotonic() < max(self._rests_until[verb], self._rests_until["read"]):
+            raise StoreError
+        future = self._lanes[verb].submit(function, *arguments)
+        try:
+            return future.result(CALL_SECONDS + more_seconds)
+        except Exception as error:  # each store has errors of its own
+            future.cancel()
+            self._rests_until[verb] = time.monotonic() + REST_SECONDS
+            self._faults.report(f"{self.place} cannot be {verb} ({str(error) or 'it takes too long'})")
+            raise StoreError from error

@@ -1,0 +1,115 @@
+"""What both backends do with a prefix once it is a list of entries: save them, or load them."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.offload.admission import STAGE_BYTES
+from stoker.state.offload.codec import Label
+from stoker.state.offload.completion import Transfer
+from stoker.state.offload.mover import Mover, Piece
+from stoker.state.offload.stores.guard import StoreError
+from stoker.state.offload.tiers import Tiers, fitting, lacking
+from stoker.state.pool import Extent
+from stoker.state.profile import CHUNK_TOKENS, Profile
+
+
+@dataclass(frozen=True)
+class Entry:
+    label: Label
+    extents: Sequence[Extent]  # end to end, they are its payload or, in a load, the end of it
+
+    def pieces(self, payload: np.ndarray) -> Iterator[Piece]:
+        at = len(payload) - sum(nbytes for _, nbytes in self.extents)
+        for offset, nbytes in self.extents:
+            yield offset, payload[at : at + nbytes]
+            at += nbytes
+
+
+@dataclass(frozen=True)
+class Found:
+    """The longest prefix that a load could complete."""
+
+    tokens: int = 0
+    nbytes: int = 0  # to load
+    tier: str = ""  # the slowest that it needs
+
+
+class Worker(ABC):
+    """Its calls block, and run on the connector's threads."""
+
+    def __init__(self, profile: Profile, tiers: Tiers) -> None:
+        self._profile = profile
+        self.tiers = tiers
+
+    @abstractmethod
+    def entries(self, transfer: Transfer) -> list[Entry]:
+        """In the order of writing: each is of use only with all those before it."""
+
+    @abstractmethod
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
+        """The device has the first pages of `keys`, and can go on from `resident_tokens` of them."""
+
+    def save(self, transfer: Transfer, mover: Mover) -> bool:
+        tiers, codec, entries = self.tiers, self.tiers.codec, self.entries(transfer)
+        store = tiers.first_for(sum(entry.label.nbytes for entry in entries))
+        labels = fitting([entry.label for entry in entries], store)
+        named = {codec.name(entry.label): entry for entry in entries[: len(labels)]}
+        try:
+            for batch in _batches(named[name] for name in lacking(store, list(named))):
+                if store is tiers.outer and time.monotonic() > transfer.deadline:
+                    tiers.faults.report(f"{store.place} is too slow to take context whose memory is needed")
+                    return False
+                blanks = [codec.blank(entry.label) for entry in batch]
+                mover.to_host(_pieces(batch, [payload for _, payload in blanks]))
+                for entry, (whole, _) in zip(batch, blanks, strict=True):
+                    tiers.write(store, codec.name(entry.label), codec.seal(entry.label, whole))
+        except StoreError:
+            return False
+        finally:
+            store.touch(list(named))
+        tiers.write_on(store, labels)
+        return True
+
+    def load(self, transfer: Transfer, mover: Mover, each: Callable[..., Iterable[None]]) -> bool:
+        """`each` is a `map` over threads. No entry reaches the device before all of it has been checked."""
+        lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]  # where the entries end that did not arrive
+
+        def load_batch(batch: list[Entry]) -> None:
+            payloads = []
+            for entry in batch:
+                is_wanted = entry.label.tokens < min(lost) and time.monotonic() < transfer.deadline
+                if not is_wanted or (payload := self.tiers.read(entry.label)) is None:
+                    lost.append(entry.label.tokens)
+                    break
+                payloads.append(payload)
+            mover.to_device(_pieces(batch, payloads))
+
+        batches = sorted(_batches(self.entries(transfer)), key=lambda batch: batch[0].label.nbytes <= STAGE_BYTES)
+        list(each(load_batch, batches))  # those that take several stages start first
+        if len(lost) > 1 and 0 < transfer.deadline < time.monotonic():
+            self.tiers.faults.report(f"{self.tiers.stores[-1].place} is too slow to give context back")
+        transfer.reached = min(lost) - CHUNK_TOKENS
+        return len(lost) == 1
+
+
+def _pieces(entries: Iterable[Entry], payloads: Iterable[np.ndarray]) -> list[Piece]:
+    return [piece for entry, payload in zip(entries, payloads, strict=False) for piece in entry.pieces(payload)]
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """As many as fit a stage, since a launch costs the engine's thread its turn at the interpreter."""
+    batch: list[Entry] = []
+    nbytes = 0
+    for entry in entries:
+        if batch and nbytes + entry.label.payload_bytes > STAGE_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(entry)
+        nbytes += entry.label.payload_bytes
+    if batch:
+        yield batch

@@ -1,0 +1,67 @@
+"""Driving an engine's saved context."""
+
+import time
+
+import torch
+
+from stoker import LLM
+from stoker.state.pages import extend_keys, key_at
+from stoker.state.pool import page_offset
+from tests.support.oracle import scored
+
+PATIENCE_S = 60  # reached only by a test that fails
+ANSWER = scored(6, prompt_logprobs=None)
+
+
+def start(model, device="cpu", **options):
+    """In `offload`, where equal state gives equal bits."""
+    defaults = {"moe_backend": "offload", "moe_cache_size": 4, "num_tokens": 2048, "kv_min_load": 0}
+    return LLM(model, device=device, **defaults | options)
+
+
+def settle(llm):
+    """Waits until every transfer has ended, and checks that every page and row is back."""
+    scheduler, deadline = llm._scheduler, time.monotonic() + PATIENCE_S
+    while llm._loop._engine.busy or any(each.available < each.total for each in (scheduler.pages, scheduler.rows)):
+        assert time.monotonic() < deadline and not llm.error
+        time.sleep(0.002)
+    if scheduler.offloading:
+        scheduler.offloading.connector.tiers.flush()
+
+
+def ask(llm, prompt, sampling=ANSWER):
+    [output] = llm.generate([prompt], sampling)
+    settle(llm)
+    return output
+
+
+def wipe_device(llm):
+    """As other conversations would, and so that nothing left behind can pass for what was loaded."""
+    llm._scheduler.pages.forget()
+    llm._scheduler.rows.forget()
+    pool = llm._loop._engine.runner._pool
+    extents = [(page_offset(page), pool.profile.page_bytes) for page in pool.page_ids]
+    for offset, nbytes in extents + [each for row in range(llm._plan.rows) for each in pool.checkpoint_extents(row)]:
+        memory(llm)[offset : offset + nbytes] = 0xFF
+    llm._loop._engine.device.synchronize()
+
+
+def memory(llm):
+    slots = llm._loop._engine.runner._pool._slots
+    return slots.new_empty(0).set_(slots.untyped_storage())
+
+
+def state_of(llm, prefix):
+    """Every byte that the device keeps to go on from `prefix`."""
+    keys, scheduler, pool = [], llm._scheduler, llm._loop._engine.runner._pool
+    extend_keys(keys, prefix)
+    extents = [(page_offset(page), pool.profile.page_bytes) for page in scheduler.pages.match(keys)]
+    assert len(extents) == len(keys)
+    if pool.profile.needs_checkpoints:
+        [row] = scheduler.rows.match([key_at(keys, len(prefix))])
+        extents += pool.checkpoint_extents(row)
+    return torch.cat([memory(llm)[offset : offset + nbytes] for offset, nbytes in extents]).cpu()
+
+
+def hits(llm):
+    return {tier: figures["hit_tokens"] for tier, figures in llm.status()["kv_tiers"].items() if figures["hit_tokens"]}
