@@ -49,17 +49,10 @@ class FolderStore:
         """There is no fsync: after a power cut, the checksum finds what was lost."""
         if len(blob) > self.capacity_bytes:
             return
-        self._folder.mkdir(0o700, exist_ok=True)  # deleting it is how a user clears the store
-        self._make_room(len(blob))
-        descriptor, path = tempfile.mkstemp(prefix=_DRAFT, dir=self._folder)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(blob)
-            Path(path).replace(self._folder / name)
-        except OSError:
-            Path(path).unlink(missing_ok=True)
-            self._scan()
-            raise
+        with suppress(FileNotFoundError):  # the folder was deleted or the draft evicted, which is no fault
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # deleting it is how a user clears the store
+            self._make_room(len(blob) - self._size(name))
+            self._write(name, blob)
 
     def touch(self, names: Sequence[str]) -> None:
         now = time.time_ns()
@@ -73,6 +66,26 @@ class FolderStore:
 
     def close(self) -> None:
         pass
+
+    def _size(self, name: str) -> int:
+        """Of an entry that is about to be replaced, and so must not be what is evicted for it."""
+        self.touch([name])
+        with suppress(FileNotFoundError):
+            return (self._folder / name).stat().st_size
+        return 0
+
+    def _write(self, name: str, blob: Blob) -> None:
+        descriptor, path = tempfile.mkstemp(prefix=_DRAFT, dir=self._folder)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(blob)
+            Path(path).replace(self._folder / name)
+        except OSError:
+            Path(path).unlink(missing_ok=True)
+            with self._lock:
+                self._scan()
+            raise
+        self.touch([name])  # the file system's own clock lags by milliseconds
 
     def _make_room(self, nbytes: int) -> None:
         with self._lock:
@@ -93,7 +106,7 @@ class FolderStore:
             stat = path.stat()
             if modified_ns in (None, stat.st_mtime_ns):
                 path.unlink()
-                self.used_bytes -= stat.st_size
+                self.used_bytes = max(0, self.used_bytes - stat.st_size)  # another server may have written it
 
     def _scan(self) -> None:
         files = []

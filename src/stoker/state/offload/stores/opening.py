@@ -1,5 +1,6 @@
 """From the text of --kv-store to a store."""
 
+import re
 from pathlib import Path
 
 from stoker.errors import StokerError
@@ -9,6 +10,7 @@ from stoker.state.offload.stores.lmcache import LmcacheStore
 from stoker.state.offload.stores.valkey import SCHEMES, ValkeyStore
 
 DEFAULT_FOLDER_BYTES = 32 << 30
+_ADDRESS = re.compile(r"([^/]*|[^/]*:.*@[^/]*):\d+(/\d*)?")  # as in a URL without its scheme
 
 
 def open_store(where: str, capacity_bytes: int | None) -> Store:
@@ -16,11 +18,20 @@ def open_store(where: str, capacity_bytes: int | None) -> Store:
     scheme, _, rest = where.partition(":")
     scheme = scheme.lower()
     if scheme != "lmcache" and scheme not in SCHEMES and not rest.startswith("//"):
-        if rest.rstrip("/").isdigit():
-            raise StokerError(f"--kv-store {where} could be a server or a folder. Write valkey://{where} or ./{where}.")
-        return FolderStore(Path(where).expanduser(), capacity_bytes or DEFAULT_FOLDER_BYTES)
+        if _ADDRESS.fullmatch(where):
+            raise StokerError("--kv-store could be a server or a folder. Start it with valkey:// or with ./ instead.")
+        return FolderStore(_path(where), capacity_bytes or DEFAULT_FOLDER_BYTES)
     if scheme != "lmcache" and scheme not in SCHEMES:
         raise StokerError(f"--kv-store takes a folder, lmcache:CONFIG, or a URL with one of {', '.join(SCHEMES)}.")
     if capacity_bytes:
         raise StokerError("--kv-store-size limits a folder. Valkey has its maxmemory, and LMCache its config.")
-    return LmcacheStore(Path(rest).expanduser()) if scheme == "lmcache" else ValkeyStore(f"{scheme}:{rest}")
+    return LmcacheStore(_path(rest.strip())) if scheme == "lmcache" else ValkeyStore(f"{scheme}:{rest}")
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise StokerError("--kv-store lacks a path, as in ~/.cache/stoker or lmcache:config.yaml.")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise StokerError(f"--kv-store cannot find the home folder in {text}.") from None

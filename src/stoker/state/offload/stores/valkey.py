@@ -1,6 +1,7 @@
 """Entries in a Valkey or Redis server, which evicts by its own settings."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,9 +25,16 @@ class ValkeyStore:
             raise StokerError("--kv-store with a URL needs an extra: pip install 'stoker[valkey]'.") from None
         try:
             parts = urlsplit(url)
+            # A bare /, ? or # in a password ends the host, and the client would take the rest for something else.
+            misread = not re.fullmatch(r"/?\d*/?", parts.path) or "@" in parts.query + parts.fragment
+            if misread and parts.scheme != "unix":
+                raise ValueError
             self._client: Any = Valkey.from_url(url, socket_timeout=CALL_SECONDS, socket_connect_timeout=CALL_SECONDS)
         except ValueError:  # its message may quote a part of the password
-            raise StokerError("--kv-store is not a valid URL. It looks like valkey://:PASSWORD@HOST:6379/0.") from None
+            raise StokerError(
+                "--kv-store is not a valid URL. It looks like valkey://:PASSWORD@HOST:6379/0, "
+                "with the password percent-encoded."
+            ) from None
         self.place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def has(self, names: Sequence[str]) -> list[bool]:
