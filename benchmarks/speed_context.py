@@ -32,11 +32,12 @@ class _Decode(NamedTuple):
 
 
 def saved_context(engines: Engines) -> Iterator[Result]:
+    workload = A.but(kv_host_memory=(16 << 30) // engines.shrink)
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:  # the system's own may be in RAM
-        bench = engines.start(A.but(kv_host_memory="16GiB", kv_store=folder))
+        bench = engines.start(workload.but(kv_store=folder))
         yield _first_tokens(engines, bench, Path(folder) / SUBFOLDER)
         engines.close()
-    bench = engines.start(A.but(kv_host_memory="16GiB"))
+    bench = engines.start(workload)
     yield _conversation(engines, bench)
     yield _decode_while_saving(engines, bench)
 
@@ -81,12 +82,9 @@ def _conversation(engines: Engines, bench: Bench) -> Result:
 
 def _decode_while_saving(engines: Engines, bench: Bench) -> Result:
     """Runs take turns. In every other, a long prefix's pages are saved under new keys as soon as decode begins."""
-    scheduler, tokens = bench.engine.scheduler, engines.tokens(384)
-    pages = scheduler.pages.acquire((), aligned(engines.tokens(_PROMPT_TOKENS)) // PAGE_TOKENS)
-    assert pages
+    tokens, pages = engines.tokens(384), aligned(engines.tokens(_PROMPT_TOKENS)) // PAGE_TOKENS
     bench.decode(1, tokens)
-    runs = [(_decode(bench, tokens, []), _decode(bench, tokens, pages)) for _ in range(4 * engines.repeats)]
-    scheduler.pages.release(pages)
+    runs = [(_decode(bench, tokens, 0), _decode(bench, tokens, pages)) for _ in range(4 * engines.repeats)]
     costs = [saving.seconds / plain.seconds - 1 for plain, saving in runs]
     return {
         "decode_s": round(statistics.mean(plain.seconds for plain, _ in runs), 3),
@@ -96,14 +94,16 @@ def _decode_while_saving(engines: Engines, bench: Bench) -> Result:
     }
 
 
-def _decode(bench: Bench, tokens: int, saved_pages: list[int]) -> _Decode:
+def _decode(bench: Bench, tokens: int, saved_pages: int) -> _Decode:
     offloading, stamps, while_saving = bench.engine.scheduler.offloading, [], [0.0]
     assert offloading
 
     def on_token(_: int) -> None:  # on the engine's thread
         stamps.append(time.perf_counter())
         if saved_pages and len(stamps) == 1:
-            offloading.queue_save([os.urandom(16) for _ in saved_pages], saved_pages, {})
+            pages = bench.engine.scheduler.pages.acquire((), saved_pages) or []
+            offloading.queue_save([random.randbytes(16) for _ in pages], pages, {})
+            bench.engine.scheduler.pages.release(pages)
         if offloading.busy and len(stamps) < tokens:
             while_saving.append(stamps[-1] - stamps[0])
 

@@ -97,9 +97,17 @@ def test_the_host_holds_the_bank_unless_experts_are_resident(plan, sizes):
     assert not plan(8, host_gib=16).fits
     assert not plan(8, host_memory="16GiB").fits
     assert not plan(8, host_gib=16, host_memory="64GiB").fits
-    assert set(plan(8).host.parts) == {"embedding table", "expert bank", "mailbox", "process"}
+    assert set(plan(8, kv_host_memory=0).host.parts) == {"embedding table", "expert bank", "mailbox", "process"}
     assert plan(0).gpu is None
     assert plan(0).host.used_bytes > plan(0).weight_bytes + plan(0).arena_bytes
+
+
+def test_saved_context_gets_half_of_the_spare_host_memory_beside_a_gpu(plan):
+    spare = plan(8, 32, kv_host_memory=0).host.spare_bytes
+    assert [plan(8, host).kv_host_bytes for host in (32, 128, 17.6)] == [spare // 2, 16 * GIB, 0]
+    assert (plan(0).kv_host_bytes, plan(0, kv_host_memory="3 gb").kv_host_bytes) == (0, 3 * GIB)
+    assert plan(8, kv_host_memory="0GiB").kv_host_bytes == 0
+    assert not plan(8, 32, kv_host_memory="20GiB").fits
 
 
 def test_the_embedding_table_leaves_the_gpu_unless_the_host_has_no_room(plan):

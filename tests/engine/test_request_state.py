@@ -100,6 +100,28 @@ def test_large_state_lowers_the_default_number_of_requests_but_not_one_that_is_a
     assert "--max-running-requests 1" in remedies
 
 
+def test_checkpoints_are_given_up_before_the_model_is_unless_a_tier_was_asked_for():
+    sizes = sizes_of("qwen3_5_moe_text", **QWEN3_5_35B, num_hidden_layers=40)
+    fixed = {"num_tokens": 4096, "max_step_tokens": 512, "max_running_requests": 1, "moe_cache_size": 8}
+    needed = make_plan(Options(**fixed), MACHINE, sizes).gpu.used_bytes
+    plans = [
+        make_plan(Options(**fixed, gpu_memory=memory, kv_store=store), MACHINE, sizes)
+        for memory, store in ((needed, None), (needed - 1, None), (needed - 1, "folder"))
+    ]
+    assert [(plan.fits, plan.spare_rows, plan.kv_host_bytes > 0) for plan in plans] == [
+        (True, 2, True),
+        (True, 0, False),
+        (False, 2, True),
+    ]
+
+
+def test_fp8_nearly_halves_the_pool():
+    weights = Weights(RandomSource(Quantisation(), "nvfp4"), Device("cpu"))
+    model = builder_for("gpt_oss")(tiny_config("gpt_oss", **GPT_OSS_20B, num_hidden_layers=2), weights)
+    full, half = (ModelSizes.of(model, weights, dtype).state for dtype in ("auto", "fp8"))
+    assert half.page_bytes / full.page_bytes == half.window_page_bytes / full.window_page_bytes == 66 / 128
+
+
 def test_windows_take_no_more_memory_in_a_longer_context():
     sizes = sizes_of("gpt_oss", **GPT_OSS_20B, num_hidden_layers=24)
     short, long = (make_plan(Options(num_tokens=tokens), MACHINE, sizes).gpu.parts for tokens in (8192, 131072))

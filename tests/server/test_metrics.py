@@ -155,9 +155,21 @@ def test_expert_counters_and_memory(serve, tiny_chat_model):
     assert metric("stoker:memory_limit_bytes", memory="host") == plan.host.limit_bytes
 
 
+def test_hits_and_bytes_by_tier(serve, tiny_chat_model):
+    running = serve(tiny_chat_model, num_tokens=192, kv_host_memory="8MiB", kv_min_load=0)
+    for token in (7, 7, 8, 7):
+        reply = complete(running, prompt=[token] * 170, max_tokens=1)
+    metric, chunk_bytes = scrape(running), 64 + 128 * 3 * 2 * 2 * 64 * 2
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 128
+    assert [metric("stoker:kv_hit_tokens_total", tier=tier) for tier in ("device", "host")] == [160, 128]
+    assert metric("stoker:kv_read_bytes_total", tier="host") == chunk_bytes
+    assert metric("stoker:kv_written_bytes_total") == metric("stoker:kv_used_bytes") == 2 * chunk_bytes
+    assert (metric("stoker:kv_capacity_bytes"), metric("stoker:kv_faults_total")) == (8 << 20, 0)
+
+
 def test_without_the_flag_there_are_no_expert_counters(running):
     ours = {family.name for family in scrape(running).families if family.name.startswith("stoker:")}
-    assert ours == {"stoker:memory_limit_bytes", "stoker:memory_planned_bytes"}
+    assert {name.split("_")[0] for name in ours} == {"stoker:memory", "stoker:kv"}
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/page/figures"])

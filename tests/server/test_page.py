@@ -92,6 +92,15 @@ def test_a_chat_with_the_model_shows_in_the_live_figures(visit, serve, tiny_chat
     expect(page.locator("#history")).to_have_attribute("points", re.compile(r",(?!10\b)"))  # it left the floor
 
 
+def test_each_tier_of_saved_context_has_a_row(visit, serve, tiny_model, tmp_path):
+    running = serve(tiny_model, num_tokens=192, kv_host_memory="8MiB", kv_store=tmp_path, kv_min_load=0)
+    for token in (7, 7, 8, 7):
+        running.llm.generate([[token] * 170], Sampling(max_tokens=1))
+    rows = visit(running).locator("#context tbody tr")
+    expect(rows.locator("th")).to_have_text(["KV pool", "RAM", "Folder"])
+    expect(rows.nth(1).locator("td")).to_have_text(["128", "0.4 MiB of 8 MiB", "0.2 MiB", "0.4 MiB"])
+
+
 def test_the_charts_are_drawn_from_the_servers_data(visit, serve, tiny_model):
     running = serve(tiny_model, moe_collect_stats=True, moe_cache_size=6)
     page = visit(running)

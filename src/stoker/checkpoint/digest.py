@@ -43,7 +43,7 @@ def _file_digest(path: Path) -> str:
             return digest
     log.info("Reading %s once more, to tell its stored context from that of other models", path.name)
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     with suppress(OSError):
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.write_text(digest)

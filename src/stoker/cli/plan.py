@@ -52,6 +52,7 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "cpu_threads": plan.cpu_threads,
         "gpu_bytes": plan.gpu.used_bytes if plan.gpu else 0,
         "host_bytes": plan.host.used_bytes,
+        "kv_host_bytes": plan.kv_host_bytes,
         "gpu": plan.gpu and {"limit_bytes": plan.gpu.limit_bytes, "parts": plan.gpu.parts},
         "host": {"limit_bytes": plan.host.limit_bytes, "parts": plan.host.parts},
         "estimate": estimate and asdict(estimate),

@@ -88,7 +88,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if backend.cache:
         backend.cache.clear()  # of what the warm-up has streamed
     tiers = make_tiers(options, plan, store, described.location, profile)
-    connector = tiers and Connector(device, kernels, arena, profile, tiers)
+    connector = Connector(device, kernels, arena, profile, tiers) if tiers else None
     scheduler = _make_scheduler(options, plan, pool, described.tokenizer.marker_ids, connector)
     return Engine(plan, sizes, device, described.tokenizer, scheduler, runner, bank, backend, counters, recorder)
 
@@ -103,7 +103,7 @@ def _make_scheduler(
         plan.max_step_tokens,
         shares_prefixes=plan.spare_rows > 0 or not pool.profile.needs_checkpoints,
         checkpoints=Checkpoints(rows, marker_ids) if plan.spare_rows else None,
-        offloading=connector and Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)),
+        offloading=Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)) if connector else None,
     )
 
 

@@ -120,6 +120,8 @@ class Scheduler:
         """
         if self.offloading:
             self.offloading.collect()
+        if not self.running and not self._is_transferring:
+            assert all(each.available == each.total for each in (self.pages, self.rows)), "pages or rows have leaked"
         is_streaming = any(request.computed >= request.prompt_tokens for request in self.running)
 
         def reach(request: Request, tokens: int) -> int:
@@ -251,7 +253,6 @@ class Scheduler:
         self.rows.release([request.row])
         self.running.remove(request)
         request.row, request.pages = -1, []
-        assert self.running or self._is_transferring or self.pages.available == self.pages.total, "pages have leaked"
 
     def _release_checkpoints(self, chunks: Sequence[Chunk]) -> None:
         self.rows.release([chunk.checkpoint for chunk in chunks if chunk.checkpoint is not None])

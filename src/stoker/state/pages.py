@@ -71,7 +71,7 @@ class PageAllocator:
 
     def withdraw(self, key: bytes) -> None:
         """Blanks the page with this key, unless it is held."""
-        if (page := self._page_of.get(key)) in self._idle:
+        if (page := self._page_of.get(key, -1)) in self._idle:
             self._idle.move_to_end(page, last=False)
             self._blank.append(self._evict())
 
