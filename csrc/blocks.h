@@ -5,14 +5,13 @@
 #include <vector>
 
 #include "cpu.h"
-#include "matmul_isa.h"
+#include "matmul.h"
 
 namespace stoker {
 namespace {
 
-constexpr int kBlockTokens = 96;  // their inputs stay in L2 while the weights stream past
-// Smaller tasks even out the threads, but each is a claim, and one that changes hands has its inputs prepared again.
-constexpr int64_t kLoneTokenWeights = 16 * 1024, kTaskWeights = 256 * 1024;
+constexpr int kMostBlockTokens = 192;
+constexpr int kLoneTokenDivisor = 16;  // of a task's weights
 constexpr int kLeastTasksPerThread = 2;
 
 // Tokens that meet the same slices of the same weights.
@@ -22,9 +21,9 @@ struct Group {
 };
 
 // Adds `whole` in pieces of a block of tokens at most.
-void add_groups(std::vector<Group>& groups, Group whole) {
+void add_groups(std::vector<Group>& groups, Group whole, Blocking blocking = {}) {
   if (whole.count == 0) return;
-  const int size = ceil_div(whole.count, ceil_div(whole.count, kBlockTokens));
+  const int size = ceil_div(whole.count, ceil_div(whole.count, blocking.tokens));
   for (int done = 0; done < whole.count; done += size)
     groups.push_back(
         {whole.weights, whole.first + done, std::min(size, whole.count - done), whole.first_slice, whole.slices});
@@ -72,7 +71,7 @@ class Multiplier {
  private:
   template <class Inputs>
   void prepare_side(int side, const Matrix& matrix, const Inputs& x_of) {
-    const bf16* x[kBlockTokens];
+    const bf16* x[kMostBlockTokens];
     for (int t = 0; t < count_; ++t) {
       x[t] = x_of(t);
       if (!matrix.format->ordered || matrix.slices > 1) continue;  // only a down matrix has more, and is in order
@@ -95,8 +94,9 @@ class Multiplier {
 // Blocks that cover `rows` of every group. A row has `cols` in each of the group's slices, in each of `matrices`.
 class Blocks {
  public:
-  Blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols)
-      : cpu_(cpu), groups_(groups.data()), rows_(rows), cols_(cols) {
+  Blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols, Blocking blocking = {})
+      : cpu_(cpu), groups_(groups.data()), rows_(rows), cols_(cols), threads_(cpu.pool.threads()) {
+    if (blocking.threads) threads_ = std::min(threads_, blocking.threads);
     int all_slices = 0;
     for (const Group& group : groups) {
       all_slices += group.slices;
@@ -104,8 +104,8 @@ class Blocks {
       slices_ = std::max(slices_, group.slices);
     }
     const int64_t row_weights = int64_t{matrices} * cols * slices_;
-    const int64_t share = int64_t{matrices} * cols * all_slices * rows / (kLeastTasksPerThread * cpu.pool.threads());
-    const int64_t weights = std::min(tokens_ == 1 ? kLoneTokenWeights : kTaskWeights, share);
+    const int64_t share = int64_t{matrices} * cols * all_slices * rows / (kLeastTasksPerThread * threads_);
+    const int64_t weights = std::min<int64_t>(blocking.task_weights / (tokens_ == 1 ? kLoneTokenDivisor : 1), share);
     unit_rows_ = tokens_ == 1 ? kLoneTokenRows : kUnitRows;
     while (unit_rows_ < rows && 2 * unit_rows_ * row_weights <= weights) unit_rows_ *= 2;
     units_ = ceil_div(rows, unit_rows_);
@@ -115,7 +115,7 @@ class Blocks {
   // Calls body(group, first row, end row) for each group that a thread has rows of at the start.
   template <class Body>
   void for_dealt_runs(int thread, Body body) const {
-    for_runs(cpu_.pool.dealt(tasks(), thread), body);
+    for_runs(cpu_.pool.dealt(tasks(), threads_, thread), body);
   }
 
   // Calls body(multiplier, group, first row, row count) for every block, and then(thread) after a thread's last.
@@ -123,7 +123,7 @@ class Blocks {
   void run(const Body& body, const Then& then) const {
     const size_t thread_bytes = Multiplier::bytes(tokens_, slices_, cols_);
     uint8_t* const memory = cpu_.first.take<uint8_t>(cpu_.pool.threads() * thread_bytes);
-    cpu_.pool.share(tasks(), [=, *this](Pool::Claims& claims) {
+    cpu_.pool.share(tasks(), threads_, [=, *this](Pool::Claims& claims) {
       Multiplier multiplier(cpu_.isa.matmul, memory + claims.thread * thread_bytes, tokens_, slices_, cols_);
       do {
         for_runs(claims.tasks, [&](const Group& group, int first, int end) {
@@ -159,6 +159,7 @@ class Blocks {
   Cpu& cpu_;
   const Group* const groups_;
   const int rows_, cols_;
+  int threads_;
   int tokens_ = 0, slices_ = 0, unit_rows_, units_;  // the last in one group
   int parts_;  // a part is a unit's rows in one slice; a task has as many as the widest group's unit
 };

@@ -116,7 +116,7 @@ void Worker::serve() {
     const Size size = size_of_post();  // once it is answered, the device may write the next
     try {
       experts(cpu_, box_.x, layouts_[layer], bank_, offsets_ + layer * experts_, box_.routes, box_.weights,
-              control.weight_on_input, &control.share, box_.out, tokens, box_.top_k);
+              control.weight_on_input, &control.share, box_.out, tokens, box_.top_k, {});
     } catch (const std::bad_alloc&) {
       control.failed = 1;
     }

@@ -93,7 +93,7 @@ void gated(Cpu& cpu, const bf16* x, const uint8_t* gate_data, const Format* gate
 
 void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory, const int64_t* offsets,
              const int32_t* routes, const float* weights, bool weight_on_input, const Share* share, bf16* out,
-             int tokens, int top_k) {
+             int tokens, int top_k, Blocking blocking) {
   const int hidden = layout.hidden, width = layout.slice_width;
   std::vector<std::pair<int32_t, int>> order;  // (slot, route)
   for (int route = 0; route < tokens * top_k; ++route)
@@ -105,8 +105,8 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     while (end < order.size() && order[end].first == order[first].first) ++end;
     const int32_t slot = order[first].first;
     const Share part = share && share->route == slot ? *share : Share{slot, 0, layout.slices};
-    add_groups(groups, {memory + offsets[slot], int(first), int(end - first), part.first_slice,
-                        part.end_slice - part.first_slice});
+    const int slices = part.end_slice - part.first_slice;
+    add_groups(groups, {memory + offsets[slot], int(first), int(end - first), part.first_slice, slices}, blocking);
   }
   std::vector<Group> by_slice;
   for (const Group& group : groups)
@@ -128,7 +128,7 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
     return moved(any_down, slice + layout.down_offset, group.slices, layout.slice_bytes);
   };
-  const Blocks ins(cpu, by_slice, 2, width, hidden), outs(cpu, groups, 1, hidden, width);
+  const Blocks ins(cpu, by_slice, 2, width, hidden, blocking), outs(cpu, groups, 1, hidden, width, blocking);
 
   // Memory would lie idle between the two jobs. A thread can start to read what it will be dealt of the second.
   const auto read_ahead = [&](int thread) {

@@ -33,6 +33,14 @@ struct ExpertLayout {
   Activation activation;
 };
 
+// Blocking in stoker/kernels/tables.py.
+struct Blocking {
+  int tokens = 96;  // their inputs stay in L2 while the weights stream past
+  // Smaller tasks even out the threads, but each is a claim, and one that changes hands has its inputs prepared again.
+  int task_weights = 256 * 1024;
+  int threads = 0;  // 0 is all
+};
+
 // Routed.share in stoker/kernels/ops.py.
 struct Share {
   int32_t route, first_slice, end_slice;
@@ -46,6 +54,6 @@ void gated(Cpu&, const bf16* x, const uint8_t* gate, const Format* gate_format, 
            const Format* up_format, const float* logits, int logit_stride, bf16* out, int tokens, int rows, int cols);
 void experts(Cpu&, const bf16* x, ExpertLayout layout, const uint8_t* memory, const int64_t* offsets,
              const int32_t* routes, const float* weights, bool weight_on_input, const Share* share, bf16* out,
-             int tokens, int top_k);
+             int tokens, int top_k, Blocking blocking);
 
 }  // namespace stoker

@@ -85,6 +85,7 @@ NB_MODULE(_native, module) {
   nb::class_<ExpertLayout>(module, "ExpertLayout")
       .def(nb::init<int, int, int, const Format*, const Format*, const Format*, int64_t, int64_t, int64_t, int64_t,
                     Activation>());
+  nb::class_<Blocking>(module, "Blocking").def(nb::init<int, int, int>());
   nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int, int, bool>());
   nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int, bool>());
   nb::class_<Graph>(module, "Graph");

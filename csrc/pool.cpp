@@ -48,18 +48,18 @@ void Pool::use_idle_time(int thread, const Idle& idle) {
   step = nullptr;
 }
 
-Tasks Pool::dealt(int tasks, int thread) const {
-  const int hands = std::min(tasks, threads());
+Tasks Pool::dealt(int tasks, int hands, int thread) {
+  hands = std::min(tasks, hands);
   if (thread >= hands) return {};
   return {int(int64_t{tasks} * thread / hands), int(int64_t{tasks} * (thread + 1) / hands)};
 }
 
-void Pool::dispatch(const Job& job, int tasks) {
+void Pool::dispatch(const Job& job, int tasks, int hands) {
   if (tasks <= 0) return;
   job_ = job;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  for (int thread = 0; thread < std::min(tasks, threads()); ++thread)
-    seats_[thread].left.store(dealt(tasks, thread), std::memory_order_release);
+  for (int thread = 0; thread < std::min(tasks, hands); ++thread)
+    seats_[thread].left.store(dealt(tasks, hands, thread), std::memory_order_release);
   if (tasks > 1 && sleepers_.fetch_add(0) > 0) {  // also the fence: a worker that lies down later sees its tasks
     std::lock_guard lock(mutex_);
     wake_.notify_all();

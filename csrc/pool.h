@@ -56,17 +56,18 @@ class Pool {
 
   int threads() const { return seats_.size(); }
 
-  // Calls body(claims) on each thread that gets any of [0, tasks), and returns when all have ended. The body runs
-  // `claims.tasks` until `claims.next()` is false. One caller at a time.
+  // Calls body(claims) on each of the first `hands` threads that gets any of [0, tasks), and returns when all have
+  // ended. The body runs `claims.tasks` until `claims.next()` is false. One caller at a time.
   template <class Body>
-  void share(int tasks, const Body& body) {
-    dispatch({[](const void* body, Claims& claims) { (*static_cast<const Body*>(body))(claims); }, &body}, tasks);
+  void share(int tasks, int hands, const Body& body) {
+    const auto call = [](const void* body, Claims& claims) { (*static_cast<const Body*>(body))(claims); };
+    dispatch({call, &body}, tasks, hands);
   }
 
   // The same with body(task, thread), for tasks that have nothing to pass on to the next.
   template <class Body>
   void run(int tasks, const Body& body) {
-    share(tasks, [&](Claims& claims) {
+    share(tasks, threads(), [&](Claims& claims) {
       do {
         for (int task = claims.tasks.begin; task < claims.tasks.end; ++task) body(task, claims.thread);
       } while (claims.next());
@@ -74,7 +75,7 @@ class Pool {
   }
 
   // The tasks that a thread starts with.
-  Tasks dealt(int tasks, int thread) const;
+  static Tasks dealt(int tasks, int hands, int thread);
 
   // From inside a task: until its thread has another job, it calls `step` for as long as that returns true. A step is
   // short, and refers to nothing that may end with the job.
@@ -94,7 +95,7 @@ class Pool {
     alignas(64) std::function<bool()> idle_step;  // only its own thread touches this
   };
 
-  void dispatch(const Job& job, int tasks);
+  void dispatch(const Job& job, int tasks, int hands);
   Tasks take_own(int thread);
   Tasks take_any(int thread);
   void work(int thread, Tasks first);

@@ -43,14 +43,14 @@ def test_start_up_compiles_every_kernel_to_fit_a_consumer_card(
     config = tiny_config(family, **shape)
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantisation}))
     result = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_only", "86", tmp_path, "auto" if quantisation else "fp8"],
+        [sys.executable, "-m", "tests.support.compile_only", "sm_86", tmp_path, "auto" if quantisation else "fp8"],
         cwd=pytestconfig.rootpath,
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    shared, late = json.loads(result.stdout).values()
+    shared, late, _ = json.loads(result.stdout).values()
     assert not late
     assert kernels <= shared.keys()
     assert max(shared.values()) <= AMPERE_SHARED_BYTES, shared

@@ -70,7 +70,7 @@ def check_experts(kernels, device, layout, tokens, weight_on_input, experts=4, t
         pack_random_expert(layout, memory[place])
     slots = Slots(memory.flatten().to(device), (places * layout.record_bytes).to(device))
     ids = torch.rand(tokens, experts).argsort(1)[:, :top_k].int().contiguous().to(device)
-    groups = kernels.group_routes(ids, experts)
+    groups = kernels.group_routes(ids, layout, experts)
     routes = torch.where(ids == ids[0, 0], -1, (ids + 1) % experts)  # placed in other slots, one expert nowhere
     x, weights = torch.randn(tokens, layout.hidden).bfloat16().to(device), torch.rand(tokens, top_k).to(device)
     routed = Routed(x, routes, weights, weight_on_input)

@@ -1,16 +1,17 @@
 """Drives an engine through Triton's compiler for a GPU that is not here. No kernel runs.
 
-Arguments: a compute capability, a model folder and a KV type. Prints as JSON each kernel's shared memory, and the
-kernels that requests needed and start-up had not compiled.
+Arguments: an architecture such as sm_86 or gfx942, a model folder, a KV type, and "all" or "largest". Prints as JSON
+each kernel's shared memory, the kernels that requests needed and start-up had not compiled, and the products' tiles.
+"largest" compiles only the variants of a kernel with the largest tiles, and serves no request.
 """
 
 import json
+import math
 import random
 import sys
 from types import SimpleNamespace
 
 import torch
-import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
@@ -19,20 +20,66 @@ from stoker import Sampling
 from stoker.engine import build
 from stoker.engine.options import Options
 from stoker.engine.request import Request
+from stoker.hardware.device import Device
 from stoker.kernels import gpu
 
 
-def main(capability, model, kv_dtype="auto"):
-    target, run, compiled = GPUTarget("cuda", int(capability), 32), JITFunction.run, {}
-    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
-    triton.runtime.driver.set_active(driver)
+def target_of(architecture):
+    if architecture.startswith("sm_"):
+        return GPUTarget("cuda", int(architecture[3:]), 32)
+    return GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+
+
+def named(launch):
+    return dict(zip(launch.function.arg_names, launch.arguments, strict=False)) | dict(launch.options)
+
+
+def largest(launches):
+    """One for each kernel, and for the products one for each format, gated or not."""
+
+    def kind(launch):
+        job = named(launch).get("JOB")
+        return launch.function, job and (job.view.codes.kind, job.up is None)
+
+    def size(launch):
+        keys = named(launch)
+        if "GROUP_M" in keys:
+            rows = keys["BLOCK_N"] * (1 if keys["JOB"].up is None else 2)
+            return (rows + keys["BLOCK_M"]) * keys["BLOCK_K"] * (keys["num_stages"] - 1)
+        return math.prod(value for key, value in keys.items() if key.startswith("BLOCK"))
+
+    return list({kind(launch): launch for launch in sorted(launches, key=size)}.values())
+
+
+def serve(engine):
+    rng = random.Random(0)
+    for count in [1] * 30 + [2, 3, 4, 5, 6, 7] * 3:
+        for _ in range(count):
+            length = round(2 ** rng.uniform(0, 12))
+            sampling = Sampling(max_tokens=rng.randint(1, 4), temperature=0, prompt_logprobs=0 if length < 99 else None)
+            request = Request([length] * length, sampling, 8192, engine.tokenizer)
+            request.deliver = lambda piece: None
+            engine.scheduler.add(request)
+        while engine.busy:
+            engine.step()
+
+
+def main(architecture, model, kv_dtype="auto", variants="all"):
+    run, rehearse, compiled, tiles = JITFunction.run, gpu.launch.rehearse, {}, set()
+    gpu.ahead.aim_at(target_of(architecture))
 
     def compile_only(self, *arguments, warmup, **keywords):
         kernel = run(self, *arguments, warmup=True, **keywords)
         compiled[kernel.hash] = kernel
+        if not warmup and "JOB" in self.arg_names:
+            keys = dict(zip(self.arg_names, arguments, strict=True))
+            tiles.add((keys.get("BLOCK_M", 1), keys["BLOCK_N"], keys["BLOCK_K"], keys.get("GROUP_M", 1)))
         return SimpleNamespace(run=None)
 
     JITFunction.run = compile_only
+    if variants == "largest":
+        gpu.launch.rehearse = lambda rehearsal: largest(rehearse(rehearsal))
+    Device.has_clock = architecture.startswith("sm_")
     build.kernels_for = lambda device, threads: gpu.GpuKernels(device)
     options = Options(
         device="cpu",
@@ -48,19 +95,13 @@ def main(capability, model, kv_dtype="auto"):
     config = AutoConfig.from_pretrained(model)
     trace = torch.zeros(4, config.num_hidden_layers, config.num_experts_per_tok)
     engine = build.build_engine(model, options, trace=trace, count_misses=True)
-    at_start, rng = set(compiled), random.Random(0)
-    for count in [1] * 30 + [2, 3, 4, 5, 6, 7] * 3:
-        for _ in range(count):
-            length = round(2 ** rng.uniform(0, 12))
-            sampling = Sampling(max_tokens=rng.randint(1, 4), temperature=0, prompt_logprobs=0 if length < 99 else None)
-            request = Request([length] * length, sampling, 8192, engine.tokenizer)
-            request.deliver = lambda piece: None
-            engine.scheduler.add(request)
-        while engine.busy:
-            engine.step()
+    at_start = set(compiled)
+    if variants == "all":
+        serve(engine)
     by_size = sorted(compiled.values(), key=lambda kernel: kernel.metadata.shared)
+    shared = {kernel.name: kernel.metadata.shared for kernel in by_size}
     late = [kernel.name for key, kernel in compiled.items() if key not in at_start]
-    print(json.dumps({"shared": {kernel.name: kernel.metadata.shared for kernel in by_size}, "late": late}))
+    print(json.dumps({"shared": shared, "late": late, "tiles": sorted(tiles)}))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ _COMMANDS = {
     "plan": "Show what would go where in memory, and the expected speed.",
     "bench": "Measure decode and prefill speed.",
     "simulate": "Show a routing trace's miss rates by cache policy and size.",
+    "tune": "Find the fastest tiles for the expert kernels on this device.",
 }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -21,9 +21,12 @@ from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.host import HostExperts
 from stoker.experts.idle import IdleLink, idle_bytes
 from stoker.experts.schedule import ExpertSchedule, HostSchedule, ResidentSchedule
+from stoker.experts.self_test import self_test
 from stoker.hardware.arena import Arena
-from stoker.hardware.device import SideStream
+from stoker.hardware.device import Device, SideStream
+from stoker.hardware.machine import Machine, asks_for_plain
 from stoker.hardware.memory import host_bytes, partly_pinned_bytes
+from stoker.kernels import kernels_for
 from stoker.kernels.ops import Kernels
 from stoker.kernels.placement import NO_CAP, SplitRule
 
@@ -49,6 +52,21 @@ class Backend:
         return self.cache is None or self.cache.bank.pinned_layers == len(self.cache.bank.layouts)
 
 
+def tested_machine(device: Device, options: Options) -> Machine:
+    """This machine, held to the plain schedule if its GPU fails at what the options would need of it."""
+    failure = None
+    if device.is_gpu and device.has_graphs and not asks_for_plain():
+        graphs, handshake = options.cuda_graph_max_bs != 0, options.moe_backend not in ("resident", "offload")
+        failure = self_test(device, kernels_for(device, 1), graphs=graphs, handshake=handshake)
+    machine = Machine.here(device)  # after the test, which loads kernels into the GPU's memory
+    if failure or machine.is_plain:
+        log.warning(
+            "The plain schedule runs, with no graphs and no experts on the CPU beside a GPU: %s.",
+            failure or ("STOKER_PLAIN_SCHEDULE is set" if machine.distrusted else "this GPU has no other"),
+        )
+    return replace(machine, distrusted=True) if failure else machine
+
+
 def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
     layouts, experts = [layer.layout for layer in weights.expert_layers], len(weights.expert_layers[0].experts)
     if plan.backend == "resident":
@@ -67,7 +85,8 @@ def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
             "The driver pins only %s of the experts' %s. %d layers stay unpinned, and their misses cost more.",
             *(gib(pinned), gib(len(memory)), len(layouts) - starts.index(pinned)),
         )
-    return ExpertBank(layouts, experts, memory, pinned_layers=starts.index(pinned))
+    # The plain schedule leaves all copies to torch, as for layers that are not pinned.
+    return ExpertBank(layouts, experts, memory, pinned_layers=0 if plan.is_plain else starts.index(pinned))
 
 
 def make_backend(

@@ -51,6 +51,7 @@ class Plan:
     gpu: Budget | None
     host: Budget
     kv_host_bytes: int = 0
+    is_plain: bool = False
 
     @property
     def rows(self) -> int:
@@ -182,6 +183,8 @@ def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tu
             backend = "hybrid"
         else:
             backend = "cpu" if asked is None else "offload"
+    if machine.is_plain and (backend == "hybrid" or (backend == "cpu" and machine.gpu)):
+        backend = "offload"
     if backend not in _CACHED_BACKENDS:
         return backend, sizes.experts if backend == "resident" else 0, False
     if asked is None and machine.gpu:
@@ -253,12 +256,13 @@ def _lay_out(
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
         kv_host_bytes=int(options.kv_host_memory or 0),
+        is_plain=machine.is_plain,
     )
 
 
 def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int, ...]:
     """The largest first, so that the others fit in its memory. Padding is free on a GPU, and real work on the CPU."""
-    largest = requests if not machine.gpu or machine.gpu.has_graphs else 0
+    largest = 0 if machine.is_plain else requests
     largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
     return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)
 

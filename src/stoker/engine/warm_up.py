@@ -1,10 +1,18 @@
 """Steps that compute nothing, but reach every kernel and take as much memory as any request can."""
 
+import shlex
+from collections.abc import Set
+
 from stoker.chat.tokenizer import Tokenizer
+from stoker.checkpoint.weights import Weights
+from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import SCORED_ROWS, Runner
 from stoker.engine.sampling import Sampling
+from stoker.kernels.ops import Kernels
+from stoker.kernels.table_lookup import use_tables
+from stoker.kernels.tables import Shape
 
 _SAMPLINGS = (
     Sampling(temperature=0),
@@ -13,11 +21,20 @@ _SAMPLINGS = (
 )
 
 
-def run_every_shape(runner: Runner, plan: Plan) -> None:
+def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options) -> set[int]:
+    """Returns the sizes of step that warm-up must add for them."""
+    command = ["stoker", "tune", name]
+    command += ["--device", options.device] if options.device != "auto" else []
+    command += ["--format", options.random_format] if options.random_format else []
+    shapes = (Shape(layer.layout, len(layer.experts), layer.top_k) for layer in weights.expert_layers)
+    return use_tables(kernels, shapes, shlex.join(command))
+
+
+def run_every_shape(runner: Runner, plan: Plan, edges: Set[int] = frozenset()) -> None:
     runner.reserve(plan.max_step_tokens)
-    for tokens in _sizes_up_to(plan.max_step_tokens):
+    for tokens in _sizes_up_to(plan.max_step_tokens, edges):
         runner.run_idle([tokens])
-    for sequences in _sizes_up_to(plan.max_running_requests)[:-1]:
+    for sequences in _sizes_up_to(plan.max_running_requests, edges)[:-1]:
         runner.run_idle([1] * sequences)
     for rows in _sizes_up_to(max(plan.max_running_requests, SCORED_ROWS)):
         runner.idle_logits(rows)
@@ -29,6 +46,7 @@ def run_every_sampler(runner: Runner, plan: Plan, tokenizer: Tokenizer) -> None:
             runner.sample_idle([Request([0], sampling, plan.max_model_len, tokenizer)] * rows)
 
 
-def _sizes_up_to(largest: int) -> list[int]:
-    """Launchers choose by the next power of two of a size, or of a multiple of it."""
-    return sorted({largest, *(1 << power for power in range(largest.bit_length()))}, reverse=True)
+def _sizes_up_to(largest: int, edges: Set[int] = frozenset()) -> list[int]:
+    """Launchers choose by the next power of two of a size, or of a multiple of it, or by a table's `edges`."""
+    sizes = {largest, *edges, *(1 << power for power in range(largest.bit_length()))}
+    return sorted((size for size in sizes if size <= largest), reverse=True)

@@ -4,14 +4,13 @@ import hashlib
 import json
 import logging
 import statistics
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from stoker.experts.calibration import Calibration
 from stoker.formats import ExpertLayout
-from stoker.hardware.host import cache_folder, cpu_name
+from stoker.hardware.host import cache_folder, cpu_name, write_whole
 from stoker.kernels.cpu import pick_isa
 
 log = logging.getLogger("stoker")
@@ -78,15 +77,9 @@ def load(setup: Setup) -> Calibration | None:
 
 
 def save(setup: Setup, calibration: Calibration) -> None:
-    """Another process sees the old file or the new one, and never a part."""
     figures = {each.name: getattr(calibration, each.name) for each in fields(calibration) if each.name in setup.figures}
     text = json.dumps({"version": VERSION, "setup": asdict(setup), "figures": figures}, indent=2)
     try:
-        path = setup.path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_text(text + "\n")
-            draft.replace(path)
+        write_whole(setup.path, text + "\n")
     except (OSError, RuntimeError) as error:
         log.warning("This machine's calibration is not kept (%s). Set STOKER_CACHE_DIR to a writable folder.", error)

@@ -33,13 +33,19 @@ class Device:
         self._graph_pool = torch.cuda.graph_pool_handle() if self.is_cuda else None
 
     @property
+    def vendor(self) -> str:
+        if not self.is_cuda:
+            return "intel" if self.is_gpu else "cpu"
+        return "nvidia" if torch.version.hip is None else "amd"
+
+    @property
     def has_graphs(self) -> bool:
         return self.is_cuda or not self.is_gpu
 
     @property
     def has_clock(self) -> bool:
         """One that its kernels can read."""
-        return not self.is_gpu or (self.is_cuda and torch.version.hip is None)
+        return self.vendor in ("cpu", "nvidia")
 
     def make_current(self) -> None:
         """For the calling thread, which otherwise starts on the first GPU."""
@@ -87,10 +93,14 @@ class Device:
     def upload(self, host: Tensor) -> Tensor:
         return self.staged(host).to(self.torch, non_blocking=True)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Records the GPU work that `work` queues, and returns its replay. Graphs share their scratch memory."""
+    def capture(self, work: Callable[[], None], *, alone: bool = False) -> Callable[[], None]:
+        """Records the GPU work that `work` queues, and returns its replay.
+
+        Graphs share their scratch memory, and torch cannot reuse that once all of them are gone. So a graph that is
+        soon dropped is captured `alone`.
+        """
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=None if alone else self._graph_pool, capture_error_mode="thread_local"):
             work()
         return graph.replay
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,3 +73,12 @@ def _text(path: Path) -> str:
 def cache_folder() -> Path:
     """For what can be worked out again."""
     return Path(os.environ.get("STOKER_CACHE_DIR") or user_cache_path("stoker"))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Another process sees the old file or the new one, and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        draft.write_text(text)
+        draft.replace(path)

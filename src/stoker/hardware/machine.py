@@ -1,5 +1,6 @@
 """A machine as plain numbers, so that a plan can be made for one that is not here."""
 
+import os
 from dataclasses import dataclass
 
 import psutil
@@ -30,6 +31,12 @@ class Machine:
     cpu_threads: int
     in_container: bool = False  # whose limit, and not the machine's RAM, bounds `host_bytes`
     is_wsl: bool = False
+    distrusted: bool = False  # by the user, or after a failed self-test
+
+    @property
+    def is_plain(self) -> bool:
+        """It runs the schedule that needs only torch's streams: no graphs, and no handshake with the CPU."""
+        return self.distrusted or (self.gpu is not None and not self.gpu.has_graphs)
 
     @classmethod
     def here(cls, device: Device) -> "Machine":
@@ -41,7 +48,12 @@ class Machine:
         free = available if allowed is None else min(available, allowed)
         # A plan counts the process's own memory, and most of that is no longer among the free.
         held = min(psutil.Process().memory_info().rss, process_bytes(beside_gpu=device.is_gpu))
-        return cls(device.name, gpu, free + held, default_threads(beside_gpu=device.is_gpu), free < available, is_wsl())
+        threads = default_threads(beside_gpu=device.is_gpu)
+        return cls(device.name, gpu, free + held, threads, free < available, is_wsl(), asks_for_plain())
+
+
+def asks_for_plain() -> bool:
+    return os.environ.get("STOKER_PLAIN_SCHEDULE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def process_bytes(*, beside_gpu: bool) -> int:

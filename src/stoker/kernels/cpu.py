@@ -11,11 +11,13 @@ from torch import Tensor
 from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Matrix
 from stoker.hardware.cores import placing_threads
+from stoker.hardware.host import cpu_name
 from stoker.kernels import _native
 from stoker.kernels.mailbox import Mailbox
-from stoker.kernels.native_formats import native_format, native_layout
+from stoker.kernels.native_formats import native_blocking, native_format, native_layout
 from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Slots
 from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, assign_arguments
+from stoker.kernels.tables import Blocking, Shape, Table, Target
 
 
 def pick_isa() -> str:
@@ -58,6 +60,11 @@ class CpuKernels:
         with placing_threads(threads):
             self._runner = _native.Runner(pick_isa(), threads)
         self._captured: list[object] | None = None
+        self.target = Target(f"{cpu_name()} {pick_isa()}", has_tiles=False)
+        self.tables: dict[ExpertLayout, Table] = {}
+
+    def check_table(self, shape: Shape, table: Table) -> None:
+        """Any blocking that a file can hold runs."""
 
     def _call(self, op: str, *arguments: object) -> None:
         if self._captured is not None:
@@ -145,13 +152,14 @@ class CpuKernels:
         self._call("route", logits, logits.stride(0), *choice, routes, log, weights, *logits.shape, top_k)
         return routes, weights
 
-    def group_routes(self, routes: Tensor, experts: int) -> None:
+    def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> None:
         """The native op sorts its own routes."""
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
         records = native_layout(layout), slots.memory, slots.offsets
         routing = routed.routes, routed.weights, routed.weight_on_input, routed.share
-        self._call("experts", routed.x, *records, *routing, out, *routed.routes.shape)
+        [blocking] = (layout in self.tables and self.tables[layout].at(len(routed.x))) or [Blocking()]
+        self._call("experts", routed.x, *records, *routing, out, *routed.routes.shape, native_blocking(blocking))
 
     def combine(
         self, rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float

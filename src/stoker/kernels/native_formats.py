@@ -6,6 +6,7 @@ from functools import cache
 from stoker.formats import ExpertLayout, Format
 from stoker.formats.field import Field
 from stoker.kernels import _native
+from stoker.kernels.tables import Part
 
 
 @cache
@@ -21,6 +22,11 @@ def native_layout(layout: ExpertLayout) -> _native.ExpertLayout:
     formats = map(native_format, (layout.gate, layout.up, layout.down))
     offsets = layout.up_offset, layout.down_offset, layout.bias_offset * layout.biased, layout.slice_bytes
     return _native.ExpertLayout(*sizes, *formats, *offsets, _native.Activation(*astuple(layout.activation)))
+
+
+@cache
+def native_blocking(blocking: Part) -> _native.Blocking:
+    return _native.Blocking(*astuple(blocking))
 
 
 def _field(field: Field) -> _native.Field:

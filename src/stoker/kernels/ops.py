@@ -16,6 +16,7 @@ from torch import Tensor
 from stoker.formats import ExpertLayout, Matrix
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.placement import CacheTables, Demand, Placement
+from stoker.kernels.tables import Shape, Table, Target
 
 # Of queries, keys and values, which saturate. Rounding its keys to BF16 is the largest error in real Granite.
 KV_DTYPE = torch.float16
@@ -164,6 +165,12 @@ class Routed:
 
 
 class Kernels(Protocol):
+    target: Target
+    tables: dict[ExpertLayout, Table]  # for `group_routes` and `experts`; a graph keeps what it was captured with
+
+    def check_table(self, shape: Shape, table: Table) -> None:
+        """Raises ValueError if this device cannot run all of it."""
+
     def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
         """Starts the residual stream. `sampled` resolves negative ids; see `Batch`."""
 
@@ -217,7 +224,7 @@ class Kernels(Protocol):
         it is made. The first rows of `log` get a copy of the routes.
         """
 
-    def group_routes(self, routes: Tensor, experts: int) -> Tensor | None:
+    def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> Tensor | None:
         """Whatever `experts` needs to know of which routes share an expert. It holds after routes become slots."""
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:

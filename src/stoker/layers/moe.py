@@ -93,7 +93,7 @@ class Moe:
         trace, log = (None if each is None else each[layer.index] for each in (step.trace, step.log))
         logits = self._router(kernels, x)
         routes, weights = kernels.route(logits[:, :count], step.batch, layer.top_k, self._renormalise, trace, log)
-        groups = kernels.group_routes(routes, count)
+        groups = kernels.group_routes(routes, layer.layout, count)
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
             kernels.experts(placed, layer.layout, slots, groups, out)

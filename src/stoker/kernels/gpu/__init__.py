@@ -2,8 +2,12 @@
 
 from functools import partial
 
+from torch import Tensor
+
+from stoker.formats import ExpertLayout
 from stoker.hardware.device import Device
 from stoker.kernels.gpu import (
+    ahead,
     attention,
     cache,
     clock,
@@ -16,6 +20,8 @@ from stoker.kernels.gpu import (
     routing,
     rows,
 )
+from stoker.kernels.ops import Routed, Slots
+from stoker.kernels.tables import MAX_GEMV_TOKENS, Choice, Table, Target, is_gemv
 
 
 class GpuKernels:
@@ -23,6 +29,21 @@ class GpuKernels:
         self.capture = device.capture
         self.compiling = partial(launch.compiling, device)
         self.address_of = lambda host: copies.address_of(host, device.torch)
+        self.target = Target(device.name, has_tiles=True)
+        self.tables: dict[ExpertLayout, Table] = {}
+        self.check_table = partial(ahead.check_table, device)
+
+    def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> Tensor | None:
+        """The GEMV needs none."""
+        chosen = self._chosen(layout, len(routes))
+        takes_gemv = is_gemv(chosen) if chosen else len(routes) <= MAX_GEMV_TOKENS
+        return None if takes_gemv else routing.group_routes(routes, experts)
+
+    def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
+        matmul.experts(routed, layout, slots, groups, out, self._chosen(layout, len(out)))
+
+    def _chosen(self, layout: ExpertLayout, tokens: int) -> Choice | None:
+        return self.tables[layout].at(tokens) if self.tables and layout in self.tables else None
 
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
@@ -32,8 +53,6 @@ class GpuKernels:
     attention = staticmethod(attention.attention)
     delta_net = staticmethod(delta_net.delta_net)
     route = staticmethod(routing.route)
-    group_routes = staticmethod(routing.group_routes)
-    experts = staticmethod(matmul.experts)
     combine = staticmethod(routing.combine)
     assign = staticmethod(cache.assign)
     fetch = staticmethod(copies.fetch)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -58,32 +58,47 @@ def _stand_in(argument: object, parameter: Any) -> object:
     return 0 if parameter.do_not_specialize else argument
 
 
-def _compile(function: Any, arguments: tuple[object, ...], options: dict[str, int]) -> object:
-    compiled = function.run(*arguments, grid=None, warmup=True, **options)
-    with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two at once can get each other's
-        return compiled.run
+@dataclass(frozen=True)
+class Launch:
+    """One variant of a kernel."""
+
+    function: Any
+    arguments: tuple[object, ...]
+    options: tuple[tuple[str, object], ...]
+
+    def compile(self) -> Any:
+        return self.function.run(*self.arguments, grid=None, warmup=True, **dict(self.options))
+
+    def load(self) -> object:
+        compiled = self.compile()
+        with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two at once can get each other's
+            return compiled.run
+
+
+def rehearse(rehearsal: Callable[[], None]) -> list[Launch]:
+    """Calls `rehearsal` with no kernel running, and lists the distinct launches that it asks for."""
+    launches: dict[Launch, None] = {}
+
+    def note(function: Any, *arguments: object, **options: object) -> None:
+        launches[Launch(function, tuple(map(_stand_in, arguments, function.params)), tuple(options.items()))] = None
+
+    token = _instead_of_launching.set(note)
+    try:
+        rehearsal()
+    finally:
+        _instead_of_launching.reset(token)
+    return list(launches)
 
 
 @contextmanager
 def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
-    """Calls `rehearsal` with no kernel running. Those that it asks for compile while the block runs."""
+    """The kernels that `rehearsal` asks for compile while the block runs."""
     threads = min(default_threads(beside_gpu=False), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "stoker-compile", device.make_current)
-    jobs: dict[object, Future[object]] = {}
-
-    def submit(function: Any, *arguments: object, **options: int) -> None:
-        stand_ins = tuple(map(_stand_in, arguments, function.params))
-        if (key := (function, stand_ins, *options.items())) not in jobs:
-            jobs[key] = pool.submit(_compile, function, stand_ins, options)
-
     try:
-        token = _instead_of_launching.set(submit)
-        try:
-            rehearsal()
-        finally:
-            _instead_of_launching.reset(token)
+        jobs = [pool.submit(each.load) for each in rehearse(rehearsal)]
         yield
-        for job in jobs.values():
+        for job in jobs:
             job.result()
     finally:
         pool.shutdown(cancel_futures=True)

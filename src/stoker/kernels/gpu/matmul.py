@@ -1,5 +1,7 @@
 """The ops that multiply by weights, as launches of the two kernels in `products.py`."""
 
+from typing import cast
+
 import triton
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from stoker.kernels.gpu import tiles
 from stoker.kernels.gpu.products import Job, gemm, gemv
 from stoker.kernels.gpu.views import View, code_table, dense_view, expert_views
 from stoker.kernels.ops import Routed, Slots
+from stoker.kernels.tables import Choice, Tile
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool) -> None:
@@ -24,25 +27,26 @@ def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
     return out
 
 
-def experts(routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
+def experts(
+    routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor, chosen: Choice | None
+) -> None:
+    """The `chosen` tiles are the GEMM's if there are `groups`, and else the GEMV's."""
     tokens, top_k = routed.routes.shape
-    count = tokens * top_k
+    count, num_experts = tokens * top_k, None if groups is None else len(groups) // (tokens + 1)
+    up_tile, down_tile = cast("tuple[Tile, Tile] | None", chosen) or tiles.expert_tiles(layout, count, num_experts)
     activations = out.new_empty(count, layout.width)
     gate, up, down = expert_views(layout)
     tables = [code_table(fmt, out.device) for fmt in (layout.gate, layout.up, layout.down)]
-    for x, job, two_tables, to in (
-        (routed.x, Job(gate, gate.rows, up, layout.activation, top_k), tables[:2], activations),
-        (activations, Job(down, down.rows), (tables[2], None), out),
+    for x, job, tile, two_tables, to in (
+        (routed.x, Job(gate, gate.rows, up, layout.activation, top_k), up_tile, tables[:2], activations),
+        (activations, Job(down, down.rows), down_tile, (tables[2], None), out),
     ):
         is_gated = job.up is not None
         weights = routed.weights if routed.weight_on_input == is_gated else None
         arguments = x, slots.memory, None, *two_tables, slots.offsets, routed.routes, weights, None, 1.0, to
-        if groups is None:
-            _launch_gemv(arguments, job, count, None if is_gated else routed.share)
+        if num_experts is None:
+            _launch_gemv(arguments, job, tile, count, None if is_gated else routed.share)
         else:
-            num_experts = len(groups) // (tokens + 1)
-            typical = triton.next_power_of_2(triton.cdiv(2 * count, num_experts))  # routing is skewed
-            tile = tiles.gemm_tile(job.view, typical, is_gated, True)
             _launch_gemm(
                 arguments, job, tile, count // tile.tokens + min(count, num_experts), groups, tokens, num_experts
             )
@@ -54,22 +58,22 @@ def _view_of(matrix: Matrix) -> View:
 
 def _launch_dense(arguments: tuple[object, ...], job: Job, tokens: int) -> None:
     if tokens == 1:
-        _launch_gemv(arguments, job, 1, None)
+        _launch_gemv(arguments, job, tiles.gemv_tile(job.view, job.up is not None), 1, None)
     else:
         tile = tiles.gemm_tile(job.view, triton.next_power_of_2(tokens), job.up is not None, False)
         _launch_gemm(arguments, job, tile, triton.cdiv(tokens, tile.tokens), None, tokens, 0)
 
 
-def _launch_gemv(arguments: tuple[object, ...], job: Job, routes: int, share: Tensor | None) -> None:
-    tile = tiles.gemv_tile(job.view, job.up is not None)
+def _launch_gemv(arguments: tuple[object, ...], job: Job, tile: Tile, routes: int, share: Tensor | None) -> None:
     gemv[triton.cdiv(job.view.rows, tile.rows), routes](
-        *arguments, job, tile.rows, tile.cols, share, num_warps=tile.warps
+        *arguments, job, tile.rows, tile.cols, share, num_warps=tile.warps, **dict(tile.vendor)
     )
 
 
 def _launch_gemm(
-    arguments: tuple[object, ...], job: Job, tile: tiles.Tile, blocks: int, groups: Tensor | None, *sizes: int
+    arguments: tuple[object, ...], job: Job, tile: Tile, blocks: int, groups: Tensor | None, *sizes: int
 ) -> None:
+    options = dict(tile.vendor, num_warps=tile.warps, num_stages=tile.stages)
     gemm[triton.cdiv(job.view.rows, tile.rows), blocks](
-        *arguments, job, tile.rows, tile.cols, tile.tokens, groups, *sizes, num_warps=tile.warps, num_stages=tile.stages
+        *arguments, job, tile.rows, tile.cols, tile.tokens, groups, *sizes, tile.group, **options
     )

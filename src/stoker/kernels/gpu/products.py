@@ -32,9 +32,9 @@ class Job:
 
 
 @triton.jit
-def _row_block(VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _row_block(block: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows, and the rows to read for them, which repeat the last one past the end."""
-    rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = block * BLOCK_N + tl.arange(0, BLOCK_N)
     return rows, rows if VIEW.rows % BLOCK_N == 0 else tl.minimum(rows, VIEW.rows - 1)
 
 
@@ -119,7 +119,7 @@ def gemv(
         data += tl.multiple_of(tl.load(offsets + slot), 256)
     if up_data is None:
         up_data = data
-    rows, read = _row_block(VIEW, BLOCK_N)
+    rows, read = _row_block(tl.program_id(0), VIEW, BLOCK_N)
     terms = _row_terms(data, up_data, read, bias, JOB)  # before the loop, so that its loads hide these
     if slots is None:
         take_turn(VIEW.rows <= _FEW_PROGRAMS * BLOCK_N)
@@ -142,15 +142,15 @@ def gemv(
 
 @triton.jit
 def _find_routes(
-    groups: tl.tensor, tokens: tl.tensor, E: tl.constexpr, BLOCK_M: tl.constexpr
+    tile: tl.tensor, groups: tl.tensor, tokens: tl.tensor, E: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tiles are numbered expert after expert. Returns where this one's routes are listed, and how many are left."""
     experts = tl.arange(0, triton.next_power_of_2(E))
     counts = tl.load(groups + experts, experts < E, 0)
     ends = tl.cumsum(tl.cdiv(counts, BLOCK_M), 0)
-    before = ends <= tl.program_id(1)
+    before = ends <= tile
     expert = tl.sum(before.to(tl.int32))
-    done = (tl.program_id(1) - tl.max(tl.where(before, ends, 0))) * BLOCK_M
+    done = (tile - tl.max(tl.where(before, ends, 0))) * BLOCK_M
     return groups + E + expert * tokens + done, tl.load(groups + expert, expert < E, 0) - done
 
 
@@ -169,15 +169,18 @@ def gemm(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
     slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, JOB: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, groups: tl.tensor, tokens: tl.int32,
-    E: tl.constexpr,
+    E: tl.constexpr, GROUP_M: tl.constexpr,
 ) -> None:  # fmt: skip
     if slots is None and BLOCK_M <= 32:
         _warm_rows(data, constant(JOB.view), BLOCK_N)
     take_turn(False)
     VIEW: tl.constexpr = JOB.view
+    tile, row_block = tl.program_id(1), tl.program_id(0)
+    if GROUP_M > 1:
+        tile, row_block = tl.swizzle2d(tile, row_block, tl.num_programs(1), tl.num_programs(0), GROUP_M)
     lanes = tl.arange(0, BLOCK_M)
     if slots is not None:
-        listed, left = _find_routes(groups, tokens, E, BLOCK_M)
+        listed, left = _find_routes(tile, groups, tokens, E, BLOCK_M)
         if left <= 0:
             return
         slot = tl.load(slots + tl.load(listed))
@@ -187,11 +190,11 @@ def gemm(
         live = lanes < left
         routes = tl.load(listed + lanes, live, 0)
     else:
-        live = tl.program_id(1) * BLOCK_M + lanes < tokens
-        routes = tl.where(live, tl.program_id(1) * BLOCK_M + lanes, 0)
+        live = tile * BLOCK_M + lanes < tokens
+        routes = tl.where(live, tile * BLOCK_M + lanes, 0)
     if up_data is None:
         up_data = data
-    rows, read = _row_block(VIEW, BLOCK_N)
+    rows, read = _row_block(row_block, VIEW, BLOCK_N)
     starts = x + routes // JOB.fan_out * VIEW.cols
     # Weights are the left operand: tensor cores take that from registers, where a decoder leaves it.
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)

@@ -8,9 +8,9 @@ from torch import Tensor
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.mailbox import await_answer, patience_polls, wait_for_answer
-from stoker.kernels.gpu.tiles import MAX_GEMV_TOKENS
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
+from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 
 @ChainedKernel
@@ -69,11 +69,9 @@ def _group(routes: tl.tensor, groups: tl.tensor, tokens: tl.int32, K: tl.constex
     tl.store(groups + expert, tl.minimum(count, tokens))
 
 
-def group_routes(routes: Tensor, experts: int) -> Tensor | None:
-    """Each expert's number of routes, then for each a list with room for every token. The GEMV needs none."""
+def group_routes(routes: Tensor, experts: int) -> Tensor:
+    """Each expert's number of routes, then for each a list with room for every token."""
     tokens, top_k = routes.shape
-    if tokens <= MAX_GEMV_TOKENS:
-        return None
     groups = routes.new_empty(experts * (tokens + 1))
     _group[(experts,)](routes, groups, tokens, top_k, 2048, num_warps=8)
     return groups

@@ -1,27 +1,26 @@
-"""Tile sizes for the matrix kernels. They depend on shapes alone, never on where an expert happens to be."""
+"""Default tiles for the matrix kernels. They depend on shapes alone, never on where an expert happens to be."""
 
-from dataclasses import dataclass
 from functools import cache
 
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
+from stoker.formats import ExpertLayout
 from stoker.formats.base import CHUNK_COLS
-from stoker.kernels.gpu.views import View
-
-MAX_GEMV_TOKENS = 16  # up to here, few routes share an expert, and each gets its own GEMV
-
-
-@dataclass(frozen=True)
-class Tile:
-    tokens: int  # 1 is the GEMV
-    rows: int
-    cols: int
-    warps: int = 4
-    stages: int = 3
+from stoker.kernels.gpu.views import View, expert_views
+from stoker.kernels.tables import LEAST_QUANTISED_GEMV_COLS, Tile
 
 
 def _clamp(value: int, low: int, high: int) -> int:
     return max(low, min(next_power_of_2(value), high))
+
+
+def expert_tiles(layout: ExpertLayout, routes: int, experts: int | None) -> tuple[Tile, Tile]:
+    """For gate and up, and for down: the GEMM's if the routes are grouped by so many `experts`, or else the GEMV's."""
+    gate, _, down = expert_views(layout)
+    if experts is None:
+        return gemv_tile(gate, True), gemv_tile(down, False)
+    typical = next_power_of_2(cdiv(2 * routes, experts))  # routing is skewed
+    return gemm_tile(gate, typical, True, True), gemm_tile(down, typical, False, True)
 
 
 @cache
@@ -30,8 +29,7 @@ def gemv_tile(view: View, gated: bool) -> Tile:
     if view.plain:
         block = _clamp(view.cols, 64, 4096)
         return Tile(1, (4096 if gated else 8192) // block, block)
-    # Below 256 columns, a group's inputs land in lanes that are not neighbours, and Triton 3.6 sums those wrongly.
-    block = _clamp(view.cols, 256, 1024 if view.chunk == CHUNK_COLS else 2048)
+    block = _clamp(view.cols, LEAST_QUANTISED_GEMV_COLS, 1024 if view.chunk == CHUNK_COLS else 2048)
     return Tile(1, (8192 if gated else 16384) // block, block)
 
 

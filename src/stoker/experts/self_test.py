@@ -1,0 +1,71 @@
+"""Tries, on a toy expert, the two things that the fast schedule needs of a driver."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from stoker.experts.bank import ExpertBank
+from stoker.experts.host import HostExperts
+from stoker.experts.schedule import DeviceExperts, HostSchedule
+from stoker.formats import BF16, ExpertLayout
+from stoker.hardware.device import Device
+from stoker.kernels import twins
+from stoker.kernels.ops import Kernels, Routed
+
+_LAYOUT = ExpertLayout(64, 64, BF16, BF16, BF16)
+_TOLERANCE = 0.05  # a stale or missing answer is off by about 1
+
+
+def self_test(device: Device, kernels: Kernels, *, graphs: bool, handshake: bool) -> str | None:
+    """What failed, if anything did."""
+    for name, asked, test in (
+        ("graph replay", graphs, _replays),
+        ("the handshake with the CPU", handshake, partial(_shakes_hands, graphs=graphs)),
+    ):
+        try:
+            if asked and not test(device, kernels):
+                return f"{name} gave a wrong result"
+        except Exception as error:  # whatever a driver or a compiler raises
+            return f"{name} failed ({(str(error).strip() or repr(error)).splitlines()[0]})"
+    return None
+
+
+def _captured(device: Device, kernels: Kernels, work: Callable[[], None]) -> Callable[[], None]:
+    work()  # kernels cannot compile during a capture
+    return device.capture(work, alone=True) if device.is_gpu else kernels.capture(work)
+
+
+def _replays(device: Device, kernels: Kernels) -> bool:
+    rows = torch.ones(1, 1, _LAYOUT.hidden, dtype=torch.bfloat16, device=device.torch)
+    routes, total = rows.new_zeros(1, 1, dtype=torch.int32), rows.new_zeros(1, _LAYOUT.hidden, dtype=torch.float32)
+    replay = _captured(device, kernels, lambda: kernels.combine(rows, routes, None, total, 1.0))
+    for value in (2, 4):
+        rows.fill_(value)
+        replay()
+    return bool((total.cpu() == 1 + 2 + 4).all())
+
+
+def _shakes_hands(device: Device, kernels: Kernels, graphs: bool) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(_LAYOUT.record_bytes // 2, generator=generator) / _LAYOUT.hidden**0.5
+    bank = ExpertBank([_LAYOUT], 1, weights.bfloat16().view(torch.uint8))
+    inputs = torch.randn(3, 1, _LAYOUT.hidden, generator=generator).bfloat16()
+    routes, ones = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1)
+    routed = Routed(inputs[0].to(device.torch, copy=True), routes.to(device.torch), ones.to(device.torch))
+    total, host = routed.weights.new_zeros(1, _LAYOUT.hidden), HostExperts(device, bank, 1, 1, 1)
+    try:
+        schedule = HostSchedule(kernels, host, torch.full_like(routed.routes, -1))
+        work = partial(schedule.run, 0, routed, DeviceExperts(lambda *_: None), total, 1.0)
+        step = _captured(device, kernels, work) if graphs else work
+        for x in inputs[1:]:
+            routed.x.copy_(x)
+            total.zero_()
+            host.wake()
+            step()
+            expected = twins.experts(Routed(x, routes, ones), _LAYOUT, bank.layer(0))[0]
+            if not (total.cpu() - expected).norm() <= _TOLERANCE * expected.norm() or host.mailbox.failed:
+                return False
+    finally:
+        host.stop()
+    return True

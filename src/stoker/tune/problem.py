@@ -1,0 +1,79 @@
+"""One layer of random experts on the device, routing for it, and the right answer."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker.formats import noise
+from stoker.formats.field import Kind
+from stoker.hardware.device import Device
+from stoker.hardware.memory import device_bytes
+from stoker.kernels import twins
+from stoker.kernels.ops import Routed, Slots
+from stoker.kernels.tables import Shape
+
+_DISTINCT_EXPERTS = 7  # the others are copies, so that the reference has few to decode
+_SKEW = 0.8  # the deviation of the logarithm of an expert's popularity
+_BF16_TOLERANCE, _TOLERANCE = 5e-3, 1e-2  # tensor cores round the weights of other formats
+_ROW_SLACK = 4  # one wrong row among thousands hardly moves the whole error
+
+
+def draw_routes(shape: Shape, tokens: int, draw: int, trace: np.ndarray | None = None) -> Tensor:
+    """[tokens, K]. A draw's routes for fewer tokens are the start of those for more, so that times rise evenly."""
+    rng = np.random.default_rng(draw)
+    if trace is not None:
+        first, layer = rng.integers(len(trace)), rng.integers(trace.shape[1])
+        return torch.from_numpy(trace[(first + np.arange(tokens)) % len(trace), layer]).int()
+    scores = _SKEW * rng.standard_normal(shape.experts) + rng.gumbel(size=(tokens, shape.experts))
+    return torch.from_numpy(scores).topk(shape.top_k).indices.int()
+
+
+def random_experts(shape: Shape, device: Device) -> Slots:
+    layout = shape.layout
+    memory = device_bytes(shape.experts * layout.record_bytes, device)
+    records, record = memory.view(shape.experts, -1), torch.zeros(layout.record_bytes, dtype=torch.uint8)
+    wide, tall = (layout.width, layout.hidden), (layout.hidden, layout.width)
+    for expert in range(min(shape.experts, _DISTINCT_EXPERTS)):
+        matrices = (layout.gate, wide, 7919 * expert), (layout.up, wide, 300_007), (layout.down, tall, 600_011)
+        gate, up, down = (
+            noise.random_planes(fmt, *size, size[1] ** -0.5, seed + 1009 * expert) for fmt, size, seed in matrices
+        )
+        one, two, three = (noise.normal(1, size[0], 0.1, seed + expert)[0].float() for _, size, seed in matrices)
+        layout.pack(record, gate, up, down, (one, two, three) if layout.biased else None)
+        records[expert::_DISTINCT_EXPERTS] = record.to(device.torch)
+    return Slots(memory, torch.arange(shape.experts, device=device.torch) * layout.record_bytes)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """So many tokens on their way through the layer."""
+
+    routed: Routed  # a graph holds these tensors, so each of `draws` is copied into its routes in turn
+    draws: list[Tensor]
+    out: Tensor
+    expected: Tensor  # in float32, for the first draw
+    tolerance: float
+
+    @classmethod
+    def make(cls, shape: Shape, slots: Slots, tokens: int, draws: int, trace: np.ndarray | None) -> "Problem":
+        device, layout, generator = slots.memory.device, shape.layout, torch.Generator().manual_seed(0)
+        x = torch.randn(tokens, layout.hidden, generator=generator).bfloat16().to(device)
+        weights = (0.5 + torch.rand(tokens, shape.top_k, generator=generator)).to(device)
+        routes = [draw_routes(shape, tokens, draw, trace).to(device) for draw in range(draws)]
+        routed = Routed(x, routes[0].clone(), weights)
+        expected = twins.experts(replace(routed, routes=routes[0] % _DISTINCT_EXPERTS), layout, slots)
+        is_bf16 = all(fmt.codes.kind == Kind.BF16 for fmt in (layout.gate, layout.up, layout.down))
+        out = torch.empty_like(expected, dtype=torch.bfloat16)
+        return cls(routed, routes, out, expected, _BF16_TOLERANCE if is_bf16 else _TOLERANCE)
+
+    def reset(self) -> None:
+        self.routed.routes.copy_(self.draws[0])
+        self.out.fill_(torch.nan)
+
+    def error(self) -> float:
+        """The relative L2 error of `out`, or a share of its worst row's if that is more. NaN if a row is missing."""
+        errors, sizes = (self.expected - self.out).norm(dim=-1), self.expected.norm(dim=-1)
+        worst = (errors / sizes.clamp(min=sizes.mean())).max()
+        return float(torch.maximum(errors.norm() / sizes.norm(), worst / _ROW_SLACK))

@@ -1,0 +1,57 @@
+"""The shapes to tune: a model's, from its config or headers, or one given by its sizes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from stoker.checkpoint.locate import Location
+from stoker.engine.describe import describe
+from stoker.engine.options import Options
+from stoker.errors import StokerError
+from stoker.experts.trace import read_trace
+from stoker.formats import FORMATS, ExpertLayout
+from stoker.formats.record import ROW_MULTIPLE
+from stoker.hardware.device import Device
+from stoker.kernels.tables import Shape
+
+
+def shapes_of(model: str, format_name: str | None = None) -> list[Shape]:
+    """More than one if layers differ in format. Headers of weights that are here overrule the config."""
+    folder = Location.find(model).folder
+    has_weights = folder is not None and any(folder.glob("*.safetensors"))
+    options = Options(random_weights=bool(format_name) or not has_weights, random_format=format_name)
+    layers = describe(model, options, Device("cpu")).weights.expert_layers
+    return list(dict.fromkeys(Shape(layer.layout, len(layer.experts), layer.top_k) for layer in layers))
+
+
+def bare_shape(experts: int, top_k: int, hidden: int, width: int, format_name: str) -> Shape:
+    fmt = FORMATS[format_name]
+    if top_k > experts:
+        raise StokerError(f"--top-k is {top_k}, but there are only {experts} experts.")
+    for flag, size in (("--hidden", hidden), ("--width", width)):
+        if size % fmt.col_multiple:
+            raise StokerError(f"{flag} is {size}, but {format_name} needs a multiple of {fmt.col_multiple}.")
+    return Shape(ExpertLayout(hidden, width, fmt, fmt, fmt), experts, top_k)
+
+
+def one_rank(shape: Shape, ranks: int) -> Shape:
+    """A tensor-parallel rank's part of every expert."""
+    layout = shape.layout
+    multiple = max(layout.down.col_multiple, ROW_MULTIPLE)
+    if ranks > 1 and layout.width % (ranks * multiple):
+        raise StokerError(
+            f"--tp-size {ranks} does not cut the experts' width of {layout.width} into multiples of {multiple}, "
+            f"which {layout.down.name} needs."
+        )
+    return replace(shape, layout=replace(layout, width=layout.width // ranks))
+
+
+def routes_for(shape: Shape, path: Path) -> np.ndarray:
+    trace = read_trace(path)
+    if trace.experts.shape[2] != shape.top_k or trace.num_experts > shape.experts:
+        raise StokerError(
+            f"{path} routes to {trace.experts.shape[2]} of {trace.num_experts} experts, but the layer to {shape.top_k} "
+            f"of {shape.experts}. Name a trace of this model."
+        )
+    return trace.experts
