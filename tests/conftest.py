@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -87,3 +88,11 @@ def valkey(tmp_path_factory):
     server = ValkeyServer(tmp_path_factory.mktemp("valkey"))
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def chat_models(tmp_path_factory):
+    """By dialect, a tiny model of its family with the published template."""
+    from tests.support.chat_models import save_chat_model
+
+    return functools.cache(lambda dialect: save_chat_model(tmp_path_factory.mktemp(dialect), dialect, GRANITE))

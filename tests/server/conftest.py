@@ -1,13 +1,17 @@
+import functools
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import anthropic
 import httpx
 import openai
 import pytest
 
 from stoker import LLM
+from stoker.server.access import Access
 from stoker.server.listen import Server, listen, url
+from tests.support.scripted import script
 
 
 @dataclass
@@ -16,13 +20,14 @@ class Running:
     server: Server
     client: openai.OpenAI
     http: httpx.Client  # for what the openai package will not send
+    claude: anthropic.Anthropic
 
 
 @contextmanager
-def serving(model, api_key=None, name="tiny", **options):
+def serving(model, api_key=None, name="tiny", hosts=(), origins=(), dialect="auto", **options):
     with listen("127.0.0.1", 0) as listener, LLM(model, device="cpu", **options) as llm:
         address = url(listener)
-        server = Server(llm, name, api_key)
+        server = Server(llm, name, Access.of(api_key, hosts, origins), dialect)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -31,8 +36,9 @@ def serving(model, api_key=None, name="tiny", **options):
                     base_url=f"{address}/v1", api_key=api_key or "none", max_retries=0, timeout=120
                 ) as client,
                 httpx.Client(base_url=address, timeout=120) as http,
+                anthropic.Anthropic(base_url=address, api_key=api_key or "none", max_retries=0, timeout=120) as claude,
             ):
-                yield Running(llm, server, client, http)
+                yield Running(llm, server, client, http, claude)
         finally:
             server.should_exit = True
             thread.join()
@@ -42,6 +48,25 @@ def serving(model, api_key=None, name="tiny", **options):
 def running(tiny_chat_model):
     with serving(tiny_chat_model) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def servers(chat_models):
+    """By dialect. Each is started once."""
+    with ExitStack() as stack:
+        yield functools.cache(lambda dialect: stack.enter_context(serving(chat_models(dialect))))
+
+
+@pytest.fixture
+def say(monkeypatch):
+    """Has a server's model give these answers in turn, and returns the prompts as it reads them."""
+
+    def say(running, *answers):
+        prompts = []
+        script(monkeypatch, running.llm, lambda prompt: prompts.append(prompt) or answers[len(prompts) - 1])
+        return prompts
+
+    return say
 
 
 @pytest.fixture

@@ -28,17 +28,19 @@ def test_body_as_curl_sends_a_file_saved_on_windows(http):
     assert http.post("/v1/completions", content=json.dumps(BODY).encode("utf-8-sig"), headers=headers).is_success
 
 
-def test_key_guards_everything_but_health_metrics_and_the_pages_files(serve, tiny_chat_model):
+def test_key_guards_everything_but_health_and_the_pages_files(serve, tiny_chat_model):
     running = serve(tiny_chat_model, api_key="secret")
-    for path in ("/health", "/metrics", "/", "/page/main.js"):
+    for path in ("/health", "/", "/page/main.js"):
         assert running.http.get(path).status_code == 200
-    assert running.http.get("/page/figures").status_code == 401
+    for path in ("/page/figures", "/metrics", "/v1/responses/a"):
+        assert running.http.get(path).status_code == 401
+    assert running.http.get("/metrics", headers={"x-api-key": "secret"}).status_code == 200
     assert running.client.completions.create(model="tiny", **BODY).usage.completion_tokens == 1
     with pytest.raises(openai.AuthenticationError) as raised:
         running.client.with_options(api_key="wrong").models.list()
     assert raised.value.code == "invalid_api_key"
     for headers in ({}, {"Authorization": "secret"}, {"Authorization": "Bearer clé".encode()}):
-        for path in ("/v1/completions", "/v1/chat/completions"):
+        for path in ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses", "/tokenize"):
             assert running.http.post(path, json=BODY, headers=headers).status_code == 401
 
 

@@ -17,6 +17,10 @@ def refusal(response, status=400):
     return error["message"]
 
 
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": value}}}
+
+
 def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
@@ -30,16 +34,23 @@ def user(content):
         (CHAT, {"messages": "Hi"}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "pirate", "content": "Hi"}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "tool", "content": "4", "tool_call_id": "a"}]}, "tool_call_id"),
+        (CHAT, {"messages": [{"role": "tool", "content": "4", "tool_call_id": 1}]}, "tool_call_id"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "tool_calls"),
         (CHAT, user(None), "content"),
         (CHAT, user(5), "messages[0].content"),
         (CHAT, user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "image_url"),
         (CHAT, user("\ud83d"), "JSON"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        (CHAT, {"reasoning_effort": "great"}, "reasoning_effort"),
+        (CHAT, {"structured_outputs": {"regex": "(a"}}, "regex"),
+        (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (CHAT, schema({"description": "a" * 2**20}), "1 MiB"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, {"logit_bias": {"5": 101}}, "logit_bias"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 1000}, "top_logprobs"),

@@ -169,6 +169,15 @@ def test_an_answer_streams_and_markup_stays_text(visit, serve, tiny_chat_model, 
     assert "你好" not in model.prompt
 
 
+def test_reasoning_shows_apart_from_the_answer(visit, servers, say):
+    running = servers("qwen-xml")
+    say(running, "Let me see.\n</think>\n\nBlue.")
+    page = visit(running)
+    send(page, "Which colour?")
+    expect(page.locator("#turns .assistant")).to_have_text("Blue.")
+    expect(page.locator("#turns .thought")).to_have_text("Let me see.")
+
+
 def test_a_refusal_and_a_stopped_engine_are_shown(visit, serve, tiny_chat_model):
     running = serve(tiny_chat_model)
     page = visit(running, expected_error="status of 400")

@@ -12,8 +12,12 @@ _CONTEXT_TOKENS = 4  # some tokenizers spell a token differently at the start of
 class TextStream:
     """Text is held back while it is half a character, or could become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], kept: Sequence[str] = ()
+    ) -> None:
+        """Special tokens have no text, but for those that are `kept`."""
+        self.stop_text: str | None = None  # the stop string that it has met
+        self._kept = {token: marker for marker in kept for token in tokenizer.ids_of([marker])}
         self._tokenizer = tokenizer.backend
         self._stops = stops
         context = list(prompt[-_CONTEXT_TOKENS:])
@@ -23,25 +27,37 @@ class TextStream:
 
     def add(self, token: int) -> str:
         """The text that is now certain."""
-        self._undecoded.append(token)
-        try:
-            new = self._decoder.step(self._tokenizer, token)
-        except Exception:  # a stray byte token has changed how the bytes before it read
-            new, self._decoder = self._tokenizer.decode(self._undecoded), DecodeStream([], True)
-        if new is None:
+        if (new := self._decode(token)) is None:
             return ""
         self._undecoded.clear()
         text = self._held + new
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        self.stopped = bool(found)
-        certain = min(found) if found else min((_partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._held = "" if found else text[certain:]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            (certain, self.stop_text), self._held = min(found), ""
+        else:
+            certain = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+            self._held = text[certain:]
         return text[:certain]
 
     def finish(self) -> str:
         return self._held + self._tokenizer.decode(self._undecoded)
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop_text is not None
 
-def _partial_match(text: str, stop: str) -> int:
+    def _decode(self, token: int) -> str | None:
+        if token in self._kept:
+            if self._undecoded:
+                self._decoder = DecodeStream([], True)
+            return self._tokenizer.decode(self._undecoded) + self._kept[token]
+        self._undecoded.append(token)
+        try:
+            return self._decoder.step(self._tokenizer, token)
+        except Exception:  # a stray byte token has changed how the bytes before it read
+            self._decoder = DecodeStream([], True)
+            return self._tokenizer.decode(self._undecoded)
+
+
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     return next(at for at in range(max(0, len(text) - len(stop)), len(text) + 1) if stop.startswith(text[at:]))

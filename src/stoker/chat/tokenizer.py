@@ -1,16 +1,19 @@
 """A model's tokenizer and chat template."""
 
+import inspect
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import transformers
 from jinja2 import TemplateError
+from llguidance import LLTokenizer
 
 from stoker.chat.gguf_tokenizer import gguf_tokenizer
+from stoker.chat.pieces import PieceCache
 from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.errors import ContextLengthError, StokerError
@@ -53,6 +56,22 @@ class Tokenizer:
         """The added tokens, with which templates open turns, reasoning and tool calls."""
         return frozenset(() if self._loaded is None else self.backend.get_added_tokens_decoder())
 
+    @property
+    def chat_template(self) -> str:
+        """Its text, or all of them if it has several."""
+        return str((self._loaded is not None and self._loaded.chat_template) or "")
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """For grammars. Making it takes a second."""
+        if self._loaded is None or not (ends := sorted(self.end_ids - {None})):
+            raise StokerError("Structured output needs a model with a tokenizer and an end token.")
+        return LLTokenizer(self.backend.to_str(), max(self.vocab_size, self.backend.get_vocab_size()), ends)
+
+    def ids_of(self, tokens: Iterable[str]) -> list[int]:
+        """Of those that it has."""
+        return [id_ for token in tokens if (id_ := self.backend.token_to_id(token)) is not None]
+
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenizing takes some 200 bytes a character, so a huge text is first tried against `context` in part."""
         enough = max(_CHEAP_CHARACTERS, 8 * context)
@@ -75,15 +94,52 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], context: int) -> list[int]:
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise StokerError('Each message needs a role, as in {"role": "user", "content": "Hello"}.')
+        return self.encode_rendered(self.render(messages, [], True), context)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: list[dict[str, Any]],
+        opens_answer: bool,
+        /,
+        **variables: Any,
+    ) -> str:
+        """transformers runs the template in Jinja's sandbox."""
         if self._loaded is None:
-            return self.encode("\n".join(str(message.get("content")) for message in messages), context)
+            return "\n".join(str(message.get("content")) for message in messages)
         if not self._loaded.chat_template:
             raise NoChatTemplateError
+        if taken := variables.keys() & self._settings:
+            raise StokerError(f"chat_template_kwargs cannot set {min(taken)}, which is not the template's.")
         try:
-            text = self._loaded.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-        except (TemplateError, TypeError, ValueError) as error:
+            return self._loaded.apply_chat_template(
+                list(messages), tools or None, tokenize=False, add_generation_prompt=opens_answer, **variables
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise StokerError(f"The model's chat template refuses these messages: {error}") from None
-        return self.encode(text, context, add_special_tokens=False)
+
+    def encode_rendered(self, text: str, context: int) -> list[int]:
+        if len(text) > _CHEAP_CHARACTERS:
+            return self.encode(text, context, add_special_tokens=False)
+        return self._pieces.encode(text)
+
+    @cached_property
+    def _settings(self) -> set[str]:
+        """The names that would reach transformers, and not the template."""
+        names = {*inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters}
+        return names - {"documents"} | {"messages", "conversations"}
+
+    @cached_property
+    def _pieces(self) -> PieceCache:
+        added = [] if self._loaded is None else self.backend.get_added_tokens_decoder().values()
+        separators = [
+            token.content
+            for token in added
+            if token.content in self.chat_template
+            and not (token.lstrip or token.single_word or token.normalized)
+            and sum(token.content in other.content for other in added) == 1
+        ]
+        return PieceCache(partial(self._encode, add_special_tokens=False), separators)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.backend.decode(token_ids, skip_special_tokens=False)

@@ -1,14 +1,17 @@
 """`stoker serve`."""
 
+import ipaddress
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
+from stoker.chat.dialects import DIALECTS, dialect_for
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.engine.llm import LLM
 from stoker.engine.options import Options
 from stoker.errors import StokerError
+from stoker.server.access import Access
 from stoker.server.listen import Server, listen, url
 
 
@@ -20,21 +23,34 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 1919,
     api_key: Annotated[
-        str | None, typer.Option(help="Require this Bearer key, except on /health and /metrics.")
+        str | None, typer.Option(help="Require this key, except on /health and the page's files.")
     ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in responses. Unset, MODEL.")] = None,
+    dialect: Annotated[
+        str, typer.Option(help=f"How the model writes reasoning and tool calls. One of auto, {', '.join(DIALECTS)}.")
+    ] = "auto",
+    allowed_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, as behind a proxy. Repeatable.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let pages at this origin call the server. Repeatable.")
+    ] = None,
 ) -> None:
-    """Serve the OpenAI APIs over HTTP."""
+    """Serve the OpenAI and Anthropic APIs over HTTP."""
     model = pick_model(model, model_flag)
     # An unset shell variable gives an empty value, which must not open the server to everyone.
     if api_key is not None and not api_key.strip():
         raise StokerError("--api-key is empty. Give a key, or leave the flag out.")
     if not host:
         raise StokerError("--host is empty. Give an address, such as 0.0.0.0 for every interface.")
+    access = Access.of(api_key and api_key.strip(), allowed_host or (), cors_origin or ())
+    dialect_for(dialect, "")  # refuses a wrong name before the model loads
     # The port comes first: loading can take minutes, and a port in use should not cost them.
     with listen(host, port) as listener, LLM(model, **asdict(options)) as llm:
         name = served_model_name or model
-        server = Server(llm, name, api_key and api_key.strip())
+        server = Server(llm, name, access, dialect)
+        if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            typer.echo(f"Warning: anyone who can reach {host} can use this server. Set --api-key.", err=True)
         typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)
         typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)
         server.run([listener])

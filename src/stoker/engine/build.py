@@ -12,9 +12,10 @@ from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
 from stoker.engine.advice import fitting_plan, loading_warning
-from stoker.engine.backends import empty_bank, make_backend
+from stoker.engine.backends import empty_bank, make_backend, tested_machine
 from stoker.engine.checkpoints import Checkpoints
 from stoker.engine.core import Engine
+from stoker.engine.defaults import sampling_defaults
 from stoker.engine.download import describe_downloaded
 from stoker.engine.offloading import Offloading
 from stoker.engine.options import Options
@@ -24,7 +25,7 @@ from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.sizes import ModelSizes
 from stoker.engine.tiers import make_tiers
-from stoker.engine.warm_up import run_every_sampler, run_every_shape
+from stoker.engine.warm_up import load_tables, run_every_sampler, run_every_shape
 from stoker.errors import StokerError
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
@@ -51,7 +52,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     model, weights = described.model, described.weights
     if trace is not None:
         trace = _fitted_trace(trace, weights)
-    machine, sizes = Machine.here(device), ModelSizes.of(model, weights, options.kv_cache_dtype)
+    machine, sizes = tested_machine(device, options), ModelSizes.of(model, weights, options.kv_cache_dtype)
     plan, tables = fitting_plan(options, machine, sizes), None
     if plan.host_table_bytes and (tables := _pinned_tables(plan, device)) is None:
         plan = fitting_plan(options, machine, sizes.with_tables_on_device())
@@ -61,6 +62,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     counters = torch.zeros(sizes.layers, COUNTERS, dtype=torch.int64, device=device.torch) if counted else None
     recorder = make_recorder(options, plan, sizes, device, counters)
     kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
+    edges = load_tables(kernels, weights, name, options)
     weights.allocate_dense(tables)
     bank = empty_bank(plan, weights, arena)
     with_clocks = replace(options, moe_collect_stats=counted)  # whoever counts misses may time them too
@@ -70,14 +72,14 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     route_log = recorder.routes if recorder else None
     runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace, route_log)
 
-    with _progress_bar() as bar, kernels.compiling(lambda: run_every_shape(runner, plan)):
+    with _progress_bar() as bar, kernels.compiling(lambda: run_every_shape(runner, plan, edges)):
         task = bar.add_task("Loading", total=plan.weight_bytes)
         weights.load_dense(partial(bar.advance, task))
         bank.load(weights.expert_layers, weights.source, partial(bar.advance, task))
         bar.update(task, description="Compiling kernels")
     release_heap()
     if device.is_gpu:
-        run_every_shape(runner, plan)
+        run_every_shape(runner, plan, edges)
         run_every_sampler(runner, plan, described.tokenizer)
     for size in plan.prompt_graph_sizes if backend.has_prompt_graphs else ():
         runner.capture_prompt(size)
@@ -90,7 +92,8 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     tiers = make_tiers(options, plan, store, described.location, profile)
     connector = Connector(device, kernels, arena, profile, tiers) if tiers else None
     scheduler = _make_scheduler(options, plan, pool, described.tokenizer.marker_ids, connector)
-    return Engine(plan, sizes, device, described.tokenizer, scheduler, runner, bank, backend, counters, recorder)
+    parts = scheduler, runner, bank, backend, counters, recorder
+    return Engine(plan, sizes, device, described.tokenizer, *parts, sampling_defaults(described))
 
 
 def _make_scheduler(

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -22,7 +23,7 @@ from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.device import Device
 
 _OUT_OF_MEMORY = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
-_POLL_SECONDS = 0.002  # how long a new request may wait while only transfers are under way
+_POLL_SECONDS = 0.002  # how long a new request may wait while only transfers or masks are under way
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Engine:
     backend: Backend
     counters: Tensor | None  # the decode executor's, if they were asked for
     recorder: Recorder | None
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # the checkpoint's
     decode_steps: int = field(default=0, init=False)  # launched so far
     _flight: Flight | None = field(default=None, init=False)
     _committed: float = field(default=0.0, init=False)  # when the last step was
@@ -63,6 +65,8 @@ class Engine:
             if request.cancelled:
                 self._remove(request)
                 request.deliver(request.abandon())
+            elif request.constraint and request.constraint.error:
+                self._fail(request, f"The answer cannot be held to its schema or grammar: {request.constraint.error}")
         chunks = self.scheduler.schedule()
         if self.host_experts and (chunks or self._flight):
             self.host_experts.wake()
@@ -79,8 +83,8 @@ class Engine:
             self._fail_largest(chunks)
         if (offloading := self.scheduler.offloading) and not self._flight:
             offloading.connector.start(offloading.take_queued())
-            if not chunks and not previous and self.busy:
-                offloading.connector.completions.wait(_POLL_SECONDS)
+        if not chunks and not previous and self.busy:
+            self._wait_for_work()
 
     def drain(self) -> None:
         """Waits for the step in flight, which still uses the engine's memory, and starts the last saves."""
@@ -101,6 +105,12 @@ class Engine:
         if self.recorder:
             self.recorder.statistics.close()
 
+    def _wait_for_work(self) -> None:
+        if masks := [each.constraint.mask for each in self.requests if each.constraint and not each.can_sample]:
+            wait(masks, _POLL_SECONDS, FIRST_COMPLETED)
+        elif self.scheduler.offloading:
+            self.scheduler.offloading.connector.completions.wait(_POLL_SECONDS)
+
     def _note_decode(self, chunks: Sequence[Chunk]) -> None:
         self.decode_steps += 1
         if self.recorder:
@@ -112,11 +122,13 @@ class Engine:
         """The plan leaves room for any step, so something else has taken it. The other requests start again."""
         self.runner.abandon_step()
         self.scheduler.restart(chunks)
-        request = max(chunks, key=lambda chunk: chunk.tokens).request
+        self._fail(max(chunks, key=lambda chunk: chunk.tokens).request, _OUT_OF_MEMORY)
+
+    def _fail(self, request: Request, reason: str) -> None:
         if not request.finished:
             request.finished = True
             self._remove(request)
-            request.deliver(EngineError(_OUT_OF_MEMORY))
+            request.deliver(EngineError(reason))
 
     def _remove(self, request: Request) -> None:
         """Before its last piece is delivered, so that statistics read after that include all its steps."""

@@ -7,6 +7,7 @@ from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.config import Config, Quantisation, end_token_ids, parse_config
 from stoker.checkpoint.gguf.config import gguf_config
 from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.gguf.source import GgufSource
 from stoker.checkpoint.hub import is_on_hub
 from stoker.checkpoint.locate import Location, read_json
@@ -25,6 +26,7 @@ class Described:
     weights: Weights
     tokenizer: Tokenizer
     location: Location
+    gguf: Metadata | None = None
     needs_download: bool = False  # weights are still on the hub, so this model cannot be loaded
 
 
@@ -75,4 +77,4 @@ def _describe_gguf(location: Location, options: Options, device: Device) -> Desc
     if not options.random_weights:
         source.refuse_unused()
     tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
-    return Described(model, weights, tokenizer, location)
+    return Described(model, weights, tokenizer, location, file.metadata)

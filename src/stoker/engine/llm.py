@@ -4,11 +4,14 @@ import os
 import queue
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, Self, cast, overload
 
+from stoker.chat.format import ChatFormat
 from stoker.engine.build import build_engine
+from stoker.engine.constraint import Constraint
 from stoker.engine.loop import EngineLoop
 from stoker.engine.options import Options
 from stoker.engine.output import Output, join
@@ -21,6 +24,8 @@ from stoker.experts.stats.tally import Tally
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
+_MASK_THREADS = 2
+
 
 class LLM:
     """Loads `model`, a hub id, a folder or a GGUF. `options` are the command line's engine flags, as keywords.
@@ -31,6 +36,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         engine = build_engine(os.fspath(model), Options.from_keywords(options))
         self.max_model_len = engine.plan.max_model_len
+        self.sampling_defaults = engine.sampling_defaults
+        self._mask_threads = ThreadPoolExecutor(_MASK_THREADS, "stoker-mask")
         self._tokenizer = engine.tokenizer
         self._plan, self._scheduler = engine.plan, engine.scheduler
         self._statistics = engine.recorder.statistics if engine.recorder else None
@@ -145,7 +152,20 @@ class LLM:
         return tally
 
     def _request(self, prompt: Prompt, sampling: Sampling | None) -> Request:
-        return Request(self.tokenize(prompt), sampling or Sampling(), self.max_model_len, self._tokenizer)
+        sampling = sampling or Sampling()
+        try:
+            self._tokenizer.checked(sampling.logit_bias)
+        except StokerError as error:
+            raise StokerError(f"logit_bias needs token ids. {error}") from None
+        request = Request(self.tokenize(prompt), sampling, self.max_model_len, self._tokenizer)
+        if sampling.has_grammar:
+            request.constraint = Constraint(sampling, self._tokenizer, self._mask_threads)
+        return request
+
+
+def chat_format(llm: LLM, dialect: str) -> ChatFormat:
+    """For the server. It is not a method, since those are public."""
+    return ChatFormat(llm._tokenizer, dialect)
 
 
 def _pieces(request: Request) -> Iterator[Output]:

@@ -25,6 +25,7 @@ class Output:
     logprobs: list[Logprob] = field(default_factory=list)  # one per token, if asked for
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second prompt token on; in the first piece
     finish_reason: FinishReason | None = None  # set in the last piece
+    stop_text: str | None = None  # the stop string, if it ended at one
     prompt_tokens: int = 0
     cached_tokens: int = 0  # prompt tokens that were not computed again
 
@@ -38,6 +39,7 @@ def join(pieces: Iterable[Output]) -> Output:
         logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
         prompt_logprobs=pieces[0].prompt_logprobs,
         finish_reason=pieces[-1].finish_reason,
+        stop_text=pieces[-1].stop_text,
         prompt_tokens=pieces[-1].prompt_tokens,
         cached_tokens=pieces[-1].cached_tokens,
     )

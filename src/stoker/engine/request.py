@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from stoker.chat.text_stream import TextStream
 from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.constraint import Constraint
 from stoker.engine.output import FinishReason, Logprob, Output
 from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
@@ -28,6 +29,7 @@ class Request:
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.trace_offset = 0  # where position 0 lies in a replayed trace
+        self.constraint: Constraint | None = None
         self.cancelled = self.finished = False
 
         # The scheduler's:
@@ -46,12 +48,16 @@ class Request:
         self.loadable = self.max_len  # a load has failed beyond this many tokens
         self.loaded = 0  # tokens that loads have brought for it
 
-        self._text = TextStream(tokenizer, prompt, sampling.stop)
+        self._text = TextStream(tokenizer, prompt, sampling.stop, sampling.keep_special)
         self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else tokenizer.end_ids)}
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.unseen
+
+    @property
+    def can_sample(self) -> bool:
+        return self.constraint is None or (not self.unseen and self.constraint.mask.done())
 
     @property
     def scores_prompt(self) -> bool:
@@ -74,8 +80,13 @@ class Request:
             return self._finish(piece, "stop")
         piece.text = self._text.add(token)
         if self._text.stopped:
+            piece.stop_text = self._text.stop_text
             return self._finish(piece, "stop")
-        return self._finish(piece, "length") if len(self.tokens) >= self.max_len else piece
+        if len(self.tokens) >= self.max_len:
+            return self._finish(piece, "length")
+        if self.constraint:
+            self.constraint.accept(token)
+        return piece
 
     def abandon(self) -> Output:
         return self._finish(self._piece(), "cancelled")

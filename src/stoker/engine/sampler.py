@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,8 @@ class Sampler:
     def sample(self, logits: Tensor, requests: Sequence[Request], positions: Sequence[int], rows: Tensor) -> Tensor:
         """A token for each row of `logits`, which is left as it is. `positions` are those of the new tokens."""
         settings = [request.sampling for request in requests]
+        if any(request.constraint or request.sampling.logit_bias for request in requests):
+            logits = self._steer(logits, requests)
         penalised = any(each.has_penalties for each in settings)
         if penalised:
             logits = self._penalise(logits, settings, rows)
@@ -42,6 +45,18 @@ class Sampler:
 
     def _columns(self, values: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
         return self._device.upload(torch.tensor(values, dtype=torch.float32)).split(1, dim=1)
+
+    def _steer(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
+        logits, upload = logits.clone(), self._device.upload
+        for row, request in zip(logits, requests, strict=True):
+            if bias := request.sampling.logit_bias:
+                row.index_add_(
+                    0, upload(torch.tensor([*bias])), upload(torch.tensor([*bias.values()], dtype=row.dtype))
+                )
+            if request.constraint:
+                bits = np.unpackbits(np.frombuffer(request.constraint.mask.result(), np.uint8), bitorder="little")
+                row.masked_fill_(upload(torch.from_numpy(bits[: len(row)] == 0)), -math.inf)
+        return logits
 
     def _penalise(self, logits: Tensor, settings: Sequence[Sampling], rows: Tensor) -> Tensor:
         repetition, presence, frequency = self._columns(

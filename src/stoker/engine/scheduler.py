@@ -129,7 +129,8 @@ class Scheduler:
 
         chunks, unfinished, budget = [], [], self._max_step_tokens
         for request in list(self.running):
-            if budget and request.row >= 0 and request.length < request.max_len and self._make_room(request):
+            is_due = request.row >= 0 and request.length < request.max_len and request.can_sample
+            if budget and is_due and self._make_room(request):
                 if request.length - request.computed > reach(request, budget):
                     unfinished.append(request)
                 else:
@@ -173,7 +174,7 @@ class Scheduler:
         for request in itertools.islice(self.waiting, self._max_running - len(self.running)):
             if self.offloading and self.offloading.is_loading(request):
                 continue
-            if request.unseen:
+            if request.unseen or not request.can_sample:
                 return None
             known, start, checkpoint = self._find_prefix(request)
             shared = known[: start // PAGE_TOKENS]

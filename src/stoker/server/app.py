@@ -1,36 +1,32 @@
-"""The application: which routes exist, and who may call them."""
+"""The application: which routes exist, and which need the key."""
 
-import secrets
-
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.engine.llm import LLM
+from stoker.engine.llm import LLM, chat_format
 from stoker.errors import EngineError
-from stoker.server import chat, completions, metrics, models, page
-from stoker.server.errors import RequestError, add_error_handlers
+from stoker.server import chat, completions, messages, metrics, models, page, responses, tokenize
+from stoker.server.access import Access
+from stoker.server.errors import add_error_handlers
 from stoker.server.served import Served
 from stoker.server.traffic import Traffic
 
-_GUARDED = (chat, completions, models, page)
+_GUARDED = (chat, completions, messages, responses, tokenize, models, metrics, page)
 
 
-def create_app(llm: LLM, model_name: str, api_key: str | None = None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_source)])
     app.add_middleware(_IgnoreTrailingSlash)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=[*access.origins], allow_methods=["*"], allow_headers=["*"])
     add_error_handlers(app)
 
-    async def check_key(request: Request) -> None:
-        if api_key is not None and not secrets.compare_digest(_bearer_token(request), api_key.encode()):
-            message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
-            raise RequestError(message, status=401, code="invalid_api_key")
-
-    served = Served(llm, model_name, Traffic(model_name))
+    served = Served(llm, model_name, Traffic(model_name), chat_format(llm, dialect))
     for api in _GUARDED:
-        app.include_router(api.routes(served), dependencies=[Depends(check_key)])
+        app.include_router(api.routes(served), dependencies=[Depends(access.check_key)])
     app.include_router(page.files())
-    app.include_router(metrics.routes(served))  # open, as in vLLM, so that the same scrape configuration works
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -39,11 +35,6 @@ def create_app(llm: LLM, model_name: str, api_key: str | None = None) -> FastAPI
         return JSONResponse({"status": "ok"})
 
     return app
-
-
-def _bearer_token(request: Request) -> bytes:
-    scheme, _, token = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-    return token.strip() if scheme.lower() == b"bearer" else b""
 
 
 class _IgnoreTrailingSlash:

@@ -37,12 +37,10 @@ class Fields(BaseModel):
 
     @classmethod
     async def read(cls, request: Request) -> Self:
-        """The body is taken as JSON whatever its Content-Type, since `curl -d` calls it a form."""
-        try:
-            # Unlike the standard library's, this parser refuses lone surrogates and bounds the nesting.
-            data = from_json(await _bytes(request), allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(f"The request body is not valid JSON: {error}.") from error
+        return cls.checked(await read_json(request))
+
+    @classmethod
+    def checked(cls, data: Any) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -50,6 +48,21 @@ class Fields(BaseModel):
             param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
             reason = first["msg"].removeprefix("Value error, ")
             raise RequestError(f"Invalid {param or 'request body'}: {reason}.", param=param or None) from error
+
+
+def text_as_part(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("Input should be a string or a list of parts")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+async def read_json(request: Request) -> Any:
+    """The body is taken as JSON whatever its Content-Type, since `curl -d` calls it a form."""
+    try:
+        # Unlike the standard library's, this parser refuses lone surrogates and bounds the nesting.
+        return from_json(await _bytes(request), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The request body is not valid JSON: {error}.") from error
 
 
 async def _bytes(request: Request) -> bytes:

@@ -2,16 +2,18 @@
 
 import asyncio
 import functools
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from stoker.engine.llm import Prompt
-from stoker.engine.output import Output, join
+from stoker.engine.output import Output
 from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
+from stoker.server.errors import RequestError
 from stoker.server.served import Served
 from stoker.server.traffic import Meter
+
+MAX_WAITING = 4096
 
 
 @dataclass
@@ -39,11 +41,16 @@ class Generation:
             deliver = functools.partial(self._deliver, index, Meter(served.traffic, arrived))
             self._cancels.append(served.llm.submit(self.prompts[prompt], _for_choice(sampling, choice), deliver))
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Output]]:
-        """Every answer's pieces, as they are made, each with the answer's index."""
+    async def pieces(self, patience_seconds: float | None = None) -> AsyncIterator[tuple[int, Output] | None]:
+        """Every answer's pieces, as they are made, each with the answer's index. None stands for a long wait."""
         running = self.count
         while running:
-            index, piece = await self._inbox.get()
+            try:
+                async with asyncio.timeout(patience_seconds):
+                    index, piece = await self._inbox.get()
+            except TimeoutError:
+                yield None
+                continue
             if isinstance(piece, EngineError):
                 raise EngineError(str(piece))
             self.usage.answer_tokens += len(piece.token_ids)
@@ -53,12 +60,13 @@ class Generation:
                     self.usage.cached_tokens += piece.cached_tokens
             yield index, piece
 
-    async def outputs(self) -> list[Output]:
-        """The whole answers, in order."""
+    async def outputs(self) -> list[list[Output]]:
+        """The whole answers, in order and in pieces."""
         answers: list[list[Output]] = [[] for _ in range(self.count)]
-        async for index, piece in self.pieces():
-            answers[index].append(piece)
-        return [join(answer) for answer in answers]
+        async for item in self.pieces():
+            if item:
+                answers[item[0]].append(item[1])
+        return answers
 
     def cancel(self) -> None:
         """Stops whatever still runs."""
@@ -74,9 +82,11 @@ class Generation:
         meter.add(piece)
 
 
-async def start(served: Served, prompts: Sequence[Prompt], sampling: Sampling, n: int = 1) -> Generation:
+async def start(served: Served, prompts: Sequence[Prompt], sampling: Sampling, n: int, arrived: float) -> Generation:
     """Every mistake in a request is raised here, while the response can still have a status of its own."""
-    arrived = time.perf_counter()
+    status = served.llm.status()
+    if status["waiting"] + len(prompts) * n > MAX_WAITING:
+        raise RequestError(f"The queue is at its limit of {MAX_WAITING} answers. Try again later.", status=429)
     # Both steps take time in proportion to the prompts, which the other clients' streams must not wait for.
     generation = Generation(await asyncio.to_thread(lambda: [served.llm.tokenize(prompt) for prompt in prompts]), n)
     try:

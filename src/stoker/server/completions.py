@@ -1,16 +1,19 @@
 """OpenAI Completions, which evaluation harnesses also use to score prompts."""
 
 import asyncio
+import time
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
+from stoker.chat.conversation import Json
 from stoker.engine.output import Logprob, Output
 from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server import bridge
 from stoker.server.errors import RequestError
-from stoker.server.openai import CommonFields, Json, Reply, finite
+from stoker.server.openai import ChoicesReply, CommonFields, finite
 from stoker.server.served import Served
 from stoker.server.tokens import Offsets, Spelling
 
@@ -18,12 +21,7 @@ MAX_CHOICES = 4096  # prompts times n
 
 
 class CompletionFields(CommonFields):
-    unsupported: ClassVar = {
-        "suffix": [""],
-        "best_of": [1],
-        "logit_bias": [{}],
-        "response_format": [{"type": "text"}],
-    }
+    unsupported: ClassVar = {"suffix": [""], "best_of": [1]}
 
     prompt: list[str | list[int]]
     max_tokens: int = 16
@@ -67,6 +65,7 @@ class Transcript:
         return {
             "text": (echo or "") + piece.text,
             "logprobs": self._table(echo, piece) if self._with_logprobs else None,
+            "finish_reason": piece.finish_reason,
         }
 
     def _table(self, echo: str | None, piece: Output) -> Json:
@@ -98,19 +97,21 @@ class Transcript:
         return top
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, generation: bridge.Generation, model_name: str, transcripts: list[Transcript]) -> None:
-        super().__init__(generation, model_name)
+    def __init__(
+        self, generation: bridge.Generation, model_name: str, fields: CompletionFields, transcripts: list[Transcript]
+    ) -> None:
+        super().__init__(generation, model_name, fields)
         self._transcripts = transcripts
 
     def whole_choice(self, index: int, output: Output) -> Json:
         return self._transcripts[index].add(output)
 
-    def chunk_choice(self, index: int, piece: Output) -> Json:
-        return self._transcripts[index].add(piece)
+    def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
+        yield self._transcripts[index].add(piece)
 
 
 def routes(served: Served) -> APIRouter:
@@ -125,18 +126,21 @@ def routes(served: Served) -> APIRouter:
     @router.post("/v1/completions")
     async def create(request: Request) -> Response:
         fields = await CompletionFields.read(request)
+        arrived = time.perf_counter()
         sampling = fields.sampling(
+            served.llm.sampling_defaults,
             max_tokens=fields.max_tokens,
             logprobs=fields.logprobs,
             prompt_logprobs=fields.logprobs if fields.echo else None,
+            **fields.form(),
         )
         texts = await asyncio.to_thread(echoes, fields)
-        generation = await bridge.start(served, fields.prompt, sampling, fields.n)
+        generation = await bridge.start(served, fields.prompt, sampling, fields.n, arrived)
         transcripts = [
             Transcript(spelling, echo, prompt, with_logprobs=fields.logprobs is not None)
             for echo, prompt in zip(texts, generation.prompts, strict=True)
             for _ in range(fields.n)
         ]
-        return await CompletionReply(generation, served.name, transcripts).respond(request, fields)
+        return await CompletionReply(generation, served.name, fields, transcripts).respond(request, fields.stream)
 
     return router

@@ -27,7 +27,7 @@ class EventStream(StreamingResponse):
             self._generation.cancel()
 
 
-async def wait_for_outputs(request: Request, generation: Generation) -> list[Output]:
+async def wait_for_outputs(request: Request, generation: Generation) -> list[list[Output]]:
     """The whole answers, or `ClientDisconnect`. The request's body must have been read."""
     outputs = asyncio.ensure_future(generation.outputs())
     left = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnect

@@ -9,6 +9,14 @@ from starlette.requests import ClientDisconnect
 
 from stoker.errors import ContextLengthError, EngineError, StokerError
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
 
 class RequestError(StokerError):
     """A mistake that the server finds itself, before the engine sees the request."""
@@ -34,8 +42,17 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status = 503
         case _:
             status, message = 500, "Stoker failed on this request. The server's log has the details."
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, body = describe(error)
+    message = body["error"]["message"]
+    if isinstance(error, ContextLengthError):  # Claude Code compacts its history only at these very words
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum"
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -46,13 +63,18 @@ def add_error_handlers(app: FastAPI) -> None:
     app.add_exception_handler(ClientDisconnect, _client_left)
 
 
+def _describe_for(request: Request, error: Exception) -> tuple[int, dict[str, Any]]:
+    return (describe_for_anthropic if request.scope["path"].startswith("/v1/messages") else describe)(error)
+
+
 async def _failed(request: Request, error: Exception) -> Response:
-    status, body = describe(error)
-    return JSONResponse(body, status)
+    status, body = _describe_for(request, error)
+    return JSONResponse(body, status, {"Retry-After": "5"} if status == 429 else None)
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    _, body = describe(RequestError(f"{error.detail}: {request.method} {request.scope['path']}"))
+    message = f"{error.detail}: {request.method} {request.scope['path']}"
+    _, body = _describe_for(request, RequestError(message, status=error.status_code))
     return JSONResponse(body, error.status_code, error.headers)
 
 

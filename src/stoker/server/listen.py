@@ -8,6 +8,7 @@ import uvicorn
 
 from stoker.engine.llm import LLM
 from stoker.errors import StokerError
+from stoker.server.access import Access
 from stoker.server.app import create_app
 
 
@@ -37,8 +38,8 @@ def url(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """`run([listener])` serves until a signal comes or `should_exit` is set, and closes `llm`."""
 
-    def __init__(self, llm: LLM, model_name: str, api_key: str | None = None) -> None:
-        app = create_app(llm, model_name, api_key)
+    def __init__(self, llm: LLM, model_name: str, access: Access | None = None, dialect: str = "auto") -> None:
+        app = create_app(llm, model_name, access or Access(), dialect)
         super().__init__(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2))
         self._llm = llm
 

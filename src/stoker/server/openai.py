@@ -1,33 +1,30 @@
-"""What OpenAI's two completion APIs share: the sampling fields, and the envelope around their choices."""
+"""What OpenAI's APIs share: sampling fields and functions, and the envelope around the choices of two of them."""
 
-import asyncio
-import json
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from typing import Any, ClassVar
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from fastapi import Request, Response
-from pydantic import Field, field_validator
-from pydantic_core import to_json
+from pydantic import Field, field_validator, model_validator
 
-from stoker.engine.output import Output
+from stoker.chat.conversation import Json, Tool
+from stoker.engine.output import Output, join
 from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
 from stoker.server.body import Fields, Items
-from stoker.server.bridge import Generation, Usage
-from stoker.server.connection import EventStream, wait_for_outputs
-from stoker.server.errors import describe
+from stoker.server.bridge import Generation
+from stoker.server.errors import RequestError, describe
+from stoker.server.reply import Reply, data_event
 
 MAX_N = 128
 LEAST_LOGPROB = -9999.0  # the specification's stand-in for minus infinity, which JSON lacks
 
-Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class SamplingFields(Fields):
-    """The fields that `Sampling` has under the same name. It supplies their defaults and checks their ranges."""
+    """The fields that `Sampling` has under the same name. It checks their ranges."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -36,6 +33,7 @@ class SamplingFields(Fields):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
     seed: int | None = None
     stop: Items[str] | None = None
     stop_token_ids: Items[int] | None = None
@@ -46,8 +44,47 @@ class SamplingFields(Fields):
     def _stop_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    def sampling(self, **more: Any) -> Sampling:
-        return Sampling(**self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True), **more)
+    def sampling(self, defaults: Mapping[str, float], **more: Any) -> Sampling:
+        given = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        return Sampling(**{**defaults, **given, **more})
+
+
+class Function(Fields):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: Json = Field(default_factory=dict)
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class Schema(Fields):
+    schema_: Json = Field(default_factory=dict, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("It needs json_schema")
+        return self
+
+    def wanted(self) -> Json | None:
+        given = self.json_schema and self.json_schema.schema_
+        return {"text": None, "json_object": {"type": "object"}, "json_schema": given}[self.type]
+
+
+class StructuredOutputs(Fields):
+    """vLLM's."""
+
+    unsupported: ClassVar = {"choice": [], "grammar": [], "structural_tag": [], "json_object": [False]}
+
+    regex: str | None = None
+    json_: Json | None = Field(None, alias="json")
 
 
 class StreamOptions(Fields):
@@ -58,76 +95,76 @@ class CommonFields(SamplingFields):
     n: int = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    def form(self) -> Json:
+        """The fields of that name in `Demands` and `Sampling`."""
+        schemas = [each for each in (self.response_format.wanted(), self.structured_outputs.json_) if each is not None]
+        if len(schemas) + (self.structured_outputs.regex is not None) > 1:
+            raise RequestError(
+                "Give only one of response_format, structured_outputs.json and structured_outputs.regex."
+            )
+        return {"json_schema": next(iter(schemas), None), "regex": self.structured_outputs.regex}
 
 
-class Reply(ABC):
-    """One response. Each API says what its choices look like."""
-
+class ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation, model_name: str) -> None:
-        self._generation = generation
+    def __init__(self, generation: Generation, model_name: str, fields: CommonFields) -> None:
+        super().__init__(generation)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._include_usage = fields.stream_options.include_usage
 
     @abstractmethod
     def whole_choice(self, index: int, output: Output) -> Json:
-        """A finished answer's own fields: all but `index` and `finish_reason`."""
+        """A finished answer's own fields: all but `index`."""
 
     @abstractmethod
-    def chunk_choice(self, index: int, piece: Output) -> Json:
+    def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
         """Likewise for one piece of a stream."""
 
     def opening_choice(self) -> Json | None:
         """Likewise for a chunk that goes out before an answer's first piece, if the API has one."""
         return None
 
-    async def respond(self, request: Request, fields: CommonFields) -> Response:
-        if fields.stream:
-            return EventStream(self._generation, self._events(fields.stream_options.include_usage))
-        outputs = await wait_for_outputs(request, self._generation)
-        # A batch of scored prompts runs to megabytes.
-        return Response(await asyncio.to_thread(self._whole, outputs), media_type="application/json")
+    def whole(self, answers: list[list[Output]]) -> Json:
+        choices = [{"index": index, **self.whole_choice(index, join(pieces))} for index, pieces in enumerate(answers)]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
-    def _whole(self, outputs: list[Output]) -> bytes:
-        choices = [
-            {"index": index, **self.whole_choice(index, output), "finish_reason": output.finish_reason}
-            for index, output in enumerate(outputs)
-        ]
-        usage = _usage(self._generation.usage)
-        return to_json({**self._head, "object": self.whole_object, "choices": choices, "usage": usage})
+    def opening(self) -> Iterator[bytes]:
+        if choice := self.opening_choice():
+            yield from (self._chunk([{"index": index, **choice}]) for index in range(self._generation.count))
 
-    async def _events(self, include_usage: bool) -> AsyncIterator[bytes]:
-        head = {**self._head, "object": self.chunk_object} | ({"usage": None} if include_usage else {})
-        if opening := self.opening_choice():
-            for index in range(self._generation.count):
-                yield _event({**head, "choices": [{"index": index, **opening, "finish_reason": None}]})
-        try:
-            async for index, piece in self._generation.pieces():
-                choice = {"index": index, **self.chunk_choice(index, piece), "finish_reason": piece.finish_reason}
-                yield _event({**head, "choices": [choice]})
-        except EngineError as error:
-            yield _event(describe(error)[1])
-            return
-        if include_usage:
-            yield _event({**head, "choices": [], "usage": _usage(self._generation.usage)})
+    def add(self, index: int, piece: Output) -> Iterator[bytes]:
+        return (self._chunk([{"index": index, **choice}]) for choice in self.chunk_choices(index, piece))
+
+    def keep_alive(self) -> Iterator[bytes]:
+        yield b": working\n\n"
+
+    def closing(self) -> Iterator[bytes]:
+        if self._include_usage:
+            yield self._chunk([], self._usage())
         yield b"data: [DONE]\n\n"
+
+    def failure(self, error: EngineError) -> Iterator[bytes]:
+        yield data_event(describe(error)[1])
+
+    def _chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+        return data_event(chunk | ({"usage": usage} if self._include_usage else {}))
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.answer_tokens,
+            "total_tokens": usage.prompt_tokens + usage.answer_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
 
 
 def finite(logprob: float) -> float:
     return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB  # NaN fails the comparison too
-
-
-def _event(data: Json) -> bytes:
-    # ASCII only: some clients split lines at U+2028 and U+0085 too.
-    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.answer_tokens,
-        "total_tokens": usage.prompt_tokens + usage.answer_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }

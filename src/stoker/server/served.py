@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.chat.format import ChatFormat
 from stoker.engine.llm import LLM
 from stoker.errors import StokerError
 from stoker.server.traffic import Traffic
@@ -13,6 +14,7 @@ class Served:
     llm: LLM
     name: str
     traffic: Traffic
+    format: ChatFormat
 
     def routing(self) -> dict[str, Any] | None:
         """None without --moe-collect-stats. It waits for the statistics' thread, so keep it off the event loop."""

@@ -22,14 +22,18 @@ function append(parent, child) {
 
 async function ask(content) {
   const [conversation, question] = [messages, { role: "user", content }];
-  const answer = html("p", { class: "assistant" });
-  turns.append(html("p", { class: "user" }, content), answer);
+  const [thought, answer] = [html("p", { class: "thought note" }), html("p", { class: "assistant" })];
+  turns.append(html("p", { class: "user" }, content), thought, answer);
   turns.scrollTop = turns.scrollHeight;
   setAnswering(new AbortController());
   try {
     const body = JSON.stringify({ messages: [...conversation, question], stream: true });
     const response = await call("v1/chat/completions", { method: "POST", body, signal: answering.signal });
-    for await (const { choices } of events(response)) append(answer, choices[0].delta.content);
+    for await (const { choices } of events(response)) {
+      const { reasoning_content: reasoning, content: text } = choices[0].delta;
+      if (reasoning) append(thought, reasoning);
+      append(answer, text);
+    }
   } catch (error) {
     if (!answering.signal.aborted) append(turns, html("p", { class: "error" }, error.message));
   }

@@ -1,0 +1,116 @@
+"""The plain dialect, which the others extend: reasoning between think tags if the template has them, and then text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from stoker.chat.conversation import Call, Json, Message, Tool
+from stoker.chat.lark import ANY_TEXT, SPACE, Lark, one_of
+from stoker.chat.reader import Reader, Reading, Reasoning, Text
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where the prompt leaves off."""
+
+    may_reason: bool = False
+    is_reasoning: bool = False  # the prompt has opened it
+    is_begun: bool = False  # the prompt has the start of the answer's text
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # with none, a call is text
+
+
+class Calls(NamedTuple):
+    """A grammar for one call or more, cut after the marker that opens the first."""
+
+    opening: str
+    rest: str
+
+
+class Dialect:
+    signature: ClassVar[str] = ""  # in the templates of its models
+    has_calls: ClassVar[bool] = False
+    # A call opens with one of the markers, and its body starts with `body_start`.
+    call_markers: ClassVar[tuple[str, ...]] = ()
+    body_start: ClassVar[str] = ""
+    call_end: ClassVar[str | None] = None  # None is the answer's end
+    stop_markers: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, whatever the checkpoint lists
+
+    def markers(self, setting: Setting) -> tuple[str, ...]:
+        """Those that it must see, even if they are special tokens."""
+        calls = (*self.call_markers, *filter(None, [self.call_end])) if setting.tools else ()
+        return (THINK, END_THINK, *calls) if setting.may_reason else calls
+
+    def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
+        return [self._message(message) for message in messages], [tool.for_template() for tool in tools]
+
+    def setting(self, template: str, prompt: str) -> Setting:
+        end = prompt[-32:].rstrip()
+        return Setting(END_THINK in template and not end.endswith(END_THINK), end.endswith(THINK))
+
+    def answer_opening(self, setting: Setting) -> str:
+        """What takes the prompt to where the answer's text starts."""
+        return f"\n{END_THINK}\n\n" if setting.is_reasoning else ""
+
+    def read(self, setting: Setting, reader: Reader) -> Reading[None]:
+        openers = self.call_markers if setting.tools else ()
+        is_thinking = setting.is_reasoning
+        if setting.may_reason and (yield from reader.sees(THINK)):
+            is_thinking = bool((yield from reader.collect(THINK)))
+        kind: type[Text | Reasoning] = Reasoning if is_thinking else Text
+        trim = is_thinking
+        while found := (yield from reader.pass_on(kind, *openers, *[END_THINK] * is_thinking, trim=trim)):
+            if found == END_THINK:
+                kind, trim, is_thinking = Text, True, False
+            elif (yield from reader.sees(self.body_start)):  # even inside reasoning, which a model may forget to close
+                kind, trim = Text, (yield from self._read_calls(setting, reader, reader.gap + found))
+            else:  # it only mentions the marker
+                reader.emit(kind(reader.gap + found))
+                trim = False
+
+    def parse_calls(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        """Raises ValueError if it is malformed."""
+        raise NotImplementedError
+
+    def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
+        raise NotImplementedError
+
+    def grammar(self, lark: Lark, setting: Setting, answer: str | None, calls: Calls | None, may_chat: bool) -> str:
+        """Free reasoning, and then the `answer`, or the calls, or with `may_chat` any text and perhaps the calls."""
+        choices = [answer] if answer else [ANY_TEXT] if may_chat else []
+        if calls:
+            choices.append(f"{(lark.through if may_chat else lark.marker)(calls.opening)} {calls.rest}")
+        if not setting.may_reason:
+            return one_of(choices)
+        reasoning = f"{lark.through(END_THINK)} {'' if may_chat else SPACE}"
+        return f"{reasoning if setting.is_reasoning else f'({lark.marker(THINK)} {reasoning})?'} {one_of(choices)}"
+
+    def _message(self, message: Message) -> Json:
+        fields: Json = {"role": message.role, "content": message.text}
+        if message.reasoning:
+            fields["reasoning_content"] = message.reasoning
+        if message.calls:
+            fields["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.values}}
+                for call in message.calls
+            ]
+        return fields | ({"tool_call_id": message.call_id} if message.role == "tool" else {})
+
+    def _read_calls(self, setting: Setting, reader: Reader, opening: str) -> Reading[bool]:
+        """Whether they were well formed. An argument may quote the closing marker, so each one is tried."""
+        body = ""
+        while True:
+            more, found = yield from reader.collect(*filter(None, [self.call_end]))
+            body += more
+            try:
+                calls = self.parse_calls(body, setting.tools)
+            except ValueError:
+                body += found
+                if found:
+                    continue
+                reader.emit(Text(opening + body))
+                return False
+            for call in calls:
+                reader.emit(call)
+            return True

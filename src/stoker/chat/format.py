@@ -1,0 +1,123 @@
+"""A model's way of chatting: from a conversation to its prompt, and to the reader and the grammar for its answer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from stoker.chat.conversation import Conversation, Demands, Json, Message, Tool
+from stoker.chat.dialects import dialect_for
+from stoker.chat.dialects.base import Dialect, Setting
+from stoker.chat.lark import Lark, is_enforceable
+from stoker.chat.reader import Reader
+from stoker.chat.tokenizer import Tokenizer
+from stoker.errors import StokerError
+
+_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know the three between
+_PROBE = "stoker_probe"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An answer that is about to be made."""
+
+    prompt: list[int]
+    dialect: Dialect
+    setting: Setting
+    grammar: str | None
+
+    def reader(self) -> Reader:
+        return Reader(partial(self.dialect.read, self.setting))
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer, dialect: str = "auto") -> None:
+        self.tokenizer = tokenizer
+        self.dialect = dialect_for(dialect, tokenizer.chat_template)
+        user = {"role": "user", "content": "a"}
+        late_system = [user, {"role": "assistant", "content": "b"}, {"role": "system", "content": _PROBE}, user]
+        self._shows_late_system = self._shows_probe(late_system, [])
+        self._shows_tools = self.dialect.has_calls and self._shows_probe([user], [Tool(_PROBE).for_template()])
+
+    def prepare(self, conversation: Conversation, demands: Demands, context: int) -> Turn:
+        text, setting = self._render(conversation)
+        tools = [] if demands.tool_choice == "none" else conversation.tools
+        setting = replace(setting, tools={tool.name: tool for tool in tools})
+        grammar = self._grammar(setting, demands)
+        return Turn(self.tokenizer.encode_rendered(text, context), self.dialect, setting, grammar)
+
+    def render(self, conversation: Conversation, *, opens_answer: bool = True) -> str:
+        return self._render(conversation, opens_answer)[0]
+
+    def _render(self, conversation: Conversation, opens_answer: bool = True) -> tuple[str, Setting]:
+        if conversation.tools and not self._shows_tools:
+            raise StokerError(
+                "This model cannot use tools: its chat template has none, or writes calls in a way that we do not "
+                "know. Leave tools out of the request, or start the server with --dialect."
+            )
+        messages, begun = list(conversation.messages), None
+        if conversation.continues:
+            begun, conversation = messages.pop().text, replace(conversation, thinking=False)
+        shown = [tool for tool in conversation.tools if not tool.deferred]
+        arguments = self.dialect.for_template(list(self._placed(messages)), shown)
+        text = self.tokenizer.render(*arguments, opens_answer, **_variables(conversation))
+        setting = self.dialect.setting(self.tokenizer.chat_template, text)
+        if begun is None:
+            return text, setting
+        return text + self.dialect.answer_opening(setting) + begun, Setting(is_begun=True)
+
+    def _placed(self, messages: Sequence[Message]) -> Iterator[Message]:
+        """What a template would refuse or drop stays where it is, as a user's text, so that the prefix is kept.
+
+        A system message joins the message before it if it can: a new question would make some templates drop the
+        reasoning that led to the last calls.
+        """
+        placed: list[Message] = []
+        asked: set[str] = set()
+        for message in messages:
+            if message.role == "assistant":
+                asked = {call.id for call in message.calls}
+            elif message.role == "tool" and message.call_id not in asked:
+                message = Message("user", f"The result of an earlier tool call:\n{message.text}")
+            elif message.role == "system" and placed and not self._shows_late_system:
+                before = Message("user") if placed[-1].role == "assistant" else placed.pop()
+                text = message.text if before.role == "system" else f"<system>\n{message.text}\n</system>"
+                message = replace(before, text="\n\n".join(filter(None, (before.text, text))))
+            placed.append(message)
+        return iter(placed)
+
+    def _grammar(self, setting: Setting, demands: Demands) -> str | None:
+        """None if the answer is free."""
+        tools, is_forced = list(setting.tools.values()), demands.tool_choice == "required"
+        if demands.only_tool is not None:
+            tools = [tool for tool in tools if tool.name == demands.only_tool]
+        if is_forced and not tools:
+            raise StokerError("tool_choice asks for a function that is not among the tools.")
+        has_format = demands.json_schema is not None or demands.regex is not None
+        if not (has_format or is_forced or any(tool.strict for tool in tools)):
+            return None
+        lark = Lark(self.tokenizer.vocabulary)
+        if is_forced or not has_format:
+            answer = None
+        else:
+            answer = lark.regex(demands.regex or "") if demands.json_schema is None else lark.json(demands.json_schema)
+        tools = [tool if tool.strict or is_enforceable(tool.parameters) else Tool(tool.name) for tool in tools]
+        calls = self.dialect.calls(lark, tools, demands.parallel_calls) if tools else None
+        return lark.grammar(self.dialect.grammar(lark, setting, answer, calls, may_chat=not (has_format or is_forced)))
+
+    def _shows_probe(self, messages: list[Json], tools: list[Json]) -> bool:
+        with suppress(StokerError):
+            return _PROBE in self.tokenizer.render(messages, tools, True)
+        return False
+
+
+def _variables(conversation: Conversation) -> Json:
+    variables: Json = {}
+    thinking, effort = conversation.thinking, conversation.effort
+    if thinking is None and effort is not None:
+        thinking = effort != "none"
+    if thinking is not None:
+        variables["enable_thinking"] = thinking
+    if effort is not None or thinking is False:
+        variables["reasoning_effort"] = _EFFORTS.get(effort or "none", effort)
+    return variables | dict(conversation.variables)

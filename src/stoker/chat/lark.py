@@ -1,0 +1,66 @@
+"""Writes grammars in llguidance's form of Lark. Each method returns an expression for use in a larger one."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+from stoker.errors import StokerError
+
+MAX_SCHEMA_BYTES = 1 << 20  # of all of a request's schemas
+ANY_TEXT = "/(.|\\n)*/"  # which no special token matches
+SPACE = "/[ \\n]{1,4}/?"
+# Where any white space is allowed, a model that is lost can go on with it for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Lark:
+    def __init__(self, vocabulary: LLTokenizer) -> None:
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+        self._schema_bytes = 0
+
+    def marker(self, text: str) -> str:
+        """As the special token that spells it, if there is one."""
+        token = self._special(text)
+        return literal(text) if token is None else f"<[{token}]>"
+
+    def through(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        if self._special(marker) is None:
+            return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+        return f"{ANY_TEXT} {self.marker(marker)}"
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        text = json.dumps({**schema, "x-guidance": _LAYOUT})
+        self._schema_bytes += len(text)
+        if self._schema_bytes > MAX_SCHEMA_BYTES:
+            raise StokerError(f"The JSON schemas are over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
+        return self.rule(f"%json {text}")
+
+    def regex(self, pattern: str) -> str:
+        return self.rule(f"/{regex_to_lark(pattern)}/")
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        self._rules.append(f"r{len(self._rules)}{attributes}: {expression}")
+        return f"r{len(self._rules) - 1}"
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules, ""])
+
+    def _special(self, text: str) -> int | None:
+        tokens = self._vocabulary.tokenize_str(text, parse_special=True)
+        return tokens[0] if len(tokens) == 1 and self._vocabulary.is_special_token(tokens[0]) else None
+
+
+def is_enforceable(schema: Mapping[str, Any]) -> bool:
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(dict(schema)))

@@ -1,0 +1,42 @@
+"""Holds an answer to a grammar, by saying before each token which ones may come.
+
+A mask needs the token before it, so such a request cannot run a step ahead. It sits out a step instead, while a thread
+works out its mask, and nothing that the grammar costs is paid by the rest of the batch.
+"""
+
+from concurrent.futures import Executor, Future
+
+from llguidance import LLMatcher
+
+from stoker.chat.lark import Lark
+from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.sampling import Sampling
+from stoker.errors import StokerError
+
+
+class Constraint:
+    def __init__(self, sampling: Sampling, tokenizer: Tokenizer, threads: Executor) -> None:
+        """Compiles the grammar, which may take a while."""
+        lark = Lark(tokenizer.vocabulary)
+        if sampling.json_schema is not None:
+            grammar = lark.grammar(lark.json(sampling.json_schema))
+        else:
+            grammar = sampling.grammar if sampling.regex is None else lark.grammar(lark.regex(sampling.regex))
+        self._matcher = LLMatcher(tokenizer.vocabulary, grammar or "", log_level=0)
+        self._threads = threads
+        self.error: str | None = None
+        self.mask: Future[bytes] = Future()  # a bit for each token, the lowest first
+        self.mask.set_result(self._mask_after(None))
+        if self.error:
+            raise StokerError(f"The schema, regex or grammar cannot be enforced: {self.error}")
+
+    def accept(self, token: int) -> None:
+        self.mask = self._threads.submit(self._mask_after, token)
+
+    def _mask_after(self, token: int | None) -> bytes:
+        if token is not None:
+            self._matcher.consume_token(token)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            self.error = self._matcher.get_error().strip().partition("\n")[0][:300]
+        return mask

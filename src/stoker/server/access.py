@@ -1,0 +1,75 @@
+"""Who may call the server: the key, and what keeps a web page from calling it through its visitor's browser."""
+
+import ipaddress
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from fastapi import Request
+
+from stoker.errors import StokerError
+from stoker.server.errors import RequestError
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    hosts: frozenset[str] = frozenset()  # names, beyond this machine's own
+    origins: frozenset[str] = frozenset()  # of the pages elsewhere that may call it
+
+    @classmethod
+    def of(cls, api_key: str | None, hosts: Sequence[str], origins: Sequence[str]) -> "Access":
+        """From flags, as they are typed."""
+        names = frozenset(_name(host) for each in hosts for host in each.split(","))
+        if "" in names:
+            raise StokerError("--allowed-host needs a name, such as llm.example.org, or * for any.")
+        return cls(api_key, names, frozenset(_origin(origin) for each in origins for origin in each.split(",")))
+
+    async def check_key(self, request: Request) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        if not any(secrets.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) for key in keys):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            raise RequestError(message, status=401, code="invalid_api_key")
+
+    async def check_source(self, request: Request) -> None:
+        """A page can point a name of its own at this machine, but an address is nobody's name."""
+        host, origin = request.headers.get("host", "localhost").lower(), request.headers.get("origin")
+        if not self._is_ours(_name(host)):
+            message = f"This server does not answer to the name {host[:80]!r}. Start it with --allowed-host NAME."
+            raise RequestError(message, status=403, code="host_not_allowed")
+        is_own = origin is None or origin.lower().partition("://")[2] == host or _name(origin) in self.hosts
+        if not (is_own or origin in self.origins or "*" in self.origins):
+            message = f"Pages at {str(origin)[:80]!r} may not call this server. Start it with --cors-origin ORIGIN."
+            raise RequestError(message, status=403, code="origin_not_allowed")
+
+    def _is_ours(self, name: str) -> bool:
+        with suppress(ValueError):
+            return bool(ipaddress.ip_address(name))
+        own = "localhost", "host.docker.internal", socket.gethostname().lower()
+        return name in own or name.endswith(".localhost") or name in self.hosts or "*" in self.hosts
+
+
+def _name(address: str) -> str:
+    """The host in a URL, or before a port."""
+    address = address.strip()
+    with suppress(ValueError):
+        return (urlsplit(address if "//" in address else f"//{address}").hostname or "").rstrip(".")
+    return ""
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it."""
+    scheme, _, rest = text.strip().lower().partition("://")
+    if scheme == "*":
+        return scheme
+    if not rest:
+        raise StokerError(f"--cors-origin needs a scheme too, as in http://localhost:3000, not {text!r}.")
+    return f"{scheme}://{rest.partition('/')[0].removesuffix(_DEFAULT_PORTS.get(scheme, '/'))}"

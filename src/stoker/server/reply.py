@@ -1,0 +1,83 @@
+"""Sends an answer, whole or as events, and stops the work if the client leaves. Each API says what it looks like."""
+
+import asyncio
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+from fastapi import Request, Response
+from pydantic_core import to_json
+
+from stoker.chat.conversation import Json
+from stoker.engine.output import Output
+from stoker.errors import EngineError
+from stoker.server.bridge import Generation
+from stoker.server.connection import EventStream, wait_for_outputs
+
+KEEP_ALIVE_SECONDS = 10.0  # agents hang up after 300 s of silence, and proxies often after 60
+
+
+class Reply(ABC):
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    @abstractmethod
+    def whole(self, answers: list[list[Output]]) -> Json:
+        """From each answer's pieces."""
+
+    @abstractmethod
+    def opening(self) -> Iterator[bytes]:
+        """The events that go out at once."""
+
+    @abstractmethod
+    def add(self, index: int, piece: Output) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Iterator[bytes]:
+        """What this API's clients count as a sign of life."""
+
+    @abstractmethod
+    def closing(self) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def failure(self, error: EngineError) -> Iterator[bytes]: ...
+
+    async def respond(self, request: Request, stream: bool) -> Response:
+        if stream:
+            return EventStream(self._generation, self._events())
+        answers = await wait_for_outputs(request, self._generation)
+        # A batch of scored prompts runs to megabytes.
+        return Response(await asyncio.to_thread(lambda: to_json(self.whole(answers))), media_type="application/json")
+
+    async def _events(self) -> AsyncIterator[bytes]:
+        """Pieces may come and yet give nothing to send, as while a call is read."""
+        yield b"".join(self.opening())
+        sent = time.monotonic()
+        try:
+            async for item in self._generation.pieces(KEEP_ALIVE_SECONDS):
+                data = b"".join(self.add(*item) if item else ())
+                if not data and (item is None or time.monotonic() >= sent + KEEP_ALIVE_SECONDS):
+                    data = b"".join(self.keep_alive())
+                if data:
+                    sent = time.monotonic()
+                    yield data
+        except EngineError as error:
+            yield b"".join(self.failure(error))
+        else:
+            yield b"".join(self.closing())
+
+
+def data_event(data: Json) -> bytes:
+    # ASCII only: some clients split lines at U+2028 and U+0085 too.
+    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    return f"event: {kind}\n".encode() + data_event({"type": kind, **fields})
+
+
+def discard(events: Iterable[bytes]) -> None:
+    """For a reply that builds its whole as it streams."""
+    for _ in events:
+        pass

@@ -1,0 +1,17 @@
+import functools
+
+import pytest
+
+from stoker.chat.format import ChatFormat
+from stoker.chat.tokenizer import Tokenizer
+from tests.support.chat_models import MODELS
+
+
+@pytest.fixture(scope="session")
+def formats(chat_models):
+    return functools.cache(lambda dialect: ChatFormat(Tokenizer(chat_models(dialect), 49200, set(), False)))
+
+
+@pytest.fixture(params=MODELS)
+def dialect(request):
+    return request.param

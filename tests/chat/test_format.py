@@ -1,0 +1,110 @@
+"""Prompts through the published templates, and grammars against what those models write."""
+
+import random
+
+import pytest
+from llguidance import LLMatcher
+from transformers import AutoTokenizer
+
+from stoker import StokerError
+from stoker.chat.conversation import Call, Conversation, Demands, Message, Tool
+from tests.support.chat_models import ANSWERS, CALLS, WEATHER
+
+TOOLS = [Tool("weather", "The forecast.", WEATHER)]
+QUESTION = [Message("system", "Be brief."), Message("user", "Rain?")]
+
+
+def test_tokens_are_those_of_transformers(formats, chat_models, dialect):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Rain?\n<|end|><|im_end|> "}]
+    tools = [TOOLS[0].for_template()] * (dialect != "granite")  # to whose system message we add a sentence
+    oracle = AutoTokenizer.from_pretrained(chat_models(dialect))
+    expected = oracle.apply_chat_template(messages, tools or None, add_generation_prompt=True)["input_ids"]
+    conversation = Conversation([Message(each["role"], each["content"]) for each in messages], TOOLS[: len(tools)])
+    for _ in ("first", "from the cache of turns"):
+        assert formats(dialect).prepare(conversation, Demands(), 4096).prompt == expected
+
+
+def test_whatever_a_client_sends_back_renders_and_nothing_is_dropped(formats, dialect):
+    rng = random.Random(0)
+    odd = Tool("odd", parameters={"properties": {"a": {"enum": [1], "default": 1}, "b": {"type": "array"}}})
+    for _ in range(200):
+        messages = []
+        for index in range(rng.randint(1, 7)):
+            role, text = rng.choice(["system", "user", "assistant", "tool"]), f"text{index}<|channel|>final<|message|>"
+            arguments = rng.choices(['{"a": [1]}', "", "{cut", "5"], k=rng.randrange(3) * (role == "assistant"))
+            calls = [Call(f"name{index}_{n}", each, str(n)) for n, each in enumerate(arguments)]
+            messages.append(Message(role, text, rng.choice(["", "hm"]), calls, rng.choice("012")))
+        prompt = formats(dialect).render(Conversation(messages, [*TOOLS, odd]))
+        assert all(f"text{index}" in prompt for index, each in enumerate(messages) if not each.calls)
+        assert all(call.name in prompt for each in messages for call in each.calls)
+
+
+def test_a_system_message_in_each_turn_leaves_the_prefix_and_its_reasoning(formats, dialect):
+    messages, prompts = list(QUESTION), []
+    for turn in range(3):
+        call = Call("weather", '{"city": "Oslo"}')
+        messages += [
+            Message("assistant", reasoning=f"thought{turn}", calls=[call]),
+            Message("tool", "Wet.", call_id=call.id),
+            Message("system", f"reminder{turn}"),
+        ]
+        prompts.append(formats(dialect).render(Conversation(messages, TOOLS)))
+    assert prompts[2].startswith(prompts[1]) and prompts[1].startswith(prompts[0])
+    assert "reminder2" in prompts[2] and (dialect == "granite" or "thought0" in prompts[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("qwen-xml", {}, "<think>\n$"),
+        ("qwen-xml", {"effort": "none"}, "</think>\n\n$"),
+        ("qwen-json", {"effort": "high", "variables": {"enable_thinking": False}}, "</think>\n\n$"),
+        ("gpt-oss", {"effort": "max"}, "Reasoning: high"),
+        ("gpt-oss", {"thinking": False}, "Reasoning: low"),
+    ],
+)
+def test_effort_reaches_the_template(formats, name, settings, expected):
+    assert expected in formats(name).render(Conversation(QUESTION, **settings)) + "$"
+
+
+def allows(form, answer, demands, tools=TOOLS):
+    tokenizer = form.tokenizer
+    grammar = form.prepare(Conversation(QUESTION, tools), demands, 4096).grammar
+    matcher = LLMatcher(tokenizer.vocabulary, grammar, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    ids = tokenizer.encode(answer.removesuffix("<|call|>"), 4096, add_special_tokens=False)
+    return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+
+def test_a_forced_call_follows_free_reasoning_and_fits_its_schema(formats, dialect):
+    good, forced = CALLS[dialect], Demands("required")
+    bad = good.replace("weather", "whether"), good.replace("2", "two"), good.replace("city", "town")
+    assert allows(formats(dialect), good, forced)
+    assert not any(allows(formats(dialect), each, forced) for each in (*bad, ANSWERS[dialect].format("No.")))
+    assert not allows(formats(dialect), good, Demands("required", "other"), [*TOOLS, Tool("other")])
+
+
+def test_a_strict_tool_may_go_unused_but_not_misused(formats, dialect):
+    tools, good = [Tool("weather", parameters=WEATHER, strict=True)], CALLS[dialect]
+    answers = good, ANSWERS[dialect].format("No <b>."), good.replace("2", "two")
+    assert [allows(formats(dialect), each, Demands(), tools) for each in answers] == [True, True, False]
+    assert formats(dialect).prepare(Conversation(QUESTION, TOOLS), Demands(), 4096).grammar is None
+
+
+def test_a_format_applies_after_reasoning_and_leaves_room_for_calls(formats, dialect):
+    answers = *map(ANSWERS[dialect].format, ('{"city": "Oslo"}', '{"days": 1}', "12")), CALLS[dialect]
+    assert [allows(formats(dialect), each, Demands(json_schema=WEATHER)) for each in answers] == [1, 0, 0, 1]
+    assert [allows(formats(dialect), each, Demands("none", regex=r"\d+|a/b")) for each in answers] == [0, 0, 1, 0]
+
+
+def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(formats, dialect):
+    schema = {"type": "object", "properties": {"city": {"type": "array", "uniqueItems": True}}, "required": ["city"]}
+    assert allows(formats(dialect), CALLS[dialect], Demands("required"), [Tool("weather", parameters=schema)])
+    with pytest.raises(AssertionError, match="uniqueItems"):
+        allows(formats(dialect), "", Demands(), [Tool("weather", parameters=schema, strict=True)])
+
+
+def test_a_rule_that_raw_strings_cannot_follow_is_refused(formats):
+    tool = Tool("f", parameters={"properties": {"a": {"type": "string", "pattern": "^x$"}}}, strict=True)
+    with pytest.raises(StokerError, match="pattern"):
+        formats("qwen-xml").prepare(Conversation(QUESTION, [tool]), Demands(), 4096)

@@ -1,0 +1,81 @@
+"""Grammars and biases, on random weights, which left to themselves would never comply."""
+
+import json
+import queue
+import re
+import shutil
+import threading
+
+import pytest
+
+from stoker import LLM, EngineError, Sampling, StokerError
+from stoker.engine.constraint import Constraint
+from stoker.engine.core import Engine
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "boolean"}, "b": {"enum": ["é", "ü"]}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """With a vocabulary of single bytes, made here so that no download is needed."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from tests.support.checkpoints import save_tiny
+
+    folder = save_tiny(tmp_path_factory.mktemp("bytes"), "qwen3_moe", vocab_size=300)
+    backend = Tokenizer(models.BPE({each: n for n, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
+def test_each_answer_in_a_batch_follows_its_own_rule(model, device, monkeypatch, ahead):
+    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
+    samplings = [
+        Sampling(json_schema=SCHEMA, seed=1, top_k=3),
+        Sampling(regex=r"[a-c]{40}/\d", temperature=0),
+        Sampling(grammar='start: "yes" | "no"', presence_penalty=1),
+        Sampling(logit_bias={40: 100}, max_tokens=30),
+    ]
+    with LLM(model, device=device, num_tokens=128) as llm:  # so some are preempted
+        schema, regex, choice, biased = llm.generate(["Go on, and on, and on."] * 4, samplings)
+    assert json.loads(schema.text) in [{"a": a, "b": b} for a in (True, False) for b in "éü"]
+    assert re.fullmatch(r"[a-c]{40}/\d", regex.text) and choice.text in ("yes", "no")
+    assert [each.finish_reason for each in (schema, regex, choice)] == ["stop"] * 3
+    assert biased.token_ids == [40] * 30
+
+
+def test_a_slow_or_failing_grammar_holds_up_no_other_request(model, monkeypatch):
+    go_on, pieces, mask_after = threading.Event(), queue.SimpleQueue(), Constraint._mask_after
+
+    def slowly(self, token):
+        return mask_after(self, token if token is None or not go_on.wait() else 0)  # 0 is no letter
+
+    monkeypatch.setattr(Constraint, "_mask_after", slowly)
+    with LLM(model, device="cpu") as llm:
+        llm.submit("Hi", Sampling(regex="[a-z]{9}"), pieces.put)
+        assert pieces.get(timeout=60).text.isalpha()
+        assert len(llm.generate(["Hi"], Sampling(max_tokens=20, ignore_eos=True))[0].token_ids) == 20
+        assert pieces.empty()
+        go_on.set()
+        assert isinstance(pieces.get(timeout=60), EngineError)
+        assert llm.error is None
+        with pytest.raises(StokerError, match="cannot be enforced"):
+            llm.generate(["Hi"], Sampling(grammar="start: missing"))
+
+
+def test_the_checkpoints_sampling_settings(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    found = []
+    for settings in ({"temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4}, {"temperature": "hot"}):
+        (copy / "generation_config.json").write_text(json.dumps(settings))
+        with LLM(copy, device="cpu") as llm:
+            found.append(llm.sampling_defaults)
+    assert found == [{"temperature": 0.6, "top_k": 20}, {}]
