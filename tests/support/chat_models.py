@@ -46,7 +46,7 @@ ANSWERS = {  # and how each says TEXT
 }
 
 
-def save_chat_model(folder, dialect, granite):
+def save_chat_model(folder, dialect, granite, context=4096):
     family, template, (special, plain), end = MODELS[dialect]
     tokenizer = AutoTokenizer.from_pretrained(granite)
     tokenizer.add_tokens([AddedToken(each, special=each in special, normalized=False) for each in special + plain])
@@ -54,4 +54,4 @@ def save_chat_model(folder, dialect, granite):
     if template:
         tokenizer.chat_template = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja").read_text()
     tokenizer.save_pretrained(folder)
-    return save_tiny(folder, family, vocab_size=49200, hidden_size=64, max_position_embeddings=4096)
+    return save_tiny(folder, family, vocab_size=49200, hidden_size=64, max_position_embeddings=context)

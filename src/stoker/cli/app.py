@@ -18,6 +18,7 @@ from stoker.errors import EngineError, StokerError
 _COMMANDS = {
     "run": "Answer a prompt, or chat in the terminal.",
     "serve": "Run the HTTP server.",
+    "launch": "Start Claude Code, Codex or opencode against a running server.",
     "plan": "Show what would go where in memory, and the expected speed.",
     "bench": "Measure decode and prefill speed.",
     "simulate": "Show a routing trace's miss rates by cache policy and size.",

@@ -1,0 +1,77 @@
+"""Asks a running server what it serves."""
+
+import ipaddress
+import json
+import logging
+from contextlib import suppress
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
+
+from stoker.cli.clients.base import Target
+from stoker.errors import StokerError
+
+log = logging.getLogger(__name__)
+
+_NO_KEY = "none"  # given no key, a client asks the user to log in, or sends the one it has
+_PROMPT_SECONDS = 3.0
+
+
+def base_url(typed: str) -> str:
+    """Without /v1, which each client adds or expects in its own way."""
+    url = typed.strip() if "://" in typed else f"http://{typed.strip()}"
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = url.isascii() and not (parts.query or parts.fragment or "@" in parts.netloc)
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts.geturl().rstrip("/").removesuffix("/v1")
+    raise StokerError("--url must be the server's address and nothing more, such as http://127.0.0.1:1919.")
+
+
+def local_host(url: str) -> str | None:
+    """The URL's host, if that is this machine."""
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return host if address.is_loopback or address.is_unspecified else None
+    return host if host == "localhost" else None
+
+
+def discover(url: str, api_key: str | None) -> Target:
+    key = (api_key or "").strip() or _NO_KEY
+    if not (key.isascii() and key.isprintable()):
+        raise StokerError("The API key has characters that cannot go in an HTTP header. Check --api-key.")
+    try:
+        card = json.loads(_fetch(Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"})))["data"][0]
+        return Target(url, key, str(card["id"]), int(card["max_model_len"]))
+    except HTTPError as error:
+        raise StokerError(_explain(error, url, has_key=key != _NO_KEY)) from error
+    except OSError as error:
+        raise StokerError(
+            f"No server answers at {url} ({getattr(error, 'reason', error)}). "
+            "Start one with `stoker serve MODEL`, or give its address with --url."
+        ) from error
+    except (HTTPException, ValueError, LookupError, TypeError) as error:
+        raise StokerError(
+            f"{url}/v1/models lists no model with a max_model_len, so that is not a Stoker server. Check --url."
+        ) from error
+
+
+def _fetch(request: Request) -> bytes:
+    # A server takes its port before it loads the model. One that cannot be reached raises URLError, and not this.
+    with suppress(TimeoutError), urlopen(request, timeout=_PROMPT_SECONDS) as response:
+        return bytes(response.read())
+    log.info("Waiting for the server, which may still be loading its model.")
+    with urlopen(request) as response:
+        return bytes(response.read())
+
+
+def _explain(error: HTTPError, url: str, has_key: bool) -> str:
+    if error.code == 401:
+        problem = "refused the API key" if has_key else "needs an API key"
+        return f"The server at {url} {problem}. Give the one it was started with, in STOKER_API_KEY or --api-key."
+    with error, suppress(OSError, HTTPException, ValueError, LookupError, TypeError):
+        if error.code != 404:
+            return f"The server at {url} answered: {json.load(error)['error']['message']}"
+    return f"{url}/v1/models answered {error.code} {error.reason}. Check --url."

@@ -1,0 +1,60 @@
+"""`stoker launch`."""
+
+import os
+import shutil
+import signal
+from enum import StrEnum
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from stoker.cli.clients.discover import base_url, discover, local_host
+from stoker.errors import StokerError
+
+DEFAULT_URL = "http://127.0.0.1:1919"
+
+
+class Client(StrEnum):
+    CLAUDE = "claude"
+    CODEX = "codex"
+    OPENCODE = "opencode"
+
+
+def launch(
+    client: Annotated[Client, typer.Argument(help="The coding agent to start.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="Passed on to it.", show_default=False)
+    ] = None,
+    url: Annotated[str, typer.Option(help="The server's address.")] = DEFAULT_URL,
+    api_key: Annotated[str | None, typer.Option(envvar="STOKER_API_KEY", help="The server's key, if any.")] = None,
+) -> None:
+    """Start Claude Code, Codex or opencode against a running server. Their own configuration is left as it is."""
+    module = import_module(f"stoker.cli.clients.{client}")
+    remedy = f"Install it with `npm install -g {module.PACKAGE}`."
+    if not (program := shutil.which(client)):
+        raise StokerError(f"There is no `{client}` on the PATH. {remedy}")
+    url = base_url(url)
+    if host := local_host(url):
+        _bypass_proxies(host)
+    target = discover(url, api_key)
+    if target.context_tokens < module.LEAST_CONTEXT_TOKENS:
+        typer.echo(
+            f"Warning: the context holds {target.context_tokens} tokens, which leaves {client} little or no room "
+            f"beside its own prompt. Serve with --max-model-len {module.LEAST_CONTEXT_TOKENS} or more.",
+            err=True,
+        )
+    settings = module.settings(target)
+    environment = {name: value for name, value in (os.environ | settings.environment).items() if value is not None}
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the client's commands would inherit
+    try:
+        os.execve(program, [program, *settings.arguments, *(arguments or [])], environment)
+    except OSError as error:
+        raise StokerError(f"Cannot start {program}: {error.strerror}. {remedy}") from error
+
+
+def _bypass_proxies(host: str) -> None:
+    """For this process and the client. A proxy would get the key and the prompts, and could not reach the server."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if exempt != "*":
+        os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], f"{exempt},{host}" if exempt else host))
