@@ -101,6 +101,16 @@ def test_a_store_that_hangs_is_given_up(models, tmp_path, monkeypatch, caplog, c
     assert "takes too long" in warning
 
 
+def test_a_load_that_is_slower_than_computing_is_given_up(models, monkeypatch, caplog):
+    with start(models("qwen3_moe"), kv_host_memory="64MiB") as llm:
+        expected = ask(llm, PROMPT)
+        wipe_device(llm)
+        monkeypatch.setattr(llm._scheduler.offloading.policy, "patience_seconds", lambda tokens: 0)
+        assert ask(llm, PROMPT) == expected
+    [warning] = warnings(caplog)
+    assert "too slow" in warning
+
+
 @pytest.fixture
 def gate(monkeypatch):
     """Holds up one method of the store in RAM."""

@@ -1,6 +1,7 @@
 """What comes back from a tier is what went in, and the answer is that of a run which kept it on the device."""
 
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -56,6 +57,14 @@ def test_closing_at_once_still_saves(hybrid, tmp_path):
         llm.generate([STEM + FIRST])
     with start(hybrid, kv_store=tmp_path) as llm:
         assert ask(llm, STEM + SECOND).cached_tokens == len(STEM)
+
+
+def test_closing_frees_the_pool_and_the_tier(hybrid):
+    with start(hybrid, kv_host_memory="64MiB") as llm:
+        ask(llm, STEM)
+        held = [weakref.ref(each) for each in (llm._loop._engine.runner._pool, llm._scheduler.offloading.connector._up)]
+    assert [each() for each in held] == [None, None]
+    assert llm.status()["kv_tiers"]["host"]["used_bytes"] == 0
 
 
 def test_a_load_leaves_alone_the_pages_that_are_resident(models):

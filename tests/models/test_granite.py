@@ -1,6 +1,7 @@
 """The real model, on its own answers: on a chat prompt's tokens, rounding alone moves log-probabilities wildly."""
 
 import math
+from statistics import fmean
 
 import pytest
 
@@ -20,3 +21,26 @@ def test_granite_matches_transformers(granite, backend):
     assert "Paris" in outputs[0].text
     assert outputs[0].finish_reason == "stop"
     assert_as_close_as_bf16(granite, prompts, outputs, clip=math.inf)
+
+
+@pytest.mark.slow
+def test_granite_with_fp8_keys_and_values(granite):
+    """It prints the figures that the manual gives. FP8 does not meet the bound that FP16 does."""
+    questions = [*QUESTIONS, "Why is the sky blue?", "Explain a hash table.", "How do I undo a git commit?"]
+    with LLM(granite, device="cpu") as llm:
+        prompts = [llm.tokenize([{"role": "user", "content": question}]) for question in questions]
+        answers = llm.generate(prompts, scored(96, prompt_logprobs=None, ignore_eos=False))
+    with LLM(granite, device="cpu", kv_cache_dtype="fp8") as llm:
+        own = llm.generate(prompts[:2], scored(64, prompt_logprobs=None, ignore_eos=False))
+        scores = llm.generate(
+            [each + answer.token_ids for each, answer in zip(prompts, answers, strict=True)], scored(0)
+        )
+    exact = [entry for answer in answers for entry in answer.logprobs]
+    rounded = [
+        entry for each, score in zip(prompts, scores, strict=True) for entry in score.prompt_logprobs[len(each) - 1 :]
+    ]
+    same = fmean(next(iter(entry.top)) == entry.token_id for entry in rounded)
+    perplexities = [math.exp(-fmean(entry.logprob for entry in entries)) for entries in (exact, rounded)]
+    print(f"{len(exact)} tokens of FP16's answers: {same:.3f} are FP8's first choice; perplexities {perplexities}")
+    assert "Paris" in own[0].text and same > 0.85
+    assert_as_close_as_bf16(granite, prompts[:2], own, clip=math.inf, times=4)

@@ -14,8 +14,8 @@ def reference_logprobs(model, sequences, dtype, device="cpu"):
     return [each.float().log_softmax(-1).cpu() for each in logits]
 
 
-def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", clip=10):
-    """Our mean error from float32 is within twice that of transformers' own BF16, over the reported tokens.
+def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", clip=10, times=2):
+    """Our mean error from float32 is within `times` that of transformers' own BF16, over the reported tokens.
 
     Where two experts all but tie, rounding picks either, and in a tiny model that one token outweighs all the
     others. So each position's error counts for at most `clip` times BF16's median, on both sides.
@@ -35,7 +35,7 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", clip=10):
     errors = torch.tensor(errors)
     ours, theirs = errors.clamp(max=clip * errors[:, 1].median()).mean(0).tolist()
     print(f"mean error: ours {ours:.4f}, transformers in BF16 {theirs:.4f}")
-    assert ours <= 2 * theirs
+    assert ours <= times * theirs
 
 
 def random_prompts(*lengths, vocab_size=256, seed=0):

@@ -146,7 +146,7 @@ class Tokenizer:
 
     def checked(self, token_ids: Iterable[Any]) -> list[int]:
         try:
-            ids = [operator.index(token) for token in token_ids]
+            ids = list(map(operator.index, token_ids))
         except TypeError:
             raise StokerError("A prompt is text, a list of whole token ids, or a list of messages.") from None
         for token in (min(ids, default=0), max(ids, default=0)):

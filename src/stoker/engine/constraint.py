@@ -21,8 +21,8 @@ class Constraint:
         if sampling.json_schema is not None:
             grammar = lark.grammar(lark.json(sampling.json_schema))
         else:
-            grammar = sampling.grammar if sampling.regex is None else lark.grammar(lark.regex(sampling.regex))
-        self._matcher = LLMatcher(tokenizer.vocabulary, grammar or "", log_level=0)
+            grammar = (sampling.grammar or "") if sampling.regex is None else lark.grammar(lark.regex(sampling.regex))
+        self._matcher = LLMatcher(tokenizer.vocabulary, grammar, log_level=0)
         self._threads = threads
         self.error: str | None = None
         self.mask: Future[bytes] = Future()  # a bit for each token, the lowest first

@@ -1,6 +1,7 @@
 """The sampling settings that a model's makers recommend."""
 
 import logging
+from typing import Any
 
 from stoker.checkpoint.locate import read_json
 from stoker.engine.describe import Described
@@ -20,7 +21,8 @@ _GGUF_KEYS = {
 
 def sampling_defaults(described: Described) -> dict[str, float]:
     """By `Sampling`'s names, which are also those of generation_config.json."""
-    folder, stored = described.location.folder, {}
+    folder = described.location.folder
+    stored: dict[str, Any] = {}
     if described.gguf:
         stored = {name: described.gguf.values.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
     elif folder and (path := folder / "generation_config.json").exists():

@@ -4,7 +4,6 @@ import os
 import queue
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, Self, cast, overload
@@ -20,6 +19,7 @@ from stoker.engine.sampling import Sampling
 from stoker.engine.status import read_status
 from stoker.errors import ContextLengthError, EngineError, StokerError
 from stoker.experts.stats.tally import Tally
+from stoker.hardware.lanes import Lane
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -37,12 +37,12 @@ class LLM:
         engine = build_engine(os.fspath(model), Options.from_keywords(options))
         self.max_model_len = engine.plan.max_model_len
         self.sampling_defaults = engine.sampling_defaults
-        self._mask_threads = ThreadPoolExecutor(_MASK_THREADS, "stoker-mask")
+        self._mask_threads = Lane("mask", _MASK_THREADS)
         self._tokenizer = engine.tokenizer
         self._plan, self._scheduler = engine.plan, engine.scheduler
         self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
-        self._close = weakref.finalize(self, self._loop.close)
+        self._close = weakref.finalize(self, _close, self._loop, self._mask_threads)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
@@ -166,6 +166,11 @@ class LLM:
 def chat_format(llm: LLM, dialect: str) -> ChatFormat:
     """For the server. It is not a method, since those are public."""
     return ChatFormat(llm._tokenizer, dialect)
+
+
+def _close(loop: EngineLoop, mask_threads: Lane) -> None:
+    loop.close()
+    mask_threads.shutdown(wait=False)
 
 
 def _pieces(request: Request) -> Iterator[Output]:

@@ -124,6 +124,7 @@ class Offloading:
             self._load.transfer.deadline = 0
         self.hurry()
         self.connector.close()
+        del self._pool  # the scheduler outlives the engine, for the status
 
     def _queue(self, transfer: Transfer, rows: list[int] | None) -> None:
         assert rows is not None
@@ -136,8 +137,8 @@ class Offloading:
         rows = self._rows.acquire((), int(self._pool.profile.needs_checkpoints))
         assert pages is not None and rows is not None, "the request had no room"
         checkpoints = {found.tokens: self._pool.blank_checkpoint(rows[0], found.tokens)} if rows else {}
-        deadline = time.monotonic() + self.policy.patience_seconds(found.tokens - resident_tokens)
-        transfer = Transfer(True, request.keys[:count], pages, checkpoints, len(resident), deadline)
+        patience = self.policy.patience_seconds(found.tokens - resident_tokens)
+        transfer = Transfer(True, request.keys[:count], pages, checkpoints, len(resident), patience)
         self._load = _Load(request, transfer, found, resident_tokens)
         self._queue(transfer, rows)
 

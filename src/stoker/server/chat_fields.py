@@ -145,7 +145,7 @@ class ChatFields(CommonFields, ConversationFields):
         )
         choice = self.tool_choice
         if choice.type == "function":
-            demands = Demands("required", choice.function and choice.function.name, False, **self.form())
+            demands = Demands("required", choice.function.name if choice.function else None, False, **self.form())
         else:
             demands = Demands(choice.type, None, self.parallel_tool_calls, **self.form())
         return Ask(self.conversation(), sampling, demands, self.n)

@@ -74,7 +74,7 @@ class ResponseFormat(Fields):
         return self
 
     def wanted(self) -> Json | None:
-        given = self.json_schema and self.json_schema.schema_
+        given = self.json_schema.schema_ if self.json_schema else None
         return {"text": None, "json_object": {"type": "object"}, "json_schema": given}[self.type]
 
 
@@ -84,7 +84,7 @@ class StructuredOutputs(Fields):
     unsupported: ClassVar = {"choice": [], "grammar": [], "structural_tag": [], "json_object": [False]}
 
     regex: str | None = None
-    json_: Json | None = Field(None, alias="json")
+    json_: Json | None = Field(default=None, alias="json")
 
 
 class StreamOptions(Fields):

@@ -39,7 +39,7 @@ class ResponsesReply(Reply):
         }
         self._seals = "reasoning.encrypted_content" in fields.include
         self._items: list[Json] = []
-        self._response = head | {"status": "in_progress", "output": self._items}
+        self._response: Json = head | {"status": "in_progress", "output": self._items}
         self._open: str | None = None  # the last item's type, until it is closed
         self._parts: list[str] = []  # its text
         self._numbers = itertools.count()

@@ -86,7 +86,7 @@ def _choices(schema: Json) -> list[Any]:
 
 
 def _types(schema: Any, root: Json) -> list[Any]:
-    types = []
+    types: list[Any] = []
     for each in _alternatives(schema, root):
         types += each["type"] if isinstance(each.get("type"), list) else [each.get("type")]
         types += ["string" for choice in _choices(each) if isinstance(choice, str)]

@@ -8,12 +8,12 @@ from typing import Any
 from stoker.hardware.arena import Arena
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
+from stoker.hardware.lanes import Lane
 from stoker.kernels.ops import Kernels
 from stoker.state.offload.admission import LOAD_STAGES, MAX_SAVES, Credits, StagingPool
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.dense import DenseWorker
 from stoker.state.offload.hybrid import HybridWorker
-from stoker.state.offload.lanes import Lane
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.tiers import Tiers
 from stoker.state.offload.worker import Found
@@ -56,11 +56,12 @@ class Connector:
                 self.completions.report(transfer, True)
 
     def close(self) -> None:
-        """Lets the saves end."""
+        """Lets the saves end, and then lets go of the device's memory. The counts remain."""
         self._searches.shutdown(wait=False)
         for lane in (self._loads, self._readers, self._saves):
             lane.shutdown()
         self.tiers.close()
+        del self._down, self._up
 
     def _save(self, transfer: Transfer) -> None:
         succeeded = self._attempt(self._worker.save, transfer, self._down)
@@ -68,9 +69,10 @@ class Connector:
         self.completions.report(transfer, succeeded)
 
     def _load(self, transfer: Transfer) -> None:
-        began = time.perf_counter()
+        began = time.monotonic()
+        transfer.deadline = min(transfer.deadline, began + transfer.patience_seconds)
         succeeded = self._attempt(self._worker.load, transfer, self._up, self._on_readers)
-        transfer.seconds = time.perf_counter() - began
+        transfer.seconds = time.monotonic() - began
         self.completions.report(transfer, succeeded)
 
     def _on_readers(self, work: Callable[[Any], None], items: Iterable[Any]) -> list[None]:

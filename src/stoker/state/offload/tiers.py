@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stoker.hardware.lanes import Lane
 from stoker.state.offload.admission import Credits
 from stoker.state.offload.codec import BadEntryError, Codec, Label
 from stoker.state.offload.faults import Faults
-from stoker.state.offload.lanes import Lane
 from stoker.state.offload.stores.base import Blob, Store
 from stoker.state.offload.stores.guard import Guard, StoreError
 

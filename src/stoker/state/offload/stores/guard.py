@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stoker.hardware.lanes import Lane
 from stoker.state.offload.admission import LOAD_STAGES
 from stoker.state.offload.faults import Faults
-from stoker.state.offload.lanes import Lane
 from stoker.state.offload.stores.base import Blob, Store
 
 CALL_SECONDS = 5.0

@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from stoker.errors import StokerError
-from stoker.state.offload.lanes import Lane
+from stoker.hardware.lanes import Lane
 from stoker.state.offload.stores.base import Blob
 
 _STAGING = "LocalCPUBackend"

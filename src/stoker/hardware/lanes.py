@@ -1,4 +1,4 @@
-"""Threads for transfers.
+"""Threads for the engine's background work.
 
 `ThreadPoolExecutor` would not do. It takes no work once the program begins to exit, which is when the last context is
 saved, and it would keep the program alive for a store that hangs.
