@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 # Named after the index, so that another index replaces torch and a later call without one keeps it.
 TORCH_STAMP := $(if $(TORCH_INDEX),.venv/stamp-torch-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum)))
 
-.PHONY: run test test-slow test-exhaustive test-gpu lint
+.PHONY: run test test-slow test-exhaustive test-targets test-gpu lint
 .NOTPARALLEL:
 
 run: .venv/stamp-run
@@ -28,6 +28,9 @@ test-slow: .venv/stamp-dev
 
 test-exhaustive: .venv/stamp-dev
 	$(BIN)/python -m pytest -m exhaustive
+
+test-targets: .venv/stamp-dev
+	$(BIN)/python -m pytest tests/kernels/test_compile.py
 
 test-gpu: .venv/stamp-dev
 	$(BIN)/python -m pytest -m gpu --fail-on-skip

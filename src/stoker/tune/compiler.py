@@ -91,7 +91,10 @@ class Compiler:
         self._pool, self._pending = self._new_pool(), {}
 
     def _new_pool(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(self._helpers, multiprocessing.get_context("spawn"), _become_helper, self._setup)
+        pool = ProcessPoolExecutor(self._helpers, multiprocessing.get_context("spawn"), _become_helper, self._setup)
+        for _ in range(self._helpers):  # they start on demand, and take seconds over their imports
+            pool.submit(int)
+        return pool
 
 
 def _become_helper(target: Any, shape: Shape) -> None:

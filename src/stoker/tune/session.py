@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,9 +111,15 @@ def _target(crew: Crew, counts: Sequence[int]) -> Target:
 
 
 def _entries(path: Path, shape: Shape, target: Target) -> dict[int, Choice]:
-    with suppress(ValueError):  # then it is replaced
-        return read_table(path, shape, target).entries
-    return {}
+    try:
+        entries = read_table(path, shape, target).entries
+    except ValueError as error:
+        if path.exists():
+            log.warning("%s will be replaced: %s.", path, error)
+        return {}
+    if "stoker" not in json.loads(path.read_bytes()):
+        raise StokerError(f"{path} is another program's table, and would be lost. Name another --save-dir.")
+    return entries
 
 
 @contextmanager

@@ -102,9 +102,10 @@ class Worker:
         """`known` are winners at other token counts. None if there are no `seconds` to spend."""
         if seconds <= 0:
             return None
-        deadline, trials = time.monotonic() + seconds, self.trials(tokens, banned)
+        trials, default = self.trials(tokens, banned), self.default(tokens)
+        trials.screen([default], math.inf)  # before the clock starts, or setting up would take the first size's time
         self._winners = dict(known or {}) | self._winners
-        found = search(trials, self.default(tokens), self._families(tokens), deadline, reach)
+        found = search(trials, default, self._families(tokens), time.monotonic() + seconds, reach)
         if found is None:
             raise StokerError(f"No candidate gives the right result at {tokens} tokens: {_reasons(trials)}.")
         self._winners[tokens] = found.choice

@@ -14,6 +14,7 @@ from torch import Tensor
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.kv import read_lines
 from stoker.kernels.gpu.numerics import to_bf16
+from stoker.kernels.gpu.tiles import is_turing
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
@@ -133,7 +134,8 @@ def attention(
         grid = batch.singles, heads, triton.cdiv(kv.dim, block)
         _merge[grid](results, log_totals, out, *finish, kv.dim, parts, block)
     if batch.singles < batch.sequences:
-        lanes, warps = (64, 4 if kv.dim <= 256 else 8) if is_wide else (128, 8)
+        most, warps = (64, 4 if kv.dim <= 256 else 8) if is_wide else (128, 8)
+        lanes = max(lanes, most // 2) if is_turing() else most
         grid = triton.cdiv(batch.longest, lanes // group), kv.heads, batch.sequences - batch.singles
         _attend[grid](out, None, *finish, *inputs, batch.singles, 1, lanes, keys, num_warps=warps)
     return out.flatten(1)

@@ -1,8 +1,10 @@
 """Default tiles for the matrix kernels. They depend on shapes alone, never on where an expert happens to be."""
 
+from dataclasses import replace
 from functools import cache
 
 from triton import cdiv, next_power_of_2
+from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
 
 from stoker.formats import ExpertLayout
 from stoker.formats.base import CHUNK_COLS
@@ -36,6 +38,17 @@ def gemv_tile(view: View, gated: bool) -> Tile:
 @cache
 def gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Tile:
     """`tokens` is how many are expected to share one matrix. Shared memory stays within a consumer card's."""
+    tile = _roomy_gemm_tile(view, tokens, gated, grouped)
+    return replace(tile, stages=2) if is_hip() or is_turing() else tile  # those have only 64 KiB
+
+
+@cache
+def is_turing() -> bool:
+    """Triton uses no tensor cores there, and keeps a product's operands in shared memory as float32."""
+    return is_cuda() and not cuda_capability_geq(8)
+
+
+def _roomy_gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Tile:
     if view.codes.bits == 32:  # routers, in practice
         return Tile(_clamp(tokens, 16, 64), 32, 64)
     if grouped and tokens <= 256:
