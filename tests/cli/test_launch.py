@@ -121,7 +121,9 @@ def test_claude_gets_the_limits_and_none_of_the_users_credentials(launch, other_
     monkeypatch.setenv("ANTHROPIC_API_KEY", "private")
     monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "private")
     result = launch("claude", "--url", other_server(200, card(context)))
-    limits = json.loads(result.arguments[1])["env"]
+    overrides = json.loads(result.arguments[1])
+    limits = overrides["env"]
+    assert overrides["permissions"]["disableAutoMode"] == "disable"
     assert limits["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(context)
     assert limits["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] == str(output)
     assert result.environment["ANTHROPIC_MODEL"] == result.environment["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "m"

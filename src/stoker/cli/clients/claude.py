@@ -25,9 +25,14 @@ def settings(target: Target) -> Settings:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output_tokens),
         **dict.fromkeys(_TIMEOUTS, str(PATIENCE_MS)),
     }
-    # The `env` of a user's settings.json wins over the environment, and --settings over both. Web search is a tool
-    # that Anthropic's servers run.
-    overrides = {"env": limits, "permissions": {"deny": ["WebSearch"]}}
+    overrides = {
+        "env": limits,  # that of the user's settings.json wins over the environment, and this over both
+        "permissions": {
+            "deny": ["WebSearch"],  # a tool that Anthropic's servers run
+            # The served model would judge which commands are safe, from a prompt of 33k tokens.
+            "disableAutoMode": "disable",
+        },
+    }
     return Settings(
         ["--settings", json.dumps(overrides)],
         {
