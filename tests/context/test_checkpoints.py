@@ -58,6 +58,13 @@ def test_answers_to_one_prompt_compute_it_once(llm, hybrid):
     assert_as_close_as_bf16(hybrid, prompts, outputs)
 
 
+def test_by_default_a_conversation_outlasts_more_side_requests_than_there_are_checkpoints(hybrid, device):
+    conversation, *titles = text(300, *[140] * 5)
+    with start(hybrid, device, max_running_requests=1) as llm:
+        outputs = [ask(llm, prompt) for prompt in (conversation, *titles, conversation)]
+    assert outputs[-1].cached_tokens == 256
+
+
 def test_a_retry_goes_on_from_what_was_computed(hybrid, device, monkeypatch):
     [prompt], ends, launched = text(900), queue.SimpleQueue(), []
     with start(hybrid, device, kv_host_memory=0, max_step_tokens=200) as llm:

@@ -68,7 +68,7 @@ class Options:
     kv_host_memory: int | str | None = _option(
         None,
         "RAM for context that leaves the KV pool, such as 8GiB, or 0. Unset, half of what is spare, up to 16GiB; "
-        "with no GPU, 0.",
+        "0 with no GPU and a model that needs no checkpoints.",
         size=True,
         may_be_zero=True,
     )

@@ -90,9 +90,9 @@ def _asks_for_tiers(options: Options) -> bool:
 
 
 def _with_default_tier(options: Options, plan: Plan) -> Plan:
-    """With no GPU the KV pool is in RAM already."""
+    """With no GPU the KV pool is in RAM already, but a few side requests would still evict every checkpoint."""
     nbytes = min(plan.host.spare_bytes // 2, _HOST_TIER_BYTES.stop)
-    if options.kv_host_memory is not None or not plan.gpu or nbytes < _HOST_TIER_BYTES.start:
+    if options.kv_host_memory is not None or not (plan.gpu or plan.spare_rows) or nbytes < _HOST_TIER_BYTES.start:
         return plan
     parts = {**plan.host.parts, "saved context": nbytes + OFFLOAD_STAGING_BYTES}
     return replace(plan, host=replace(plan.host, parts=parts), kv_host_bytes=nbytes)
