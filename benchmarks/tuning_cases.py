@@ -37,7 +37,7 @@ _CONFIGS = {
     "a": "Qwen3.6-35B-A3B-NVFP4.json",
     "b": "gpt-oss-120b.json",
 }
-_EXHAUSTED = 32, 2048
+_EXHAUSTED = 32, 1024
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 32, 128, 64, 3
 _SCORED_TOKENS = 2, 4, 8, 16, 32, 64, 128, 512, 2048
 

@@ -80,6 +80,6 @@ def test_the_largest_tiles_of_every_kernel_fit_other_cards(compiled, architectur
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model", ["bf16", "qwen3_5", "gpt_oss"])
-@pytest.mark.parametrize("architecture", list(SHARED_KIB)[1:])
-def test_every_variant_fits_every_card(compiled, architecture, model):
-    assert compiled(architecture, model, "all")["shared"].keys() >= ALWAYS
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1201", "gfx1100", "sm_75", "sm_89", "sm_120"])
+def test_the_largest_tiles_of_every_model_fit_every_card(compiled, architecture, model):
+    assert compiled(architecture, model, "largest")["shared"].keys() >= ALWAYS

@@ -28,7 +28,7 @@ def test_a_vendor_gets_its_own_keys_only(vendor, keys):
 
 
 @EACH_VENDOR
-@pytest.mark.parametrize(("tokens", "largest"), [(1, 16), (64, 16), (96, 32), (256, 64), (4096, 256)])
+@pytest.mark.parametrize(("tokens", "largest"), [(1, 16), (32, 16), (48, 32), (128, 64), (4096, 256)])
 def test_row_tiles_follow_the_rows_that_an_expert_gets(vendor, tokens, largest):
     sizes = {tile.tokens for tile in spaces.gemm_tiles(vendor, OLMOE, tokens, DOWN, PLENTY)}
     assert (min(sizes), max(sizes)) == (16, largest)
@@ -43,7 +43,7 @@ def test_tiles_beyond_shared_memory_are_pruned(vendor):
 
 def test_an_expert_with_one_tile_of_tokens_has_nothing_to_group():
     assert {tile.group for tile in spaces.gemm_tiles("nvidia", OLMOE, 64, DOWN, PLENTY)} == {1}
-    assert {tile.group for tile in spaces.gemm_tiles("nvidia", OLMOE, 4096, DOWN, PLENTY)} == {1, 8, 32}
+    assert {tile.group for tile in spaces.gemm_tiles("nvidia", OLMOE, 4096, DOWN, PLENTY)} == {1, 8}
 
 
 @EACH_VENDOR

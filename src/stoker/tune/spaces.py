@@ -11,6 +11,7 @@ from stoker.kernels.tables import LEAST_QUANTISED_GEMV_COLS, Blocking, Shape, Ti
 
 GATE_UP, DOWN = range(2)
 
+_BUSY = 4  # routing is skewed, so a busy expert gets this many times the mean
 _LANES = 32  # of a warp
 _MOST_SUMS = 256  # in one thread's registers
 _GEMV_WEIGHTS = range(8, 257)  # that one thread holds
@@ -45,7 +46,7 @@ _WAVES, _GRF = {"waves_per_eu": (0, 1, 2, 4)}, {"grf_mode": ("256",)}
 _MATRIX_CORES = {"matrix_instr_nonkdim": (16, 32), "kpack": (1, 2)}
 
 GEMM_SPACES = {
-    "nvidia": Space(_powers(16, 256), _powers(32, 256), _powers(64, 256), (4, 8), (2, 3, 4, 5), (1, 8, 32)),
+    "nvidia": Space(_powers(16, 256), _powers(32, 256), _powers(64, 256), (4, 8), (2, 3, 4, 5), (1, 8)),
     "amd": Space(_SIDES, _SIDES, _SIDES, _powers(1, 8), (2,), (1, 4, 8, 16, 32), _WAVES | _MATRIX_CORES),
     "intel": Space(_powers(16, 256), (64, 128), (32, 64), (4, 8, 16), (3, 4), (1, 8, 16), _GRF, most_sums=512),
 }
@@ -56,27 +57,23 @@ GEMV_SPACES = {
 }
 
 
-def rows_per_expert(shape: Shape, tokens: int) -> int:
-    """Of a busy one: routing is skewed."""
-    return min(tokens, -(-2 * tokens * shape.top_k // shape.experts))
-
-
 def least_shared_bytes(tile: Tile, fmt: Format, gated: bool) -> int:
-    """A lower bound: the inputs and codes that a pipeline has in flight. The compiler has the last word."""
+    """A low estimate: the inputs and codes that a pipeline has in flight. The compiler has the last word."""
     codes = (1 + gated) * tile.rows * tile.cols * fmt.codes.bits // fmt.codes.cols // 8
     return max(1, tile.stages - 1) * (2 * tile.tokens * tile.cols + codes)
 
 
 def gemm_tiles(vendor: str, shape: Shape, tokens: int, which: int, shared_bytes: int) -> list[Tile]:
-    space, (fmt, rows, cols), busy = GEMM_SPACES[vendor], _matrix(shape, which), rows_per_expert(shape, tokens)
+    space, (fmt, rows, cols) = GEMM_SPACES[vendor], _matrix(shape, which)
+    mean = tokens * shape.top_k / shape.experts
     matrices = 2 if which == GATE_UP else 1
     return [
         tile
         for tile in space.tiles()
-        if _within(tile.tokens, busy, space.tokens)
+        if _within(tile.tokens, min(tokens, _BUSY * mean), space.tokens)
         and _within(tile.rows, rows, space.rows)
         and _within(tile.cols, cols, space.cols)
-        and _within(tile.group, -(-busy // tile.tokens), space.groups)
+        and _within(tile.group, mean / tile.tokens, space.groups)
         and tile.cols >= min(fmt.col_multiple, CHUNK_COLS)
         and matrices * tile.rows * tile.tokens <= space.most_sums * _LANES * tile.warps
         and least_shared_bytes(tile, fmt, which == GATE_UP) <= shared_bytes
@@ -115,6 +112,6 @@ def _matrix(shape: Shape, which: int) -> tuple[Format, int, int]:
     )
 
 
-def _within(value: int, needed: int, values: tuple[int, ...]) -> bool:
+def _within(value: int, needed: float, values: tuple[int, ...]) -> bool:
     """No more than the least of `values` that covers what is needed. So the smallest always stays."""
     return value <= next((each for each in values if each >= needed), values[-1])
