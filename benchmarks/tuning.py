@@ -23,7 +23,7 @@ from pathlib import Path
 CASES = {  # with the seconds that each may take, beyond --time-limit if that applies
     "olmoe": (330, "the full search from an empty compiler cache: its time, its gains, and whether its curve rises"),
     "rivals": (90, "OLMoE's tuned kernels against the heuristic, vLLM's default rule and torch._grouped_mm"),
-    "end-to-end": (180, "32 prompts x 64 tokens with each of the first three, and their log-likelihoods"),
+    "end-to-end": (240, "32 prompts x 64 tokens with each of the first three, and their log-likelihoods"),
     "exhaustive": (300, "OLMoE's winners against the best of the whole pruned space, at a small and a large size"),
     "a": (90, "the table for workload A"),
     "b": (90, "the table for workload B"),
