@@ -28,7 +28,9 @@ def test_a_config_is_planned_for_another_machine(planned, config):
     assert (result["fits"], result["sized_from"], result["num_tokens"]) == (True, "config", 32768)
     assert 8 < result["expert_slots"] < 1000
     assert 7.99 * GIB < result["gpu_bytes"] == sum(result["gpu"]["parts"].values()) <= 8 * GIB
-    assert 17 * GIB < result["host_bytes"] - result["kv_host_bytes"] < 18 * GIB
+    saved = result["host"]["parts"]["saved context"]
+    assert 17 * GIB < result["host_bytes"] - saved < 18 * GIB
+    assert 6 * GIB < result["kv_host_bytes"] < saved
     assert planned(config, "--gpu-memory", "24GiB", "--host-memory", "2TiB")["host"]["limit_bytes"] == 2**41
 
 

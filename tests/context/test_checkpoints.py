@@ -60,7 +60,7 @@ def test_answers_to_one_prompt_compute_it_once(llm, hybrid):
 
 def test_by_default_a_conversation_outlasts_more_side_requests_than_there_are_checkpoints(hybrid, device):
     conversation, *titles = text(300, *[140] * 5)
-    with start(hybrid, device, max_running_requests=1) as llm:
+    with start(hybrid, device, max_running_requests=1, kv_host_memory=None) as llm:
         outputs = [ask(llm, prompt) for prompt in (conversation, *titles, conversation)]
     assert outputs[-1].cached_tokens == 256
 
