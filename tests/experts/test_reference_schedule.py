@@ -1,9 +1,10 @@
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
-from stoker.experts.idle import IdleLink
+from stoker.experts.idle import _PROMOTED_SHARE, IdleLink
 from stoker.kernels.placement import SplitRule
 from tests.support.backends import open_target
 from tests.support.reference_schedule import ReferenceSchedule
@@ -13,7 +14,8 @@ from tests.support.rig import HIDDEN, LAYOUTS, Rig
 def compare(
     kernels, device, batch, rule, *, overlap=True, weight_on_input=False, graph=False, steps=12, size=8, idle=0
 ):
-    rig = Rig(kernels, device, rule, overlap=overlap, size=size, idle=IdleLink(decode_bytes=idle))
+    link = IdleLink(decode_bytes=math.ceil(idle / _PROMOTED_SHARE))  # so that promotions get `idle`
+    rig = Rig(kernels, device, rule, overlap=overlap, size=size, idle=link)
     reference = ReferenceSchedule(kernels, device.torch, rig.bank, size, "frequency", rule, idle)
     inputs = [rig.routed(batch, weight_on_input) for _ in LAYOUTS]
     outputs = torch.zeros(len(LAYOUTS), batch, HIDDEN, device=device.torch)

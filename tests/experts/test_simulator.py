@@ -17,7 +17,7 @@ from stoker.formats import BF16, ExpertLayout
 from stoker.hardware.device import SideStream
 from stoker.hardware.memory import host_bytes
 from stoker.kernels.ops import Routed
-from stoker.kernels.placement import SplitRule
+from stoker.kernels.placement import COUNTERS, SplitRule
 from tests.support.backends import open_target
 from tests.support.traces import random_trace
 
@@ -34,7 +34,7 @@ def engine_misses(trace, slots, policy, monkeypatch):
     memory = host_bytes(layers * trace.num_experts * LAYOUT.record_bytes, device)
     bank = ExpertBank([LAYOUT] * layers, trace.num_experts, memory)
     cache = ExpertCache(kernels, bank, torch.empty(bank.slot_bytes, dtype=torch.uint8), [0] * slots, policy)
-    counters, placements, assign = torch.zeros(layers, 4, dtype=torch.int64), [], cache.assign
+    counters, placements, assign = torch.zeros(layers, COUNTERS, dtype=torch.int64), [], cache.assign
     cache.assign = lambda demand: placements.append(assign(demand)) or placements[-1]
     executor = HybridDecodeExecutor(kernels, cache, SideStream(device), SplitRule(), counters=counters)
     missed, nothing = np.zeros(trace.experts.shape, bool), DeviceExperts(lambda *_: None)
