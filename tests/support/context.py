@@ -15,7 +15,13 @@ ANSWER = scored(6, prompt_logprobs=None)
 
 def start(model, device="cpu", **options):
     """In `offload`, where equal state gives equal bits."""
-    defaults = {"moe_backend": "offload", "moe_cache_size": 4, "num_tokens": 2048, "kv_min_load": 0, "kv_host_memory": 0}
+    defaults = {
+        "moe_backend": "offload",
+        "moe_cache_size": 4,
+        "num_tokens": 2048,
+        "kv_min_load": 0,
+        "kv_host_memory": 0,
+    }
     return LLM(model, device=device, **defaults | options)
 
 
