@@ -32,7 +32,7 @@ class Client:
                 for line in response:
                     if b'"choices"' in line:
                         yield time.perf_counter()
-                    elif line.strip() not in (b"", b"data: [DONE]"):
+                    elif line.strip() not in (b"", b"data: [DONE]") and not line.startswith(b":"):
                         raise RuntimeError(f"The server answered {response.status}: {line.decode()}")
 
     def first_token(self, prompt_tokens: int) -> tuple[float, float]:

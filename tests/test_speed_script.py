@@ -39,7 +39,7 @@ def speed(tmp_path):
 def test_every_case_gives_its_figures(speed):
     status, lines = speed("--patience", 10)
     figures = {
-        "ttft_ms": {"a", "b"},
+        "ttft_ms": {"a", "b", "saved"},
         "plan": {"a", "b", "resident", "cached", "no-gpu", "laptop", "laptop-unpinned"},
         "of_short": {"context"},
         "of_memcpy": {"link"},

@@ -30,6 +30,11 @@ def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model):
     assert process.stderr.read() == ""
 
 
+@pytest.mark.parametrize(("flags", "named"), [(["--dialect", "qwen"], "qwen-xml"), (["--cors-origin", "a"], "scheme")])
+def test_a_wrong_flag_is_refused_before_the_model_is_sought(stoker, flags, named):
+    assert named in stoker("serve", "no-such-model", *flags).stderr
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_server_reports_its_last_window_and_leaves_its_trace(spawn, tiny_chat_model, tmp_path, stop):
     flags = ["--moe-cache-size", 4, "--moe-collect-stats", "--moe-record-trace", tmp_path / "run.npz"]

@@ -143,12 +143,13 @@ def test_a_hot_expert_leaves_the_rare_ones_visible(visit, serve, tiny_model, mon
 
 
 def test_an_answer_streams_and_markup_stays_text(visit, serve, tiny_chat_model, monkeypatch):
+    monkeypatch.setattr("stoker.server.reply.KEEP_ALIVE_SECONDS", 0.001)
     running = serve(tiny_chat_model, name=MARKUP)
     model, page = Scripted(running.llm, monkeypatch), visit(running)
     expect(page.locator("#model")).to_have_text(MARKUP)
     send(page, MARKUP)
     model.say(MARKUP)
-    expect(page.locator("#turns p")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator("#turns p:visible")).to_have_text([MARKUP, MARKUP])
     model.say(" 你好", "stop")
     expect(page.locator("#send")).to_be_visible()
     expect(page.locator("#turns .assistant")).to_have_text(f"{MARKUP} 你好")

@@ -21,7 +21,7 @@ export async function* events(response) {
     const blocks = (rest + read.value).split("\n\n");
     rest = blocks.pop();
     for (const block of blocks) {
-      if (block === "data: [DONE]") continue;
+      if (block === "data: [DONE]" || block.startsWith(":")) continue; // a comment only keeps the stream alive
       const event = JSON.parse(block.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;
