@@ -17,7 +17,8 @@ import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
+
+from case_parser import CaseParser
 
 CASES = {  # with the seconds that each may take, the start of its engine included
     "a": (120, "workload A by the protocol, with each step's parts and the plan's estimate"),
@@ -41,21 +42,10 @@ _IMPORT_SECONDS = 120
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:17}{text}" for name, (_, text) in CASES.items())
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog=f"cases:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("configs", type=Path)
-    parser.add_argument("traces", type=Path)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
-    parser.add_argument("--device", default="auto")
+    parser = CaseParser(__doc__, CASES, "configs", "traces")
     parser.add_argument("--threads", type=int, help="most CPU threads; default: the engine's own choice beside a GPU")
     parser.add_argument("--repeats", type=int, default=3, help="of the protocol's runs")
-    parser.add_argument("--patience", type=float, default=1.0, help="multiplies each case's time limit")
-    parser.add_argument("--shrink", type=int, default=1, help="divides the numbers of tokens, to try the script out")
-    arguments = parser.parse_intermixed_args()
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    arguments = parser.parse()
     if min(arguments.repeats, arguments.shrink) < 1:
         parser.error("--repeats and --shrink must be 1 or more")
     return arguments

@@ -18,7 +18,8 @@ import tempfile
 import time
 import traceback
 from contextlib import suppress
-from pathlib import Path
+
+from case_parser import CaseParser
 
 CASES = {  # with the seconds that each may take, beyond --time-limit if that applies
     "olmoe": (330, "the full search from an empty compiler cache: its time, its gains, and whether its curve rises"),
@@ -35,21 +36,10 @@ _LIMITED = ("a", "b", "olmoe-tp2", "granite", "mixtral")
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:12}{text}" for name, (_, text) in CASES.items())
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog=f"cases:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("configs", type=Path)
-    parser.add_argument("tables", type=Path)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
-    parser.add_argument("--device", default="auto")
+    parser = CaseParser(__doc__, CASES, "configs", "tables")
     parser.add_argument("--threads", type=int, help="that compile, or on the CPU compute")
     parser.add_argument("--time-limit", type=float, default=90, help="seconds for each table but OLMoE's")
-    parser.add_argument("--patience", type=float, default=1.0, help="multiplies each case's time limit")
-    parser.add_argument("--shrink", type=int, default=1, help="divides the numbers of tokens, to try the script out")
-    arguments = parser.parse_intermixed_args()
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    arguments = parser.parse()
     if arguments.shrink < 1 or not arguments.time_limit > 0:
         parser.error("--shrink and --time-limit must be above zero")
     return arguments

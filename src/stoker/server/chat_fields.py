@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -12,7 +12,7 @@ from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server.asking import Ask, Unread, message_of
 from stoker.server.body import Fields, Items, text_as_part
 from stoker.server.errors import RequestError
-from stoker.server.openai import CommonFields, Effort, Function
+from stoker.server.openai import CommonFields, Effort, Function, word_as_choice
 
 
 class Part(Fields):
@@ -110,10 +110,6 @@ class ConversationFields(Fields):
         )
 
 
-def _word_as_choice(choice: Any) -> Any:
-    return {"type": choice} if isinstance(choice, str) else choice
-
-
 class ChatFields(CommonFields, ConversationFields):
     unsupported: ClassVar = {
         "functions": [[]],
@@ -124,7 +120,7 @@ class ChatFields(CommonFields, ConversationFields):
         "web_search_options": [],
     }
 
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_word_as_choice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(word_as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)

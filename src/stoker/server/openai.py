@@ -21,6 +21,7 @@ MAX_N = 128
 LEAST_LOGPROB = -9999.0  # the specification's stand-in for minus infinity, which JSON lacks
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class SamplingFields(Fields):
@@ -59,12 +60,21 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
+def word_as_choice(choice: Any) -> Any:
+    """For `tool_choice`, which is a word or an object."""
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+def schema_for(kind: FormatType, given: Json | None) -> Json | None:
+    return {"text": None, "json_object": {"type": "object"}, "json_schema": given}[kind]
+
+
 class Schema(Fields):
     schema_: Json = Field(default_factory=dict, alias="schema")
 
 
 class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: FormatType = "text"
     json_schema: Schema | None = None
 
     @model_validator(mode="after")
@@ -74,8 +84,7 @@ class ResponseFormat(Fields):
         return self
 
     def wanted(self) -> Json | None:
-        given = self.json_schema.schema_ if self.json_schema else None
-        return {"text": None, "json_object": {"type": "object"}, "json_schema": given}[self.type]
+        return schema_for(self.type, self.json_schema.schema_ if self.json_schema else None)
 
 
 class StructuredOutputs(Fields):

@@ -11,7 +11,7 @@ from stoker.chat.conversation import Call, Conversation, Demands, Json, Message,
 from stoker.server.asking import Ask, Unread, message_of, unseal
 from stoker.server.body import Fields, Items, text_as_part
 from stoker.server.errors import RequestError
-from stoker.server.openai import Effort, SamplingFields
+from stoker.server.openai import Effort, FormatType, SamplingFields, schema_for, word_as_choice
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
@@ -100,7 +100,7 @@ class ToolChoice(Fields):
 
 
 class Format(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: FormatType = "text"
     schema_: Json = Field(default_factory=dict, alias="schema")
 
 
@@ -129,7 +129,7 @@ class ResponsesFields(SamplingFields):
     include: Items[str] = Field(default_factory=list)
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Items[ResponsesTool] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(word_as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
@@ -139,11 +139,6 @@ class ResponsesFields(SamplingFields):
     @classmethod
     def _text_as_item(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _word_as_choice(cls, choice: Any) -> Any:
-        return {"type": choice} if isinstance(choice, str) else choice
 
     def functions(self) -> Iterator[tuple[str, ResponsesTool]]:
         """Each with its namespace. Hosted tools are skipped, since Codex always lists some."""
@@ -165,7 +160,7 @@ class ResponsesFields(SamplingFields):
         ]
         messages = [Message("system", self.instructions), *history] if self.instructions else history
         choice, form = self.tool_choice, self.text.format
-        schema = {"text": None, "json_object": {"type": "object"}, "json_schema": form.schema_}[form.type]
+        schema = schema_for(form.type, form.schema_)
         if choice.type == "function":
             demands = Demands("required", choice.name, False, schema)
         else:

@@ -40,7 +40,6 @@ class Stage:
 
 class StagingPool:
     def __init__(self, device: Device, count: int, stage_bytes: int = STAGE_BYTES) -> None:
-        self.stage_bytes = stage_bytes
         self._free: queue.LifoQueue[Stage] = queue.LifoQueue()
         memory = host_bytes(count * stage_bytes, device).view(count, -1)
         extents = host_bytes(count * STAGE_EXTENTS * 3 * 8, device).view(torch.int64).view(count, -1, 3)
