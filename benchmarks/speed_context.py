@@ -61,11 +61,15 @@ def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Result:
             times.append(elapsed)
             cached[source] = output.cached_tokens
     medians = {source: statistics.median(times) for source, times in seconds.items()}
+    read = {tier: nbytes // engines.repeats for tier, nbytes in _tiers(bench).read_bytes.items()}
+    assert bench.engine.scheduler.offloading
+    loads = bench.engine.scheduler.offloading.policy.loads
     return {
         "ttft_ms": {source: round(1000 * value, 1) for source, value in medians.items()},
         "times_sooner": {source: round(medians["recomputed"] / value, 2) for source, value in medians.items()},
         "cached_tokens": cached,
-        "read_mib": {tier: nbytes // engines.repeats >> 20 for tier, nbytes in _tiers(bench).read_bytes.items()},
+        "read_mib": {tier: nbytes >> 20 for tier, nbytes in read.items()},
+        "load_ms": {tier: round(1000 * (loads[tier].seconds_for(nbytes) or 0), 1) for tier, nbytes in read.items()},
     }
 
 
