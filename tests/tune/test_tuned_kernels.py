@@ -83,9 +83,9 @@ def test_the_search_runs_on_the_gpu(monkeypatch, fmt, graphs):
     worker = Worker(Job(Shape(ExpertLayout(1024, 512, fmt, fmt, fmt), 16, 4), "cuda"))
     try:
         for tokens in (1, 200):
-            result = worker.search(tokens, 8 if graphs else 2)
+            result = worker.search(tokens, reach=lambda walk: walk.nearby()[:1] if len(walk.times) == 1 else [])
             assert math.isfinite(result.default_us) and result.tuned_us > 0 and result.error < 1e-2
-            assert result.tried > graphs and not any("does not run" in reason for reason in result.skipped)
+            assert result.tried > 1 and not any("does not run" in reason for reason in result.skipped)
     finally:
         worker.close()
 
