@@ -1,6 +1,7 @@
 """The CPU's expert kernels in each format: GB/s for one token from DRAM, and GFLOP/s for many tokens."""
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle
@@ -15,7 +16,7 @@ from stoker.hardware.memory import host_bytes
 from stoker.kernels.cpu import CpuKernels, pick_isa
 from stoker.kernels.ops import Routed, Slots
 
-SECONDS = 0.15  # for each figure
+SECONDS = 0.25  # for each figure
 LEAST_BATCH_BYTES = 8 << 20  # for each thread between two looks at the clock
 
 
@@ -28,8 +29,7 @@ def fill_bank(memory: Tensor, layout: ExpertLayout) -> Slots:
     return Slots(memory, torch.randperm(len(records)) * layout.record_bytes)
 
 
-def least_seconds(replays: Sequence[Callable[[], None]]) -> float:
-    """The minimum, since whatever else the machine does can only add to it."""
+def median_seconds(replays: Sequence[Callable[[], None]]) -> float:
     times: list[float] = []
     for replay in cycle(replays):
         start = time.perf_counter()
@@ -37,7 +37,7 @@ def least_seconds(replays: Sequence[Callable[[], None]]) -> float:
         times.append(time.perf_counter() - start)
         if sum(times) > SECONDS and len(times) > 2:
             break
-    return min(times)
+    return statistics.median(times)
 
 
 def call_seconds(kernels: CpuKernels, layout: ExpertLayout, bank: Slots, tokens: int, top_k: int, calls: int) -> float:
@@ -54,7 +54,7 @@ def call_seconds(kernels: CpuKernels, layout: ExpertLayout, bank: Slots, tokens:
 
         return kernels.capture(work)
 
-    return least_seconds([record(batch) for batch in slots.view(-1, calls, top_k)]) / calls
+    return median_seconds([record(batch) for batch in slots.view(-1, calls, top_k)]) / calls
 
 
 def main() -> None:
@@ -72,10 +72,8 @@ def main() -> None:
 
     print(f"{pick_isa()}, {args.threads} threads, experts of {args.hidden} by {args.width}")
     memory.fill_(1)  # untouched pages are all one page of zeros
-    ceiling = len(memory) / least_seconds([lambda: kernels.read_memory(memory)])
-    print(f"a plain read of DRAM: {ceiling / 1e9:.1f} GB/s")
     print(
-        f"{'format':10}{'GB/s':>8}{'of DRAM':>9}{'µs for one':>12}",
+        f"{'format':10}{'GB/s':>8}{'plain read':>12}{'share':>7}{'µs for one':>12}",
         *(f"{f'GFLOP/s at {count}':>14}" for count in counts),
     )
     for name in args.formats.split(","):
@@ -85,12 +83,13 @@ def main() -> None:
         layout = ExpertLayout(args.hidden, args.width, fmt, fmt, fmt)
         bank = fill_bank(memory, layout)
         experts = -(-args.threads * LEAST_BATCH_BYTES // layout.record_bytes)
+        ceiling = len(memory) / median_seconds([lambda: kernels.read_memory(memory)])  # anew, since hosts drift
         streaming = call_seconds(kernels, layout, bank, 1, args.top_k, -(-experts // args.top_k))
         alone = call_seconds(kernels, layout, bank, 1, 1, experts)
         flops = 6 * args.hidden * args.width * args.threads
         rates = (flops * count / call_seconds(kernels, layout, bank, count, args.threads, 1) for count in counts)
         read = args.top_k * layout.record_bytes / streaming
-        row = f"{name:10}{read / 1e9:8.1f}{read / ceiling:9.0%}{alone * 1e6:12.1f}"
+        row = f"{name:10}{read / 1e9:8.1f}{ceiling / 1e9:12.1f}{read / ceiling:7.0%}{alone * 1e6:12.1f}"
         print(row, *(f"{rate / 1e9:14.0f}" for rate in rates), flush=True)
 
 

@@ -1,12 +1,16 @@
 """What saved context buys and costs in A: the first token from each tier, decode beside saves, and a conversation."""
 
+import math
 import os
 import queue
 import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +22,13 @@ from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.offload.admission import LOAD_STAGES
 from stoker.state.offload.policy import aligned
 from stoker.state.offload.stores.folder import SUBFOLDER
 from stoker.state.offload.tiers import Tiers
 
 _PROMPT_TOKENS = 32000
+_TAILS = 128, 64, 1  # the tokens after the last checkpoint, which are computed: the most, the mean and the least
 _TURNS, _TURN_TOKENS, _ANSWER_TOKENS = 20, 1400, 24
 
 
@@ -35,42 +41,67 @@ def saved_context(engines: Engines) -> Iterator[Result]:
     workload = A.but(kv_host_memory=(16 << 30) // engines.shrink)
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:  # the system's own may be in RAM
         bench = engines.start(workload.but(kv_store=folder))
-        yield _first_tokens(engines, bench, Path(folder) / SUBFOLDER)
+        yield from _first_tokens(engines, bench, Path(folder) / SUBFOLDER)
         engines.close()
     bench = engines.start(workload)
     yield _conversation(engines, bench)
     yield _decode_while_saving(engines, bench)
 
 
-def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Result:
-    """A prompt is computed, and then sent again with the device's copy gone, and with RAM's gone too."""
-    seconds: dict[str, list[float]] = {"recomputed": [], "device": [], "host": [], "disk": []}
-    cached = {}
-    for seed in range(engines.repeats):
-        prompt = _tokens(bench, engines.tokens(_PROMPT_TOKENS), seed)
-        for source, times in seconds.items():
-            bench.warm_cache()
-            _wait_for_saves(bench)
-            if source in ("host", "disk"):
-                bench.engine.scheduler.pages.forget()
-                bench.engine.scheduler.rows.forget()
-            if source == "disk":
-                _tiers(bench).stores[0].close()
-                _leave_page_cache(folder)
-            elapsed, output = _answer(bench, prompt, 1)
-            times.append(elapsed)
-            cached[source] = output.cached_tokens
-    medians = {source: statistics.median(times) for source, times in seconds.items()}
-    read = {tier: nbytes // engines.repeats for tier, nbytes in _tiers(bench).read_bytes.items()}
+def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Iterator[Result]:
+    """A prompt is computed. Then it is sent again with each tail after its checkpoint, and found in each tier."""
+    seconds: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
+    computed, disk_rates, cached = [], [], set()
+    for _ in range(engines.repeats):
+        prompt = _tokens(bench, engines.tokens(_PROMPT_TOKENS), random.getrandbits(32))
+        bench.warm_cache()
+        computed.append(_answer(bench, prompt, 1)[0])
+        for source, tail in product(("device", "host", "disk"), _TAILS):
+            _keep_only(bench, source, folder)
+            elapsed, output = _answer(bench, prompt[: aligned(len(prompt) - 1) + tail], 1)
+            seconds[tail, source].append(elapsed)
+            cached.add(output.cached_tokens)
+        _wait_for_saves(bench)
+        disk_rates.append(_plain_read_rate(folder))
+    recomputed = statistics.median(computed)
+    for tail in _TAILS:
+        medians = {source: statistics.median(times) for (each, source), times in seconds.items() if each == tail}
+        yield {
+            "tail_tokens": tail,
+            "ttft_ms": {source: round(1000 * value, 1) for source, value in medians.items()},
+            "times_sooner": {source: round(recomputed / value, 2) for source, value in medians.items()},
+        }
     assert bench.engine.scheduler.offloading
     loads = bench.engine.scheduler.offloading.policy.loads
-    return {
-        "ttft_ms": {source: round(1000 * value, 1) for source, value in medians.items()},
-        "times_sooner": {source: round(medians["recomputed"] / value, 2) for source, value in medians.items()},
-        "cached_tokens": cached,
-        "read_mib": {tier: nbytes >> 20 for tier, nbytes in read.items()},
-        "load_ms": {tier: round(1000 * (loads[tier].seconds_for(nbytes) or 0), 1) for tier, nbytes in read.items()},
+    yield {
+        "recomputed_ms": round(1000 * recomputed, 1),
+        "cached_tokens": sorted(cached),
+        "load_gb_s": {tier: round(1 / (rate.seconds_for(1e9) or math.inf), 2) for tier, rate in loads.items()},
+        "disk_gb_s": round(statistics.median(disk_rates) / 1e9, 2),
     }
+
+
+def _keep_only(bench: Bench, source: str, folder: Path) -> None:
+    """Drops the copies of saved context that are faster than `source`, and the experts that its prompt left cached."""
+    bench.warm_cache()
+    _wait_for_saves(bench)
+    if source != "device":
+        bench.engine.scheduler.pages.forget()
+        bench.engine.scheduler.rows.forget()
+    if source == "disk":
+        _tiers(bench).stores[0].close()
+        _leave_page_cache(folder)
+
+
+def _plain_read_rate(folder: Path) -> float:
+    """Of as many threads as a load has, which only read the files. It leaves the folder empty."""
+    _leave_page_cache(folder)
+    paths, began = sorted(folder.iterdir(), key=lambda path: -path.stat().st_size), time.perf_counter()
+    with ThreadPoolExecutor(LOAD_STAGES) as pool:
+        rate = sum(pool.map(lambda path: len(path.read_bytes()), paths)) / (time.perf_counter() - began)
+    for path in paths:
+        path.unlink()
+    return rate
 
 
 def _conversation(engines: Engines, bench: Bench) -> Result:

@@ -16,6 +16,11 @@ KERNELS = SimpleNamespace(target=H100, check_table=lambda shape, table: None)
 GEMV, SMALL, LARGE = ((Tile(tokens, 64, 256),) * 2 for tokens in (1, 16, 128))
 
 
+@pytest.fixture(autouse=True)
+def _nothing_shipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_lookup, "SHIPPED", tmp_path / "shipped")
+
+
 def theirs(m=64, **more):
     keys = {"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 16}
     return keys | {"num_warps": 8, "num_stages": 4} | more
@@ -77,7 +82,6 @@ def test_names_give_the_format(formats, endings):
 def test_lookup_goes_through_the_folders_in_order(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_TUNED_CONFIG_FOLDER", str(tmp_path / "named"))
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path / "vllm"))
-    monkeypatch.setattr(table_lookup, "SHIPPED", tmp_path / "shipped")
     folders = tmp_path / "named", table_lookup.own_folder(), tmp_path / "vllm", tmp_path / "shipped"
     for path in [put(folder, {"64": theirs()}) for folder in folders]:
         assert find_table(KERNELS, OLMOE)[0] == path

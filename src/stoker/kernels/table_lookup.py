@@ -26,7 +26,7 @@ def folders() -> list[Path]:
 
 
 def find_table(kernels: Kernels, shape: Shape) -> tuple[Path, Table] | None:
-    """Warns of each file that it has to pass over."""
+    """Warns of each of the user's files that it has to pass over. A shipped one may be another model's namesake."""
     names = file_names(shape, kernels.target)
     for path in dict.fromkeys(folder / name for folder in folders() for name in names):
         if not os.path.lexists(path):
@@ -35,7 +35,8 @@ def find_table(kernels: Kernels, shape: Shape) -> tuple[Path, Table] | None:
             table = read_table(path, shape, kernels.target)
             kernels.check_table(shape, table)
         except ValueError as error:
-            log.warning("%s is not used: %s. Delete it, or replace it with `stoker tune`.", path, error)
+            level = logging.DEBUG if path.parent == SHIPPED else logging.WARNING
+            log.log(level, "%s is not used: %s. Delete it, or replace it with `stoker tune`.", path, error)
         else:
             return path, table
     return None

@@ -19,7 +19,7 @@ _PROMOTION, _UNIT_WORDS = tl.constexpr(rules.PROMOTION), tl.constexpr(rules.COPY
 
 # Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
 _PROGRAMS, _WORDS = 32, tl.constexpr(2048)
-_STATE_PROGRAMS = 8  # state moves beside decode, whose misses should get most of the link
+_SAVE_PROGRAMS = 8  # nobody waits for a save, so decode's misses should get most of the link
 
 
 @triton.jit
@@ -76,11 +76,11 @@ def _move(memory: tl.tensor, extents: tl.tensor, count: tl.int32, staging: tl.te
 
 
 def gather(memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-    _move[(_STATE_PROGRAMS,)](memory, extents, len(extents), staging, True)
+    _move[(_SAVE_PROGRAMS,)](memory, extents, len(extents), staging, True)
 
 
 def scatter(memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-    _move[(_STATE_PROGRAMS,)](memory, extents, len(extents), staging, False)
+    _move[(_PROGRAMS,)](memory, extents, len(extents), staging, False)
 
 
 @Kernel

@@ -81,5 +81,7 @@ class Codec:
         return np.frombuffer(payload, np.uint8)
 
     def _header(self, label: Label, payload: Blob) -> tuple[object, ...]:
-        checksum = xxhash.xxh3_64_intdigest(payload)
+        hasher = xxhash.xxh3_64()
+        hasher.update(payload)  # unlike the one-shot functions of xxhash 3, it lets other threads run
+        checksum = hasher.intdigest()
         return _MAGIC, VERSION, label.kind, label.tokens, label.payload_bytes, self.fingerprint, label.key, checksum
