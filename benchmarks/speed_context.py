@@ -8,11 +8,13 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from speed_engines import A, Engines, Result
 
@@ -21,8 +23,10 @@ from stoker.engine.output import Output
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
+from stoker.hardware.device import Device
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.offload.admission import LOAD_STAGES
+from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import aligned
 from stoker.state.offload.stores.folder import SUBFOLDER
 from stoker.state.offload.tiers import Tiers
@@ -52,13 +56,15 @@ def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Iterator[Resu
     """A prompt is computed. Then it is sent again with each tail after its checkpoint, and found in each tier."""
     seconds: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
     computed, disk_rates, cached = [], [], set()
+    parts: defaultdict[str, float] = defaultdict(float)
     for _ in range(engines.repeats):
         prompt = _tokens(bench, engines.tokens(_PROMPT_TOKENS), random.getrandbits(32))
         bench.warm_cache()
         computed.append(_answer(bench, prompt, 1)[0])
         for source, tail in product(("device", "host", "disk"), _TAILS):
             _keep_only(bench, source, folder)
-            elapsed, output = _answer(bench, prompt[: aligned(len(prompt) - 1) + tail], 1)
+            with _timing_loads(parts if source == "host" else defaultdict(float)):
+                elapsed, output = _answer(bench, prompt[: aligned(len(prompt) - 1) + tail], 1)
             seconds[tail, source].append(elapsed)
             cached.add(output.cached_tokens)
         _wait_for_saves(bench)
@@ -77,8 +83,31 @@ def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Iterator[Resu
         "recomputed_ms": round(1000 * recomputed, 1),
         "cached_tokens": sorted(cached),
         "load_gb_s": {tier: round(1 / (rate.seconds_for(1e9) or math.inf), 2) for tier, rate in loads.items()},
+        "host_thread_ms": {name: round(1000 * each / engines.repeats / len(_TAILS), 1) for name, each in parts.items()},
         "disk_gb_s": round(statistics.median(disk_rates) / 1e9, 2),
     }
+
+
+@contextmanager
+def _timing_loads(seconds: defaultdict[str, float]) -> Iterator[None]:
+    """Sums the readers' time by method. `sleep_until_done` is a part of `to_device`."""
+
+    def timed(method: Callable[..., object]) -> Callable[..., object]:
+        def call(*arguments: object) -> object:
+            began = time.perf_counter()
+            result = method(*arguments)
+            spans.append((method.__name__, time.perf_counter() - began))
+            return result
+
+        return call
+
+    spans: list[tuple[str, float]] = []
+    with ExitStack() as stack:
+        for owner, name in ((Tiers, "read"), (Mover, "to_device"), (Device, "sleep_until_done")):
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        yield
+    for name, span in spans:
+        seconds[name] += span
 
 
 def _keep_only(bench: Bench, source: str, folder: Path) -> None:
