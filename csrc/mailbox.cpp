@@ -3,13 +3,20 @@
 #include <algorithm>
 #include <utility>
 
+#include "ram_cache.h"
+
 namespace stoker {
 
 using namespace std::chrono_literals;
 
 constexpr auto kStayAwake = 200ms;  // after a post or a wake-up call
 constexpr auto kDoze = 20ms;
-constexpr int kShortPostTokens = 64;  // a longer one is a prompt, whose time goes by tokens and not by bytes
+constexpr int kShortPostTokens = 64;     // a longer one is a prompt, whose time goes by tokens and not by bytes
+constexpr int kScoredPromptTokens = 16;  // as in stoker/engine/backends.py
+constexpr auto kNap = 50us;
+
+// A post's layer, divided by the number of layers. One that stages has a layer's Transfers for its routes.
+enum Errand { kRun, kStage, kStageUnscored };
 
 void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const Share* share, const int32_t* needed,
           Control* control, bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input,
@@ -30,7 +37,8 @@ void await_answer(Cpu&, Control* control, float patience_seconds) {
   while (waiting()) {
     const int32_t heartbeat = control->heartbeat;
     Backoff backoff;
-    while (waiting() && backoff.pause() < std::chrono::duration<float>(patience_seconds)) continue;
+    while (waiting() && backoff.pause() < std::chrono::duration<float>(patience_seconds))
+      if (control->reads_disk) std::this_thread::sleep_for(kNap);  // the readers need this core
     if (waiting() && control->heartbeat == heartbeat) control->failed = 1;
   }
 }
@@ -107,20 +115,40 @@ void Worker::add_work(Size size, int tokens, double seconds) {
   work_.token_bytes += size.token_bytes;
 }
 
+void Worker::run_post() {
+  const Control& control = *box_.control;
+  const int layer = control.layer, tokens = control.tokens;
+  const auto run = [&](const int64_t* offsets, const int32_t* routes, const Share* share) {
+    experts(cpu_, box_.x, layouts_[layer], bank_, offsets, routes, box_.weights, control.weight_on_input, share,
+            box_.out, tokens, box_.top_k, {});
+  };
+  RamCache* const ram = ram_;
+  if (!ram) return run(offsets_ + layer * experts_, box_.routes, &control.share);
+  const int unscored = tokens > kShortPostTokens ? tokens - kScoredPromptTokens : 0;
+  ram->run(layer, box_.routes, tokens * box_.top_k, unscored * box_.top_k,
+           [&](const int32_t* slots) { run(ram->offsets(), slots, nullptr); });
+}
+
 void Worker::serve() {
   Control& control = *box_.control;
   for (int32_t seen = control.answered; wait_for_post(seen);) {
     seen = control.posted.load(std::memory_order_acquire);
     const auto began = std::chrono::steady_clock::now();
-    const int layer = control.layer, tokens = control.tokens;
-    const Size size = size_of_post();  // once it is answered, the device may write the next
+    const int layers = layouts_.size(), errand = control.layer / layers, tokens = control.tokens;
+    const Size size = errand == kRun ? size_of_post() : Size{};  // once it is answered, the device may write the next
+    RamCache* const ram = ram_;
     try {
-      experts(cpu_, box_.x, layouts_[layer], bank_, offsets_ + layer * experts_, box_.routes, box_.weights,
-              control.weight_on_input, &control.share, box_.out, tokens, box_.top_k, {});
+      if (errand == kRun) {
+        run_post();
+      } else {
+        ram->stage(control.layer % layers, reinterpret_cast<Transfers*>(box_.routes), errand == kStage);
+      }
     } catch (const std::bad_alloc&) {
+      if (ram) ram->fail();
       control.failed = 1;
     }
     control.answered.store(seen, std::memory_order_release);
+    if (errand != kRun) continue;
     add_work(size, tokens, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
   }
 }

@@ -12,6 +12,7 @@ struct Control {
   Share share;
   alignas(64) std::atomic<int32_t> answered;
   alignas(64) std::atomic<int32_t> heartbeat;
+  std::atomic<int32_t> reads_disk;  // then a CPU in the device's place sleeps while it waits
   alignas(64) std::atomic<int32_t> failed;
 };
 
@@ -36,6 +37,8 @@ struct Work {
   double posts, short_seconds, short_bytes, bytes_squared, byte_seconds, token_bytes;
 };
 
+class RamCache;
+
 // The CPU's side: a thread that answers posts with a pool of its own, reading experts in place from the bank.
 class Worker {
  public:
@@ -44,6 +47,8 @@ class Worker {
          std::vector<ExpertLayout> layouts);
   ~Worker() { stop(); }
 
+  // From now on the bank is the slots of `ram`, and a post may ask for experts to be staged. Before the first post.
+  void read_through(RamCache* ram) { ram_ = ram; }
   // Says that posts are about to come. The device cannot wake a thread, so a dozing worker would notice them late.
   void wake();
   void stop();
@@ -56,6 +61,7 @@ class Worker {
 
   Size size_of_post();
   void add_work(Size size, int tokens, double seconds);
+  void run_post();
   void serve();
   bool wait_for_post(int32_t seen);
 
@@ -65,6 +71,7 @@ class Worker {
   const int64_t* const offsets_;
   const int experts_;
   const std::vector<ExpertLayout> layouts_;
+  std::atomic<RamCache*> ram_{nullptr};
   std::atomic<bool> woken_{false}, stopping_{false};
   std::vector<int> routed_;  // each expert's tokens in a post
   Work work_{};

@@ -60,6 +60,8 @@ Routing routing(Array<const int16_t> ids, Array<const int64_t> steps, int expert
 
 }  // namespace
 
+void define_ram_cache(nb::module_& module);  // in ram_cache_module.cpp
+
 NB_MODULE(_native, module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   // An engine may still be open when the interpreter exits.
@@ -137,6 +139,8 @@ NB_MODULE(_native, module) {
            })
       .def("wake", &Worker::wake)
       .def("stop", &Worker::stop, Unlocked());
+
+  define_ram_cache(module);
 
   nb::class_<SimulatedCache>(module, "SimulatedCache")
       .def(nb::init<int, int, int, std::vector<int32_t>, std::vector<int32_t>>())

@@ -1,0 +1,79 @@
+// The reads that the RAM cache is waiting for. Python's threads take them, since checkpoints are decoded there.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+namespace stoker {
+
+struct Read {
+  int layer, expert, slot, part;
+};
+
+// Once a read has failed or stalled, or after `close`, it is closed for good: a slot may be half written.
+class ReadQueue {
+ public:
+  explicit ReadQueue(double patience_seconds) : patience_(patience_seconds) {}
+
+  void add(Read read) {
+    std::lock_guard lock(mutex_);
+    waiting_.push_back(read);
+    ++unfinished_;
+    added_.notify_one();
+  }
+
+  // Waits for all that were added, and keeps the heartbeat going as long as they keep ending. False if it is closed.
+  bool wait(std::atomic<int32_t>& heartbeat) {
+    using Clock = std::chrono::steady_clock;
+    std::unique_lock lock(mutex_);
+    auto progressed = Clock::now();
+    for (int left = unfinished_; !ended_.wait_for(lock, kBeat, [&] { return closed_ || !unfinished_; });) {
+      ++heartbeat;
+      if (unfinished_ < left) left = unfinished_, progressed = Clock::now();
+      if (Clock::now() - progressed > patience_) stalled_ = closed_ = true;
+    }
+    ++heartbeat;
+    return !closed_;
+  }
+
+  // For a reader: it sleeps until there is a read, or the queue is closed.
+  std::optional<Read> take() {
+    std::unique_lock lock(mutex_);
+    added_.wait(lock, [&] { return closed_ || !waiting_.empty(); });
+    if (closed_) return std::nullopt;
+    const Read read = waiting_.front();
+    waiting_.pop_front();
+    return read;
+  }
+
+  void finish() {
+    std::lock_guard lock(mutex_);
+    if (!--unfinished_) ended_.notify_all();
+  }
+
+  void close() {
+    std::lock_guard lock(mutex_);
+    closed_ = true;
+    added_.notify_all();
+    ended_.notify_all();
+  }
+
+  bool stalled() const { return stalled_; }
+
+ private:
+  static constexpr std::chrono::milliseconds kBeat{10};
+
+  const std::chrono::duration<double> patience_;
+  std::deque<Read> waiting_;
+  int unfinished_ = 0;
+  bool closed_ = false;
+  std::atomic<bool> stalled_{false};
+  std::mutex mutex_;
+  std::condition_variable added_, ended_;
+};
+
+}  // namespace stoker
