@@ -41,6 +41,16 @@ def test_the_table_says_what_goes_where_and_what_is_assumed(stoker, config):
     assert [each for each in parts + words if each not in printed] == []
 
 
+def test_experts_that_stay_on_disk_are_announced_with_their_speed(stoker, planned, config):
+    flags = (config, *SMALL_PC, "--host-memory", "6GiB")
+    result, whole, printed = planned(*flags), planned(config, *SMALL_PC), stoker("plan", *flags).stdout
+    assert result["fits"] and result["host_bytes"] <= 6 * GIB
+    assert result["estimate"]["tok_s"] < whole["estimate"]["tok_s"]
+    assert (whole["ram_slots"], whole["estimate"]["disk_miss_rate"]) == (0, None)
+    words = [f"keeps {result['ram_slots']} of 6144", "read from disk", "Estimated", "disk 2 GB/s", "expert cache"]
+    assert [each for each in words if each not in printed] == []
+
+
 def test_what_does_not_fit_is_an_answer_with_flags_that_do(stoker, planned, config):
     flags = (config, *SMALL_PC, "--num-tokens", 200_000)
     result, printed = planned(*flags), stoker("plan", *flags)

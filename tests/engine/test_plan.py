@@ -94,12 +94,32 @@ def test_more_memory_never_gives_a_shorter_context_or_passes_the_budget(plan, ba
 
 def test_the_host_holds_the_bank_unless_experts_are_resident(plan, sizes):
     assert plan(80, host_gib=4).fits
-    assert not plan(8, host_gib=16).fits
-    assert not plan(8, host_memory="16GiB").fits
-    assert not plan(8, host_gib=16, host_memory="64GiB").fits
+    assert plan(80, host_gib=4).ram_slots == plan(8, host_gib=17.3).ram_slots == 0
+    short = plan(8, host_gib=16), plan(8, host_memory="16GiB"), plan(8, host_gib=16, host_memory="64GiB")
+    assert short[0].ram_slots == short[1].ram_slots == short[2].ram_slots > 0
     assert set(plan(8, kv_host_memory=0).host.parts) == {"embedding table", "expert bank", "mailbox", "process"}
     assert plan(0).gpu is None
     assert plan(0).host.used_bytes > plan(0).weight_bytes + plan(0).arena_bytes
+
+
+@pytest.mark.parametrize(("gpu_gib", "backend"), [(0, "cpu"), (8, "cpu"), (8, "hybrid"), (8, "offload")])
+def test_experts_beyond_ram_get_what_is_left_of_it(sizes, gpu_gib, backend):
+    mixed = replace(sizes, record_bytes=(4 << 20,) + (5 << 19,) * 47)
+    wheres = [machine(gpu_gib, host_gib) for host_gib in (5, 8, 12, 16)]
+    plans = [make_plan(Options(moe_backend=backend), where, mixed) for where in wheres]
+    for each in plans:
+        assert each.fits and "expert bank" not in each.host.parts
+        assert 0.94 < each.host.used_bytes / each.host.limit_bytes <= 0.95
+        assert each.ram_classes[4 << 20] >= 2 * sizes.top_k
+        assert each.weight_bytes == sizes.dense_bytes + sizes.table_bytes
+    speeds = [estimate_decode(each, where, mixed).tok_s for each, where in zip(plans, wheres, strict=True)]
+    whole = make_plan(Options(moe_backend=backend), machine(gpu_gib), mixed)
+    assert speeds == sorted(speeds) and speeds[-1] < estimate_decode(whole, machine(gpu_gib), mixed).tok_s
+
+
+def test_experts_stay_on_disk_if_the_table_has_no_room_on_the_gpu_either(plan):
+    tight = plan(3.7, host_gib=17.6)
+    assert tight.fits and tight.host_table_bytes and tight.ram_slots
 
 
 def test_saved_context_gets_half_of_the_spare_host_memory_beside_a_gpu(plan):
@@ -107,7 +127,8 @@ def test_saved_context_gets_half_of_the_spare_host_memory_beside_a_gpu(plan):
     assert [plan(8, host).kv_host_bytes for host in (32, 128, 17.6)] == [spare // 2, 16 * GIB, 0]
     assert (plan(0).kv_host_bytes, plan(0, kv_host_memory="3 gb").kv_host_bytes) == (0, 3 * GIB)
     assert plan(8, kv_host_memory="0GiB").kv_host_bytes == 0
-    assert not plan(8, 32, kv_host_memory="20GiB").fits
+    assert plan(8, 32, kv_host_memory="20GiB").ram_slots > 0
+    assert not plan(8, 32, kv_host_memory="30GiB").fits
 
 
 def test_the_embedding_table_leaves_the_gpu_unless_the_host_has_no_room(plan):
@@ -147,9 +168,9 @@ def test_on_the_cpu_an_unused_pool_takes_no_memory(tiny_model):
         (machine(6), {"max_step_tokens": 32768, "num_tokens": 24576}, "--max-step-tokens 512"),
         (machine(8), {"moe_backend": "resident", "num_tokens": 200_000}, "--moe-backend hybrid --num-tokens"),
         (machine(2.9), {}, "--memory-ratio 0.98"),
-        (machine(8), {"gpu_memory": "3GiB", "host_memory": "8GiB"}, "--gpu-memory 5GiB --host-memory 18GiB"),
-        (machine(23, host_gib=8), {}, "--moe-backend resident"),
-        (machine(0, host_gib=20), {"num_tokens": 65536}, "--num-tokens"),
+        (machine(8), {"gpu_memory": "3GiB", "host_memory": "2GiB"}, "--gpu-memory 5GiB --host-memory 3GiB"),
+        (machine(23, host_gib=2.1), {}, "--moe-backend resident"),
+        (machine(0, host_gib=8), {"num_tokens": 65536}, "--num-tokens"),
     ],
 )
 def test_every_flag_that_a_refusal_suggests_fits(refusal, sizes, where, options, expected):
@@ -164,10 +185,10 @@ def test_every_flag_that_a_refusal_suggests_fits(refusal, sizes, where, options,
 def test_a_refusal_gives_the_numbers_and_what_bounds_the_host(refusal):
     assert "may use 7.79 GiB" in refusal(machine(8), moe_backend="resident")
     assert "expert slots 15.2" in refusal(machine(8), moe_backend="resident")
-    assert "expert bank 15.2" in refusal(machine(8, 12))
-    assert ".wslconfig" in refusal(machine(8, 12, is_wsl=True))
-    assert ".wslconfig" not in refusal(machine(8, 64, is_wsl=True), host_memory="12GiB")
-    assert "container" in refusal(machine(8, 12, in_container=True))
+    assert "expert cache 0.04" in refusal(machine(8, 2))
+    assert ".wslconfig" in refusal(machine(8, 2, is_wsl=True))
+    assert ".wslconfig" not in refusal(machine(8, 64, is_wsl=True), host_memory="2GiB")
+    assert "container" in refusal(machine(8, 2, in_container=True))
 
 
 @pytest.mark.parametrize(

@@ -24,13 +24,18 @@ def piece_bytes(total_bytes: int) -> int:
     return min(max(total_bytes // 128, _PIECE_BYTES.start), _PIECE_BYTES.stop)
 
 
+def keep_torch_to_one_thread() -> None:
+    """For the calling thread, and for those that start before another sets its own count again."""
+    torch.get_num_threads()  # a thread's first use of torch resets its count
+    torch.set_num_threads(1)
+
+
 def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None:
     """`progress` is called on this thread. After an error or an interrupt, only tasks that have begun are finished."""
 
     def prepare() -> None:
         device.make_current()
-        torch.get_num_threads()  # a thread's first use of torch resets its count
-        torch.set_num_threads(1)
+        keep_torch_to_one_thread()
 
     # Once glibc has unmapped a block, it serves smaller ones from its heap. Until then each temporary is a fresh
     # mapping, and page faults make repacking up to five times slower.

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.engine.advice import disk_notice
 from stoker.engine.budget import gib
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
@@ -44,6 +45,7 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "sized_from": "config" if result.sized_from_config else "checkpoint",
         "backend": plan.backend,
         "expert_slots": plan.expert_slots,
+        "ram_slots": plan.ram_slots,
         "experts": result.sizes.experts,
         "num_tokens": plan.num_tokens,
         "max_model_len": plan.max_model_len,
@@ -72,6 +74,8 @@ def _print_report(result: Preview) -> None:
     console.print(_memory_table(plan))
     if result.sized_from_config:
         console.print("Sizes come from the config alone; no weights were read or downloaded.")
+    if plan.ram_slots and plan.fits:
+        console.print(disk_notice(plan, result.sizes))
     console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)
 
 
@@ -95,6 +99,8 @@ def _speed(estimate: Estimate, plan: Plan) -> str:
     measured, assumed = (used, []) if estimate.calibrated else ([], used)
     if estimate.miss_rate is not None:
         assumed.append(f"miss rate {estimate.miss_rate:.0%}")
+    if estimate.disk_gb_s:
+        assumed.append(f"disk {estimate.disk_gb_s:g} GB/s for {estimate.disk_miss_rate:.0%} of routed experts")
     lines = [f"It fits. Estimated decode speed: about {float(f'{estimate.tok_s:.2g}'):g} tok/s for one short request."]
     for source, figures in (("Measured on this machine", measured), ("Assumed, not measured", assumed)):
         if figures:

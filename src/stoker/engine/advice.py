@@ -94,8 +94,10 @@ class Advisor:
             yield "The GPU must hold the dense weights and the KV pool; --device cpu runs without it."
         if plan.host.fits:
             return
-        if "expert bank" in plan.host.parts:
-            yield "RAM must hold every expert, so a smaller quantisation of the model needs less."
+        if plan.ram_slots:
+            yield "That is with the experts left on disk."
+        if plan.backend != "resident":
+            yield "A smaller quantisation of the model needs less."
         if self.machine.host_bytes < plan.host.used_bytes:
             if self.machine.in_container:
                 yield "A container's memory limit is what bounds this process. Raise it, as with docker run --memory."
@@ -122,6 +124,14 @@ def fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     if not plan.fits:
         raise StokerError(Advisor(options, machine, sizes).refusal(plan))
     return plan
+
+
+def disk_notice(plan: Plan, sizes: ModelSizes) -> str:
+    """For a plan whose experts stay on disk."""
+    return (
+        f"The experts' {gib(sizes.expert_bytes)} do not fit in RAM. It keeps {plan.ram_slots} of {sizes.experts} "
+        f"({plan.ram_slots / sizes.experts:.1%}), and the others are read from disk as needed, which is slower."
+    )
 
 
 def loading_warning(name: str, options: Options, machine: Machine) -> str | None:

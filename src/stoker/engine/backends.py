@@ -1,7 +1,7 @@
 """Allocates the bank and wires up the backend that the plan names."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -33,7 +33,7 @@ from stoker.kernels.placement import NO_CAP, SplitRule
 log = logging.getLogger("stoker")
 
 # About the weight that the frequency policy gives to all of a decode's history.
-_PREFILL_SCORED_TOKENS = 16
+PREFILL_SCORED_TOKENS = 16
 _TIMED_ONE_IN = 8  # decode steps, since timing the waits takes two more launches in every layer
 
 
@@ -52,11 +52,12 @@ class Backend:
         return self.cache is None or self.cache.bank.pinned_layers == len(self.cache.bank.layouts)
 
 
-def tested_machine(device: Device, options: Options) -> Machine:
+def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -> Machine:
     """This machine, held to the plain schedule if its GPU fails at what the options would need of it."""
     failure = None
     if device.is_gpu and device.has_graphs and not asks_for_plain():
-        graphs, handshake = options.cuda_graph_max_bs != 0, options.moe_backend not in ("resident", "offload")
+        graphs = options.cuda_graph_max_bs != 0
+        handshake = on_disk or options.moe_backend not in ("resident", "offload")
         failure = self_test(device, kernels_for(device, 1), graphs=graphs, handshake=handshake)
     machine = Machine.here(device)  # after the test, which loads kernels into the GPU's memory
     if failure or machine.is_plain:
@@ -112,11 +113,10 @@ def make_backend(
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
         return Backend([on_host], on_host, host, calibrated=calibrate(plan, device, kernels, bank, None, arena.memory))
 
-    offsets = [offset for size, count in plan.slot_classes.items() for offset in arena.take(count, size)]
-    cache = ExpertCache(kernels, bank, arena.memory, offsets, options.moe_cache_policy, plan.slot_classes)
+    cache = make_cache(plan, options, kernels, bank, arena)
     calibrated = calibrate(plan, device, kernels, bank, cache, arena.memory)
     found = calibrated.initial if calibrated else None
-    decode_rule, prefill_rule = (_decode_rule(options, found), split_rule(found)) if host else (SplitRule(),) * 2
+    decode_rule, prefill_rule = (rule_for_decode(options, found), split_rule(found)) if host else (SplitRule(),) * 2
     executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
     decode_bytes, bytes_per_prompt_token = idle_bytes(weights, found)
@@ -124,16 +124,13 @@ def make_backend(
     guesses = options.moe_prefetch and options.moe_hybrid_max_fetch is None
     idle = IdleLink(decode_bytes, promotes=decode_rule.shares, guesses=guesses)
     decoder = partial(executor, decode_rule, idle=idle, may_wait=decode_waits, counters=counters)
-    decode = [decoder()]
-    if options.moe_collect_stats and device.has_clock:
-        decode *= _TIMED_ONE_IN - 1
-        decode.insert(_TIMED_ONE_IN // 2, decoder(wait_weight=_TIMED_ONE_IN))
+    decode = in_turns(decoder, options, device)
     idle = IdleLink(bytes_per_prompt_token=bytes_per_prompt_token * options.moe_prefetch)
-    prefill = executor(prefill_rule, idle=idle, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS)
+    prefill = executor(prefill_rule, idle=idle, may_wait=True, scored_tokens=PREFILL_SCORED_TOKENS)
 
     def apply(for_decode: Calibration, for_prefill: Calibration) -> None:
         for each in set(decode):
-            each.set_rule(_decode_rule(options, for_decode))
+            each.set_rule(rule_for_decode(options, for_decode))
         prefill.set_rule(split_rule(for_prefill))
 
     if calibrated and host:
@@ -141,6 +138,22 @@ def make_backend(
     return Backend(decode, prefill, host, not decode_waits, calibrated, cache)
 
 
-def _decode_rule(options: Options, calibration: Calibration | None) -> SplitRule:
+def make_cache(plan: Plan, options: Options, kernels: Kernels, bank: ExpertBank, arena: Arena) -> ExpertCache:
+    offsets = [offset for size, count in plan.slot_classes.items() for offset in arena.take(count, size)]
+    return ExpertCache(kernels, bank, arena.memory, offsets, options.moe_cache_policy, plan.slot_classes)
+
+
+def in_turns(
+    decoder: Callable[..., HybridDecodeExecutor], options: Options, device: Device
+) -> list[HybridDecodeExecutor]:
+    """The executors that decode steps take in turn."""
+    decode = [decoder()]
+    if options.moe_collect_stats and device.has_clock:
+        decode *= _TIMED_ONE_IN - 1
+        decode.insert(_TIMED_ONE_IN // 2, decoder(wait_weight=_TIMED_ONE_IN))
+    return decode
+
+
+def rule_for_decode(options: Options, calibration: Calibration | None) -> SplitRule:
     cap = options.moe_hybrid_max_fetch
     return split_rule(calibration) if cap is None else SplitRule(max_fetches=min(cap, NO_CAP))

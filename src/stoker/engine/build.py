@@ -11,11 +11,12 @@ from rich.progress import DownloadColumn, Progress
 from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
-from stoker.engine.advice import fitting_plan, loading_warning
+from stoker.engine.advice import disk_notice, fitting_plan, loading_warning
 from stoker.engine.backends import empty_bank, make_backend, tested_machine
 from stoker.engine.checkpoints import Checkpoints
 from stoker.engine.core import Engine
 from stoker.engine.defaults import sampling_defaults
+from stoker.engine.disk_backends import make_disk_backend
 from stoker.engine.download import describe_downloaded
 from stoker.engine.offloading import Offloading
 from stoker.engine.options import Options
@@ -27,6 +28,8 @@ from stoker.engine.sizes import ModelSizes
 from stoker.engine.tiers import make_tiers
 from stoker.engine.warm_up import load_tables, run_every_sampler, run_every_shape
 from stoker.errors import StokerError
+from stoker.experts.bank import ExpertBank
+from stoker.experts.disk_reads import stamp
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
@@ -50,13 +53,17 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     store = open_store(options.kv_store, int(options.kv_store_size or 0)) if options.kv_store else None
     described = describe_downloaded(name, options, device)
     model, weights = described.model, described.weights
+    stamps = stamp([] if options.random_weights else described.location.weight_files())
     if trace is not None:
         trace = _fitted_trace(trace, weights)
     machine, sizes = tested_machine(device, options), ModelSizes.of(model, weights, options.kv_cache_dtype)
     plan, tables = fitting_plan(options, machine, sizes), None
+    if plan.ram_slots and options.moe_backend == "offload" and not machine.is_plain:  # it stages through the mailbox
+        machine = tested_machine(device, options, on_disk=True)
+        plan = fitting_plan(options, machine, sizes)
     if plan.host_table_bytes and (tables := _pinned_tables(plan, device)) is None:
         plan = fitting_plan(options, machine, sizes.with_tables_on_device())
-    _log_plan(plan, machine, loading_warning(name, options, machine))
+    _log_plan(plan, machine, sizes, loading_warning(name, options, machine))
 
     counted = (count_misses or options.moe_collect_stats) and plan.has_cache
     counters = torch.zeros(sizes.layers, COUNTERS, dtype=torch.int64, device=device.torch) if counted else None
@@ -64,9 +71,13 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
     edges = load_tables(kernels, weights, name, options)
     weights.allocate_dense(tables)
-    bank = empty_bank(plan, weights, arena)
     with_clocks = replace(options, moe_collect_stats=counted)  # whoever counts misses may time them too
-    backend = make_backend(plan, with_clocks, weights, kernels, bank, arena, counters)
+    bank: ExpertBank
+    if plan.ram_slots:
+        bank, backend = make_disk_backend(plan, with_clocks, weights, stamps, kernels, arena, counters)
+    else:
+        bank = empty_bank(plan, weights, arena)
+        backend = make_backend(plan, with_clocks, weights, kernels, bank, arena, counters)
     rows, profile = plan.rows, sizes.state
     pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
     route_log = recorder.routes if recorder else None
@@ -75,7 +86,8 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     with _progress_bar() as bar, kernels.compiling(lambda: run_every_shape(runner, plan, edges)):
         task = bar.add_task("Loading", total=plan.weight_bytes)
         weights.load_dense(partial(bar.advance, task))
-        bank.load(weights.expert_layers, weights.source, partial(bar.advance, task))
+        if not plan.ram_slots:
+            bank.load(weights.expert_layers, weights.source, partial(bar.advance, task))
         bar.update(task, description="Compiling kernels")
     release_heap()
     if device.is_gpu:
@@ -116,13 +128,15 @@ def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:
     return memory if pinned else None
 
 
-def _log_plan(plan: Plan, machine: Machine, warning: str | None) -> None:
+def _log_plan(plan: Plan, machine: Machine, sizes: ModelSizes, warning: str | None) -> None:
     log.info(
         "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
         *(machine.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
     )
     if "request state" in (plan.gpu or plan.host).parts and not plan.spare_rows:
         log.warning("There is no room for checkpoints, so no prefix is reused. Lower --max-running-requests.")
+    if plan.ram_slots:
+        log.warning(disk_notice(plan, sizes))
     if warning:
         log.warning(warning)
 

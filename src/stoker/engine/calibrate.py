@@ -56,7 +56,7 @@ def calibrate(
     is_usual = bank.pinned_layers > 0
     stored = load(setup) if is_usual else None
     found = stored or measure(device, kernels, bank, cache, scratch, setup.threads)
-    is_kept = stored is not None or (is_usual and len(scratch) >= _LEAST_SCRATCH_BYTES)
+    is_kept = stored is not None or (is_usual and len(scratch) >= _LEAST_SCRATCH_BYTES and not plan.ram_slots)
     if is_kept and not stored:
         save(setup, found)
     if setup.has_link and setup.threads:

@@ -2,13 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from stoker.engine import ram_cache
 from stoker.engine.budget import DRIVER_BYTES, Budget, gpu_budget, host_budget
 from stoker.engine.options import Options
 from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
+from stoker.experts.disk_bank import ram_cache_bytes
 from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
@@ -24,6 +26,7 @@ _MIN_TOKENS = 2048  # a smaller context has to be asked for
 _DEFAULT_REQUESTS = 8
 _STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
 _STEP_SHARE = 1 / 20  # likewise, for a long step's activations
+_POOL_SHARE_OVER_DISK = 1 / 4  # of a CPU's spare memory: the rest saves reads
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
 _CACHED_BACKENDS = ("offload", "hybrid")
 _PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
@@ -46,12 +49,17 @@ class Plan:
     prompt_graph_sizes: tuple[int, ...]  # in tokens
     cpu_threads: int
     arena_bytes: int
-    weight_bytes: int
+    weight_bytes: int  # that start-up loads
     host_table_bytes: int
     gpu: Budget | None
     host: Budget
     kv_host_bytes: int = 0
     is_plain: bool = False
+    ram_classes: Mapping[int, int] = field(default_factory=dict)  # slots by size, if the experts stay on disk
+
+    @property
+    def ram_slots(self) -> int:
+        return sum(self.ram_classes.values())
 
     @property
     def rows(self) -> int:
@@ -78,11 +86,28 @@ class Plan:
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
     _check_context(options, sizes)
-    plan = _place_tables(options, machine, sizes)
+    plan = _place_checkpoints(options, machine, sizes, on_disk=False)
+    if plan.fits:
+        return plan
+    least = _place_checkpoints(options, machine, sizes, on_disk=True)
+    if least.fits:
+        return _with_ram_cache(sizes, least) if least.ram_slots else least
+    return plan if plan.host.fits else min(plan, least, key=lambda each: each.host.used_bytes)
+
+
+def _with_ram_cache(sizes: ModelSizes, plan: Plan) -> Plan:
+    """It takes what is left of the host's memory."""
+    classes = ram_cache.ram_classes(sizes, ram_cache.most_slots(sizes, plan.host))
+    parts = {**plan.host.parts, ram_cache.RAM_CACHE: ram_cache_bytes(classes)}
+    return replace(plan, host=replace(plan.host, parts=parts), ram_classes=classes)
+
+
+def _place_checkpoints(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    plan = _place_tables(options, machine, sizes, on_disk)
     if plan.spare_rows and not plan.fits and not _asks_for_tiers(options):
-        without = _place_tables(options, machine, replace(sizes, keeps_checkpoints=False))
+        without = _place_tables(options, machine, replace(sizes, keeps_checkpoints=False), on_disk)
         return without if without.fits else plan
-    return _with_default_tier(options, plan)
+    return plan if on_disk else _with_default_tier(options, plan)
 
 
 def _asks_for_tiers(options: Options) -> bool:
@@ -98,16 +123,16 @@ def _with_default_tier(options: Options, plan: Plan) -> Plan:
     return replace(plan, host=replace(plan.host, parts=parts), kv_host_bytes=nbytes)
 
 
-def _place_tables(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
-    if machine.gpu and sizes.table_bytes and (plan := _plan_steps(options, machine, sizes)).host.fits:
+def _place_tables(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    if machine.gpu and sizes.table_bytes and (plan := _plan_steps(options, machine, sizes, on_disk)).host.fits:
         return plan
-    return _plan_steps(options, machine, sizes.with_tables_on_device())
+    return _plan_steps(options, machine, sizes.with_tables_on_device(), on_disk)
 
 
-def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
     useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
-    for step_tokens in _step_sizes(options, machine):
-        plan = _share_out(options, machine, sizes, step_tokens)
+    for step_tokens in _step_sizes(options, machine, on_disk):
+        plan = _share_out(options, machine, sizes, step_tokens, on_disk)
         # Where the host is short, moving its table costs less than smaller steps do.
         if (plan.fits or (sizes.table_bytes and plan.gpu and plan.gpu.fits)) and plan.num_tokens >= useful_tokens:
             break
@@ -138,11 +163,11 @@ def _running_requests(options: Options, machine: Machine, sizes: ModelSizes) -> 
     return options.max_running_requests or max(1, min(_DEFAULT_REQUESTS, affordable))
 
 
-def _step_sizes(options: Options, machine: Machine) -> tuple[int, ...]:
-    """The best first: an expert crosses the link once per step, however many tokens that has."""
+def _step_sizes(options: Options, machine: Machine, on_disk: bool) -> tuple[int, ...]:
+    """The best first: an expert crosses the link, or is read, once per step, however many tokens that has."""
     if options.max_step_tokens:
         return (options.max_step_tokens,)
-    streams_experts = machine.gpu and options.moe_backend != "cpu"
+    streams_experts = on_disk or (machine.gpu and options.moe_backend != "cpu")
     return (4096, 2048, 1024, MIN_STEP_TOKENS) if streams_experts else (1024, MIN_STEP_TOKENS)
 
 
@@ -152,16 +177,19 @@ def _with_long_steps(options: Options, machine: Machine, sizes: ModelSizes, plan
         return plan
     if _LONG_STEP_TOKENS * sizes.activation_bytes > _STEP_SHARE * plan.gpu.limit_bytes:
         return plan
-    longer = _share_out(replace(options, num_tokens=plan.num_tokens), machine, sizes, _LONG_STEP_TOKENS)
+    same_pool = replace(options, num_tokens=plan.num_tokens)
+    longer = _share_out(same_pool, machine, sizes, _LONG_STEP_TOKENS, on_disk=plan.ram_slots > 0)
     return longer if longer.fits else plan
 
 
-def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int) -> Plan:
+def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool) -> Plan:
     """What was asked for comes first, then the context. A cache of no given size takes the rest."""
-    lay_out = partial(_lay_out, options, machine, sizes, min(step_tokens, _wanted_tokens(options, sizes)))
+    lay_out = partial(_lay_out, options, machine, sizes, on_disk, min(step_tokens, _wanted_tokens(options, sizes)))
     backend, slots, grows = _fewest_experts(options, machine, sizes)
     bare = lay_out(backend, slots, 0)
     room = (bare.gpu or bare.host).spare_bytes
+    if on_disk and not machine.gpu:
+        room = int(room * _POOL_SHARE_OVER_DISK)
     uncached_bytes = sizes.expert_bytes - sizes.cache_bytes(slots) if grows else 0
     # On the CPU, all the memory that the pool leaves is of use to the rest of the machine.
     tokens = options.num_tokens or _default_tokens(options, sizes, room, uncached_bytes if machine.gpu else room)
@@ -212,7 +240,14 @@ def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contes
 
 
 def _lay_out(
-    options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, backend: str, slots: int, tokens: int
+    options: Options,
+    machine: Machine,
+    sizes: ModelSizes,
+    on_disk: bool,
+    step_tokens: int,
+    backend: str,
+    slots: int,
+    tokens: int,
 ) -> Plan:
     requests = _running_requests(options, machine, sizes)
     graph_sizes = _graph_sizes(options, machine, requests)
@@ -231,10 +266,13 @@ def _lay_out(
         on_device["request state"] = state_bytes
     if slots:
         on_device["expert slots"] = slots_bytes
-    if backend != "resident":
+    threads, posted_tokens = options.moe_cpu_threads or machine.cpu_threads, max((step_tokens, *graph_sizes))
+    if on_disk := on_disk and backend != "resident":
+        on_host |= ram_cache.host_parts(sizes, posted_tokens * (backend != "offload"), threads)
+    elif backend != "resident":
         on_host["expert bank"] = sizes.expert_bytes
-    if backend == "hybrid" or (backend == "cpu" and machine.gpu):
-        on_host["mailbox"] = sizes.mailbox_bytes(max((step_tokens, *graph_sizes)))
+        if backend == "hybrid" or (backend == "cpu" and machine.gpu):
+            on_host["mailbox"] = sizes.mailbox_bytes(posted_tokens)
     if _asks_for_tiers(options):
         on_host["saved context"] = int(options.kv_host_memory or 0) + OFFLOAD_STAGING_BYTES
     on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
@@ -249,14 +287,15 @@ def _lay_out(
         spare_rows=spare_rows,
         graph_sizes=graph_sizes,
         prompt_graph_sizes=tuple(size for size in prompt_sizes if size <= tokens),
-        cpu_threads=options.moe_cpu_threads or machine.cpu_threads,
+        cpu_threads=threads,
         arena_bytes=kv_bytes + state_bytes + slots_bytes,
-        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.expert_bytes,
+        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.expert_bytes * (not on_disk),
         host_table_bytes=sizes.table_bytes,
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
         kv_host_bytes=int(options.kv_host_memory or 0),
         is_plain=machine.is_plain,
+        ram_classes=ram_cache.ram_classes(sizes, ram_cache.fewest_slots(sizes)) if on_disk else {},
     )
 
 

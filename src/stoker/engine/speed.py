@@ -16,6 +16,7 @@ _LAUNCH_SECONDS = 40e-6  # of a layer's kernels on a GPU
 _HANDOFF_SECONDS = 8e-6  # more for a layer with a miss
 _OF_PEAK = 0.85  # what the link and the CPU reach in bursts as short as a layer
 _CORE_GB_S = 15
+_DISK_GB_S, _READING_CORE_GB_S = 2.0, 1.0  # an NVMe drive, and a core that reads and repacks
 _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}
 
 
@@ -36,6 +37,8 @@ class Estimate:
     miss_rate: float | None  # None without a cache
     rates: Rates
     calibrated: bool  # whether the rates that the plan uses were measured
+    disk_miss_rate: float | None = None  # the share of routed experts that is read, if they stay on disk
+    disk_gb_s: float | None = None
 
 
 def estimate_decode(
@@ -46,8 +49,7 @@ def estimate_decode(
         rates = _with_measured(rates, calibration)
     routed_gb = sizes.expert_bytes * sizes.top_k / sizes.experts_per_layer / 1e9
     read_gb = sizes.dense_bytes / 1e9 + routed_gb
-    shares, miss_rates = zip(*_MISS_RATE_BY_SHARE_CACHED.items(), strict=True)
-    miss_rate = float(np.interp(plan.expert_slots / sizes.experts, shares, miss_rates))
+    miss_rate = _miss_rate(plan.expert_slots / sizes.experts)
     missed_gb = miss_rate * routed_gb
     if not machine.gpu:  # a miss is one more copy by the same cores
         seconds = (read_gb + (missed_gb if plan.has_cache else 0)) / (_OF_PEAK * rates.cpu_gb_s)
@@ -57,7 +59,19 @@ def estimate_decode(
         miss_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": rates.link_gb_s + rates.cpu_gb_s}
         seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / (_OF_PEAK * miss_gb_s[plan.backend])
         seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k))
-    return Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None)
+    estimate = Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None)
+    if not plan.ram_slots:
+        return estimate
+    # What the device holds came through RAM, so the two caches are not taken to add up.
+    read_share = min(miss_rate, _miss_rate(plan.ram_slots / sizes.experts))
+    disk_gb_s = min(_DISK_GB_S, plan.cpu_threads * _READING_CORE_GB_S)
+    seconds += read_share * routed_gb / disk_gb_s
+    return replace(estimate, tok_s=1 / seconds, disk_miss_rate=read_share, disk_gb_s=disk_gb_s)
+
+
+def _miss_rate(share_cached: float) -> float:
+    shares, miss_rates = zip(*_MISS_RATE_BY_SHARE_CACHED.items(), strict=True)
+    return float(np.interp(share_cached, shares, miss_rates))
 
 
 def _with_measured(assumed: Rates, found: Calibration) -> Rates:

@@ -13,7 +13,7 @@ from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Planes
 from stoker.formats.record import Part
 from stoker.hardware.device import Device
-from stoker.kernels.ops import Slots
+from stoker.kernels.ops import Kernels, Slots
 
 
 class ExpertBank:
@@ -44,6 +44,11 @@ class ExpertBank:
         """A layer's experts as slots, numbered by expert id."""
         return Slots(self.records.memory, self.records.offsets[index])
 
+    def addresses(self, kernels: Kernels, device: torch.device) -> Tensor:
+        """[layers, experts]: where the device's copies find each record."""
+        first_address = kernels.address_of(self.records.memory) if self.pinned_layers else 0
+        return (first_address + self.records.offsets).to(device)
+
     def record(self, layer: int, expert: int) -> Tensor:
         start = self._starts[layer * self.experts + expert]
         return self.records.memory[start : start + self.layouts[layer].record_bytes]
@@ -61,10 +66,10 @@ class ExpertBank:
         for first in range(0, self.experts, batch):
             experts = slice(first, first + batch)
             for part in parts:
-                yield partial(_load_part, source, layer.layout, layer.experts[experts], part, records[experts])
+                yield partial(load_part, source, layer.layout, layer.experts[experts], part, records[experts])
 
 
-def _load_part(
+def load_part(
     source: TensorSource, layout: ExpertLayout, experts: Sequence[ExpertRefs], part: Part, records: Tensor
 ) -> int:
     gates, ups, downs = zip(*experts, strict=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
 from stoker.experts.policy import score_tables
+from stoker.experts.slots import fitting_slots
 from stoker.kernels.ops import Kernels, Slots
 from stoker.kernels.placement import (
     EMPTY,
@@ -54,11 +55,10 @@ class ExpertCache:
             promotion=memory.new_empty(4, dtype=torch.int32),
             transfers=memory.new_zeros(layers, 2, PAIRS + 4 * bank.experts, dtype=torch.int32),  # rows stay aligned
         )
-        counts = (classes or {bank.slot_bytes: capacity}).items()
-        self._fitting = [sum(count for size, count in counts if size >= each.record_bytes) for each in bank.layouts]
+        classes = classes or {bank.slot_bytes: capacity}
+        self._fitting = [fitting_slots(classes, layout.record_bytes) for layout in bank.layouts]
         self._tables_of = [replace(self.tables, owners=self.tables.owners[:count]) for count in self._fitting]
-        first_address = kernels.address_of(bank.records.memory) if bank.pinned_layers else 0
-        self._addresses = (first_address + bank.records.offsets).to(memory.device)
+        self._addresses = bank.addresses(kernels, memory.device)
         self._every_id = torch.arange(bank.experts, dtype=torch.int32, device=memory.device)[:, None]
         self._free_link = SplitRule().tensor(memory.device)
         self.rebuild(offsets)

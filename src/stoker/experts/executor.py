@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.experts.cache import ExpertCache
+from stoker.experts.disk import DiskExperts
 from stoker.experts.host import HostExperts
 from stoker.experts.idle import IdleLink, Spending
 from stoker.experts.schedule import DeviceExperts, new_rows
@@ -26,6 +27,9 @@ class HybridDecodeExecutor:
     behind the experts that its end needed and does not wipe the cache.
 
     Only the host can fetch for a layer that is not pinned. Unless that `may_wait`, the CPU runs all its misses.
+
+    With `disk`, what is to be fetched is staged in RAM first. Then `rule` may not share an expert, nor fetch more than
+    can be staged if there is a `host`, and the link has no `idle` work.
     """
 
     def __init__(
@@ -36,6 +40,7 @@ class HybridDecodeExecutor:
         rule: SplitRule,
         host: HostExperts | None = None,
         *,
+        disk: DiskExperts | None = None,
         idle: IdleLink = IdleLink(),
         overlap: bool = True,
         scored_tokens: int | None = None,
@@ -49,7 +54,7 @@ class HybridDecodeExecutor:
         self._shares, self._may_wait = rule.shares, may_wait
         self._rule = rule.tensor(cache.slots.memory.device)
         self._unpinned_rule = self._rule if may_wait else SplitRule(max_fetches=0).tensor(self._rule.device)
-        self._host = host
+        self._host, self._disk = host, disk
         self._idle = idle
         self._guessed: dict[int, torch.Event | None] = {}  # by layer: when its guesses have landed
         self._overlap = overlap
@@ -62,13 +67,13 @@ class HybridDecodeExecutor:
         tokens, top_k = routed.routes.shape
         spent = self._idle.spend(self._cache.bank, self._cache.size, layer, tokens, top_k, experts.guess is not None)
         rows, demand = new_rows(routed), self._demand(layer, routed, experts, spent)
-        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._cache.slots_for(layer):
+        if self._host is None and min(routed.routes.numel(), len(demand.experts)) > self._wave_size(layer):
             experts.shared()
             self._run_in_waves(routed, demand, replace(experts, shared=lambda: None), rows)
             self._kernels.combine(rows, routed.routes, None, residual, scale)
             return
 
-        placement, answer = self._cache.assign(demand), None
+        placement, answer = self._assign(routed, demand), None
         if self._host:  # first, so that the CPU works all through the fetch and the GPU's part
             answer = self._host.mailbox, placement.host
             on_host = replace(routed, routes=placement.host, share=placement.host_share)
@@ -126,15 +131,26 @@ class HybridDecodeExecutor:
             idle_bytes=spent.promotion,
         )
 
+    def _assign(self, routed: Routed, demand: Demand) -> Placement:
+        """Staging comes before the CPU's share is posted, since both use one mailbox, and both wait for one disk."""
+        placement = self._cache.assign(demand)
+        if self._disk and (demand.layer < self._cache.bank.pinned_layers or self._may_wait):
+            self._disk.stage(self._kernels, demand.layer, routed, placement, scored=self._scored_tokens is None)
+        return placement
+
+    def _wave_size(self, layer: int) -> int:
+        slots = self._cache.slots_for(layer)
+        return min(slots, self._disk.most_staged) if self._disk else slots
+
     def _counters_of(self, layer: int) -> Tensor | None:
         return None if self._counters is None else self._counters[layer]
 
     def _run_in_waves(self, routed: Routed, demand: Demand, experts: DeviceExperts, rows: Tensor) -> None:
         """For more experts than slots, with no CPU to take the rest: a cacheful of ids at a time."""
-        size = self._cache.slots_for(demand.layer)
+        size = self._wave_size(demand.layer)
         for first in demand.experts[::size]:
             wave = replace(demand, routes=torch.empty_like(routed.routes), experts=demand.experts[first:][:size])
-            placement = self._cache.assign(wave)
+            placement = self._assign(routed, wave)
             fetched = self._fetch(demand.layer, placement)
             left = self._run_hits(demand.layer, replace(routed, routes=wave.routes), placement, experts, rows)
             self._run_fetched(demand.layer, left, placement, fetched, experts, rows)

@@ -1,6 +1,7 @@
 """The CPU's experts: a mailbox, and the threads that answer it from the bank."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 from stoker.errors import EngineError
@@ -41,10 +42,10 @@ class HostExperts:
         patience_seconds: float = PATIENCE_SECONDS,
     ) -> None:
         self.mailbox = Mailbox.allocate(device, max_tokens, top_k, bank.layouts[0].hidden, patience_seconds)
-        worker = start_worker(self.mailbox, bank.records, bank.layouts, threads)
+        worker = self._worker = start_worker(self.mailbox, bank.records, bank.layouts, threads)
         self.wake, self._sums = worker.wake, worker.work
         # The threads hold only addresses, so the finalizer keeps the memory until they have stopped.
-        self.stop = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)
+        self.stop: Callable[[], object] = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)
 
     def work(self) -> Work:
         """So far. A post counts a moment after its answer."""

@@ -5,7 +5,7 @@ may borrow large slots, and every layer's slots are the first so many.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def slot_classes(record_bytes: Sequence[int], slots: int, top_k: int) -> dict[int, int]:
@@ -16,3 +16,7 @@ def slot_classes(record_bytes: Sequence[int], slots: int, top_k: int) -> dict[in
         end = min(slots, max(top_k, -(-slots * layers // len(record_bytes))))
         classes[size], placed = end - placed, end
     return classes
+
+
+def fitting_slots(classes: Mapping[int, int], record_bytes: int) -> int:
+    return sum(count for size, count in classes.items() if size >= record_bytes)

@@ -61,6 +61,11 @@ class Device:
         if self.is_gpu:
             torch.accelerator.synchronize()
 
+    def catch_up(self) -> None:
+        """`synchronize`, unless a graph is being captured."""
+        if not (self.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self.synchronize()
+
     def mark(self, *, timed: bool = False) -> torch.Event | None:
         """An event after the work queued on the current stream; None on the CPU, where nothing is queued."""
         if not self.is_gpu:

@@ -1,0 +1,162 @@
+"""Experts beyond RAM: the answers are those of a bank that fits, and a checkpoint that fails is an error."""
+
+import os
+import shutil
+import threading
+from dataclasses import replace
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from stoker import LLM, EngineError
+from stoker.engine import build
+from stoker.engine.options import Options
+from stoker.engine.preview import preview
+from stoker.engine.ram_cache import ram_classes
+from stoker.experts.host import Work
+from tests.support.checkpoints import save_tiny
+from tests.support.dialects import DIALECTS, quantise_model
+from tests.support.gguf_files import convert
+from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
+
+PROMPTS, SAMPLING = random_prompts(90, 20, 3), scored(8, temperature=1, seed=1)
+
+
+@pytest.fixture
+def on_disk(monkeypatch):
+    """Opens a model with so many slots in RAM, since a tiny one's experts are smaller than the buffers to read them."""
+    fitting_plan = build.fitting_plan
+
+    def open_model(model, slots=5, **options):
+        def planned(options, machine, sizes):
+            return replace(fitting_plan(options, machine, sizes), ram_classes=ram_classes(sizes, slots))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(build, "fitting_plan", planned)
+            return LLM(model, **options)
+
+    return open_model
+
+
+def answers(llm):
+    with llm:
+        return llm.generate(PROMPTS, SAMPLING)
+
+
+def check_bitwise(on_disk, model, device="cpu", **options):
+    options |= {"device": device, "max_running_requests": 3}
+    for backend, whole in (("cpu", "cpu"), ("offload", "resident")):
+        expected = answers(LLM(model, moe_backend=whole, **options))
+        assert answers(on_disk(model, moe_backend=backend, moe_cache_size=6, **options)) == expected
+
+
+def test_host_memory_alone_puts_experts_on_disk(tmp_path, caplog):
+    model = save_tiny(tmp_path, "qwen3_moe", num_experts=48)
+    options = {"device": "cpu", "num_tokens": 512, "max_step_tokens": 64, "moe_cpu_threads": 2}
+    needed = preview(str(model), Options(**options)).plan.host.used_bytes
+    with LLM(model, host_memory=needed - 1, **options) as llm:
+        assert llm.generate(PROMPTS, SAMPLING) == answers(LLM(model, host_memory=needed, **options))
+        assert llm._loop._engine.runner._graphs
+        assert "expert bank" not in llm.status()["memory"]["host"]["parts"]
+    assert caplog.text.count("read from disk") == 1
+    assert not [thread for thread in threading.enumerate() if thread.name == "stoker-disk"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
+def test_stacked_and_biased_experts(on_disk, tmp_path, device, family):
+    check_bitwise(on_disk, save_tiny(tmp_path, family), device)
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    shape = {"num_hidden_layers": 2, "num_experts": 4, "moe_intermediate_size": 256}
+    return save_tiny(tmp_path_factory.mktemp("wide"), "qwen3_moe", **shape)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_each_dialect(on_disk, wide_model, tmp_path, dialect, monkeypatch):
+    monkeypatch.setattr("stoker.experts.disk_reads._PART_BYTES", 40_000)  # so that threads share an expert
+    model, options = quantise_model(wide_model, tmp_path, dialect)[0], {"device": "cpu", "cuda_graph_max_bs": 0}
+    assert answers(on_disk(model, 6, **options)) == answers(LLM(model, **options))
+
+
+def test_a_gguf_whose_records_differ_by_layer(on_disk, tmp_path, device):
+    types = {"blk.0.": Type.Q4_0, "blk.1.": Type.Q8_0, "blk.2.": Type.Q5_1}
+    contents = convert(save_tiny(tmp_path, "olmoe"))
+    [path] = contents.write(tmp_path / "m.gguf", lambda name: types.get(name[:6], Type.Q8_0))
+    check_bitwise(lambda model, **options: on_disk(model, 9, **options), path, device)
+
+
+def test_random_weights(on_disk, tiny_model, device):
+    check_bitwise(on_disk, tiny_model / "config.json", device, random_weights=True, random_format="nvfp4")
+
+
+@pytest.mark.parametrize("backend", ["hybrid", "offload"])
+def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device, backend):
+    with on_disk(tiny_model, device=device, moe_backend=backend, moe_cache_size=20, moe_collect_stats=True) as llm:
+        engine = llm._loop._engine
+        outputs = llm.generate([[1]], scored(40))
+        assert engine.runner._graphs and (engine.backend.cache.tables.owners >= 0).sum() > 12
+        assert llm.decode_miss_stats()["miss_rate"] < 0.4
+        outputs += llm.generate(PROMPTS, scored(8))
+        assert (engine.host_experts.work() == Work()) == (backend == "offload")
+    assert_as_close_as_bf16(tiny_model, [[1], *PROMPTS], outputs)
+
+
+@pytest.mark.parametrize("case", ["offload", "hybrid", "plain"])
+def test_ram_that_kernels_cannot_read(on_disk, tiny_model, device, monkeypatch, case):
+    options = {"device": device, "cuda_graph_max_bs": None if case == "hybrid" else 0}
+    expected = answers(LLM(tiny_model, moe_backend="resident", **options))
+    if case == "plain":
+        monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", "1")
+    else:
+        pin = "stoker.engine.disk_backends.partly_pinned_bytes"
+        monkeypatch.setattr(pin, lambda count, device, *_: build.partly_pinned_bytes(count, device, []))
+    monkeypatch.delattr("stoker.experts.cache.ExpertCache.fetch")
+    outputs = answers(on_disk(tiny_model, moe_backend=case.replace("plain", "hybrid"), moe_cache_size=9, **options))
+    if case == "hybrid":
+        assert_as_close_as_bf16(tiny_model, PROMPTS, outputs)
+    else:
+        assert outputs == expected
+
+
+def replace_contents(path):
+    data, changed = path.read_bytes(), path.stat().st_mtime + 1
+    path.write_bytes(data[: len(data) // 2] + bytes(len(data) - len(data) // 2))
+    os.utime(path, (changed, changed))  # as on a file system with a finer clock
+
+
+@pytest.mark.parametrize("backend", ["cpu", "offload", "hybrid"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: os.truncate(path, 100_000), "has become shorter"),
+        (lambda path: path.unlink(), "No such file"),
+        (lambda path: (path.unlink(), path.mkdir()), "could not be read"),
+        (replace_contents, "has been changed"),
+    ],
+    ids=["shrinks", "vanishes", "unreadable", "rewritten"],
+)
+def test_a_checkpoint_that_fails_is_an_error(on_disk, tiny_model, tmp_path, device, backend, damage, message):
+    model, pieces = shutil.copytree(tiny_model, tmp_path / "model"), []
+    with on_disk(model, device=device, moe_backend=backend, moe_cache_size=4, max_running_requests=1) as llm:
+        llm.generate(PROMPTS[2:], scored(2))
+        damage(model / "model.safetensors")
+        with pytest.raises(EngineError, match=rf"model\.safetensors.*{message}"):
+            pieces.extend(llm.stream(PROMPTS[0], SAMPLING))
+        with pytest.raises(EngineError, match="Start the model again"):
+            llm.generate(PROMPTS, SAMPLING)
+    assert pieces == []
+
+
+@pytest.mark.slow
+def test_granite_answers_identically_in_half_the_memory_of_its_weights(granite):
+    options, outputs = {"device": "cpu", "moe_backend": "cpu"}, []
+    half = preview(granite, Options(**options)).plan.weight_bytes // 2
+    for host_memory in (None, half):
+        with LLM(granite, host_memory=host_memory, **options) as llm:
+            assert bool(llm._loop._engine.plan.ram_slots) == bool(host_memory)
+            prompt = llm.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
+            outputs.append(llm.generate([prompt], scored(32)))
+    assert outputs[0] == outputs[1]
+    assert "scatter" in outputs[1][0].text
