@@ -4,7 +4,7 @@ import pytest
 
 from stoker.chat.format import ChatFormat
 from stoker.chat.tokenizer import Tokenizer
-from tests.support.chat_models import MODELS
+from tests.support.chat_models import EVERY_MODEL
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +12,6 @@ def formats(chat_models):
     return functools.cache(lambda dialect: ChatFormat(Tokenizer(chat_models(dialect), 49200, set(), False)))
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=EVERY_MODEL)
 def dialect(request):
     return request.param

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 """Reading answers."""
 
 import json
@@ -12,7 +13,7 @@ from stoker.chat.conversation import Call, Tool
 from stoker.chat.dialects import DIALECTS, dialect_for
 from stoker.chat.dialects.base import Setting
 from stoker.chat.reader import Reader, Reasoning, Text
-from tests.support.chat_models import ANSWERS, ARGUMENTS, CALLS, THOUGHT, WEATHER
+from tests.support.chat_models import ANSWERS, ARGUMENTS, CALLS, OPENS_REASONING, THOUGHT, WEATHER, published
 
 TYPED = {
     "properties": {
@@ -41,8 +42,37 @@ def tagged(**arguments):
     return f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments})}\n</tool_call>"
 
 
+def glm(name="f", **values):
+    parameters = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in values.items())
+    return f"<tool_call>{name}{parameters}</tool_call>"
+
+
+def deepseek(*calls):
+    inside = "\n".join(f"<｜tool▁call▁begin｜>{each}<｜tool▁call▁end｜>" for each in calls)
+    return f"<｜tool▁calls▁begin｜>{inside}<｜tool▁calls▁end｜>"
+
+
+def dsml(*calls):
+    """Each call is a list of keys, string flags and values."""
+    parameter = '<｜DSML｜parameter name="{}" string="{}">{}</｜DSML｜parameter>'.format
+    insides = ("\n".join(parameter(*each) for each in parameters) for parameters in calls)
+    inside = "".join(f'<｜DSML｜invoke name="f">\n{each}\n</｜DSML｜invoke>\n' for each in insides)
+    return f"<｜DSML｜tool_calls>\n{inside}</｜DSML｜tool_calls>"
+
+
+def kimi(*calls):
+    inside = "".join(
+        f"<|tool_call_begin|>{id_}<|tool_call_argument_begin|>{each}<|tool_call_end|>" for id_, each in calls
+    )
+    return f"<|tool_calls_section_begin|>{inside}<|tool_calls_section_end|>"
+
+
+def gemma(arguments):
+    return f"<|tool_call>call:f{arguments}<tool_call|>".replace("'", '<|"|>')
+
+
 def read(dialect, pieces, tools=TOOLS):
-    setting = Setting(dialect != "granite", dialect == "qwen-xml", tools=tools)
+    setting = Setting(dialect != "granite", dialect in OPENS_REASONING, tools=tools)
     reader = Reader(partial(DIALECTS[dialect].read, setting))
     events = [event for piece in pieces for event in reader.feed(piece)] + reader.feed("", is_last=True)
     merged = []
@@ -89,6 +119,53 @@ CASES = [
     ("gpt-oss", "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|chan", [Text("Wait.")]),
     ("gpt-oss", "<|channel|>commentary to=functions.f<|message|>{oops", [Text("{oops")]),
     ("gpt-oss", "No header.", None),
+    ("glm-4.5", "\nHi", [Text("Hi")]),
+    ("glm-4.5", "\nSo\n<tool_call>f\n</tool_call>\n<tool_call>g\n</tool_call>", [Text("So"), call(), call("g")]),
+    ("glm-4.7", f"Use <tool_call> now.</think>{glm()}", [Reasoning("Use <tool_call> now."), call()]),
+    (
+        "glm-4.7",
+        glm(text=f"{CODE}</arg_value>!", mode=1, list="[1]"),
+        [call(text=f"{CODE}</arg_value>!", mode="1", list=[1])],
+    ),
+    ("glm-4.7", "<tool_call>weath", None),
+    ("glm-4.7", "<tool_call>f<arg_key>text</arg_key></tool_call>", None),
+    (
+        "deepseek-v3",
+        "So"
+        + deepseek('function<｜tool▁sep｜>f\n```json\n{"a": "```"}\n```', "function<｜tool▁sep｜>g\n```json\n{}\n```"),
+        [Text("So"), call(a="```"), call("g")],
+    ),
+    ("deepseek-v3", deepseek("function<｜tool▁sep｜>f\n{}"), None),
+    (
+        "deepseek-v3.1",
+        deepseek('f<｜tool▁sep｜>{"a": "<｜tool▁call▁end｜>"}', "g<｜tool▁sep｜>"),
+        [call(a="<｜tool▁call▁end｜>"), call("g")],
+    ),
+    ("deepseek-v3.1", deepseek("f<｜tool▁sep｜>[1]"), None),
+    (
+        "deepseek-v4",
+        "</think>So\n\n" + dsml([("flag", "true", 1), ("text", "false", "[1]"), ("a", "false", "yes")], []),
+        [Text("So"), call(flag="1", text=[1], a="yes"), call()],
+    ),
+    (
+        "deepseek-v4",
+        dsml([("text", "true", CODE + "</｜DSML｜parameter>!")]),
+        [call(text=CODE + "</｜DSML｜parameter>!")],
+    ),
+    ("deepseek-v4", dsml([("text", "maybe", 1)]), None),
+    ("deepseek-v4", dsml([("text", "true", 1)])[:-45], None),
+    ("kimi", kimi(("functions.a.b-c:7", "{}"), (" f:8 ", ' {"a": 1} ')), [call("a.b-c"), call(a=1)]),
+    ("kimi", kimi(("call_1a", "{}")), None),
+    ("kimi", kimi(("functions.f:0", "{cut")), None),
+    ("gemma4", "<|channel>thought\n<channel|>Hi", [Text("Hi")]),
+    (
+        "gemma4",
+        "So" + gemma("{a:[1,'x',{b c:None,None:true}],d:'',e:-1.5}") + gemma("{}"),
+        [Text("So"), call(a=[1, "x", {"b c": None, "None": True}], d="", e=-1.5), call()],
+    ),
+    ("gemma4", gemma("{a:'{b:\"\\n\n<tool_call|>', 'c': \"d,e:\"}"), [call(a='{b:"\\n\n<tool_call|>', c="d,e:")]),
+    ("gemma4", gemma("{a:word}"), None),
+    ("gemma4", gemma("{a:'cut}"), None),
 ]
 
 
@@ -121,3 +198,15 @@ def test_the_template_picks_the_dialect_unless_one_is_named(formats, dialect):
     assert formats(dialect).dialect is DIALECTS[dialect] is dialect_for(f" {dialect.upper()}", "<|channel|>")
     with pytest.raises(StokerError, match="qwen-xml"):
         dialect_for("qwen", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "templates"),
+    [
+        ("deepseek-v3", ["deepseekv3", "deepseekv3_v3", "deepseekv3_v4"]),
+        ("gemma4", ["gemma4_v6", "gemma4_v9"]),
+        ("qwen-xml", ["qwen3_8"]),
+    ],
+)
+def test_other_revisions_of_a_template_pick_the_same(name, templates):
+    assert {dialect_for("auto", published(template)) for template in templates} == {DIALECTS[name]}

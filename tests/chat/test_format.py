@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from stoker import StokerError
 from stoker.chat.conversation import Call, Conversation, Demands, Message, Tool
-from tests.support.chat_models import ANSWERS, CALLS, WEATHER
+from tests.support.chat_models import ANSWERS, CALLS, FORGETS_REASONING, WEATHER
 
 TOOLS = [Tool("weather", "The forecast.", WEATHER)]
 QUESTION = [Message("system", "Be brief."), Message("user", "Rain?")]
@@ -16,7 +16,8 @@ QUESTION = [Message("system", "Be brief."), Message("user", "Rain?")]
 
 def test_tokens_are_those_of_transformers(formats, chat_models, dialect):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Rain?\n<|end|><|im_end|> "}]
-    tools = [TOOLS[0].for_template()] * (dialect != "granite")  # to whose system message we add a sentence
+    is_changed = dialect in ("granite", "deepseek-v3", "deepseek-v3.1", "kimi")  # the system message, or keys' order
+    tools = [TOOLS[0].for_template()] * (not is_changed)
     oracle = AutoTokenizer.from_pretrained(chat_models(dialect))
     expected = oracle.apply_chat_template(messages, tools or None, add_generation_prompt=True)["input_ids"]
     conversation = Conversation([Message(each["role"], each["content"]) for each in messages], TOOLS[: len(tools)])
@@ -48,9 +49,9 @@ def test_a_system_message_in_each_turn_leaves_the_prefix_and_its_reasoning(forma
             Message("tool", "Wet.", call_id=call.id),
             Message("system", f"reminder{turn}"),
         ]
-        prompts.append(formats(dialect).render(Conversation(messages, TOOLS)))
+        prompts.append(formats(dialect).render(Conversation(messages, TOOLS, thinking=True)))
     assert prompts[2].startswith(prompts[1]) and prompts[1].startswith(prompts[0])
-    assert "reminder2" in prompts[2] and (dialect == "granite" or "thought0" in prompts[2])
+    assert "reminder2" in prompts[2] and (dialect in FORGETS_REASONING or "thought0" in prompts[2])
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,13 @@ def test_a_system_message_in_each_turn_leaves_the_prefix_and_its_reasoning(forma
         ("qwen-json", {"effort": "high", "variables": {"enable_thinking": False}}, "</think>\n\n$"),
         ("gpt-oss", {"effort": "max"}, "Reasoning: high"),
         ("gpt-oss", {"thinking": False}, "Reasoning: low"),
+        ("glm-4.5", {"thinking": False}, "<think></think>$"),
+        ("deepseek-v3.1", {"effort": "low"}, "<think>$"),
+        ("deepseek-v4", {}, "</think>$"),
+        ("deepseek-v4", {"effort": "max"}, "Reasoning Effort: Absolute maximum"),
+        ("kimi", {"variables": {"enable_thinking": False}}, "</think>$"),
+        ("kimi", {"effort": "high", "variables": {"thinking": False}}, "</think>$"),
+        ("gemma4", {"effort": "low"}, "<|think|>"),
     ],
 )
 def test_effort_reaches_the_template(formats, name, settings, expected):
@@ -69,7 +77,7 @@ def test_effort_reaches_the_template(formats, name, settings, expected):
 
 def allows(form, answer, demands, tools=TOOLS):
     tokenizer = form.tokenizer
-    grammar = form.prepare(Conversation(QUESTION, tools), demands, 4096).grammar
+    grammar = form.prepare(Conversation(QUESTION, tools, thinking=True), demands, 4096).grammar
     matcher = LLMatcher(tokenizer.vocabulary, grammar, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     ids = tokenizer.encode(answer.removesuffix("<|call|>"), 4096, add_special_tokens=False)
@@ -100,11 +108,12 @@ def test_a_format_applies_after_reasoning_and_leaves_room_for_calls(formats, dia
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(formats, dialect):
     schema = {"type": "object", "properties": {"city": {"type": "array", "uniqueItems": True}}, "required": ["city"]}
     assert allows(formats(dialect), CALLS[dialect], Demands("required"), [Tool("weather", parameters=schema)])
-    with pytest.raises(AssertionError, match="uniqueItems"):
+    with pytest.raises(StokerError if dialect == "gemma4" else AssertionError, match="uniqueItems"):
         allows(formats(dialect), "", Demands(), [Tool("weather", parameters=schema, strict=True)])
 
 
-def test_a_rule_that_raw_strings_cannot_follow_is_refused(formats):
+@pytest.mark.parametrize("name", ["qwen-xml", "glm-4.7", "deepseek-v4", "gemma4"])
+def test_a_rule_that_raw_strings_cannot_follow_is_refused(formats, name):
     tool = Tool("f", parameters={"properties": {"a": {"type": "string", "pattern": "^x$"}}}, strict=True)
     with pytest.raises(StokerError, match="pattern"):
-        formats("qwen-xml").prepare(Conversation(QUESTION, [tool]), Demands(), 4096)
+        formats(name).prepare(Conversation(QUESTION, [tool]), Demands(), 4096)

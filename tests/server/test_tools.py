@@ -8,7 +8,16 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.support.chat_models import ANSWERS, ARGUMENTS, CALLS, MODELS, THOUGHT, WEATHER
+from tests.support.chat_models import (
+    ANSWERS,
+    ARGUMENTS,
+    BORROWED_MODELS,
+    CALLS,
+    FORGETS_REASONING,
+    MODELS,
+    THOUGHT,
+    WEATHER,
+)
 
 QUESTION = {"role": "user", "content": "What is the weather in Paris? Use the weather tool."}
 RESULT = "Hail, and 41 degrees."
@@ -39,7 +48,7 @@ def chat(running, stream, **fields):
 
 def messages(running, stream, **fields):
     def ask(messages, **more):
-        given = {"model": "m", "messages": messages, "tools": [FUNCTION | {"input_schema": WEATHER}], "max_tokens": 200}
+        given = {"model": "m", "messages": messages, "tools": [FUNCTION | {"input_schema": WEATHER}], "max_tokens": 300}
         given |= {"thinking": {"type": "adaptive"}, "extra_body": fields, **more}
         if not stream:
             return Message.model_validate(running.claude.messages.create(**given).to_dict())
@@ -94,6 +103,18 @@ def test_a_round_trip_in_each_dialect(servers, say, dialect, api, stream):
     assert second.startswith(first)
     assert all(part in second[len(first) :] for part in ("Łódź", RESULT, reasoning or ""))
     assert cached >= (len(running.llm.tokenize(first)) - 1) // 128 * 128 > 0
+
+
+@pytest.mark.parametrize("dialect", BORROWED_MODELS)
+def test_a_round_trip_in_the_dialects_of_the_largest_models(servers, say, dialect):
+    running = servers(dialect)
+    prompts = say(
+        running, CALLS[dialect], "Stay in." if dialect in FORGETS_REASONING else ANSWERS[dialect].format("Stay in.")
+    )
+    reasoning, arguments, text, cached = messages(running, stream=True)
+    assert (reasoning, arguments, text) == (THOUGHT, ARGUMENTS, "Stay in.")
+    assert cached and RESULT in prompts[1]
+    assert dialect in FORGETS_REASONING or prompts[1].startswith(prompts[0] + CALLS[dialect])
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
 """A model's way of chatting: from a conversation to its prompt, and to the reader and the grammar for its answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 
 from stoker.chat.conversation import Conversation, Demands, Json, Message, Tool
 from stoker.chat.dialects import dialect_for
@@ -13,8 +14,7 @@ from stoker.chat.reader import Reader
 from stoker.chat.tokenizer import Tokenizer
 from stoker.errors import StokerError
 
-_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know the three between
-_PROBE = "stoker_probe"
+_PROBE, _QUESTION = "stoker_probe", "stoker_question"
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,13 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, dialect: str = "auto") -> None:
         self.tokenizer = tokenizer
         self.dialect = dialect_for(dialect, tokenizer.chat_template)
-        user = {"role": "user", "content": "a"}
-        late_system = [user, {"role": "assistant", "content": "b"}, {"role": "system", "content": _PROBE}, user]
-        self._shows_late_system = self._shows_probe(late_system, [])
-        self._shows_tools = self.dialect.has_calls and self._shows_probe([user], [Tool(_PROBE).for_template()])
+        user = Message("user", _QUESTION)
+        late_system = self._probe([user, Message("assistant", "b"), Message("system", _PROBE), user], [])
+        self._shows_late_system = _PROBE in late_system.partition(_QUESTION)[2]  # some templates move it to the top
+        self._shows_tools = self.dialect.has_calls and _PROBE in self._probe([user], [Tool(_PROBE)])
+        self._efforts = dict(self.dialect.efforts)
+        if not self._probe([user], [], reasoning_effort="high"):  # Qwen3.8's takes low, medium and xhigh
+            self._efforts |= dict.fromkeys(["high", "xhigh", "max"], "xhigh")
 
     def prepare(self, conversation: Conversation, demands: Demands, context: int) -> Turn:
         text, setting = self._render(conversation)
@@ -59,8 +62,11 @@ class ChatFormat:
         if conversation.continues:
             begun, conversation = messages.pop().text, replace(conversation, thinking=False)
         shown = [tool for tool in conversation.tools if not tool.deferred]
+        if self.dialect.orders_results:
+            messages = _with_results_in_order(messages)
         arguments = self.dialect.for_template(list(self._placed(messages)), shown)
-        text = self.tokenizer.render(*arguments, opens_answer, **_variables(conversation))
+        variables = _variables(conversation, self._efforts, self.dialect.thinking_switch)
+        text = self.dialect.mended(self.tokenizer.render(*arguments, opens_answer, **variables))
         setting = self.dialect.setting(self.tokenizer.chat_template, text)
         if begun is None:
             return text, setting
@@ -105,13 +111,26 @@ class ChatFormat:
         calls = self.dialect.calls(lark, tools, demands.parallel_calls) if tools else None
         return lark.grammar(self.dialect.grammar(lark, setting, answer, calls, may_chat=not (has_format or is_forced)))
 
-    def _shows_probe(self, messages: list[Json], tools: list[Json]) -> bool:
+    def _probe(self, messages: list[Message], tools: list[Tool], **variables: str) -> str:
         with suppress(StokerError):
-            return _PROBE in self.tokenizer.render(messages, tools, True)
-        return False
+            return self.tokenizer.render(*self.dialect.for_template(messages, tools), True, **variables)
+        return ""
 
 
-def _variables(conversation: Conversation) -> Json:
+def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Between two answers, the results come first, in the order of the calls."""
+    places: list[tuple[int, float]] = []
+    answer, asked = -1, {}
+    for at, message in enumerate(messages):
+        if message.role == "assistant":
+            answer, asked = at, {call.id: number for number, call in enumerate(message.calls)}
+            places.append((answer, -1))
+        else:
+            places.append((answer, asked.get(message.call_id, inf) if message.role == "tool" else inf))
+    return [messages[at] for at in sorted(range(len(messages)), key=places.__getitem__)]
+
+
+def _variables(conversation: Conversation, efforts: Mapping[str, str], switch: str) -> Json:
     variables: Json = {}
     thinking, effort = conversation.thinking, conversation.effort
     if thinking is None and effort is not None:
@@ -119,5 +138,8 @@ def _variables(conversation: Conversation) -> Json:
     if thinking is not None:
         variables["enable_thinking"] = thinking
     if effort is not None or thinking is False:
-        variables["reasoning_effort"] = _EFFORTS.get(effort or "none", effort)
-    return variables | dict(conversation.variables)
+        variables["reasoning_effort"] = efforts.get(effort or "none", effort)
+    variables |= conversation.variables
+    if "enable_thinking" in variables:
+        variables.setdefault(switch, variables["enable_thinking"])
+    return variables

@@ -1,44 +1,11 @@
 """The tokenizer that a GGUF file's vocabulary stands for."""
 
-from dataclasses import dataclass
-
 import transformers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
+from stoker.chat.bpe import PRES, Pre, make_byte_level, merges_of
 from stoker.checkpoint.gguf.metadata import Metadata
-
-
-@dataclass(frozen=True)
-class _Pre:
-    """What a file leaves unsaid when it names its pre-tokenizer."""
-
-    words: str
-    nfc: bool = False
-    ignore_merges: bool = False  # a word that is in the vocabulary is one token
-    add_bos: bool = False
-
-
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT4_WORDS = _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
-_GPT4O_WORDS = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
-    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
-)
-_QWEN35_WORDS = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _BLANKS
-_PRES = {
-    "gpt-2": _Pre(_GPT2_WORDS),
-    "gpt-4o": _Pre(_GPT4O_WORDS, ignore_merges=True),
-    "llama-bpe": _Pre(_GPT4_WORDS, ignore_merges=True, add_bos=True),
-    "olmo": _Pre(_GPT2_WORDS, nfc=True),
-    "qwen2": _Pre(_GPT4_WORDS.replace("{1,3}", ""), nfc=True),
-    "qwen35": _Pre(_QWEN35_WORDS, nfc=True),
-    "refact": _Pre(_GPT2_WORDS),  # llama.cpp splits off digits first, but Granite's own tokenizer does not
-}
 
 # A file names one end token, where a model's generation config may have listed several.
 # gpt-oss's <|end|> is not one: it closes the reasoning, and the answer follows.
@@ -52,6 +19,11 @@ _END_TOKENS = (
     "<|call|>",
     "</s>",
 )
+_FAMILY_END_TOKENS = {  # by the tokenizer's model or its pre-tokenizer, since elsewhere they may mean something else
+    "gemma4": ("<eos>", "<turn|>", "<|tool_response>"),
+    "glm4": ("<|user|>", "<|observation|>"),
+    "kimi-k2": ("[EOS]", "[EOT]"),
+}
 _SPACE = "\u2581"
 
 
@@ -63,11 +35,14 @@ def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast 
     tokens, types = _vocabulary(metadata)
     if model == "gpt2":
         pre = _pre(metadata)
-        backend, add_bos = _byte_level(metadata, tokens, pre), pre.add_bos
+        backend, add_bos = _bpe(metadata, tokens, _merges(metadata)), pre.add_bos
+        make_byte_level(backend, pre)
     elif model == "llama":
         backend, add_bos = _sentencepiece(metadata, tokens, types), True
+    elif model == "gemma4":
+        backend, add_bos = _spaced(metadata, tokens, types, _merges(metadata), space_first=False), True
     else:
-        raise metadata.invalid(f"its tokenizer model is {model!r}, and we have gpt2 and llama")
+        raise metadata.invalid(f"its tokenizer model is {model!r}, and we have gpt2, llama and gemma4")
     # These are in the vocabulary already, so they keep their ids.
     backend.add_tokens(
         [
@@ -80,7 +55,8 @@ def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast 
         tokenizer_object=backend,
         bos_token=_named_token(metadata, tokens, "bos"),
         eos_token=_named_token(metadata, tokens, "eos"),
-        add_bos_token=metadata.get("tokenizer.ggml.add_bos_token", bool, add_bos),
+        # The first Gemma 4 files say no, but the model is lost without it.
+        add_bos_token=metadata.get("tokenizer.ggml.add_bos_token", bool, add_bos) or model == "gemma4",
         add_eos_token=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
         chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
     )
@@ -88,10 +64,12 @@ def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast 
 
 def gguf_end_ids(metadata: Metadata) -> set[int]:
     named = {metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1) for role in ("eos", "eot", "eom")}
+    kinds = (metadata.get(f"tokenizer.ggml.{key}", str, "") for key in ("model", "pre"))
+    of_family = {token for kind in kinds for token in _FAMILY_END_TOKENS.get(kind, ())}
     known = {
         id_
         for id_, (token, kind) in enumerate(zip(*_vocabulary(metadata), strict=True))
-        if kind == TokenType.CONTROL and token in _END_TOKENS
+        if (kind == TokenType.CONTROL and token in _END_TOKENS) or token in of_family
     }
     return (named | known) - {-1}
 
@@ -115,46 +93,36 @@ def _named_token(metadata: Metadata, tokens: list[str], role: str) -> str | None
     return tokens[id_]
 
 
-def _pre(metadata: Metadata) -> _Pre:
-    if (name := metadata.get("tokenizer.ggml.pre", str)) not in _PRES:
-        raise metadata.invalid(f"its pre-tokenizer is {name!r}, and we have {', '.join(_PRES)}")
-    return _PRES[name]
+def _pre(metadata: Metadata) -> Pre:
+    if (name := metadata.get("tokenizer.ggml.pre", str)) not in PRES:
+        raise metadata.invalid(f"its pre-tokenizer is {name!r}, and we have {', '.join(PRES)}")
+    return PRES[name]
 
 
-def _byte_level(metadata: Metadata, tokens: list[str], pre: _Pre) -> Tokenizer:
-    merges = [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
-    backend = _bpe(metadata, tokens, merges, ignore_merges=pre.ignore_merges)
-    if pre.nfc:
-        backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pre.words), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = decoders.ByteLevel()
-    return backend
+def _merges(metadata: Metadata) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in metadata.array("tokenizer.ggml.merges", str)]
 
 
 def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> Tokenizer:
-    """SentencePiece joins the two neighbours that make the best-scoring piece, so each cut of a piece is a merge."""
     scores = metadata.array("tokenizer.ggml.scores", float)
     if len(scores) < len(tokens):
         raise metadata.invalid(f"it has {len(tokens)} tokens but {len(scores)} scores")
     pieces = {
         token: score for token, kind, score in zip(tokens, types, scores, strict=False) if kind == TokenType.NORMAL
     }
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(pieces, key=lambda piece: -pieces[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
-    ]
+    merges = merges_of(sorted(pieces, key=lambda piece: -pieces[piece]))
+    return _spaced(metadata, tokens, types, merges, space_first=True)
+
+
+def _spaced(
+    metadata: Metadata, tokens: list[str], types: list[int], merges: list[tuple[str, str]], *, space_first: bool
+) -> Tokenizer:
+    """BPE over characters, with a sign for the space, and byte tokens for the characters that it lacks."""
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     backend = _bpe(metadata, tokens, merges, byte_fallback=True, unk_token=unknown)
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, space_first):
         encoding.append(normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)

@@ -1,7 +1,8 @@
 """Writes grammars in llguidance's form of Lark. Each method returns an expression for use in a larger one."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
@@ -13,6 +14,7 @@ ANY_TEXT = "/(.|\\n)*/"  # which no special token matches
 SPACE = "/[ \\n]{1,4}/?"
 # Where any white space is allowed, a model that is lost can go on with it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TAG = re.compile(r"<[^<>]+>")
 
 
 def one_of(expressions: Iterable[str]) -> str:
@@ -30,9 +32,13 @@ class Lark:
         self._schema_bytes = 0
 
     def marker(self, text: str) -> str:
-        """As the special token that spells it, if there is one."""
-        token = self._special(text)
-        return literal(text) if token is None else f"<[{token}]>"
+        """With each tag in it as the special token that spells it, if there is one."""
+        parts, at = [], 0
+        for tag in _TAG.finditer(text):
+            if (token := self._special(tag[0])) is not None:
+                parts += [literal(text[at : tag.start()]), f"<[{token}]>"]
+                at = tag.end()
+        return " ".join(part for part in (*parts, literal(text[at:])) if part != '""')
 
     def through(self, marker: str) -> str:
         """Any text, and then the marker."""
@@ -53,6 +59,12 @@ class Lark:
     def rule(self, expression: str, attributes: str = "") -> str:
         self._rules.append(f"r{len(self._rules)}{attributes}: {expression}")
         return f"r{len(self._rules) - 1}"
+
+    def recursive(self, expression: Callable[[str], str]) -> str:
+        """A rule whose expression is made from the rule's own name."""
+        at, name = len(self._rules), self.rule("")
+        self._rules[at] += expression(name)
+        return name
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])

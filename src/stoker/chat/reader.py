@@ -51,6 +51,12 @@ class Reader:
             yield
         return ahead.startswith(marker)
 
+    def sees_word(self) -> Reading[bool]:
+        """Whether one comes next, after any newlines."""
+        while not (ahead := self._unread.lstrip("\n")) and not self._has_ended:
+            yield
+        return ahead[:1].isalnum() or ahead[:1] == "_"
+
     def collect(self, *markers: str) -> Reading[tuple[str, str]]:
         """The text up to the first of them, and which that was. At the answer's end it is ""."""
         parts = []

@@ -14,12 +14,17 @@ from llguidance import LLTokenizer
 
 from stoker.chat.gguf_tokenizer import gguf_tokenizer
 from stoker.chat.pieces import PieceCache
+from stoker.chat.tiktoken_file import TIKTOKEN_FILE, tiktoken_tokenizer
 from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.lfs import refuse_lfs_pointer
+from stoker.checkpoint.locate import read_json
 from stoker.errors import ContextLengthError, StokerError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHEAP_CHARACTERS = 2_000_000
+_TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
+# For the families whose prompt is published only as Python, by model type and by GGUF architecture.
+_OWN_TEMPLATES = dict.fromkeys(["deepseek_v4", "deepseek4"], Path(__file__).with_name("deepseek_v4.jinja"))
 
 
 class NoChatTemplateError(StokerError):
@@ -43,6 +48,8 @@ class Tokenizer:
             self._loaded, self._absence = gguf_tokenizer(source), f"{source.path} has no vocabulary"
         else:
             self._loaded, self._absence = _folder_tokenizer(source), f"{source} has no tokenizer.json"
+        if self._loaded is not None and not self.chat_template and (own := _OWN_TEMPLATES.get(_family(source))):
+            self._loaded.chat_template = own.read_text("utf-8")
         self.end_ids = frozenset(end_ids | {self._loaded.eos_token_id} if self._loaded is not None else end_ids)
 
     @cached_property
@@ -115,7 +122,7 @@ class Tokenizer:
             return self._loaded.apply_chat_template(
                 list(messages), tools or None, tokenize=False, add_generation_prompt=opens_answer, **variables
             )
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        except _TEMPLATE_ERRORS as error:
             raise StokerError(f"The model's chat template refuses these messages: {error}") from None
 
     def encode_rendered(self, text: str, context: int) -> list[int]:
@@ -155,7 +162,20 @@ class Tokenizer:
         return ids
 
 
+def _family(source: Path | Metadata | None) -> str:
+    if isinstance(source, Metadata):
+        return source.architecture
+    return str(read_json(config).get("model_type")) if source and (config := source / "config.json").exists() else ""
+
+
+def _has_plain_tokenizer(folder: Path) -> bool:
+    """One that transformers loads without the checkpoint's code."""
+    return (folder / "tokenizer.json").exists() and "auto_map" not in read_json(folder / "tokenizer_config.json")
+
+
 def _folder_tokenizer(folder: Path | None) -> "transformers.PreTrainedTokenizerFast | None":
+    if folder and (folder / TIKTOKEN_FILE).exists() and not _has_plain_tokenizer(folder):
+        return tiktoken_tokenizer(folder)
     if not folder or not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     try:

@@ -1,14 +1,13 @@
 """The plain dialect, which the others extend: reasoning between think tags if the template has them, and then text."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from stoker.chat.conversation import Call, Json, Message, Tool
 from stoker.chat.lark import ANY_TEXT, SPACE, Lark, one_of
 from stoker.chat.reader import Reader, Reading, Reasoning, Text
-
-THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -35,35 +34,48 @@ class Dialect:
     call_markers: ClassVar[tuple[str, ...]] = ()
     body_start: ClassVar[str] = ""
     call_end: ClassVar[str | None] = None  # None is the answer's end
+    needs_call_end: ClassVar[bool] = False  # since a call that is cut short looks whole
+    inner_markers: ClassVar[tuple[str, ...]] = ()  # the tokens inside a call
     stop_markers: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, whatever the checkpoint lists
+    think: ClassVar[str] = "<think>"
+    end_think: ClassVar[str] = "</think>"
+    is_padded: ClassVar[bool] = False  # an answer may start with white space that is no part of it
+    orders_results: ClassVar[bool] = False  # the results of calls must follow them directly, in their order
+    thinking_switch: ClassVar[str] = "enable_thinking"  # the template's variable
+    # Most templates know low, medium and high.
+    efforts: ClassVar[Mapping[str, str]] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
     def markers(self, setting: Setting) -> tuple[str, ...]:
         """Those that it must see, even if they are special tokens."""
-        calls = (*self.call_markers, *filter(None, [self.call_end])) if setting.tools else ()
-        return (THINK, END_THINK, *calls) if setting.may_reason else calls
+        calls = (*self.call_markers, *self.inner_markers, *filter(None, [self.call_end])) if setting.tools else ()
+        return (self.think, self.end_think, *calls) if setting.may_reason else calls
 
     def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
         return [self._message(message) for message in messages], [tool.for_template() for tool in tools]
 
+    def mended(self, prompt: str) -> str:
+        """Puts right what its templates are known to get wrong."""
+        return prompt
+
     def setting(self, template: str, prompt: str) -> Setting:
         end = prompt[-32:].rstrip()
-        return Setting(END_THINK in template and not end.endswith(END_THINK), end.endswith(THINK))
+        return Setting(self.end_think in template and not end.endswith(self.end_think), end.endswith(self.think))
 
     def answer_opening(self, setting: Setting) -> str:
         """What takes the prompt to where the answer's text starts."""
-        return f"\n{END_THINK}\n\n" if setting.is_reasoning else ""
+        return f"\n{self.end_think}\n\n" if setting.is_reasoning else ""
 
     def read(self, setting: Setting, reader: Reader) -> Reading[None]:
         openers = self.call_markers if setting.tools else ()
         is_thinking = setting.is_reasoning
-        if setting.may_reason and (yield from reader.sees(THINK)):
-            is_thinking = bool((yield from reader.collect(THINK)))
+        if setting.may_reason and (yield from reader.sees(self.think)):
+            is_thinking = bool((yield from reader.collect(self.think)))
         kind: type[Text | Reasoning] = Reasoning if is_thinking else Text
-        trim = is_thinking
-        while found := (yield from reader.pass_on(kind, *openers, *[END_THINK] * is_thinking, trim=trim)):
-            if found == END_THINK:
+        trim = is_thinking or (self.is_padded and not setting.is_begun)
+        while found := (yield from reader.pass_on(kind, *openers, *[self.end_think] * is_thinking, trim=trim)):
+            if found == self.end_think:
                 kind, trim, is_thinking = Text, True, False
-            elif (yield from reader.sees(self.body_start)):  # even inside reasoning, which a model may forget to close
+            elif (yield from self._sees_body(reader)):  # even inside reasoning, which a model may forget to close
                 kind, trim = Text, (yield from self._read_calls(setting, reader, reader.gap + found))
             else:  # it only mentions the marker
                 reader.emit(kind(reader.gap + found))
@@ -81,10 +93,14 @@ class Dialect:
         choices = [answer] if answer else [ANY_TEXT] if may_chat else []
         if calls:
             choices.append(f"{(lark.through if may_chat else lark.marker)(calls.opening)} {calls.rest}")
-        if not setting.may_reason:
-            return one_of(choices)
-        reasoning = f"{lark.through(END_THINK)} {'' if may_chat else SPACE}"
-        return f"{reasoning if setting.is_reasoning else f'({lark.marker(THINK)} {reasoning})?'} {one_of(choices)}"
+        start = SPACE if self.is_padded and not setting.is_begun else ""
+        if setting.may_reason:
+            reasoning = f"{lark.through(self.end_think)} {'' if may_chat else SPACE}"
+            start = reasoning if setting.is_reasoning else f"{start} ({lark.marker(self.think)} {reasoning})?"
+        return f"{start} {one_of(choices)}"
+
+    def _sees_body(self, reader: Reader) -> Reading[bool]:
+        return reader.sees(self.body_start)
 
     def _message(self, message: Message) -> Json:
         fields: Json = {"role": message.role, "content": message.text}
@@ -104,13 +120,24 @@ class Dialect:
             more, found = yield from reader.collect(*filter(None, [self.call_end]))
             body += more
             try:
-                calls = self.parse_calls(body, setting.tools)
+                calls = self.parse_calls(body, setting.tools) if found or not self.needs_call_end else []
             except ValueError:
-                body += found
-                if found:
-                    continue
-                reader.emit(Text(opening + body))
-                return False
+                calls = []
             for call in calls:
                 reader.emit(call)
-            return True
+            if calls:
+                return True
+            if not found:
+                reader.emit(Text(opening + body))
+                return False
+            body += found
+
+
+def matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """One after the other. Raises ValueError unless they make up the text, but for white space at its end."""
+    at, text = 0, text.rstrip()
+    while at < len(text):
+        if not (match := pattern.match(text, at)):
+            raise ValueError(f"no match at {at}")
+        yield match
+        at = match.end()

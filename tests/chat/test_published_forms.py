@@ -1,0 +1,162 @@
+# ruff: noqa: RUF001
+"""Calls as the published templates write them, against our readers, grammars and prompts."""
+
+import json
+import random
+from dataclasses import asdict, replace
+
+import pytest
+from llguidance import LLMatcher
+from transformers import AutoTokenizer
+
+from stoker import StokerError
+from stoker.chat.conversation import Call, Conversation, Demands, Message, Tool
+from stoker.chat.format import ChatFormat
+from stoker.chat.tokenizer import Tokenizer
+from tests.support.chat_models import BORROWED_MODELS, published
+
+QUESTION = Message("user", "Plan it.")
+TREE = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "integer", "minimum": 0},
+        "kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2},
+    },
+    "required": ["id"],
+    "additionalProperties": False,
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {  # sorted, as Gemma writes them
+        "any": {},
+        "mode": {"enum": ["a", "1"]},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "tags": {"type": "array", "items": {"type": "string"}, "minItems": 1},
+        "text": {"type": "string"},
+        "tree": {"$ref": "#/$defs/tree"},
+    },
+    "required": ["text"],
+    "additionalProperties": False,
+    "$defs": {"tree": TREE},
+}
+TOOLS = [Tool("plan", parameters=SCHEMA, strict=True), Tool("rest"), Tool("wait", parameters={"properties": {}})]
+GOOD = {
+    "any": [1.5, True, {"a": [None, "b"]}, []],
+    "mode": ["a", "1"],
+    "note": [None, "12"],
+    "tags": [["x"], ["", "y, z"]],
+    "text": ["", ' if a < b: {"c"}\n\t\\n\n', "7"],
+    "tree": [{"id": 0}, {"id": 1, "kids": [{"id": 2, "kids": []}, {"id": 3}]}],
+}
+BAD = [{"mode": "b"}, {"tags": []}, {"tree": {}}, {"tree": {"id": -1}}, {"tree": {"id": 0, "kids": [{"id": 0}] * 3}}]
+
+
+def written(form, calls):
+    """What the template makes of these calls, from the marker that opens the first to the one that ends the last."""
+    text = form.render(Conversation([QUESTION, Message("assistant", calls=calls)], thinking=True), opens_answer=False)
+    end = form.dialect.call_end
+    return text[text.index(form.dialect.call_markers[0]) : text.rindex(end) + len(end)]
+
+
+def turn_for(form, demands):
+    return form.prepare(Conversation([QUESTION], TOOLS, thinking=False), demands, 1 << 16)
+
+
+def fits(form, turn, text):
+    matcher = LLMatcher(form.tokenizer.vocabulary, turn.grammar, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    ids = form.tokenizer.encode(text, 1 << 16, add_special_tokens=False)
+    return matcher.consume_tokens(ids) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("name", BORROWED_MODELS)
+def test_the_calls_that_a_template_writes_are_read_back_and_fit_the_grammar(formats, name):
+    form, rng = formats(name), random.Random(0)
+    turn = turn_for(form, Demands("required"))
+    for _ in range(20):
+        values = {key: rng.choice(each) for key, each in GOOD.items() if key == "text" or rng.random() < 0.5}
+        calls = [Call.of("plan", values), Call.of("rest", {"a": [1]}), Call.of("wait", {})][: rng.randint(1, 3)]
+        text = written(form, calls)
+        assert turn.reader().feed(text, is_last=True) == calls
+        assert fits(form, turn, text), text
+    for values in [{"mode": "a"}, *(dict(sorted((each | {"text": ""}).items())) for each in BAD)]:
+        assert not fits(form, turn, written(form, [Call.of("plan", values)])), values
+    single, call = turn_for(form, Demands("required", parallel_calls=False)), Call.of("wait", {})
+    assert [fits(form, single, written(form, [call] * count)) for count in (1, 2)] == [True, False]
+
+
+def rounds(step=-1):
+    """Two rounds of two calls, whose results come back in the other order unless `step` is 1."""
+    messages = [Message("system", "Be brief."), QUESTION]
+    for round_ in "ab":
+        calls = [Call.of("plan", {"text": f"{round_}{n}"}) for n in range(2)]
+        results = [Message("tool", f"done {call.values['text']}", call_id=call.id) for call in calls[::step]]
+        messages += [Message("assistant", f"Round {round_}.", calls=calls), *results]
+    return messages
+
+
+@pytest.mark.parametrize("name", BORROWED_MODELS)
+def test_results_are_shown_in_the_order_of_their_calls_and_after_their_text(formats, name):
+    prompt = formats(name).render(Conversation(rounds(), TOOLS))
+    places = [prompt.index(part) for part in ("Round a", "done a0", "done a1", "Round b", "done b0", "done b1")]
+    assert places == sorted(places)
+
+
+def with_template(chat_models, folder, name, template):
+    tokenizer = AutoTokenizer.from_pretrained(chat_models(name))
+    tokenizer.chat_template = published(template)
+    tokenizer.save_pretrained(folder)
+    return ChatFormat(Tokenizer(folder, 49200, set(), False))
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "sound"),
+    [
+        ("deepseek-v3", "deepseekv3_v2", "deepseekv3_v2"),
+        ("deepseek-v3", "deepseekv3_v3", "deepseekv3_v4"),  # V3's own garbles calls, and V3-0324's does not
+        ("deepseek-v3.1", "deepseekv3_v5", "deepseekv3_v5"),
+    ],
+)
+def test_deepseek_calls_as_text_are_what_a_sound_template_writes(chat_models, tmp_path, name, template, sound):
+    messages, turns = rounds(step=1), []
+    for message in messages:
+        calls = [{"type": "function", "function": asdict(call)} for call in message.calls]
+        turns.append({"role": message.role, "content": message.text} | ({"tool_calls": calls} if calls else {}))
+    oracle = AutoTokenizer.from_pretrained(chat_models(name))
+    expected = oracle.apply_chat_template(turns, chat_template=published(sound), tokenize=False)
+    form = with_template(chat_models, tmp_path, name, template)
+    assert form.render(Conversation(messages), opens_answer=False) == expected
+    assert json.dumps(SCHEMA) in form.render(Conversation([QUESTION], TOOLS)).partition(QUESTION.text)[0]
+
+
+def test_kimi_is_shown_ids_of_its_own_kind_whatever_the_client_s(formats):
+    prompt = formats("kimi").render(Conversation(rounds(), TOOLS))
+    assert "functions.plan:3<|tool_call_argument_begin|>" in prompt and "of functions.plan:2\ndone b0" in prompt
+
+
+def test_deepseek_v4_keeps_earlier_reasoning_only_with_tools(formats):
+    messages = [Message("user", "A"), Message("assistant", "B", "Hm."), Message("user", "C")]
+    chat, form = Conversation(messages, thinking=True), formats("deepseek-v4")
+    assert form.render(chat) == (
+        "<｜begin▁of▁sentence｜><｜User｜>A<｜Assistant｜></think>B<｜end▁of▁sentence｜><｜User｜>C<｜Assistant｜><think>"
+    )
+    assert "<think>Hm.</think>B" in form.render(replace(chat, tools=TOOLS))
+    assert "Hm." not in form.render(replace(chat, tools=TOOLS, thinking=False))
+
+
+@pytest.mark.parametrize(("effort", "shown"), [("low", "low"), ("high", "xhigh"), ("max", "xhigh")])
+def test_qwen3_8_gets_an_effort_that_its_template_takes(chat_models, tmp_path, effort, shown):
+    form = with_template(chat_models, tmp_path, "kimi", "qwen3_8")
+    assert f"effort is set to {shown}." in form.render(Conversation([QUESTION], effort=effort))
+
+
+def test_a_chain_of_references_that_is_too_long_for_gemma_is_refused(formats):
+    links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2000)}
+    tool = Tool("f", parameters={"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links}, strict=True)
+    with pytest.raises(StokerError, match="too deeply"):
+        formats("gemma4").prepare(Conversation([QUESTION], [tool]), Demands(), 1 << 20)
+
+
+def test_a_schema_that_trips_gemma_s_template_is_the_request_s_mistake(formats):
+    with pytest.raises(StokerError, match="template refuses"):
+        formats("gemma4").render(Conversation([QUESTION], [Tool("f", parameters={"properties": "a"})]))
