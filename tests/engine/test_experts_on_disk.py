@@ -14,6 +14,7 @@ from stoker.engine.options import Options
 from stoker.engine.preview import preview
 from stoker.engine.ram_cache import ram_classes
 from stoker.experts.host import Work
+from stoker.kernels.placement import SplitRule
 from tests.support.checkpoints import save_tiny
 from tests.support.dialects import DIALECTS, quantise_model
 from tests.support.gguf_files import convert
@@ -92,7 +93,9 @@ def test_random_weights(on_disk, tiny_model, device):
 
 
 @pytest.mark.parametrize("backend", ["hybrid", "offload"])
-def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device, backend):
+def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device, monkeypatch, backend):
+    slow_link = SplitRule(link_cost=100, cpu_cost=1, shares=True)
+    monkeypatch.setattr("stoker.engine.backends.split_rule", lambda _: slow_link)
     with on_disk(tiny_model, device=device, moe_backend=backend, moe_cache_size=20, moe_collect_stats=True) as llm:
         engine = llm._loop._engine
         outputs = llm.generate([[1]], scored(40))

@@ -16,6 +16,7 @@ from stoker.experts.disk import DiskExperts
 from stoker.experts.disk_bank import DiskBank, ram_cache_bytes
 from stoker.experts.disk_reads import DiskReads
 from stoker.experts.executor import HybridDecodeExecutor
+from stoker.experts.rates import measure
 from stoker.experts.schedule import DeviceExperts, HostSchedule, ResidentSchedule
 from stoker.experts.simulator import Simulator
 from stoker.hardware.arena import Arena
@@ -120,6 +121,15 @@ def test_staged_experts_reach_the_devices_cache(target, monkeypatch):
         expected = rig.expected(layer, routed)
         assert torch.equal(rig.run(layer, routed, executor), expected)
     assert rig.disk.counts().active == 5, "the device's hits ask RAM for nothing"
+
+
+def test_the_machine_can_be_timed_before_anything_is_read(machine):
+    rig = Rig(4, machine)
+    arena = Arena(rig.device, rig.bank.slot_bytes)
+    cache = ExpertCache(rig.kernels, rig.bank, arena.memory, [0], "lru")
+    found = measure(rig.device, rig.kernels, rig.bank, cache, None, 1)
+    assert found.link_bytes_per_s > 0 and found.cpu_expert_seconds > 0
+    assert rig.disk.counts().active == 0
 
 
 def test_reads_are_parallel_and_a_slow_disk_keeps_the_heartbeat(machine):

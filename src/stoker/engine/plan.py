@@ -1,16 +1,16 @@
 """Resolves the options once, before any matrix is read, into what goes where. docs/memory.md gives the rules."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from stoker.engine import ram_cache
-from stoker.engine.budget import DRIVER_BYTES, Budget, gpu_budget, host_budget
+from stoker.engine.budget import DRIVER_BYTES, gpu_budget, host_budget
 from stoker.engine.options import Options
+from stoker.engine.planned import CACHED_BACKENDS
+from stoker.engine.planned import Plan as Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
-from stoker.experts.disk_bank import ram_cache_bytes
 from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
@@ -28,59 +28,9 @@ _STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state
 _STEP_SHARE = 1 / 20  # likewise, for a long step's activations
 _POOL_SHARE_OVER_DISK = 1 / 4  # of a CPU's spare memory: the rest saves reads
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
-_CACHED_BACKENDS = ("offload", "hybrid")
 _PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
-_STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way
 _SPARE_ROWS = 2  # for checkpoints, even while every request runs
 _HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # by default
-
-
-@dataclass(frozen=True)
-class Plan:
-    backend: str
-    expert_slots: int
-    slot_classes: Mapping[int, int]
-    num_tokens: int
-    max_model_len: int
-    max_step_tokens: int
-    max_running_requests: int
-    spare_rows: int  # 0 if the model needs no checkpoints, or there is no room for them
-    graph_sizes: tuple[int, ...]  # in sequences
-    prompt_graph_sizes: tuple[int, ...]  # in tokens
-    cpu_threads: int
-    arena_bytes: int
-    weight_bytes: int  # that start-up loads
-    host_table_bytes: int
-    gpu: Budget | None
-    host: Budget
-    kv_host_bytes: int = 0
-    is_plain: bool = False
-    ram_classes: Mapping[int, int] = field(default_factory=dict)  # slots by size, if the experts stay on disk
-
-    @property
-    def ram_slots(self) -> int:
-        return sum(self.ram_classes.values())
-
-    @property
-    def rows(self) -> int:
-        return self.max_running_requests + self.spare_rows
-
-    @property
-    def has_cache(self) -> bool:
-        return self.backend in _CACHED_BACKENDS
-
-    @property
-    def spare_pinned_bytes(self) -> int:
-        """What must still be pinned after the weights."""
-        return self.host.parts.get("mailbox", 0) + _STAGING_BYTES + OFFLOAD_STAGING_BYTES
-
-    @property
-    def budgets(self) -> list[Budget]:
-        return [self.gpu, self.host] if self.gpu else [self.host]
-
-    @property
-    def fits(self) -> bool:
-        return all(budget.fits for budget in self.budgets)
 
 
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
@@ -91,15 +41,8 @@ def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
         return plan
     least = _place_checkpoints(options, machine, sizes, on_disk=True)
     if least.fits:
-        return _with_ram_cache(sizes, least) if least.ram_slots else least
+        return ram_cache.grown(sizes, least) if least.ram_slots else least
     return plan if plan.host.fits else min(plan, least, key=lambda each: each.host.used_bytes)
-
-
-def _with_ram_cache(sizes: ModelSizes, plan: Plan) -> Plan:
-    """It takes what is left of the host's memory."""
-    classes = ram_cache.ram_classes(sizes, ram_cache.most_slots(sizes, plan.host))
-    parts = {**plan.host.parts, ram_cache.RAM_CACHE: ram_cache_bytes(classes)}
-    return replace(plan, host=replace(plan.host, parts=parts), ram_classes=classes)
 
 
 def _place_checkpoints(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
@@ -213,7 +156,7 @@ def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tu
             backend = "cpu" if asked is None else "offload"
     if machine.is_plain and (backend == "hybrid" or (backend == "cpu" and machine.gpu)):
         backend = "offload"
-    if backend not in _CACHED_BACKENDS:
+    if backend not in CACHED_BACKENDS:
         return backend, sizes.experts if backend == "resident" else 0, False
     if asked is None and machine.gpu:
         return backend, sizes.top_k, True
@@ -295,7 +238,7 @@ def _lay_out(
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
         kv_host_bytes=int(options.kv_host_memory or 0),
         is_plain=machine.is_plain,
-        ram_classes=ram_cache.ram_classes(sizes, ram_cache.fewest_slots(sizes)) if on_disk else {},
+        ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
     )
 
 
