@@ -9,30 +9,8 @@
 namespace stoker {
 namespace {
 
-constexpr int kMaxHeadDim = 512;   // MAX_HEAD_DIM in stoker/kernels/ops.py
+constexpr int kMaxHeadDim = 576;   // MAX_LINE_DIM in stoker/kernels/lines/ops.py
 constexpr int kKeysPerPart = 512;  // a lone token's keys are split into parts, so that every thread gets some
-
-float inverse_rms(const float* x, int count, float eps) {
-  float squares = 0;
-#pragma omp simd reduction(+ : squares)
-  for (int i = 0; i < count; ++i) squares += x[i] * x[i];
-  return 1 / std::sqrt(squares / count + eps);
-}
-
-// Writes a token's vector to its `line` of a head, in the page at offset `page`.
-void write_line(PageHead head, int64_t page, int line, const float* x, int dim) {
-  if (!head.scales) {
-    std::transform(x, x + dim, head.entries + page + line * dim, [](float value) { return to_f16(value); });
-    return;
-  }
-  float peak = 0;
-  for (int i = 0; i < dim; ++i) peak = std::max(peak, std::abs(x[i]));
-  const f16 scale = to_f16(std::clamp(peak * (256.f / 448), 0x1p-14f, 0x1p15f));  // FP8_SCALES in ops.py
-  head.scales[page + line] = scale;
-  const float factor = 256 / to_float(scale);
-  uint8_t* codes = reinterpret_cast<uint8_t*>(head.entries + page) + line * dim;
-  std::transform(x, x + dim, codes, [&](float value) { return to_e4m3(value * factor); });
-}
 
 // Merges the softmaxes of `count` key ranges, which lie `stride` floats apart, into one row of the output.
 void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, float sink, const float* gates,
@@ -55,9 +33,23 @@ PartialSoftmax partial_at(float* data, int rows, int dim) { return {data, data +
 
 }  // namespace
 
+void write_line(PageHead head, int64_t page, int line, const float* x, int dim) {
+  if (!head.scales) {
+    std::transform(x, x + dim, head.entries + page + line * dim, [](float value) { return to_f16(value); });
+    return;
+  }
+  float peak = 0;
+  for (int i = 0; i < dim; ++i) peak = std::max(peak, std::abs(x[i]));
+  const f16 scale = to_f16(std::clamp(peak * (256.f / 448), 0x1p-14f, 0x1p15f));  // FP8_SCALES in ops.py
+  head.scales[page + line] = scale;
+  const float factor = 256 / to_float(scale);
+  uint8_t* codes = reinterpret_cast<uint8_t*>(head.entries + page) + line * dim;
+  std::transform(x, x + dim, codes, [&](float value) { return to_e4m3(value * factor); });
+}
+
 void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions, const int32_t* rows,
                 const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm, const float* k_norm,
-                bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads) {
+                const float* v_norm, bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const int position = positions[token], dim = kv.dim;
     if (position < 0) return;
@@ -66,7 +58,7 @@ void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions
       cos[i] = std::cos(position * inverse_frequencies[i]) * magnitude;
       sin[i] = std::sin(position * inverse_frequencies[i]) * magnitude;
     }
-    const auto rotate = [&](const float* x, int count, const float* norm, const auto& write) {
+    const auto rotate = [&](const float* x, int count, const float* norm, int pairs, const auto& write) {
       const float whole = norm && !norm_per_head ? inverse_rms(x, count * dim, eps) : 1;
       for (int head = 0; head < count; ++head, x += dim) {
         float out[kMaxHeadDim];
@@ -87,10 +79,10 @@ void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions
     const auto keep = [&](int head, const float* x) {
       write_line(kv.head(head), page, position % kPageTokens, x, dim);
     };
-    rotate(q, heads, q_norm,
+    rotate(q, heads, q_norm, pairs,
            [&](int head, const float* x) { write_line({queries, nullptr}, token * heads * dim, head, x, dim); });
-    rotate(k, kv.kv_heads, k_norm, keep);
-    for (int head = 0; head < kv.kv_heads; ++head) keep(kv.kv_heads + head, v + head * dim);
+    rotate(k, kv.kv_heads, k_norm, pairs, keep);
+    rotate(v, kv.kv_heads, v_norm, 0, [&](int head, const float* x) { keep(kv.kv_heads + head, x); });
   });
 }
 

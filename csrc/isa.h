@@ -41,7 +41,7 @@ static constexpr size_t attention_scratch_floats(int dim) {
 // As in stoker/kernels/ops.py, which gives the layouts. Head sizes are multiples of 16.
 struct DeltaShape {
   int key_heads, value_heads, key_dim, value_dim, taps;
-  bool tiled;
+  bool tiled, sigmoid_gate;
 };
 
 static constexpr int delta_channels(const DeltaShape& shape) {

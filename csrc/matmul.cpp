@@ -41,8 +41,8 @@ Format::Format(const Field& codes, int sign_bits, const std::vector<Field>& scal
                bool zero_point, bool ordered)
     : FlatFormat(flatten(codes, sign_bits, scales, offsets, zero_point, ordered)) {}
 
-void embed(Cpu& cpu, const uint8_t* table, const Format* format, const int32_t* ids, const int32_t* sampled,
-           float scale, float* out, int rows, int tokens, int hidden) {
+void embed(Cpu& cpu, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids,
+           const int32_t* sampled, float scale, float* out, int rows, int tokens, int hidden) {
   constexpr int kGrain = 4;  // so that a decode step never leaves the calling thread
   const Matrix matrix = matrix_of(*format, table, rows, hidden);
   const size_t work_floats = work_bytes(1, hidden) / sizeof(float), thread_floats = work_floats + round_up(hidden, 16);
@@ -51,10 +51,11 @@ void embed(Cpu& cpu, const uint8_t* table, const Format* format, const int32_t* 
     float *work = memory + thread * thread_floats, *stored = work + work_floats;
     for (int64_t token = task * kGrain; token < std::min(tokens, (task + 1) * kGrain); ++token) {
       const int id = ids[token] >= 0 ? ids[token] : sampled[-1 - ids[token]];
+      const Matrix member = moved(matrix, table + id / rows * stride);
       float* to = out + token * hidden;
-      cpu.isa.matmul.decode_row(matrix, id, scale, format->ordered ? stored : to, work);
+      cpu.isa.matmul.decode_row(member, id % rows, scale, format->ordered ? stored : to, work);
       if (format->ordered)
-        for (int col = 0; col < hidden; ++col) to[column_order(matrix)[col]] = stored[col];
+        for (int col = 0; col < hidden; ++col) to[column_order(member)[col]] = stored[col];
     }
   });
 }
@@ -75,8 +76,25 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* data, const Format* format, 
   });
 }
 
+void stacked_linear(Cpu& cpu, const bf16* x, int x_step, const uint8_t* stack, const Format* format, int64_t stride,
+                    uint16_t* out, int out_step, bool to_brain, int tokens, int count, int rows, int cols) {
+  const Matrix any = matrix_of(*format, stack, rows, cols);
+  std::vector<Group> groups;
+  for (int index = 0; index < count; ++index)
+    add_groups(groups, {stack + index * stride, index * tokens, tokens, 0, 1});
+  Blocks(cpu, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int size) {
+    const Matrix matrix = moved(any, group.weights);
+    const auto place = [&](int64_t t) { return (group.first % tokens + t) * count + group.first / tokens; };
+    multiplier.prepare(group, [&](int t) { return x + place(t) * x_step; }, matrix);
+    const float* products = multiplier.multiply(0, matrix, row, size);
+    for (int t = 0; t < group.count; ++t, products += kBlockRows)
+      narrow(products, size, to_brain, out + place(t) * out_step + row);
+  });
+}
+
 void gated(Cpu& cpu, const bf16* x, const uint8_t* gate_data, const Format* gate_format, const uint8_t* up_data,
-           const Format* up_format, const float* logits, int logit_stride, bf16* out, int tokens, int rows, int cols) {
+           const Format* up_format, Activation activation, const float* logits, int logit_stride, bf16* out, int tokens,
+           int rows, int cols) {
   const Matrix gate = matrix_of(*gate_format, gate_data, rows, cols), up = matrix_of(*up_format, up_data, rows, cols);
   std::vector<Group> groups;
   add_groups(groups, {gate_data, 0, tokens, 0, 1});
@@ -85,7 +103,7 @@ void gated(Cpu& cpu, const bf16* x, const uint8_t* gate_data, const Format* gate
     const float *gates = multiplier.multiply(0, gate, row, count), *ups = multiplier.multiply(1, up, row, count);
     for (int64_t token = group.first; token < group.first + group.count; ++token) {
       const float weight = logits ? 1 / (1 + std::exp(-logits[token * logit_stride])) : 1;
-      cpu.isa.matmul.activate({INFINITY, 1, 0}, gates, ups, weight, count, out + token * rows + row);
+      cpu.isa.matmul.activate(activation, gates, ups, weight, count, out + token * rows + row);
       gates += kBlockRows, ups += kBlockRows;
     }
   });

@@ -46,12 +46,20 @@ struct Share {
   int32_t route, first_slice, end_slice;
 };
 
-void embed(Cpu&, const uint8_t* table, const Format* format, const int32_t* ids, const int32_t* sampled, float scale,
-           float* out, int rows, int tokens, int hidden);
+// To BF16, or else to FP16.
+inline void narrow(const float* values, int count, bool to_brain, uint16_t* out) {
+  for (int i = 0; i < count; ++i) out[i] = to_brain ? to_bf16(values[i]) : bit_cast<uint16_t>(to_f16(values[i]));
+}
+
+void embed(Cpu&, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids, const int32_t* sampled,
+           float scale, float* out, int rows, int tokens, int hidden);
 void linear(Cpu&, const bf16* x, const uint8_t* matrix, const Format* format, const float* bias, float scale,
             bool accumulate, float* out, int out_stride, int tokens, int rows, int cols);
+void stacked_linear(Cpu&, const bf16* x, int x_step, const uint8_t* stack, const Format* format, int64_t stride,
+                    uint16_t* out, int out_step, bool to_brain, int tokens, int count, int rows, int cols);
 void gated(Cpu&, const bf16* x, const uint8_t* gate, const Format* gate_format, const uint8_t* up,
-           const Format* up_format, const float* logits, int logit_stride, bf16* out, int tokens, int rows, int cols);
+           const Format* up_format, Activation activation, const float* logits, int logit_stride, bf16* out, int tokens,
+           int rows, int cols);
 void experts(Cpu&, const bf16* x, ExpertLayout layout, const uint8_t* memory, const int64_t* offsets,
              const int32_t* routes, const float* weights, bool weight_on_input, const Share* share, bf16* out,
              int tokens, int top_k, Blocking blocking);

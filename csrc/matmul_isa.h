@@ -12,7 +12,7 @@ constexpr int kUnitRows = 16, kLoneTokenRows = 8;
 
 // Activation in stoker/formats/record.py.
 struct Activation {
-  float limit, steepness, up_shift;
+  float limit, steepness, up_shift, cubic;
 };
 
 // Room for one token in any prepared form. An odd number of lines spreads tokens over L1's sets.

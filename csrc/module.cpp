@@ -83,13 +83,14 @@ NB_MODULE(_native, module) {
 
   nb::class_<Field>(module, "Field").def(nb::init<int, int, int, int, float, float, std::vector<int8_t>>());
   nb::class_<Format>(module, "Format").def(nb::init<Field, int, std::vector<Field>, std::vector<Field>, bool, bool>());
-  nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float>());
+  nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<ExpertLayout>(module, "ExpertLayout")
       .def(nb::init<int, int, int, const Format*, const Format*, const Format*, int64_t, int64_t, int64_t, int64_t,
                     Activation>());
   nb::class_<Blocking>(module, "Blocking").def(nb::init<int, int, int>());
-  nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int, int, bool>());
-  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int, bool>());
+  nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int, int, bool, bool, int>());
+  nb::class_<Turn>(module, "Turn").def(nb::init<int, uintptr_t, float, uintptr_t, int, float, int, bool>());
+  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int, bool, bool>());
   nb::class_<Graph>(module, "Graph");
 
   nb::class_<Runner> runner(module, "Runner");
@@ -107,13 +108,18 @@ NB_MODULE(_native, module) {
   define_op(runner, "read_memory", read_memory);
   define_op(runner, "embed", embed);
   define_op(runner, "rms_norm", rms_norm);
+  define_op(runner, "add_normed", add_normed);
   define_op(runner, "route", route);
+  define_op(runner, "route_scored", route_scored);
   define_op(runner, "combine", combine);
   define_op(runner, "linear", linear);
+  define_op(runner, "stacked_linear", stacked_linear);
   define_op(runner, "gated", gated);
   define_op(runner, "experts", experts);
   define_op(runner, "rope_store", rope_store);
   define_op(runner, "attention", attention);
+  define_op(runner, "turn", turn);
+  define_op(runner, "store", store);
   define_op(runner, "delta_net", delta_net);
   define_op(runner, "assign", assign);
   define_op(runner, "fetch", fetch);

@@ -1,19 +1,86 @@
 // Ops that treat each token's row alone.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "ops.h"
 
 namespace stoker {
 
-void rms_norm(Cpu& cpu, const float* x, const float* weight, float eps, bf16* out, int tokens, int hidden) {
-  cpu.for_tokens(tokens, [=](int64_t token) {
-    const float* row = x + token * hidden;
-    float squares = 0;
+namespace {
+
+enum Score { kSoftmax, kSigmoid, kSqrtSoftplus };  // Score in stoker/kernels/ops.py
+
+// The places of the `most` greatest, the best first. Ties go to the lower.
+void take_best(const float* values, int count, int most, int32_t* chosen) {
+  for (int index = 0; index < count; ++index) {
+    int rank = std::min(index, most);
+    for (; rank > 0 && values[index] > values[chosen[rank - 1]]; --rank)
+      if (rank < most) chosen[rank] = chosen[rank - 1];
+    if (rank < most) chosen[rank] = index;
+  }
+}
+
+void settle_routes(int64_t token, const int32_t* positions, const int32_t* trace, const int32_t* trace_rows, int top_k,
+                   int32_t* chosen, int32_t* log) {
+  if (trace) std::copy_n(trace + int64_t{trace_rows[token]} * top_k, top_k, chosen);
+  if (positions[token] < 0) std::fill_n(chosen, top_k, -1);
+  if (log) std::copy_n(chosen, top_k, log + token * top_k);
+}
+
+std::vector<float> scores_of(const float* logits, int experts, int score) {
+  std::vector<float> scores(experts);
+  const float peak = *std::max_element(logits, logits + experts);
+  std::transform(logits, logits + experts, scores.begin(), [&](float x) {
+    if (score == kSigmoid) return 1 / (1 + std::exp(-x));
+    return score == kSoftmax ? std::exp(x - peak) : std::sqrt(std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x))));
+  });
+  if (score != kSoftmax) return scores;
+  const float total = std::accumulate(scores.begin(), scores.end(), 0.f);
+  for (float& each : scores) each /= total;
+  return scores;
+}
+
+void drop_worst_groups(std::vector<float>& merits, int groups, int kept) {
+  const int size = merits.size() / groups;
+  std::vector<float> sums(groups);
+  std::vector<int32_t> ranked(groups);
+  for (int group = 0; group < groups; ++group) {
+    const float* own = merits.data() + group * size;
+    int32_t two[2];
+    take_best(own, size, 2, two);
+    sums[group] = own[two[0]] + own[two[1]];
+  }
+  take_best(sums.data(), groups, groups, ranked.data());
+  for (int rank = kept; rank < groups; ++rank) std::fill_n(merits.begin() + ranked[rank] * size, size, -INFINITY);
+}
+
+}  // namespace
+
+float inverse_rms(const float* x, int count, float eps) {
+  float squares = 0;
 #pragma omp simd reduction(+ : squares)
-    for (int i = 0; i < hidden; ++i) squares += row[i] * row[i];
-    const float inverse = 1 / std::sqrt(squares / hidden + eps);
-    for (int i = 0, end = hidden; i < end; ++i) out[token * end + i] = to_bf16(row[i] * inverse * weight[i]);
+  for (int i = 0; i < count; ++i) squares += x[i] * x[i];
+  return 1 / std::sqrt(squares / count + eps);
+}
+
+void rms_norm(Cpu& cpu, const float* x, const float* weights, int weight_rows, float eps, bf16* out, int rows,
+              int hidden) {
+  cpu.for_tokens(rows, [=](int64_t index) {
+    const float *row = x + index * hidden, *weight = weights + index % weight_rows * hidden;
+    const float inverse = inverse_rms(row, hidden, eps);
+    for (int i = 0, end = hidden; i < end; ++i) out[index * end + i] = to_bf16(row[i] * inverse * weight[i]);
+  });
+}
+
+void add_normed(Cpu& cpu, float* x, const float* weight, float eps, const float* plus, float scale, int tokens,
+                int hidden) {
+  cpu.for_tokens(tokens, [=](int64_t token) {
+    float* row = x + token * hidden;
+    const float inverse = inverse_rms(row, hidden, eps);
+    for (int i = 0; i < hidden; ++i)
+      row[i] = scale * (row[i] * inverse * weight[i] + (plus ? plus[token * hidden + i] : 0));
   });
 }
 
@@ -24,20 +91,35 @@ void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, 
     const float* row = logits + token * stride;
     int32_t* chosen = routes + token * top_k;
     float* weight = weights + token * top_k;
-    for (int expert = 0; expert < experts; ++expert) {  // insertion sort; ties go to the lower id
-      int rank = std::min(expert, top_k);
-      for (; rank > 0 && row[expert] > row[chosen[rank - 1]]; --rank)
-        if (rank < top_k) chosen[rank] = chosen[rank - 1];
-      if (rank < top_k) chosen[rank] = expert;
-    }
+    take_best(row, experts, top_k, chosen);
     const float peak = row[chosen[0]];
     float total = 0;
     for (int i = 0; i < (renormalise ? top_k : experts); ++i)
       total += std::exp(row[renormalise ? chosen[i] : i] - peak);
     for (int i = 0; i < top_k; ++i) weight[i] = std::exp(row[chosen[i]] - peak) / total;
-    if (trace) std::copy_n(trace + int64_t{trace_rows[token]} * top_k, top_k, chosen);
-    if (positions[token] < 0) std::fill_n(chosen, top_k, -1);
-    if (log) std::copy_n(chosen, top_k, log + token * top_k);
+    settle_routes(token, positions, trace, trace_rows, top_k, chosen, log);
+  });
+}
+
+void route_scored(Cpu& cpu, const float* logits, int stride, const int32_t* positions, const int32_t* ids,
+                  const int32_t* sampled, const int32_t* trace, const int32_t* trace_rows, int score, bool renormalise,
+                  const float* scales, const float* bias, int groups, int kept_groups, const int32_t* by_token,
+                  int32_t* routes, int32_t* log, float* weights, int tokens, int experts, int top_k) {
+  cpu.for_tokens(tokens, [&](int64_t token) {
+    const std::vector<float> scores = scores_of(logits + token * stride, experts, score);
+    int32_t* chosen = routes + token * top_k;
+    if (by_token) {
+      std::copy_n(by_token + int64_t{ids[token] >= 0 ? ids[token] : sampled[-1 - ids[token]]} * top_k, top_k, chosen);
+    } else {
+      std::vector<float> merits = scores;
+      for (int expert = 0; bias && expert < experts; ++expert) merits[expert] += bias[expert];
+      if (kept_groups < groups) drop_worst_groups(merits, groups, kept_groups);
+      take_best(merits.data(), experts, top_k, chosen);
+    }
+    float total = renormalise ? 1e-20f : 1;
+    for (int i = 0; renormalise && i < top_k; ++i) total += scores[chosen[i]];
+    for (int i = 0; i < top_k; ++i) weights[token * top_k + i] = scores[chosen[i]] / total * scales[chosen[i]];
+    settle_routes(token, positions, trace, trace_rows, top_k, chosen, log);
   });
 }
 

@@ -104,8 +104,10 @@ class DeltaBlock {
     float* const reading = values[token];
     const float inverse = 1 / __builtin_sqrtf(dot(reading, reading, dim) / dim + task.eps);
     const float* gates = inputs(token) + channels + task.head * dim;
-    for (int i = 0; i < dim; i += kLanes)
-      store(reading + i, load<F32>(reading + i) * inverse * load<F32>(task.norm + i) * silu(load<F32>(gates + i)));
+    for (int i = 0; i < dim; i += kLanes) {
+      const F32 gate = load<F32>(gates + i), opening = shape.sigmoid_gate ? 1.f / (1.f + exp(-gate)) : silu(gate);
+      store(reading + i, load<F32>(reading + i) * inverse * load<F32>(task.norm + i) * opening);
+    }
     bf16* out = task.out + int64_t{first + token} * shape.value_heads * dim;
     for (int i = 0; i < dim; ++i) out[i] = to_bf16(reading[i]);
   }

@@ -58,7 +58,7 @@ void activate(const Activation& how, const float* gates, const float* ups, float
     F32 gate = load<F32>(gates + i), up = load<F32>(ups + i);
     gate = gate > limit ? limit : gate;
     up = up > limit ? limit : up < -limit ? -limit : up;
-    store(activated + i, gate / (1 + exp(-how.steepness * gate)) * (up + how.up_shift));
+    store(activated + i, gate / (1 + exp(-(how.steepness + how.cubic * gate * gate) * gate)) * (up + how.up_shift));
   }
   narrow(activated, scale, count, out);
 }

@@ -1,5 +1,7 @@
 """Random checkpoints, built and saved by transformers."""
 
+import copy
+import json
 import shutil
 
 import torch
@@ -30,7 +32,88 @@ QWEN_HYBRID = {
     "shared_expert_intermediate_size": 96,
 }
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 128}
+BIASED = {"n_routed_experts": 8, "moe_intermediate_size": 64, "intermediate_size": 160, "routed_scaling_factor": 1.8}
+LATENT = BIASED | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+KIMI = LATENT | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+GEMMA = {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 40,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "intermediate_size": 96,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+}
+FLASH_NEXT = QWEN_HYBRID | {
+    "partial_rotary_factor": 0.25,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    "indexer_n_heads": 8,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 3,
+    "eos_token_id": 7,  # n-grams start again after it
+}
+TOWERS = {  # of the families that also read images
+    "qwen3_5_moe": VISION,
+    "qwen4_exp": VISION,
+    "gemma4": None,
+    "kimi_k25": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1},
+}
 FAMILIES = {
+    "deepseek_v3": LATENT
+    | {
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 1,
+        "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "deepseek_v4": {
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 64,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "qk_rope_head_dim": 16,
+        "q_lora_rank": 96,
+        "o_groups": 2,
+        "o_lora_rank": 64,
+        "compress_ratios": [0, 4, 128],
+        "sliding_window": 40,
+        "index_n_heads": 8,
+        "index_head_dim": 32,
+        "index_topk": 16,
+        "num_hash_layers": 1,
+        "swiglu_limit": 1.5,
+        "rope_scaling": YARN,
+    },
+    "gemma4": GEMMA,
+    "gemma4_text": GEMMA,
+    "glm4_moe": BIASED | {"head_dim": 64, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": LATENT,
+    "kimi_k2": KIMI,
+    "kimi_k25": KIMI,
+    "qwen4_exp": FLASH_NEXT,
+    "qwen4_exp_text": FLASH_NEXT,
     "gpt_oss": {"num_local_experts": 8, "intermediate_size": 128, "head_dim": 32, "sliding_window": 40},
     "granitemoe": {
         "num_local_experts": 8,
@@ -93,36 +176,49 @@ GPT_OSS_20B = {
 
 
 def tiny_config(family, **overrides):
-    fields = COMMON | FAMILIES[family] | overrides
-    if family == "qwen3_5_moe":
+    fields = copy.deepcopy(COMMON | FAMILIES[family] | overrides)
+    if family in TOWERS:
         fields = {
             "text_config": fields,
-            "vision_config": VISION,
+            "vision_config": TOWERS[family] and dict(TOWERS[family]),
             "tie_word_embeddings": fields.get("tie_word_embeddings", False),
         }
-    return AutoConfig.for_model(family, **fields)
+    return AutoConfig.for_model("deepseek_v3" if family == "kimi_k2" else family, **fields)
 
 
 def save_tiny(folder, family, device="cpu", **overrides):
-    """Qwen3.5 is saved as it is published, with a vision tower and stacked experts; its text model per expert."""
+    """The Qwens that have a vision tower are saved as they are published, with stacked experts."""
     torch.manual_seed(0)
-    has_vision = family == "qwen3_5_moe"
-    maker = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+    maker = AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
     with torch.device(device), torch.no_grad():
         model = maker.from_config(tiny_config(family, **overrides), dtype=torch.bfloat16)
         for name, parameter in model.named_parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(0, parameter.shape[-1] ** -0.5)
-            elif name.endswith("A_log"):  # memories of a few tokens to hundreds, so that a lost state shows
-                parameter.copy_(torch.linspace(-6, 0, len(parameter)))
-            elif name.endswith("sinks"):
-                parameter.normal_(2, 1)
-            elif name.endswith("norm.weight") and not parameter.any():  # a norm of 1 + w
-                parameter.normal_(0, 0.2)
-            else:
-                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
-    model.save_pretrained(folder, save_original_format=not has_vision)
+            randomise(name, parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("tid2eid"):
+                buffer.copy_(torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices)
+            elif name.endswith(("correction_bias", "layer_scalar")):
+                buffer.normal_(name.endswith("scalar"), 0.1)
+    model.save_pretrained(folder, save_original_format=family not in ("qwen3_5_moe", "qwen4_exp"))
+    if family == "kimi_k2":
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"model_type": family}))
     return folder
+
+
+def randomise(name, parameter):
+    if name.endswith(("position_bias", "ngram_embedding.weight")):
+        parameter.normal_(0, 1)
+    elif parameter.ndim > 1:
+        parameter.normal_(0, parameter.shape[-1] ** -0.5)
+    elif name.endswith("A_log"):  # memories of a few tokens to hundreds, so that a lost state shows
+        parameter.copy_(torch.linspace(-6, 0, len(parameter)))
+    elif name.endswith("sinks"):
+        parameter.normal_(2, 1)
+    elif "norm" in name and name.endswith("weight") and not parameter.any():  # a norm of 1 + w
+        parameter.normal_(0, 0.2)
+    else:
+        parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
 
 
 def plain_nvfp4(weight):

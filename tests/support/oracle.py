@@ -1,14 +1,18 @@
 """transformers as the oracle for log-probabilities."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 from stoker import Sampling
 
 
 def reference_logprobs(model, sequences, dtype, device="cpu"):
     """For each sequence, [tokens - 1, vocabulary]: the distribution after each token but the last."""
-    model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    fields = PreTrainedConfig.get_config_dict(model)[0]
+    family = fields["model_type"]
+    known_as = {"config": AutoConfig.for_model(**fields | {"model_type": "deepseek_v3"})} if family == "kimi_k2" else {}
+    maker = AutoModelForImageTextToText if family == "kimi_k25" else AutoModelForCausalLM
+    model = maker.from_pretrained(model, dtype=dtype, **known_as).to(device)
     with torch.no_grad():
         logits = [model(torch.tensor([ids[:-1]], device=device)).logits[0] for ids in sequences]
     return [each.float().log_softmax(-1).cpu() for each in logits]

@@ -11,13 +11,16 @@ from stoker.errors import StokerError
 
 Config = Any  # a transformers config; each family has its own fields
 
+_BUILT_AS = {"kimi_k2": "deepseek_v3"}  # which transformers does not know by name
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _POSITIVE = (*_SIZES, "rms_norm_eps", "rope_theta")
 
 
 def parse_config(path: Path, fields: dict[str, Any]) -> Config:
     try:
-        config = AutoConfig.for_model(**fields)
+        config = AutoConfig.for_model(
+            **fields | {"model_type": _BUILT_AS.get(fields["model_type"], fields["model_type"])}
+        )
     except Exception as error:  # its validators share no base class
         raise StokerError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
     numbers = {key: getattr(config, key) for key in _POSITIVE if hasattr(config, key)}

@@ -117,8 +117,10 @@ class Quantisation:
         return FORMATS[choice] if ref.role == "expert" or ref.cols % FORMATS[choice].col_multiple == 0 else BF16
 
     def _choice(self, ref: MatrixRef) -> _Choice:
-        if ref.role == "embedding" or not self._settings:
+        if ref.role in ("embedding", "plain") or not self._settings:
             return "bf16"
+        if ref.role == "table":
+            return "fp8"
         excluded = ref.module in self._excluded
         named = next((choice for modules, choice in self._targets if modules and ref.module in modules), None)
         if named and not excluded:

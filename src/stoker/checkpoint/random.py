@@ -3,10 +3,13 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from stoker.checkpoint.rows import Rows
 from stoker.checkpoint.source import Catalogue, MatrixRef, Piece
 from stoker.formats import FORMATS, Format, Planes, noise
 
@@ -24,6 +27,8 @@ class RandomSource:
         return self._catalogue.has(module)
 
     def format_of(self, ref: MatrixRef) -> Format:
+        if ref.role == "table" and self._expert_format:  # as in the checkpoints whose experts are quantised
+            return FORMATS["fp8"]
         if ref.role != "expert":
             return self._catalogue.format_of(ref)
         projection, _ = _projection_of(ref)
@@ -48,6 +53,29 @@ class RandomSource:
     def vector(self, name: str, *shape: int) -> Tensor:
         values = noise.normal(1, math.prod(shape), 0.1, _seed(name)).reshape(shape).float()
         return values + (0 if name.endswith(".bias") else 1)
+
+    def integers(self, name: str, limit: int, *shape: int) -> Tensor:
+        """Those of a row differ."""
+        starts = torch.randint(
+            limit - shape[-1] + 1, (*shape[:-1], 1), generator=torch.Generator().manual_seed(_seed(name))
+        )
+        return starts + torch.arange(shape[-1])
+
+    def rows(self, ref: MatrixRef) -> Rows:
+        [stacks] = self.read(Piece([ref], range(ref.rows)))
+        return _RandomRows(self.format_of(ref), tuple(stack[0] for stack in stacks))
+
+
+@dataclass(frozen=True)
+class _RandomRows:
+    format: Format
+    planes: Planes
+
+    def announce(self, rows: Sequence[int]) -> None:
+        """There is no file."""
+
+    def read(self, rows: Sequence[int]) -> Tensor:
+        return self.format.decode(self.format.take_rows(self.planes, torch.tensor(rows)))
 
 
 def _projection_of(ref: MatrixRef) -> tuple[str, int]:

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from stoker.checkpoint.rows import Rows
+from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
 
@@ -28,7 +30,7 @@ class MatrixRef:
     module: str  # its published name, without ".weight"
     rows: int
     cols: int
-    role: str = "linear"  # or "expert", or "embedding"
+    role: str = "linear"  # or "expert", "embedding", "table" (of n-grams), or "plain" if quantisers leave it alone
     stacked: Stacked | None = None
     row_order: tuple[int, ...] | None = None  # of a dense matrix: the stored row that each of its rows is to be
 
@@ -60,3 +62,14 @@ class TensorSource(Catalogue, Protocol):
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A small tensor that is never quantised, in float32."""
+
+    def integers(self, name: str, limit: int, *shape: int) -> Tensor:
+        """Likewise in int64. All are below `limit`."""
+
+    def rows(self, ref: MatrixRef) -> Rows: ...
+
+
+def checked_integers(values: Tensor, limit: int, place: str) -> Tensor:
+    if values.min() < 0 or values.max() >= limit:
+        raise StokerError(f"{place} holds impossible values. Download the model again.")
+    return values.long()

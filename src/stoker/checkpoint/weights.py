@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torch import Tensor
 from stoker.checkpoint.parallel import Progress as Progress
 from stoker.checkpoint.parallel import Task, piece_bytes, run_tasks
 from stoker.checkpoint.source import MatrixRef, Piece, TensorSource
+from stoker.checkpoint.stacks import Cut, Stack
 from stoker.errors import StokerError
-from stoker.formats import Activation, ExpertLayout, Format, Matrix, Planes
+from stoker.formats import BF16, Activation, ExpertLayout, Format, Matrix, Planes
 from stoker.formats.base import round_up
 from stoker.formats.field import ALL
 from stoker.formats.record import ROW_MULTIPLE
@@ -37,6 +39,8 @@ class Weights:
         self.expert_layers: list[ExpertLayer] = []
         self._matrices: list[tuple[Matrix, list[MatrixRef]]] = []
         self._tables: list[Matrix] = []
+        self._stacks: list[Stack] = []
+        self._large_tables: list[Stack] = []
         self.shapes: list[object] = []  # all that kernels depend on, of each matrix and each layer's experts in turn
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -60,6 +64,16 @@ class Weights:
         self._tables += self.matrices(ref)
         return self._tables[-1]
 
+    def stack(self, cuts: Sequence[Cut], *, transposed: bool = False) -> Matrix:
+        """A matrix for each cut. Where the format's groups would not survive that, they become BF16."""
+        self._stacks.append(self._stack(cuts, transposed))
+        return self._stacks[-1].matrix
+
+    def large_table(self, cuts: Sequence[Cut]) -> Matrix:
+        """A stack whose rows run on. It never goes to the device, and is loaded only if it is given memory."""
+        self._large_tables.append(self._stack(cuts, False))
+        return self._large_tables[-1].matrix
+
     def experts(
         self, experts: Sequence[ExpertRefs], top_k: int, biased: bool = False, activation: Activation = Activation()
     ) -> ExpertLayer:
@@ -75,7 +89,11 @@ class Weights:
 
     @property
     def dense_bytes(self) -> int:
-        return sum(_size(matrix) for matrix, _ in self._matrices)
+        return sum(_size(matrix) for matrix in self._dense)
+
+    @property
+    def large_table_bytes(self) -> int:
+        return sum(stack.nbytes for stack in self._large_tables)
 
     @property
     def table_bytes(self) -> int:
@@ -89,18 +107,37 @@ class Weights:
     @property
     def layer_matrices(self) -> list[Matrix]:
         """The dense ones that every token of a step meets: all but the embedding and the head."""
-        return [matrix for matrix, refs in self._matrices if ".layers." in refs[0].module]
+        return [matrix for matrix, refs in self._matrices if ".layers." in refs[0].module] + [
+            stack.matrix.member(index) for stack in self._stacks for index in range(stack.matrix.count)
+        ]
 
     def allocate_dense(self, table_memory: Tensor | None = None) -> None:
         """On the device, but for the tables if they have pinned memory of their own."""
-        on_device = [matrix for matrix, _ in self._matrices if table_memory is None or matrix not in self._tables]
+        on_device = [matrix for matrix in self._dense if table_memory is None or matrix not in self._tables]
         _share_out(device_bytes(sum(map(_size, on_device)), self.device), on_device)
         if table_memory is not None:
             _share_out(table_memory, self._tables)
 
+    def allocate_large_tables(self, memory: Tensor) -> None:
+        _share_out(memory, [stack.matrix for stack in self._large_tables])
+
     def load_dense(self, progress: Progress) -> None:
         nbytes = piece_bytes(self.dense_bytes)
-        run_tasks((task for each in self._matrices for task in self._tasks(*each, nbytes)), self.device, progress)
+        stacks = self._stacks + [stack for stack in self._large_tables if len(stack.matrix.data)]
+        tasks = [self._tasks(*each, nbytes) for each in self._matrices] + [s.tasks(self.source, nbytes) for s in stacks]
+        run_tasks(chain.from_iterable(tasks), self.device, progress)
+
+    @property
+    def _dense(self) -> list[Matrix]:
+        return [matrix for matrix, _ in self._matrices] + [stack.matrix for stack in self._stacks]
+
+    def _stack(self, cuts: Sequence[Cut], transposed: bool) -> Stack:
+        stored, shape = self._format_of([cut.ref for cut in cuts]), (len(cuts[0].rows), cuts[0].ref.cols)
+        is_kept = not transposed and not any(cut.rows.start % stored.row_multiple for cut in cuts)
+        rows, cols = shape[::-1] if transposed else shape
+        matrix = Matrix(stored if is_kept else BF16, rows, cols, torch.empty(0), len(cuts))
+        self.shapes.append((matrix.format, rows, cols, len(cuts)))
+        return Stack(matrix, cuts, stored, transposed)
 
     def _tasks(self, matrix: Matrix, refs: Sequence[MatrixRef], nbytes: int) -> Iterator[Task]:
         size, planes, row = len(matrix.data), matrix.planes, 0
@@ -137,7 +174,7 @@ class Weights:
 
 
 def _size(matrix: Matrix) -> int:
-    return round_up(matrix.format.nbytes(matrix.rows, matrix.cols), ALIGNMENT)
+    return round_up(matrix.count * matrix.stride, ALIGNMENT)
 
 
 def _share_out(memory: Tensor, matrices: Sequence[Matrix]) -> None:

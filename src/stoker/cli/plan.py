@@ -52,6 +52,7 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "max_step_tokens": plan.max_step_tokens,
         "max_running_requests": plan.max_running_requests,
         "cpu_threads": plan.cpu_threads,
+        "ple_backend": plan.ple_backend,
         "gpu_bytes": plan.gpu.used_bytes if plan.gpu else 0,
         "host_bytes": plan.host.used_bytes,
         "kv_host_bytes": plan.kv_host_bytes,
@@ -74,6 +75,8 @@ def _print_report(result: Preview) -> None:
     console.print(_memory_table(plan))
     if result.sized_from_config:
         console.print("Sizes come from the config alone; no weights were read or downloaded.")
+    if plan.ple_backend == "disk":
+        console.print("The n-gram table stays on disk. Each token waits for its rows, which the estimate leaves out.")
     if plan.ram_slots and plan.fits:
         console.print(disk_notice(plan, result.sizes))
     console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)

@@ -60,6 +60,8 @@ class Advisor:
             yield {"moe_cache_size": slots} if options.moe_cache_size else {"moe_cache_rate": rate}
         if options.max_step_tokens:
             yield {"max_step_tokens": MIN_STEP_TOKENS}
+        if plan.ple_backend == "pinned":
+            yield {"ple_backend": "disk"}
         if options.kv_host_memory:
             yield {"kv_host_memory": 0}
         if plan.max_running_requests > 1 and self.sizes.state.fixed_bytes(1, 0):

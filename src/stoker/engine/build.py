@@ -18,6 +18,7 @@ from stoker.engine.core import Engine
 from stoker.engine.defaults import sampling_defaults
 from stoker.engine.disk_backends import make_disk_backend
 from stoker.engine.download import describe_downloaded
+from stoker.engine.lookups import DiskLookups
 from stoker.engine.offloading import Offloading
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
@@ -61,6 +62,9 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if plan.ram_slots and options.moe_backend == "offload" and not machine.is_plain:  # it stages through the mailbox
         machine = tested_machine(device, options, on_disk=True)
         plan = fitting_plan(options, machine, sizes)
+    if plan.ple_backend == "pinned" and not _pin_ngram_tables(weights, plan, options):
+        options = replace(options, ple_backend="disk")
+        plan = fitting_plan(options, machine, sizes)
     if plan.host_table_bytes and (tables := _pinned_tables(plan, device)) is None:
         plan = fitting_plan(options, machine, sizes.with_tables_on_device())
     _log_plan(plan, machine, sizes, loading_warning(name, options, machine))
@@ -81,7 +85,9 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     rows, profile = plan.rows, sizes.state
     pool = StatePool(device, arena, profile, plan.num_tokens, rows, plan.max_model_len, plan.max_step_tokens)
     route_log = recorder.routes if recorder else None
-    runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace, route_log)
+    most_tokens = max(plan.max_step_tokens, plan.max_running_requests)
+    lookups = DiskLookups(device, model.ngram_tables, most_tokens) if plan.ple_backend == "disk" else None
+    runner = Runner(device, kernels, model, pool, backend.decode, backend.prefill, rows, trace, route_log, lookups)
 
     with _progress_bar() as bar, kernels.compiling(lambda: run_every_shape(runner, plan, edges)):
         task = bar.add_task("Loading", total=plan.weight_bytes)
@@ -120,6 +126,18 @@ def _make_scheduler(
         checkpoints=Checkpoints(rows, marker_ids) if plan.spare_rows else None,
         offloading=Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)) if connector else None,
     )
+
+
+def _pin_ngram_tables(weights: Weights, plan: Plan, options: Options) -> bool:
+    count = weights.large_table_bytes
+    memory, pinned = partly_pinned_bytes(count, weights.device, [count], plan.spare_pinned_bytes)
+    if pinned:
+        weights.allocate_large_tables(memory)
+    elif options.ple_backend == "pinned":
+        raise StokerError(
+            f"The driver could not pin the n-gram table's {count / 2**30:.1f} GiB. Use --ple-backend disk."
+        )
+    return bool(pinned)
 
 
 def _pinned_tables(plan: Plan, device: Device) -> Tensor | None:

@@ -17,7 +17,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
 from stoker.layers.decoder import Decoder
-from stoker.models import builder_for, gguf_family_for
+from stoker.models import builder_for, gguf_family_for, renamer_for
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _describe_safetensors(location: Location, options: Options, device: Device) 
     if options.random_weights:
         weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device)
         return Described(build_model(config, weights), weights, tokenizer, location)
-    source = SafetensorsSource(location.config, location.weight_files())
+    source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
     weights = Weights(source, device)
     model = build_model(config, weights)
     source.refuse_unused()

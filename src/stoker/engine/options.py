@@ -57,6 +57,11 @@ class Options:
     moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
     moe_collect_stats: bool = _option(False, f"Log how the expert cache is doing, every {WINDOW_STEPS} decode steps.")
     moe_record_trace: str | None = _option(None, "Write decode's routing to this .npz file.", path="FILE")
+    ple_backend: str = _option(
+        "auto",
+        "Where a model's table of n-grams is: pinned in RAM, or read from disk. Unset, pinned if all else fits too.",
+        choices=("auto", "pinned", "disk"),
+    )
     num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2)
     max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
     max_step_tokens: int | None = _option(

@@ -36,6 +36,16 @@ _HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # by default
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
     _check_context(options, sizes)
+    if sizes.ngram_bytes and options.ple_backend != "disk":
+        pinned = _place_experts(options, machine, sizes)
+        # A token reads a few small rows of the table, so RAM goes to the experts first.
+        if options.ple_backend == "pinned" or (pinned.host.fits and not pinned.ram_slots):
+            return replace(pinned, ple_backend="pinned")
+    plan = _place_experts(options, machine, replace(sizes, ngram_bytes=0))
+    return replace(plan, ple_backend="disk") if sizes.ngram_width else plan
+
+
+def _place_experts(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     plan = _place_checkpoints(options, machine, sizes, on_disk=False)
     if plan.fits:
         return plan
@@ -205,6 +215,8 @@ def _lay_out(
         "working memory": sizes.working_bytes(step_tokens + max(prompt_sizes, default=0), requests),
     }
     on_host = {"embedding table": sizes.table_bytes} if sizes.table_bytes else {}
+    if sizes.ngram_bytes:
+        on_host["n-gram table"] = sizes.ngram_bytes
     if state_bytes:
         on_device["request state"] = state_bytes
     if slots:
@@ -232,7 +244,7 @@ def _lay_out(
         prompt_graph_sizes=tuple(size for size in prompt_sizes if size <= tokens),
         cpu_threads=threads,
         arena_bytes=kv_bytes + state_bytes + slots_bytes,
-        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.expert_bytes * (not on_disk),
+        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.ngram_bytes + sizes.expert_bytes * (not on_disk),
         host_table_bytes=sizes.table_bytes,
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),

@@ -30,6 +30,7 @@ class Plan:
     host: Budget
     kv_host_bytes: int = 0
     is_plain: bool = False
+    ple_backend: str | None = None  # if the model has n-gram tables
     ram_classes: Mapping[int, int] = field(default_factory=dict)  # slots by size, if the experts stay on disk
 
     @property

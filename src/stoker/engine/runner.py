@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stoker.engine import batch as batches
 from stoker.engine.logprobs import Scores
+from stoker.engine.lookups import DiskLookups
 from stoker.engine.request import Request
 from stoker.engine.sampler import Sampler
 from stoker.engine.scheduler import Chunk
@@ -59,7 +60,9 @@ class Runner:
         rows: int,
         trace: Tensor | None,
         route_log: Tensor | None,  # for decode steps
+        lookups: DiskLookups | None = None,
     ) -> None:
+        self._lookups = lookups
         self._device = device
         self._kernels = kernels
         self._model = model
@@ -104,7 +107,9 @@ class Runner:
             experts.end_step()
 
     def idle_logits(self, rows: int) -> Tensor:
-        return self._model.logits(self._kernels, torch.zeros(rows, self._model.hidden_size, device=self._device.torch))
+        return self._model.logits(
+            self._kernels, torch.zeros(rows, self._model.residual_size, device=self._device.torch)
+        )
 
     def sample_idle(self, requests: Sequence[Request]) -> None:
         """Only while no request is running."""
@@ -128,11 +133,16 @@ class Runner:
         flight.prefilled = sum(chunk.tokens for chunk in chunks) - flight.decoded
         experts = next(self._turns) if flight.decoded else self._prefill_experts
         found = self._find_graph(experts, chunks) if len(flight.sampling) == len(chunks) else None
+        if self._lookups:  # in a prompt's graph, padding comes first
+            first_token = int(found[1][-1, 0]) if found else 0
+            self._lookups.stage(chunks, first_token, self._sampled)
         logits = self._replay(*found)[: len(chunks)] if found else self._run_eagerly(experts, chunks, flight)
         if logits is not None:
             self._sample(logits, flight)
         self._pool.after_step(spans)
         flight.done = self._device.mark()
+        if self._lookups:
+            self._lookups.look_ahead(chunks)
         return flight
 
     def _step(self, batch: Batch, experts: ExpertSchedule) -> Step:

@@ -24,6 +24,8 @@ class ModelSizes:
     vocab_size: int
     max_positions: int
     keeps_checkpoints: bool = True  # if it needs them
+    ngram_bytes: int = 0  # of the n-gram tables, unless they stay on disk
+    ngram_width: int = 0  # of the rows that a token takes from them
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":
@@ -39,6 +41,8 @@ class ModelSizes:
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
             max_positions=model.max_positions,
+            ngram_bytes=weights.large_table_bytes,
+            ngram_width=sum(table.width for table in model.ngram_tables),
         )
 
     def with_tables_on_device(self) -> "ModelSizes":
@@ -64,7 +68,7 @@ class ModelSizes:
 
     def working_bytes(self, step_tokens: int, requests: int) -> int:
         logit_bytes = 4 * self.vocab_size * max(SCORED_ROWS, _LOGIT_COPIES * requests)
-        return step_tokens * self.activation_bytes + 2 * logit_bytes
+        return step_tokens * (self.activation_bytes + 2 * self.ngram_width) + 2 * logit_bytes
 
     def mailbox_bytes(self, tokens: int) -> int:
         """Each token's input, and each of its routes' id, weight and output."""

@@ -17,6 +17,7 @@ from stoker.formats.field import ALL, FLOAT_KINDS, Field, Kind, Plane, Planes
 PLANE_ALIGNMENT = 64
 CHUNK_COLS = 32  # kernels decode this many columns at a time, unless weights are plain floats
 
+_STACK_ALIGNMENT = 256
 _ORDER = Plane(torch.int16, ALL, 1)
 
 
@@ -113,12 +114,21 @@ def floats(kind: Kind, cols: int = 1, rows: int = 1) -> Field:
 
 @dataclass(eq=False)
 class Matrix:
-    """A packed dense matrix."""
+    """A packed dense matrix, or a stack of `count` that are each packed alone."""
 
     format: Format
     rows: int
     cols: int
     data: Tensor  # uint8
+    count: int = 1
+
+    @property
+    def stride(self) -> int:
+        """In bytes, from one of a stack to the next."""
+        return round_up(self.format.nbytes(self.rows, self.cols), _STACK_ALIGNMENT)
+
+    def member(self, index: int) -> "Matrix":
+        return Matrix(self.format, self.rows, self.cols, self.data[index * self.stride :][: self.stride])
 
     @property
     def planes(self) -> Planes:

@@ -38,15 +38,20 @@ class Part:
 
 @dataclass(frozen=True)
 class Activation:
-    """g * sigmoid(steepness * g) * (u + up_shift), after clamping g to at most `limit` and u to within it."""
+    """g * sigmoid(steepness * g + cubic * g³) * (u + up_shift), after clamping g to at most `limit` and u to within."""
 
     limit: float = math.inf
     steepness: float = 1.0
     up_shift: float = 0.0
+    cubic: float = 0.0
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         gate = gate.clamp(max=self.limit)
-        return gate * torch.sigmoid(self.steepness * gate) * (up.clamp(-self.limit, self.limit) + self.up_shift)
+        opening = torch.sigmoid(self.steepness * gate + (self.cubic * gate**3 if self.cubic else 0))
+        return gate * opening * (up.clamp(-self.limit, self.limit) + self.up_shift)
+
+
+TANH_GELU = Activation(steepness=(8 / math.pi) ** 0.5, cubic=0.044715 * (8 / math.pi) ** 0.5)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ class Activation:
 class ExpertLayout:
     def __init__(self, *fields: object) -> None: ...
 
+class Turn:
+    def __init__(self, *fields: object) -> None: ...
+
 class Blocking:
     def __init__(self, *fields: int) -> None: ...
 

@@ -3,20 +3,25 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from stoker.errors import StokerError
-from stoker.formats import ExpertLayout, Matrix
+from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.hardware.cores import placing_threads
 from stoker.hardware.host import cpu_name
 from stoker.kernels import _native
+from stoker.kernels.lines.cpu import CpuLines
+from stoker.kernels.lines.ops import LineOps
 from stoker.kernels.mailbox import Mailbox
-from stoker.kernels.native_formats import native_blocking, native_format, native_layout
-from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Slots
+from stoker.kernels.native_formats import native_blocking, native_format, native_kv, native_layout
+from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Scoring, Slots
 from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, assign_arguments
+from stoker.kernels.streams.cpu import CpuStreams
+from stoker.kernels.streams.ops import StreamOps
 from stoker.kernels.tables import Blocking, Shape, Table, Target
 
 
@@ -29,11 +34,6 @@ def pick_isa() -> str:
     return name
 
 
-def _native_kv(kv: KvPages) -> _native.KvLayer:
-    places = kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1]
-    return _native.KvLayer(*places, kv.heads, kv.dim, kv.window, kv.fp8)
-
-
 def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout], threads: int) -> _native.Worker:
     """Threads that answer the mailbox from `bank`, whose offsets are [layers, E]. Both must outlive the worker."""
     box = (tensor.data_ptr() for tensor in (mailbox.control, mailbox.x, mailbox.routes, mailbox.weights, mailbox.out))
@@ -43,14 +43,14 @@ def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout],
         return _native.Worker(pick_isa(), threads, *box, mailbox.routes.shape[1], *records, native_layouts)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Replay:
-    runner: _native.Runner
-    graph: _native.Graph
-    arguments: list[object]  # the graph holds only their addresses
+    parts: list[Callable[[], object]] = field(default_factory=list)  # runs of native calls, and torch ops between them
+    arguments: list[object] = field(default_factory=list)  # native calls hold only their addresses
 
     def __call__(self) -> None:
-        self.runner.replay(self.graph)
+        for part in self.parts:
+            part()
 
 
 class CpuKernels:
@@ -59,28 +59,43 @@ class CpuKernels:
     def __init__(self, threads: int) -> None:
         with placing_threads(threads):
             self._runner = _native.Runner(pick_isa(), threads)
-        self._captured: list[object] | None = None
+        self._captured: _Replay | None = None
         self.target = Target(f"{cpu_name()} {pick_isa()}", has_tiles=False)
         self.tables: dict[ExpertLayout, Table] = {}
+
+    @property
+    def lines(self) -> LineOps:
+        return CpuLines(self, self._call)
+
+    @property
+    def streams(self) -> StreamOps:
+        return CpuStreams(self)
 
     def check_table(self, shape: Shape, table: Table) -> None:
         """Any blocking that a file can hold runs."""
 
     def _call(self, op: str, *arguments: object) -> None:
         if self._captured is not None:
-            self._captured.append(arguments)
+            self._captured.arguments.append(arguments)
         wire = (each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
         getattr(self._runner, op)(*wire)
 
+    def in_torch(self, work: Callable[[], object]) -> None:
+        if self._captured is None:
+            work()
+        else:
+            self._captured.parts += [partial(self._runner.replay, self._runner.end_capture()), work]
+            self._runner.begin_capture()
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        arguments = self._captured = []
+        replay = self._captured = _Replay()
         self._runner.begin_capture()
         try:
             work()
         finally:
-            graph = self._runner.end_capture()
+            replay.parts.append(partial(self._runner.replay, self._runner.end_capture()))
             self._captured = None
-        return _Replay(self._runner, graph, arguments)
+        return replay
 
     def read_memory(self, memory: Tensor) -> None:
         """A plain read of these bytes, to time DRAM by."""
@@ -88,13 +103,18 @@ class CpuKernels:
 
     def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
         out = torch.empty(len(ids), table.cols, dtype=torch.float32)
-        self._call("embed", table.data, native_format(table.format), ids, sampled, scale, out, table.rows, *out.shape)
+        stack = table.data, native_format(table.format), table.stride
+        self._call("embed", *stack, ids, sampled, scale, out, table.rows, *out.shape)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x, dtype=torch.bfloat16)
-        self._call("rms_norm", x, weight, eps, out, *x.shape)
+        hidden = x.shape[-1]
+        self._call("rms_norm", x, weight, weight.numel() // hidden, eps, out, x.numel() // hidden, hidden)
         return out
+
+    def add_normed(self, x: Tensor, weight: Tensor, eps: float, plus: Tensor | None, scale: float) -> None:
+        self._call("add_normed", x, weight, eps, plus, scale, *x.shape)
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
@@ -102,10 +122,18 @@ class CpuKernels:
         sizes = out.stride(0), len(x), matrix.rows, matrix.cols
         self._call("linear", x, matrix.data, native_format(matrix.format), bias, scale, accumulate, out, *sizes)
 
-    def gated(self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
+    def stacked_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        matrices = stack.data, native_format(stack.format), stack.stride
+        target = out, out.stride(1), out.dtype == torch.bfloat16
+        self._call("stacked_linear", x, x.stride(1), *matrices, *target, len(x), stack.count, stack.rows, stack.cols)
+
+    def gated(
+        self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation: Activation = Activation()
+    ) -> Tensor:
         out = x.new_empty(len(x), gate.rows)
         matrices = gate.data, native_format(gate.format), up.data, native_format(up.format)
-        self._call("gated", x, *matrices, logits, 0 if logits is None else logits.stride(0), out, *out.shape, gate.cols)
+        finish = _native.Activation(*astuple(activation)), logits, 0 if logits is None else logits.stride(0)
+        self._call("gated", x, *matrices, *finish, out, *out.shape, gate.cols)
         return out
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
@@ -117,8 +145,8 @@ class CpuKernels:
             len(rotary.inverse_frequencies),
             rotary.magnitude,
         )
-        norms = (norm.q, norm.k, norm.per_head, norm.eps) if norm else (None, None, False, 0.0)
-        self._call("rope_store", qkv, qkv.stride(0), *turn, *norms, _native_kv(kv), queries, *queries.shape[:2])
+        norms = (norm.q, norm.k, norm.v, norm.per_head, norm.eps) if norm else (None, None, None, False, 0.0)
+        self._call("rope_store", qkv, qkv.stride(0), *turn, *norms, native_kv(kv), queries, *queries.shape[:2])
         return queries
 
     def attention(
@@ -133,7 +161,7 @@ class CpuKernels:
         out = torch.empty_like(queries, dtype=torch.bfloat16)
         places = batch.positions, batch.rows, batch.starts
         weighing = scale, sinks, gates, 0 if gates is None else gates.stride(0)
-        self._call("attention", queries, *places, _native_kv(kv), *weighing, out, batch.sequences, queries.shape[1])
+        self._call("attention", queries, *places, native_kv(kv), *weighing, out, batch.sequences, queries.shape[1])
         return out.flatten(1)
 
     def delta_net(self, projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
@@ -150,6 +178,23 @@ class CpuKernels:
         weights = torch.empty_like(routes, dtype=torch.float32)
         choice = batch.positions, trace, batch.trace_rows, renormalise
         self._call("route", logits, logits.stride(0), *choice, routes, log, weights, *logits.shape, top_k)
+        return routes, weights
+
+    def route_scored(
+        self,
+        logits: Tensor,
+        batch: Batch,
+        sampled: Tensor,
+        top_k: int,
+        how: Scoring,
+        trace: Tensor | None,
+        log: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        routes = torch.empty(len(logits), top_k, dtype=torch.int32)
+        weights = torch.empty_like(routes, dtype=torch.float32)
+        tokens = batch.positions, batch.ids, sampled, trace, batch.trace_rows
+        rule = int(how.score), how.renormalise, how.scales, how.bias, how.groups, how.kept_groups, how.by_token
+        self._call("route_scored", logits, logits.stride(0), *tokens, *rule, routes, log, weights, *logits.shape, top_k)
         return routes, weights
 
     def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> None:

@@ -1,4 +1,4 @@
-"""Formats and records as csrc/matmul.h describes them."""
+"""Formats, records and pages as `csrc/` describes them."""
 
 from dataclasses import astuple
 from functools import cache
@@ -6,6 +6,7 @@ from functools import cache
 from stoker.formats import ExpertLayout, Format
 from stoker.formats.field import Field
 from stoker.kernels import _native
+from stoker.kernels.ops import KvPages
 from stoker.kernels.tables import Part
 
 
@@ -27,6 +28,11 @@ def native_layout(layout: ExpertLayout) -> _native.ExpertLayout:
 @cache
 def native_blocking(blocking: Part) -> _native.Blocking:
     return _native.Blocking(*astuple(blocking))
+
+
+def native_kv(kv: KvPages) -> _native.KvLayer:
+    places = kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1]
+    return _native.KvLayer(*places, kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.every)
 
 
 def _field(field: Field) -> _native.Field:

@@ -8,15 +8,20 @@ No op waits for the device, and each can be captured in a graph.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from enum import IntEnum
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from stoker.formats import ExpertLayout, Matrix
+from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.placement import CacheTables, Demand, Placement
 from stoker.kernels.tables import Shape, Table, Target
+
+if TYPE_CHECKING:  # they build on this module
+    from stoker.kernels.lines.ops import LineOps
+    from stoker.kernels.streams.ops import StreamOps
 
 # Of queries, keys and values, which saturate. Rounding its keys to BF16 is the largest error in real Granite.
 KV_DTYPE = torch.float16
@@ -57,6 +62,8 @@ class KvPages:
 
     With `fp8` those are E4M3 bytes, and an FP16 scale for each D of them follows. An entry stands for
     code / 256 * scale, since a code's bits are then an FP16 number's, and a scale makes the largest code 448.
+
+    `latent` keys are their own values. If a line stands for `every` so many tokens, it is in the page of the last.
     """
 
     memory: Tensor  # starting at this layer's part of the page at offset zero
@@ -65,6 +72,16 @@ class KvPages:
     dim: int
     window: int = 0  # unless 0, a token sees this many keys, its own included, and earlier pages may be gone
     fp8: bool = False
+    latent: bool = False
+    every: int = 1
+
+    @property
+    def head_lines(self) -> int:
+        return max(1, PAGE_TOKENS // self.every)
+
+    @property
+    def page_lines(self) -> int:
+        return (1 if self.latent else 2) * self.heads * self.head_lines
 
 
 @dataclass(frozen=True)
@@ -83,6 +100,26 @@ class QkNorm:
     k: Tensor
     per_head: bool
     eps: float
+    v: Tensor | None = None
+
+
+class Score(IntEnum):
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A route's weight is its expert's score, perhaps over the sum of the chosen ones, times the expert's scale."""
+
+    score: Score
+    renormalise: bool
+    scales: Tensor  # [E]
+    bias: Tensor | None = None  # [E]; it is added to the scores only to choose
+    groups: int = 1  # of neighbouring experts, each ranked by the sum of its best two
+    kept_groups: int = 1
+    by_token: Tensor | None = None  # [vocabulary, K]: the choice itself
 
 
 @dataclass(frozen=True)
@@ -102,6 +139,7 @@ class DeltaShape:
     value_dim: int
     taps: int
     tiled: bool = False  # value heads take the key heads in turn, rather than in runs
+    sigmoid_gate: bool = False  # of the output, in place of SiLU
 
     @property
     def key_width(self) -> int:
@@ -168,21 +206,36 @@ class Kernels(Protocol):
     target: Target
     tables: dict[ExpertLayout, Table]  # for `group_routes` and `experts`; a graph keeps what it was captured with
 
+    @property
+    def lines(self) -> "LineOps": ...
+
+    @property
+    def streams(self) -> "StreamOps": ...
+
     def check_table(self, shape: Shape, table: Table) -> None:
         """Raises ValueError if this device cannot run all of it."""
 
     def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
-        """Starts the residual stream. `sampled` resolves negative ids; see `Batch`."""
+        """Starts the residual stream. `sampled` resolves negative ids; see `Batch`. A stack's rows run on."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last dimension. `weight` is [H], or [N, H] for an `x` of [T, N, H]."""
+
+    def add_normed(self, x: Tensor, weight: Tensor, eps: float, plus: Tensor | None, scale: float) -> None:
+        """Replaces `x` by scale * (its norm + plus)."""
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
     ) -> None:
         """Writes or adds scale * (x · matrixᵀ + bias) to `out`, which may be some columns of a wider tensor."""
 
-    def gated(self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
-        """The first half of a dense MLP, in BF16: silu(x · gateᵀ) * (x · upᵀ) * sigmoid(logits).
+    def stacked_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        """out[t, i] = x[t, i] · stack[i]ᵀ, in FP16 or BF16. Each may be the first columns of a wider tensor."""
+
+    def gated(
+        self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation: Activation = Activation()
+    ) -> Tensor:
+        """The first half of a dense MLP, in BF16: activation(x · gateᵀ, x · upᵀ) * sigmoid(logits).
 
         `logits` is [T], and may be a column of a wider tensor.
         """
@@ -223,6 +276,18 @@ class Kernels(Protocol):
         `logits` may be the first columns of a wider tensor. A `trace`, [trace tokens, K], replaces the choice once
         it is made. The first rows of `log` get a copy of the routes.
         """
+
+    def route_scored(
+        self,
+        logits: Tensor,
+        batch: Batch,
+        sampled: Tensor,
+        top_k: int,
+        how: Scoring,
+        trace: Tensor | None,
+        log: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """As `route`, by another rule. Of equal experts or groups, the lower wins."""
 
     def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> Tensor | None:
         """Whatever `experts` needs to know of which routes share an expert. It holds after routes become slots."""
@@ -271,6 +336,9 @@ class Kernels(Protocol):
 
     def await_answer(self, mailbox: Mailbox) -> None:
         """Holds the device until the CPU has answered the last post, or has failed."""
+
+    def in_torch(self, work: Callable[[], object]) -> None:
+        """Runs torch ops, in a graph too. They write to tensors made before, and no shape may depend on a value."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records the ops that `work` calls, without running them, and returns their replay."""

@@ -4,12 +4,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from stoker.formats import ExpertLayout, Matrix
-from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Slots
+from stoker.formats import Activation, ExpertLayout, Matrix
+from stoker.kernels.ops import (
+    PAGE_TOKENS,
+    PAGE_UNIT,
+    Batch,
+    DeltaRule,
+    KvPages,
+    QkNorm,
+    Rotary,
+    Routed,
+    Score,
+    Scoring,
+    Slots,
+)
 
 
 def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
-    return table.format.decode(table.planes)[torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)], ids)] * scale
+    rows = torch.cat([table.format.decode(table.member(index).planes) for index in range(table.count)])
+    return rows[torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)], ids)] * scale
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -20,8 +33,13 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x.float(), matrix.format.decode(matrix.planes), bias)
 
 
-def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
-    return silu(linear(x, gate, None)) * linear(x, up, None) * (1 if logits is None else logits[:, None].sigmoid())
+def stacked_linear(x: Tensor, stack: Matrix) -> Tensor:
+    return torch.stack([linear(x[:, index], stack.member(index), None) for index in range(stack.count)], 1)
+
+
+def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation: Activation = Activation()) -> Tensor:
+    weights = 1 if logits is None else logits[:, None].sigmoid()
+    return activation(linear(x, gate, None), linear(x, up, None)) * weights
 
 
 def rope(
@@ -40,6 +58,7 @@ def rope(
         a, b, still = x.split([pairs, pairs, dim - 2 * pairs], dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1)
 
+    v = rms_norm(v, norm.v, norm.eps) if norm and norm.v is not None else v
     return turned(q, norm.q if norm else None), turned(k, norm.k if norm else None), v
 
 
@@ -105,12 +124,26 @@ def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -
         readings[token] = (state * q).sum(-1) * shape.key_dim**-0.5
         if batch.checkpoints[token] >= 0:
             slots[batch.checkpoints[token]] = slots[row]
-    return rms_norm(readings, rule.norm, rule.eps).flatten(1) * silu(gates)
+    return rms_norm(readings, rule.norm, rule.eps).flatten(1) * (gates.sigmoid() if shape.sigmoid_gate else silu(gates))
 
 
 def route(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
     weights, routes = logits.softmax(-1).topk(top_k)
     return routes.int(), weights / weights.sum(-1, keepdim=True) if renormalise else weights
+
+
+def route_scored(logits: Tensor, ids: Tensor, top_k: int, how: Scoring) -> tuple[Tensor, Tensor]:
+    scores = {
+        Score.SOFTMAX: logits.softmax(-1),
+        Score.SIGMOID: logits.sigmoid(),
+        Score.SQRT_SOFTPLUS: softplus(logits).sqrt(),
+    }[how.score]
+    merits = (scores if how.bias is None else scores + how.bias).unflatten(1, (how.groups, -1))
+    dropped = merits.topk(2).values.sum(-1).argsort(descending=True)[:, how.kept_groups :]
+    merits = merits.scatter(1, dropped[..., None].expand(-1, -1, merits.shape[2]), -torch.inf).flatten(1)
+    routes = merits.topk(top_k).indices if how.by_token is None else how.by_token[ids].long()
+    weights = scores.gather(1, routes)
+    return routes.int(), (weights / weights.sum(-1, keepdim=True) if how.renormalise else weights) * how.scales[routes]
 
 
 def experts(routed: Routed, layout: ExpertLayout, slots: Slots) -> Tensor:

@@ -1,20 +1,27 @@
 """Grouped-query attention with rotary positions."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
-from stoker.kernels.ops import MAX_HEAD_DIM, MAX_HEAD_GROUP, KvPages, QkNorm, Rotary
+from stoker.kernels.ops import MAX_HEAD_DIM, MAX_HEAD_GROUP, QkNorm
+from stoker.layers.block_indexer import BlockIndexer
 from stoker.layers.linear import Linear, ungrouped
+from stoker.layers.rotary import rotary_of
 from stoker.layers.step import Step
-from stoker.state.profile import KvSpec
+from stoker.state.profile import KvSpec, StateSpec
 
-_FIXED_SCALINGS = ("linear", "yarn", "llama3")  # the others change with the sequence's length
+
+def checked_window(config: Config, window: int | None) -> int:
+    """0 if a token sees all before it."""
+    if window is not None and window < 1:
+        raise StokerError(f"The config's sliding_window is {window}, but a token must see at least itself.")
+    return window if window and window < config.max_position_embeddings else 0
 
 
 class Attention:
@@ -26,28 +33,34 @@ class Attention:
         *,
         qk_norm: Literal["head", "projection"] | None = None,
         norm_offset: float = 0,  # added to that norm's weights
+        normed_values: bool = False,  # like the keys, but with no weights
+        values: str = "v_proj",
+        out_bias: bool = True,  # if the other projections have one
+        rope_kind: str | None = None,
         scale: float | None = None,
         window: int | None = None,
         sinks: bool = False,
         gated: bool = False,  # in q_proj, each head's queries are followed by as many gates of its output
+        indexed: bool = False,
     ) -> None:
         hidden, heads = config.hidden_size, config.num_attention_heads
         kv_heads, dim = config.num_key_value_heads or heads, getattr(config, "head_dim", None) or hidden // heads
         if dim % 2 or dim > MAX_HEAD_DIM or heads % kv_heads or heads // kv_heads > MAX_HEAD_GROUP:
             raise StokerError(f"The config has {heads} heads of {dim} over {kv_heads} KV heads, which we cannot run.")
-        if window is not None and window < 1:
-            raise StokerError(f"The config's sliding_window is {window}, but a token must see at least itself.")
-        self.state_spec = KvSpec(kv_heads, dim, window if window and window < config.max_position_embeddings else 0)
+        self._rotary = rotary_of(config, dim, weights.device.torch, rope_kind)
+        self._indexer = BlockIndexer(weights, f"{module}.indexer", config, self._rotary) if indexed else None
+        self.state_specs: tuple[StateSpec, ...] = (KvSpec(kv_heads, dim, checked_window(config, window)),)
+        self.state_specs += self._indexer.state_specs if self._indexer else ()
         self._gates = heads * dim if gated else 0
-        rows = {f"{module}.q_proj": self._gates + heads * dim} | {f"{module}.{x}_proj": kv_heads * dim for x in "kv"}
+        rows = [(f"{module}.q_proj", self._gates + heads * dim)]
+        rows += [(f"{module}.{name}", kv_heads * dim) for name in ("k_proj", values)]
         orders = {}
         if gated:  # the gates go first, which leaves queries, keys and values side by side
             order = ungrouped(heads, (heads * dim, self._gates))
             orders[f"{module}.q_proj"] = order[heads * dim :] + order[: heads * dim]
         bias = getattr(config, "attention_bias", False)
         self._qkv = Linear.load(weights, rows, hidden, bias, orders)
-        self._out = Linear.load(weights, {f"{module}.o_proj": hidden}, heads * dim, bias)
-        self._rotary = _rotary(config, dim, weights.device.torch)
+        self._out = Linear.load(weights, {f"{module}.o_proj": hidden}, heads * dim, bias and out_bias)
         self._scale = dim**-0.5 if scale is None else scale
         self._sinks = weights.vector(f"{module}.sinks", heads) if sinks else None
         self._norm = None
@@ -55,33 +68,21 @@ class Attention:
             per_head = qk_norm == "head"
             q = weights.vector(f"{module}.q_norm.weight", dim if per_head else heads * dim)
             k = weights.vector(f"{module}.k_norm.weight", dim if per_head else kv_heads * dim)
-            self._norm = QkNorm(q + norm_offset, k + norm_offset, per_head, config.rms_norm_eps)
+            v = torch.ones_like(k) if normed_values else None
+            self._norm = QkNorm(q + norm_offset, k + norm_offset, per_head, config.rms_norm_eps, v)
 
     @property
     def activation_bytes(self) -> int:
         """Per token: the float32 projections, and the queries and the output in 16 bits."""
-        return 8 * self._qkv.rows - 4 * self._gates
+        return 8 * self._qkv.rows - 4 * self._gates + (self._indexer.activation_bytes if self._indexer else 0)
 
-    def __call__(self, step: Step, x: Tensor, kv: KvPages, residual: Tensor, scale: float) -> None:
-        kernels, projected = step.kernels, self._qkv(step.kernels, x)
+    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+        kernels, projected, kv = step.kernels, self._qkv(step.kernels, x), state[0]
         gates = projected[:, : self._gates] if self._gates else None
         queries = kernels.rope_store(projected[:, self._gates :], step.batch, kv, self._rotary, self._norm)
-        mixed = kernels.attention(queries, step.batch, kv, self._scale, self._sinks, gates)
-        self._out(kernels, mixed, scale, add_to=residual)
-
-
-def _rotary(config: Config, dim: int, device: torch.device) -> Rotary:
-    kind = config.rope_parameters.get("rope_type", "default")
-    turned = int(dim * (config.rope_parameters.get("partial_rotary_factor") or 1))
-    if turned % 2 or not 0 < turned <= dim:
-        raise StokerError(
-            f"The config's partial_rotary_factor turns {turned} of a head's {dim} columns, which cannot be."
-        )
-    if kind == "default":
-        frequencies = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned)
-        magnitude = 1.0
-    elif kind in _FIXED_SCALINGS:
-        frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
-    else:
-        raise StokerError(f"The config asks for {kind!r} RoPE scaling; we have {', '.join(_FIXED_SCALINGS)}.")
-    return Rotary(frequencies.to(device), float(magnitude))
+        if self._indexer:
+            keys = self._indexer(step, x, state[1:], kv)
+            mixed = kernels.lines.attend(queries, step.batch, [keys], self._scale, kv.dim, self._sinks, gates)
+        else:
+            mixed = kernels.attention(queries, step.batch, kv, self._scale, self._sinks, gates)
+        return self._out(kernels, mixed.flatten(1), scale, add_to=add_to)

@@ -1,8 +1,8 @@
-"""The pre-norm decoder that families fill with their blocks."""
+"""The embedding, the layers that a family builds, and the head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -12,8 +12,8 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import Kernels
-from stoker.layers.linear import Linear, RmsNorm
-from stoker.layers.moe import Moe
+from stoker.layers.linear import Linear
+from stoker.layers.ngram_table import NgramTable
 from stoker.layers.step import Step
 from stoker.state.profile import Profile, StateSpec
 
@@ -23,30 +23,29 @@ class Scales:
     embedding: float = 1.0
     residual: float = 1.0  # of what each block adds
     logits: float = 1.0
+    logit_cap: float | None = None  # that a tanh holds them under
 
 
-class Mixer(Protocol):
+class Block(Protocol):
+    @property
+    def state_specs(self) -> Sequence[StateSpec]:
+        """It is called with the pool's answers to these, as `state`."""
+
+    @property
+    def activation_bytes(self) -> int:
+        """Device memory that it needs for each token of a step."""
+
+
+class Mixer(Block, Protocol):
     """The block through which a token sees those before it."""
 
-    @property
-    def state_spec(self) -> StateSpec: ...
-
-    @property
-    def activation_bytes(self) -> int: ...
-
-    def __call__(self, step: Step, x: Tensor, state: Any, residual: Tensor, scale: float, /) -> None:
-        """Adds scale * its output to `residual`. `state` is the pool's answer to `state_spec`."""
+    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float, /) -> Tensor:
+        """Returns scale * its output, or adds that to `add_to`."""
 
 
-@dataclass(frozen=True)
-class _Layer:
-    mixer_norm: RmsNorm
-    mixer: Mixer
-    moe_norm: RmsNorm
-    moe: Moe
-
-    def guess(self, step: Step, residual: Tensor) -> Tensor:
-        return self.moe.guess(step, self.moe_norm(step.kernels, residual))
+class Layer(Block, Protocol):
+    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: Any, /) -> Tensor:
+        """The new residual stream. `following` is the next layer, if it is worth guessing that one's routes."""
 
 
 def require(config: Config, **expected: object) -> None:
@@ -56,11 +55,11 @@ def require(config: Config, **expected: object) -> None:
             raise StokerError(f"The config sets {key} to {getattr(config, key)!r}; we can run only {value!r} there.")
 
 
-def layer_kinds(config: Config, *known: str) -> list[str]:
-    kinds = list(config.layer_types)
+def layer_kinds(config: Config, *known: str, key: str = "layer_types") -> list[str]:
+    kinds = list(getattr(config, key))
     if len(kinds) != config.num_hidden_layers or set(kinds) - set(known):
         raise StokerError(
-            f"The config's layer_types must be {' or '.join(known)} for each of its {config.num_hidden_layers} layers."
+            f"The config's {key} must be {' or '.join(known)} for each of its {config.num_hidden_layers} layers."
         )
     return kinds
 
@@ -70,36 +69,34 @@ class Decoder:
         self,
         weights: Weights,
         config: Config,
-        blocks: Callable[[str, int], tuple[Mixer, Moe]],
+        layer: Callable[[str, int], Layer],
+        finish: Callable[[Kernels, Tensor], Tensor],
         scales: Scales = Scales(),
         *,
         root: str = "model",  # the module that holds all but the head
-        norm_offset: float = 0,  # added to the norms' weights
+        streams: int = 1,  # side by side in the residual stream, each starting as the embedding
     ) -> None:
-        """`blocks` builds a layer's blocks from the layer's module name and index."""
-        require(config, hidden_act="silu")
+        """`layer` builds one from its module's name and its index. `finish` makes the head's input."""
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
+        self.residual_size = streams * self.hidden_size
         self.max_positions: int = config.max_position_embeddings
-        self._scales = scales
-
-        def norm(module: str) -> RmsNorm:
-            return RmsNorm(weights, module, self.hidden_size, config.rms_norm_eps, norm_offset)
+        self.ngram_tables: list[NgramTable] = []
+        self._finish, self._scales = finish, scales
 
         embedding = MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
         self._embedding = weights.matrices(embedding)[0] if config.tie_word_embeddings else weights.table(embedding)
         self._layers = []
         alike: dict[object, list[int]] = {}
         for index in range(config.num_hidden_layers):
-            module, first_shape = f"{root}.layers.{index}", len(weights.shapes)
-            mixer, moe = blocks(module, index)
-            alike.setdefault((mixer.state_spec, *weights.shapes[first_shape:]), []).append(index)
-            self._layers.append(
-                _Layer(norm(f"{module}.input_layernorm"), mixer, norm(f"{module}.post_attention_layernorm"), moe)
-            )
+            first_shape = len(weights.shapes)
+            self._layers.append(layer(f"{root}.layers.{index}", index))
+            alike.setdefault((*self._layers[-1].state_specs, *weights.shapes[first_shape:]), []).append(index)
+        if not weights.expert_layers:
+            raise StokerError("No layer of this config has experts, and Stoker runs only MoE models.")
         # These reach every kernel. The last of a kind is there because late layers may be unpinned.
         self.sample_layers = sorted({kind[end] for kind in alike.values() for end in (0, -1)})
-        self._norm = norm(f"{root}.norm")
+        self._states = [slice(*ends) for ends in pairwise([0, *accumulate(len(x.state_specs) for x in self._layers)])]
         self._head = (
             Linear([self._embedding])
             if config.tie_word_embeddings
@@ -108,25 +105,33 @@ class Decoder:
 
     @property
     def profile(self) -> Profile:
-        return Profile(tuple(layer.mixer.state_spec for layer in self._layers))
+        return Profile(tuple(spec for layer in self._layers for spec in layer.state_specs))
 
     @property
     def activation_bytes(self) -> int:
         """Device memory that a step needs for each of its tokens."""
-        blocks = (max(layer.mixer.activation_bytes, layer.moe.activation_bytes) for layer in self._layers)
-        return 8 * self.hidden_size + max(blocks)
+        return 4 * (self.residual_size + self.hidden_size) + max(layer.activation_bytes for layer in self._layers)
 
     def forward(self, step: Step, layers: Sequence[int] | None = None) -> Tensor:
-        """The residual stream after the last layer, [T, H]. Warm-up runs only some `layers`."""
-        kernels, scale = step.kernels, self._scales.residual
-        residual = kernels.embed(self._embedding, step.batch.ids, step.sampled, self._scales.embedding)
+        """The residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
+        residual = self._embed(step)
         for index in layers or range(len(self._layers)):
-            layer, state = self._layers[index], step.state[index]
-            layer.mixer(step, layer.mixer_norm(kernels, residual), state, residual, scale)
             can_guess = index + 1 < len(self._layers) and step.trace is None  # no router foresees a replay
-            guess = partial(self._layers[index + 1].guess, step, residual) if can_guess else None
-            layer.moe(step, layer.moe_norm(kernels, residual), residual, scale, guess)
+            following = self._layers[index + 1] if can_guess else None
+            residual = self._layers[index](step, residual, step.state[self._states[index]], following)
         return residual
 
     def logits(self, kernels: Kernels, residual: Tensor) -> Tensor:
-        return self._head(kernels, self._norm(kernels, residual), self._scales.logits)
+        cap = self._scales.logit_cap
+        logits = self._head(kernels, self._finish(kernels, residual), self._scales.logits / (cap or 1))
+        if cap:
+            kernels.in_torch(lambda: logits.tanh_().mul_(cap))
+        return logits
+
+    def _embed(self, step: Step) -> Tensor:
+        rows = step.kernels.embed(self._embedding, step.batch.ids, step.sampled, self._scales.embedding)
+        if self.residual_size == self.hidden_size:
+            return rows
+        streams = rows.new_empty(len(rows), self.residual_size // self.hidden_size, self.hidden_size)
+        step.kernels.in_torch(lambda: streams.copy_(rows[:, None]))
+        return streams.flatten(1)

@@ -1,5 +1,8 @@
 """Gated DeltaNet: linear attention, whose memory is a matrix per head that each token fades and corrects."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,7 +31,7 @@ class DeltaNet:
                 rows[name], orders[name] = sum(widths), ungrouped(shape.key_heads, widths)
             else:
                 rows |= {f"{module}.in_proj_{part}": count for part, count in separate.items()}
-        self.state_spec = SlotSpec(shape.slot_floats)
+        self.state_specs = (SlotSpec(shape.slot_floats),)
         self._in = Linear.load(weights, rows, config.hidden_size, row_orders=orders)
         self._out = Linear.load(weights, {f"{module}.out_proj": config.hidden_size}, values)
         self._rule = DeltaRule(
@@ -45,9 +48,9 @@ class DeltaNet:
         """Per token: the float32 projections and the op's scratch, most of which is freed before it has an output."""
         return 4 * self._in.rows + self._rule.shape.scratch_bytes
 
-    def __call__(self, step: Step, x: Tensor, slots: Tensor, residual: Tensor, scale: float) -> None:
-        mixed = step.kernels.delta_net(self._in(step.kernels, x), step.batch, slots, self._rule)
-        self._out(step.kernels, mixed, scale, add_to=residual)
+    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+        mixed = step.kernels.delta_net(self._in(step.kernels, x), step.batch, state[0], self._rule)
+        return self._out(step.kernels, mixed, scale, add_to=add_to)
 
 
 def _shape(config: Config) -> DeltaShape:
@@ -58,4 +61,5 @@ def _shape(config: Config) -> DeltaShape:
             f"The config's linear attention has {key_heads} key heads of {dims[0]}, {value_heads} value heads of "
             f"{dims[1]} and a convolution over {taps} tokens, which we cannot run."
         )
-    return DeltaShape(key_heads, value_heads, *dims, taps, getattr(config, "linear_tiled_value_heads", False))
+    tiled, gate = getattr(config, "linear_tiled_value_heads", False), getattr(config, "output_gate_type", None)
+    return DeltaShape(key_heads, value_heads, *dims, taps, tiled, gate == "sigmoid")

@@ -8,7 +8,9 @@ from torch import Tensor
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.formats import Matrix
+from stoker.kernels.lines.ops import Turn
 from stoker.kernels.ops import Kernels
+from stoker.layers.step import Step
 
 
 def ungrouped(groups: int, widths: Sequence[int]) -> tuple[int, ...]:
@@ -29,13 +31,15 @@ class Linear:
     def load(
         cls,
         weights: Weights,
-        modules: Mapping[str, int],
+        modules: Mapping[str, int] | Sequence[tuple[str, int]],
         cols: int,
         bias: bool = False,
         row_orders: Mapping[str, tuple[int, ...]] | None = None,
+        role: str = "linear",
     ) -> "Linear":
         """`modules` gives each projection's name and rows, and `row_orders` a `MatrixRef.row_order` for some."""
-        refs = [MatrixRef(name, rows, cols, row_order=(row_orders or {}).get(name)) for name, rows in modules.items()]
+        pairs = modules.items() if isinstance(modules, Mapping) else modules
+        refs = [MatrixRef(name, rows, cols, role, row_order=(row_orders or {}).get(name)) for name, rows in pairs]
         matrices = weights.matrices(*refs)
         if not bias:
             return cls(matrices)
@@ -62,3 +66,27 @@ class RmsNorm:
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self._weight, self._eps)
+
+    def in_place(self, kernels: Kernels, x: Tensor, plus: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        kernels.add_normed(x, self._weight, self._eps, plus, scale)
+        return x
+
+
+def zeros(kernels: Kernels, like: Tensor) -> Tensor:
+    """In float32, and again at each replay of a graph."""
+    out = torch.empty_like(like, dtype=torch.float32)
+    kernels.in_torch(out.zero_)
+    return out
+
+
+def turned(step: Step, heads: Tensor, how: Turn, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    out = heads.new_empty(heads.shape, dtype=dtype)
+    step.kernels.lines.turn(heads, step.batch, how, out)
+    return out
+
+
+def stacked_product(kernels: Kernels, x: Tensor, stack: Matrix) -> Tensor:
+    """The members' outputs side by side, in BF16."""
+    out = x.new_empty(len(x), stack.count, stack.rows)
+    kernels.stacked_linear(x, stack, out)
+    return out.flatten(1)

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import MatrixRef, Stacked
 from stoker.checkpoint.weights import ExpertRefs, Weights
+from stoker.errors import StokerError
 from stoker.experts.schedule import DeviceExperts
 from stoker.formats import Activation
-from stoker.kernels.ops import Kernels, Routed, Slots
+from stoker.kernels.ops import Routed, Score, Scoring, Slots
 from stoker.layers.linear import Linear
+from stoker.layers.mlp import PROJECTIONS, Mlp
 from stoker.layers.step import Step
 
 
 def separate_experts(
-    module: str, count: int, hidden: int, width: int, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+    module: str, count: int, hidden: int, width: int, names: Sequence[str] = PROJECTIONS
 ) -> list[ExpertRefs]:
     """Experts stored as a module each. `names` are those of the gate, up and down matrices."""
     gate, up, down = names
@@ -43,17 +47,23 @@ def stacked_experts(
     ]
 
 
-class SharedExpert:
-    """An expert for every token, kept with the dense weights. A sigmoid of the module `gate` weighs it."""
-
-    def __init__(self, weights: Weights, module: str, gate: str, hidden: int, width: int) -> None:
-        self.gate, self.width = gate, width
-        [self._gate] = weights.matrices(MatrixRef(f"{module}.gate_proj", width, hidden))
-        [self._up] = weights.matrices(MatrixRef(f"{module}.up_proj", width, hidden))
-        self._down = Linear.load(weights, {f"{module}.down_proj": hidden}, width)
-
-    def __call__(self, kernels: Kernels, x: Tensor, logits: Tensor, residual: Tensor, scale: float) -> None:
-        self._down(kernels, kernels.gated(x, self._gate, self._up, logits), scale, add_to=residual)
+def scoring_of(
+    weights: Weights,
+    config: Config,
+    score: Score,
+    renormalise: bool,
+    bias: Tensor | None,
+    groups: int = 1,
+    kept: int = 1,
+) -> Scoring:
+    """By the keys of DeepSeek's configs."""
+    count, top_k = config.n_routed_experts, config.num_experts_per_tok
+    if not 0 < kept <= groups or count % groups or count // groups < 2 or kept * count // groups < top_k:
+        raise StokerError(
+            f"The config takes {top_k} of {count} experts from {kept} of {groups} groups, which cannot be."
+        )
+    scales = torch.full((count,), float(config.routed_scaling_factor), device=weights.device.torch)
+    return Scoring(score, renormalise, scales, bias, groups, kept)
 
 
 class Moe:
@@ -63,44 +73,62 @@ class Moe:
         router: str,
         experts: Sequence[ExpertRefs],
         top_k: int,
-        renormalise: bool,
+        renormalise: bool = True,  # the softmax's top
         *,
-        shared: SharedExpert | None = None,
+        scoring: Scoring | None = None,  # in place of a softmax
+        shared: Mlp | None = None,  # an expert for every token, kept with the dense weights
+        shared_gate: str | None = None,  # the module whose sigmoid weighs it
         biased: bool = False,  # the router and the experts
         activation: Activation = Activation(),
     ) -> None:
         self._layer = weights.experts(experts, top_k, biased, activation)
-        rows = {router: len(experts)} | ({shared.gate: 1} if shared else {})  # one launch for both
-        self._router = Linear.load(weights, rows, self._layer.layout.hidden, biased)
-        self._renormalise = renormalise
+        self.hidden = self._layer.layout.hidden
+        rows = {router: len(experts)} | ({shared_gate: 1} if shared_gate else {})  # one launch for both
+        self._router = Linear.load(weights, rows, self.hidden, biased)
+        self._renormalise, self._scoring = renormalise, scoring
         self._shared = shared
+        weights.shapes.append(scoring and scoring.by_token is None)
 
     @property
     def activation_bytes(self) -> int:
         """Per token: each route's activation and output, and the router's logits and lists."""
-        routes = 2 * self._layer.top_k * (self._layer.layout.width + self._layer.layout.hidden)
-        return routes + 8 * self._router.rows + (2 * self._shared.width if self._shared else 0)
+        routes = 2 * self._layer.top_k * (self._layer.layout.width + self.hidden)
+        return routes + 8 * self._router.rows + (self._shared.activation_bytes if self._shared else 0)
 
     def guess(self, step: Step, x: Tensor) -> Tensor:
         """The routes alone."""
-        logits = self._router(step.kernels, x)[:, : len(self._layer.experts)]
-        return step.kernels.route(logits, step.batch, self._layer.top_k, self._renormalise, None, None)[0]
+        return self._route(step, self._router(step.kernels, x), None, None)[0]
 
     def __call__(
-        self, step: Step, x: Tensor, residual: Tensor, scale: float, guess: Callable[[], Tensor] | None
+        self,
+        step: Step,
+        x: Tensor,
+        residual: Tensor,
+        scale: float,
+        guess: Callable[[], Tensor] | None,
+        *,
+        for_router: Tensor | None = None,  # if it has an input of its own
+        meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, for while misses are on their way
     ) -> None:
         kernels, layer, count = step.kernels, self._layer, len(self._layer.experts)
         trace, log = (None if each is None else each[layer.index] for each in (step.trace, step.log))
-        logits = self._router(kernels, x)
-        routes, weights = kernels.route(logits[:, :count], step.batch, layer.top_k, self._renormalise, trace, log)
+        logits = self._router(kernels, x if for_router is None else for_router)
+        routes, weights = self._route(step, logits, trace, log)
         groups = kernels.group_routes(routes, layer.layout, count)
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
             kernels.experts(placed, layer.layout, slots, groups, out)
 
         def run_shared() -> None:
+            meanwhile()
             if self._shared:
-                self._shared(kernels, x, logits[:, count], residual, scale)
+                self._shared(kernels, x, residual, scale, logits[:, count] if self._router.rows > count else None)
 
         experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared, guess=guess)
         step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
+
+    def _route(self, step: Step, logits: Tensor, trace: Tensor | None, log: Tensor | None) -> tuple[Tensor, Tensor]:
+        logits, top_k = logits[:, : len(self._layer.experts)], self._layer.top_k
+        if self._scoring:
+            return step.kernels.route_scored(logits, step.batch, step.sampled, top_k, self._scoring, trace, log)
+        return step.kernels.route(logits, step.batch, top_k, self._renormalise, trace, log)

@@ -14,7 +14,7 @@ from stoker.state.pool import LayerState
 class Step:
     kernels: Kernels
     batch: Batch
-    state: Sequence[LayerState]  # by layer
+    state: Sequence[LayerState]  # for each of the profile's specs
     experts: ExpertSchedule
     sampled: Tensor  # each row's last token; see `Batch.ids`
     trace: Tensor | None  # [MoE layers, trace tokens, K]: routing to replay, for benchmarks

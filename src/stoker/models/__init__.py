@@ -1,4 +1,7 @@
-"""One file per family, named after its `model_type`, with a `build(config, weights)` and, for GGUF, a `GGUF`."""
+"""One file per family, named after its `model_type`, with a `build(config, weights)` and, for GGUF, a `GGUF`.
+
+A family whose tensors are published under several names also has a `rename(name, config)`, which gives ours for each.
+"""
 
 import pkgutil
 from collections.abc import Callable
@@ -18,6 +21,11 @@ def builder_for(model_type: object) -> Callable[[Config, Weights], Decoder]:
     if model_type not in FAMILIES:
         raise StokerError(f"The config's model_type is {model_type!r}. Stoker runs {', '.join(FAMILIES)}.")
     return import_module(f"{__name__}.{model_type}").build
+
+
+def renamer_for(model_type: str, config: Config) -> Callable[[str], list[str]]:
+    rename = getattr(import_module(f"{__name__}.{model_type}"), "rename", None)
+    return lambda name: rename(name, config) if rename else [name]
 
 
 def gguf_family_for(metadata: Metadata) -> tuple[str, GgufFamily]:

@@ -8,6 +8,7 @@ from stoker.formats import Activation
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, layer_kinds
 from stoker.layers.moe import Moe, stacked_experts
+from stoker.layers.pre_norm import pre_norm_decoder
 
 _PATTERN = "attention.sliding_window_pattern"
 
@@ -47,4 +48,4 @@ def build(config: Config, weights: Weights) -> Decoder:
             Moe(weights, f"{layer}.mlp.router", experts, top_k, renormalise=True, biased=True, activation=activation),
         )
 
-    return Decoder(weights, config, blocks)
+    return pre_norm_decoder(weights, config, blocks)

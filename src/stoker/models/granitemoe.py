@@ -6,6 +6,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Scales
 from stoker.layers.moe import Moe, stacked_experts
+from stoker.layers.pre_norm import pre_norm_decoder
 
 GGUF = GgufFamily(
     "granitemoe",
@@ -39,4 +40,4 @@ def build(config: Config, weights: Weights) -> Decoder:
         )
 
     scales = Scales(config.embedding_multiplier, config.residual_multiplier, 1 / config.logits_scaling)
-    return Decoder(weights, config, blocks, scales)
+    return pre_norm_decoder(weights, config, blocks, scales)

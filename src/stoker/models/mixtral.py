@@ -6,6 +6,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder
 from stoker.layers.moe import Moe, separate_experts
+from stoker.layers.pre_norm import pre_norm_decoder
 
 GGUF = GgufFamily(
     "llama",
@@ -33,4 +34,4 @@ def build(config: Config, weights: Weights) -> Decoder:
             Moe(weights, f"{layer}.block_sparse_moe.gate", experts, config.num_experts_per_tok, renormalise=True),
         )
 
-    return Decoder(weights, config, blocks)
+    return pre_norm_decoder(weights, config, blocks)

@@ -6,6 +6,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, require
 from stoker.layers.moe import Moe, separate_experts
+from stoker.layers.pre_norm import pre_norm_decoder
 
 GGUF = GgufFamily(
     "qwen3moe",
@@ -28,4 +29,4 @@ def build(config: Config, weights: Weights) -> Decoder:
             Moe(weights, f"{layer}.mlp.gate", experts, config.num_experts_per_tok, config.norm_topk_prob),
         )
 
-    return Decoder(weights, config, blocks)
+    return pre_norm_decoder(weights, config, blocks)

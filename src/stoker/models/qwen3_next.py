@@ -9,7 +9,9 @@ from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Mixer, layer_kinds, require
 from stoker.layers.delta_net import DeltaNet
-from stoker.layers.moe import Moe, SharedExpert, separate_experts, stacked_experts
+from stoker.layers.mlp import Mlp
+from stoker.layers.moe import Moe, separate_experts, stacked_experts
+from stoker.layers.pre_norm import pre_norm_decoder
 
 _SHIFTED_NORMS = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")
 
@@ -66,23 +68,25 @@ def build(config: Config, weights: Weights) -> Decoder:
 def build_hybrid(config: Config, weights: Weights, root: str, *, renormalise: bool, may_be_fused: bool) -> Decoder:
     """What Qwen3.5 has kept of it."""
     require(config, mlp_only_layers=None)
-    hidden, kinds = config.hidden_size, layer_kinds(config, "linear_attention", "full_attention")
-    shape = config.num_experts, hidden, config.moe_intermediate_size
+    kinds = layer_kinds(config, "linear_attention", "full_attention")
 
     def mixer(layer: str, index: int) -> Mixer:
         if kinds[index] == "linear_attention":
             return DeltaNet(weights, f"{layer}.linear_attn", config, may_be_fused=may_be_fused)
         return Attention(weights, f"{layer}.self_attn", config, qk_norm="head", norm_offset=1, gated=True)
 
-    def moe(mlp: str) -> Moe:
-        if weights.source.has(f"{mlp}.experts.gate_up_proj"):
-            experts = stacked_experts(f"{mlp}.experts.gate_up_proj", f"{mlp}.experts.down_proj", *shape)
-        else:
-            experts = separate_experts(f"{mlp}.experts", *shape)
-        width = config.shared_expert_intermediate_size
-        shared = SharedExpert(weights, f"{mlp}.shared_expert", f"{mlp}.shared_expert_gate", hidden, width)
-        return Moe(weights, f"{mlp}.gate", experts, config.num_experts_per_tok, renormalise, shared=shared)
+    def blocks(layer: str, index: int) -> tuple[Mixer, Moe]:
+        return mixer(layer, index), moe_with_shared(weights, f"{layer}.mlp", config, renormalise)
 
-    return Decoder(
-        weights, config, lambda layer, index: (mixer(layer, index), moe(f"{layer}.mlp")), root=root, norm_offset=1
-    )
+    return pre_norm_decoder(weights, config, blocks, root=root, norm_offset=1)
+
+
+def moe_with_shared(weights: Weights, mlp: str, config: Config, renormalise: bool) -> Moe:
+    shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
+    if weights.source.has(f"{mlp}.experts.gate_up_proj"):
+        experts = stacked_experts(f"{mlp}.experts.gate_up_proj", f"{mlp}.experts.down_proj", *shape)
+    else:
+        experts = separate_experts(f"{mlp}.experts", *shape)
+    shared = Mlp(weights, f"{mlp}.shared_expert", config.hidden_size, config.shared_expert_intermediate_size)
+    gate, top_k = f"{mlp}.shared_expert_gate", config.num_experts_per_tok
+    return Moe(weights, f"{mlp}.gate", experts, top_k, renormalise, shared=shared, shared_gate=gate)

@@ -45,7 +45,9 @@ class StatePool:
             else:
                 kind, table = ("window", self._window_table) if spec.window else ("page", self._table)
                 memory = arena.memory[used[kind] :].view(KV_DTYPE)
-                self.layers.append(KvPages(memory, table, spec.heads, spec.dim, spec.window, spec.fp8))
+                self.layers.append(
+                    KvPages(memory, table, spec.heads, spec.dim, spec.window, spec.fp8, spec.latent, spec.every)
+                )
             used[kind] += spec.nbytes
 
     def map_pages(self, row: int, first: int, pages: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS
 SLOT_DTYPE = torch.float32
 CHUNK_TOKENS = 128  # checkpoints fall on multiples of this, and pages are stored in runs of it
 CHUNK_PAGES = CHUNK_TOKENS // PAGE_TOKENS
+_LINES_ALIGNMENT = 64
 
 
 def pages_for(tokens: int) -> int:
@@ -30,11 +31,15 @@ class KvSpec:
     dim: int
     window: int = 0
     fp8: bool = False
+    latent: bool = False  # these two are as in `KvPages`
+    every: int = 1
 
     @property
     def nbytes(self) -> int:
         """Of a page."""
         line_bytes = self.dim + KV_DTYPE.itemsize if self.fp8 else self.dim * KV_DTYPE.itemsize
+        if self.latent:
+            return round_up(max(1, PAGE_TOKENS // self.every) * line_bytes, _LINES_ALIGNMENT)
         return 2 * self.heads * PAGE_TOKENS * line_bytes
 
 

@@ -14,7 +14,8 @@ from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
 from stoker.checkpoint.reads import Reads, read_bytes
-from stoker.checkpoint.source import MatrixRef, Piece
+from stoker.checkpoint.rows import FileRows
+from stoker.checkpoint.source import MatrixRef, Piece, checked_integers
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
@@ -63,6 +64,20 @@ class GgufSource:
         if values.isnan().any():
             raise StokerError(f"{tensor.path}: {tensor.name} holds impossible values. Download the model again.")
         return self._in_order(stored, values)
+
+    def integers(self, name: str, limit: int, *shape: int) -> Tensor:
+        stored = self._family.name_of(name)
+        tensor = self._checked(stored.prefix + stored.kind, [GGMLQuantizationType.I32], shape)
+        values = torch.from_numpy(read_bytes(tensor.place(0), 4 * math.prod(shape))).view(torch.int32).view(shape)
+        return checked_integers(values, limit, f"{tensor.path}: {tensor.name}")
+
+    def rows(self, ref: MatrixRef) -> FileRows:
+        tensor, _ = self._locate(ref, self._family.name_of(ref.module))
+
+        def decode(rows: Tensor) -> Tensor:
+            return format_of(tensor.type).decode(tuple(plane[0] for plane in to_planes(tensor.type, rows[None])))
+
+        return FileRows(tensor.place(0), tensor.row_bytes, decode)
 
     def refuse_unused(self) -> None:
         """Call once the model is built. A variant with a shared expert, say, may show only in its extra tensors."""

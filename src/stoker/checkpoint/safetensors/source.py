@@ -11,10 +11,11 @@ from torch import Tensor
 from stoker.checkpoint.locate import read_json
 from stoker.checkpoint.quantisation import settings_of
 from stoker.checkpoint.reads import Reads, read_bytes
+from stoker.checkpoint.rows import FileRows
 from stoker.checkpoint.safetensors.dialects import check_settings, scheme_of
 from stoker.checkpoint.safetensors.scheme import Array, Module, Scheme
 from stoker.checkpoint.safetensors.table import DTYPES, Entry, TensorTable
-from stoker.checkpoint.source import MatrixRef, Piece
+from stoker.checkpoint.source import MatrixRef, Piece, checked_integers
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 from stoker.formats.base import round_up
@@ -28,11 +29,13 @@ _LAYER_WEIGHT = re.compile(r"(model\.(?:language_model\.)?layers\..+)\.(?:q?weig
 
 
 class SafetensorsSource:
-    def __init__(self, config: Path, paths: Sequence[Path]) -> None:
-        """The config settles what tensors leave open, such as GPTQ's version."""
+    def __init__(
+        self, config: Path, paths: Sequence[Path], rename: Callable[[str], list[str]] = lambda name: [name]
+    ) -> None:
+        """The config settles what tensors leave open, such as GPTQ's version. `rename` gives a tensor our names."""
         self._settings = settings_of(config, read_json(config))
         check_settings(config, self._settings)
-        self._table = TensorTable(config.parent, paths)
+        self._table = TensorTable(config.parent, paths, rename)
         self._schemes: dict[tuple[object, ...], Scheme] = {}
         self._found: dict[tuple[str, int, int], tuple[Scheme, Mapping[str, Entry]]] = {}
         self._used: set[str] = set()
@@ -61,21 +64,42 @@ class SafetensorsSource:
     def bias(self, ref: MatrixRef) -> Tensor:
         if (stacked := ref.stacked) is None:
             return self.vector(f"{ref.module}.bias", ref.rows)
-        entry = self._table.floats(f"{ref.module}_bias", (stacked.count, stacked.rows))
+        entry = self._table.checked(f"{ref.module}_bias", (stacked.count, stacked.rows))
         nbytes = (entry.end - entry.offset) // stacked.count
         return _read_floats(entry, stacked.index * nbytes, nbytes)[stacked.first_row :: stacked.row_step][: ref.rows]
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        entry = self._table.floats(name, shape)
+        entry = self._table.checked(name, shape)
         self._used.add(name.rpartition(".")[0])
         return _read_floats(entry, 0, entry.end - entry.offset).view(shape)
+
+    def integers(self, name: str, limit: int, *shape: int) -> Tensor:
+        entry = self._table.checked(name, shape, ("I64", "I32"))
+        data = read_bytes((entry.path, entry.offset, entry.name), entry.end - entry.offset)
+        values = torch.from_numpy(data).view(DTYPES[entry.dtype]).view(shape)
+        return checked_integers(values, limit, f"{entry.path}: {entry.name}")
+
+    def rows(self, ref: MatrixRef) -> FileRows:
+        scheme, entries = self._find(ref)
+        codes, *scales = scheme.arrays
+        if codes.transposed or any(array.rows != ALL for array in scales):
+            raise entries[codes.key].refusal(f"is {scheme.format.name}, whose rows cannot be read from disk one by one")
+        reads, entry = Reads(), entries[codes.key]
+        shared = [_request_array(array, [(entries, 0)], range(ref.rows), reads) for array in scales]
+        reads.run()
+
+        def decode(rows: Tensor) -> Tensor:
+            planes = scheme.to_planes(rows.view(codes.dtype)[None], *shared)
+            return scheme.format.decode(tuple(plane[0] for plane in planes))
+
+        return FileRows((entry.path, entry.offset, entry.name), codes.width * codes.dtype.itemsize, decode)
 
     def refuse_unused(self) -> None:
         """Call once the model is built. Another model's config may show only in the layers that it leaves out."""
         for name, entry in self._table.entries.items():
             if (match := _LAYER_WEIGHT.fullmatch(name)) and match[1] not in self._used:
                 raise StokerError(
-                    f"{entry.path}: {name} has no place in the model that the config describes, and leaving it out "
+                    f"{entry.path}: {entry.name} has no place in the model that the config describes, and leaving it out "
                     "would change the answers. Download the model again."
                 )
 

@@ -8,7 +8,7 @@ import json
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from operator import attrgetter
@@ -53,11 +53,11 @@ class Entry(NamedTuple):
 
 
 class TensorTable:
-    def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path], rename: Callable[[str], list[str]]) -> None:
         self.folder = folder
         with ThreadPoolExecutor(_READERS) as pool:
             headers = pool.map(lambda path: read_start(path, partial(_read_header, path), _CHUNK_BYTES), paths)
-            self.entries = {entry.name: entry for header in headers for entry in header}
+            self.entries = {name: entry for header in headers for entry in header for name in rename(entry.name)}
         self._names = sorted(self.entries)
         self.modules: dict[str, dict[str, Entry]] = defaultdict(dict)  # by what comes before and after the last dot
         for name in self._names:
@@ -68,10 +68,10 @@ class TensorTable:
         index = bisect_left(self._names, prefix)
         return index < len(self._names) and self._names[index].startswith(prefix)
 
-    def floats(self, name: str, shape: tuple[int, ...]) -> Entry:
+    def checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Entry:
         if name not in self.entries:
             raise self.missing(name)
-        self.entries[name].check(FLOATS, [shape])
+        self.entries[name].check(dtypes, [shape])
         return self.entries[name]
 
     def missing(self, name: str) -> StokerError:

@@ -1,5 +1,6 @@
 """The ops in Triton. Each module holds private kernels and their public launchers; `ops.py` says what they compute."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -14,18 +15,34 @@ from stoker.kernels.gpu import (
     copies,
     delta_net,
     launch,
+    line_attention,
     mailbox,
     matmul,
+    pooling,
     rotary,
     routing,
     rows,
+    scoring,
+    selection,
+    streams,
+    turns,
 )
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import MAX_GEMV_TOKENS, Choice, Table, Target, is_gemv
 
 
+class _Lines:
+    turn = staticmethod(turns.turn)
+    store = staticmethod(turns.store)
+    pool = staticmethod(pooling.pool)
+    keep_recent = staticmethod(pooling.keep_recent)
+    select = staticmethod(selection.select)
+    attend = staticmethod(line_attention.attend)
+
+
 class GpuKernels:
     def __init__(self, device: Device) -> None:
+        self.lines, self.streams = _Lines(), streams
         self.capture = device.capture
         self.compiling = partial(launch.compiling, device)
         self.address_of = lambda host: copies.address_of(host, device.torch)
@@ -42,17 +59,23 @@ class GpuKernels:
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
         matmul.experts(routed, layout, slots, groups, out, self._chosen(layout, len(out)))
 
+    def in_torch(self, work: Callable[[], object]) -> None:
+        work()
+
     def _chosen(self, layout: ExpertLayout, tokens: int) -> Choice | None:
         return self.tables[layout].at(tokens) if self.tables and layout in self.tables else None
 
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
+    add_normed = staticmethod(rows.add_normed)
     linear = staticmethod(matmul.linear)
+    stacked_linear = staticmethod(matmul.stacked_linear)
     gated = staticmethod(matmul.gated)
     rope_store = staticmethod(rotary.rope_store)
     attention = staticmethod(attention.attention)
     delta_net = staticmethod(delta_net.delta_net)
     route = staticmethod(routing.route)
+    route_scored = staticmethod(scoring.route_scored)
     combine = staticmethod(routing.combine)
     assign = staticmethod(cache.assign)
     fetch = staticmethod(copies.fetch)

@@ -18,8 +18,8 @@ from stoker.kernels.gpu.tiles import is_turing
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
-_MASKED = tl.constexpr(-1e30)
-_LOG2_E = tl.constexpr(math.log2(math.e))
+MASKED = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 256
 _UNSPLIT_WINDOW = 256  # so few keys take less time than a second launch
 _MERGED_ENTRIES = 4096  # by one program
@@ -54,10 +54,10 @@ def _attend(
     span = tl.cdiv(position + count - oldest, BLOCK_N * PARTS) * BLOCK_N
     end = tl.minimum(oldest + (part + 1) * span, position + count)
 
-    peak = tl.full((BLOCK_M,), _MASKED, tl.float32)
+    peak = tl.full((BLOCK_M,), MASKED, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:
-        peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * _LOG2_E, total + 1.0
+        peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * LOG2_E, total + 1.0
     result = tl.zeros(q.shape, tl.float32)
     LINES: tl.constexpr = 2 * KV_HEADS * _PAGE_TOKENS
     for first in range(oldest + part * span, end, BLOCK_N):
@@ -68,7 +68,7 @@ def _attend(
         seen = keys[None, :] <= (position + lanes // GROUP)[:, None]
         if WINDOW > 0:
             seen &= keys[None, :] > (position + lanes // GROUP - WINDOW)[:, None]
-        scores = tl.where(seen, scores, _MASKED)
+        scores = tl.where(seen, scores, MASKED)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = read_lines(memory, page, lines + LINES // 2, keys < end, cols, LINES, D, FP8)
@@ -100,7 +100,7 @@ def _merge(
     logs = tl.load(log_totals + at)
     peak = tl.max(logs)
     if sinks is not None:
-        sink = tl.load(sinks + head) * _LOG2_E
+        sink = tl.load(sinks + head) * LOG2_E
         peak = tl.maximum(peak, sink)
     weights = tl.exp2(logs - peak)
     total = tl.sum(weights)
@@ -110,6 +110,13 @@ def _merge(
     if gates is not None:
         merged *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + head * D + cols, cols < D, 0.0))
     tl.store(out + row * D + cols, to_bf16(merged), cols < D)
+
+
+def merge_parts(results: Tensor, log_totals: Tensor, out: Tensor, sinks: Tensor | None, gates: Tensor | None) -> None:
+    tokens, heads, parts, dim = results.shape
+    block = min(triton.next_power_of_2(dim), _MERGED_ENTRIES // parts)
+    finish = sinks, gates, 0 if gates is None else gates.stride(0)
+    _merge[tokens, heads, triton.cdiv(dim, block)](results, log_totals, out, *finish, dim, parts, block)
 
 
 def attention(
@@ -130,9 +137,7 @@ def attention(
         results = out.new_empty(batch.singles, heads, parts, kv.dim, dtype=torch.float32)
         log_totals = results.new_empty(batch.singles, heads, parts)
         _attend[parts, kv.heads, batch.singles](results, log_totals, None, None, 0, *inputs, 0, parts, lanes, keys)
-        block = min(triton.next_power_of_2(kv.dim), _MERGED_ENTRIES // parts)
-        grid = batch.singles, heads, triton.cdiv(kv.dim, block)
-        _merge[grid](results, log_totals, out, *finish, kv.dim, parts, block)
+        merge_parts(results, log_totals, out, sinks, gates)
     if batch.singles < batch.sequences:
         most, warps = (64, 4 if kv.dim <= 256 else 8) if is_wide else (128, 8)
         lanes = max(lanes, most // 2) if is_turing() else most

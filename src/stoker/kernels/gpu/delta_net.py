@@ -96,7 +96,8 @@ def _delta_finish(
     inputs = tl.load(x + channels, keeps)
 
     reading *= tl.rsqrt(tl.sum(reading * reading, 1, keep_dims=True) / V + eps) * tl.load(norm + cols)
-    tl.store(out + token * SHAPE.value_width + at, to_bf16(tl.where(position >= 0, reading * silu(gates), 0.0)), mask)
+    reading *= tl.sigmoid(gates) if SHAPE.sigmoid_gate else silu(gates)
+    tl.store(out + token * SHAPE.value_width + at, to_bf16(tl.where(position >= 0, reading, 0.0)), mask)
     tail = slots + row.to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
     tl.store(tail + position % KEPT * SHAPE.channels + channels, inputs, keeps)
 

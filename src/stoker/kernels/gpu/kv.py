@@ -4,13 +4,41 @@ A `line` counts the vectors of D entries in one layer's part of a page. FP8 is m
 arithmetic, since cards before RTX 40 cannot convert it.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
 from stoker.kernels.gpu.numerics import to_f16
-from stoker.kernels.ops import FP8_SCALES
+from stoker.kernels.ops import FP8_SCALES, PAGE_TOKENS, PAGE_UNIT, KvPages
 
 _LEAST_SCALE, _GREATEST_SCALE = map(tl.constexpr, FP8_SCALES)
+_PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """`KvPages` without its memory, as a kernel's constant."""
+
+    heads: int
+    dim: int
+    window: int
+    fp8: bool
+    latent: bool
+    every: int
+    head_lines: int
+    page_lines: int
+
+    @classmethod
+    def of(cls, kv: KvPages) -> "Lines":
+        return cls(kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.every, kv.head_lines, kv.page_lines)
+
+
+@triton.jit
+def find_lines(pages: tl.tensor, at: tl.tensor, live: tl.tensor, head: tl.tensor, KV: tl.constexpr) -> tl.tuple:
+    """For a sequence's lines of these numbers: their pages' offsets, and their places in them."""
+    page = tl.load(pages + ((at + 1) * KV.every - 1) // _PAGE_TOKENS, live, 0).to(tl.int64) * _PAGE_UNIT
+    return page, head * KV.head_lines + at % KV.head_lines
 
 
 @triton.jit

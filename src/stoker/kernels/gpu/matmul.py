@@ -5,9 +5,9 @@ from typing import cast
 import triton
 from torch import Tensor
 
-from stoker.formats import ExpertLayout, Matrix
+from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.kernels.gpu import tiles
-from stoker.kernels.gpu.products import Job, gemm, gemv
+from stoker.kernels.gpu.products import Job, Stack, gemm, gemv
 from stoker.kernels.gpu.views import View, code_table, dense_view, expert_views
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import Choice, Tile
@@ -19,10 +19,17 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: f
     _launch_dense((x, *weights, None, None, None, bias, scale, out), job, len(x))
 
 
-def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None) -> Tensor:
+def stacked_linear(x: Tensor, stack: Matrix, out: Tensor) -> None:
+    weights = stack.data, None, code_table(stack.format, x.device), None
+    job = Job(_view_of(stack), out.stride(0), stack=Stack(stack.count, x.stride(1), stack.stride, out.stride(1)))
+    _launch_dense((x, *weights, None, None, None, None, 1.0, out), job, len(x))
+
+
+def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation: Activation = Activation()) -> Tensor:
     out = x.new_empty(len(x), gate.rows)
     weights = gate.data, up.data, code_table(gate.format, x.device), code_table(up.format, x.device)
-    job = Job(_view_of(gate), gate.rows, _view_of(up), logit_stride=0 if logits is None else logits.stride(0))
+    stride = 0 if logits is None else logits.stride(0)
+    job = Job(_view_of(gate), gate.rows, _view_of(up), activation, logit_stride=stride)
     _launch_dense((x, *weights, None, None, logits, None, 1.0, out), job, len(x))
     return out
 
@@ -65,7 +72,7 @@ def _launch_dense(arguments: tuple[object, ...], job: Job, tokens: int) -> None:
 
 
 def _launch_gemv(arguments: tuple[object, ...], job: Job, tile: Tile, routes: int, share: Tensor | None) -> None:
-    gemv[triton.cdiv(job.view.rows, tile.rows), routes](
+    gemv[triton.cdiv(job.view.rows, tile.rows), routes, job.stack.count if job.stack else 1](
         *arguments, job, tile.rows, tile.cols, share, num_warps=tile.warps, **dict(tile.vendor)
     )
 
@@ -74,6 +81,6 @@ def _launch_gemm(
     arguments: tuple[object, ...], job: Job, tile: Tile, blocks: int, groups: Tensor | None, *sizes: int
 ) -> None:
     options = dict(tile.vendor, num_warps=tile.warps, num_stages=tile.stages)
-    gemm[triton.cdiv(job.view.rows, tile.rows), blocks](
+    gemm[triton.cdiv(job.view.rows, tile.rows), blocks, job.stack.count if job.stack else 1](
         *arguments, job, tile.rows, tile.cols, tile.tokens, groups, *sizes, tile.group, **options
     )

@@ -12,7 +12,7 @@ from stoker.formats import Activation
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
 from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
 from stoker.kernels.gpu.fields import constant
-from stoker.kernels.gpu.numerics import dot, to_bf16
+from stoker.kernels.gpu.numerics import dot, to_bf16, to_f16
 from stoker.kernels.gpu.views import View
 
 _WARMED_BYTES, _FEW_PROGRAMS = tl.constexpr(2 << 20), tl.constexpr(32)
@@ -29,6 +29,23 @@ class Job:
     fan_out: int = 1
     accumulate: bool = False
     logit_stride: int = 0  # if it is set, the routes' weights are logits, and their sigmoids weigh the activation
+    stack: "Stack | None" = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Dense matrices along the grid's third axis, each with its own part of a token's input and of its output."""
+
+    count: int
+    x_step: int
+    data_step: int
+    out_step: int
+
+
+@triton.jit
+def _member(x: tl.tensor, data: tl.tensor, out: tl.tensor, STACK: tl.constexpr) -> tl.tuple:
+    index = tl.program_id(2)
+    return x + index * STACK.x_step, data + index * STACK.data_step, out + index * STACK.out_step
 
 
 @triton.jit
@@ -51,7 +68,8 @@ def _warm_rows(data: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> No
 def _activate(gate: tl.tensor, up: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     if HOW.limit < 1e30:
         gate, up = tl.minimum(gate, HOW.limit), tl.clamp(up, -HOW.limit, HOW.limit)
-    return gate * tl.sigmoid(HOW.steepness * gate) * (up + HOW.up_shift)
+    slope = HOW.steepness + HOW.cubic * gate * gate if HOW.cubic > 0 else HOW.steepness
+    return gate * tl.sigmoid(slope * gate) * (up + HOW.up_shift)
 
 
 @triton.jit
@@ -94,6 +112,8 @@ def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, 
         total += before
     if to.dtype.element_ty == tl.bfloat16:
         total = to_bf16(total)
+    elif to.dtype.element_ty == tl.float16:
+        total = to_f16(total)
     tl.store(to, total, mask)
 
 
@@ -105,6 +125,8 @@ def gemv(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
 ) -> None:  # fmt: skip
     """A thread sums only what it holds; the sum across threads is done once, after the loop."""
+    if JOB.stack is not None:
+        x, data, out = _member(x, data, out, constant(JOB.stack))
     if slots is None:
         _warm_rows(data, constant(JOB.view), BLOCK_N)
         if up_data is not None:
@@ -171,6 +193,8 @@ def gemm(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, groups: tl.tensor, tokens: tl.int32,
     E: tl.constexpr, GROUP_M: tl.constexpr,
 ) -> None:  # fmt: skip
+    if JOB.stack is not None:
+        x, data, out = _member(x, data, out, constant(JOB.stack))
     if slots is None and BLOCK_M <= 32:
         _warm_rows(data, constant(JOB.view), BLOCK_N)
     take_turn(False)
@@ -195,7 +219,10 @@ def gemm(
     if up_data is None:
         up_data = data
     rows, read = _row_block(row_block, VIEW, BLOCK_N)
-    starts = x + routes // JOB.fan_out * VIEW.cols
+    if JOB.stack is None:
+        starts = x + routes // JOB.fan_out * VIEW.cols
+    else:
+        starts = x + routes.to(tl.int64) * (JOB.stack.count * JOB.stack.x_step)
     # Weights are the left operand: tensor cores take that from registers, where a decoder leaves it.
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros_like(total)

@@ -43,7 +43,7 @@ def _turn(
 def _rope_store(
     qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
     table_width: tl.int32, inverse_frequencies: tl.tensor, magnitude: tl.float32,
-    q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.float32,
+    q_norm: tl.tensor, k_norm: tl.tensor, v_norm: tl.tensor, eps: tl.float32,
     PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
     STRIDE: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -64,14 +64,14 @@ def _rope_store(
         _turn(x + HEADS * D, page, line, cos, sin, k_norm, eps, KV_HEADS, D, PAIRS, PER_HEAD, _PAGE_TOKENS, FP8)
     else:
         values, first = x + (HEADS + KV_HEADS) * D, line + KV_HEADS * _PAGE_TOKENS
-        _turn(values, page, first, 1.0, 0.0, None, eps, KV_HEADS, D, D // 2, PER_HEAD, _PAGE_TOKENS, FP8)
+        _turn(values, page, first, 1.0, 0.0, v_norm, eps, KV_HEADS, D, D // 2, PER_HEAD, _PAGE_TOKENS, FP8)
 
 
 def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
     heads = qkv.shape[1] // kv.dim - 2 * kv.heads
     queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=KV_DTYPE)
     places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
-    norms = (norm.q, norm.k, norm.eps, norm.per_head) if norm else (None, None, 0.0, False)
+    norms = (norm.q, norm.k, norm.v, norm.eps, norm.per_head) if norm else (None, None, None, 0.0, False)
     turn = rotary.inverse_frequencies, rotary.magnitude
     shape = heads, kv.heads, kv.dim, len(rotary.inverse_frequencies), qkv.stride(0), kv.fp8
     _rope_store[len(qkv), 3](qkv, queries, *places, *turn, *norms, *shape, num_warps=8)

@@ -1,4 +1,4 @@
-"""The embedding and the RMS norm."""
+"""The embedding and the RMS norms."""
 
 import torch
 import triton
@@ -17,12 +17,14 @@ from stoker.kernels.gpu.views import code_table, dense_view
 @triton.jit
 def _embed(
     data: tl.tensor, table: tl.tensor, ids: tl.tensor, sampled: tl.tensor, out: tl.tensor, scale: tl.float32,
-    VIEW: tl.constexpr, BLOCK: tl.constexpr,
+    VIEW: tl.constexpr, STACK_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * BLOCK
     token_id = tl.load(ids + token)
     if token_id < 0:
         token_id = tl.load(sampled - 1 - token_id)
+    if STACK_STRIDE > 0:
+        data, token_id = data + (token_id // VIEW.rows).to(tl.int64) * STACK_STRIDE, token_id % VIEW.rows
     rows, cols = tl.full((1,), token_id, tl.int32), first + tl.arange(0, BLOCK)
     row = decode_tile(data, table, rows, first, VIEW, BLOCK).to(tl.float32)
     row *= row_multipliers(data, rows, VIEW)[:, None] * scale
@@ -32,15 +34,19 @@ def _embed(
 def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
     out = ids.new_empty(len(ids), table.cols, dtype=torch.float32)
     view, codes, block = dense_view(table.format, table.rows, table.cols), code_table(table.format, ids.device), 1024
-    _embed[len(ids), triton.cdiv(table.cols, block)](table.data, codes, ids, sampled, out, scale, view, block)
+    stride = table.stride if table.count > 1 else 0
+    _embed[len(ids), triton.cdiv(table.cols, block)](table.data, codes, ids, sampled, out, scale, view, stride, block)
     return out
 
 
 @ChainedKernel
 @triton.jit
 def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32, H: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32, N: tl.constexpr, H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    if N > 1:
+        weight += tl.program_id(0) % N * H
     warm(weight, 4 * H)
     take_turn(True)
     token, cols = tl.program_id(0), tl.arange(0, BLOCK)
@@ -50,6 +56,27 @@ def _rms_norm(
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x, dtype=torch.bfloat16)
-    _rms_norm[(len(x),)](x, weight, out, eps, x.shape[1], triton.next_power_of_2(x.shape[1]), num_warps=8)
+    out, hidden = torch.empty_like(x, dtype=torch.bfloat16), x.shape[-1]
+    sizes = weight.numel() // hidden, hidden, triton.next_power_of_2(hidden)
+    _rms_norm[(x.numel() // hidden,)](x, weight, out, eps, *sizes, num_warps=8)
     return out
+
+
+@ChainedKernel
+@triton.jit
+def _add_normed(
+    x: tl.tensor, weight: tl.tensor, eps: tl.float32, plus: tl.tensor, scale: tl.float32, H: tl.constexpr
+) -> None:
+    warm(weight, 4 * H)
+    take_turn(True)
+    cols = tl.arange(0, triton.next_power_of_2(H))
+    at = tl.program_id(0) * H + cols
+    row = tl.load(x + at, cols < H, 0.0)
+    row *= tl.load(weight + cols, cols < H, 0.0) * tl.rsqrt(tl.sum(row * row) / H + eps)
+    if plus is not None:
+        row += tl.load(plus + at, cols < H, 0.0)
+    tl.store(x + at, row * scale, cols < H)
+
+
+def add_normed(x: Tensor, weight: Tensor, eps: float, plus: Tensor | None, scale: float) -> None:
+    _add_normed[(len(x),)](x, weight, eps, plus, scale, x.shape[1], num_warps=8)

@@ -39,7 +39,12 @@ def gemv_tile(view: View, gated: bool) -> Tile:
 def gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Tile:
     """`tokens` is how many are expected to share one matrix. Shared memory stays within a consumer card's."""
     tile = _roomy_gemm_tile(view, tokens, gated, grouped)
-    return replace(tile, stages=2) if is_hip() or is_turing() else tile  # those have only 64 KiB
+    return replace(tile, stages=2) if has_little_shared_memory() else tile
+
+
+def has_little_shared_memory() -> bool:
+    """Only 64 KiB."""
+    return is_hip() or is_turing()
 
 
 @cache

@@ -44,7 +44,7 @@ class BadEntryError(Exception):
 def fingerprint(model: object, profile: Profile, rank: int = 0, ranks: int = 1) -> bytes:
     """`model` is JSON that covers the weights and the config, with its RoPE settings."""
     layers = [
-        ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16"]
+        ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16", *[spec.every] * spec.latent]
         if isinstance(spec, KvSpec)
         else ["slot", spec.floats]
         for spec in profile.specs

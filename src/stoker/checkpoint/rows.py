@@ -1,0 +1,47 @@
+"""Scattered rows of a matrix that is too large to load."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.reads import Place
+from stoker.errors import EngineError
+
+
+class Rows(Protocol):
+    def announce(self, rows: Sequence[int]) -> None:
+        """Starts to read them, all at once and without waiting."""
+
+    def read(self, rows: Sequence[int]) -> Tensor:
+        """In float32."""
+
+
+class FileRows:
+    def __init__(self, place: Place, row_bytes: int, decode: Callable[[Tensor], Tensor]) -> None:
+        """`place` is the first row's. `decode` takes [rows, row_bytes]."""
+        self._path, self._offset, self._name = place
+        self._row_bytes = row_bytes
+        self._decode = decode
+
+    def announce(self, rows: Sequence[int]) -> None:
+        for row in rows:
+            os.posix_fadvise(self._file, self._offset + row * self._row_bytes, self._row_bytes, os.POSIX_FADV_WILLNEED)
+
+    def read(self, rows: Sequence[int]) -> Tensor:
+        size = self._row_bytes
+        data = bytearray().join(os.pread(self._file, size, self._offset + row * size) for row in rows)
+        if len(data) != len(rows) * size:
+            raise EngineError(f"{self._path} has become shorter, and ends within {self._name}. Download it again.")
+        return self._decode(torch.frombuffer(data, dtype=torch.uint8).view(len(rows), size))
+
+    @cached_property
+    def _file(self) -> int:
+        file = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, file)
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+        return file

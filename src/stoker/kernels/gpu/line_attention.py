@@ -1,0 +1,144 @@
+"""Attention over lines that are latent, compressed or listed.
+
+Each token has keys of its own, so a program takes one token's heads. A step of few tokens splits their keys among
+programs too, as `attention.py` does.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.attention import LOG2_E, MASKED, merge_parts
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.kv import Lines, find_lines, read_lines
+from stoker.kernels.gpu.numerics import to_bf16
+from stoker.kernels.gpu.tiles import has_little_shared_memory
+from stoker.kernels.lines.ops import Keys
+from stoker.kernels.ops import Batch
+
+_PROGRAMS, _MOST_PARTS = 256, 64
+
+
+@triton.jit
+def _scan(
+    sums: tl.tuple, q: tl.tensor, q_rest: tl.tensor, cols: tl.tensor, rest: tl.tensor, scale: tl.tensor,
+    position: tl.tensor, head: tl.tensor, memory: tl.tensor, pages: tl.tensor, listed: tl.tensor, KV: tl.constexpr,
+    MOST: tl.constexpr, LINES: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Adds this program's part of one set of keys to a running softmax. `rest` are the columns beyond the value."""
+    peak, total, result = sums
+    seen = (position + 1) // KV.every
+    if listed is None:
+        count = tl.minimum(seen, KV.window) if KV.window > 0 else seen
+    else:
+        count = tl.minimum(seen // LINES, MOST) * LINES + seen % LINES
+    span = tl.cdiv(count, BLOCK_N * PARTS) * BLOCK_N
+    end = tl.minimum((tl.program_id(2) + 1) * span, count)
+    for first in range(tl.program_id(2) * span, end, BLOCK_N):
+        at = first + tl.arange(0, BLOCK_N)
+        live = at < end
+        if listed is None:
+            at += seen - count
+        else:
+            at = tl.load(listed + tl.program_id(0) * (MOST + 1) + at // LINES, live, 0) * LINES + at % LINES
+        page, lines = find_lines(pages, at, live, head, KV)
+        keys = read_lines(memory, page, lines, live, cols, KV.page_lines, KV.dim, KV.fp8)
+        scores = tl.dot(q, tl.trans(keys))
+        if KV.dim > V:
+            more = read_lines(memory, page, lines, live, rest, KV.page_lines, KV.dim, KV.fp8)
+            scores = tl.dot(q_rest, tl.trans(more), scores)
+        scores = tl.where(live[None, :], scores * scale, MASKED)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        if not KV.latent:
+            keys = read_lines(memory, page, lines + KV.page_lines // 2, live, cols, KV.page_lines, KV.dim, KV.fp8)
+        result = tl.dot(weights.to(tl.float16), keys, result * fade[:, None])
+        total, peak = total * fade + tl.sum(weights, 1), new_peak
+    return peak, total, result
+
+
+@ChainedKernel
+@triton.jit
+def _attend_lines(
+    out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
+    queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, table_width: tl.int32, scale: tl.float32,
+    memory: tl.tensor, table: tl.tensor, listed: tl.tensor, KV: tl.constexpr, MOST: tl.constexpr, LINES: tl.constexpr,
+    memory_2: tl.tensor, table_2: tl.tensor, listed_2: tl.tensor, KV_2: tl.constexpr, MOST_2: tl.constexpr,
+    LINES_2: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """With PARTS > 1, `out` is [T, heads, PARTS, V] and `log_totals` weighs its parts."""
+    take_turn(True)
+    TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
+    token, head = tl.program_id(0), tl.program_id(1) // TILES
+    lanes = tl.program_id(1) % TILES * BLOCK_M + tl.arange(0, BLOCK_M)
+    live, heads = lanes < GROUP, head * GROUP + lanes
+    at = token.to(tl.int64) * KV.heads * GROUP + heads
+    cols = tl.arange(0, max(16, triton.next_power_of_2(V)))[None, :]
+    rest = V + tl.arange(0, max(16, triton.next_power_of_2(KV.dim - V)))[None, :]
+    mask = live[:, None] & (cols < V)
+    q = tl.load(queries + at[:, None] * KV.dim + cols, mask, 0.0)
+    q_rest = tl.load(queries + at[:, None] * KV.dim + rest, live[:, None] & (rest < KV.dim), 0.0)
+    position, row = tl.load(positions + token), tl.load(rows + token) * table_width
+
+    peak, total = tl.full((BLOCK_M,), MASKED, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + heads, live, 0.0) * LOG2_E, total + 1.0
+    sums = peak, total, tl.zeros(q.shape, tl.float32)
+    sums = _scan(
+        sums, q, q_rest, cols, rest, scale, position, head, memory, table + row, listed, KV, MOST, LINES, V, PARTS,
+        BLOCK_N,
+    )  # fmt: skip
+    if memory_2 is not None:
+        sums = _scan(
+            sums, q, q_rest, cols, rest, scale, position, head, memory_2, table_2 + row, listed_2, KV_2, MOST_2,
+            LINES_2, V, PARTS, BLOCK_N,
+        )  # fmt: skip
+    peak, total, result = sums
+    total = tl.maximum(total, 1.0)  # only a part without keys is below 1
+    result /= total[:, None]
+    if PARTS > 1:
+        tl.store(log_totals + at * PARTS + tl.program_id(2), peak + tl.log2(total), live)
+        tl.store(out + (at * PARTS + tl.program_id(2))[:, None] * V + cols, result, mask)
+    else:
+        if gates is not None:
+            result *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + heads[:, None] * V + cols, mask, 0.0))
+        tl.store(out + at[:, None] * V + cols, to_bf16(result), mask)
+
+
+def attend(
+    queries: Tensor,
+    batch: Batch,
+    keys: Sequence[Keys],
+    scale: float,
+    value_dim: int,
+    sinks: Tensor | None = None,
+    gates: Tensor | None = None,
+) -> Tensor:
+    (tokens, heads, _), kv = queries.shape, keys[0].kv
+    out, group = queries.new_empty(tokens, heads, value_dim, dtype=torch.bfloat16), heads // kv.heads
+    is_tight = has_little_shared_memory()
+    lanes = max(16, min(triton.next_power_of_2(group), 16 if is_tight else 32))
+    tiles = kv.heads * triton.cdiv(group, lanes)
+    parts = max(1, min(_MOST_PARTS, _PROGRAMS // (triton.next_power_of_2(tokens) * triton.next_power_of_2(tiles))))
+    sets = [*map(_arguments, keys), (None,) * 6][:2]
+    inputs = queries, batch.positions, batch.rows, kv.table.shape[1], scale * math.log2(math.e), *sets[0], *sets[1]
+    sizes = group, value_dim, parts, lanes, 16 if is_tight else 32
+    launch, options = _attend_lines[tokens, tiles, parts], {"num_warps": 8 if value_dim > 256 else 4, "num_stages": 2}
+    if parts == 1:
+        launch(out, None, sinks, gates, 0 if gates is None else gates.stride(0), *inputs, *sizes, **options)
+    else:
+        results = out.new_empty(tokens, heads, parts, value_dim, dtype=torch.float32)
+        log_totals = results.new_empty(tokens, heads, parts)
+        launch(results, log_totals, None, None, 0, *inputs, *sizes, **options)
+        merge_parts(results, log_totals, out, sinks, gates)
+    return out
+
+
+def _arguments(keys: Keys) -> tuple[object, ...]:
+    most = 0 if keys.listed is None else keys.listed.shape[1] - 1
+    return keys.kv.memory, keys.kv.table, keys.listed, Lines.of(keys.kv), most, keys.block

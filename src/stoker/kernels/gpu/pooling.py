@@ -1,0 +1,105 @@
+"""Pooling groups of tokens, and keeping the rows of a group that a step leaves unfinished."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.lines.ops import Pooling
+from stoker.kernels.ops import Batch
+
+_ENTRIES = 2048  # of one program
+
+
+@triton.jit
+def _earlier(
+    x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, ages: tl.tensor, cols: tl.tensor,
+    mask: tl.tensor, STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """What this program's token's sequence had at those `ages`, whether in this step or before it."""
+    token = tl.program_id(0)
+    row, then, tokens = tl.load(rows + token), tl.load(positions + token) - ages, tl.maximum(token - ages, 0)
+    in_step = (tl.load(rows + tokens) == row) & (tl.load(positions + tokens) == then)
+    fresh = tl.load(x + tokens * STRIDE + cols, mask & in_step, 0.0)
+    return fresh + tl.load(recent + row.to(tl.int64) * ROW_STRIDE + then % R * WIDTH + cols, mask & ~in_step, 0.0)
+
+
+@ChainedKernel
+@triton.jit
+def _pool(
+    x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr,
+    EVERY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(True)
+    token = tl.program_id(0)
+    position = tl.load(positions + token)
+    if (position < 0) | ((position + 1) % EVERY != 0):
+        return
+    lanes, ages = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(R))[None, :]
+    counts = (ages < R) & (ages <= position)
+    mask, cols = counts & (lanes < D)[:, None], lanes[:, None] + tl.where(ages < EVERY, D if R > EVERY else 0, 0)
+    values = _earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
+    if bias is None:
+        pooled = tl.sum(values, 1) / R
+    else:
+        logits = _earlier(x, recent, positions, rows, ages, cols + WIDTH // 2, mask, STRIDE, ROW_STRIDE, R, WIDTH)
+        logits += tl.load(bias + (position - ages) % EVERY * (WIDTH // 2) + cols, mask, 0.0)
+        logits = tl.where(counts, logits, -float("inf"))
+        odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        pooled = tl.sum(values * odds, 1) / tl.sum(odds, 1)
+    tl.store(out + token * D + lanes, pooled, lanes < D)
+
+
+def pool(x: Tensor, batch: Batch, recent: Tensor, how: Pooling) -> Tensor:
+    out, block = x.new_empty(len(x), how.dim), _block(how.dim, how.tokens)
+    sizes = x.stride(0), recent.stride(0), how.tokens, how.width, how.dim, how.every, block
+    _pool[len(x), triton.cdiv(how.dim, block)](x, recent, batch.positions, batch.rows, how.bias, out, *sizes)
+    return out
+
+
+@ChainedKernel
+@triton.jit
+def _keep_checkpoint(
+    x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, checkpoints: tl.tensor,
+    STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(True)
+    target, position = tl.load(checkpoints + tl.program_id(0)), tl.load(positions + tl.program_id(0))
+    if target < 0:
+        return
+    ages = tl.arange(0, triton.next_power_of_2(R))[:, None]
+    for first in range(0, WIDTH, BLOCK):
+        cols = first + tl.arange(0, BLOCK)[None, :]
+        mask = (ages < R) & (ages <= position) & (cols < WIDTH)
+        kept = _earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
+        tl.store(recent + target.to(tl.int64) * ROW_STRIDE + (position - ages) % R * WIDTH + cols, kept, mask)
+
+
+@ChainedKernel
+@triton.jit
+def _keep_last(
+    x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr,
+    ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(True)
+    token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    position, row = tl.load(positions + token), tl.load(rows + token)
+    later = tl.minimum(token + R, tl.num_programs(0) - 1)
+    ends = (tl.load(rows + later) != row) | (tl.load(positions + later) != position + R)
+    mask = cols < tl.where(ends & (position >= 0), WIDTH, 0)
+    to = recent + row.to(tl.int64) * ROW_STRIDE + position % R * WIDTH + cols
+    tl.store(to, tl.load(x + token * STRIDE + cols, mask), mask)
+
+
+def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
+    """Checkpoints come first, since they may need rows that the sequence's own are about to replace."""
+    _, size, width = recent.shape
+    tensors, sizes = (x, recent, batch.positions, batch.rows), (x.stride(0), recent.stride(0), size, width)
+    if not batch.is_decode:
+        _keep_checkpoint[(len(x),)](*tensors, batch.checkpoints, *sizes, _block(width, size))
+    _keep_last[len(x), triton.cdiv(width, _block(width, 1))](*tensors, *sizes, _block(width, 1))
+
+
+def _block(cols: int, rows: int) -> int:
+    return min(triton.next_power_of_2(cols), max(1, _ENTRIES // triton.next_power_of_2(rows)))

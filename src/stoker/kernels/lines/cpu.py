@@ -1,0 +1,68 @@
+"""The line ops on the CPU. Latent attention is native; what is sparse or compressed runs its twin."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from stoker.kernels import _native
+from stoker.kernels.lines import twins
+from stoker.kernels.lines.ops import Keys, Pooling, Turn
+from stoker.kernels.native_formats import native_kv
+from stoker.kernels.ops import MAX_HEAD_GROUP, Batch, Kernels, KvPages
+
+
+class CpuLines:
+    def __init__(self, kernels: Kernels, call: Callable[..., None]) -> None:
+        self._kernels = kernels
+        self._call = call
+
+    def turn(self, x: Tensor, batch: Batch, how: Turn, out: Tensor) -> None:
+        source = x, *x.stride()[:2], x.dtype == torch.bfloat16
+        target = out, *out.stride()[:2], out.dtype == torch.bfloat16
+        self._call("turn", *source, batch.positions, _native_turn(how), *target, *x.shape)
+
+    def store(self, x: Tensor, batch: Batch, how: Turn, kv: KvPages) -> None:
+        self._call("store", x, x.stride(0), batch.positions, batch.rows, _native_turn(how), native_kv(kv), len(x))
+
+    def pool(self, x: Tensor, batch: Batch, recent: Tensor, how: Pooling) -> Tensor:
+        out = x.new_empty(len(x), how.dim)
+        self._kernels.in_torch(lambda: out.copy_(twins.pool(x, batch, recent, how)))
+        return out
+
+    def keep_recent(self, x: Tensor, batch: Batch, recent: Tensor) -> None:
+        self._kernels.in_torch(lambda: twins.keep_recent(x, batch, recent))
+
+    def select(self, queries: Tensor, weights: Tensor | None, batch: Batch, kv: KvPages, most: int) -> Tensor:
+        listed = torch.empty(len(queries), most + 1, dtype=torch.int32)
+        self._kernels.in_torch(lambda: listed.copy_(twins.select(queries, weights, batch, kv, most)))
+        return listed
+
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        keys: Sequence[Keys],
+        scale: float,
+        value_dim: int,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        kv, heads = keys[0].kv, queries.shape[1]
+        if len(keys) == 1 and keys[0].listed is None and kv.latent and kv.every == 1 and not kv.window:
+            # A tile has room for so many heads, so the one latent head stands in for several.
+            copies = next(n for n in range(1, heads + 1) if heads % n == 0 and heads // n <= MAX_HEAD_GROUP)
+            whole = self._kernels.attention(queries, batch, replace(kv, heads=copies), scale, sinks, gates)
+            return whole.view(queries.shape)[..., :value_dim]
+        out = torch.empty(len(queries), heads, value_dim, dtype=torch.bfloat16)
+        self._kernels.in_torch(lambda: out.copy_(twins.attend(queries, batch, keys, scale, value_dim, sinks, gates)))
+        return out
+
+
+def _native_turn(how: Turn) -> _native.Turn:
+    """It holds only addresses, of tensors that their layer keeps."""
+    rotary, weight = how.rotary, 0 if how.weight is None else how.weight.data_ptr()
+    frequencies = (rotary.inverse_frequencies.data_ptr(), len(rotary.inverse_frequencies)) if rotary else (0, 0)
+    magnitude = rotary.magnitude if rotary else 1.0
+    return _native.Turn(how.normed, weight, how.eps, *frequencies, magnitude, how.first, how.interleaved)

@@ -1,0 +1,1 @@
+"""The ops of a residual stream that is several side by side."""

@@ -1,0 +1,31 @@
+"""The stream ops in plain PyTorch. They are the tests' reference, and the CPU runs them."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from stoker.kernels.streams.ops import Blending
+
+
+def blend(streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tensor]:
+    count, logits = streams.shape[1], logits * how.scales + how.biases
+    read = ((logits[:, :count].sigmoid() + how.eps)[..., None] * streams).sum(1)
+    if logits.shape[1] == count:
+        return read, logits.new_zeros(len(logits), 1 + count, count)
+    mixing = logits[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + how.eps
+    for axis in [1] + [2, 1] * (how.rounds - 1):
+        mixing /= mixing.sum(axis, keepdim=True) + how.eps
+    return read, torch.cat([2 * logits[:, None, count : 2 * count].sigmoid(), mixing], 1)
+
+
+def squeeze(projected: Tensor, rank: int, count: int) -> tuple[Tensor, Tensor]:
+    return silu(projected[:, :rank] / count), 2 * (projected[:, None, rank:] / count).sigmoid()
+
+
+def gate(normed: Tensor, logits: Tensor) -> Tensor:
+    return (normed * logits.sigmoid()).mean(1)
+
+
+def update(streams: Tensor, out: Tensor, weights: Tensor) -> Tensor:
+    kept = streams if weights.shape[1] == 1 else weights[:, 1:].mT @ streams
+    return kept + weights[:, 0, :, None] * out[:, None]

@@ -1,0 +1,35 @@
+"""Qwen's sparse attention: small heads pick the blocks of tokens that the full ones attend to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Weights
+from stoker.kernels.lines.ops import SCORE_BYTES, Keys, Pooling, Turn
+from stoker.kernels.ops import KV_DTYPE, KvPages, Rotary
+from stoker.layers.compressor import Compressor
+from stoker.layers.linear import Linear, turned
+from stoker.layers.step import Step
+
+
+class BlockIndexer:
+    def __init__(self, weights: Weights, module: str, config: Config, rotary: Rotary) -> None:
+        dim, self._block = config.indexer_head_dim, config.indexer_compress_ratio
+        rows = (config.indexer_n_heads + 1) * dim
+        self._project = Linear.load(weights, {f"{module}.index_qk_proj": rows}, config.hidden_size)
+        self._query, key = (
+            Turn(dim, weights.vector(f"{module}.{side}_layernorm.weight", dim) + 1, config.rms_norm_eps, rotary)
+            for side in "qk"
+        )
+        self._compressor = Compressor(Pooling(dim, self._block), key)
+        self._most = config.indexer_budget // self._block
+        self.state_specs = self._compressor.state_specs
+        self.activation_bytes = 8 * rows + SCORE_BYTES + 4 * self._most
+
+    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], kv: KvPages) -> Keys:
+        heads = self._project(step.kernels, x).unflatten(1, (-1, self._compressor.pooling.dim))
+        blocks = self._compressor(step, heads[:, -1], state)
+        queries = turned(step, heads[:, :-1], self._query, KV_DTYPE)
+        return Keys(kv, step.kernels.lines.select(queries, None, step.batch, blocks, self._most), self._block)

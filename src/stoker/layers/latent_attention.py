@@ -1,0 +1,88 @@
+"""Multi-head latent attention. The cache holds one line for each token, and no key or value is ever expanded.
+
+A head's query is taken into the latent space by the transpose of its key matrix, and its value matrix is applied to
+what it has read there.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers.modeling_rope_utils import yarn_apply_mscale
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.source import MatrixRef, Stacked
+from stoker.checkpoint.stacks import Cut
+from stoker.checkpoint.weights import Weights
+from stoker.errors import StokerError
+from stoker.formats import Matrix
+from stoker.kernels.lines.ops import MAX_LINE_DIM, Keys, Turn
+from stoker.kernels.ops import KV_DTYPE
+from stoker.layers.linear import Linear, stacked_product, turned
+from stoker.layers.rotary import rotary_of
+from stoker.layers.step import Step
+from stoker.state.profile import KvSpec
+
+_EPS = 1e-6  # of the two inner norms, whatever the config's
+
+
+class LatentAttention:
+    def __init__(self, weights: Weights, module: str, config: Config) -> None:
+        hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        still, rope, query_rank = config.qk_nope_head_dim, config.qk_rope_head_dim, config.q_lora_rank
+        if min(rank, still, rope, config.v_head_dim) < 1 or rank + rope > MAX_LINE_DIM:
+            raise StokerError(f"The config's latent attention keeps {rank} + {rope} columns, which we cannot run.")
+        self.state_specs = (KvSpec(1, rank + rope, latent=True),)
+        self._scale = yarn_apply_mscale(config.rope_parameters, (still + rope) ** -0.5)
+        first = {f"{module}.q_a_proj": query_rank} if query_rank else {f"{module}.q_proj": heads * (still + rope)}
+        if config.attention_bias and not query_rank:
+            raise StokerError("The config sets attention_bias without a q_lora_rank, which we cannot run.")
+        rows = first | {f"{module}.kv_a_proj_with_mqa": rank + rope}
+        self._in = Linear.load(weights, rows, hidden, config.attention_bias)
+        self._expand = None
+        if query_rank:
+            norm = Turn(query_rank, weights.vector(f"{module}.q_a_layernorm.weight", query_rank), _EPS)
+            self._expand = norm, Linear.load(weights, {f"{module}.q_b_proj": heads * (still + rope)}, query_rank)
+        rotary, interleaved = rotary_of(config, rope, weights.device.torch), bool(config.rope_interleave)
+        self._turn_query = Turn(rotary=rotary, interleaved=interleaved)
+        weight = weights.vector(f"{module}.kv_a_layernorm.weight", rank)
+        self._turn_line = Turn(rank, weight, _EPS, rotary, rank, interleaved)
+        self._keys, self._values = _head_matrices(weights, module, config)
+        width = heads * config.v_head_dim
+        self._out = Linear.load(weights, {f"{module}.o_proj": hidden}, width, config.attention_bias)
+        # The float32 queries, and then in 16 bits the latent ones, what they read, and the values.
+        self.activation_bytes = 6 * self._in.rows + heads * (6 * (still + rope) + 4 * (rank + rope)) + 2 * width
+
+    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+        kernels, [kv], rank, still = step.kernels, state, self._keys.rows, self._keys.cols
+        projected = self._in(kernels, x)
+        kernels.lines.store(projected[:, -kv.dim :], step.batch, self._turn_line, kv)
+        heads = projected[:, : -kv.dim]
+        if self._expand:
+            norm, expand = self._expand
+            heads = expand(kernels, turned(step, heads[:, None], norm)[:, 0])
+        heads = heads.unflatten(1, (self._keys.count, -1))
+        queries = heads.new_empty(*heads.shape[:2], kv.dim, dtype=KV_DTYPE)
+        kernels.lines.turn(heads[..., still:], step.batch, self._turn_query, queries[..., rank:])
+        kernels.stacked_linear(turned(step, heads[..., :still], Turn()), self._keys, queries[..., :rank])
+        read = kernels.lines.attend(queries, step.batch, [Keys(kv)], self._scale, rank)
+        return self._out(kernels, stacked_product(kernels, read, self._values), scale, add_to=add_to)
+
+
+def _head_matrices(weights: Weights, module: str, config: Config) -> tuple[Matrix, Matrix]:
+    """GGUF has them as we need them. Elsewhere they are one matrix, and the keys' part is transposed into BF16."""
+    heads, rank = config.num_attention_heads, config.kv_lora_rank
+    still, value = config.qk_nope_head_dim, config.v_head_dim
+    if weights.source.has(f"{module}.kv_b_proj"):
+        both = MatrixRef(f"{module}.kv_b_proj", heads * (still + value), rank)
+        starts = range(0, both.rows, still + value)
+        return (
+            weights.stack([Cut(both, range(start, start + still)) for start in starts], transposed=True),
+            weights.stack([Cut(both, range(start + still, start + still + value)) for start in starts]),
+        )
+
+    def stack(name: str, rows: int, cols: int) -> Matrix:
+        members = (Stacked(head, heads, 0, rows) for head in range(heads))
+        return weights.stack([Cut.whole(MatrixRef(f"{module}.{name}", rows, cols, stacked=each)) for each in members])
+
+    return stack("k_b_proj", rank, still), stack("v_b_proj", value, rank)

@@ -1,0 +1,92 @@
+"""A table with a row for each hash of a token and those just before it. It is pinned, or stays on disk."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, count, islice
+from math import isqrt
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.rows import Rows
+from stoker.checkpoint.source import MatrixRef
+from stoker.checkpoint.stacks import Cut
+from stoker.checkpoint.weights import Weights
+from stoker.errors import StokerError
+from stoker.formats.base import round_up
+
+_MOST_ROWS = 2**31 - 1
+
+
+class NgramTable:
+    def __init__(self, weights: Weights, module: str, config: Config, index: int) -> None:
+        """`index` counts the model's tables. Each head of each has a prime number of rows of its own."""
+        self.length, self._heads = config.ngram_size, config.heads_per_ngram
+        self.end_id = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
+        self.width, heads = config.ple_embed_dim, (self.length - 1) * self._heads
+        if not 1 < config.ngram_vocab_size_base < _MOST_ROWS // (2 * heads):
+            raise StokerError(f"The config's ngram_vocab_size_base is {config.ngram_vocab_size_base}, out of range.")
+        sizes = list(islice(_primes(config.ngram_vocab_size_base), index * heads, (index + 1) * heads))
+        multipliers = weights.source.integers(f"{module}.layer_multipliers", 2**63 // config.vocab_size, self.length)
+        constants = multipliers, torch.tensor(sizes), torch.tensor([0, *accumulate(sizes[:-1])])
+        self._constants = {
+            is_cpu: [each.to("cpu" if is_cpu else weights.device.torch) for each in constants] for is_cpu in (0, 1)
+        }
+        rows = round_up(sum(sizes), config.make_ngram_vocab_size_divisible_by)
+        self._cuts = _shards(weights, f"{module}.ngram_embedding", rows, self.width // heads, config.split_ngram_parts)
+        self.matrix = weights.large_table(self._cuts)
+        self.staged: Tensor | None = None  # on disk: [a step's most tokens, width], which the runner fills
+        self._source = weights.source
+
+    def rows_for(self, history: Sequence[Tensor]) -> Tensor:
+        """[T, heads], from the tokens and then those one, two, … before them. None sees past the end of a text."""
+        multipliers, sizes, offsets = self._constants[history[0].is_cpu]
+        mixed, hashes, earlier = history[0] * multipliers[0], [], None
+        for age in range(1, self.length):
+            earlier = history[age] if earlier is None else history[age].masked_fill(earlier == self.end_id, self.end_id)
+            mixed = mixed ^ earlier * multipliers[age]
+            hashes.append(mixed[:, None].expand(-1, self._heads))
+        return torch.cat(hashes, 1) % sizes + offsets
+
+    def announce(self, rows: Tensor) -> None:
+        for reader, _, own in self._by_shard(rows):
+            reader.announce(own)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """From disk, as [T, width] in BF16."""
+        self.announce(rows)
+        out = torch.empty(rows.numel(), self.matrix.cols, dtype=torch.bfloat16)
+        for reader, places, own in self._by_shard(rows):
+            out[places] = reader.read(own).bfloat16()
+        return out.view(len(rows), -1)
+
+    @cached_property
+    def _readers(self) -> list[Rows]:
+        by_ref = {ref: self._source.rows(ref) for ref in {cut.ref for cut in self._cuts}}
+        return [by_ref[cut.ref] for cut in self._cuts]
+
+    def check_readable(self) -> None:
+        """Refuses a format whose rows cannot be read one by one."""
+        assert self._readers
+
+    def _by_shard(self, rows: Tensor) -> Iterator[tuple[Rows, Tensor, list[int]]]:
+        ordered, places = rows.flatten().sort()
+        shards, counts = (
+            each.tolist() for each in (ordered // self.matrix.rows).unique_consecutive(return_counts=True)
+        )
+        for shard, own, at in zip(shards, ordered.split(counts), places.split(counts), strict=True):
+            yield self._readers[shard], at, (own % self.matrix.rows + self._cuts[shard].rows.start).tolist()
+
+
+def _shards(weights: Weights, module: str, rows: int, cols: int, parts: int) -> list[Cut]:
+    """A table that is stored whole is cut as well, since kernels count a matrix's entries in 32 bits."""
+    size = -(-rows // max(1, parts))
+    spans = [range(first, min(first + size, rows)) for first in range(0, rows, size)]
+    if not weights.source.has(f"{module}.shard_0"):
+        return [Cut(MatrixRef(module, rows, cols, "table"), span) for span in spans]
+    return [Cut.whole(MatrixRef(f"{module}.shard_{n}", len(span), cols, "table")) for n, span in enumerate(spans)]
+
+
+def _primes(least: int) -> Iterator[int]:
+    return (n for n in count(least) if all(n % factor for factor in range(2, isqrt(n) + 1)))

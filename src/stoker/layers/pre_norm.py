@@ -1,0 +1,70 @@
+"""The usual layer: each of its two blocks reads a norm of the residual stream, and adds to it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Weights
+from stoker.layers.decoder import Decoder, Layer, Mixer, Scales, require
+from stoker.layers.linear import RmsNorm
+from stoker.layers.mlp import Mlp
+from stoker.layers.moe import Moe
+from stoker.layers.step import Step
+from stoker.state.profile import StateSpec
+
+
+@dataclass(frozen=True)
+class _Layer:
+    mixer_norm: RmsNorm
+    mixer: Mixer
+    mlp_norm: RmsNorm
+    mlp: Moe | Mlp
+    scale: float
+
+    @property
+    def state_specs(self) -> Sequence[StateSpec]:
+        return self.mixer.state_specs
+
+    @property
+    def activation_bytes(self) -> int:
+        return max(self.mixer.activation_bytes, self.mlp.activation_bytes)
+
+    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "_Layer | None") -> Tensor:
+        self.mixer(step, self.mixer_norm(step.kernels, residual), state, residual, self.scale)
+        x = self.mlp_norm(step.kernels, residual)
+        if isinstance(self.mlp, Mlp):
+            return self.mlp(step.kernels, x, residual, self.scale)
+        guess = partial(following._guess, step, residual) if following and isinstance(following.mlp, Moe) else None
+        self.mlp(step, x, residual, self.scale, guess)
+        return residual
+
+    def _guess(self, step: Step, residual: Tensor) -> Tensor:
+        assert isinstance(self.mlp, Moe)
+        return self.mlp.guess(step, self.mlp_norm(step.kernels, residual))
+
+
+def pre_norm_decoder(
+    weights: Weights,
+    config: Config,
+    blocks: Callable[[str, int], tuple[Mixer, Moe | Mlp]],
+    scales: Scales = Scales(),  # noqa: B008 (it is frozen)
+    *,
+    root: str = "model",
+    norm_offset: float = 0,  # added to the norms' weights
+) -> Decoder:
+    """`blocks` builds a layer's blocks from the layer's module name and index."""
+    require(config, hidden_act="silu")
+
+    def norm(module: str) -> RmsNorm:
+        return RmsNorm(weights, module, config.hidden_size, config.rms_norm_eps, norm_offset)
+
+    def layer(module: str, index: int) -> Layer:
+        mixer, mlp = blocks(module, index)
+        first, second = norm(f"{module}.input_layernorm"), norm(f"{module}.post_attention_layernorm")
+        return _Layer(first, mixer, second, mlp, scales.residual)
+
+    return Decoder(weights, config, layer, norm(f"{root}.norm"), scales, root=root)

@@ -1,0 +1,98 @@
+"""Layers over several residual streams, of which each block reads a mix that depends on the token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.source import MatrixRef
+from stoker.checkpoint.weights import Weights
+from stoker.kernels.ops import Kernels
+from stoker.kernels.streams.ops import Blending
+from stoker.layers.decoder import Mixer
+from stoker.layers.linear import Linear, RmsNorm, zeros
+from stoker.layers.moe import Moe
+from stoker.layers.ngram_embedding import NgramEmbedding
+from stoker.layers.step import Step
+from stoker.state.profile import StateSpec
+
+
+class GatedMix:
+    """Flash-Next's: a low-rank gate for every entry. The one before the head `writes` nothing back."""
+
+    def __init__(self, weights: Weights, module: str, config: Config, *, writes: bool = True) -> None:
+        count, self._rank = config.hc_count, config.hc_lowrank
+        width, self._eps = count * config.hidden_size, config.rms_norm_eps
+        self._norm = (weights.vector(f"{module}.hc_norm.weight", width) + 1).view(count, -1)
+        rows = {f"{module}.input_mix_weight_down": self._rank} | (
+            {f"{module}.block_inject_weight": count} if writes else {}
+        )
+        self._down = Linear.load(weights, rows, width, role="plain")
+        self._up = Linear.load(weights, {f"{module}.input_mix_weight_up": width}, self._rank, role="plain")
+        self.activation_bytes = 6 * width
+
+    def __call__(self, kernels: Kernels, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """A block's input, and the weights by which its output goes back."""
+        normed = kernels.rms_norm(residual.unflatten(1, self._norm.shape), self._norm, self._eps)
+        low, weights = kernels.streams.squeeze(self._down(kernels, normed.flatten(1)), self._rank, len(self._norm))
+        return kernels.streams.gate(normed, self._up(kernels, low).view(normed.shape)), weights
+
+
+class BlendedMix:
+    """DeepSeek-V4's: a weight for each stream, and the streams mix with each other as the output goes back."""
+
+    def __init__(self, weights: Weights, prefix: str, norm: str, config: Config, *, writes: bool = True) -> None:
+        count, device = config.hc_mult, weights.device.torch
+        parts, width = [count, count, count**2] if writes else [count], count * config.hidden_size
+        self._project = Linear(weights.matrices(MatrixRef(f"{prefix}_fn", sum(parts), width, "plain")))
+        scales = weights.vector(f"{prefix}_scale", len(parts)).repeat_interleave(torch.tensor(parts, device=device))
+        biases = weights.vector(f"{prefix}_base", sum(parts))
+        self._how = Blending(scales, biases, max(1, config.hc_sinkhorn_iters), config.hc_eps)
+        self._ones, self._count, self._eps = torch.ones(width, device=device), count, config.rms_norm_eps
+        self._norm = RmsNorm(weights, norm, config.hidden_size, config.rms_norm_eps)
+        self.activation_bytes = 2 * width + 4 * config.hidden_size
+
+    def __call__(self, kernels: Kernels, residual: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._project(kernels, kernels.rms_norm(residual, self._ones, self._eps))
+        read, weights = kernels.streams.blend(residual.unflatten(1, (self._count, -1)), logits, self._how)
+        return self._norm(kernels, read), weights
+
+
+@dataclass(frozen=True)
+class StreamsLayer:
+    mixer_mix: GatedMix | BlendedMix
+    mixer: Mixer
+    moe_mix: GatedMix | BlendedMix
+    moe: Moe
+    ngrams: NgramEmbedding | None = None
+
+    @property
+    def state_specs(self) -> Sequence[StateSpec]:
+        return *self.mixer.state_specs, *(self.ngrams.state_specs if self.ngrams else ())
+
+    @property
+    def activation_bytes(self) -> int:
+        """A block's output comes on top of what it needs itself."""
+        blocks = self.mixer_mix, self.mixer, self.moe, self.ngrams
+        return 4 * self.moe.hidden + max(block.activation_bytes for block in blocks if block)
+
+    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "StreamsLayer | None") -> Tensor:
+        kernels, streams, count = (
+            step.kernels,
+            residual.unflatten(1, (-1, self.moe.hidden)),
+            len(self.mixer.state_specs),
+        )
+        if self.ngrams:
+            self.ngrams(step, streams, state[count:])
+        x, weights = self.mixer_mix(kernels, residual)
+        kernels.streams.update(streams, self.mixer(step, x, state[:count], None, 1.0), weights)
+        x, weights = self.moe_mix(kernels, residual)
+        out = zeros(kernels, x)
+        # The next layer's own mix would cost as much as a wrong guess, so its router gets this one's.
+        self.moe(step, x, out, 1.0, partial(following.moe.guess, step, x) if following else None)
+        kernels.streams.update(streams, out, weights)
+        return residual
