@@ -1,6 +1,7 @@
 """Every expert of the model, as one record each, still quantised."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -70,7 +71,12 @@ class ExpertBank:
 
 
 def load_part(
-    source: TensorSource, layout: ExpertLayout, experts: Sequence[ExpertRefs], part: Part, records: Tensor
+    source: TensorSource,
+    layout: ExpertLayout,
+    experts: Sequence[ExpertRefs],
+    part: Part,
+    records: Tensor,
+    packing: AbstractContextManager[object] | None = None,
 ) -> int:
     gates, ups, downs = zip(*experts, strict=True)
     gate, up, down = source.read(Piece(gates, part.rows), Piece(ups, part.rows), Piece(downs, part.down_rows))
@@ -79,7 +85,8 @@ def load_part(
     biases = None
     if layout.biased and part.rows.start == 0:
         biases = [torch.stack([source.bias(ref) for ref in refs]) for refs in (gates, ups, downs)]
-    layout.pack_part(records, part, gate, up, down, biases)
+    with packing or nullcontext():
+        layout.pack_part(records, part, gate, up, down, biases)
     return records.numel() * part.rows.stop // layout.width - records.numel() * part.rows.start // layout.width
 
 

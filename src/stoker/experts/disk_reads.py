@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from threading import Barrier, Thread, current_thread
+from threading import Barrier, Lock, Thread, current_thread
 
 import torch
 
@@ -55,6 +55,8 @@ class DiskReads:
         self._bank, self._layers, self._source, self._stamps = bank, layers, source, stamps
         self._stall_seconds = stall_seconds
         self._errors: list[str] = []
+        # One expert's packing is hundreds of tiny ops. Threads that did theirs at once would trade the GIL at each.
+        self._packing = Lock()
         torch_threads, started = torch.get_num_threads(), Barrier(threads + 1)
         self._threads = [
             Thread(target=self._serve, args=(started,), name="stoker-disk", daemon=True) for _ in range(threads)
@@ -96,7 +98,8 @@ class DiskReads:
 
     def _read(self, layer: int, expert: int, slot: int, part: int) -> None:
         layout, refs = self._layers[layer].layout, self._layers[layer].experts[expert]
-        load_part(self._source, layout, [refs], self.parts[layer][part], self._bank.slot(layer, slot)[None])
+        records = self._bank.slot(layer, slot)[None]
+        load_part(self._source, layout, [refs], self.parts[layer][part], records, self._packing)
 
 
 def _stamp_of(path: Path) -> tuple[int, int] | None:

@@ -135,7 +135,8 @@ class HybridDecodeExecutor:
         """Staging comes before the CPU's share is posted, since both use one mailbox, and both wait for one disk."""
         placement = self._cache.assign(demand)
         if self._disk and (demand.layer < self._cache.bank.pinned_layers or self._may_wait):
-            self._disk.stage(self._kernels, demand.layer, routed, placement, scored=self._scored_tokens is None)
+            with self._waiting(demand.layer, placement):
+                self._disk.stage(self._kernels, demand.layer, routed, placement, scored=self._scored_tokens is None)
         return placement
 
     def _wave_size(self, layer: int) -> int:
