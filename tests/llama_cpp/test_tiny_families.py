@@ -13,7 +13,7 @@ from stoker import LLM
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import YARN, save_tiny
 from tests.support.gguf_files import byte_level_vocabulary, convert
 from tests.support.oracle import scored
 from tests.support.vocabularies import texts, trained_byte_level, trained_pieces
@@ -26,6 +26,10 @@ TEXT = unicodedata.normalize("NFC", " ".join(texts()))
 SHAPE = {"hidden_size": 256, "num_experts_per_tok": 4, "max_position_embeddings": 131072}
 HYBRID = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "linear_value_head_dim": 32}
 HYBRID |= {"linear_num_value_heads": 8}
+WIDE = {"moe_intermediate_size": 256, "intermediate_size": 256}
+LATENT = WIDE | {"q_lora_rank": 256, "kv_lora_rank": 256, "v_head_dim": 64, "num_experts_per_tok": 3}
+# Far from 1, and from its own tenth, so that a wrong reading of the key shows.
+MAGNIFIED = {"rope_scaling": YARN | {"factor": 40.0, "mscale": 0.7, "mscale_all_dim": 0.7}}
 # Each family's pre-tokenizer, sizes and types. The smallest types are slow to make, so they are shared out.
 FAMILIES = {
     "olmoe": ("olmo", {"intermediate_size": 256, "num_key_value_heads": 4}, "Q4_0 Q2_K Q5_1 IQ2_XXS Q6_K"),
@@ -34,6 +38,15 @@ FAMILIES = {
     "qwen3_next": ("qwen2", HYBRID, "Q4_K Q6_K IQ3_XXS Q4_0 Q2_K Q8_0 BF16"),
     "qwen3_5_moe_text": ("qwen35", HYBRID, "IQ3_S Q4_K IQ2_S Q5_K Q8_0 IQ4_XS Q4_0"),
     "gpt_oss": ("gpt-4o", {"intermediate_size": 288, "head_dim": 64}, "MXFP4 Q5_0 Q8_0 IQ4_NL Q5_1"),
+    "deepseek_v3": ("qwen2", LATENT | MAGNIFIED, "Q4_K Q5_0 Q6_K Q8_0 IQ4_NL"),
+    "deepseek_v3 early": ("qwen2", LATENT, "Q5_K Q4_K Q8_0 Q3_K"),
+    "glm4_moe_lite": ("qwen2", LATENT, "Q8_0 Q4_0 Q5_K IQ4_XS Q5_1"),
+    "glm4_moe": ("qwen2", WIDE, "Q4_K Q6_K Q5_0 Q8_0 IQ4_XS"),
+    "gemma4_text": (
+        "qwen2",
+        WIDE | {"top_k_experts": 4, "head_dim": 64, "global_head_dim": 128},
+        "Q4_K Q5_1 Q8_0 Q6_K",
+    ),
 }
 
 
@@ -49,11 +62,13 @@ def original(family, tmp_path_factory):
     if pre:
         trained_byte_level(GPT2Tokenizer).save_pretrained(folder / "vocabulary")
     vocabulary = byte_level_vocabulary(folder / "vocabulary", pre) if pre else trained_pieces()[0]
-    contents = convert(save_tiny(folder, family, vocab_size=len(vocabulary["tokenizer.ggml.tokens"]), **SHAPE | sizes))
+    model_type, *variant = family.split()
+    save_tiny(folder, model_type, vocab_size=len(vocabulary["tokenizer.ggml.tokens"]), **SHAPE | sizes)
+    contents = convert(folder, **dict.fromkeys(variant, True))
     contents.values = {key: value for key, value in contents.values.items() if "tokenizer" not in key} | vocabulary
     if family == "qwen3_next":
         contents.fuse_gate_and_up()
-    if family == "qwen3_5_moe_text":
+    if family in ("qwen3_5_moe_text", "glm4_moe"):
         contents.add_drafting_block()
     if family == "gpt_oss":  # unlike the original, this llama.cpp always truncates
         contents.values["{arch}.rope.scaling.yarn_truncate"] = True
@@ -97,9 +112,16 @@ def test_tokens(llama_cpp, family, original):
     assert tokenizer.encode(text, len(text)) == llama_cpp.tokenize(original, text)
 
 
+def test_logprobs_in_float32(llama_cpp, family, original):
+    """Only our own rounding is left, so a slightly wrong constant shows too."""
+    assert distances(llama_cpp, original).median() < (0.04 if FAMILIES[family][1] is HYBRID else 0.015)
+
+
 def test_logprobs(llama_cpp, family, mixed):
     """We round a matrix's inputs to BF16 and llama.cpp to 8 bits, and where two experts all but tie, that picks either.
 
     The median spares those tokens. A DeltaNet carries the difference on to later ones, so it gets more room.
+    So does attention that a large YaRN factor sharpens.
     """
-    assert distances(llama_cpp, mixed).median() < (0.05 if FAMILIES[family][1] is HYBRID else 0.025)
+    is_touchy = FAMILIES[family][1] is HYBRID or family == "deepseek_v3"
+    assert distances(llama_cpp, mixed).median() < (0.05 if is_touchy else 0.025)

@@ -6,7 +6,6 @@ from collections import defaultdict
 import gguf
 import torch
 from gguf import Keys
-from safetensors.torch import load_file
 
 ARCHITECTURES = {
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
@@ -17,10 +16,11 @@ ARCHITECTURES = {
     "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
 }
+_TILED = "qwen3_5_moe_text", "qwen4_exp_text"
 
 
-def values_of(config):
-    rope, experts = config.rope_parameters, getattr(config, "num_experts", None) or config.num_local_experts
+def values_of(config, rope=None):
+    rope, experts = rope or config.rope_parameters, getattr(config, "num_experts", None) or config.num_local_experts
     width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     values = {
         Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
@@ -52,7 +52,8 @@ def values_of(config):
     if _is_hybrid(config):
         values |= {
             Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: config.shared_expert_intermediate_size,
-            Keys.LLM.FULL_ATTENTION_INTERVAL: config.layer_types.index("full_attention") + 1,
+            Keys.LLM.FULL_ATTENTION_INTERVAL: [kind == "linear_attention" for kind in config.layer_types].index(False)
+            + 1,
             Keys.Rope.DIMENSION_COUNT: int(config.head_dim * rope["partial_rotary_factor"]),
             Keys.SSM.CONV_KERNEL: config.linear_conv_kernel_dim,
             Keys.SSM.STATE_SIZE: config.linear_key_head_dim,
@@ -60,15 +61,14 @@ def values_of(config):
             Keys.SSM.TIME_STEP_RANK: config.linear_num_value_heads,
             Keys.SSM.INNER_SIZE: config.linear_num_value_heads * config.linear_value_head_dim,
         }
-    if config.model_type == "qwen3_5_moe_text":
+    if config.model_type in _TILED:
         values[Keys.Rope.DIMENSION_SECTIONS] = [11, 11, 10, 0]
     return values
 
 
-def tensors_of(folder, config):
+def tensors_of(config, published):
     names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
-    convert = _hybrid if _is_hybrid(config) else _gpt_oss if config.model_type == "gpt_oss" else _plain
-    published = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    convert = hybrid_tensor if _is_hybrid(config) else _gpt_oss if config.model_type == "gpt_oss" else _plain
     tensors, experts = {}, defaultdict(dict)
     for name, tensor in published.items():
         if match := re.fullmatch(r"(.+\.experts)\.(\d+)(\..+)", name):
@@ -103,7 +103,7 @@ def _gpt_oss(name, tensor, config):
     return {name.replace("gate_up", "gate"): tensor[:, ::2], name.replace("gate_up", "up"): tensor[:, 1::2]}
 
 
-def _hybrid(name, tensor, config):
+def hybrid_tensor(name, tensor, config):
     if ".linear_attn." not in name:
         return {name: tensor.float() + 1 if name.endswith("norm.weight") else tensor.squeeze()}
     key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
@@ -116,7 +116,7 @@ def _hybrid(name, tensor, config):
     def tiled(rows):
         return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
 
-    if config.model_type == "qwen3_5_moe_text" and ".norm." not in name:
+    if config.model_type in _TILED and ".norm." not in name:
         if "qkv" in name or "conv1d" in name:
             tensor = torch.cat([tensor[: 2 * keys], tiled(tensor[2 * keys :])])
         else:

@@ -9,11 +9,14 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as ValueType
 from gguf import TokenType
+from safetensors.torch import load_file
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig
 
 from tests.support.gguf_conversion import ARCHITECTURES, tensors_of, values_of
+from tests.support.gguf_large_families import CONVERTERS
 
 BYTE_VOCABULARY = {
     "tokenizer.ggml.model": "gpt2",
@@ -37,11 +40,16 @@ class Contents:
         """Returns the parts. What llama.cpp needs in F32 is so. Arrays are written as they are."""
         writer = gguf.GGUFWriter(path, self.architecture, **splitting)
         for key, value in self.values.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key.format(arch=self.architecture), value, kind)
+            key = key.format(arch=self.architecture)
+            if isinstance(value, np.ndarray):
+                writer.add_key_value(key, value.tolist(), ValueType.ARRAY, ValueType[value.dtype.name.upper()])
+            else:
+                writer.add_key_value(key, value, ValueType.UINT32 if type(value) is int else ValueType.get_type(value))
         for name, tensor in self.tensors.items():
             type_ = type_of(name)
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point():
+                tensor, type_ = tensor.int().numpy(), Type.I32
+            elif isinstance(tensor, torch.Tensor):
                 if tensor.ndim == 1 or re.search("ffn_gate_inp|conv1d|bias", name):
                     type_ = Type.F32
                 tensor = gguf.quantize(tensor.float().contiguous().numpy(), type_)
@@ -79,10 +87,14 @@ def random_blocks(type_, *shape, seed=0):
     return blocks[:count].reshape(*shape[:-1], -1)
 
 
-def convert(folder):
+def convert(folder, **variant):
     config = AutoConfig.from_pretrained(folder)
+    published = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    if converter := CONVERTERS.get(config.model_type):
+        values, tensors = converter(config, published, **variant)
+        return Contents(converter.__name__, values | BYTE_VOCABULARY, tensors)
     architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]]
-    return Contents(architecture, values_of(config) | BYTE_VOCABULARY, tensors_of(folder, config))
+    return Contents(architecture, values_of(config) | BYTE_VOCABULARY, tensors_of(config, published))
 
 
 def byte_level_vocabulary(folder, pre):

@@ -18,7 +18,10 @@ class BlockIndexer:
     def __init__(self, weights: Weights, module: str, config: Config, rotary: Rotary) -> None:
         dim, self._block = config.indexer_head_dim, config.indexer_compress_ratio
         rows = (config.indexer_n_heads + 1) * dim
-        self._project = Linear.load(weights, {f"{module}.index_qk_proj": rows}, config.hidden_size)
+        modules = {f"{module}.index_qk_proj": rows}
+        if not weights.source.has(f"{module}.index_qk_proj"):  # as in GGUF
+            modules = {f"{module}.q_proj": rows - dim, f"{module}.k_proj": dim}
+        self._project = Linear.load(weights, modules, config.hidden_size)
         self._query, key = (
             Turn(dim, weights.vector(f"{module}.{side}_layernorm.weight", dim) + 1, config.rms_norm_eps, rotary)
             for side in "qk"

@@ -27,7 +27,8 @@ class NgramTable:
         self.width, heads = config.ple_embed_dim, (self.length - 1) * self._heads
         if not 1 < config.ngram_vocab_size_base < _MOST_ROWS // (2 * heads):
             raise StokerError(f"The config's ngram_vocab_size_base is {config.ngram_vocab_size_base}, out of range.")
-        sizes = list(islice(_primes(config.ngram_vocab_size_base), index * heads, (index + 1) * heads))
+        primes = islice(_primes(config.ngram_vocab_size_base), index * heads, (index + 1) * heads)
+        sizes = list(getattr(config, "ngram_head_rows", primes))  # GGUF lists them
         multipliers = weights.source.integers(f"{module}.layer_multipliers", 2**63 // config.vocab_size, self.length)
         constants = multipliers, torch.tensor(sizes), torch.tensor([0, *accumulate(sizes[:-1])])
         self._constants = {

@@ -2,8 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from gguf import ExpertGatingFuncType
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import GgufFamily
+from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.rope import rope_base, rope_scaling
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import Score
@@ -14,6 +21,71 @@ from stoker.layers.moe import Moe, scoring_of, separate_experts, stacked_experts
 from stoker.layers.pre_norm import pre_norm_decoder
 
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+
+BIASED_TENSORS = {
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mlp.shared_experts.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_experts.up_proj": "ffn_up_shexp",
+    "mlp.shared_experts.down_proj": "ffn_down_shexp",
+}
+
+
+def biased_fields(file: GgufFile) -> dict[str, Any]:
+    """The GGUF keys that Kimi and GLM share with it. GLM-4.7-Flash names no gating function: its biases show it."""
+    metadata = file.metadata
+    metadata.require("expert_gating_func", int(ExpertGatingFuncType.SIGMOID))
+    if not file.has_kind("exp_probs_b.bias"):
+        raise metadata.invalid("its routers have no exp_probs_b, as in DeepSeek-V2, and we have only those of V3")
+    return {
+        "intermediate_size": metadata.size("feed_forward_length"),
+        "first_k_dense_replace": metadata.setting("leading_dense_block_count", 0),
+        "n_routed_experts": metadata.size("expert_count"),
+        "n_shared_experts": metadata.setting("expert_shared_count", 0),
+        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        "n_group": metadata.setting("expert_group_count", 1),
+        "topk_group": metadata.setting("expert_group_used_count", 1),
+        "norm_topk_prob": metadata.setting("expert_weights_norm", False),
+        "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+    }
+
+
+def _latent_fields(metadata: Metadata) -> dict[str, Any]:
+    """Files with attn_k_b describe the cache's line as one large head, and give a real head's sizes in other keys."""
+    metadata.require("attention.temperature_scale", 0.0)
+    suffix = "_mla" if metadata.setting("attention.key_length_mla", 0) else ""
+    turned, scaling = metadata.size("rope.dimension_count"), rope_scaling(metadata, own_keys=["yarn_log_multiplier"])
+    if scaling["rope_type"] == "yarn" and metadata.setting("rope.scaling.yarn_log_multiplier", 0.0):
+        # A tenth of mscale_all_dim, in float32. No key holds mscale, which every published config sets to the same.
+        magnitude = round(10 * metadata.number("rope.scaling.yarn_log_multiplier"), 6)
+        scaling |= {"mscale": magnitude, "mscale_all_dim": magnitude}
+    return {
+        "num_key_value_heads": metadata.size("attention.head_count"),
+        "head_dim": turned,
+        "q_lora_rank": metadata.setting("attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": metadata.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": metadata.size(f"attention.key_length{suffix}") - turned,
+        "v_head_dim": metadata.size(f"attention.value_length{suffix}"),
+        "rope_parameters": rope_base(metadata, turned) | scaling,
+    }
+
+
+GGUF = GgufFamily(
+    "deepseek2",  # also Kimi and GLM-4.7-Flash
+    fields=_latent_fields,
+    tensor_fields=biased_fields,
+    tensors={
+        **BIASED_TENSORS,
+        "self_attn.q_a_proj": "attn_q_a",
+        "self_attn.q_a_layernorm": "attn_q_a_norm",
+        "self_attn.q_b_proj": "attn_q_b",
+        "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+        "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+        "self_attn.kv_b_proj": "attn_kv_b",  # only in early files
+        "self_attn.k_b_proj": "attn_k_b",
+        "self_attn.v_b_proj": "attn_v_b",
+    },
+)
 
 
 def rename(name: str, config: Config) -> list[str]:

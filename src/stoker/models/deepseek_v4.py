@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.deepseek4 import GGUF
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.formats import Activation
@@ -15,6 +16,8 @@ from stoker.layers.decoder import Decoder, layer_kinds, require
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, scoring_of, separate_experts
 from stoker.layers.streams import BlendedMix, StreamsLayer
+
+__all__ = ["GGUF", "build", "rename"]
 
 _PROJECTIONS = "w1", "w3", "w2"
 _SCORES = {"sqrtsoftplus": Score.SQRT_SOFTPLUS, "sigmoid": Score.SIGMOID}

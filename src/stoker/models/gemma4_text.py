@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.gemma4 import GGUF
 from stoker.checkpoint.weights import Weights
 from stoker.formats.record import TANH_GELU
 from stoker.kernels.ops import Score, Scoring
@@ -16,6 +17,8 @@ from stoker.layers.linear import RmsNorm, zeros
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, separate_experts, stacked_experts
 from stoker.layers.step import Step
+
+__all__ = ["GGUF", "build"]
 
 
 def build(config: Config, weights: Weights) -> Decoder:

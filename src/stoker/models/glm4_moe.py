@@ -1,12 +1,21 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts, under grouped-query attention that turns half of each head."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import GgufFamily
 from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder
-from stoker.models.deepseek_v3 import build_biased, first_dense, rename
+from stoker.models.deepseek_v3 import BIASED_TENSORS, biased_fields, build_biased, first_dense, rename
 
-__all__ = ["build", "rename"]
+__all__ = ["GGUF", "build", "rename"]
+
+GGUF = GgufFamily(
+    "glm4moe",
+    fields=lambda metadata: {},
+    tensor_fields=lambda file: biased_fields(file) | {"use_qk_norm": file.has_kind("attn_q_norm.weight")},
+    tensors=BIASED_TENSORS | {"post_attention_layernorm": "post_attention_norm"},
+    partial_rope=True,
+)
 
 
 def build(config: Config, weights: Weights) -> Decoder:

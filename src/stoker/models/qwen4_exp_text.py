@@ -1,6 +1,13 @@
 """Qwen3.8-Flash-Next: Qwen3.5's blocks over four residual streams, with sparse attention and a table of n-grams."""
 
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.family import NGRAM_TABLE
+from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.layers.attention import Attention
@@ -9,7 +16,93 @@ from stoker.layers.delta_net import DeltaNet
 from stoker.layers.ngram_embedding import NgramEmbedding
 from stoker.layers.ngram_table import NgramTable
 from stoker.layers.streams import GatedMix, StreamsLayer
+from stoker.models import qwen3_5_moe_text
 from stoker.models.qwen3_next import moe_with_shared
+
+_GGUF_MIXES = {
+    "model.hyper_connection_mixer": "output_hc",
+    "attn_hyper_connection": "hc_attn",
+    "mlp_hyper_connection": "hc_ffn",
+}
+_GGUF_PARTS = {
+    "hc_norm": "norm",
+    "input_mix_weight_down": "down",
+    "input_mix_weight_up": "up",
+    "block_inject_weight": "inject",
+}
+_GGUF_TENSORS = {
+    **{f"{mix}.{part}": f"{stem}_{end}" for mix, stem in _GGUF_MIXES.items() for part, end in _GGUF_PARTS.items()},
+    **{f"ple.{part}": f"ple_{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    "ple.key_proj": "ple_key",
+    "ple.value_proj": "ple_value",
+    "ple.ple_embedding.ngram_embedding": NGRAM_TABLE,
+    "self_attn.indexer.q_proj": "indexer.q_proj",
+    "self_attn.indexer.k_proj": "indexer.k_proj",
+    "self_attn.indexer.q_layernorm": "indexer.q_norm",
+    "self_attn.indexer.k_layernorm": "indexer.k_norm",
+}
+
+
+def _gguf_fields(metadata: Metadata) -> dict[str, Any]:
+    fields = qwen3_5_moe_text.GGUF.fields(metadata)
+    ratios = metadata.listed("attention.compress_ratios", int, metadata.layers)
+    blocks = {ratio for ratio, kind in zip(ratios, fields["layer_types"], strict=True) if kind == "full_attention"}
+    if len(blocks) != 1 or min(blocks) < 1:
+        raise metadata.invalid("attention.compress_ratios must give one size of block to all attention layers")
+    return fields | {
+        "output_gate_type": "sigmoid",  # the file has no key for it: the architecture decides
+        "hc_count": metadata.size("hyper_connection.count"),
+        "hc_lowrank": metadata.size("hyper_connection.low_rank"),
+        "indexer_n_heads": metadata.size("attention.indexer.head_count"),
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": metadata.size("attention.indexer.key_length"),
+        "indexer_budget": metadata.size("attention.indexer.top_k"),
+        "indexer_compress_ratio": blocks.pop(),
+    }
+
+
+def _gguf_table_fields(file: GgufFile) -> dict[str, Any]:
+    metadata, prefix = file.metadata, f"{file.metadata.architecture}.ple"
+    if not (layers := metadata.array(f"{prefix}.layers", int, [])):
+        return {}
+    table = file.tensors.get(f"{NGRAM_TABLE}.weight")
+    if table is None or len(layers) > 1:
+        raise metadata.invalid(f"ple.layers must name one layer, whose table is the tensor {NGRAM_TABLE}.weight")
+    length, heads = metadata.size("ple.ngram_size"), metadata.size("ple.heads_per_ngram")
+    sizes, offsets = (metadata.array(f"{prefix}.head_{key}", int) for key in ("vocab_sizes", "offsets"))
+    if offsets != [0, *accumulate(sizes[:-1])] or len(sizes) != (length - 1) * heads or min(sizes, default=0) < 1:
+        raise metadata.invalid("ple.head_vocab_sizes and ple.head_offsets must lay every head's rows end to end")
+    return {
+        "ple_layer_ids": [layers[0] + 1],
+        "ple_embed_dim": len(sizes) * table.shape[-1],
+        "ple_conv_kernel_size": metadata.size("ple.conv_kernel"),
+        "eos_token_id": metadata.get(f"{prefix}.eos_token_id", int),
+        "ngram_size": length,
+        "heads_per_ngram": heads,
+        "ngram_head_rows": sizes,
+        "ngram_vocab_size_base": max(sizes),
+        "make_ngram_vocab_size_divisible_by": max(1, table.shape[0]),  # however the file pads it
+        "split_ngram_parts": 128,
+    }
+
+
+GGUF = replace(
+    qwen3_5_moe_text.GGUF,
+    architecture="qwen4exp",
+    fields=_gguf_fields,
+    tensor_fields=_gguf_table_fields,
+    tensors={**qwen3_5_moe_text.GGUF.tensors, **_GGUF_TENSORS},
+    conversions={
+        **qwen3_5_moe_text.GGUF.conversions,
+        **{kind: lambda stored: stored - 1 for kind in _GGUF_TENSORS.values() if "norm" in kind},
+    },
+    constants={"ple.ple_embedding.layer_multipliers": "ple.layer_multipliers"},
+    merged={
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        **{f"{mix}_down_inject": (f"{mix}_down", f"{mix}_inject") for mix in ("hc_attn", "hc_ffn")},
+    },
+)
 
 
 def rename(name: str, config: Config) -> list[str]:

@@ -1,16 +1,18 @@
 """What a family says of its GGUF files, and the tensor names that all families share."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
 
 GATE, UP, DOWN, GATE_UP = "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps"
+NGRAM_TABLE = "per_layer_token_embd"  # one layer reads it, but its name has no block
 
 _COMMON_TENSORS = {
     "model.embed_tokens": "token_embd",
@@ -24,6 +26,9 @@ _COMMON_TENSORS = {
     "self_attn.o_proj": "attn_output",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
     "mlp.experts.gate_proj": GATE,
     "mlp.experts.up_proj": UP,
@@ -42,10 +47,10 @@ class GgufName:
 @dataclass(frozen=True)
 class GgufFamily:
     architecture: str
-    # Config fields beyond the common ones.
+    # Config fields beyond the common ones, or in their place.
     fields: Callable[[Metadata], dict[str, Any]]
     # Kinds beyond the common ones, by the module's name within its layer and without an expert's number.
-    # For a parameter that is neither a weight nor a bias, both names are whole.
+    # For a parameter that is neither a weight nor a bias, or that the file keeps elsewhere, both names are whole.
     tensors: Mapping[str, str] = field(default_factory=dict)
     # By kind, what turns a vector's values back into the published ones.
     conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
@@ -53,6 +58,14 @@ class GgufFamily:
     row_orders: Mapping[str, Callable[[Tensor, Config], Tensor]] = field(default_factory=dict)
     partial_rope: bool = False  # whether only part of a head may rotate
     yarn_truncates: bool = True  # whether YaRN's ramp starts and ends at whole pairs, where the file does not say
+    # Config fields that depend on which tensors the file has, or on what they hold.
+    tensor_fields: Callable[[GgufFile], dict[str, Any]] = lambda file: {}
+    # How the names end of tensors that no layer asks for, and that it does no harm to leave.
+    spare: Collection[str] = ()
+    # Integer parameters that are in the metadata, by name. Their keys follow the architecture's name.
+    constants: Mapping[str, str] = field(default_factory=dict)
+    # Kinds that some files have in place of two dense matrices, whose rows follow each other.
+    merged: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     def knows(self, module: str) -> bool:
         _, key, _ = _parse(module)
@@ -60,7 +73,11 @@ class GgufFamily:
 
     def name_of(self, module: str) -> GgufName:
         prefix, key, expert = _parse(module)
-        return GgufName(prefix, self.tensors.get(key) or _COMMON_TENSORS[key], expert)
+        kind = self.tensors.get(key) or _COMMON_TENSORS[key]
+        return GgufName("" if kind == NGRAM_TABLE else prefix, kind, expert)
+
+    def constant_key(self, name: str) -> str | None:
+        return self.constants.get(_parse(name)[1])
 
 
 def _parse(module: str) -> tuple[str, str, int]:
@@ -74,12 +91,10 @@ def layer_types(metadata: Metadata, kind: str, flags_key: str, period_key: str, 
     """A flag for each block says whether it is of `kind`. Without flags, all are but the last of each period."""
     key, layers = f"{metadata.architecture}.{flags_key}", metadata.layers
     if isinstance(metadata.values.get(key), list):
-        flags = metadata.array(key, int)
-        if len(flags) < layers:
-            raise metadata.invalid(f"{key} has {len(flags)} entries for {layers} layers")
+        flags = metadata.listed(flags_key, int, layers)
     else:
         flags = [(index + 1) % metadata.size(period_key, period) for index in range(layers)]
-    return [kind if flag else "full_attention" for flag in flags[:layers]]
+    return [kind if flag else "full_attention" for flag in flags]
 
 
 def pairs_to_halves(rows: Tensor, config: Config) -> Tensor:

@@ -35,6 +35,10 @@ class GgufFile:
                     raise StokerError(f"{part} repeats the tensor {tensor.name}. Download the model again.")
         return cls(Metadata(paths[0], headers[0].values), tensors)
 
+    def has_kind(self, ending: str) -> bool:
+        """Whether any block has such a tensor."""
+        return any(name.endswith(f".{ending}") for name in self.tensors)
+
 
 def parts_of(path: Path) -> list[Path]:
     match = PART_SUFFIX.search(path.name)

@@ -52,6 +52,24 @@ class Metadata:
         """A positive real number. `key` follows the architecture's name."""
         return self._positive(key, float, default)
 
+    def setting(self, key: str, default: T) -> T:
+        """Any value of the default's type. `key` follows the architecture's name."""
+        return self.get(f"{self.architecture}.{key}", type(default), default)
+
+    def listed(self, key: str, kind: type[T], count: int) -> list[T]:
+        """One for each of `count` layers. A single value stands for all. `key` follows the architecture's name."""
+        key = f"{self.architecture}.{key}"
+        if not isinstance(self.values.get(key), list):
+            return [self.get(key, kind)] * count
+        if len(values := self.array(key, kind)) < count:
+            raise self.invalid(f"{key} has {len(values)} entries for {count} layers")
+        return values[:count]
+
+    def require(self, key: str, only: object) -> None:
+        """Refuses a variant. `key` follows the architecture's name, and may be missing."""
+        if (value := self.setting(key, only)) != only:
+            raise self.invalid(f"{self.architecture}.{key} is {value}, and we can follow only {only}")
+
     def invalid(self, reason: str) -> StokerError:
         return StokerError(f"{self.path} is not a model that we can run: {reason}. Pick another GGUF file.")
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import torch
 from gguf import GGMLQuantizationType
@@ -30,6 +31,7 @@ class GgufSource:
         self._config = config
         self._experts = file.metadata.size("expert_count")
         self._used: set[str] = set()
+        self._merged_rows: dict[str, dict[str, int]] = {}  # by tensor, those of each kind asked for so far
 
     def has(self, module: str) -> bool:
         if not self._family.knows(module):
@@ -52,13 +54,14 @@ class GgufSource:
     def bias(self, ref: MatrixRef) -> Tensor:
         stem, expert, rows, first_row = self._stack_of(ref, self._family.name_of(ref.module))
         tensor = self._checked(f"{stem}.bias", VECTOR_TYPES, (self._experts, rows))
-        return _read_floats(tensor, expert, 1)[first_row : first_row + ref.rows]
+        return read_floats(tensor, expert, 1)[first_row : first_row + ref.rows]
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        module = name.removesuffix(".weight").removesuffix(".bias")
+        module = name if self._family.knows(name) else name.removesuffix(".weight").removesuffix(".bias")
         stored = self._family.name_of(module)
-        tensor = self._checked(stored.prefix + stored.kind + name.removeprefix(module), VECTOR_TYPES, shape)
-        values = _read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape)
+        types = MATRIX_TYPES if len(_squeezed(shape)) > 1 else VECTOR_TYPES  # a quantiser may take it for a matrix
+        tensor = self._checked(stored.prefix + stored.kind + name.removeprefix(module), types, shape)
+        values = read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape)
         if convert := self._family.conversions.get(stored.kind):
             values = convert(values)
         if values.isnan().any():
@@ -66,6 +69,8 @@ class GgufSource:
         return self._in_order(stored, values)
 
     def integers(self, name: str, limit: int, *shape: int) -> Tensor:
+        if key := self._family.constant_key(name):
+            return self._constant(f"{self._metadata.architecture}.{key}", limit, shape)
         stored = self._family.name_of(name)
         tensor = self._checked(stored.prefix + stored.kind, [GGMLQuantizationType.I32], shape)
         values = torch.from_numpy(read_bytes(tensor.place(0), 4 * math.prod(shape))).view(torch.int32).view(shape)
@@ -73,22 +78,25 @@ class GgufSource:
 
     def rows(self, ref: MatrixRef) -> FileRows:
         tensor, _ = self._locate(ref, self._family.name_of(ref.module))
-
-        def decode(rows: Tensor) -> Tensor:
-            return format_of(tensor.type).decode(tuple(plane[0] for plane in to_planes(tensor.type, rows[None])))
-
-        return FileRows(tensor.place(0), tensor.row_bytes, decode)
+        return FileRows(tensor.place(0), tensor.row_bytes, partial(_decode, tensor.type))
 
     def refuse_unused(self) -> None:
         """Call once the model is built. A variant with a shared expert, say, may show only in its extra tensors."""
-        drafting = range(self._metadata.layers, self._metadata.size("block_count"))
+        drafting = range(self._config.num_hidden_layers, self._metadata.size("block_count"))
         for name, tensor in self._tensors.items():
             block = _BLOCK.match(name)
-            if name not in self._used and not (block and int(block[1]) in drafting):
+            is_spare = name.endswith(tuple(self._family.spare)) or (block and int(block[1]) in drafting)
+            if name not in self._used and not is_spare:
                 raise StokerError(
                     f"{tensor.path}: {name} has no place in the {self._family.architecture} model that the metadata "
                     "describes, and leaving it out would change the answers. Pick another GGUF file."
                 )
+
+    def _constant(self, key: str, limit: int, shape: tuple[int, ...]) -> Tensor:
+        values = self._metadata.array(key, int)
+        if len(values) != math.prod(shape) or not all(0 <= value < limit for value in values):
+            raise self._metadata.invalid(f"{key} must be {math.prod(shape)} integers below {limit}")
+        return torch.tensor(values).view(shape)
 
     def _request(self, piece: Piece, reads: Reads) -> tuple[GGMLQuantizationType, Tensor, Tensor | None]:
         """A type, the rows that `reads` will fill, and those of them to take if the file has another order."""
@@ -104,8 +112,17 @@ class GgufSource:
 
     def _locate(self, ref: MatrixRef, name: GgufName) -> tuple[StoredTensor, int]:
         """The tensor that holds a matrix, and the matrix's first row in it."""
+        for kind, parts in self._family.merged.items():
+            if name.kind in parts and (merged := self._tensors.get(f"{name.prefix}{kind}.weight")):
+                asked = self._merged_rows.setdefault(merged.name, {})
+                asked[name.kind] = ref.rows
+                rows = sum(asked.values()) if len(asked) == len(parts) else merged.shape[0]
+                first = 0 if name.kind == parts[0] else rows - ref.rows
+                return self._checked(merged.name, MATRIX_TYPES, (rows, ref.cols)), first
         if ref.role != "expert":
-            return self._checked(f"{name.prefix}{name.kind}.weight", MATRIX_TYPES, (ref.rows, ref.cols)), 0
+            index, count = (ref.stacked.index, ref.stacked.count) if ref.stacked else (0, 1)
+            tensor = self._checked(f"{name.prefix}{name.kind}.weight", MATRIX_TYPES, (count, ref.rows, ref.cols))
+            return tensor, index * ref.rows
         stem, expert, rows, first_row = self._stack_of(ref, name)
         tensor = self._checked(f"{stem}.weight", MATRIX_TYPES, (self._experts, rows, ref.cols))
         return tensor, expert * rows + first_row
@@ -130,8 +147,8 @@ class GgufSource:
                 f"{tensor.path}: {name} is {tensor.type.name}, which we cannot run there. "
                 f"Pick a GGUF file of {', '.join(each.name for each in types)}."
             )
-        if _squeezed(tensor.shape) != _squeezed(shape):
-            raise StokerError(f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata needs {list(shape)}.")
+        if _squeezed(tensor.shape) != (needed := _squeezed(shape)):
+            raise StokerError(f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata needs {needed or [1]}.")
         self._used.add(name)
         return tensor
 
@@ -145,6 +162,13 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
-    data = read_bytes(tensor.place(first_row), rows * tensor.row_bytes)
-    return torch.from_numpy(data).view(VECTOR_TYPES[tensor.type]).float()
+def read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
+    """Those rows, end to end."""
+    data = torch.from_numpy(read_bytes(tensor.place(first_row), rows * tensor.row_bytes))
+    if tensor.type in VECTOR_TYPES:
+        return data.view(VECTOR_TYPES[tensor.type]).float()
+    return _decode(tensor.type, data.view(rows, -1)).flatten()
+
+
+def _decode(type_: GGMLQuantizationType, rows: Tensor) -> Tensor:
+    return format_of(type_).decode(tuple(plane[0] for plane in to_planes(type_, rows[None])))

@@ -1,0 +1,95 @@
+"""Gemma 4's GGUF files. Plain keys describe the full layers, and those that end in _swa the sliding ones."""
+
+from typing import Any
+
+from stoker.checkpoint.gguf.family import DOWN, GATE_UP, GgufFamily, layer_types
+from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.rope import rope_scaling
+from stoker.checkpoint.gguf.source import read_floats
+from stoker.checkpoint.gguf.types import VECTOR_TYPES
+
+_PATTERN = "attention.sliding_window_pattern"
+_DIVISORS = "rope_freqs.weight"
+_STILL = 1e20  # files divide the frequency of a pair that does not turn by 1e30
+
+
+def _fields(metadata: Metadata) -> dict[str, Any]:
+    metadata.require("attention.shared_kv_layers", 0)
+    metadata.require("embedding_length_per_layer_input", 0)
+    kinds = layer_types(metadata, "sliding_attention", _PATTERN, _PATTERN, 6)
+    if kinds[-1] != "full_attention":
+        raise metadata.invalid(f"by its {_PATTERN} the last layer slides, which no Gemma's does")
+    kv_heads = metadata.listed("attention.head_count_kv", int, len(kinds))
+    if min(kv_heads) < 1:
+        raise metadata.invalid(f"attention.head_count_kv has a layer of {min(kv_heads)}")
+    full, sliding = metadata.size("attention.key_length"), metadata.size("attention.key_length_swa")
+    metadata.require("rope.dimension_count", full)
+    metadata.require("rope.dimension_count_swa", sliding)
+    return {
+        "layer_types": kinds,
+        "head_dim": sliding,
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            index: {"head_dim": full if kind == "full_attention" else sliding, "num_key_value_heads": kv_heads[index]}
+            for index, kind in enumerate(kinds)
+        },
+        "sliding_window": metadata.size("attention.sliding_window"),
+        "final_logit_softcapping": metadata.setting("final_logit_softcapping", 0.0) or None,
+        "hidden_size_per_layer_input": 0,
+        "intermediate_size": metadata.size("feed_forward_length"),
+        "enable_moe_block": True,
+        "num_experts": metadata.size("expert_count"),
+        "top_k_experts": metadata.size("expert_used_count"),
+        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+    }
+
+
+def _tensor_fields(file: GgufFile) -> dict[str, Any]:
+    metadata = file.metadata
+    if (scaling := rope_scaling(metadata)["rope_type"]) != "default":
+        raise metadata.invalid(f"it asks for {scaling!r} RoPE scaling, which we do not have for Gemma")
+    full = {"rope_theta": metadata.number("rope.freq_base"), "partial_rotary_factor": _turned_share(file)}
+    return {
+        "attention_k_eq_v": f"blk.{metadata.layers - 1}.attn_v.weight" not in file.tensors,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", **full},
+            "sliding_attention": {"rope_type": "default", "rope_theta": metadata.number("rope.freq_base_swa", 1e4)},
+        },
+    }
+
+
+def _turned_share(file: GgufFile) -> float:
+    """Of a full layer's head. No key holds it."""
+    pairs, tensor = file.metadata.size("attention.key_length") // 2, file.tensors.get(_DIVISORS)
+    if tensor is None or tensor.shape != (pairs,) or tensor.type not in VECTOR_TYPES:
+        raise file.metadata.invalid(f"it has no tensor {_DIVISORS} of {pairs} floats, which its metadata needs")
+    divisors = read_floats(tensor, 0, 1)
+    if not divisors.any():  # it is still on the hub, and no size depends on it
+        return 1.0
+    turned = int((divisors == 1).sum())
+    if not turned or not (divisors[turned:] > _STILL).all():
+        raise file.metadata.invalid(f"{_DIVISORS} does more than stop the last pairs of a head from turning")
+    return turned / pairs
+
+
+GGUF = GgufFamily(
+    "gemma4",
+    fields=_fields,
+    tensor_fields=_tensor_fields,
+    tensors={
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm": "post_ffw_norm",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+        "layer_scalar": "layer_output_scale.weight",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": f"{DOWN}.scale",
+        "experts.gate_up_proj": GATE_UP,
+        "experts.down_proj": DOWN,
+    },
+    spare=[_DIVISORS],
+)

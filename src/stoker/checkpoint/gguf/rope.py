@@ -1,0 +1,50 @@
+"""The rotary positions that a GGUF file's metadata asks for, as transformers' `rope_parameters`."""
+
+from collections.abc import Collection
+from typing import Any
+
+from stoker.checkpoint.gguf.metadata import Metadata
+
+_SCALING_KEYS = (
+    "type",
+    "factor",
+    "original_context_length",
+    "finetuned",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_truncate",
+)
+
+
+def rope_base(metadata: Metadata, head_dim: int, partial: bool = False) -> dict[str, Any]:
+    theta, turned = metadata.number("rope.freq_base", 1e4), metadata.size("rope.dimension_count", head_dim)
+    if metadata.number("rope.freq_base_swa", theta) != theta:
+        raise metadata.invalid("we cannot follow a rope.freq_base_swa that differs from rope.freq_base")
+    if turned % 2 or turned > head_dim or (turned < head_dim and not partial):
+        raise metadata.invalid(f"rope.dimension_count is {turned}, but a head has {head_dim} dimensions")
+    return {"rope_theta": theta} | ({"partial_rotary_factor": turned / head_dim} if partial else {})
+
+
+def rope_scaling(metadata: Metadata, truncates: bool = True, own_keys: Collection[str] = ()) -> dict[str, Any]:
+    """`own_keys` are those under rope.scaling that the caller follows itself."""
+    prefix = f"{metadata.architecture}.rope.scaling."
+    # A factor without a type is linear, and a factor of 0 is how files say that there is none.
+    kind, factor = metadata.get(f"{prefix}type", str, "linear"), metadata.get(f"{prefix}factor", float, 0.0)
+    if kind == "none" or (kind == "linear" and not factor):
+        return {"rope_type": "default"}
+    for key in metadata.values:
+        if key.startswith(prefix) and key.removeprefix(prefix) not in (*_SCALING_KEYS, *own_keys):
+            raise metadata.invalid(f"we cannot follow {key}")
+    if kind not in ("linear", "yarn"):
+        raise metadata.invalid(f"it asks for {kind!r} RoPE scaling, and we have linear and yarn")
+    scaling = {"rope_type": kind, "factor": metadata.number("rope.scaling.factor")}
+    if kind == "linear":
+        return scaling
+    return scaling | {
+        "original_max_position_embeddings": metadata.size(
+            "rope.scaling.original_context_length", metadata.size("context_length")
+        ),
+        "beta_fast": metadata.number("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": metadata.number("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": metadata.get(f"{prefix}yarn_truncate", bool, truncates),
+    }
