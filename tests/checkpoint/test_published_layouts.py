@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import reduce
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from stoker.engine.options import Options
 from stoker.engine.sizes import ModelSizes
 from stoker.hardware.device import Device
 from tests.support.checkpoints import modelopt_nvfp4, save_tiny
-from tests.support.dialects import fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
+from tests.support.dialects import DIALECTS, ds_fp4, fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
 MTP = {"mtp.fc.weight": torch.ones(128, 256), "mtp.layers.0.mlp.experts.gate_up_proj": torch.ones(4, 128, 128)}
@@ -76,7 +77,98 @@ def qwen3_next(folder):
     return packed | MTP, expanded, settings
 
 
-@pytest.fixture(scope="module", params=[gpt_oss, qwen3_6, qwen3_next])
+ALL_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def with_bf16_routers(folder):
+    tensors = load_file(folder / "model.safetensors")
+    return {name: each.bfloat16() if name.endswith("gate.weight") else each for name, each in tensors.items()}
+
+
+def deepseek_v3(folder):
+    """A drafting layer follows the model's own, and a block of scales spans several heads' keys and values."""
+    shape = {"hidden_size": 256, "q_lora_rank": 128, "intermediate_size": 192, "v_head_dim": 64}
+    tensors = with_bf16_routers(save_tiny(folder, "deepseek_v3", **ALL_ROUTED, **shape))
+    packed, expanded = quantised(tensors, {r"_proj(_with_mqa)?\.weight": fp8_block})
+    drafting = {name.replace(".2.", ".3.", 1): each.clone() for name, each in packed.items() if "layers.2." in name}
+    return packed | drafting, expanded, FP8_BLOCKS
+
+
+def kimi_k25(folder):
+    tensors = with_bf16_routers(save_tiny(folder, "kimi_k25", **ALL_ROUTED))
+    tensors = {name.replace("model.blocks.", "model.layers."): each for name, each in tensors.items()}
+    assert "language_model.model.layers.1.mlp.experts.0.up_proj.weight" in tensors
+    int4 = DIALECTS["ct_int4"]
+    packed, expanded = quantised(tensors, {r"\.experts\.": int4.write})
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32, "symmetric": True, "type": "int"}}
+    kept = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}}
+    return packed, expanded, settings | {"ignore": kept}
+
+
+def deepseek_v4(folder):
+    """None of its names starts with `model.`, and some differ further from those that transformers saves."""
+
+    def fp8_by_powers(weight):
+        scale = 2.0**-9
+        blocks = torch.full((-(-len(weight) // 128), -(-weight.shape[1] // 128)), scale).to(torch.float8_e8m0fnu)
+        codes = (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {"weight": codes, "scale": blocks}, codes.float() * scale
+
+    shape = {"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128}
+    save_tiny(folder, "deepseek_v4", n_routed_experts=4, num_experts_per_tok=4, **shape, expert_dtype="fp4")
+    dense = r"attn\.(indexer\.)?(wq_a|wq_b|wkv|wo_a|wo_b)\.|shared_experts"
+    packed, expanded = quantised(
+        load_file(folder / "model.safetensors"), {dense: fp8_by_powers, r"\.experts\.": ds_fp4}
+    )
+    changes = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
+    published = {reduce(lambda name, pair: name.replace(*pair), changes.items(), key): packed[key] for key in packed}
+    assert {"embed.weight", "head.weight", "hc_head_fn", "layers.0.attn.kv_norm.weight"} <= published.keys()
+    return published | MTP, expanded, FP8_BLOCKS | {"scale_fmt": "ue8m0"}
+
+
+def gemma4(folder):
+    tensors = load_file(save_tiny(folder, "gemma4", num_experts=4, top_k_experts=4) / "model.safetensors")
+    packed, expanded = nvfp4_experts(tensors)
+    kept = ["lm_head", *(f"model.language_model.layers.*.{name}*" for name in ("mlp", "router", "self_attn"))]
+    return packed, expanded, {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": kept}
+
+
+def flash_next(folder):
+    """The n-gram table's shards are FP8, with one scale for all."""
+    tensors = load_file(
+        save_tiny(folder, "qwen4_exp", num_experts=4, num_experts_per_tok=4, ple_embed_dim=256) / "model.safetensors"
+    )
+    packed, expanded = nvfp4_experts(tensors)
+    [name] = (name for name in tensors if name.endswith("ngram_embedding.weight"))
+    codes, table = (packed.pop(name).float() * 64).to(torch.float8_e4m3fn), name.removesuffix(".weight")
+    packed |= {f"{table}.shard_{index}.weight": shard.clone() for index, shard in enumerate(codes.chunk(3))}
+    packed[f"{table}.weight_scale"], expanded[name] = torch.tensor(1 / 64), codes.float() / 64
+    layers = {f"model.language_model.layers.{index}.mlp.experts": {"quant_algo": "NVFP4"} for index in range(3)}
+    return (
+        packed | MTP,
+        expanded,
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers},
+    )
+
+
+def nvfp4_experts(tensors):
+    """Stacks become a module for each expert, as ModelOpt writes them. Their values stay stacked."""
+    packed, expanded = dict(tensors), dict(tensors)
+    for name in filter(re.compile(r"experts\.(gate_up|down)_proj$").search, tensors):
+        stack, _, both = name.rpartition(".")
+        kinds, expanded[name] = both.removesuffix("_proj").split("_"), packed.pop(name).float()
+        for kind, matrices in zip(kinds, expanded[name].chunk(len(kinds), dim=1), strict=True):
+            for expert, matrix in enumerate(matrices):
+                parts, matrix[:] = modelopt_nvfp4(matrix.contiguous())
+                packed |= {f"{stack}.{expert}.{kind}_proj.{key}": each for key, each in parts.items()}
+    return packed, expanded
+
+
+@pytest.fixture(
+    scope="module", params=[gpt_oss, qwen3_6, qwen3_next, deepseek_v3, kimi_k25, deepseek_v4, gemma4, flash_next]
+)
 def folders(request, tmp_path_factory):
     """Ours and transformers'. Tokens use every expert, so no near-tie in a router can change an answer."""
     folder = tmp_path_factory.mktemp("published")
@@ -90,7 +182,14 @@ def folders(request, tmp_path_factory):
 def test_it_matches_transformers_on_the_values_that_it_holds(folders, backend):
     ours, expanded = folders
     prompts = random_prompts(90, 5)
-    with LLM(ours, device="cpu", max_step_tokens=64, moe_backend=backend, moe_cache_size=8) as llm:
+    with LLM(
+        ours,
+        device="cpu",
+        max_step_tokens=64,
+        moe_backend=backend,
+        moe_cache_size=8,
+        ple_backend="disk" if backend == "hybrid" else "pinned",
+    ) as llm:
         assert_as_close_as_bf16(expanded, prompts, llm.generate(prompts, scored(8)))
 
 

@@ -2,6 +2,12 @@ import pytest
 
 from tests.support.checkpoints import save_tiny
 
+ALL_ROUTED = {
+    "gpt_oss": {"num_local_experts": 2},
+    "glm4_moe_lite": {"n_routed_experts": 2},
+    "deepseek_v4": {"n_routed_experts": 2, "rope_scaling": None},
+}
+
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
@@ -10,14 +16,16 @@ def models(tmp_path_factory):
 
     def make(family):
         if family not in made:
-            experts = {"num_local_experts" if family == "gpt_oss" else "num_experts": 2}
+            experts = ALL_ROUTED.get(family, {"num_experts": 2})
             made[family] = save_tiny(tmp_path_factory.mktemp(family), family, max_position_embeddings=2048, **experts)
         return made[family]
 
     return make
 
 
-@pytest.fixture(params=["qwen3_moe", "qwen3_next", "qwen3_5_moe", "gpt_oss"])
+@pytest.fixture(
+    params=["qwen3_moe", "qwen3_next", "qwen3_5_moe", "gpt_oss", "glm4_moe_lite", "deepseek_v4", "qwen4_exp", "gemma4"]
+)
 def model(request, models):
     return models(request.param)
 

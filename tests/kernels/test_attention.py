@@ -27,7 +27,9 @@ def fill(kv, row, length):
 
 
 @SHAPES
-@pytest.mark.parametrize(("norm_kind", "turned"), [(None, 1), ("head", 1), ("projection", 1), ("head", 0.25)])
+@pytest.mark.parametrize(
+    ("norm_kind", "turned"), [(None, 1), ("head", 1), ("projection", 1), ("head", 0.25), ("all", 1)]
+)
 def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind, turned):
     kernels, device = target
     kv = scattered_pages(3, 2, kv_heads, dim, device)
@@ -35,8 +37,9 @@ def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind, tu
     qkv = torch.randn(6, 16 + (heads + 2 * kv_heads) * dim).to(device)[:, 16:]
     pairs = int(dim * turned) // 2
     rotary = Rotary((3000 * 1e4 ** -torch.linspace(0, 1, pairs)).to(device), 1.1)  # angles of a 100k context
-    sizes = (dim, dim) if norm_kind == "head" else (heads * dim, kv_heads * dim)
-    norm = norm_kind and QkNorm(*(torch.randn(size).to(device) for size in sizes), norm_kind == "head", 1e-6)
+    per_head, values = norm_kind != "projection", torch.randn(dim).to(device) if norm_kind == "all" else None
+    sizes = (dim, dim) if per_head else (heads * dim, kv_heads * dim)
+    norm = norm_kind and QkNorm(*(torch.randn(size).to(device) for size in sizes), per_head, 1e-6, values)
 
     queries = kernels.rope_store(qkv, batch, kv, rotary, norm)
     expected = twins.rope(qkv, batch.positions, kv_heads, dim, rotary, norm)

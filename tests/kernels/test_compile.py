@@ -13,7 +13,7 @@ import stoker.kernels
 from stoker.kernels.table_files import file_names, write_table
 from stoker.kernels.tables import Table, Target, Tile
 from stoker.tune.shapes import shapes_of
-from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, QWEN3_30B, tiny_config
+from tests.support.checkpoints import GPT_OSS_20B, LARGE_FAMILIES, QWEN3_5_35B, QWEN3_30B, tiny_config
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -24,11 +24,15 @@ DELTA_NET = {"_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_
 BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
 QWEN3_5 = QWEN3_5_35B | BOTH_KINDS | {"layer_types": ["linear_attention", "full_attention"]}
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn", "router", "lm_head"]}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELS = {  # a family, its shape, its quantisation and its KV type
     "bf16": ("qwen3_moe", QWEN3_30B | {"num_hidden_layers": 1}, None, "fp8"),
     "qwen3_5": ("qwen3_5_moe_text", QWEN3_5, {"quant_algo": "NVFP4"}, "auto"),
     "gpt_oss": ("gpt_oss", GPT_OSS_20B | BOTH_KINDS, MXFP4, "auto"),
-    "mixed": ("qwen3_5_moe_text", QWEN3_5, MXFP4, "fp8"),  # BF16 but for its experts
+    "deepseek_v3": ("deepseek_v3", LARGE_FAMILIES["deepseek_v3"], FP8, "auto"),
+    "deepseek_v4": ("deepseek_v4", LARGE_FAMILIES["deepseek_v4"], FP8, "fp8"),
+    "gemma4": ("gemma4_text", LARGE_FAMILIES["gemma4_text"], None, "auto"),
+    "flash_next": ("qwen4_exp_text", LARGE_FAMILIES["qwen4_exp_text"], MXFP4, "fp8"),
 }
 
 
@@ -57,7 +61,16 @@ def compiled(tmp_path, pytestconfig, cache_folder):
     return run
 
 
-@pytest.mark.parametrize(("model", "kernels"), [("qwen3_5", ALWAYS | DELTA_NET), ("gpt_oss", ALWAYS), ("bf16", ALWAYS)])
+@pytest.mark.parametrize(
+    ("model", "kernels"),
+    [
+        ("qwen3_5", ALWAYS | DELTA_NET),
+        ("gpt_oss", ALWAYS),
+        ("bf16", ALWAYS),
+        ("deepseek_v4", {"_attend_lines", "_list_best", "_blend"}),
+        ("flash_next", DELTA_NET | {"_attend_lines", "_list_best", "_gate"}),
+    ],
+)
 def test_start_up_compiles_every_kernel_to_fit_a_consumer_card(compiled, model, kernels):
     assert kernels <= compiled("sm_86", model, "all")["shared"].keys()
 
@@ -75,11 +88,12 @@ def test_the_largest_tiles_of_every_kernel_fit_other_cards(compiled, architectur
     sources = "".join(path.read_text() for path in Path(stoker.kernels.__file__).parent.glob("gpu/*.py"))
     kernels = set(re.findall(r"@(?:Chained)?Kernel\n@triton.jit.*\ndef (\w+)", sources))
     unused = set() if architecture.startswith("sm_") else {"_add_clock"}
-    assert compiled(architecture, "mixed", "largest")["shared"].keys() == kernels - unused
+    models = "flash_next", "deepseek_v3", "deepseek_v4", "gemma4"
+    assert {name for model in models for name in compiled(architecture, model, "largest")["shared"]} == kernels - unused
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("model", ["bf16", "qwen3_5", "gpt_oss"])
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx1201", "gfx1100", "sm_75", "sm_89", "sm_120"])
 def test_the_largest_tiles_of_every_model_fit_every_card(compiled, architecture, model):
     assert compiled(architecture, model, "largest")["shared"].keys() >= ALWAYS

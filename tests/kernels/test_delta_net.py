@@ -50,7 +50,7 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=()):
     [
         (SMALL, DECODE),
         (SMALL, MIXED),
-        (replace(SMALL, tiled=True), [(9, 1), (0, 5)]),
+        (replace(SMALL, tiled=True, sigmoid_gate=True), [(9, 1), (0, 5)]),
         (DeltaShape(1, 2, 16, 64, 2), [(3, 1), (7, 70)]),
     ],
     ids=["decode", "mixed", "tiled", "two_chunks"],

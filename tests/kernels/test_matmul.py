@@ -5,10 +5,11 @@ from stoker.formats import BF16, FORMATS, NVFP4, Activation, ExpertLayout
 from stoker.formats.base import round_up
 from stoker.formats.field import Kind
 from stoker.formats.integer import int4
+from stoker.formats.record import TANH_GELU
 from stoker.kernels import twins
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
-from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix
+from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix, random_stack
 
 ALL_FORMATS = FORMATS | {
     "gptq-act-order": int4(64, Kind.F16, zero_point=True, ordered=True),
@@ -138,3 +139,21 @@ def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
     torch.manual_seed(0)
     kernels, device = open_target("cuda", monkeypatch)
     check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt, fmt), tokens, False, experts=16, top_k=4)
+
+
+@pytest.mark.parametrize(("name", "tokens", "dtype"), [("bf16", 1, torch.float16), ("fp8_block", 19, torch.bfloat16)])
+def test_a_stack_multiplies_each_part_of_a_token_by_its_own_matrix(target, name, tokens, dtype):
+    kernels, device = target
+    stack, x = random_stack(FORMATS[name], 3, 48, 128, device), torch.randn(tokens, 3, 144).bfloat16().to(device)
+    wide = torch.zeros(tokens, 3, 64, dtype=dtype, device=device)
+    kernels.stacked_linear(x[..., :128], stack, wide[..., :48])
+    assert_close(wide[..., :48], twins.stacked_linear(x[..., :128], stack), 5e-3)
+    assert not wide[..., 48:].any()
+
+
+def test_the_gelu_is_torchs(target):
+    kernels, device = target
+    gate, up = (random_matrix(FORMATS["bf16"], 40, 64, device) for _ in range(2))
+    x = 2 * torch.randn(3, 64).bfloat16().to(device)
+    expected = torch.nn.functional.gelu(twins.linear(x, gate, None), approximate="tanh") * twins.linear(x, up, None)
+    assert_close(kernels.gated(x, gate, up, None, TANH_GELU), expected, 2.5e-3)

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from stoker.formats import BF16
+from stoker.formats import BF16, FORMATS
 from stoker.kernels import twins
-from tests.support.backends import assert_close, make_batch, random_matrix
+from stoker.kernels.ops import Score, Scoring
+from tests.support.backends import assert_close, make_batch, random_matrix, random_stack
 
 
 def test_embed_reads_sampled_tokens_for_negative_ids(target):
@@ -30,6 +31,48 @@ def test_route_matches_its_twin(target, experts, top_k, renormalise):
     assert torch.equal(routes[:6], expected_routes[:6])
     assert (routes[6] == -1).all()
     assert_close(weights, expected_weights, 1e-5)
+
+
+def test_embed_runs_on_through_a_stack(target):
+    kernels, device = target
+    table, ids = random_stack(FORMATS["fp8"], 3, 11, 160, device), torch.tensor([32, 0, 11, 10, 23]).int().to(device)
+    assert_close(kernels.embed(table, ids, ids, 1.0), twins.embed(table, ids, ids, 1.0), 1e-6)
+
+
+def test_norms_of_streams_and_in_place(target):
+    kernels, device = target
+    x, weight, plus = torch.randn(3, 4, 200).to(device), torch.randn(4, 200).to(device), torch.randn(4, 200).to(device)
+    assert_close(kernels.rms_norm(x, weight, 1e-6), twins.rms_norm(x, weight, 1e-6), 2e-3)
+    for rows, more in ((x[0], plus), (x[1], None)):
+        expected = 0.7 * (twins.rms_norm(rows, weight[0], 1e-6) + (0 if more is None else more))
+        kernels.add_normed(rows, weight[0], 1e-6, more, 0.7)
+        assert_close(rows, expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("score", "renormalise", "groups", "by_token"),
+    [
+        (Score.SIGMOID, True, (6, 2), False),
+        (Score.SIGMOID, False, (1, 1), False),
+        (Score.SOFTMAX, False, (1, 1), False),
+        (Score.SQRT_SOFTPLUS, True, (1, 1), True),
+    ],
+)
+def test_scored_routes_match_their_twin(target, score, renormalise, groups, by_token):
+    kernels, device = target
+    logits, batch = 3 * torch.randn(5, 49).to(device)[:, :48], make_batch([(0, 4), (-1, 1)], device)
+    batch.ids.copy_(torch.tensor([3, -2, 8, 0, 0]))
+    table = torch.rand(9, 48).topk(6).indices.int().to(device) if by_token else None
+    how = Scoring(score, renormalise, *torch.randn(2, 48).to(device) * 0.1, *groups, table)
+    sampled, log = torch.tensor([1, 5]).int().to(device), torch.zeros(5, 6).int().to(device)
+    routes, weights = kernels.route_scored(logits, batch, sampled, 6, how, None, log)
+    expected = twins.route_scored(logits, torch.tensor([3, 5, 8, 0, 0], device=device), 6, how)
+    assert torch.equal(routes[:4], expected[0][:4]) and (routes[4] == -1).all() and torch.equal(log, routes)
+    assert_close(weights, expected[1], 1e-4)
+    trace = torch.randint(0, 48, (5, 6)).int().to(device)
+    assert torch.equal(kernels.route_scored(logits, batch, sampled, 6, how, trace, None)[0][:4], trace[:4])
+    routes, _ = kernels.route_scored(logits * torch.nan, batch, sampled, 6, how, None, None)
+    assert ((routes[:4] >= 0) & (routes[:4] < 48)).all()
 
 
 def test_a_trace_replaces_the_choice(target):

@@ -8,7 +8,16 @@ from stoker.engine.options import Options
 from stoker.hardware.device import Device
 from stoker.models import FAMILIES
 from tests.support import checkpoints
-from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, QWEN3_30B, plain_nvfp4, quantise, save_tiny, tiny_config
+from tests.support.checkpoints import (
+    GPT_OSS_20B,
+    LARGE_FAMILIES,
+    QWEN3_5_35B,
+    QWEN3_30B,
+    plain_nvfp4,
+    quantise,
+    save_tiny,
+    tiny_config,
+)
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 
 BACKENDS = ["resident", "offload", "hybrid", "cpu"]
@@ -29,7 +38,9 @@ def test_each_family_matches_transformers(tmp_path, device, family, backend):
 
 
 @pytest.mark.parametrize("dialect", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt_oss", "qwen3_5_moe"}))  # as saved, only for BF16
+@pytest.mark.parametrize(
+    "family", ["granitemoe", "mixtral", "olmoe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe"]
+)
 def test_each_family_in_nvfp4_as_its_makers_write_it(tmp_path, family, dialect):
     check(*quantise(save_tiny(tmp_path, family), getattr(checkpoints, dialect)), "cpu")
 
@@ -48,8 +59,24 @@ def test_nvfp4_in_each_backend(tmp_path, device, backend):
         ("mixtral", {"sliding_window": 20}),
         ("qwen3_next", {"attention_bias": True, "norm_topk_prob": False, "linear_conv_kernel_dim": 2}),
         ("qwen3_5_moe", {"tie_word_embeddings": True, "linear_num_value_heads": 6}),
+        (
+            "deepseek_v3",
+            {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2, "norm_topk_prob": False},
+        ),
+        ("gemma4_text", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
+        ("qwen4_exp_text", {"ple_layer_ids": [1, 3], "ngram_size": 2, "hc_count": 3, "output_gate_type": "silu"}),
     ],
-    ids=["biases", "yarn", "odd_sizes", "only_windows", "gates_with_biases", "tied_with_vision"],
+    ids=[
+        "biases",
+        "yarn",
+        "odd_sizes",
+        "only_windows",
+        "gates_with_biases",
+        "tied_with_vision",
+        "plain_latent",
+        "own_values",
+        "two_tables",
+    ],
 )
 def test_variants(tmp_path, device, family, overrides):
     check(save_tiny(tmp_path, family, **overrides), tmp_path, device)
@@ -69,6 +96,12 @@ def test_gpt_oss_clamps_its_activations(tmp_path):
         ("qwen3_next", {"partial_rotary_factor": 0.02}, "turns 1 of"),
         ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
         ("gpt_oss", {"sliding_window": None}, "no sliding_window"),
+        ("deepseek_v3", {"n_group": 3}, "of 3 groups"),
+        ("deepseek_v3", {"first_k_dense_replace": 3}, "No layer of this config has experts"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4_moe_lite", {"kv_lora_rank": 1024}, "keeps 1024"),
+        ("deepseek_v4", {"compress_rate_csa": 3}, "compresses by 3"),
+        ("gemma4", {"hidden_size_per_layer_input": 16}, "hidden_size_per_layer_input"),
     ],
 )
 def test_a_variant_that_we_cannot_run_is_refused(tmp_path, family, overrides, message):
@@ -89,8 +122,9 @@ def test_end_tokens_come_from_the_outer_config_and_the_text_config(tmp_path):
     [
         ("qwen3_5_moe_text", QWEN3_5_35B | {"layer_types": ["linear_attention", "full_attention"], "num_experts": 32}),
         ("gpt_oss", GPT_OSS_20B | {"num_local_experts": 8}),
+        *LARGE_FAMILIES.items(),
     ],
-    ids=["qwen3_5", "gpt_oss"],
+    ids=["qwen3_5", "gpt_oss", *LARGE_FAMILIES],
 )
 def test_both_kinds_of_layer_match_transformers_at_real_shapes(tmp_path, family, shape):
     folder = save_tiny(tmp_path, family, "cuda", **shape | {"num_hidden_layers": 2, "vocab_size": 4096})

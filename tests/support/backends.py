@@ -59,6 +59,14 @@ def random_matrix(fmt, rows, cols, device):
     return Matrix(fmt, rows, cols, matrix.data.to(device))
 
 
+def random_stack(fmt, count, rows, cols, device):
+    stack = Matrix(fmt, rows, cols, torch.empty(0), count)
+    stack.data = torch.zeros(count * stack.stride, dtype=torch.uint8, device=device)
+    for index in range(count):
+        stack.member(index).data[: fmt.nbytes(rows, cols)] = random_matrix(fmt, rows, cols, device).data
+    return stack
+
+
 def pack_random_expert(layout: ExpertLayout, record):
     gate, up = (random_planes(fmt, layout.width, layout.hidden) for fmt in (layout.gate, layout.up))
     if layout.gate.ordered:  # they have one input, and so one order

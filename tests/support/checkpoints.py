@@ -57,6 +57,7 @@ GEMMA = {
     "intermediate_size": 96,
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 3.0,
+    "pad_token_id": 0,
     "tie_word_embeddings": True,
 }
 FLASH_NEXT = QWEN_HYBRID | {
@@ -172,6 +173,74 @@ GPT_OSS_20B = {
     "intermediate_size": 2880,
     "sliding_window": 128,
     "max_position_embeddings": 131072,
+}
+DEEPSEEK_V3 = {
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "rope_scaling": YARN | {"factor": 40.0, "original_max_position_embeddings": 4096},
+    "max_position_embeddings": 163840,
+}
+DEEPSEEK_V4 = {
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "num_experts_per_tok": 6,
+    "rope_scaling": YARN | {"factor": 16.0, "original_max_position_embeddings": 65536},
+    "max_position_embeddings": 1048576,
+}
+GEMMA_4 = {
+    "hidden_size": 2816,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "sliding_window": 1024,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "intermediate_size": 2112,
+    "max_position_embeddings": 262144,
+}
+QWEN3_8_FLASH_NEXT = QWEN3_5_35B | {
+    "hidden_size": 2560,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "hc_lowrank": 320,
+    "heads_per_ngram": 8,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+}
+FEW = {"num_hidden_layers": 2, "vocab_size": 4096}
+LARGE_FAMILIES = {  # each kind of layer at its published shapes, with few experts
+    "deepseek_v3": DEEPSEEK_V3 | FEW | {"n_routed_experts": 32, "moe_intermediate_size": 256, "intermediate_size": 512},
+    "deepseek_v4": DEEPSEEK_V4
+    | FEW
+    | {"compress_ratios": [128, 4], "n_routed_experts": 16, "moe_intermediate_size": 256},
+    "gemma4_text": GEMMA_4 | FEW | {"layer_types": ["sliding_attention", "full_attention"], "num_experts": 16},
+    "qwen4_exp_text": QWEN3_8_FLASH_NEXT
+    | FEW
+    | {"layer_types": ["linear_attention", "full_attention"], "num_experts": 32},
 }
 
 

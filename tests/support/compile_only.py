@@ -12,12 +12,12 @@ import sys
 from types import SimpleNamespace
 
 import torch
-from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from stoker import Sampling
 from stoker.engine import build
+from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.engine.request import Request
 from stoker.hardware.device import Device
@@ -35,11 +35,11 @@ def named(launch):
 
 
 def largest(launches):
-    """One for each kernel, and for the products one for each format, gated or not."""
+    """One for each kernel and kind of lines, and for the products one for each format, gated or not."""
 
     def kind(launch):
         job = named(launch).get("JOB")
-        return launch.function, job and (job.view.codes.kind, job.up is None)
+        return launch.function, named(launch).get("KV"), job and (job.view.codes.kind, job.up is None, not job.stack)
 
     def size(launch):
         keys = named(launch)
@@ -92,8 +92,8 @@ def main(architecture, model, kv_dtype="auto", variants="all"):
         kv_cache_dtype=kv_dtype,
         kv_host_memory="64MiB",
     )
-    config = AutoConfig.from_pretrained(model)
-    trace = torch.zeros(4, config.num_hidden_layers, config.num_experts_per_tok)
+    layers = describe(model, options, Device("cpu")).weights.expert_layers
+    trace = torch.zeros(4, len(layers), layers[0].top_k)
     engine = build.build_engine(model, options, trace=trace, count_misses=True)
     at_start = set(compiled)
     if variants == "all":

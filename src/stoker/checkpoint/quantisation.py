@@ -117,6 +117,8 @@ class Quantisation:
         return FORMATS[choice] if ref.role == "expert" or ref.cols % FORMATS[choice].col_multiple == 0 else BF16
 
     def _choice(self, ref: MatrixRef) -> _Choice:
+        if ref.role == "float32":
+            return "f32"
         if ref.role in ("embedding", "plain") or not self._settings:
             return "bf16"
         if ref.role == "table":

@@ -30,7 +30,7 @@ class MatrixRef:
     module: str  # its published name, without ".weight"
     rows: int
     cols: int
-    role: str = "linear"  # or "expert", "embedding", "table" (of n-grams), or "plain" if quantisers leave it alone
+    role: str = "linear"  # "expert", "embedding", "table" (of n-grams); "plain" or "float32" if it is never quantised
     stacked: Stacked | None = None
     row_order: tuple[int, ...] | None = None  # of a dense matrix: the stored row that each of its rows is to be
 

@@ -4,11 +4,11 @@ A head's query is taken into the latent space by the transpose of its key matrix
 what it has read there.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import MatrixRef, Stacked
@@ -33,7 +33,7 @@ class LatentAttention:
         if min(rank, still, rope, config.v_head_dim) < 1 or rank + rope > MAX_LINE_DIM:
             raise StokerError(f"The config's latent attention keeps {rank} + {rope} columns, which we cannot run.")
         self.state_specs = (KvSpec(1, rank + rope, latent=True),)
-        self._scale = yarn_apply_mscale(config.rope_parameters, (still + rope) ** -0.5)
+        self._scale = (still + rope) ** -0.5 * _sharpening(config) ** 2
         first = {f"{module}.q_a_proj": query_rank} if query_rank else {f"{module}.q_proj": heads * (still + rope)}
         if config.attention_bias and not query_rank:
             raise StokerError("The config sets attention_bias without a q_lora_rank, which we cannot run.")
@@ -67,6 +67,13 @@ class LatentAttention:
         kernels.stacked_linear(turned(step, heads[..., :still], Turn()), self._keys, queries[..., :rank])
         read = kernels.lines.attend(queries, step.batch, [Keys(kv)], self._scale, rank)
         return self._out(kernels, stacked_product(kernels, read, self._values), scale, add_to=add_to)
+
+
+def _sharpening(config: Config) -> float:
+    """YaRN's, of whole queries and keys and not only of the columns that turn."""
+    rope = config.rope_parameters
+    strength = rope.get("mscale_all_dim") if rope.get("rope_type", "default") != "default" else None
+    return 1 + 0.1 * strength * math.log(max(1, rope["factor"])) if strength else 1.0
 
 
 def _head_matrices(weights: Weights, module: str, config: Config) -> tuple[Matrix, Matrix]:

@@ -48,7 +48,7 @@ class BlendedMix:
     def __init__(self, weights: Weights, prefix: str, norm: str, config: Config, *, writes: bool = True) -> None:
         count, device = config.hc_mult, weights.device.torch
         parts, width = [count, count, count**2] if writes else [count], count * config.hidden_size
-        self._project = Linear(weights.matrices(MatrixRef(f"{prefix}_fn", sum(parts), width, "plain")))
+        self._project = Linear(weights.matrices(MatrixRef(f"{prefix}_fn", sum(parts), width, "float32")))
         scales = weights.vector(f"{prefix}_scale", len(parts)).repeat_interleave(torch.tensor(parts, device=device))
         biases = weights.vector(f"{prefix}_base", sum(parts))
         self._how = Blending(scales, biases, max(1, config.hc_sinkhorn_iters), config.hc_eps)

@@ -10,4 +10,6 @@ __all__ = ["build", "rename"]
 
 
 def rename(name: str, config: Config) -> list[str]:
-    return deepseek_v3.rename(re.sub(r"^(model\.)?language_model\.", r"\1", name), config)
+    """transformers saves its layers as blocks."""
+    text = re.sub(r"^(model\.)?language_model\.", r"\1", name)
+    return deepseek_v3.rename(re.sub(r"^model\.blocks\.", "model.layers.", text), config)

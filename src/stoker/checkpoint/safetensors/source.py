@@ -99,8 +99,8 @@ class SafetensorsSource:
         for name, entry in self._table.entries.items():
             if (match := _LAYER_WEIGHT.fullmatch(name)) and match[1] not in self._used:
                 raise StokerError(
-                    f"{entry.path}: {entry.name} has no place in the model that the config describes, and leaving it out "
-                    "would change the answers. Download the model again."
+                    f"{entry.path}: {entry.name} has no place in the model that the config describes, and leaving "
+                    "it out would change the answers. Download the model again."
                 )
 
     def _scheme(self, ref: MatrixRef) -> Scheme:

@@ -128,7 +128,7 @@ def attention(
     places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
     inputs = queries, *places, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window, kv.fp8
     finish = sinks, gates, 0 if gates is None else gates.stride(0)
-    lanes, keys = max(16, triton.next_power_of_2(group)), 32 if is_wide else 64
+    lanes, keys = max(16, triton.next_power_of_2(group)), 64 if not is_wide else 32 if kv.dim <= 256 else 16
     if batch.singles and 0 < kv.window <= _UNSPLIT_WINDOW:
         _attend[1, kv.heads, batch.singles](out, None, *finish, *inputs, 0, 1, lanes, keys)
     elif batch.singles:
@@ -139,7 +139,7 @@ def attention(
         _attend[parts, kv.heads, batch.singles](results, log_totals, None, None, 0, *inputs, 0, parts, lanes, keys)
         merge_parts(results, log_totals, out, sinks, gates)
     if batch.singles < batch.sequences:
-        most, warps = (64, 4 if kv.dim <= 256 else 8) if is_wide else (128, 8)
+        most, warps = (128, 8) if not is_wide else (64, 4) if kv.dim <= 256 else (32, 8)
         lanes = max(lanes, most // 2) if is_turing() else most
         grid = triton.cdiv(batch.longest, lanes // group), kv.heads, batch.sequences - batch.singles
         _attend[grid](out, None, *finish, *inputs, batch.singles, 1, lanes, keys, num_warps=warps)

@@ -61,6 +61,8 @@ def _roomy_gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Til
         return Tile(block, 64, 64) if gated else Tile(block, 128, 64, warps=8 if block == 64 else 4)
     if tokens <= 32:  # a lone matrix of few rows needs low tiles to fill the GPU
         rows, cols = 32 if gated or view.rows < 8192 else 64, 128 if view.plain or gated else 256
+        if rows == 64 and tokens > 16 and view.codes.bits == 8 and view.scales:  # or it would pass 99 KiB
+            cols = 128
         return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, cols), stages=4 if cols == 128 else 3)
     if tokens <= 256:
         return Tile(64, 64, 64)
