@@ -2,9 +2,10 @@
 
     python benchmarks/speed.py CONFIGS TRACES [CASE ...]
 
-CONFIGS holds Qwen3.6-35B-A3B-NVFP4.json (A), gpt-oss-120b.json (B) and Ornith-1.5-35B-A3B.json, and TRACES holds
-qwen3.6-35b-a3b.synthetic.npz and gpt-oss-120b.npz. Cases run in the order given, in one process, and neighbours with
-the same engine share it. One that fails or runs out of time gives a line with "error", and the others still run.
+CONFIGS holds Qwen3.6-35B-A3B-NVFP4.json (A), gpt-oss-120b.json (B), Ornith-1.5-35B-A3B.json and those that
+speed_large.py names. TRACES holds qwen3.6-35b-a3b.synthetic.npz and gpt-oss-120b.npz. Cases run in the order given, in
+one process, and neighbours with the same engine share it. One that fails or runs out of time gives a line with "error",
+and the others still run.
 """
 
 import argparse
@@ -36,6 +37,15 @@ CASES = {  # with the seconds that each may take, the start of its engine includ
     "no-gpu": (60, "A on the CPU alone"),
     "laptop": (90, "Ornith-1.5 in IQ3_S with A's trace, 7 GiB and six AVX2 threads"),
     "laptop-unpinned": (60, "the same, with a driver that pins no expert"),
+    "flash-next": (
+        240,
+        "Qwen3.8-Flash-Next with 8,984 slots and 6% misses, against its limit. It needs 115 GiB of RAM",
+    ),
+    "long": (300, "the same with an FP8 pool, and a prompt of 262,000 tokens"),
+    "glm": (150, "GLM-4.7-Flash in BF16 with 25% cached and 20% misses, against its limit"),
+    "gemma": (120, "Gemma 4 in NVFP4, likewise"),
+    "v4": (180, "the first 16 layers of DeepSeek-V4-Flash, likewise"),
+    "v3": (180, "the first 8 layers of DeepSeek-V3, 5 of them with experts, likewise"),
     "b": (180, "workload B, as A. It is last because freeing its 60 GiB is slow"),
 }
 _IMPORT_SECONDS = 120

@@ -9,6 +9,7 @@ from functools import partial
 
 from speed_context import saved_context
 from speed_engines import LAPTOP, A, B, Engines, Result, Workload
+from speed_large import LARGE, large, long_context
 from speed_prefetch import prefetch
 from speed_split import fixed_cap, split
 
@@ -116,6 +117,8 @@ CASES: dict[str, Callable[[Engines], Iterator[Result]]] = {
     "no-gpu": partial(decode_alone, _ALONE.but(device="cpu"), 32, 16),
     "laptop": partial(decode_alone, LAPTOP, _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
     "laptop-unpinned": partial(decode_alone, replace(LAPTOP, pinned=False), _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
+    **{name: partial(large, workload) for name, workload in LARGE.items()},
+    "long": long_context,
     "b": partial(protocol, B),
 }
 

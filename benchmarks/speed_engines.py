@@ -2,18 +2,24 @@
 
 import argparse
 import gc
+import json
 import mmap
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+from synthetic_trace import synthetic_trace
 from torch import Tensor
 
 from stoker.bench.protocol import Bench
+from stoker.checkpoint.locate import read_json
+from stoker.engine.describe import describe
 from stoker.engine.options import Options
-from stoker.experts.trace import read_trace
+from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
@@ -25,11 +31,13 @@ Result = dict[str, Any]
 @dataclass(frozen=True)
 class Workload:
     config: str
-    trace: str
+    trace: str | None  # or else a synthetic one with this `miss_rate`
     options: Options
     isa: str | None = None
     pinned: bool = True
     replays: bool = True
+    miss_rate: float = 0.0
+    layers: int | None = None  # that a model is cut to
 
     def but(self, **options: Any) -> "Workload":
         return replace(self, options=replace(self.options, **options))
@@ -64,17 +72,22 @@ class Engines:
         if self._open and self._open[0] == workload:
             return self._open[1]
         self.close()
-        config, trace = self._arguments.configs / workload.config, read_trace(self._arguments.traces / workload.trace)
+        config, options = self._arguments.configs / workload.config, self._options(workload.options)
         if not config.is_file():  # the engine would take it for a model on the hub
             raise FileNotFoundError(config)
         with ExitStack() as stack:
+            if workload.layers:
+                fields, config = read_json(config), Path(stack.enter_context(TemporaryDirectory())) / config.name
+                layers = min(workload.layers, fields["num_hidden_layers"])
+                config.write_text(json.dumps(fields | {"num_hidden_layers": layers}))
+            trace = self._trace(workload, config, options)
             if workload.isa:
                 stack.enter_context(patch.dict(os.environ, STOKER_CPU_ISA=workload.isa))
             if not workload.pinned:
                 stack.enter_context(patch("stoker.engine.backends.partly_pinned_bytes", _pin_nothing))
             self._open = (
                 workload,
-                Bench(str(config), self._options(workload.options), trace if workload.replays else None),
+                Bench(str(config), options, trace if workload.replays else None),
             )
         return self._open[1]
 
@@ -83,6 +96,14 @@ class Engines:
             self._open[1].close()
         self._open = None
         gc.collect()
+
+    def _trace(self, workload: Workload, config: Path, options: Options) -> Trace:
+        if workload.trace:
+            return read_trace(self._arguments.traces / workload.trace)
+        layers = describe(str(config), options, Device("cpu")).weights.expert_layers
+        experts = len(layers[0].experts)
+        slots = options.moe_cache_size or round((options.moe_cache_rate or 0) * len(layers) * experts)
+        return synthetic_trace(len(layers), experts, layers[0].top_k, slots, workload.miss_rate)
 
     def _options(self, asked: Options) -> Options:
         threads = min(asked.moe_cpu_threads or self._threads, self._threads)

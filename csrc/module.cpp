@@ -120,6 +120,10 @@ NB_MODULE(_native, module) {
   define_op(runner, "attention", attention);
   define_op(runner, "turn", turn);
   define_op(runner, "store", store);
+  define_op(runner, "blend_streams", blend_streams);
+  define_op(runner, "squeeze_streams", squeeze_streams);
+  define_op(runner, "gate_streams", gate_streams);
+  define_op(runner, "update_streams", update_streams);
   define_op(runner, "delta_net", delta_net);
   define_op(runner, "assign", assign);
   define_op(runner, "fetch", fetch);

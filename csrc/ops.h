@@ -67,6 +67,15 @@ void turn(Cpu&, const void* x, int x_token, int x_head, bool from_brain, const i
 void store(Cpu&, const float* x, int stride, const int32_t* positions, const int32_t* rows, Turn how, KvLayer kv,
            int tokens);
 
+// streams.cpp
+void blend_streams(Cpu&, const float* streams, const float* logits, int width, const float* scales, const float* biases,
+                   int rounds, float eps, float* out, float* weights, int tokens, int count, int hidden);
+void squeeze_streams(Cpu&, const float* projected, bf16* out, float* weights, int tokens, int width, int rank,
+                     int count);
+void gate_streams(Cpu&, const bf16* normed, const float* logits, bf16* out, int tokens, int count, int hidden);
+void update_streams(Cpu&, float* streams, const float* out, const float* weights, int rows, int tokens, int count,
+                    int hidden);
+
 // dram.cpp. It only brings every cache line in: the ceiling for the ops that read weights.
 void read_memory(Cpu&, const uint8_t* memory, int64_t bytes);
 

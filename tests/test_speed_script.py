@@ -14,6 +14,14 @@ from tests.support.checkpoints import tiny_config
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "speed.py"
 pytestmark = pytest.mark.slow
 
+LARGE = {
+    "Qwen3.8-Flash-Next": "qwen4_exp",
+    "GLM-4.7-Flash": "glm4_moe_lite",
+    "gemma-4-26B-A4B": "gemma4",
+    "DeepSeek-V4-Flash": "deepseek_v4",
+    "DeepSeek-V3": "deepseek_v3",
+}
+
 
 @pytest.fixture
 def speed(tmp_path):
@@ -21,6 +29,8 @@ def speed(tmp_path):
     for name in ("Qwen3.6-35B-A3B-NVFP4", "Ornith-1.5-35B-A3B"):
         tiny_config("qwen3_5_moe_text", **sizes, moe_intermediate_size=256).to_json_file(tmp_path / f"{name}.json")
     tiny_config("gpt_oss", **sizes).to_json_file(tmp_path / "gpt-oss-120b.json")
+    for name, family in LARGE.items():
+        tiny_config(family, max_position_embeddings=131072).to_json_file(tmp_path / f"{name}.json")
     routes = np.random.default_rng(0).random((600, 3, 8)).argsort()[..., :2]
     for name in ("qwen3.6-35b-a3b.synthetic", "gpt-oss-120b"):
         np.savez(tmp_path / f"{name}.npz", experts=routes)
@@ -39,7 +49,9 @@ def speed(tmp_path):
 def test_every_case_gives_its_figures(speed):
     status, lines = speed("--patience", 10)
     figures = {
-        "ttft_ms": {"a", "b", "saved"},
+        "ttft_ms": {"a", "b", "saved", "flash-next", "glm", "gemma", "v4", "v3"},
+        "of_in_turn": {"flash-next", "glm", "gemma", "v4", "v3"},
+        "tok_s_after": {"long"},
         "plan": {"a", "b", "resident", "cached", "no-gpu", "laptop", "laptop-unpinned"},
         "of_short": {"context"},
         "of_memcpy": {"link"},

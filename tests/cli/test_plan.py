@@ -5,7 +5,7 @@ import pytest
 
 from stoker.engine.build import build_engine
 from stoker.engine.options import Options
-from tests.support.checkpoints import QWEN3_30B, tiny_config
+from tests.support.checkpoints import QWEN3_8_FLASH_NEXT, QWEN3_30B, tiny_config
 
 GIB = 2**30
 SMALL_PC = ("--random-format", "nvfp4", "--gpu-memory", "8GiB", "--host-memory", "32GiB")
@@ -32,6 +32,18 @@ def test_a_config_is_planned_for_another_machine(planned, config):
     assert 17 * GIB < result["host_bytes"] - saved < 18 * GIB
     assert 6 * GIB < result["kv_host_bytes"] < saved
     assert planned(config, "--gpu-memory", "24GiB", "--host-memory", "2TiB")["host"]["limit_bytes"] == 2**41
+
+
+def test_a_freetoken_users_flags_fit_flash_next_on_a_workstation(planned, tmp_path):
+    shape = QWEN3_8_FLASH_NEXT | {"num_hidden_layers": 48, "num_experts": 512, "ngram_vocab_size_base": 20_000_000}
+    tiny_config("qwen4_exp", **shape | {"split_ngram_parts": 128}).save_pretrained(tmp_path)
+    flags = """--moe-backend offload --ple-backend pinned --num-tokens 262144 --memory-ratio 0.94 --moe-prefill-hit-d2d
+        --max-running-requests 8 --cuda-graph-max-bs 8 --gpu-memory 48GiB --host-memory 192GiB --random-format nvfp4"""
+    wide, narrow = (planned("--model", tmp_path, *flags.split(), "--kv-cache-dtype", kind) for kind in ("auto", "fp8"))
+    assert (wide["fits"], wide["max_model_len"], wide["ple_backend"]) == (True, 262144, "pinned")
+    assert 47.7 * GIB < wide["host"]["parts"]["n-gram table"] < 49 * GIB
+    assert narrow["gpu"]["parts"]["KV pool"] < 0.51 * wide["gpu"]["parts"]["KV pool"]
+    assert narrow["expert_slots"] > wide["expert_slots"] > 8984
 
 
 def test_the_table_says_what_goes_where_and_what_is_assumed(stoker, config):

@@ -63,8 +63,8 @@ def test_host_memory_alone_puts_experts_on_disk(tmp_path, caplog):
     assert not [thread for thread in threading.enumerate() if thread.name == "stoker-disk"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss"])
-def test_stacked_and_biased_experts(on_disk, tmp_path, device, family):
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma4_text"])
+def test_stacked_and_biased_experts_and_dense_layers(on_disk, tmp_path, device, family):
     check_bitwise(on_disk, save_tiny(tmp_path, family), device)
 
 

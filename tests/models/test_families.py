@@ -23,12 +23,12 @@ from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
 BACKENDS = ["resident", "offload", "hybrid", "cpu"]
 
 
-def check(ours, theirs, device, vocab_size=256, oracle_device="cpu", **options):
+def check(ours, theirs, device, vocab_size=256, oracle_device="cpu", times=2, **options):
     """Prefill in chunks, mixed batches and decode, all against one pass of transformers."""
     prompts = random_prompts(150, 33, 1, vocab_size=vocab_size)
     with LLM(ours, device=device, max_step_tokens=100, max_running_requests=3, **options) as llm:
         outputs = llm.generate(prompts, scored(24))
-    assert_as_close_as_bf16(theirs, prompts, outputs, oracle_device)
+    assert_as_close_as_bf16(theirs, prompts, outputs, oracle_device, times=times)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -80,6 +80,20 @@ def test_nvfp4_in_each_backend(tmp_path, device, backend):
 )
 def test_variants(tmp_path, device, family, overrides):
     check(save_tiny(tmp_path, family, **overrides), tmp_path, device)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("deepseek_v4", {"n_routed_experts": 2, "sliding_window": 4, "index_topk": 3, "compress_rate_hca": 16}),
+        ("qwen4_exp_text", {"num_experts": 2, "indexer_budget": 8}),
+        ("gemma4_text", {"num_experts": 2}),
+    ],
+    ids=["compressed", "sparse", "scaled"],
+)
+def test_no_worse_than_bf16_where_few_keys_count(tmp_path, device, family, overrides):
+    """With wide windows and a router's near-ties, a wrong choice of keys would hide in the rounding."""
+    check(save_tiny(tmp_path, family, **overrides), tmp_path, device, times=1)
 
 
 def test_gpt_oss_clamps_its_activations(tmp_path):

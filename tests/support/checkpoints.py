@@ -266,8 +266,10 @@ def save_tiny(folder, family, device="cpu", **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith("tid2eid"):
                 buffer.copy_(torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices)
-            elif name.endswith(("correction_bias", "layer_scalar")):
-                buffer.normal_(name.endswith("scalar"), 0.1)
+            elif name.endswith("correction_bias"):
+                buffer.normal_(0, 0.1)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 0.8)
     model.save_pretrained(folder, save_original_format=family not in ("qwen3_5_moe", "qwen4_exp"))
     if family == "kimi_k2":
         config = json.loads((folder / "config.json").read_text())

@@ -69,7 +69,7 @@ class CpuKernels:
 
     @property
     def streams(self) -> StreamOps:
-        return CpuStreams(self)
+        return CpuStreams(self._call)
 
     def check_table(self, shape: Shape, table: Table) -> None:
         """Any blocking that a file can hold runs."""

@@ -1,38 +1,34 @@
-"""The stream ops on the CPU, where they run their twins."""
+"""The stream ops on the CPU: argument passing for `csrc/streams.cpp`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from stoker.kernels.ops import Kernels
-from stoker.kernels.streams import twins
 from stoker.kernels.streams.ops import Blending
 
 
 class CpuStreams:
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, call: Callable[..., None]) -> None:
+        self._call = call
 
     def blend(self, streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tensor]:
         tokens, count, hidden = streams.shape
         outs = streams.new_empty(tokens, hidden), streams.new_empty(tokens, 1 + count, count)
-        self._fill(outs, lambda: twins.blend(streams, logits, how))
+        rule = how.scales, how.biases, how.rounds, how.eps
+        self._call("blend_streams", streams, logits, logits.shape[1], *rule, *outs, *streams.shape)
         return outs
 
     def squeeze(self, projected: Tensor, rank: int, count: int) -> tuple[Tensor, Tensor]:
         tokens, width = projected.shape
         outs = torch.empty(tokens, rank, dtype=torch.bfloat16), projected.new_empty(tokens, 1, width - rank)
-        self._fill(outs, lambda: twins.squeeze(projected, rank, count))
+        self._call("squeeze_streams", projected, *outs, tokens, width, rank, count)
         return outs
 
     def gate(self, normed: Tensor, logits: Tensor) -> Tensor:
         out = normed.new_empty(len(normed), normed.shape[2])
-        self._fill([out], lambda: [twins.gate(normed, logits)])
+        self._call("gate_streams", normed, logits, out, *normed.shape)
         return out
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
-        self._fill([streams], lambda: [twins.update(streams, out, weights)])
-
-    def _fill(self, outs: Sequence[Tensor], twin: Callable[[], Sequence[Tensor]]) -> None:
-        self._kernels.in_torch(lambda: [out.copy_(result) for out, result in zip(outs, twin(), strict=True)])
+        self._call("update_streams", streams, out, weights, weights.shape[1], *streams.shape)

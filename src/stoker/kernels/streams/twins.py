@@ -1,4 +1,4 @@
-"""The stream ops in plain PyTorch. They are the tests' reference, and the CPU runs them."""
+"""The stream ops in plain PyTorch, as the tests' reference."""
 
 import torch
 from torch import Tensor
