@@ -12,7 +12,7 @@ from stoker.engine.runner import SCORED_ROWS, Runner
 from stoker.engine.sampling import Sampling
 from stoker.kernels.ops import Kernels
 from stoker.kernels.table_lookup import use_tables
-from stoker.kernels.tables import Shape
+from stoker.kernels.tables import MAX_GEMV_TOKENS, Shape
 
 _SAMPLINGS = (
     Sampling(temperature=0),
@@ -22,12 +22,12 @@ _SAMPLINGS = (
 
 
 def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options) -> set[int]:
-    """Returns the sizes of step that warm-up must add for them."""
+    """Returns the sizes of step that warm-up must add: theirs, and the first that takes the GEMM by default."""
     command = ["stoker", "tune", name]
     command += ["--device", options.device] if options.device != "auto" else []
     command += ["--format", options.random_format] if options.random_format else []
     shapes = (Shape(layer.layout, len(layer.experts), layer.top_k) for layer in weights.expert_layers)
-    return use_tables(kernels, shapes, shlex.join(command))
+    return use_tables(kernels, shapes, shlex.join(command)) | {MAX_GEMV_TOKENS + 1}
 
 
 def run_every_shape(runner: Runner, plan: Plan, edges: Set[int] = frozenset()) -> None:
