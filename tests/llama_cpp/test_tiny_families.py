@@ -49,6 +49,17 @@ FAMILIES = {
     ),
 }
 
+# The most that the median distance may be, in F32 and quantised. Some families magnify rounding: a DeltaNet carries it
+# on to later tokens, and attention is sharp under a large YaRN factor or, in Gemma, without scaling. For Gemma,
+# transformers in BF16 is itself 0.04 from transformers in F32.
+USUAL_LIMITS = 0.015, 0.025
+LIMITS = {
+    "qwen3_next": (0.04, 0.05),
+    "qwen3_5_moe_text": (0.04, 0.05),
+    "deepseek_v3": (0.015, 0.05),
+    "gemma4_text": (0.04, 0.08),
+}
+
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request):
@@ -114,14 +125,12 @@ def test_tokens(llama_cpp, family, original):
 
 def test_logprobs_in_float32(llama_cpp, family, original):
     """Only our own rounding is left, so a slightly wrong constant shows too."""
-    assert distances(llama_cpp, original).median() < (0.04 if FAMILIES[family][1] is HYBRID else 0.015)
+    assert distances(llama_cpp, original).median() < LIMITS.get(family, USUAL_LIMITS)[0]
 
 
 def test_logprobs(llama_cpp, family, mixed):
     """We round a matrix's inputs to BF16 and llama.cpp to 8 bits, and where two experts all but tie, that picks either.
 
-    The median spares those tokens. A DeltaNet carries the difference on to later ones, so it gets more room.
-    So does attention that a large YaRN factor sharpens.
+    The median spares those tokens.
     """
-    is_touchy = FAMILIES[family][1] is HYBRID or family == "deepseek_v3"
-    assert distances(llama_cpp, mixed).median() < (0.05 if is_touchy else 0.025)
+    assert distances(llama_cpp, mixed).median() < LIMITS.get(family, USUAL_LIMITS)[1]
