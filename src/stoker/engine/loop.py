@@ -40,6 +40,11 @@ class EngineLoop:
                 raise EngineError(str(self.error))
             self._inbox.put(requests)
 
+    def fail(self, reason: str) -> None:
+        """Stops the engine, from any thread. The open requests end with the first reason that was given."""
+        self._refuse(reason)
+        self._inbox.put(None)
+
     def close(self) -> None:
         self._inbox.put(None)
         while threading.current_thread() is not self._thread and not self._ended.is_set():
@@ -57,25 +62,30 @@ class EngineLoop:
             self._ended.set()
 
     def _serve(self, engine: Engine) -> None:
-        reason = "The model has been closed."
         try:
             engine.device.make_current()
-            while self._take_requests(engine):
+            while self._take_requests(engine) and not self.error:
                 engine.step()
-            engine.drain()
+            if not self.error:
+                engine.drain()
         except EngineError as error:
-            reason = str(error)
+            self._refuse(str(error))
         except Exception as error:
-            log.exception("The engine has failed")
-            reason = f"The engine has failed: {error!r}"
-        with self._lock:
-            self.error = EngineError(reason)
+            if not self.error:
+                log.exception("The engine has failed")
+            self._refuse(f"The engine has failed: {error!r}")
+        error_for_all = self._refuse("The model has been closed.")
         while not self._inbox.empty():
             self._take_requests(engine)
         for request in engine.requests:
             if not request.finished:
-                request.deliver(self.error)
+                request.deliver(error_for_all)
         engine.close()
+
+    def _refuse(self, reason: str) -> EngineError:
+        with self._lock:
+            self.error = self.error or EngineError(reason)
+            return self.error
 
     def _take_requests(self, engine: Engine) -> bool:
         """Sleeps while there is nothing to do. False once it is told to close."""
