@@ -1,0 +1,89 @@
+"""Files that a released Stoker wrote. If one no longer reads, mend the reader or raise the version; never remake it."""
+
+import json
+import re
+import shutil
+from dataclasses import astuple
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from stoker.experts import calibration_file
+from stoker.experts.trace import read_trace
+from stoker.kernels.table_lookup import find_table
+from stoker.tune.resume import Progress
+from stoker.tune.worker import Job
+from tests.stored import contents
+from tests.stored.contents import GPU, MODELS, PROMPT, SHAPE, STORED, TABLES, WRITERS
+from tests.support.context import ask, hits, start
+from tests.support.oracle import assert_as_close_as_bf16
+
+
+def table_for(target):
+    found = find_table(SimpleNamespace(target=target, check_table=lambda shape, table: None), SHAPE)
+    return found and found[1].entries
+
+
+def test_each_format_has_files_of_today_s_version_and_the_manual_names_it():
+    manual = (STORED.parents[1] / "docs" / "formats.md").read_text()
+    rows = re.findall(r"^\|[^|]+\| (\d+) \|.*\| `([a-z]+)-\1` \|$", manual, re.MULTILINE)
+    assert {f"{name}-{version}" for version, name in rows} == set(WRITERS)
+    assert all((STORED / name).is_dir() for name in WRITERS)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_an_engine_goes_on_from_a_stored_chunk_and_bundle(family, device, tmp_path):
+    """The last tokens see the first 128 only through these, so a payload that is read in another order fails."""
+    folder, dtype = shutil.copytree(STORED / "context-1" / family, tmp_path / family), MODELS[family][0]
+    assert sorted(path.name.split("-")[1] for path in folder.glob("stoker-kv/*")) == ["bundle", "chunk"]
+    with start(folder / "model", device, kv_store=folder, kv_cache_dtype=dtype) as llm:
+        output = ask(llm, PROMPT)
+        assert hits(llm) == {"disk": 128}
+    assert_as_close_as_bf16(folder / "model", [PROMPT], [output], times=6 if dtype == "fp8" else 2)
+
+
+@pytest.mark.parametrize("target", TABLES, ids=["gpu", "cpu"])
+def test_a_table_of_tiles(target, cache_folder):
+    shutil.copytree(STORED / "tiles-1", cache_folder)
+    assert table_for(target) == TABLES[target]
+
+
+def test_an_interrupted_search(cache_folder):
+    shutil.copytree(STORED / "search-1", cache_folder)
+    progress = Progress.of(Job(SHAPE), GPU)
+    assert (progress.results, progress.banned) == (contents.RESULTS, contents.BANNED)
+
+
+def test_a_calibration(cache_folder):
+    shutil.copytree(STORED / "calibration-1", cache_folder)
+    assert calibration_file.load(contents.SETUP) == contents.CALIBRATION
+
+
+@pytest.mark.parametrize("name", ["closed.npz", "unfinished.npz"])
+def test_a_trace(name):
+    np.testing.assert_equal(astuple(read_trace(STORED / "trace-1" / name)), astuple(contents.TRACE))
+
+
+@pytest.mark.parametrize("version", [0, 2])
+def test_the_cache_folder_s_files_of_another_version_are_passed_over(version, cache_folder, caplog):
+    for name in ("tiles-1", "search-1", "calibration-1"):
+        shutil.copytree(STORED / name, cache_folder, dirs_exist_ok=True)
+    for path in cache_folder.glob("*/*.json"):
+        content = json.loads(path.read_text())
+        content.get("stoker", content)["version"] = version
+        path.write_text(json.dumps(content))
+    assert (table_for(GPU), calibration_file.load(contents.SETUP)) == (None, None)
+    assert not Progress.of(Job(SHAPE), GPU).results
+    assert f"version is {version}" in caplog.text
+
+
+def test_stored_context_of_another_version_is_computed_again_and_replaced(tmp_path):
+    folder = shutil.copytree(STORED / "context-1" / "qwen3_next", tmp_path / "copy")
+    for path in folder.glob("stoker-kv/*"):
+        path.write_bytes(b"STKV\x02" + path.read_bytes()[5:])
+    cached = []
+    for _ in range(3):  # a request stops at the first bad entry, and there are two
+        with start(folder / "model", kv_store=folder) as llm:
+            cached.append(ask(llm, PROMPT).cached_tokens)
+    assert cached[0] == 0 and cached[-1] == 128
