@@ -30,13 +30,21 @@ class Constraint:
         if self.error:
             raise StokerError(f"The schema, regex or grammar cannot be enforced: {self.error}")
 
+    @property
+    def is_ready(self) -> bool:
+        return self.mask.done() and not self.error  # in this order, since its thread sets them in the other
+
     def accept(self, token: int) -> None:
         self.mask = self._threads.submit(self._mask_after, token)
 
     def _mask_after(self, token: int | None) -> bytes:
-        if token is not None:
-            self._matcher.consume_token(token)
-        mask = self._matcher.compute_bitmask()
+        try:
+            if token is not None:
+                self._matcher.consume_token(token)
+            mask = self._matcher.compute_bitmask()
+        except Exception as error:  # the sampler would raise it, and end the whole batch
+            self.error = repr(error)
+            return b""
         if self._matcher.is_error():
             self.error = self._matcher.get_error().strip().partition("\n")[0][:300]
         return mask

@@ -16,6 +16,10 @@ from stoker.errors import EngineError
 log = logging.getLogger("stoker")
 
 
+class ClosedError(EngineError):
+    """The engine's owner has stopped it, so nothing has gone wrong."""
+
+
 class EngineLoop:
     """It lets go of the engine, and so of its memory, before `close` returns."""
 
@@ -42,7 +46,7 @@ class EngineLoop:
 
     def fail(self, reason: str) -> None:
         """Stops the engine, from any thread. The open requests end with the first reason that was given."""
-        self._refuse(reason)
+        self._refuse(EngineError(reason))
         self._inbox.put(None)
 
     def close(self) -> None:
@@ -69,22 +73,22 @@ class EngineLoop:
             if not self.error:
                 engine.drain()
         except EngineError as error:
-            self._refuse(str(error))
-        except Exception as error:
+            self._refuse(EngineError(str(error)))  # without the traceback, which holds the engine
+        except BaseException as error:  # such as a panic in a Rust library
             if not self.error:
                 log.exception("The engine has failed")
-            self._refuse(f"The engine has failed: {error!r}")
-        error_for_all = self._refuse("The model has been closed.")
+            self._refuse(EngineError(f"The engine has failed: {error!r}"))
+        error_for_all = self._refuse(ClosedError("The model has been closed."))
         while not self._inbox.empty():
             self._take_requests(engine)
         for request in engine.requests:
             if not request.finished:
-                request.deliver(error_for_all)
+                request.fail(error_for_all)
         engine.close()
 
-    def _refuse(self, reason: str) -> EngineError:
+    def _refuse(self, error: EngineError) -> EngineError:
         with self._lock:
-            self.error = self.error or EngineError(reason)
+            self.error = self.error or error
             return self.error
 
     def _take_requests(self, engine: Engine) -> bool:

@@ -2,7 +2,9 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from stoker.chat.text_stream import TextStream
 from stoker.chat.tokenizer import Tokenizer
@@ -33,6 +35,7 @@ class Request:
         self.cancelled = self.finished = False
 
         # The scheduler's:
+        self.cancellations: deque[Request] | None = None  # where it tells of its own
         self.unseen = 0  # tokens that steps in flight will sample
         self.computed = 0  # tokens whose KV exists once those steps end
         self.number = 0  # in order of arrival
@@ -57,7 +60,7 @@ class Request:
 
     @property
     def can_sample(self) -> bool:
-        return self.constraint is None or (not self.unseen and self.constraint.mask.done())
+        return self.constraint is None or (not self.unseen and self.constraint.is_ready)
 
     @property
     def scores_prompt(self) -> bool:
@@ -66,6 +69,8 @@ class Request:
 
     def cancel(self) -> None:
         self.cancelled = True
+        if self.cancellations is not None and not self.finished:
+            self.cancellations.append(self)
 
     def accept(self, token: int, logprob: Logprob | None) -> Output:
         """Takes the next token of the answer, and returns the piece to deliver."""
@@ -91,11 +96,15 @@ class Request:
     def abandon(self) -> Output:
         return self._finish(self._piece(), "cancelled")
 
+    def fail(self, error: EngineError) -> None:
+        self.finished = True
+        with suppress(Exception):  # there is nobody else to tell
+            self.deliver(error)
+
     def _piece(self) -> Output:
         return Output(prompt_tokens=self.prompt_tokens, cached_tokens=self.cached_tokens or 0)
 
     def _finish(self, piece: Output, reason: FinishReason) -> Output:
-        self.finished = True
         piece.text += self._text.finish()
-        piece.finish_reason = reason
+        piece.finish_reason, self.finished = reason, True
         return piece

@@ -9,7 +9,7 @@ import itertools
 import math
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -59,7 +59,8 @@ class Scheduler:
         self.pages = pages
         self.rows = checkpoints.rows if checkpoints else PageAllocator(range(max_running))
         self.offloading = offloading
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.cancellations: deque[Request] = deque()  # any thread adds to it, so that no step reads the whole queue
         self.running: list[Request] = []  # the oldest first
         self.preemptions = 0
         self.hit_tokens = 0  # of prompts, that were on the device without a load
@@ -76,12 +77,19 @@ class Scheduler:
         return bool(self.running or self.waiting) or self._is_transferring
 
     @property
+    def foremost(self) -> list[Request]:
+        """All that the next step could run."""
+        return [*self.running, *itertools.islice(self.waiting, self._max_running)]
+
+    @property
     def _is_transferring(self) -> bool:
         return self.offloading is not None and self.offloading.busy
 
     def add(self, request: Request) -> None:
-        request.number = next(self._numbers)
-        self.waiting.append(request)
+        request.number, request.cancellations = next(self._numbers), self.cancellations
+        self.waiting[request] = None
+        if request.cancelled:
+            self.cancellations.append(request)
 
     def remove(self, request: Request) -> None:
         if request.row >= 0:
@@ -163,7 +171,8 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._release(request)
-        self.waiting.appendleft(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
         self.preemptions += 1
 
     def _admit_next(self, chunks: Sequence[Chunk], most_tokens: int | None) -> tuple[Request, int | None] | None:
@@ -219,7 +228,7 @@ class Scheduler:
         self.running.append(request)
 
     def _stop_waiting(self, request: Request) -> None:
-        self.waiting.remove(request)
+        del self.waiting[request]
         if self.offloading:
             self.offloading.forget(request)
 
