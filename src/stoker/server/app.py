@@ -1,23 +1,25 @@
 """The application: which routes exist, and which need the key."""
 
-from fastapi import Depends, FastAPI, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.engine.llm import LLM, chat_format
 from stoker.errors import EngineError
-from stoker.server import chat, completions, messages, metrics, models, page, responses, tokenize
+from stoker.server import chat, completions, messages, metrics, models, page, responses, schema, tokenize
 from stoker.server.access import Access
 from stoker.server.errors import add_error_handlers
 from stoker.server.served import Served
 from stoker.server.traffic import Traffic
 
-_GUARDED = (chat, completions, messages, responses, tokenize, models, metrics, page)
+_STOPPING = "The server is stopping, and takes no new requests."
+_GUARDED = (chat, completions, messages, responses, tokenize, models, metrics, page, schema)
 
 
 def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_source)])
+    app.state.is_stopping = False
     app.add_middleware(_IgnoreTrailingSlash)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=[*access.origins], allow_methods=["*"], allow_headers=["*"])
@@ -25,16 +27,23 @@ def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastA
 
     served = Served(llm, model_name, Traffic(model_name), chat_format(llm, dialect))
     for api in _GUARDED:
-        app.include_router(api.routes(served), dependencies=[Depends(access.check_key)])
-    app.include_router(page.files())
+        app.include_router(api.routes(served), dependencies=[Depends(access.check_key), Depends(_check_open)])
+    app.include_router(page.files(), include_in_schema=False)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        if llm.error:
-            raise EngineError(str(llm.error))
+        if app.state.is_stopping or llm.error:
+            raise EngineError(str(llm.error or _STOPPING))
         return JSONResponse({"status": "ok"})
 
     return app
+
+
+async def _check_open(request: Request) -> None:
+    """Figures and stored responses can be read until the end."""
+    if request.app.state.is_stopping and request.method == "POST":
+        raise EngineError(_STOPPING)
 
 
 class _IgnoreTrailingSlash:

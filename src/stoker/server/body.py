@@ -4,7 +4,7 @@ import codecs
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from stoker.server.errors import RequestError
@@ -50,7 +50,12 @@ class Fields(BaseModel):
             raise RequestError(f"Invalid {param or 'request body'}: {reason}.", param=param or None) from error
 
 
-def text_as_part(content: Any) -> Any:
+def or_text(part: type[Fields]) -> BeforeValidator:
+    """For a list of these parts, in place of which a string may be given."""
+    return BeforeValidator(_text_as_part, json_schema_input_type=str | list[part])  # type: ignore[valid-type]
+
+
+def _text_as_part(content: Any) -> Any:
     if not isinstance(content, str | list):
         raise ValueError("Input should be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from stoker.chat.conversation import Call, Conversation, Demands, Json, Message, Tool
 from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server.asking import Ask, Unread, message_of
-from stoker.server.body import Fields, Items, text_as_part
+from stoker.server.body import Fields, Items, or_text
 from stoker.server.errors import RequestError
-from stoker.server.openai import CommonFields, Effort, Function, word_as_choice
+from stoker.server.openai import CommonFields, Effort, Function, or_word
 
 
 class Part(Fields):
@@ -48,7 +48,7 @@ class ChatMessage(Fields):
     unsupported: ClassVar = {"function_call": [], "audio": []}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[Part], BeforeValidator(text_as_part)] = Field(default_factory=list)
+    content: Annotated[Items[Part], or_text(Part)] = Field(default_factory=list)
     reasoning_content: str = ""
     reasoning: str = ""  # as vLLM and OpenRouter call it
     tool_calls: Items[ToolCall] = Field(default_factory=list)
@@ -120,7 +120,7 @@ class ChatFields(CommonFields, ConversationFields):
         "web_search_options": [],
     }
 
-    tool_choice: Annotated[ToolChoice, BeforeValidator(word_as_choice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, or_word(ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)

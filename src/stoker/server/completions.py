@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
@@ -13,7 +13,7 @@ from stoker.engine.output import Logprob, Output
 from stoker.engine.sampling import MAX_LOGPROBS
 from stoker.server import bridge
 from stoker.server.errors import RequestError
-from stoker.server.openai import ChoicesReply, CommonFields, finite
+from stoker.server.openai import ChoicesReply, CommonFields, between, finite
 from stoker.server.served import Served
 from stoker.server.tokens import Offsets, Spelling
 
@@ -24,11 +24,11 @@ class CompletionFields(CommonFields):
     unsupported: ClassVar = {"suffix": [""], "best_of": [1]}
 
     prompt: list[str | list[int]]
-    max_tokens: int = 16
+    max_tokens: Annotated[int, between(0)] = 16
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
-    @field_validator("prompt", mode="plain")
+    @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
     def _prompt_list(cls, prompt: Any) -> Any:
         if _is_prompt(prompt):

@@ -16,7 +16,8 @@ class EventStream(StreamingResponse):
     """Sends `events`, the server-sent events made from `generation`."""
 
     def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold events back
+        super().__init__(events, media_type="text/event-stream", headers=headers)
         self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from stoker.errors import ContextLengthError, EngineError, StokerError
 
+OUR_FAULT = "Stoker failed on this request. The server's log has the details."
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -41,7 +42,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case EngineError():
             status = 503
         case _:
-            status, message = 500, "Stoker failed on this request. The server's log has the details."
+            status, message = 500, OUR_FAULT
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

@@ -2,14 +2,29 @@
 
 import asyncio
 import errno
+import logging
+import math
+import os
+import signal
 import socket
+import threading
+import time
+from types import FrameType
 
 import uvicorn
 
 from stoker.engine.llm import LLM
-from stoker.errors import StokerError
+from stoker.engine.loop import ClosedError
+from stoker.errors import EngineError, StokerError
 from stoker.server.access import Access
 from stoker.server.app import create_app
+
+log = logging.getLogger("stoker")
+
+DRAIN_SECONDS = 60.0  # for the open requests, after SIGTERM
+CLOSING_SECONDS = 80.0  # for the saves after that, which have a limit of their own
+HURRIED_SECONDS = 5.0  # for all that, after Ctrl-C
+FAILED_SECONDS = 2.0  # for which /health tells of a failure
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,14 +51,71 @@ def url(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """`run([listener])` serves until a signal comes or `should_exit` is set, and closes `llm`."""
+    """`run([listener])` serves until a signal comes, `should_exit` is set or the engine fails, and closes `llm`.
+
+    In the last case it raises `EngineError`. After a signal, it passes that on to the handler that it found.
+    """
 
     def __init__(self, llm: LLM, model_name: str, access: Access | None = None, dialect: str = "auto") -> None:
         app = create_app(llm, model_name, access or Access(), dialect)
         super().__init__(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2))
-        self._llm = llm
+        self._llm, self._state = llm, app.state
+        self._stops_at = math.inf  # by `time.monotonic`
+        self._timers: list[threading.Timer] = []
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            super().run(sockets)
+        finally:
+            for timer in self._timers:
+                timer.cancel()
+
+    def drain(self) -> None:
+        """Takes no new request, and stops when the open ones and their saves have ended."""
+        log.info("Stopping. Open requests have %.0f s to end; Ctrl-C or another SIGTERM ends them now.", DRAIN_SECONDS)
+        self._state.is_stopping = True
+        self._stop_within(DRAIN_SECONDS)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._captured_signals[:] = [sig]  # only one, since a second would interrupt the handling of the first
+        if sig == signal.SIGTERM and not self._state.is_stopping:
+            self.drain()
+            self._exit_within(DRAIN_SECONDS + CLOSING_SECONDS, 128 + sig)
+        else:
+            self._state.is_stopping = self.should_exit = True
+            self._exit_within(HURRIED_SECONDS, 128 + sig)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._has_failed:
+            if self._stop_within(FAILED_SECONDS):
+                self._exit_within(CLOSING_SECONDS, 1)
+        elif self._state.is_stopping and not (self.server_state.tasks or self._llm.status()["kv_tokens_used"]):
+            return True
+        return await super().on_tick(counter) or time.monotonic() > self._stops_at
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, because uvicorn waits for the open requests, and this ends each with an error that its client can read.
         await asyncio.to_thread(self._llm.close)
         await super().shutdown(sockets)
+        if self._has_failed:
+            raise EngineError(str(self._llm.error))
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._llm.error is not None and not isinstance(self._llm.error, ClosedError)
+
+    def _stop_within(self, seconds: float) -> bool:
+        """Whether that is sooner than was planned."""
+        planned, self._stops_at = self._stops_at, min(self._stops_at, time.monotonic() + seconds)
+        return self._stops_at < planned
+
+    def _exit_within(self, seconds: float, status: int) -> None:
+        """Whatever a device or a store is doing. Only the main thread's server owns the process."""
+        if threading.current_thread() is threading.main_thread():
+            self._timers.append(timer := threading.Timer(seconds, self._give_up, [status]))
+            timer.daemon = True
+            timer.start()
+
+    def _give_up(self, status: int) -> None:
+        log.warning("%sExiting without waiting for a step or a save.", f"{self._llm.error} " * self._has_failed)
+        os._exit(status)  # Python would abort if it exited under a thread in native code

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from stoker.chat.conversation import Call, Conversation, Demands, Json, Message, Tool
 from stoker.engine.sampling import Sampling
 from stoker.server.asking import Ask, Unread, message_of, unseal
-from stoker.server.body import Fields, Items, text_as_part
+from stoker.server.body import Fields, Items, or_text
 from stoker.server.errors import RequestError
-from stoker.server.openai import Effort
+from stoker.server.openai import Effort, between
 
 _BILLING = "x-anthropic-billing-header:"  # Claude Code's first block, which differs between conversations
 
@@ -42,7 +42,7 @@ class Block(Fields):
         return self.text if self.type == "text" else Unread(self.type)
 
 
-Blocks = Annotated[Items[Block], BeforeValidator(text_as_part)]
+Blocks = Annotated[Items[Block], or_text(Block)]
 
 
 class Result(Fields):
@@ -137,9 +137,9 @@ class MessagesFields(CountFields):
     max_tokens: int = Field(ge=1)
     stream: bool = False
     stop_sequences: Items[str] = Field(default_factory=list)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
+    temperature: Annotated[float | None, between(0)] = None
+    top_p: Annotated[float | None, between(0, 1)] = None
+    top_k: Annotated[int | None, between(-1)] = None
     tool_choice: ToolChoice = ToolChoice()
     output_format: Format | None = None
 

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stoker.chat.conversation import Json, Tool
 from stoker.engine.output import Output, join
@@ -24,23 +24,28 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 FormatType = Literal["text", "json_object", "json_schema"]
 
 
+def between(least: float, most: float | None = None) -> Any:
+    """A range that the schema states, and `Sampling` checks."""
+    return Field(json_schema_extra={"minimum": least} | ({} if most is None else {"maximum": most}))
+
+
 class SamplingFields(Fields):
     """The fields that `Sampling` has under the same name. It checks their ranges."""
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
+    temperature: Annotated[float | None, between(0)] = None
+    top_k: Annotated[int | None, between(-1)] = None
+    top_p: Annotated[float | None, between(0, 1)] = None
+    min_p: Annotated[float | None, between(0, 1)] = None
+    repetition_penalty: Annotated[float | None, between(0.01, 100)] = None
+    presence_penalty: Annotated[float | None, between(-2, 2)] = None
+    frequency_penalty: Annotated[float | None, between(-2, 2)] = None
     logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
     seed: int | None = None
     stop: Items[str] | None = None
     stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
     def _stop_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
@@ -60,9 +65,12 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
-def word_as_choice(choice: Any) -> Any:
+def or_word(choice: type[Fields]) -> BeforeValidator:
     """For `tool_choice`, which is a word or an object."""
-    return {"type": choice} if isinstance(choice, str) else choice
+    return BeforeValidator(
+        lambda given: {"type": given} if isinstance(given, str) else given,
+        json_schema_input_type=Literal["none", "auto", "required"] | choice,
+    )
 
 
 def schema_for(kind: FormatType, given: Json | None) -> Json | None:

@@ -42,7 +42,7 @@ def routes(served: Served) -> APIRouter:
     router = APIRouter()
     llm, traffic = served.llm, served.traffic
 
-    @router.get("/page/figures")
+    @router.get("/page/figures", include_in_schema=False)
     def figures() -> Response:  # not async, so that it runs on a worker thread
         body = {
             "model": served.name,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -14,6 +15,9 @@ from stoker.engine.output import Output
 from stoker.errors import EngineError
 from stoker.server.bridge import Generation
 from stoker.server.connection import EventStream, wait_for_outputs
+from stoker.server.errors import OUR_FAULT
+
+log = logging.getLogger("stoker")
 
 KEEP_ALIVE_SECONDS = 10.0  # agents hang up after 300 s of silence, and proxies often after 60
 
@@ -62,10 +66,12 @@ class Reply(ABC):
                 if data:
                     sent = time.monotonic()
                     yield data
+            yield b"".join(self.closing())
         except EngineError as error:
             yield b"".join(self.failure(error))
-        else:
-            yield b"".join(self.closing())
+        except Exception:  # the status has gone out, so only an event can tell the client
+            log.exception("A request has failed")
+            yield b"".join(self.failure(EngineError(OUR_FAULT)))
 
 
 def data_event(data: Json) -> bytes:

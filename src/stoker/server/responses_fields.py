@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from stoker.chat.conversation import Call, Conversation, Demands, Json, Message, Tool
 from stoker.server.asking import Ask, Unread, message_of, unseal
-from stoker.server.body import Fields, Items, text_as_part
+from stoker.server.body import Fields, Items, or_text
 from stoker.server.errors import RequestError
-from stoker.server.openai import Effort, FormatType, SamplingFields, schema_for, word_as_choice
+from stoker.server.openai import Effort, FormatType, SamplingFields, or_word, schema_for
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
@@ -30,7 +31,7 @@ class Part(Fields):
         return (self.text or self.refusal) if self.type in _TEXT_TYPES else Unread(self.type)
 
 
-Parts = Annotated[Items[Part], BeforeValidator(text_as_part)]
+Parts = Annotated[Items[Part], or_text(Part)]
 
 
 class Item(Fields):
@@ -72,16 +73,13 @@ class Item(Fields):
 def joined(messages: Iterable[Message | None]) -> list[Message]:
     """An answer comes back as several items, and a template wants one message."""
     result: list[Message] = []
-    for message in filter(None, messages):
-        if result and result[-1].role == message.role == "assistant":
-            before = result.pop()
-            message = Message(
-                "assistant",
-                "\n".join(filter(None, (before.text, message.text))),
-                "\n".join(filter(None, (before.reasoning, message.reasoning))),
-                [*before.calls, *message.calls],
-            )
-        result.append(message)
+    for role, group in groupby(filter(None, messages), lambda message: message.role):
+        run = list(group)
+        if role == "assistant" and len(run) > 1:
+            text = "\n".join(each.text for each in run if each.text)
+            reasoning = "\n".join(each.reasoning for each in run if each.reasoning)
+            run = [Message(role, text, reasoning, [call for each in run for call in each.calls])]
+        result += run
     return result
 
 
@@ -129,13 +127,13 @@ class ResponsesFields(SamplingFields):
     include: Items[str] = Field(default_factory=list)
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Items[ResponsesTool] = Field(default_factory=list)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(word_as_choice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, or_word(ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     metadata: Json = Field(default_factory=dict)
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
     @classmethod
     def _text_as_item(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given

@@ -18,7 +18,7 @@ class TextFields(Fields):
     return_token_strs: bool = False
 
 
-class MessagesFields(ConversationFields):
+class ChatTextFields(ConversationFields):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
     return_token_strs: bool = False
@@ -31,7 +31,7 @@ class TokensFields(Fields):
 def routes(served: Served) -> APIRouter:
     router, tokenizer = APIRouter(), served.format.tokenizer
 
-    def encode(fields: TextFields | MessagesFields) -> bytes:
+    def encode(fields: TextFields | ChatTextFields) -> bytes:
         if isinstance(fields, TextFields):
             text = fields.prompt
         else:
@@ -44,7 +44,7 @@ def routes(served: Served) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         data = await read_json(request)
-        fields = (MessagesFields if isinstance(data, dict) and data.get("messages") else TextFields).checked(data)
+        fields = (ChatTextFields if isinstance(data, dict) and data.get("messages") else TextFields).checked(data)
         return Response(await asyncio.to_thread(encode, fields), media_type="application/json")
 
     @router.post("/detokenize")
