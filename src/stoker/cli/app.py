@@ -23,6 +23,7 @@ _COMMANDS = {
     "bench": "Measure decode and prefill speed.",
     "simulate": "Show a routing trace's miss rates by cache policy and size.",
     "tune": "Find the fastest tiles for the expert kernels on this device.",
+    "doctor": "Check this machine, and say what holds speed back.",
 }
 
 

@@ -20,6 +20,15 @@ def refuse_old_driver() -> None:
         )
 
 
+def describe_torch() -> str:
+    """Its version, and which GPUs it was built for."""
+    builds = {"ROCm": torch.version.hip, "CUDA": torch.version.cuda, "XPU": getattr(torch.version, "xpu", None)}
+    built_for = next((f"{name} {version}" for name, version in builds.items() if version), "the CPU only")
+    found = _driver_version()
+    driver = f"; the driver supports CUDA {found // 1000}.{found % 1000 // 10}" if found else ""
+    return f"{torch.__version__}, for {built_for}{driver}"
+
+
 def _driver_version() -> int:
     """12040 for CUDA 12.4, and 0 without a driver."""
     try:

@@ -1,0 +1,118 @@
+"""What `stoker doctor` finds out about this machine. It needs no model, and keeps nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from stoker.errors import StokerError
+from stoker.experts.bank import ExpertBank
+from stoker.experts.cache import ExpertCache
+from stoker.experts.calibration import Calibration
+from stoker.experts.rates import measure
+from stoker.experts.self_test import self_test
+from stoker.formats import NVFP4, ExpertLayout
+from stoker.hardware.cards import Card, find_cards
+from stoker.hardware.device import Device
+from stoker.hardware.driver import describe_torch
+from stoker.hardware.host import cpu_name
+from stoker.hardware.machine import Machine
+from stoker.hardware.memory import device_bytes, host_bytes, partly_pinned_bytes
+from stoker.kernels import _native, kernels_for
+from stoker.kernels.cpu import pick_isa
+from stoker.kernels.ops import Kernels
+
+_LAYOUT = ExpertLayout(2048, 512, NVFP4, NVFP4, NVFP4)  # Qwen3.6-35B-A3B's
+_LAYER_EXPERTS = 64
+_SAMPLE_BYTES = 1 << 30  # of experts and of the GPU's memory: far beyond any cache
+_MOST_PINNED_BYTES, _LEAST_PINNED_BYTES = 32 << 30, 128 << 20
+_WATCH_SECONDS = 0.3
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+@dataclass(frozen=True)
+class Cores:
+    name: str
+    physical: int  # of the whole machine
+    busy_share: float  # of their time, before we measured
+    isa: str
+    widest_isa: str
+
+
+@dataclass(frozen=True)
+class Pinning:
+    tried_bytes: int
+    pinned_bytes: int
+
+
+@dataclass(frozen=True)
+class Checkup:
+    torch: str
+    vendor: str  # of the device in use
+    no_gpu_because: str | None  # if it was asked for or refused
+    cards: list[Card]
+    machine: Machine
+    self_test_failure: str | None
+    cores: Cores
+    has_huge_pages: bool
+    pinning: Pinning | None  # None without a GPU
+    rates: Calibration
+
+
+def check_up(kind: str) -> Checkup:
+    no_gpu_because = "--device cpu was given. Leave it out to check a GPU." if kind == "cpu" else None
+    try:
+        device = Device(kind)
+    except StokerError as error:
+        device, no_gpu_because = Device("cpu"), str(error)
+    cores, machine = _cores(), Machine.here(device)
+    kernels, failure, pinning = kernels_for(device, 1), None, None
+    if device.is_gpu:
+        if not machine.is_plain:
+            failure = self_test(device, kernels, graphs=True, handshake=True)
+        pinning = try_pinning(device, min(machine.host_bytes * 2 // 3, _MOST_PINNED_BYTES))
+    scratch_bytes = min(_SAMPLE_BYTES, machine.gpu.free_bytes // 2) if machine.gpu else 0
+    bank_bytes = min(_SAMPLE_BYTES, machine.host_bytes // 4)
+    return Checkup(
+        torch=describe_torch(),
+        vendor=device.vendor,
+        no_gpu_because=no_gpu_because,
+        cards=find_cards(),
+        machine=machine,
+        self_test_failure=failure,
+        cores=cores,
+        has_huge_pages=_HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text(),
+        pinning=pinning,
+        rates=sample_rates(device, kernels, machine.cpu_threads, bank_bytes, scratch_bytes),
+    )
+
+
+def try_pinning(device: Device, nbytes: int) -> Pinning:
+    """Each attempt gives up a third, so the limit is below one and a half times what was pinned."""
+    lengths = [nbytes]
+    while (shorter := lengths[-1] * 2 // 3) >= _LEAST_PINNED_BYTES:
+        lengths.append(shorter)
+    return Pinning(nbytes, partly_pinned_bytes(nbytes, device, lengths)[1])
+
+
+def sample_rates(device: Device, kernels: Kernels, threads: int, bank_bytes: int, scratch_bytes: int) -> Calibration:
+    """A start-up's calibration, on a bank of zeros. Without scratch, of the CPU alone."""
+    layer_bytes = _LAYER_EXPERTS * _LAYOUT.record_bytes
+    layouts = [_LAYOUT] * max(1, bank_bytes // layer_bytes)
+    nbytes = len(layouts) * layer_bytes
+    if not scratch_bytes:
+        return measure(device, kernels, ExpertBank(layouts, _LAYER_EXPERTS, host_bytes(nbytes)), None, None, threads)
+    memory, pinned = partly_pinned_bytes(nbytes, device, [nbytes])
+    bank = ExpertBank(layouts, _LAYER_EXPERTS, memory, pinned_layers=pinned // layer_bytes)
+    scratch = device_bytes(scratch_bytes, device)
+    return measure(device, kernels, bank, ExpertCache(kernels, bank, scratch, [0], "lru"), scratch, threads)
+
+
+def _cores() -> Cores:
+    return Cores(
+        name=cpu_name(),
+        physical=psutil.cpu_count(logical=False) or 1,
+        busy_share=psutil.cpu_percent(_WATCH_SECONDS) / 100,
+        isa=pick_isa(),
+        widest_isa=_native.supported_isas()[0],
+    )

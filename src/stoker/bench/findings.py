@@ -1,0 +1,137 @@
+"""From a check-up to what holds speed back, the worst first, each with a way out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stoker.bench.checkup import Checkup
+from stoker.engine.budget import gib
+
+_SLOW_LINK_GB_S = 9  # 16 lanes of PCIe 3.0, or 8 of 4.0, carry about 12
+_SLOW_DRAM_GB_S, _THREADS_TO_FILL_DRAM = 25, 4  # one channel of DDR4-3200 is rated at 25.6
+_SLOW_KERNELS = 0.6  # of DRAM's rate
+_BUSY = 0.25  # of the CPUs' time, or of the GPU's memory
+_FEW_CORES = 0.5  # of the machine's. Leaving out efficiency cores or a GPU's feeders should not count
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    problem: str
+    remedy: str
+
+
+def findings_of(checkup: Checkup) -> list[Finding]:
+    of_device = _of_gpu(checkup) if checkup.machine.gpu else _of_no_gpu(checkup)
+    return [*of_device, *_of_cpu(checkup), *_of_memory(checkup)]
+
+
+def _of_no_gpu(checkup: Checkup) -> Iterator[Finding]:
+    problem = "Everything runs on the CPU, so decode is bound by RAM's speed, and long prompts are slow."
+    if checkup.no_gpu_because or not checkup.cards:
+        yield Finding("no_gpu", problem, checkup.no_gpu_because or _ways_to_a_gpu(checkup))
+        return
+    for card in checkup.cards:
+        problem = f"The {card.vendor} card at {card.address} is not used."
+        if card.has_driver:
+            remedy = f"Install torch's {card.torch_build} build, and in a container, pass the card in."
+            yield Finding("unused_gpu", f"{problem} torch is {checkup.torch}.", remedy)
+        else:
+            remedy = f"Install its maker's driver for {card.torch_build}, and restart."
+            yield Finding("no_driver", f"{problem} Its driver is {card.driver or 'missing'}.", remedy)
+
+
+def _ways_to_a_gpu(checkup: Checkup) -> str:
+    driver = "its driver on Windows" if checkup.machine.is_wsl else "its driver"
+    return f"If there is a GPU, install {driver} and torch's build for it. If not, pick a model with few active bytes."
+
+
+def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
+    machine, gpu, pinning = checkup.machine, checkup.machine.gpu, checkup.pinning
+    assert gpu and pinning
+    plain = "The plain schedule runs, with no graphs and no experts on the CPU"
+    if checkup.self_test_failure:
+        yield Finding("plain_schedule", f"{plain}: {checkup.self_test_failure}.", "Update the driver and torch.")
+    elif machine.distrusted:
+        yield Finding("plain_schedule", f"{plain}.", "Unset STOKER_PLAIN_SCHEDULE.")
+    elif machine.is_plain:
+        yield Finding("plain_schedule", f"{plain}: this GPU has no other.", "Pick a model whose experts mostly fit.")
+    if pinning.pinned_bytes < pinning.tried_bytes:
+        yield Finding(
+            "pinning",
+            f"The driver pinned only {gib(pinning.pinned_bytes)} of {gib(pinning.tried_bytes)}. "
+            "The GPU cannot fetch experts beyond that during decode.",
+            "Pick a quantisation whose experts fit in it, or "
+            + ("run Linux without WSL2." if machine.is_wsl else "raise the limit on locked memory (ulimit -l)."),
+        )
+    if gpu.free_bytes < (1 - _BUSY) * gpu.total_bytes:
+        yield Finding(
+            "gpu_in_use",
+            f"Only {gib(gpu.free_bytes)} of the GPU's {gib(gpu.total_bytes)} is free, so the expert cache is smaller.",
+            "Close the programs that use it, or connect the screen to another GPU.",
+        )
+    for card in checkup.cards:
+        if card.vendor == checkup.vendor and card.lanes < card.most_lanes:
+            yield Finding(
+                "narrow_link",
+                f"The card at {card.address} uses {card.lanes} of its {card.most_lanes} PCIe lanes.",
+                "Move it to the slot nearest the processor, and see whether an M.2 drive shares that slot's lanes.",
+            )
+    if (link_gb_s := checkup.rates.link_bytes_per_s / 1e9) < _SLOW_LINK_GB_S:
+        yield Finding(
+            "slow_link",
+            f"The link carries {link_gb_s:.1f} GB/s, which slows long prompts and leaves most misses to the CPU.",
+            "Use no riser or external case, and set the slot to its newest PCIe generation in the firmware.",
+        )
+
+
+def _of_cpu(checkup: Checkup) -> Iterator[Finding]:
+    cores, rates, threads = checkup.cores, checkup.rates, checkup.machine.cpu_threads
+    if cores.busy_share > _BUSY:
+        yield Finding(
+            "busy_cpu",
+            f"Other programs take {cores.busy_share:.0%} of the CPU's time, which also lowers the rates measured here.",
+            "Stop them, or give Stoker only the idle cores with --moe-cpu-threads.",
+        )
+    if cores.isa != cores.widest_isa:
+        problem = f"The CPU runs the {cores.isa} kernels, but could run {cores.widest_isa}."
+        yield Finding("narrow_isa", problem, "Unset STOKER_CPU_ISA.")
+    elif cores.isa == "portable":
+        yield Finding(
+            "narrow_isa",
+            "The CPU has no AVX2, so it runs the slow, portable kernels.",
+            "In a virtual machine, pass the host's CPU type through. Beside a GPU, try --moe-backend offload.",
+        )
+    if threads < _FEW_CORES * cores.physical:
+        yield Finding(
+            "few_threads",
+            f"Only {threads} of {cores.physical} cores compute.",
+            "Lift any limit of taskset's or a container's, or try a larger --moe-cpu-threads.",
+        )
+    if rates.cpu_bytes_per_s < _SLOW_KERNELS * rates.dram_bytes_per_s:
+        yield Finding(
+            "slow_cores",
+            f"The cores run 4-bit experts at {rates.cpu_bytes_per_s / rates.dram_bytes_per_s:.0%} of RAM's speed.",
+            "More cores would help, and faster RAM would not. On a laptop, plug it in and choose full power.",
+        )
+
+
+def _of_memory(checkup: Checkup) -> Iterator[Finding]:
+    machine, dram_gb_s = checkup.machine, checkup.rates.dram_bytes_per_s / 1e9
+    if dram_gb_s < _SLOW_DRAM_GB_S and machine.cpu_threads >= _THREADS_TO_FILL_DRAM:
+        yield Finding(
+            "slow_ram",
+            f"RAM is read at {dram_gb_s:.1f} GB/s, which is about what one channel gives.",
+            "Put a module in each channel, and turn on its XMP or EXPO profile in the firmware.",
+        )
+    if not checkup.has_huge_pages:
+        yield Finding(
+            "no_huge_pages",
+            "Transparent huge pages are off, so experts take longer to load, pin and read.",
+            "Write madvise to /sys/kernel/mm/transparent_hugepage/enabled.",
+        )
+    on_disk = f"leaves {gib(machine.host_bytes)} of RAM, and experts beyond that are read from disk."
+    if machine.in_container:
+        yield Finding("ram_limit", f"A container's limit {on_disk}", "Raise it, if your model's experts are larger.")
+    elif machine.is_wsl:
+        remedy = "If your model's experts are larger, raise memory= in .wslconfig, and run wsl --shutdown."
+        yield Finding("ram_limit", f"WSL2 {on_disk}", remedy)

@@ -1,0 +1,76 @@
+"""`stoker doctor`."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from stoker.bench.checkup import Checkup, check_up
+from stoker.bench.findings import findings_of
+from stoker.engine.budget import gib
+from stoker.engine.options import Options
+
+
+def doctor(
+    device: Annotated[str, typer.Option(help="One of auto, cuda, xpu, cpu.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
+) -> None:
+    """Check the driver, the link, the cores and memory, and say what holds speed back. It needs no model."""
+    checkup = check_up(Options(device=device).device)
+    if as_json:
+        print(json.dumps(_as_object(checkup)), flush=True)
+    else:
+        _print_report(checkup)
+
+
+def _as_object(checkup: Checkup) -> dict[str, Any]:
+    machine, rates = checkup.machine, checkup.rates
+    return {
+        "torch": checkup.torch,
+        "device": machine.name,
+        "cards": [asdict(card) for card in checkup.cards],
+        "gpu": machine.gpu and {"total_bytes": machine.gpu.total_bytes, "free_bytes": machine.gpu.free_bytes},
+        "cpu": asdict(checkup.cores) | {"threads": machine.cpu_threads},
+        "host_bytes": machine.host_bytes,
+        "pinning": checkup.pinning and asdict(checkup.pinning),
+        "rates": {
+            "gpu_gb_s": rates.gpu_bytes_per_s / 1e9 or None,
+            "gpu_tflops": rates.gpu_flops / 1e12 or None,
+            "link_gb_s": rates.link_bytes_per_s / 1e9 or None,
+            "dram_gb_s": rates.dram_bytes_per_s / 1e9,
+            "cpu_gb_s": rates.cpu_bytes_per_s / 1e9,
+        },
+        "findings": [asdict(finding) for finding in findings_of(checkup)],
+    }
+
+
+def _print_report(checkup: Checkup) -> None:
+    console, table = Console(markup=False, highlight=False), Table.grid(padding=(0, 2))
+    for row in _rows(checkup):
+        table.add_row(*row)
+    findings = findings_of(checkup)
+    console.print(table, "\nWhat holds speed back:" if findings else "\nNothing was found to hold speed back.")
+    for finding in findings:
+        console.print(f"- {finding.problem}\n  {finding.remedy}", soft_wrap=True)
+
+
+def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:
+    machine, cores, rates, pinning = checkup.machine, checkup.cores, checkup.rates, checkup.pinning
+    yield "torch", checkup.torch
+    for card in checkup.cards:
+        driver = " ".join(filter(None, (card.driver, card.driver_version))) or "missing"
+        yield "Card", f"{card.vendor} at {card.address}, driver {driver}, {card.lanes} of {card.most_lanes} lanes"
+    if machine.gpu and pinning:
+        yield "GPU", f"{machine.name}, {gib(machine.gpu.free_bytes)} free of {gib(machine.gpu.total_bytes)}"
+        yield "", f"{rates.gpu_bytes_per_s / 1e9:.0f} GB/s, {rates.gpu_flops / 1e12:.1f} TFLOPS in BF16"
+        yield "Link", f"{rates.link_bytes_per_s / 1e9:.1f} GB/s while the CPU runs experts"
+        yield "Pinning", f"{gib(pinning.pinned_bytes)} of the {gib(pinning.tried_bytes)} tried"
+    else:
+        yield "GPU", "none in use, so there is no link to time and nothing to pin"
+    yield "CPU", f"{cores.name}, {cores.physical} cores, {machine.cpu_threads} threads, {cores.isa} kernels"
+    yield "", f"{rates.cpu_bytes_per_s / 1e9:.1f} GB/s through 4-bit experts"
+    yield "RAM", f"{gib(machine.host_bytes)} usable, read at {rates.dram_bytes_per_s / 1e9:.1f} GB/s"

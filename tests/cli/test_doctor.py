@@ -1,0 +1,157 @@
+import json
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from stoker.bench import checkup as checking
+from stoker.bench.checkup import Checkup, Cores, Pinning, sample_rates, try_pinning
+from stoker.bench.findings import findings_of
+from stoker.cli import doctor
+from stoker.experts.calibration import Calibration
+from stoker.hardware import driver, memory
+from stoker.hardware.cards import Card, find_cards
+from stoker.hardware.device import Device
+from stoker.hardware.machine import Gpu, Machine
+from tests.support.backends import open_target
+from tests.test_host import write
+
+GIB = 2**30
+CARD = Card("0000:01:00.0", "nvidia", "nvidia", "580.1", 16, 16)
+DESKTOP = Checkup(
+    torch="2.13.0, for CUDA 13.0",
+    vendor="nvidia",
+    no_gpu_because=None,
+    cards=[CARD],
+    machine=Machine("A card", Gpu(12 * GIB, 11 * GIB), 60 * GIB, 8),
+    self_test_failure=None,
+    cores=Cores("A processor", 8, 0.02, "avx2", "avx2"),
+    has_huge_pages=True,
+    pinning=Pinning(32 * GIB, 32 * GIB),
+    rates=Calibration(10**6, 450e9, 50e12, 24e9, 60e9, 5e-6, 20e-6, 4e-6),
+)
+NO_GPU = {"vendor": "cpu", "machine": {"gpu": None}, "pinning": None}
+
+
+def changed(changes):
+    """A dictionary changes the fields of a part."""
+    parts = {key: replace(getattr(DESKTOP, key), **each) for key, each in changes.items() if isinstance(each, dict)}
+    return replace(DESKTOP, **changes | parts)
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "says"),
+    [
+        (NO_GPU | {"cards": []}, "no_gpu", "install its driver and"),
+        (NO_GPU | {"no_gpu_because": "The driver is old."}, "no_gpu", "The driver is old."),
+        (NO_GPU, "unused_gpu", "torch's CUDA build"),
+        (NO_GPU | {"cards": [replace(CARD, driver="nouveau")]}, "no_driver", "nouveau"),
+        (NO_GPU | {"cards": [replace(CARD, vendor="amd", driver=None)]}, "no_driver", "ROCm"),
+        ({"self_test_failure": "graph replay failed"}, "plain_schedule", "graph replay failed"),
+        ({"machine": {"distrusted": True}}, "plain_schedule", "STOKER_PLAIN_SCHEDULE"),
+        ({"machine": {"gpu": Gpu(12 * GIB, 11 * GIB, has_graphs=False)}}, "plain_schedule", "no other"),
+        ({"pinning": {"pinned_bytes": GIB}}, "pinning", "1.00 GiB of 32.00 GiB"),
+        ({"machine": {"gpu": Gpu(12 * GIB, 5 * GIB)}}, "gpu_in_use", "5.00 GiB"),
+        ({"cards": [replace(CARD, lanes=4), replace(CARD, vendor="amd", lanes=1)]}, "narrow_link", "4 of its 16"),
+        ({"rates": {"link_bytes_per_s": 3e9}}, "slow_link", "3.0 GB/s"),
+        ({"cores": {"busy_share": 0.5}}, "busy_cpu", "50%"),
+        ({"cores": {"widest_isa": "avx512"}}, "narrow_isa", "STOKER_CPU_ISA"),
+        ({"cores": {"isa": "portable", "widest_isa": "portable"}}, "narrow_isa", "no AVX2"),
+        ({"machine": {"cpu_threads": 2}}, "few_threads", "2 of 8"),
+        ({"rates": {"cpu_expert_seconds": 50e-6}}, "slow_cores", "33%"),
+        ({"rates": {"dram_bytes_per_s": 18e9}}, "slow_ram", "18.0 GB/s"),
+        ({"has_huge_pages": False}, "no_huge_pages", "madvise"),
+        ({"machine": {"in_container": True}}, "ram_limit", "60.00 GiB"),
+        ({"machine": {"is_wsl": True}}, "ram_limit", ".wslconfig"),
+    ],
+)
+def test_each_fault_is_named_alone_with_a_way_out(changes, name, says):
+    [finding] = findings_of(changed(changes))
+    assert finding.name == name
+    assert says in f"{finding.problem} {finding.remedy}"
+
+
+def test_a_sound_desktop_is_reported_with_no_finding(stoker, monkeypatch):
+    monkeypatch.setattr(doctor, "check_up", lambda kind: DESKTOP)
+    text = stoker("doctor").stdout
+    for part in ("driver nvidia 580.1, 16 of 16 lanes", "24.0 GB/s", "32.00 GiB of", "8 threads", "Nothing was found"):
+        assert part in text
+    report = json.loads(stoker("doctor", "--json").stdout)
+    rates = {"gpu_gb_s": 450, "gpu_tflops": 50, "link_gb_s": 24, "dram_gb_s": 60, "cpu_gb_s": 50}
+    assert (report["rates"], report["findings"]) == (pytest.approx(rates), [])
+
+
+@pytest.fixture
+def small_samples(monkeypatch):
+    monkeypatch.setattr(checking, "_SAMPLE_BYTES", 1 << 24)
+    monkeypatch.setattr(checking, "_MOST_PINNED_BYTES", 1 << 28)
+    monkeypatch.setattr(checking, "_LAYER_EXPERTS", 4)
+
+
+def test_this_machine_is_measured_and_nothing_is_kept(stoker, device, small_samples, cache_folder):
+    report = json.loads(stoker("doctor", "--json", "--device", device.upper()).stdout)
+    on_gpu = {"gpu_gb_s", "gpu_tflops", "link_gb_s"} if device != "cpu" else set()
+    assert {name for name, rate in report["rates"].items() if rate} == {"dram_gb_s", "cpu_gb_s"} | on_gpu
+    assert report["torch"].startswith(torch.__version__)
+    assert 1 <= report["cpu"]["threads"] <= len(os.sched_getaffinity(0))
+    assert bool(report["pinning"]) == bool(on_gpu)
+    assert not cache_folder.exists()
+
+
+def test_an_old_driver_is_a_finding_and_the_cpu_is_still_measured(stoker, small_samples, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
+    monkeypatch.setattr(driver, "_driver_version", lambda: 12040)
+    result = stoker("doctor")
+    assert result.exit_code == 0
+    assert "for CUDA 13.0; the driver supports CUDA 12.4" in result.stdout
+    assert "Update the driver" in result.stdout
+    assert "GB/s through 4-bit experts" in result.stdout
+
+
+@pytest.mark.parametrize("pins", [True, False])
+def test_the_link_is_timed_whether_or_not_the_bank_is_pinned(device, small_samples, monkeypatch, pins):
+    kernels, opened = open_target(device, monkeypatch)
+    if not pins:
+        monkeypatch.setattr(memory, "_pin", lambda *_: False)
+    rates = sample_rates(opened, kernels, 1, 1 << 23, 1 << 21)
+    assert min(rates.link_bytes_per_s, rates.gpu_bytes_per_s, rates.gpu_flops, rates.cpu_bytes_per_s) > 0
+
+
+@pytest.mark.parametrize(("limit", "least"), [(8 * GIB, 4 * GIB), (GIB, GIB * 2 // 3), (0, 0)])
+def test_the_pinning_limit_is_found_by_trying(monkeypatch, limit, least):
+    monkeypatch.setattr(memory, "_pin", lambda mapping, part, device: len(part) <= limit)
+    assert least <= try_pinning(Device("cpu"), 4 * GIB).pinned_bytes <= min(limit, 4 * GIB)
+
+
+def plug_in(root, *chain, driver=None):
+    """Each of the chain is an address, a vendor, a class, and its link's lanes and most lanes."""
+    folder, listed = root / "sys/devices/pci0000:00", root / "sys/bus/pci/devices"
+    listed.mkdir(parents=True, exist_ok=True)
+    for address, *values in chain:
+        names = "vendor", "class", "current_link_width", "max_link_width"
+        folder = write(folder / address, dict(zip(names, values, strict=False)))
+        (listed / address).symlink_to(folder)
+    if driver:
+        (folder / "driver").symlink_to(write(root / "sys/bus/pci/drivers" / driver.name, driver.files))
+
+
+def test_cards_are_read_at_the_slot(tmp_path):
+    bridge, display = "0x060400", "0x030000"
+    nvidia = SimpleNamespace(name="nvidia", files={"module/version": "580.1"})
+    amdgpu = SimpleNamespace(name="amdgpu", files={"bind": ""})
+    plug_in(tmp_path, ("00:01.0", "0x8086", bridge, 8, 16), ("01:00.0", "0x10de", display, 8, 16), driver=nvidia)
+    plug_in(tmp_path, ("00:02.0", "0x8086", display, 0, 255))  # integrated
+    plug_in(tmp_path, ("00:03.0", "0x1234", display))  # a virtual machine's
+    plug_in(tmp_path, ("00:04.0", "0x8086", "0x020000", 1, 1))  # for the network
+    behind_switch = ("02:00.0", "0x1002", bridge, 4, 16), ("03:00.0", "0x1002", display, 16, 16)
+    plug_in(tmp_path, ("00:05.0", "0x8086", bridge, 4, 4), *behind_switch, driver=amdgpu)
+    behind_switch = ("04:00.0", "0x8086", bridge, 8, 8), ("05:00.0", "0x8086", display, 1, 1)
+    plug_in(tmp_path, ("00:06.0", "0x8086", bridge, 8, 16), *behind_switch)
+    assert find_cards(tmp_path) == [
+        Card("01:00.0", "nvidia", "nvidia", "580.1", 8, 16),
+        Card("03:00.0", "amd", "amdgpu", None, 4, 16),
+        Card("05:00.0", "intel", None, None, 8, 8),
+    ]
