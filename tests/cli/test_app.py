@@ -49,6 +49,7 @@ def test_manual_lists_every_engine_flag():
         (["plan", "MODEL", "--host-memory", "lots"], "--host-memory"),
         (["bench", "MODEL", "--batch", "1,x"], "--batch"),
         (["bench", "MODEL", "--prompt-tokens", "0"], "--prompt-tokens"),
+        (["bench", "MODEL", "--prompt-tokens", "1,024"], "commas only between"),
     ],
 )
 def test_mistake_gets_one_message(stoker, tiny_chat_model, args, named):
@@ -56,3 +57,22 @@ def test_mistake_gets_one_message(stoker, tiny_chat_model, args, named):
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.count("Error: ") == 1
     assert named in result.stderr.partition("Error: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (["simulate", "~/none.npz"], "HOME/none.npz"),
+        (["simulate", "~nobody-at-all/none.npz"], "~nobody-at-all/none.npz"),
+        (["simulate", "none.npz", "--plot=~/curve.gif"], "HOME/curve.gif"),
+        (["bench", "any/model", "--replay=~/none.npz"], "HOME/none.npz"),
+    ],
+)
+def test_a_tilde_that_the_shell_left_is_the_home_folder(stoker, tmp_path, monkeypatch, args, named):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert named.replace("HOME", str(tmp_path)) in stoker(*args).stderr
+
+
+def test_a_clients_name_is_read_in_any_letter_case(stoker, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "npm install -g opencode-ai" in stoker("launch", "OpenCode").stderr

@@ -1,6 +1,7 @@
 """`stoker bench`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from stoker.bench.protocol import DECODE_PROMPT_TOKENS, run_bench
-from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, typed_path, with_engine_flags
 from stoker.engine.budget import gib
 from stoker.engine.options import Options
 from stoker.errors import StokerError
@@ -24,7 +25,9 @@ def bench(
     model_flag: ModelFlag = None,
     batch: Annotated[str, typer.Option(metavar="N,...", help="Batch sizes for decode.")] = "1",
     prompt_tokens: Annotated[str, typer.Option(metavar="N,...", help="Prompt lengths for prefill.")] = "128,1024",
-    replay: Annotated[Path | None, typer.Option(metavar="TRACE", help="Route as this .npz trace does.")] = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="TRACE", parser=typed_path, help="Route as this .npz trace does.")
+    ] = None,
     decode_tokens: Annotated[int | None, typer.Option(help="Tokens per sequence in each decode run.")] = None,
     context_tokens: Annotated[
         int, typer.Option(min=1, help="Prompt length before each decode run.")
@@ -51,8 +54,10 @@ def bench(
 
 def _counts(flag: str, text: str) -> list[int]:
     words = text.replace(",", " ").split()
-    if not words or not all(word.isdecimal() and int(word) for word in words):
-        raise StokerError(f"{flag} needs whole numbers of 1 or more, with commas between them, not {text!r}.")
+    if not words or not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):  # 4,096 is not 4 and 96
+        raise StokerError(
+            f"{flag} needs whole numbers of 1 or more, with commas only between them, as in 8,1024, not {text!r}."
+        )
     return [int(word) for word in words]
 
 

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
@@ -23,6 +25,11 @@ def pick_model(argument: str | None, flagged: str | None) -> str:
     if model := argument or flagged:
         return model
     raise StokerError("Name a model: a hub id such as ibm-granite/granite-3.1-1b-a400m-instruct, or a folder.")
+
+
+def typed_path(text: str) -> Path:
+    """A shell leaves ~ as it is in quotes, and after the = of --flag=~/file."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own raises for an unknown user)
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -22,7 +22,7 @@ class Client(StrEnum):
 
 
 def launch(
-    client: Annotated[Client, typer.Argument(help="The coding agent to start.")],
+    client: Annotated[Client, typer.Argument(case_sensitive=False, help="The coding agent to start.")],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS]", help="Passed on to it.", show_default=False)
     ] = None,

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
+from stoker.cli.engine_flags import typed_path
 from stoker.engine.options import Options
 from stoker.errors import StokerError
 from stoker.experts.curve import miss_curve
@@ -23,10 +24,14 @@ _LABELS = {"default": "Default (frequency)", "lru": "LRU", "belady": "Belady's r
 
 
 def simulate(
-    path: Annotated[Path, typer.Argument(metavar="TRACE", help="An .npz routing trace.", show_default=False)],
+    path: Annotated[
+        Path, typer.Argument(metavar="TRACE", parser=typed_path, help="An .npz routing trace.", show_default=False)
+    ],
     moe_cache_rate: Annotated[float | None, typer.Option(help="One cache size, as a share of all experts.")] = None,
     moe_cache_size: Annotated[int | None, typer.Option(help="One cache size, in experts.")] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curve, as .png, .svg or .pdf.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", parser=typed_path, help="Draw the curve, as .png, .svg or .pdf.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
 ) -> None:
     """Show a routing trace's miss rates by cache policy and size, counted after its first quarter."""
