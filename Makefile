@@ -14,11 +14,16 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 # Named after the index, so that another index replaces torch and a later call without one keeps it.
 TORCH_STAMP := $(if $(TORCH_INDEX),.venv/stamp-torch-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum)))
 
-.PHONY: run test test-slow test-exhaustive test-targets test-gpu lint
+.PHONY: install run demo test test-slow test-exhaustive test-targets test-gpu lint
 .NOTPARALLEL:
+
+install: .venv/stamp-run
 
 run: .venv/stamp-run
 	$(BIN)/stoker run "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 256 </dev/null
+
+demo: .venv/stamp-run
+	@PATH="$(CURDIR)/$(BIN):$$PATH" scripts/demo.sh "$(MODEL)"
 
 test: .venv/stamp-dev
 	$(BIN)/python -m pytest -m "not slow"
