@@ -1,4 +1,6 @@
+import os
 import signal
+import sys
 
 import numpy as np
 import openai
@@ -45,3 +47,13 @@ def test_a_stopped_server_reports_its_last_window_and_leaves_its_trace(spawn, ti
     process.send_signal(stop)
     assert f"MoE cache ({steps} decode steps)" in process.stderr.read()
     assert np.load(tmp_path / "run.npz")["experts"].shape == (steps, 3, 2)
+
+
+def test_only_replicas_need_ray(stoker, monkeypatch):
+    for name in ("ray", "ray.serve"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, "stoker.cli.serve", raising=False)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    assert "--replicas" in stoker("serve", "--help").stdout
+    assert "no folder" in stoker("serve", "no-such-model", "--port", 0).stderr
+    assert "stoker[ray]" in stoker("serve", "no-such-model", "--port", 0, "--replicas", 2).stderr

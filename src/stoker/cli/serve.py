@@ -1,16 +1,19 @@
 """`stoker serve`."""
 
 import ipaddress
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
+import uvicorn
 
 from stoker.chat.dialects import DIALECTS, dialect_for
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.engine.llm import LLM
 from stoker.engine.options import Options
 from stoker.errors import StokerError
+from stoker.hardware.local_ray import import_ray
 from stoker.server.access import Access
 from stoker.server.listen import Server, listen, url
 
@@ -35,6 +38,9 @@ def serve(
     cors_origin: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="Let pages at this origin call the server. Repeatable.")
     ] = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Run this many engines behind the address, on Ray Serve.")
+    ] = None,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs over HTTP."""
     model = pick_model(model, model_flag)
@@ -46,9 +52,16 @@ def serve(
     access = Access.of(api_key and api_key.strip(), allowed_host or (), cors_origin or ())
     dialect_for(dialect, "")  # refuses a wrong name before the model loads
     # The port comes first: loading can take minutes, and a port in use should not cost them.
-    with listen(host, port) as listener, LLM(model, **asdict(options)) as llm:
+    with listen(host, port) as listener, ExitStack() as stack:
         name = served_model_name or model
-        server = Server(llm, name, access, dialect)
+        server: uvicorn.Server
+        if replicas:
+            import_ray("--replicas", "ray.serve")
+            from stoker.server.replicas.local import Settings, replicated
+
+            server = stack.enter_context(replicated(Settings(model, options, name, access, dialect), replicas))
+        else:
+            server = Server(stack.enter_context(LLM(model, **asdict(options))), name, access, dialect)
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             typer.echo(f"Warning: anyone who can reach {host} can use this server. Set --api-key.", err=True)
         typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)

@@ -1,17 +1,14 @@
 """Runs workers: one in this process, or under Ray one on each of this machine's GPUs."""
 
-import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from importlib import import_module
 from typing import Any, Protocol
-from unittest.mock import patch
 
 from stoker.errors import StokerError
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
+from stoker.hardware.local_ray import local_ray
 from stoker.tune.trials import DeviceLost
 from stoker.tune.worker import Job, Worker
 
@@ -74,8 +71,7 @@ def hired(job: Job, *, under_ray: bool) -> Iterator[Crew]:
             yield _Alone(worker)
         return
     is_gpu = Device(job.device).is_gpu
-    ray = _start_ray()
-    try:
+    with local_ray("--ray") as ray:
         # Two workers on the same cores would time each other.
         count = int(ray.cluster_resources().get("GPU", 0)) if is_gpu else 1
         if not count:
@@ -83,19 +79,3 @@ def hired(job: Job, *, under_ray: bool) -> Iterator[Crew]:
         threads = max(1, (job.threads or default_threads(beside_gpu=is_gpu)) // count)
         actor = ray.remote(num_cpus=0, num_gpus=int(is_gpu))(Worker)
         yield _Actors(ray, [actor.remote(replace(job, threads=threads)) for _ in range(count)])
-    finally:
-        ray.shutdown()
-
-
-def _start_ray() -> Any:
-    """An instance of our own, which reports to nobody and listens only on this machine."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps it to loopback
-    try:
-        ray = import_module("ray")
-    except ModuleNotFoundError:
-        raise StokerError("--ray needs Ray. Install it with `pip install 'stoker[ray]'`, or leave --ray out.") from None
-    # Even with the dashboard and statistics off, Ray starts their process, which asks the clouds' metadata addresses.
-    with patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", None)):
-        ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=1 << 28, logging_level=logging.ERROR)
-    return ray

@@ -1,0 +1,55 @@
+"""What a request has in common with the other turns of its conversation."""
+
+import codecs
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import xxhash
+from pydantic_core import from_json, to_json
+
+_PROMPT_START = 1024  # characters or token ids. A shorter prompt changes its key as it grows, but is soon computed
+
+
+@dataclass(frozen=True)
+class Affinity:
+    key: str = ""  # none lets any replica answer
+    previous_response: str = ""
+
+    @classmethod
+    def of(cls, body: bytes, session: str = "") -> "Affinity":
+        """`session` is the client's own name for the conversation. A wrong body is for a replica to refuse."""
+        try:
+            fields = from_json(body.removeprefix(codecs.BOM_UTF8))
+        except ValueError:
+            return cls()
+        if not isinstance(fields, dict):
+            return cls()
+        mark, previous = (
+            session or fields.get("prompt_cache_key") or _opening(fields),
+            fields.get("previous_response_id"),
+        )
+        return cls(
+            xxhash.xxh3_64_hexdigest(to_json(mark)) if mark else "", previous if isinstance(previous, str) else ""
+        )
+
+
+def _opening(fields: dict[str, Any]) -> Any:
+    """The text before the first answer. Not the field `system`, in which Claude Code numbers its requests."""
+    if isinstance(prompt := fields.get("prompt"), str | list):
+        return prompt[:_PROMPT_START]
+    messages = fields.get("messages") or fields.get("input")
+    if not isinstance(messages, list):
+        return _texts(messages)
+    return [text for message in takewhile(_is_asked, messages) for text in _texts(message.get("content"))]
+
+
+def _is_asked(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in ("system", "developer", "user")
+
+
+def _texts(content: Any) -> list[Any]:
+    """Clients move marks such as `cache_control` from turn to turn, and send a string as a part to carry one."""
+    if isinstance(content, list):
+        return [part.get("text") for part in content if isinstance(part, dict)]
+    return [content] if content else []

@@ -1,0 +1,104 @@
+"""The deployments, and the builder that `serve run` and a Serve config name."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+
+from stoker.chat.dialects import dialect_for
+from stoker.engine.options import Options
+from stoker.errors import StokerError
+from stoker.server.access import Access
+from stoker.server.replicas.front import Front
+from stoker.server.replicas.replica import Replica, Settings
+from stoker.server.replicas.router import Router
+
+_UNLIMITED = 1 << 20  # requests wait in an engine's queue, which has a limit and keeps their streams alive
+_USUAL_BATCH = 8
+_CLOSING_SECONDS = 90  # an engine waits up to a minute for its store
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+class _Arguments(BaseModel):
+    """The flags of `stoker serve`. The others are the engine's."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    model: str = Field(min_length=1)
+    replicas: int = Field(1, ge=1)
+    api_key: str = Field("", min_length=1)  # an unset variable must not open the server to everyone
+    served_model_name: str = ""
+    dialect: str = "auto"
+    allowed_host: list[str] | str = []
+    cors_origin: list[str] | str = []
+
+
+class _Ingress:
+    def __init__(self, replicas: DeploymentHandle, access: Access) -> None:
+        self._front = Front(replicas, access)
+
+    def __serve_build_asgi_app__(self) -> Front:
+        return self._front
+
+
+def build(arguments: Mapping[str, Any]) -> serve.Application:
+    """For a cluster that is already running. `arguments` are the flags of `stoker serve`, as text or as values."""
+    try:
+        given = _Arguments.model_validate({name.replace("-", "_"): value for name, value in arguments.items()})
+    except ValidationError as error:
+        raise StokerError(f"Invalid {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
+    options = Options.from_keywords({name: _typed(name, value) for name, value in (given.model_extra or {}).items()})
+    hosts, origins = ([each] if isinstance(each, str) else each for each in (given.allowed_host, given.cors_origin))
+    access = Access.of(given.api_key or None, hosts, origins)
+    dialect_for(given.dialect, "")
+    settings = Settings(given.model, options, given.served_model_name or given.model, access, given.dialect)
+    front = serve.deployment(
+        serve.ingress()(_Ingress),
+        name="Front",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_UNLIMITED,
+        logging_config=_LOGGING,
+    )
+    return front.bind(engines(settings, given.replicas), access)
+
+
+def engines(settings: Settings, count: int) -> serve.Application:
+    options = settings.options
+    if options.moe_record_trace:
+        raise StokerError("Replicas would overwrite each other's --moe-record-trace. Record it with a single server.")
+    takes_a_share = options.moe_cpu_threads and options.host_memory  # or else each plans for a whole machine
+    deployment = serve.deployment(
+        Replica,
+        name="Engine",
+        num_replicas=count,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus_each(options)},
+        max_replicas_per_node=None if takes_a_share else 1,
+        max_ongoing_requests=_UNLIMITED,
+        max_constructor_retry_count=count,
+        health_check_period_s=2,
+        health_check_timeout_s=10,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=_CLOSING_SECONDS,
+        request_router_config=RequestRouterConfig(
+            request_router_class=Router, request_router_kwargs={"batch": options.max_running_requests or _USUAL_BATCH}
+        ),
+        logging_config=_LOGGING,
+    )
+    return deployment.bind(settings)
+
+
+def gpus_each(options: Options) -> int:
+    return 0 if options.device == "cpu" else options.tp_size
+
+
+def _typed(name: str, value: Any) -> Any:
+    """`serve run` passes only text."""
+    kind = next((option.type for option in fields(Options) if option.name == name), Any)
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise StokerError(f"Invalid {name}: {error.errors()[0]['msg']}.") from None
