@@ -178,10 +178,13 @@ class Scheduler:
     def _admit_next(self, chunks: Sequence[Chunk], most_tokens: int | None) -> tuple[Request, int | None] | None:
         """The first in line that does not wait for a store, and the row of the checkpoint that it goes on from.
 
-        Those that do wait keep their places in the batch. A preempted request waits until its last token is seen.
+        Those that do wait keep their places in the batch. After one load they are passed no more, or those that pass
+        could evict what it brought for ever. A preempted request waits until its last token is seen.
         """
         for request in itertools.islice(self.waiting, self._max_running - len(self.running)):
             if self.offloading and self.offloading.is_loading(request):
+                if request.loaded:
+                    return None
                 continue
             if request.unseen or not request.can_sample:
                 return None
@@ -196,6 +199,8 @@ class Scheduler:
             if self._checkpoints and self._checkpoints.is_coming(request, start, spans):
                 return None
             if self.offloading and self.offloading.delays(request, known, start):
+                if request.loaded:
+                    return None
                 continue
             if most_tokens is not None and request.length - start > most_tokens:
                 return None
