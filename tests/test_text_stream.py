@@ -40,3 +40,16 @@ def test_any_tokens_stream_to_their_decoding(tokenizer):
     for _ in range(200):  # the low ids are single bytes, most of them invalid alone
         prompt, tokens = (rng.choices(range(19, 400), k=count) for count in (5, 12))
         assert "".join(pieces(tokenizer, tokens, prompt=prompt)) == tokenizer.decode(tokens)
+
+
+def test_long_runs_of_stray_bytes_and_special_tokens_stream_to_their_decoding_and_are_not_hoarded(tokenizer):
+    rng, (lead, middle, last) = random.Random(0), tokenizer.ids_of("ä½ł")  # the bytes of 你
+    for _ in range(100):
+        strays = [rng.choices([lead, middle, 0], [9, 1, 3], k=rng.randrange(80)) for _ in range(4)]
+        tokens = [token for run in strays for token in (*run, lead, middle, last)]
+        assert "".join(pieces(tokenizer, tokens)) == tokenizer.backend.decode(tokens)
+    for token in (0, lead):
+        stream = TextStream(tokenizer, [100], ())
+        for _ in range(200):
+            stream.add(token)
+        assert len(stream._undecoded) < 40

@@ -7,6 +7,8 @@ from tokenizers.decoders import DecodeStream
 from stoker.chat.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4  # some tokenizers spell a token differently at the start of a text
+_MOST_UNDECODED = 32  # the decoder reads them all again for each new one
+_OPEN_TOKENS = 3  # the most that an unfinished character has
 
 
 class TextStream:
@@ -18,7 +20,7 @@ class TextStream:
         """Special tokens have no text, but for those that are `kept`."""
         self.stop_text: str | None = None  # the stop string that it has met
         self._kept = {token: marker for marker in kept for token in tokenizer.ids_of([marker])}
-        self._tokenizer = tokenizer.backend
+        self._tokenizer, self._special_ids = tokenizer.backend, tokenizer.special_ids
         self._stops = stops
         context = list(prompt[-_CONTEXT_TOKENS:])
         self._decoder = DecodeStream([] if tokenizer.decode(context).endswith("\ufffd") else context, True)
@@ -29,7 +31,6 @@ class TextStream:
         """The text that is now certain."""
         if (new := self._decode(token)) is None:
             return ""
-        self._undecoded.clear()
         text = self._held + new
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             (certain, self.stop_text), self._held = min(found), ""
@@ -49,13 +50,29 @@ class TextStream:
         if token in self._kept:
             if self._undecoded:
                 self._decoder = DecodeStream([], True)
-            return self._tokenizer.decode(self._undecoded) + self._kept[token]
-        self._undecoded.append(token)
-        try:
-            return self._decoder.step(self._tokenizer, token)
-        except Exception:  # a stray byte token has changed how the bytes before it read
-            self._decoder = DecodeStream([], True)
-            return self._tokenizer.decode(self._undecoded)
+            text = self._tokenizer.decode(self._undecoded) + self._kept[token]
+        elif token in self._special_ids:
+            return None
+        else:
+            self._undecoded.append(token)
+            try:
+                text = self._decoder.step(self._tokenizer, token)
+            except Exception:  # a stray byte token has changed how the bytes before it read
+                self._decoder = DecodeStream([], True)
+                text = self._tokenizer.decode(self._undecoded)
+        if text is None:
+            return self._decode_head() if len(self._undecoded) > _MOST_UNDECODED else None
+        self._undecoded.clear()
+        return text
+
+    def _decode_head(self) -> str | None:
+        """Of a long run that never ends on a whole character, unless the cut would change its text."""
+        head, tail, decode = self._undecoded[:-_OPEN_TOKENS], self._undecoded[-_OPEN_TOKENS:], self._tokenizer.decode
+        if (text := decode(head)) + decode(tail) != decode(self._undecoded) or not decode(tail).endswith("\ufffd"):
+            return None
+        self._decoder, self._undecoded = DecodeStream([], True), tail
+        self._decoder.step(self._tokenizer, tail)
+        return text
 
 
 def partial_match(text: str, stop: str) -> int:

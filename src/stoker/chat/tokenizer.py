@@ -63,6 +63,11 @@ class Tokenizer:
         """The added tokens, with which templates open turns, reasoning and tool calls."""
         return frozenset(() if self._loaded is None else self.backend.get_added_tokens_decoder())
 
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """Those of them that an answer's text leaves out."""
+        return frozenset(id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special)
+
     @property
     def chat_template(self) -> str:
         """Its text, or all of them if it has several."""

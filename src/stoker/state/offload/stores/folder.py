@@ -24,7 +24,7 @@ class FolderStore:
         self._folder = folder.absolute() / SUBFOLDER
         self.place, self.capacity_bytes = str(self._folder), capacity_bytes
         self.used_bytes = self._unscanned_bytes = 0
-        self._by_age: list[tuple[int, Path]] = []  # at the last scan, with the oldest last
+        self._by_age: list[tuple[int, str]] = []  # times and names at the last scan, with the oldest last
         self._lock = threading.Lock()
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -93,8 +93,8 @@ class FolderStore:
                 self._scan()
             while self.used_bytes + nbytes > self.capacity_bytes:
                 if self._by_age:
-                    modified, path = self._by_age.pop()
-                    self._remove(path, modified)
+                    modified, name = self._by_age.pop()
+                    self._remove(self._folder / name, modified)
                 else:
                     self._scan()
             self.used_bytes += nbytes
@@ -109,14 +109,15 @@ class FolderStore:
                 self.used_bytes = max(0, self.used_bytes - stat.st_size)  # another server may have written it
 
     def _scan(self) -> None:
-        files = []
+        """A write waits for it, so it keeps names, which cost far less than paths."""
+        files, used_bytes = [], 0
         for entry in os.scandir(self._folder):
             with suppress(FileNotFoundError):
-                stat, path = entry.stat(), Path(entry.path)
+                stat = entry.stat()
                 if entry.name.startswith(_DRAFT) and stat.st_mtime_ns < time.time_ns() - _ABANDONED_NS:
-                    path.unlink()
+                    Path(entry.path).unlink()
                 elif entry.is_file():
-                    files.append((stat.st_mtime_ns, stat.st_size, path))
+                    files.append((stat.st_mtime_ns, entry.name))
+                    used_bytes += stat.st_size
         files.sort(key=lambda file: -file[0])
-        self._by_age = [(modified, path) for modified, _, path in files]
-        self.used_bytes, self._unscanned_bytes = sum(size for _, size, _ in files), 0
+        self._by_age, self.used_bytes, self._unscanned_bytes = files, used_bytes, 0
