@@ -63,10 +63,10 @@ def merges_of(pieces: Sequence[str]) -> list[tuple[str, str]]:
 
     The best piece comes first.
     """
-    known = set(pieces)
+    known, lengths = set(pieces), set(map(len, pieces))  # trying each cut of one very long piece would take minutes
     return [
         (piece[:cut], piece[cut:])
         for piece in pieces
         for cut in range(1, len(piece))
-        if piece[:cut] in known and piece[cut:] in known
+        if cut in lengths and piece[:cut] in known and piece[cut:] in known
     ]

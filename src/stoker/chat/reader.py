@@ -47,15 +47,15 @@ class Reader:
 
     def sees(self, marker: str) -> Reading[bool]:
         """Whether it comes next, after any white space."""
-        while len(ahead := self._unread.lstrip()) < len(marker) and marker.startswith(ahead) and not self._has_ended:
+        at = yield from self._past(None)
+        while len(ahead := self._unread[at:]) < len(marker) and marker.startswith(ahead) and not self._has_ended:
             yield
         return ahead.startswith(marker)
 
     def sees_word(self) -> Reading[bool]:
         """Whether one comes next, after any newlines."""
-        while not (ahead := self._unread.lstrip("\n")) and not self._has_ended:
-            yield
-        return ahead[:1].isalnum() or ahead[:1] == "_"
+        at = yield from self._past("\n")
+        return (first := self._unread[at : at + 1]).isalnum() or first == "_"
 
     def collect(self, *markers: str) -> Reading[tuple[str, str]]:
         """The text up to the first of them, and which that was. At the answer's end it is ""."""
@@ -72,13 +72,26 @@ class Reader:
         self.gap = ""
         while True:
             text, found = self._take(markers)
-            text = (self.gap + text).lstrip() if trim else self.gap + text
-            certain = text.rstrip() if markers and found != "" else text
-            self.gap, trim = text[len(certain) :], trim and not certain
+            text = text.lstrip() if trim else text
+            if not markers or found == "":
+                certain, self.gap = self.gap + text, ""
+            elif certain := text.rstrip():
+                certain, self.gap = self.gap + certain, text[len(certain) :]
+            else:
+                self.gap += text
+            trim = trim and not certain
             self.emit(kind(certain))
             if found is not None:
                 return found
             yield
+
+    def _past(self, blanks: str | None) -> Reading[int]:
+        """Where the first other character is. However long their run, each of them is looked at once."""
+        at = 0
+        while not (ahead := self._unread[at:].lstrip(blanks)) and not self._has_ended:
+            at = len(self._unread)
+            yield
+        return len(self._unread) - len(ahead)
 
     def _take(self, markers: tuple[str, ...]) -> tuple[str, str | None]:
         """All that cannot be part of a marker, and the marker after it. That is None if more may come."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
-from zipfile import ZipFile
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
@@ -105,6 +105,8 @@ def read_array(archive: ZipFile, name: str) -> np.ndarray | None:
     """None if there is no such array. One that is pickled, or declares another size than it has, is a ValueError."""
     if f"{name}.npy" not in archive.namelist():
         return None
+    if archive.getinfo(f"{name}.npy").compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # others expand without bound
+        raise ValueError(f"'{name}' is compressed in a way that NumPy does not write")
     with archive.open(f"{name}.npy") as member:
         read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(member)

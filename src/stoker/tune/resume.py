@@ -15,6 +15,7 @@ from stoker.tune.worker import Job, Result
 log = logging.getLogger("stoker")
 
 VERSION = 1
+_LEAST_US, _MOST = 1e-3, 1e12  # of any figure that was measured
 
 
 @dataclass
@@ -57,6 +58,13 @@ class Progress:
 
 
 def _result(stored: dict[str, Any], target: Target) -> Result:
-    default_us = None if stored["default_us"] is None else float(stored["default_us"])
-    figures = float(stored["tuned_us"]), float(stored["error"]), int(stored["tried"]), dict(stored["skipped"])
-    return Result(int(stored["tokens"]), from_entry(stored["choice"], target.has_tiles), default_us, *figures)
+    default_us = None if stored["default_us"] is None else _figure(stored["default_us"], _LEAST_US)
+    skipped = {reason: int(_figure(count)) for reason, count in stored["skipped"].items()}
+    figures = _figure(stored["tuned_us"], _LEAST_US), _figure(stored["error"]), int(_figure(stored["tried"])), skipped
+    return Result(int(_figure(stored["tokens"])), from_entry(stored["choice"], target.has_tiles), default_us, *figures)
+
+
+def _figure(value: float, least: float = 0) -> float:
+    if not least <= value <= _MOST:
+        raise ValueError(value)
+    return float(value)

@@ -9,6 +9,8 @@ from stoker.chat.conversation import Call, Json, Message, Tool
 from stoker.chat.lark import ANY_TEXT, SPACE, Lark, one_of
 from stoker.chat.reader import Reader, Reading, Reasoning, Text
 
+_MOST_CALL_ENDS = 100  # that are tried for one call. Each try reads all of it again, and a lost model never stops
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -116,7 +118,7 @@ class Dialect:
     def _read_calls(self, setting: Setting, reader: Reader, opening: str) -> Reading[bool]:
         """Whether they were well formed. An argument may quote the closing marker, so each one is tried."""
         body = ""
-        while True:
+        for _ in range(_MOST_CALL_ENDS):
             more, found = yield from reader.collect(*filter(None, [self.call_end]))
             body += more
             try:
@@ -128,9 +130,10 @@ class Dialect:
             if calls:
                 return True
             if not found:
-                reader.emit(Text(opening + body))
-                return False
+                break
             body += found
+        reader.emit(Text(opening + body))
+        return False
 
 
 def matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:

@@ -20,8 +20,8 @@ from stoker.errors import StokerError
 
 _CALL, _END_CALL, _QUOTE, _CHANNEL = "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>"
 _BODY = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.DOTALL)
-_NOT_JSON = re.compile(
-    r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?<=[{,])(?P<key>[^{}\[\],:"<]+)(?=:)|\bNone\b', re.DOTALL
+_NOT_JSON = re.compile(  # a string that is left open matches too, or each quote in it would start another search
+    r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:[^"\\]|\\.)*+"?|(?<=[{,])(?P<key>[^{}\[\],:"<]+)(?=:)|\bNone\b', re.DOTALL
 )
 _UNENFORCED = parameters.STRING_RULES | {
     *("$ref", "anyOf", "oneOf", "allOf"),  # at the top, since further in they are resolved first

@@ -28,6 +28,7 @@ FLOATS = "BF16", "F16", "F32"
 
 _ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_DIMENSIONS = 64  # NumPy's limit
 _CHUNK_BYTES = 256 << 10  # most shards' headers then take one request to the hub
 _READERS = 16  # a model may have a hundred shards there
 
@@ -99,9 +100,11 @@ def _entries(path: str, header: dict[str, Any], start: int, file_bytes: int) -> 
     for name, fields in header.items():
         try:
             dtype, shape, (first, last) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
+            # First, since the product of a text and a number is a long text, and that of many numbers takes minutes.
+            if type(sum(shape, first + last)) is not int or len(shape) > _MAX_DIMENSIONS:
+                raise ValueError
             # A type that we do not know is refused only if the model needs that tensor.
-            fits = dtype not in _ITEM_BYTES or math.prod(shape) * _ITEM_BYTES[dtype] == last - first
-            if not fits or type(sum(shape, first + last)) is not int:
+            if dtype in _ITEM_BYTES and math.prod(shape) * _ITEM_BYTES[dtype] != last - first:
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             raise ValueError(f"the type, shape and offsets of {name!r} do not agree") from None

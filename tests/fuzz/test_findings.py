@@ -1,0 +1,105 @@
+"""What fuzzing has found, and a short run of it."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from zipfile import ZIP_BZIP2, ZIP_LZMA, ZipFile
+
+import pytest
+
+from stoker import StokerError
+from stoker.chat.bpe import merges_of
+from stoker.chat.reader import Text
+from stoker.checkpoint.safetensors.table import TensorTable
+from stoker.experts.trace import read_trace
+from stoker.tune.resume import Progress
+from stoker.tune.worker import Job
+from tests.chat.test_dialects import call, gemma, read, tagged
+from tests.fuzz import limits
+from tests.fuzz.limits import limited
+from tests.stored.contents import GPU, SHAPE, STORED
+
+
+@pytest.mark.slow
+def test_a_short_run_finds_nothing():
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.fuzz", "--cases", "500"], cwd=STORED.parents[1], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "answers: 500 cases" in run.stdout
+
+
+def test_the_limits_stop_a_hang_and_an_allocation_that_a_reader_hides(monkeypatch):
+    with pytest.raises(MemoryError), limited():
+        try:
+            bytes(2 * limits.CASE_BYTES)
+        except MemoryError:
+            raise StokerError("damaged") from None
+    monkeypatch.setattr(limits, "CASE_SECONDS", 0.01)
+    with pytest.raises(limits.Hang), limited():
+        for _ in range(10**9):
+            pass
+
+
+@pytest.mark.parametrize("method", [ZIP_LZMA, ZIP_BZIP2])
+def test_a_trace_that_is_compressed_in_another_way_is_refused(tmp_path, method):
+    """Damaged LZMA raised its own error."""
+    with ZipFile(STORED / "trace-1" / "closed.npz") as source, ZipFile(tmp_path / "t.npz", "w", method) as archive:
+        archive.writestr("experts.npy", source.read("experts.npy"))
+    with pytest.raises(StokerError, match="'experts' is compressed in a way"):
+        read_trace(tmp_path / "t.npz")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tuned_us": 0},
+        {"default_us": -1},
+        {"default_us": 10**400},
+        {"error": math.nan},
+        {"tokens": math.inf},
+        {"skipped": {"wrong": math.inf}},
+    ],
+)
+def test_a_search_with_an_impossible_figure_starts_again(cache_folder, change):
+    [path] = shutil.copytree(STORED / "search-1", cache_folder).glob("*/*")
+    stored = json.loads(path.read_text())
+    stored["results"][1] |= change
+    path.write_text(json.dumps(stored))
+    assert not Progress.of(Job(SHAPE), GPU).results
+
+
+@pytest.mark.parametrize("shape", [["text", 2**31], [2**62] * 200_000], ids=["text", "long"])
+def test_a_tensor_s_shape_is_checked_before_it_is_multiplied(tmp_path, shape):
+    header = json.dumps({"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (path := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(StokerError, match="offsets of 'w' do not agree"), limited():
+        TensorTable(tmp_path, [path], lambda name: [name])
+
+
+def test_a_very_long_token_is_not_cut_everywhere():
+    with limited():
+        assert merges_of(["a", "aa", "a" * 500_000]) == [("a", "a")]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "looped", "times"),
+    [
+        ("gemma4", "", gemma("{a:word}"), 3000),
+        ("gemma4", '<|tool_call>call:f{a:"', '\\"' * 50_000 + "<tool_call|>", 1),
+        ("qwen-xml", "<tool_call><function=f><parameter=a>", "</function></tool_call>", 10_000),
+        ("glm-4.7", "<tool_call>", "\n", 100_000),
+    ],
+    ids=["bad-calls", "quotes", "ends", "newlines"],
+)
+def test_a_model_that_loops_is_read_in_linear_time(name, start, looped, times):
+    with limited():
+        assert "".join(event.text for event in read(name, [start, *[looped] * times])) == start + looped * times
+
+
+def test_a_call_may_quote_its_end_99_times():
+    most, over = ("</tool_call>" * times for times in (99, 100))
+    assert read("qwen-json", [tagged(a=most)]) == [call(a=most)]
+    assert read("qwen-json", [tagged(a=over), tagged(b=1)]) == [Text(tagged(a=over)), call(b=1)]
