@@ -40,7 +40,7 @@ def test_model_flag_system_message_and_sampling_flags(stoker, tiny_chat_model, l
 
 @pytest.mark.parametrize(("prompt", "meant"), [([], "One\nTwo"), (["Sum up:"], "Sum up:\n\nOne\nTwo")])
 def test_piped_text(stoker, tiny_chat_model, llm, prompt, meant):
-    result = stoker("run", tiny_chat_model, *prompt, *FLAGS, input="One\nTwo\n".encode("utf-8-sig"))
+    result = stoker("run", tiny_chat_model, *prompt, *FLAGS, input="One\r\nTwo\r\n".encode("utf-8-sig"))
     expected = llm.chat([user(meant)], GREEDY)
     assert result.stdout == expected.text + "\n"
     assert f"Prefill: {expected.prompt_tokens} tokens" in result.stderr

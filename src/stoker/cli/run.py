@@ -69,7 +69,7 @@ def run(
 def _with_piped_text(prompt: str | None) -> str:
     piped = ""
     if not sys.stdin.isatty() and (prompt is None or _stdin_is_ready()):
-        piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").rstrip()
+        piped = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig", "replace").read().rstrip()
     if text := "\n\n".join(filter(None, [prompt, piped])):
         return text
     raise StokerError("The prompt is empty. Give it after the model, pipe it in, or run in a terminal to chat.")
