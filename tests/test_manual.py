@@ -1,0 +1,225 @@
+"""The manual's commands work, with a tiny model in place of each that it names, and its links lead somewhere.
+
+Every `stoker` command is parsed by the real CLI, and run unless it needs GPUs or another server. Every benchmark's
+command is parsed by its script. Other programs' commands are left alone, but for curl.
+"""
+
+import argparse
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partialmethod
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import typer
+from huggingface_hub import hf_hub_download
+from typer.testing import CliRunner
+
+from stoker.cli.app import app
+from stoker.engine.options import Options
+from tests.support.checkpoints import save_tiny
+from tests.support.manual import PAGES, ROOT, blocks, commands, prose, spans, split
+
+pytestmark = pytest.mark.slow
+
+EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+DEFAULT_URL = "http://127.0.0.1:1919"
+BRIEFLY = {  # later flags win
+    "run": ["--max-tokens", "8"],
+    "bench": ["--repeats", "1", "--decode-tokens", "4"],
+    "tune": ["--batch", "1", "--time-limit", "0.5"],
+    "serve": ["--host", "127.0.0.1", "--port", "0"],
+}
+OTHER_PROGRAMS_FLAGS = {"--fuse-qkv", "--settings"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, granite):
+    sizes = {"vocab_size": 49155, "eos_token_id": 0, "max_position_embeddings": 131072, "num_hidden_layers": 2}
+    folder = save_tiny(tmp_path_factory.mktemp("manual"), "qwen3_moe", **sizes)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(granite, name), folder / name)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def url(model):
+    with serving(["serve", model, *BRIEFLY["serve"]]) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def trace(model, tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("trace") / "trace.npz")
+    succeed(["run", model, "Hi", "--max-tokens", "16", "--seed", "0", "--moe-record-trace", path])
+    return path
+
+
+@pytest.fixture(scope="module")
+def served():
+    """The servers' command lines that have started: several pages have the same."""
+    return set()
+
+
+@contextmanager
+def serving(arguments):
+    command = [sys.executable, "-m", "stoker", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (found := re.search(r"^Serving .* at (http://\S+)/v1", log, re.MULTILINE)):
+                log += (line := process.stderr.readline())
+                assert line, f"{arguments} ended:\n{log}"
+            yield found[1]
+        finally:
+            process.kill()
+
+
+def succeed(arguments, text=None):
+    result = CliRunner().invoke(app, arguments, input=text, catch_exceptions=False)
+    assert result.exit_code == 0, f"{arguments}:\n{result.output}"
+
+
+def real_command(name):
+    alone = typer.Typer(add_completion=False)
+    alone.command()(getattr(import_module(f"stoker.cli.{name}"), name))
+    return typer.main.get_command(alone)
+
+
+def flags_of(command):
+    return {"--help", *(flag for each in command.params for flag in (*each.opts, *each.secondary_opts))}
+
+
+def parsed(name, *arguments):
+    given = real_command(name).make_context(name, list(arguments)).params
+    Options(**{each.name: given[each.name] for each in fields(Options) if given.get(each.name) is not None})
+    return given
+
+
+def needs_more_than_we_have(given):
+    has_gpus = given.get("device") in ("cuda", "xpu") or given.get("ray") or given.get("replicas")
+    return has_gpus or (given.get("tp_size") or 1) > 1 or ":" in (given.get("kv_store") or "")
+
+
+def launch(arguments, url, folder):
+    """The client is a script that shows what it was given."""
+    client = folder / arguments[1]
+    client.write_text('#!/bin/sh\necho "$@"\nenv\n')
+    client.chmod(0o755)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    command = [sys.executable, "-m", "stoker", *arguments[:end], "--url", url, *arguments[end:]]
+    environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    assert url in subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+def test_commands_run(page, model, url, trace, served, tmp_path, monkeypatch, cache_folder):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for command in commands(page):
+        if command.program == "curl" and any(each.startswith(DEFAULT_URL) for each in command.arguments):
+            arguments = [each.replace(DEFAULT_URL, url) for each in command.arguments]
+            subprocess.run(["curl", "--noproxy", "*", "--silent", "--fail-with-body", *arguments], check=True)
+        if command.program != "stoker":
+            continue
+        name, given = command.arguments[0], parsed(*command.arguments)
+        if needs_more_than_we_have(given):
+            continue
+        standing_in = {given.get("model"): model, given.get("model_flag"): model, given.get("kv_store"): "store"}
+        standing_in |= {str(given[key]): trace for key in ("path", "replay", "trace") if given.get(key)}
+        arguments = [each if Path(each).is_file() else standing_in.get(each, each) for each in command.arguments]
+        arguments += BRIEFLY.get(name, [])
+        if name == "launch":
+            launch(arguments, url, tmp_path)
+        elif name != "serve":
+            succeed(arguments, "Some text." if command.has_input or not given.get("prompt") else None)
+        elif tuple(arguments) not in served:
+            with serving(arguments):
+                served.add(tuple(arguments))
+
+
+def test_python_examples_run(model, url, granite):
+    examples = [text for page in PAGES for text in blocks(page, "python")]
+    ours = [text for text in examples if "LLM(" in text or DEFAULT_URL in text]
+    assert ours
+    for text in ours:
+        text = text.replace(granite, model).replace(DEFAULT_URL, url)
+        if "tp_size" not in text:
+            exec(text.replace('model="any"', 'model="any", max_tokens=8'), {})  # a random model never stops
+
+
+def test_flags_in_sentences_exist():
+    by_command = {each.name: flags_of(real_command(each.name)) for each in app.registered_commands}
+    scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+    known = {"--version", *re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts)}.union(*by_command.values())
+    stale = []
+    for page in PAGES:
+        for words in map(str.split, spans(page)):
+            flags = {each.partition("=")[0] for each in words if re.match(r"--\w", each)} - OTHER_PROGRAMS_FLAGS
+            if words[0] == "stoker" and words[1:] and words[1].isalpha():
+                stale += [(page.name, flag) for flag in flags - by_command[words[1]]]
+            elif words[0].startswith("--"):
+                stale += [(page.name, flag) for flag in flags - known]
+    assert stale == []
+
+
+class ParsedError(Exception):
+    """Ends a benchmark before it starts."""
+
+
+def test_benchmarks_scripts_and_targets_take_their_commands(monkeypatch):
+    def parse_and_stop(parser, real):
+        real(parser)
+        raise ParsedError
+
+    for name in ("parse_args", "parse_intermixed_args"):
+        stopping = partialmethod(parse_and_stop, getattr(argparse.ArgumentParser, name))
+        monkeypatch.setattr(argparse.ArgumentParser, name, stopping)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
+    inline = [span for page in PAGES for span in spans(page) if re.match(r"(python|pytest|make) ", span)]
+    found = [*(each for page in PAGES for each in commands(page)), *split("\n".join(inline), {})]
+    assert {"make", "python", "pytest", "stoker", "curl"} <= {each.program for each in found}
+    for command in found:
+        if command.program == "make":
+            assert {each for each in command.arguments if "=" not in each} <= set(targets), str(command)
+        for each in command.arguments:
+            assert not re.match(r"(tests|benchmarks|scripts|examples)/", each) or (ROOT / each).exists(), str(command)
+        if command.program == "python" and command.arguments[1:] and command.arguments[0].startswith("benchmarks/"):
+            monkeypatch.setattr(sys, "argv", command.arguments)
+            with pytest.raises(ParsedError):
+                runpy.run_path(str(ROOT / command.arguments[0]), run_name="__main__")
+
+
+@EACH_PAGE
+def test_links_lead_to_a_page_and_its_heading(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE) if anchor and target.exists() else []
+        anchors = ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
+        if not target.exists() or anchor not in anchors:
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+
+
+def test_the_demo_shows_a_report_a_restored_context_and_a_plan(model):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [ROOT / "scripts/demo.sh", model]
+    shown = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    _, first, after_restart = map(int, re.findall(r"Prefill: (\d+) tokens", shown))
+    assert "miss_rate=" in shown
+    assert after_restart <= 128 < first
+    assert re.search(r"A GPU of 8 GiB.*for 10240 experts.*It fits", shown, re.DOTALL)
