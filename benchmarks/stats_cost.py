@@ -44,7 +44,7 @@ def main() -> None:
 
     common = {"random_weights": True, "moe_backend": arguments.backend, "moe_cache_rate": arguments.rate}
     with ExitStack() as stack:
-        stack.enter_context(patch("stoker.engine.build.empty_bank", once(empty_bank)))
+        stack.enter_context(patch("stoker.engine.load.empty_bank", once(empty_bank)))
         benches, speeds = [], np.zeros((2, arguments.pairs))
         for on in (False, True):
             options = Options(**common, num_tokens=32768, max_running_requests=1, moe_collect_stats=on)

@@ -26,7 +26,7 @@ from stoker.kernels.tables import Shape, Table
 from stoker.tune import session
 from stoker.tune.crew import hired
 from stoker.tune.search import Walk
-from stoker.tune.shapes import bare_shape, one_rank, shapes_of
+from stoker.tune.shapes import bare_shape, rank_shapes, shapes_of
 from stoker.tune.worker import Job, Worker
 
 Results = Iterator[dict[str, Any]]
@@ -167,7 +167,8 @@ class Cases:
             shape = bare_shape(40, 8, max(64, self._fewer(1536)), max(64, self._fewer(512)), "bf16")
         else:
             [shape] = shapes_of(self._config(name.removesuffix("-tp2")))
-        return Job(one_rank(shape, 1 + name.endswith("-tp2")), self._arguments.device, self._arguments.threads)
+        [own] = rank_shapes([shape], 1 + name.endswith("-tp2"))
+        return Job(own, self._arguments.device, self._arguments.threads)
 
     def _tuned(self, shape: Shape) -> Table:
         if not (path := self._arguments.tables / file_names(shape, self._target)[0]).exists():

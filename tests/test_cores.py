@@ -3,7 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from stoker.hardware.cores import compute_cpus, default_threads, memory_nodes, placing_threads, spread_over_nodes
+from stoker.hardware.cores import (
+    compute_cpus,
+    default_threads,
+    memory_nodes,
+    placing_threads,
+    share_cpus,
+    spread_over_nodes,
+)
 from stoker.hardware.memory import host_bytes
 from tests.test_host import write
 
@@ -82,3 +89,19 @@ def test_the_kernel_is_asked_to_interleave_only_over_several_nodes(tmp_path, all
     assert "interleave" not in maps.read_text()
     spread_over_nodes(address, len(memory), root)
     assert f"{address:x} interleave:0" in maps.read_text()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shares"),
+    [
+        ([1, 0], [{4, 5, 6, 7, 12, 13, 14, 15}, {0, 1, 2, 3, 8, 9, 10, 11}]),
+        ([-1] * 4, [{0, 1, 8, 9}, {2, 3, 10, 11}, {4, 5, 12, 13}, {6, 7, 14, 15}]),
+        ([1, 1], [{4, 5, 6, 7, 12, 13, 14, 15}, {0, 1, 2, 3, 8, 9, 10, 11}]),
+        ([1, -1, 0], [{4, 5, 12, 13}, {2, 3, 10, 11}, {0, 1, 8, 9}]),
+        ([0] * 9, [set(range(16))] * 9),
+    ],
+)
+def test_ranks_get_whole_cores_near_their_cards(tmp_path, allowed, nodes, shares):
+    pairs = {f"{CPUS}/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
+    write(tmp_path, TWO_NODES | pairs | {f"{NODES}/online": "0-2"})
+    assert share_cpus(nodes, tmp_path) == shares

@@ -9,7 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from stoker import LLM, EngineError
-from stoker.engine import build
+from stoker.engine import settle
 from stoker.engine.options import Options
 from stoker.engine.preview import preview
 from stoker.engine.ram_cache import ram_classes
@@ -26,14 +26,14 @@ PROMPTS, SAMPLING = random_prompts(90, 20, 3), scored(8, temperature=1, seed=1)
 @pytest.fixture
 def on_disk(monkeypatch):
     """Opens a model with so many slots in RAM, since a tiny one's experts are smaller than the buffers to read them."""
-    fitting_plan = build.fitting_plan
+    agreed_plan = settle.agreed_plan
 
     def open_model(model, slots=5, **options):
-        def planned(options, machine, sizes):
-            return replace(fitting_plan(options, machine, sizes), ram_classes=ram_classes(sizes, slots))
+        def planned(options, machine, sizes, seat):
+            return replace(agreed_plan(options, machine, sizes, seat), ram_classes=ram_classes(sizes, slots))
 
         with monkeypatch.context() as patch:
-            patch.setattr(build, "fitting_plan", planned)
+            patch.setattr(settle, "agreed_plan", planned)
             return LLM(model, **options)
 
     return open_model
@@ -114,7 +114,7 @@ def test_ram_that_kernels_cannot_read(on_disk, tiny_model, device, monkeypatch, 
         monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", "1")
     else:
         pin = "stoker.engine.disk_backends.partly_pinned_bytes"
-        monkeypatch.setattr(pin, lambda count, device, *_: build.partly_pinned_bytes(count, device, []))
+        monkeypatch.setattr(pin, lambda count, device, *_: settle.partly_pinned_bytes(count, device, []))
     monkeypatch.delattr("stoker.experts.cache.ExpertCache.fetch")
     outputs = answers(on_disk(tiny_model, moe_backend=case.replace("plain", "hybrid"), moe_cache_size=9, **options))
     if case == "hybrid":

@@ -19,7 +19,7 @@ SMALLER = {  # so that a short prompt passes every window and every top-k
 @pytest.mark.parametrize("family", SMALLER)
 def test_the_triton_kernels_match_transformers(tmp_path, monkeypatch, family):
     kernels, _ = open_target("interpreter", monkeypatch)
-    monkeypatch.setattr("stoker.engine.build.kernels_for", lambda *_: kernels)
+    monkeypatch.setattr("stoker.engine.load.kernels_for", lambda *_: kernels)
     monkeypatch.setattr(kernels, "compiling", lambda rehearsal: monkeypatch.context())
     monkeypatch.setattr("stoker.kernels.gpu.line_attention._PROGRAMS", 2)
     monkeypatch.setattr("stoker.kernels.gpu.selection._PROGRAMS", 1)

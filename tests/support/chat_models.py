@@ -126,7 +126,7 @@ def published(template):
     return distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja").read_text()
 
 
-def save_chat_model(folder, dialect, granite, context=4096):
+def save_chat_model(folder, dialect, granite, context=4096, **overrides):
     family, template, (special, plain), end = EVERY_MODEL[dialect]
     is_borrowed = dialect in BORROWED_MODELS
     tokenizer = _byte_tokenizer() if is_borrowed else AutoTokenizer.from_pretrained(granite)
@@ -138,7 +138,7 @@ def save_chat_model(folder, dialect, granite, context=4096):
         tokenizer.chat_template = _KIMI_TEMPLATE if dialect == "kimi" else _given_to(folder, tokenizer, "deepseek_v4")
     tokenizer.save_pretrained(folder)
     size = len(tokenizer) if is_borrowed else 49200
-    return save_tiny(folder, family, vocab_size=size, hidden_size=64, max_position_embeddings=context)
+    return save_tiny(folder, family, vocab_size=size, hidden_size=64, max_position_embeddings=context, **overrides)
 
 
 def _byte_tokenizer():

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from stoker import Sampling
-from stoker.engine import build
+from stoker.engine import build, load
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.engine.request import Request
@@ -80,7 +80,7 @@ def main(architecture, model, kv_dtype="auto", variants="all"):
     if variants == "largest":
         gpu.launch.rehearse = lambda rehearsal: largest(rehearse(rehearsal))
     Device.has_clock = architecture.startswith("sm_")
-    build.kernels_for = lambda device, threads: gpu.GpuKernels(device)
+    load.kernels_for = lambda device, threads: gpu.GpuKernels(device)
     options = Options(
         device="cpu",
         moe_backend="hybrid",

@@ -22,7 +22,7 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", clip=10, time
     """Our mean error from float32 is within `times` that of transformers' own BF16, over the reported tokens.
 
     Where two experts all but tie, rounding picks either, and in a tiny model that one token outweighs all the
-    others. So each position's error counts for at most `clip` times BF16's median, on both sides.
+    others. So each position's error counts for at most `clip` times BF16's median, on both sides. It returns BF16's.
     """
     sequences = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
     exact, rounded = (reference_logprobs(model, sequences, dtype, device) for dtype in (torch.float32, torch.bfloat16))
@@ -40,6 +40,7 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", clip=10, time
     ours, theirs = errors.clamp(max=clip * errors[:, 1].median()).mean(0).tolist()
     print(f"mean error: ours {ours:.4f}, transformers in BF16 {theirs:.4f}")
     assert ours <= times * theirs
+    return theirs
 
 
 def random_prompts(*lengths, vocab_size=256, seed=0):

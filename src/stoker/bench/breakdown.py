@@ -37,7 +37,7 @@ class StepMeans:
 
 
 def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Calibration) -> dict[str, Part]:
-    """Of a step that takes `seconds`, which `step` may exceed by the cost of its clocks."""
+    """Of a step that takes `seconds`, which `step` may exceed by the cost of its clocks. It is one rank's."""
     dram, link = ceilings.dram_bytes_per_s, ceilings.link_bytes_per_s
     device = ceilings.gpu_bytes_per_s or dram
     own_bytes = sizes.dense_bytes + step.batch * _state_bytes(sizes, step.context_tokens)
@@ -47,12 +47,12 @@ def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Cali
     if step.counters is None:  # the CPU runs every expert, and the device waits for as long
         parts = {"device": _part(seconds - (step.cpu_seconds or 0), own_bytes, device)}
     else:
-        active, missing = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING]]
+        active, missing = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING]] / sizes.turns
         cpu = min(dram, ceilings.cpu_bytes_per_s) if dram else 0
         parts = {
             "device": _part(seconds - (step.waited_seconds or 0), own_bytes + active - missing, device),
             "misses": _part(step.waited_seconds, missing, link + cpu),
-            "link": _part(seconds, step.counters[:, COPIED].sum() * COPY_UNIT, link or dram),
+            "link": _part(seconds, step.counters[:, COPIED].sum() * COPY_UNIT / sizes.ranks, link or dram),
         }
     if step.cpu_seconds is not None:
         parts["cpu"] = _part(step.cpu_seconds, step.cpu_bytes, dram)
@@ -68,7 +68,7 @@ def _state_bytes(sizes: ModelSizes, context_tokens: float) -> float:
 
 def _routed_bytes(sizes: ModelSizes, batch: int) -> float:
     """Nothing counts experts without a cache. This is exact for one token, and takes several to choose at random."""
-    return sizes.expert_bytes * (1 - (1 - sizes.top_k / sizes.experts_per_layer) ** batch)
+    return sizes.expert_bytes * (1 - (1 - sizes.routed_share) ** batch)
 
 
 def _part(seconds: float | None, nbytes: float, ceiling: float) -> Part:

@@ -32,7 +32,13 @@ class MatrixRef:
     cols: int
     role: str = "linear"  # "expert", "embedding", "table" (of n-grams); "plain" or "float32" if it is never quantised
     stacked: Stacked | None = None
-    row_order: tuple[int, ...] | None = None  # of a dense matrix: the stored row that each of its rows is to be
+    # Of a dense matrix, the stored rows and columns that are loaded, in their new order. Columns go in whole blocks.
+    row_order: Sequence[int] | None = None
+    col_order: Sequence[int] | None = None
+
+    @property
+    def loaded_shape(self) -> tuple[int, int]:
+        return len(self.row_order or range(self.rows)), len(self.col_order or range(self.cols))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stoker.checkpoint.parallel import Progress as Progress
 from stoker.checkpoint.parallel import Task, piece_bytes, run_tasks
+from stoker.checkpoint.shard import WHOLE, ExpertShare, Shard
 from stoker.checkpoint.source import MatrixRef, Piece, TensorSource
 from stoker.checkpoint.stacks import Cut, Stack
 from stoker.errors import StokerError
@@ -20,6 +21,7 @@ from stoker.formats.record import ROW_MULTIPLE
 from stoker.hardware.arena import ALIGNMENT
 from stoker.hardware.device import Device
 from stoker.hardware.memory import device_bytes
+from stoker.kernels.tables import Shape
 
 ExpertRefs = tuple[MatrixRef, MatrixRef, MatrixRef]  # gate, up, down
 
@@ -27,15 +29,21 @@ ExpertRefs = tuple[MatrixRef, MatrixRef, MatrixRef]  # gate, up, down
 @dataclass(frozen=True)
 class ExpertLayer:
     index: int  # among the layers that have experts
-    layout: ExpertLayout
+    share: ExpertShare
+    shape: Shape  # these two are of this rank's share
     experts: Sequence[ExpertRefs]
     top_k: int
 
+    @property
+    def layout(self) -> ExpertLayout:
+        return self.shape.layout
+
 
 class Weights:
-    def __init__(self, source: TensorSource, device: Device) -> None:
+    def __init__(self, source: TensorSource, device: Device, shard: Shard = WHOLE) -> None:
         self.source = source
         self.device = device
+        self.shard = shard
         self.expert_layers: list[ExpertLayer] = []
         self._matrices: list[tuple[Matrix, list[MatrixRef]]] = []
         self._tables: list[Matrix] = []
@@ -50,10 +58,10 @@ class Weights:
         """These matrices stacked by rows into as few as their formats allow. Their data is allocated later."""
         stacks: list[tuple[Matrix, list[MatrixRef]]] = []
         for ref in refs:
-            fmt = self._format_of([ref])
+            fmt, (rows, cols) = self._format_of([ref]), ref.loaded_shape
             if not stacks or stacks[-1][0].format is not fmt or stacks[-1][0].rows % fmt.row_multiple:
-                stacks.append((Matrix(fmt, 0, ref.cols, torch.empty(0)), []))
-            stacks[-1][0].rows += ref.rows
+                stacks.append((Matrix(fmt, 0, cols, torch.empty(0)), []))
+            stacks[-1][0].rows += rows
             stacks[-1][1].append(ref)
         self._matrices += stacks
         self.shapes += [(matrix.format, matrix.rows, matrix.cols) for matrix, _ in stacks]
@@ -83,8 +91,10 @@ class Weights:
         for ref in experts[0] if biased else ():
             self.source.bias(ref)  # a layer's biases are one tensor, so this checks them all
         layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate, up, down, biased, activation)
-        self.shapes.append(layout)
-        self.expert_layers.append(ExpertLayer(len(self.expert_layers), layout, experts, top_k))
+        share = self.shard.experts(layout, len(experts), index := len(self.expert_layers))
+        own = share.of(Shape(layout, len(experts), top_k))
+        self.shapes.append(own.layout)
+        self.expert_layers.append(ExpertLayer(index, share, own, experts[share.turn :: share.turns], top_k))
         return self.expert_layers[-1]
 
     @property
@@ -143,8 +153,9 @@ class Weights:
         size, planes, row = len(matrix.data), matrix.planes, 0
         step = round_up(max(1, nbytes * matrix.rows // size), ROW_MULTIPLE)
         for ref in refs:
-            for first in range(0, ref.rows, step):
-                rows = range(first, min(first + step, ref.rows))
+            count = ref.loaded_shape[0]
+            for first in range(0, count, step):
+                rows = range(first, min(first + step, count))
                 views = matrix.format.row_range(planes, row, len(rows))
                 share = size * (row + len(rows)) // matrix.rows - size * row // matrix.rows
                 yield partial(self._load_rows, matrix.format, ref, rows, views, share)
@@ -157,6 +168,8 @@ class Weights:
         planes = tuple(stack[0] for stack in stacks)
         if order:
             planes = _in_order(fmt, ref, planes, torch.tensor(order) - rows.start)
+        if ref.col_order:
+            planes = fmt.take_cols(planes, ref.col_order)
         for view, plane in zip(views, planes, strict=True):
             view.copy_(plane)
         return nbytes

@@ -1,6 +1,7 @@
 """`stoker plan`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -53,26 +54,34 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "max_running_requests": plan.max_running_requests,
         "cpu_threads": plan.cpu_threads,
         "ple_backend": plan.ple_backend,
-        "gpu_bytes": plan.gpu.used_bytes if plan.gpu else 0,
-        "host_bytes": plan.host.used_bytes,
-        "kv_host_bytes": plan.kv_host_bytes,
-        "gpu": plan.gpu and {"limit_bytes": plan.gpu.limit_bytes, "parts": plan.gpu.parts},
-        "host": {"limit_bytes": plan.host.limit_bytes, "parts": plan.host.parts},
+        "gpu_bytes": max(each.gpu.used_bytes if each.gpu else 0 for each in result.ranks),
+        "host_bytes": sum(each.host.used_bytes for each in result.ranks),
+        "kv_host_bytes": sum(each.kv_host_bytes for each in result.ranks),
+        **_budgets(plan),
+        "ranks": [{"expert_slots": each.expert_slots, **_budgets(each)} for each in result.ranks],
         "estimate": estimate and asdict(estimate),
         "refusal": result.refusal,
         "remedies": result.remedies,
     }
 
 
+def _budgets(plan: Plan) -> dict[str, Any]:
+    return {
+        "gpu": plan.gpu and {"limit_bytes": plan.gpu.limit_bytes, "parts": plan.gpu.parts},
+        "host": {"limit_bytes": plan.host.limit_bytes, "parts": plan.host.parts},
+    }
+
+
 def _print_report(result: Preview) -> None:
     plan, console = result.plan, Console(markup=False, highlight=False, soft_wrap=True)
-    console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads")
+    each = f" for each of {len(result.ranks)} ranks" * (len(result.ranks) > 1)
+    console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads{each}")
     if plan.expert_slots:
         share = plan.expert_slots / result.sizes.experts
         console.print(f"Expert slots: {plan.expert_slots} for {result.sizes.experts} experts ({share:.1%})")
     console.print(f"Context: {plan.max_model_len} tokens, pool of {plan.num_tokens}, steps of {plan.max_step_tokens}")
     console.print(f"Requests at once: {plan.max_running_requests}")
-    console.print(_memory_table(plan))
+    console.print(_memory_table(result.ranks))
     if result.sized_from_config:
         console.print("Sizes come from the config alone; no weights were read or downloaded.")
     if plan.ple_backend == "disk":
@@ -82,13 +91,15 @@ def _print_report(result: Preview) -> None:
     console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)
 
 
-def _memory_table(plan: Plan) -> Table:
-    table = Table("Where", "What", Column("Size", justify="right"))
-    for budget in plan.budgets:
-        for index, (name, nbytes) in enumerate(budget.parts.items()):
-            table.add_row("" if index else budget.name, name, gib(nbytes))
-        total = f"total, of {gib(budget.limit_bytes)}"
-        table.add_row("", total, gib(budget.used_bytes), style="bold" if budget.fits else "bold red", end_section=True)
+def _memory_table(ranks: Sequence[Plan]) -> Table:
+    headers = [f"Rank {rank}" for rank in range(len(ranks))] if len(ranks) > 1 else ["Size"]
+    table = Table("Where", "What", *(Column(header, justify="right") for header in headers))
+    for budgets in zip(*(plan.budgets for plan in ranks), strict=True):
+        for index, name in enumerate(dict.fromkeys(name for budget in budgets for name in budget.parts)):
+            table.add_row("" if index else budgets[0].name, name, *(gib(each.parts.get(name, 0)) for each in budgets))
+        total = f"total, of {', '.join(dict.fromkeys(gib(each.limit_bytes) for each in budgets))}"
+        style = "bold" if all(each.fits for each in budgets) else "bold red"
+        table.add_row("", total, *(gib(each.used_bytes) for each in budgets), style=style, end_section=True)
     return table
 
 

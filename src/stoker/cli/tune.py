@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model
-from stoker.engine.options import Options
+from stoker.engine.options import MAX_RANKS, Options
 from stoker.errors import StokerError
 from stoker.formats import FORMATS
 from stoker.kernels.placement import MAX_EXPERTS
@@ -26,7 +26,7 @@ from stoker.kernels.table_lookup import folders, own_folder
 from stoker.kernels.tables import Shape
 from stoker.tune import session
 from stoker.tune.crew import hired
-from stoker.tune.shapes import bare_shape, one_rank, routes_for, shapes_of
+from stoker.tune.shapes import bare_shape, rank_shapes, routes_for, shapes_of
 from stoker.tune.worker import Job, Result
 
 _MOST_TOKENS = 32768  # in a step
@@ -41,7 +41,9 @@ def _size(*names: str, text: str, most: int = _MOST_SIDE) -> Any:
 def tune(
     model: ModelArgument = None,
     model_flag: ModelFlag = None,
-    tp_size: Annotated[int, typer.Option("--tp-size", "--tp", min=1, help="Divides the experts' width.")] = 1,
+    tp_size: Annotated[
+        int, typer.Option("--tp-size", "--tp", min=1, max=MAX_RANKS, help="Tune the shapes of so many ranks.")
+    ] = 1,
     batch: Annotated[
         str | None, typer.Option("--batch", "--batch-size", metavar="N,...", help="Token counts. Unset, 18 up to 4096.")
     ] = None,
@@ -71,7 +73,7 @@ def tune(
     counts, deadline = _counts(batch), time.monotonic() + _seconds(time_limit)
     device, format_name = Options(device=device).device, _format(format_name)
     sizes = {"--experts": experts, "--top-k": top_k, "--hidden": hidden, "--width": width}
-    shapes = [one_rank(shape, tp_size) for shape in _shapes(model, model_flag, sizes, format_name)]
+    shapes = rank_shapes(_shapes(model, model_flag, sizes, format_name), tp_size)
     jobs = [Job(shape, device, threads, routes_for(shape, trace) if trace else None) for shape in shapes]
     folder = Path(os.path.expanduser(save_dir or own_folder()))  # noqa: PTH111
     if search:

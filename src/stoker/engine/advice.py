@@ -84,10 +84,10 @@ class Advisor:
         return with_pool(pools[fitting - 1]) if fitting else {}
 
     def _larger_budgets(self, plan: Plan) -> Changes:
-        budgets = {"gpu_memory": plan.gpu, "host_memory": plan.host}
+        budgets = {"gpu_memory": (plan.gpu, 1), "host_memory": (plan.host, self.options.tp_size)}
         return {
-            name: f"{math.ceil(budget.used_bytes / 2**30)}GiB"
-            for name, budget in budgets.items()
+            name: f"{math.ceil(shares * budget.used_bytes / 2**30)}GiB"
+            for name, (budget, shares) in budgets.items()
             if budget and not budget.fits and getattr(self.options, name)
         }
 
@@ -100,7 +100,7 @@ class Advisor:
             yield "That is with the experts left on disk."
         if plan.backend != "resident":
             yield "A smaller quantisation of the model needs less."
-        if self.machine.host_bytes < plan.host.used_bytes:
+        if self.machine.host_bytes < plan.host.used_bytes * self.options.tp_size:
             if self.machine.in_container:
                 yield "A container's memory limit is what bounds this process. Raise it, as with docker run --memory."
             elif self.machine.is_wsl:

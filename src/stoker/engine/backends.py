@@ -59,7 +59,7 @@ def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -
         graphs = options.cuda_graph_max_bs != 0
         handshake = on_disk or options.moe_backend not in ("resident", "offload")
         failure = self_test(device, kernels_for(device, 1), graphs=graphs, handshake=handshake)
-    machine = Machine.here(device)  # after the test, which loads kernels into the GPU's memory
+    machine = Machine.here(device, options.tp_size)  # after the test, which loads kernels into the GPU's memory
     if failure or machine.is_plain:
         log.warning(
             "The plain schedule runs, with no graphs and no experts on the CPU beside a GPU: %s.",

@@ -8,6 +8,7 @@ from stoker.hardware.machine import Gpu, Machine
 
 _CONTEXT_BYTES = 600 << 20  # the driver's own, which --gpu-memory counts and "free" does not
 DRIVER_BYTES = _CONTEXT_BYTES + (256 << 20)  # with compiled kernels and graphs
+COLLECTIVE_BYTES = 512 << 20  # NCCL's kernels and buffers; assumed, not measured
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ def gpu_budget(options: Options, gpu: Gpu, parts: Mapping[str, int]) -> Budget:
 
 
 def host_budget(options: Options, machine: Machine, parts: Mapping[str, int]) -> Budget:
-    return Budget("Host", min(machine.host_bytes, int(options.host_memory or machine.host_bytes)), parts)
+    """Ranks have equal shares."""
+    return Budget(
+        "Host", min(machine.host_bytes, int(options.host_memory or machine.host_bytes)) // options.tp_size, parts
+    )
 
 
 def gib(nbytes: int) -> str:

@@ -1,6 +1,8 @@
 """From a model's name to its blocks, with every shape checked and no matrix read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
@@ -13,8 +15,10 @@ from stoker.checkpoint.hub import is_on_hub
 from stoker.checkpoint.locate import Location, read_json
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.safetensors import SafetensorsSource
+from stoker.checkpoint.shard import WHOLE, Shard, SplitError
 from stoker.checkpoint.weights import Weights
-from stoker.engine.options import Options
+from stoker.engine.options import MAX_RANKS, Options
+from stoker.errors import StokerError
 from stoker.hardware.device import Device
 from stoker.layers.decoder import Decoder
 from stoker.models import builder_for, gguf_family_for, renamer_for
@@ -22,6 +26,7 @@ from stoker.models import builder_for, gguf_family_for, renamer_for
 
 @dataclass(frozen=True)
 class Described:
+    name: str  # by which it was found
     model: Decoder
     weights: Weights
     tokenizer: Tokenizer
@@ -30,16 +35,29 @@ class Described:
     needs_download: bool = False  # weights are still on the hub, so this model cannot be loaded
 
 
-def describe(name: str, options: Options, device: Device) -> Described:
+def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) -> Described:
     """No weights are downloaded."""
     location = Location.find(name)
-    described = (_describe_gguf if location.is_gguf else _describe_safetensors)(location, options, device)
+    build = partial(_describe_gguf if location.is_gguf else _describe_safetensors, name, location, options, device)
+    try:
+        described = build(shard)
+    except SplitError as error:
+        sizes = ", ".join(str(ranks) for ranks in range(1, MAX_RANKS + 1) if _can_split(build, ranks))
+        raise StokerError(f"--tp-size {shard.ranks} cannot split this model: {error}. These can: {sizes}.") from None
     if options.random_weights or not any(map(is_on_hub, location.weight_files())):
         return described
     return replace(described, needs_download=True)
 
 
-def _describe_safetensors(location: Location, options: Options, device: Device) -> Described:
+def _can_split(build: Callable[[Shard], Described], ranks: int) -> bool:
+    try:
+        build(Shard(0, ranks))
+    except SplitError:
+        return False
+    return True
+
+
+def _describe_safetensors(name: str, location: Location, options: Options, device: Device, shard: Shard) -> Described:
     fields = read_json(location.config)
     build_model = builder_for(fields.get("model_type"))
     outer = parse_config(location.config, fields)
@@ -50,13 +68,13 @@ def _describe_safetensors(location: Location, options: Options, device: Device) 
         end_ids |= end_token_ids(location, outer)
     tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
     if options.random_weights:
-        weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device)
-        return Described(build_model(config, weights), weights, tokenizer, location)
+        weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device, shard)
+        return Described(name, build_model(config, weights), weights, tokenizer, location)
     source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
-    weights = Weights(source, device)
+    weights = Weights(source, device, shard)
     model = build_model(config, weights)
     source.refuse_unused()
-    return Described(model, weights, tokenizer, location)
+    return Described(name, model, weights, tokenizer, location)
 
 
 def _text_config(location: Location, outer: Config) -> Config:
@@ -67,14 +85,14 @@ def _text_config(location: Location, outer: Config) -> Config:
     return parse_config(location.config, text.to_dict() | {"tie_word_embeddings": outer.tie_word_embeddings})
 
 
-def _describe_gguf(location: Location, options: Options, device: Device) -> Described:
+def _describe_gguf(name: str, location: Location, options: Options, device: Device, shard: Shard) -> Described:
     file = GgufFile.open(location.config)
     model_type, family = gguf_family_for(file.metadata)
     config = gguf_config(file, model_type, family)
     source = GgufSource(file, family, config)
-    weights = Weights(RandomSource(source, options.random_format) if options.random_weights else source, device)
+    weights = Weights(RandomSource(source, options.random_format) if options.random_weights else source, device, shard)
     model = builder_for(model_type)(config, weights)
     if not options.random_weights:
         source.refuse_unused()
     tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
-    return Described(model, weights, tokenizer, location, file.metadata)
+    return Described(name, model, weights, tokenizer, location, file.metadata)

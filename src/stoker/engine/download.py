@@ -1,5 +1,6 @@
 """A model's weights are downloaded only once its headers have shown that it runs, and fits, on this machine."""
 
+from stoker.checkpoint.shard import Shard
 from stoker.engine.advice import fitting_plan
 from stoker.engine.describe import Described, describe
 from stoker.engine.options import Options
@@ -9,9 +10,10 @@ from stoker.hardware.machine import Machine
 
 
 def describe_downloaded(name: str, options: Options, device: Device) -> Described:
-    described = describe(name, options, device)
+    """Rank 0's share."""
+    described = describe(name, options, device, shard := Shard(0, options.tp_size))
     if not described.needs_download:
         return described
     sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
-    fitting_plan(options, Machine.here(device), sizes)
-    return describe(str(described.location.download()), options, device)
+    fitting_plan(options, Machine.here(device, options.tp_size), sizes)
+    return describe(str(described.location.download()), options, device, shard)

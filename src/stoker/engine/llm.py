@@ -42,7 +42,9 @@ class LLM:
         self._plan, self._scheduler = engine.plan, engine.scheduler
         self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
-        self._close = weakref.finalize(self, _close, self._loop, self._mask_threads)
+        if team := engine.runner.team:
+            team.watch(self._loop.fail)
+        self._close = weakref.finalize(self, _close, self._loop, self._mask_threads, team)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
@@ -168,8 +170,10 @@ def chat_format(llm: LLM, dialect: str) -> ChatFormat:
     return ChatFormat(llm._tokenizer, dialect)
 
 
-def _close(loop: EngineLoop, mask_threads: Lane) -> None:
+def _close(loop: EngineLoop, mask_threads: Lane, team: Any) -> None:
     loop.close()
+    if team:
+        team.close()
     mask_threads.shutdown(wait=False)
 
 

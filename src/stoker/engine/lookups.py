@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.scheduler import Chunk
+from stoker.hardware.collectives import Collectives
 from stoker.hardware.device import Device
 from stoker.layers.ngram_table import NgramTable
 
@@ -26,6 +27,12 @@ class DiskLookups:
             found = self._device.staged(table.read(torch.cat(rows)))
             assert table.staged is not None
             table.staged[first_token:][: len(found)].copy_(found, non_blocking=True)
+
+    def share(self, collectives: Collectives, first_token: int, tokens: int) -> None:
+        """Of several ranks, only the first reads."""
+        for table in self._tables:
+            assert table.staged is not None
+            collectives.copy_from_first(table.staged[first_token:][:tokens])
 
     def look_ahead(self, chunks: Sequence[Chunk]) -> None:
         """After its launch: the disk reads for each prompt's next chunk meanwhile."""

@@ -12,6 +12,7 @@ from stoker.errors import StokerError
 from stoker.experts.stats.tally import WINDOW_STEPS
 from stoker.formats import FORMATS
 
+MAX_RANKS = 16
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
@@ -98,6 +99,7 @@ class Options:
         most=4096,
     )
     cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
+    tp_size: int = _option(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
     random_format: str | None = _option(None, "Format of the random experts.", choices=tuple(FORMATS))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from stoker.engine import ram_cache
-from stoker.engine.budget import DRIVER_BYTES, gpu_budget, host_budget
+from stoker.engine.budget import COLLECTIVE_BYTES, DRIVER_BYTES, gpu_budget, host_budget
 from stoker.engine.options import Options
 from stoker.engine.planned import CACHED_BACKENDS
 from stoker.engine.planned import Plan as Plan
@@ -69,7 +69,7 @@ def _asks_for_tiers(options: Options) -> bool:
 
 def _with_default_tier(options: Options, plan: Plan) -> Plan:
     """With no GPU the KV pool is in RAM already, but a few side requests would still evict every checkpoint."""
-    nbytes = min(plan.host.spare_bytes // 2, _HOST_TIER_BYTES.stop)
+    nbytes = min(plan.host.spare_bytes // 2, _HOST_TIER_BYTES.stop // options.tp_size)
     if options.kv_host_memory is not None or not (plan.gpu or plan.spare_rows) or nbytes < _HOST_TIER_BYTES.start:
         return plan
     parts = {**plan.host.parts, "saved context": nbytes + OFFLOAD_STAGING_BYTES}
@@ -221,7 +221,10 @@ def _lay_out(
         on_device["request state"] = state_bytes
     if slots:
         on_device["expert slots"] = slots_bytes
-    threads, posted_tokens = options.moe_cpu_threads or machine.cpu_threads, max((step_tokens, *graph_sizes))
+    if machine.gpu and options.tp_size > 1:
+        on_device["collectives"] = COLLECTIVE_BYTES
+    threads = max(1, (options.moe_cpu_threads or machine.cpu_threads) // options.tp_size)
+    posted_tokens, kv_host_bytes = max((step_tokens, *graph_sizes)), int(options.kv_host_memory or 0) // options.tp_size
     if on_disk := on_disk and backend != "resident":
         on_host |= ram_cache.host_parts(sizes, posted_tokens * (backend != "offload"), threads)
     elif backend != "resident":
@@ -229,7 +232,7 @@ def _lay_out(
         if backend == "hybrid" or (backend == "cpu" and machine.gpu):
             on_host["mailbox"] = sizes.mailbox_bytes(posted_tokens)
     if _asks_for_tiers(options):
-        on_host["saved context"] = int(options.kv_host_memory or 0) + OFFLOAD_STAGING_BYTES
+        on_host["saved context"] = kv_host_bytes + OFFLOAD_STAGING_BYTES
     on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
     return Plan(
         backend=backend,
@@ -248,7 +251,7 @@ def _lay_out(
         host_table_bytes=sizes.table_bytes,
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
-        kv_host_bytes=int(options.kv_host_memory or 0),
+        kv_host_bytes=kv_host_bytes,
         is_plain=machine.is_plain,
         ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
     )

@@ -1,13 +1,16 @@
 """The plan for a model that may not be downloaded, on a machine that may not be this one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.locate import Location
+from stoker.checkpoint.shard import Shard
 from stoker.checkpoint.weights import Weights
-from stoker.engine.advice import Advisor, loading_warning
+from stoker.engine.advice import loading_warning
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan, make_plan
+from stoker.engine.plan import Plan
+from stoker.engine.ranks.plans import plan_ranks
 from stoker.engine.sizes import ModelSizes
 from stoker.engine.speed import Estimate, estimate_decode
 from stoker.experts.calibration import Calibration
@@ -24,7 +27,8 @@ class Preview:
     machine: Machine
     sizes: ModelSizes
     sized_from_config: bool  # and not from the checkpoint's headers
-    plan: Plan
+    plan: Plan  # this, the machine and the sizes are of rank 0, or of the first that does not fit
+    ranks: Sequence[Plan]
     estimate: Estimate | None  # if it fits
     refusal: str | None  # if it does not
     remedies: list[str]
@@ -32,36 +36,48 @@ class Preview:
 
 
 def preview(name: str, options: Options) -> Preview:
-    machine = _machine_asked_about(options)
+    machines = _machines_asked_about(options)
     from_config = options.random_weights or options.random_format is not None or _has_no_weights(name)
-    described = describe(name, replace(options, random_weights=from_config), Device("cpu"))
-    sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
-    plan, advisor = make_plan(options, machine, sizes), Advisor(options, machine, sizes)
-    calibration = _calibration(options, machine, plan, described.weights)
+    shards = (Shard(rank, options.tp_size) for rank in range(options.tp_size))
+    shares = [describe(name, replace(options, random_weights=from_config), Device("cpu"), shard) for shard in shards]
+    planned = plan_ranks(options, machines, [ModelSizes.of(x.model, x.weights, options.kv_cache_dtype) for x in shares])
+    plan, advisor = planned.plans[planned.tightest], planned.advisors[planned.tightest]
+    estimates = (
+        estimate_decode(own, each.machine, each.sizes, _calibration(options, each.machine, own, share.weights))
+        for own, each, share in zip(planned.plans, planned.advisors, shares, strict=True)
+    )
     return Preview(
-        machine=machine,
-        sizes=sizes,
+        machine=advisor.machine,
+        sizes=advisor.sizes,
         sized_from_config=from_config,
         plan=plan,
-        estimate=estimate_decode(plan, machine, sizes, calibration) if plan.fits else None,
-        refusal=None if plan.fits else advisor.refusal(plan),
+        ranks=planned.plans,
+        estimate=min(estimates, key=lambda each: each.tok_s) if plan.fits else None,
+        refusal=planned.refusal,
         remedies=[] if plan.fits else advisor.remedies(plan),
-        warning=loading_warning(name, options, machine),
+        warning=loading_warning(name, options, advisor.machine),
     )
 
 
-def _machine_asked_about(options: Options) -> Machine:
-    """Where a budget is given, it alone bounds that memory, and what is free here does not matter."""
+def _machines_asked_about(options: Options) -> list[Machine]:
+    """For each rank. Where a budget is given, it alone bounds that memory, and what is free here does not matter."""
+    ranks = options.tp_size
     if options.gpu_memory is None or options.device == "cpu":
-        machine = Machine.here(Device(options.device))
+        first = Device(options.device)
+        machines = [Machine.here(first.of_rank(rank, first.card), ranks) for rank in range(ranks)]
+        first.make_current()
     else:
-        machine = replace(
+        other = replace(
             Machine.here(Device("cpu")),
             name=f"A GPU of {int(options.gpu_memory) / 2**30:g} GiB",
             gpu=Gpu(int(options.gpu_memory), UNLIMITED, has_graphs=options.device != "xpu"),
-            cpu_threads=_OTHER_MACHINE_THREADS if options.host_memory else default_threads(beside_gpu=True),
+            cpu_threads=_OTHER_MACHINE_THREADS
+            if options.host_memory
+            else default_threads(beside_gpu=True, ranks=ranks),
         )
-    return replace(machine, host_bytes=UNLIMITED) if options.host_memory else machine
+        machines = [other] * ranks
+    # The other ranks' processes do not exist yet, so they hold nothing.
+    return [replace(x, host_bytes=UNLIMITED if options.host_memory else x.host_bytes, held_bytes=0) for x in machines]
 
 
 def _calibration(options: Options, machine: Machine, plan: Plan, weights: Weights) -> Calibration | None:

@@ -18,14 +18,16 @@ def make_recorder(
     options: Options, plan: Plan, sizes: ModelSizes, device: Device, counters: Tensor | None
 ) -> Recorder | None:
     tally = writer = None
+    experts = sizes.experts_per_layer * sizes.turns
     if options.moe_collect_stats:
         slots = plan.expert_slots if plan.has_cache or device.is_gpu else sizes.experts
-        shape = sizes.layers, sizes.experts_per_layer, sizes.top_k, slots, options.moe_cache_policy
+        slots *= sizes.turns
+        shape = sizes.layers, experts, sizes.top_k, slots, options.moe_cache_policy
         tally = Tally(CacheShape(*shape, plan.backend == "hybrid", times_waits=plan.has_cache and device.has_clock))
     if options.moe_record_trace is not None:
         path = Path(options.moe_record_trace).expanduser()
-        writer = TraceWriter(path, sizes.layers, sizes.top_k, sizes.experts_per_layer)
+        writer = TraceWriter(path, sizes.layers, sizes.top_k, experts)
     if not (tally or writer):
         return None
     step = sizes.layers, plan.max_running_requests, sizes.top_k
-    return Recorder(device, step, sizes.experts_per_layer, counters if tally else None, StatisticsWorker(tally, writer))
+    return Recorder(device, step, experts, counters if tally else None, StatisticsWorker(tally, writer))

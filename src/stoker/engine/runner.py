@@ -3,27 +3,33 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from stoker.engine import batch as batches
+from stoker.engine.batch import Order, Orders
 from stoker.engine.logprobs import Scores
 from stoker.engine.lookups import DiskLookups
+from stoker.engine.ranks.team import JointMark, Team
 from stoker.engine.request import Request
 from stoker.engine.sampler import Sampler
 from stoker.engine.scheduler import Chunk
 from stoker.experts.schedule import ExpertSchedule
+from stoker.experts.stats.joint import JointCounters
+from stoker.hardware.collectives import APART
 from stoker.hardware.device import Device
-from stoker.kernels.ops import Batch, Kernels
+from stoker.kernels.ops import Batch
 from stoker.layers.decoder import Decoder
+from stoker.layers.ranks import Ranks
 from stoker.layers.step import Step
 from stoker.state.offload.completion import Transfer
 from stoker.state.pool import StatePool
-from stoker.state.windows import Span
 
 SCORED_ROWS = 64  # prompt positions whose logits exist at once
+_Score = Callable[[int, int, Tensor], None]  # takes a sequence's index, a position, and the logits from there on
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Flight:
     tokens: Tensor | None = None  # one for each of those
     scores: Scores | None = None
     prompt_scores: list[tuple[Chunk, int, Scores]] = field(default_factory=list)  # with the first one's position
-    done: torch.Event | None = None
+    done: torch.Event | JointMark | None = None
     decoded: int = 0  # tokens, if it ran one of every sequence
     prefilled: int = 0  # tokens, otherwise
     transfers: list[Transfer] = field(default_factory=list)  # that start when it has ended
@@ -52,7 +58,7 @@ class Runner:
     def __init__(
         self,
         device: Device,
-        kernels: Kernels,
+        ranks: Ranks,
         model: Decoder,
         pool: StatePool,
         decode_experts: Sequence[ExpertSchedule],  # decode steps take them in turn
@@ -61,13 +67,16 @@ class Runner:
         trace: Tensor | None,
         route_log: Tensor | None,  # for decode steps
         lookups: DiskLookups | None = None,
+        counters: JointCounters | None = None,
     ) -> None:
-        self._lookups = lookups
+        self.team: Team | None = None  # of rank 0, once the others are ready to follow its steps
+        self._lookups, self._counters = lookups, counters
         self._device = device
-        self._kernels = kernels
+        self._kernels, self._ranks = ranks.kernels, ranks
+        self._idle_ranks = replace(ranks, collectives=APART)  # each warms up by itself, for its own card
         self._model = model
         self._pool = pool
-        self._decode_experts, self._turns = dict.fromkeys(decode_experts), itertools.cycle(decode_experts)
+        self._decode_experts, self._turns = list(dict.fromkeys(decode_experts)), itertools.cycle(decode_experts)
         self._prefill_experts = prefill_experts
         self._trace, self._route_log = trace, route_log
         self._trace_tokens = 1 if trace is None else trace.shape[1]
@@ -103,12 +112,12 @@ class Runner:
         packed[-1] = 0  # every sequence is empty
         batch = batches.view(self._device.upload(packed), counts)
         for experts in self._decode_experts if batch.is_decode else [self._prefill_experts]:
-            self._model.forward(self._step(batch, experts), self._model.sample_layers)
+            self._model.forward(replace(self._step(batch, experts), ranks=self._idle_ranks), self._model.sample_layers)
             experts.end_step()
 
     def idle_logits(self, rows: int) -> Tensor:
         return self._model.logits(
-            self._kernels, torch.zeros(rows, self._model.residual_size, device=self._device.torch)
+            self._idle_ranks, torch.zeros(rows, self._model.residual_size, device=self._device.torch)
         )
 
     def sample_idle(self, requests: Sequence[Request]) -> None:
@@ -121,52 +130,90 @@ class Runner:
         self._prefill_experts.abandon_step()
 
     def launch(self, chunks: Sequence[Chunk]) -> Flight:
+        sequences, is_decode = list(map(Order.of, chunks)), all(chunk.tokens == 1 for chunk in chunks)
+        windows = self._pool.slide_windows([order.span for order in sequences])
+        orders = Orders(sequences, windows, self._decode_experts.index(next(self._turns)) if is_decode else None)
+        if not self.team:
+            return self._lead(chunks, orders)
+        with self.team.step(orders) as for_all:
+            flight = self._lead(chunks, orders)
+        flight.done = for_all(cast(torch.Event | None, flight.done))
+        return flight
+
+    def follow(self, orders: Orders) -> torch.Event | None:
+        """The step that rank 0 launches, but for reading its logits."""
+        self._forward(orders, lambda first_token: None, lambda index, first, logits: None)
+        return self._finish(orders)
+
+    def _lead(self, chunks: Sequence[Chunk], orders: Orders) -> Flight:
+        flight = Flight([chunk for chunk in chunks if chunk.samples], decoded=len(chunks) * orders.is_decode)
+        flight.prefilled = orders.tokens - flight.decoded
         for chunk in chunks:
-            if chunk.new_pages:
-                self._pool.map_pages(chunk.row, chunk.first_new_page, chunk.new_pages)
             if chunk.admitted:
                 self._sampler.admit(chunk.request, chunk.row)
-        spans = [Span(chunk.row, chunk.start, chunk.end, chunk.checkpoint, chunk.marks) for chunk in chunks]
-        self._pool.before_step(spans)
-        flight = Flight([chunk for chunk in chunks if chunk.samples])
-        flight.decoded = len(chunks) * all(chunk.tokens == 1 for chunk in chunks)
-        flight.prefilled = sum(chunk.tokens for chunk in chunks) - flight.decoded
-        experts = next(self._turns) if flight.decoded else self._prefill_experts
-        found = self._find_graph(experts, chunks) if len(flight.sampling) == len(chunks) else None
-        if self._lookups:  # in a prompt's graph, padding comes first
-            first_token = int(found[1][-1, 0]) if found else 0
+
+        def stage(first_token: int) -> None:
+            assert self._lookups
             self._lookups.stage(chunks, first_token, self._sampled)
-        logits = self._replay(*found)[: len(chunks)] if found else self._run_eagerly(experts, chunks, flight)
-        if logits is not None:
+
+        def score(index: int, first: int, logits: Tensor) -> None:
+            request = chunks[index].request
+            following = self._device.upload(torch.tensor(request.tokens[first + 1 : first + 1 + len(logits)]))
+            scores = Scores(logits, following, request.sampling.prompt_logprobs or 0)
+            flight.prompt_scores.append((chunks[index], first, scores))
+
+        if (logits := self._forward(orders, stage, score)) is not None:
             self._sample(logits, flight)
-        self._pool.after_step(spans)
-        flight.done = self._device.mark()
+        flight.done = self._finish(orders)
         if self._lookups:
             self._lookups.look_ahead(chunks)
         return flight
 
+    def _forward(self, orders: Orders, stage: Callable[[int], None], score: _Score) -> Tensor | None:
+        """The logits of the sequences that sample."""
+        for order in orders.sequences:
+            if order.new_pages:
+                self._pool.map_pages(order.span.row, order.first_new_page, order.new_pages)
+        self._pool.before_step(orders.spans, orders.windows)
+        experts = self._prefill_experts if orders.turn is None else self._decode_experts[orders.turn]
+        found = self._find_graph(experts, orders)
+        if self._lookups:  # in a prompt's graph, padding comes first
+            stage(first_token := int(found[1][-1, 0]) if found else 0)
+            self._lookups.share(self._ranks.collectives, first_token, orders.tokens)
+        if found:
+            return self._replay(*found)[: len(orders.sequences)]
+        return self._run_eagerly(experts, orders.sequences, score)
+
+    def _finish(self, orders: Orders) -> torch.Event | None:
+        self._ranks.collectives.copy_from_first(self._sampled)
+        self._pool.after_step(orders.spans)
+        if self._counters and orders.is_decode:
+            self._counters.add_up()
+        return self._device.mark()
+
     def _step(self, batch: Batch, experts: ExpertSchedule) -> Step:
         log = self._route_log if batch.is_decode else None
-        return Step(self._kernels, batch, self._pool.layers, experts, self._sampled, self._trace, log)
+        return Step(self._kernels, self._ranks, batch, self._pool.layers, experts, self._sampled, self._trace, log)
 
     def _capture(self, packed: Tensor, step: Step) -> _Graph:
         logits = []
 
         def work() -> None:
-            logits.append(self._model.logits(self._kernels, self._model.forward(step)[-step.batch.sequences :]))
+            logits.append(self._model.logits(self._ranks, self._model.forward(step)[-step.batch.sequences :]))
             step.experts.end_step()  # after the head, which hides the last promotions
 
         return _Graph(packed, self._kernels.capture(work), logits[0])
 
-    def _find_graph(self, experts: ExpertSchedule, chunks: Sequence[Chunk]) -> tuple[_Graph, Tensor] | None:
-        """The smallest that holds these chunks, with its input."""
-        if all(chunk.tokens == 1 for chunk in chunks):
-            if size := min((size for size, _ in self._graphs if size >= len(chunks)), default=0):
-                return self._graphs[size, experts], batches.pack(chunks, size - len(chunks), self._trace_tokens)
-        elif len(chunks) == 1 and not chunks[0].request.scores_prompt:
-            size = min((size for size in self._prompt_graphs if size >= chunks[0].tokens), default=0)
-            if size:
-                return self._prompt_graphs[size], batches.pack_prompt(chunks[0], size, self._trace_tokens)
+    def _find_graph(self, experts: ExpertSchedule, orders: Orders) -> tuple[_Graph, Tensor] | None:
+        """The smallest that holds these sequences, with its input."""
+        each, count = orders.sequences, len(orders.sequences)
+        if any(order.scored or not order.samples for order in each):
+            return None
+        if orders.is_decode:
+            if size := min((size for size, _ in self._graphs if size >= count), default=0):
+                return self._graphs[size, experts], batches.pack(each, size - count, self._trace_tokens)
+        elif count == 1 and (size := min((size for size in self._prompt_graphs if size >= orders.tokens), default=0)):
+            return self._prompt_graphs[size], batches.pack_prompt(each[0], size, self._trace_tokens)
         return None
 
     def _replay(self, graph: _Graph, packed: Tensor) -> Tensor:
@@ -174,28 +221,22 @@ class Runner:
         graph.replay()
         return graph.logits
 
-    def _run_eagerly(self, experts: ExpertSchedule, chunks: Sequence[Chunk], flight: Flight) -> Tensor | None:
-        packed = self._device.upload(batches.pack(chunks, 0, self._trace_tokens))
-        step = self._step(batches.view(packed, [chunk.tokens for chunk in chunks]), experts)
+    def _run_eagerly(self, experts: ExpertSchedule, orders: Sequence[Order], score: _Score) -> Tensor | None:
+        packed, counts = (
+            self._device.upload(batches.pack(orders, 0, self._trace_tokens)),
+            [each.tokens for each in orders],
+        )
+        step = self._step(batches.view(packed, counts), experts)
         residual = self._model.forward(step)
         step.experts.end_step()
         last_rows = []
-        for chunk, rows in zip(chunks, residual.split([chunk.tokens for chunk in chunks]), strict=True):
-            if chunk.request.scores_prompt:
-                self._score_prompt(chunk, rows, flight)
-            if chunk.samples:
+        for index, (order, rows) in enumerate(zip(orders, residual.split(counts), strict=True)):
+            for at in range(0, len(order.scored), SCORED_ROWS):
+                scored = rows[at : min(at + SCORED_ROWS, len(order.scored))]
+                score(index, order.scored[at], self._model.logits(self._ranks, scored))
+            if order.samples:
                 last_rows.append(rows[-1])
-        return self._model.logits(self._kernels, torch.stack(last_rows)) if last_rows else None
-
-    def _score_prompt(self, chunk: Chunk, residual: Tensor, flight: Flight) -> None:
-        request = chunk.request
-        end = min(chunk.end, request.prompt_tokens - 1)
-        for first in range(chunk.start, end, SCORED_ROWS):
-            following = self._device.upload(torch.tensor(request.tokens[first + 1 : min(first + SCORED_ROWS, end) + 1]))
-            logits = self._model.logits(self._kernels, residual[first - chunk.start :][: len(following)])
-            flight.prompt_scores.append(
-                (chunk, first, Scores(logits, following, request.sampling.prompt_logprobs or 0))
-            )
+        return self._model.logits(self._ranks, torch.stack(last_rows)) if last_rows else None
 
     def _sample(self, logits: Tensor, flight: Flight) -> None:
         requests = [chunk.request for chunk in flight.sampling]

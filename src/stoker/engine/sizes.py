@@ -26,6 +26,8 @@ class ModelSizes:
     keeps_checkpoints: bool = True  # if it needs them
     ngram_bytes: int = 0  # of the n-gram tables, unless they stay on disk
     ngram_width: int = 0  # of the rows that a token takes from them
+    ranks: int = 1  # all else is of one of them
+    turns: int = 1  # groups of ranks that each hold some of a layer's experts
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":
@@ -43,6 +45,8 @@ class ModelSizes:
             max_positions=model.max_positions,
             ngram_bytes=weights.large_table_bytes,
             ngram_width=sum(table.width for table in model.ngram_tables),
+            ranks=weights.shard.ranks,
+            turns=layers[0].share.turns,
         )
 
     def with_tables_on_device(self) -> "ModelSizes":
@@ -59,6 +63,11 @@ class ModelSizes:
     @property
     def expert_bytes(self) -> int:
         return self.experts_per_layer * sum(self.record_bytes)
+
+    @property
+    def routed_share(self) -> float:
+        """Of the experts, that one token uses."""
+        return self.top_k / (self.experts_per_layer * self.turns)
 
     def slot_classes(self, slots: int) -> dict[int, int]:
         return slot_classes(self.record_bytes, slots, self.top_k)

@@ -14,6 +14,7 @@ from stoker.hardware.machine import Machine
 
 _LAUNCH_SECONDS = 40e-6  # of a layer's kernels on a GPU
 _HANDOFF_SECONDS = 8e-6  # more for a layer with a miss
+_REDUCTION_SECONDS = 30e-6  # of one token's hidden state between ranks, over PCIe; assumed, not measured
 _OF_PEAK = 0.85  # what the link and the CPU reach in bursts as short as a layer
 _CORE_GB_S = 15
 _DISK_GB_S, _READING_CORE_GB_S = 2.0, 1.0  # an NVMe drive, and a core that reads and repacks
@@ -44,10 +45,11 @@ class Estimate:
 def estimate_decode(
     plan: Plan, machine: Machine, sizes: ModelSizes, calibration: Calibration | None = None
 ) -> Estimate:
-    rates = _assumed_rates(machine, plan.cpu_threads)
+    """Of one rank, with its share of the host's memory channels and of the disk."""
+    rates = _assumed_rates(machine, plan.cpu_threads, sizes.ranks)
     if calibration:
         rates = _with_measured(rates, calibration)
-    routed_gb = sizes.expert_bytes * sizes.top_k / sizes.experts_per_layer / 1e9
+    routed_gb = sizes.expert_bytes * sizes.routed_share / 1e9
     read_gb = sizes.dense_bytes / 1e9 + routed_gb
     miss_rate = _miss_rate(plan.expert_slots / sizes.experts)
     missed_gb = miss_rate * routed_gb
@@ -59,12 +61,13 @@ def estimate_decode(
         miss_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": rates.link_gb_s + rates.cpu_gb_s}
         seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / (_OF_PEAK * miss_gb_s[plan.backend])
         seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k))
+    seconds += 2 * sizes.layers * _REDUCTION_SECONDS * (sizes.ranks > 1)
     estimate = Estimate(1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None)
     if not plan.ram_slots:
         return estimate
     # What the device holds came through RAM, so the two caches are not taken to add up.
     read_share = min(miss_rate, _miss_rate(plan.ram_slots / sizes.experts))
-    disk_gb_s = min(_DISK_GB_S, plan.cpu_threads * _READING_CORE_GB_S)
+    disk_gb_s = min(_DISK_GB_S / sizes.ranks, plan.cpu_threads * _READING_CORE_GB_S)
     seconds += read_share * routed_gb / disk_gb_s
     return replace(estimate, tok_s=1 / seconds, disk_miss_rate=read_share, disk_gb_s=disk_gb_s)
 
@@ -80,7 +83,7 @@ def _with_measured(assumed: Rates, found: Calibration) -> Rates:
     return Rates(*(float(f"{measured / 1e9:.3g}") or otherwise for measured, otherwise in pairs))
 
 
-def _assumed_rates(machine: Machine, threads: int) -> Rates:
+def _assumed_rates(machine: Machine, threads: int, ranks: int) -> Rates:
     card_gib = machine.gpu.total_bytes / 2**30 if machine.gpu else 0
     rates = _RATES_FROM_GIB[max(gib for gib in _RATES_FROM_GIB if gib <= card_gib)]
-    return replace(rates, cpu_gb_s=min(rates.cpu_gb_s, threads * _CORE_GB_S))
+    return replace(rates, cpu_gb_s=min(rates.cpu_gb_s / ranks, threads * _CORE_GB_S))

@@ -12,7 +12,7 @@ from stoker.engine.runner import SCORED_ROWS, Runner
 from stoker.engine.sampling import Sampling
 from stoker.kernels.ops import Kernels
 from stoker.kernels.table_lookup import use_tables
-from stoker.kernels.tables import MAX_GEMV_TOKENS, Shape
+from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 _SAMPLINGS = (
     Sampling(temperature=0),
@@ -26,7 +26,8 @@ def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options)
     command = ["stoker", "tune", name]
     command += ["--device", options.device] if options.device != "auto" else []
     command += ["--format", options.random_format] if options.random_format else []
-    shapes = (Shape(layer.layout, len(layer.experts), layer.top_k) for layer in weights.expert_layers)
+    command += ["--tp-size", str(options.tp_size)] if options.tp_size > 1 else []
+    shapes = (layer.shape for layer in weights.expert_layers)
     return use_tables(kernels, shapes, shlex.join(command)) | {MAX_GEMV_TOKENS + 1}
 
 

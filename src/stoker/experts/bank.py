@@ -67,24 +67,29 @@ class ExpertBank:
         for first in range(0, self.experts, batch):
             experts = slice(first, first + batch)
             for part in parts:
-                yield partial(load_part, source, layer.layout, layer.experts[experts], part, records[experts])
+                yield partial(load_part, source, layer, experts, part, records[experts])
 
 
 def load_part(
     source: TensorSource,
-    layout: ExpertLayout,
-    experts: Sequence[ExpertRefs],
+    layer: ExpertLayer,
+    which: slice,
     part: Part,
     records: Tensor,
     packing: AbstractContextManager[object] | None = None,
 ) -> int:
+    layout, experts, width = layer.layout, layer.experts[which], layer.share.width
     gates, ups, downs = zip(*experts, strict=True)
-    gate, up, down = source.read(Piece(gates, part.rows), Piece(ups, part.rows), Piece(downs, part.down_rows))
+    rows = width[part.rows.start : part.rows.stop]
+    gate, up, down = source.read(Piece(gates, rows), Piece(ups, rows), Piece(downs, part.down_rows))
+    if len(width) < downs[0].cols:
+        down = layout.down.take_cols(down, width)
     if layout.gate.ordered or layout.up.ordered:
         _check_orders(layout, experts, gate, up)
     biases = None
     if layout.biased and part.rows.start == 0:
-        biases = [torch.stack([source.bias(ref) for ref in refs]) for refs in (gates, ups, downs)]
+        *wide, out = (torch.stack([source.bias(ref) for ref in refs]) for refs in (gates, ups, downs))
+        biases = [*(each[:, width.start : width.stop] for each in wide), out * (width.start == 0)]
     with packing or nullcontext():
         layout.pack_part(records, part, gate, up, down, biases)
     return records.numel() * part.rows.stop // layout.width - records.numel() * part.rows.start // layout.width

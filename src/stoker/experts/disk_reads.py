@@ -97,9 +97,8 @@ class DiskReads:
             self.queue.close()
 
     def _read(self, layer: int, expert: int, slot: int, part: int) -> None:
-        layout, refs = self._layers[layer].layout, self._layers[layer].experts[expert]
-        records = self._bank.slot(layer, slot)[None]
-        load_part(self._source, layout, [refs], self.parts[layer][part], records, self._packing)
+        records, which = self._bank.slot(layer, slot)[None], slice(expert, expert + 1)
+        load_part(self._source, self._layers[layer], which, self.parts[layer][part], records, self._packing)
 
 
 def _stamp_of(path: Path) -> tuple[int, int] | None:

@@ -5,6 +5,7 @@ GPU read the same packed bytes.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -106,6 +107,19 @@ class Format:
     def take_rows(self, planes: Planes, rows: Tensor) -> Planes:
         """Rows that come to share an entry must have had equal ones."""
         return tuple(data[rows[:: plane.rows] // plane.rows] for plane, data in zip(self.planes, planes, strict=True))
+
+    def covering_cols(self, wanted: Sequence[int], cols: int) -> Sequence[int]:
+        """The fewest of a matrix's `cols` columns that hold `wanted`, and can be cut out."""
+        step = cols if self.ordered else self.col_multiple
+        return tuple(block * step + col for block in sorted({col // step for col in wanted}) for col in range(step))
+
+    def take_cols(self, planes: Planes, cols: Sequence[int]) -> Planes:
+        """They are whole blocks of `col_multiple`. Other dimensions are kept."""
+        index = torch.tensor(cols)
+        return tuple(
+            data if plane.cols == ALL else data.index_select(-1, index[:: plane.cols] // plane.cols)
+            for plane, data in zip(self.planes, planes, strict=True)
+        )
 
 
 def floats(kind: Kind, cols: int = 1, rows: int = 1) -> Field:

@@ -3,8 +3,8 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 _LAUNCH_THREADS = 2  # one feeds the GPU, one serves clients
@@ -15,7 +15,7 @@ _MPOL_INTERLEAVE = 3
 _ROOT = Path("/")
 
 
-def default_threads(*, beside_gpu: bool, root: Path = _ROOT) -> int:
+def default_threads(*, beside_gpu: bool, ranks: int = 1, root: Path = _ROOT) -> int:
     """The physical cores among `compute_cpus`.
 
     Beside a GPU, the threads that feed it keep logical CPUs of their own: a worker that loses its core to them in
@@ -23,7 +23,7 @@ def default_threads(*, beside_gpu: bool, root: Path = _ROOT) -> int:
     """
     allowed = len(os.sched_getaffinity(0))
     logical = min(allowed, _cgroup_quota(root) or allowed)
-    spare = min(_LAUNCH_THREADS, logical // 2) if beside_gpu else 0
+    spare = min(_LAUNCH_THREADS * ranks, logical // 2) if beside_gpu else 0
     return max(1, min(_count_cores(compute_cpus(root), root), logical - spare))
 
 
@@ -39,13 +39,34 @@ def compute_cpus(root: Path = _ROOT) -> set[int]:
     return fast if _count_cores(fast, root) >= _LEAST_FAST_CORES else cpus
 
 
-@contextmanager
-def placing_threads(threads: int, root: Path = _ROOT) -> Iterator[None]:
+def share_cpus(nodes: Sequence[int], root: Path = _ROOT) -> list[set[int]]:
+    """For each rank, given the NUMA node of its GPU: equally many whole cores, on that node as far as they go."""
+    cpus, folder = compute_cpus(root), root / "sys/devices/system/node"
+    node_of = {cpu: node for node in _listed(folder / "online") for cpu in _listed(folder / f"node{node}/cpulist")}
+    siblings = {
+        frozenset(_listed(_folder(cpu, root) / "topology/thread_siblings_list") & cpus or {cpu}) for cpu in cpus
+    }
+    cores = sorted(siblings, key=lambda core: (node_of.get(min(core), 0), min(core)))
+    if not (each := len(cores) // len(nodes)):
+        return [cpus] * len(nodes)
+    shares: list[list[frozenset[int]]] = [[] for _ in nodes]
+    for is_near in (True, False):
+        for share, node in zip(shares, nodes, strict=True):
+            share += [core for core in cores if not is_near or node_of.get(min(core)) == node][: each - len(share)]
+            cores = [core for core in cores if core not in share]
+    return [set().union(*share) for share in shares]
+
+
+def placing_threads(threads: int, root: Path = _ROOT) -> AbstractContextManager[None]:
     """Threads that start in here keep to `compute_cpus`, if those have a core for each."""
-    before, cpus = os.sched_getaffinity(0), compute_cpus(root)
-    if cpus == before or threads > _count_cores(cpus, root):
-        yield
-        return
+    cpus = compute_cpus(root)
+    return nullcontext() if cpus == os.sched_getaffinity(0) or threads > _count_cores(cpus, root) else keeping_to(cpus)
+
+
+@contextmanager
+def keeping_to(cpus: Set[int]) -> Iterator[None]:
+    """For the calling thread meanwhile, and for good for those that it starts."""
+    before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus)
     try:
         yield

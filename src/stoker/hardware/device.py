@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -46,6 +48,30 @@ class Device:
     def has_clock(self) -> bool:
         """One that its kernels can read."""
         return self.vendor in ("cpu", "nvidia")
+
+    @property
+    def card(self) -> int:
+        return self.torch.index or 0
+
+    @property
+    def cards(self) -> int:
+        """That this process can see."""
+        return torch.accelerator.device_count() if self.is_gpu else 1
+
+    def of_rank(self, rank: int, first_card: int) -> "Device":
+        """Ranks take the cards in turn. It becomes the calling thread's current one."""
+        if self.is_gpu:
+            torch.accelerator.set_device_index((first_card + rank) % self.cards)
+        return Device(self.torch.type)
+
+    def nodes_of_ranks(self, ranks: int) -> list[int]:
+        """The NUMA node of each one's card, or -1."""
+        if not self.is_cuda:
+            return [-1] * ranks
+        cards = (cast(Any, torch.cuda.get_device_properties((self.card + rank) % self.cards)) for rank in range(ranks))
+        addresses = (f"{each.pci_domain_id:04x}:{each.pci_bus_id:02x}:{each.pci_device_id:02x}.0" for each in cards)
+        files = (Path("/sys/bus/pci/devices", address, "numa_node") for address in addresses)
+        return [int(file.read_text()) if file.exists() else -1 for file in files]
 
     def make_current(self) -> None:
         """For the calling thread, which otherwise starts on the first GPU."""

@@ -32,6 +32,7 @@ class Machine:
     in_container: bool = False  # whose limit, and not the machine's RAM, bounds `host_bytes`
     is_wsl: bool = False
     distrusted: bool = False  # by the user, or after a failed self-test
+    held_bytes: int = 0  # of `host_bytes`, what this process has already
 
     @property
     def is_plain(self) -> bool:
@@ -39,17 +40,17 @@ class Machine:
         return self.distrusted or (self.gpu is not None and not self.gpu.has_graphs)
 
     @classmethod
-    def here(cls, device: Device) -> "Machine":
+    def here(cls, device: Device, ranks: int = 1) -> "Machine":
         gpu = None
         if device.is_gpu:
             total_bytes = torch.get_device_module(device.torch).mem_get_info()[1]
-            gpu = Gpu(total_bytes, device.free_bytes(), device.has_graphs)
+            gpu = Gpu(total_bytes, device.free_bytes() // -(-ranks // device.cards), device.has_graphs)
         available, allowed = psutil.virtual_memory().available, cgroup_free_bytes()
         free = available if allowed is None else min(available, allowed)
         # A plan counts the process's own memory, and most of that is no longer among the free.
         held = min(psutil.Process().memory_info().rss, process_bytes(beside_gpu=device.is_gpu))
-        threads = default_threads(beside_gpu=device.is_gpu)
-        return cls(device.name, gpu, free + held, threads, free < available, is_wsl(), asks_for_plain())
+        threads = default_threads(beside_gpu=device.is_gpu, ranks=ranks)
+        return cls(device.name, gpu, free + held, threads, free < available, is_wsl(), asks_for_plain(), held)
 
 
 def asks_for_plain() -> bool:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.shard import entries_of
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import MAX_HEAD_DIM, MAX_HEAD_GROUP, QkNorm
 from stoker.layers.block_indexer import BlockIndexer
-from stoker.layers.linear import Linear, ungrouped
+from stoker.layers.linear import Linear
 from stoker.layers.rotary import rotary_of
 from stoker.layers.step import Step
 from stoker.state.profile import KvSpec, StateSpec
@@ -47,29 +48,33 @@ class Attention:
         kv_heads, dim = config.num_key_value_heads or heads, getattr(config, "head_dim", None) or hidden // heads
         if dim % 2 or dim > MAX_HEAD_DIM or heads % kv_heads or heads // kv_heads > MAX_HEAD_GROUP:
             raise StokerError(f"The config has {heads} heads of {dim} over {kv_heads} KV heads, which we cannot run.")
+        own, own_kv = weights.shard.heads(heads, "attention heads"), weights.shard.shared_heads(kv_heads, "KV heads")
+        queries, keys = entries_of(own, dim), entries_of(own_kv, dim)
         self._rotary = rotary_of(config, dim, weights.device.torch, rope_kind)
         self._indexer = BlockIndexer(weights, f"{module}.indexer", config, self._rotary) if indexed else None
-        self.state_specs: tuple[StateSpec, ...] = (KvSpec(kv_heads, dim, checked_window(config, window)),)
+        self.state_specs: tuple[StateSpec, ...] = (KvSpec(len(own_kv), dim, checked_window(config, window)),)
         self.state_specs += self._indexer.state_specs if self._indexer else ()
-        self._gates = heads * dim if gated else 0
-        rows = [(f"{module}.q_proj", self._gates + heads * dim)]
+        self._gates = len(queries) * gated
+        rows = [(f"{module}.q_proj", (1 + gated) * heads * dim)]
         rows += [(f"{module}.{name}", kv_heads * dim) for name in ("k_proj", values)]
-        orders = {}
+        orders = {name: keys for name, _ in rows} | {f"{module}.q_proj": queries}
         if gated:  # the gates go first, which leaves queries, keys and values side by side
-            order = ungrouped(heads, (heads * dim, self._gates))
-            orders[f"{module}.q_proj"] = order[heads * dim :] + order[: heads * dim]
+            orders[f"{module}.q_proj"] = entries_of((2 * head + part for part in (1, 0) for head in own), dim)
         bias = getattr(config, "attention_bias", False)
         self._qkv = Linear.load(weights, rows, hidden, bias, orders)
-        self._out = Linear.load(weights, {f"{module}.o_proj": hidden}, heads * dim, bias and out_bias)
+        self._out = Linear.of_columns(weights, f"{module}.o_proj", hidden, heads * dim, queries, bias and out_bias)
         self._scale = dim**-0.5 if scale is None else scale
-        self._sinks = weights.vector(f"{module}.sinks", heads) if sinks else None
+        self._sinks = weights.vector(f"{module}.sinks", heads)[list(own)] if sinks else None
         self._norm = None
         if qk_norm:
-            per_head = qk_norm == "head"
-            q = weights.vector(f"{module}.q_norm.weight", dim if per_head else heads * dim)
-            k = weights.vector(f"{module}.k_norm.weight", dim if per_head else kv_heads * dim)
+            q, k = (
+                weights.vector(f"{module}.{side}_norm.weight", dim)
+                if qk_norm == "head"
+                else weights.vector(f"{module}.{side}_norm.weight", count * dim)[list(kept)]
+                for side, count, kept in (("q", heads, queries), ("k", kv_heads, keys))
+            )
             v = torch.ones_like(k) if normed_values else None
-            self._norm = QkNorm(q + norm_offset, k + norm_offset, per_head, config.rms_norm_eps, v)
+            self._norm = QkNorm(q + norm_offset, k + norm_offset, qk_norm == "head", config.rms_norm_eps, v)
 
     @property
     def activation_bytes(self) -> int:
@@ -79,10 +84,31 @@ class Attention:
     def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
         kernels, projected, kv = step.kernels, self._qkv(step.kernels, x), state[0]
         gates = projected[:, : self._gates] if self._gates else None
-        queries = kernels.rope_store(projected[:, self._gates :], step.batch, kv, self._rotary, self._norm)
+        qkv, norm = projected[:, self._gates :], self._norm
+        if norm and not norm.per_head and not step.ranks.is_alone:
+            _normalise_over_ranks(step, qkv, norm)
+            norm = None
+        queries = kernels.rope_store(qkv, step.batch, kv, self._rotary, norm)
         if self._indexer:
             keys = self._indexer(step, x, state[1:], kv)
             mixed = kernels.lines.attend(queries, step.batch, [keys], self._scale, kv.dim, self._sinks, gates)
         else:
             mixed = kernels.attention(queries, step.batch, kv, self._scale, self._sinks, gates)
         return self._out(kernels, mixed.flatten(1), scale, add_to=add_to)
+
+
+def _normalise_over_ranks(step: Step, qkv: Tensor, norm: QkNorm) -> None:
+    """A norm over the whole projection takes one more reduction. Every head is on equally many ranks."""
+    parts, squares = (
+        qkv[:, : len(norm.q) + len(norm.k)].split([len(norm.q), len(norm.k)], 1),
+        qkv.new_empty(len(qkv), 2),
+    )
+
+    def scale() -> None:
+        factors = (squares / step.ranks.count + norm.eps).rsqrt().split(1, 1)
+        for part, factor, weight in zip(parts, factors, (norm.q, norm.k), strict=True):
+            part.mul_(factor).mul_(weight)
+
+    step.kernels.in_torch(lambda: torch.stack([part.square().mean(1) for part in parts], 1, out=squares))
+    step.ranks.add_up(squares, exact=True)
+    step.kernels.in_torch(scale)

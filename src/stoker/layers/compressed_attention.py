@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.shard import entries_of
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.stacks import Cut
 from stoker.checkpoint.weights import Weights
@@ -55,13 +56,17 @@ class CompressedAttention:
         if indexed:
             first.append(MatrixRef(f"{module}.indexer.weights_proj", config.index_n_heads, hidden, "plain"))
             second[f"{module}.indexer.wq_b"] = config.index_n_heads * config.index_head_dim
-        self._in, self._expand = Linear(weights.matrices(*first)), Linear.load(weights, second, rank)
+        own, own_groups = weights.shard.heads(heads, "attention heads"), weights.shard.heads(groups, "output groups")
+        self._in = Linear(weights.matrices(*first))
+        self._expand = Linear.load(weights, second, rank, row_orders={f"{module}.wq_b": entries_of(own, dim)})
         self._widths = [rank, dim, *(each.pooling.width for each in self._compressors), indexed * config.index_n_heads]
         low = MatrixRef(f"{module}.wo_a", groups * config.o_lora_rank, heads * dim // groups)
-        starts = range(0, low.rows, config.o_lora_rank)
+        starts = [group * config.o_lora_rank for group in own_groups]
         self._groups = weights.stack([Cut(low, range(start, start + config.o_lora_rank)) for start in starts])
-        self._out = Linear.load(weights, {f"{module}.wo_b": hidden}, low.rows)
-        self._sinks = weights.vector(f"{module}.attn_sink", heads)
+        self._out = Linear.of_columns(
+            weights, f"{module}.wo_b", hidden, low.rows, entries_of(own_groups, config.o_lora_rank)
+        )
+        self._sinks = weights.vector(f"{module}.attn_sink", heads)[list(own)]
         window = KvSpec(1, dim, checked_window(config, config.sliding_window), latent=True)
         self.state_specs = window, *(spec for each in self._compressors for spec in each.state_specs)
         self.activation_bytes = 6 * self._in.rows + 6 * self._expand.rows + indexed * (SCORE_BYTES + 4 * self._most)

@@ -12,8 +12,9 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import Kernels
-from stoker.layers.linear import Linear
+from stoker.layers.linear import Linear, with_rows, zeros
 from stoker.layers.ngram_table import NgramTable
+from stoker.layers.ranks import Ranks
 from stoker.layers.step import Step
 from stoker.state.profile import Profile, StateSpec
 
@@ -84,7 +85,10 @@ class Decoder:
         self.ngram_tables: list[NgramTable] = []
         self._finish, self._scales = finish, scales
 
-        embedding = MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding")
+        self._shard, self._words = weights.shard, weights.shard.even_span(self.vocab_size, "a vocabulary")
+        embedding = with_rows(
+            MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding"), self._words
+        )
         self._embedding = weights.matrices(embedding)[0] if config.tie_word_embeddings else weights.table(embedding)
         self._layers = []
         alike: dict[object, list[int]] = {}
@@ -100,7 +104,9 @@ class Decoder:
         self._head = (
             Linear([self._embedding])
             if config.tie_word_embeddings
-            else Linear.load(weights, {"lm_head": self.vocab_size}, self.hidden_size)
+            else Linear.load(
+                weights, {"lm_head": self.vocab_size}, self.hidden_size, row_orders={"lm_head": self._words}
+            )
         )
 
     @property
@@ -110,7 +116,8 @@ class Decoder:
     @property
     def activation_bytes(self) -> int:
         """Device memory that a step needs for each of its tokens."""
-        return 4 * (self.residual_size + self.hidden_size) + max(layer.activation_bytes for layer in self._layers)
+        around = 4 * (self.residual_size + self.hidden_size) + 6 * self.hidden_size * (self._shard.ranks > 1)
+        return around + max(layer.activation_bytes for layer in self._layers)
 
     def forward(self, step: Step, layers: Sequence[int] | None = None) -> Tensor:
         """The residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
@@ -121,15 +128,22 @@ class Decoder:
             residual = self._layers[index](step, residual, step.state[self._states[index]], following)
         return residual
 
-    def logits(self, kernels: Kernels, residual: Tensor) -> Tensor:
-        cap = self._scales.logit_cap
-        logits = self._head(kernels, self._finish(kernels, residual), self._scales.logits / (cap or 1))
+    def logits(self, ranks: Ranks, residual: Tensor) -> Tensor:
+        kernels, cap = ranks.kernels, self._scales.logit_cap
+        x, scale = self._finish(kernels, residual), self._scales.logits / (cap or 1)
+        if ranks.is_alone:
+            logits = self._head(kernels, x, scale)
+        else:
+            own = zeros(kernels, x[:, :1].expand(-1, self._shard.longest(self.vocab_size)))
+            self._head(kernels, x, scale, add_to=own)
+            logits = ranks.side_by_side(own)[:, : self.vocab_size]
         if cap:
             kernels.in_torch(lambda: logits.tanh_().mul_(cap))
         return logits
 
     def _embed(self, step: Step) -> Tensor:
-        rows = step.kernels.embed(self._embedding, step.batch.ids, step.sampled, self._scales.embedding)
+        table = self._embedding, self._words, self.vocab_size
+        rows = step.ranks.embed(*table, step.batch.ids, step.sampled, self._scales.embedding)
         if self.residual_size == self.hidden_size:
             return rows
         streams = rows.new_empty(len(rows), self.residual_size // self.hidden_size, self.hidden_size)

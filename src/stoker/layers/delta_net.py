@@ -1,12 +1,14 @@
 """Gated DeltaNet: linear attention, whose memory is a matrix per head that each token fades and corrects."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.shard import Shard, entries_of
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import DELTA_HEAD_DIMS, DeltaRule, DeltaShape
@@ -18,27 +20,37 @@ from stoker.state.profile import SlotSpec
 class DeltaNet:
     def __init__(self, weights: Weights, module: str, config: Config, *, may_be_fused: bool = False) -> None:
         """Fused projections (`in_proj_qkvz`, `in_proj_ba`) have their rows grouped by key head."""
-        shape = _shape(config)
-        heads, values = shape.value_heads, shape.value_width
-        rows: dict[str, int] = {}
-        orders = {}
-        for fused, widths, separate in (
-            ("qkvz", (shape.key_width, shape.key_width, values, values), {"qkv": shape.channels, "z": values}),
-            ("ba", (heads, heads), {"b": heads, "a": heads}),
-        ):
-            name = f"{module}.in_proj_{fused}"
-            if may_be_fused and weights.source.has(name):
-                rows[name], orders[name] = sum(widths), ungrouped(shape.key_heads, widths)
-            else:
-                rows |= {f"{module}.in_proj_{part}": count for part, count in separate.items()}
+        whole = _shape(config)
+        keys, values = _own_heads(weights.shard, whole)
+        # The width of each part of the projections, and this rank's rows in it.
+        parts = dict.fromkeys("qk", (whole.key_width, entries_of(keys, whole.key_dim)))
+        parts |= dict.fromkeys("vz", (whole.value_width, entries_of(values, whole.value_dim)))
+        parts |= dict.fromkeys("ba", (whole.value_heads, values))
+
+        def widths(names: str) -> list[int]:
+            return [parts[name][0] for name in names]
+
+        def own(names: str) -> list[int]:
+            return [sum(widths(names[:at])) + row for at, name in enumerate(names) for row in parts[name][1]]
+
+        rows, orders = {}, {}
+        for fused, separate in (("qkvz", ("qkv", "z")), ("ba", ("b", "a"))):
+            is_fused = may_be_fused and weights.source.has(f"{module}.in_proj_{fused}")
+            for names in (fused,) if is_fused else separate:
+                name = f"{module}.in_proj_{names}"
+                rows[name] = sum(widths(names))
+                stored = ungrouped(whole.key_heads, widths(names)) if is_fused else range(rows[name])
+                orders[name] = tuple(stored[row] for row in own(names))
+        shape = replace(whole, key_heads=len(keys), value_heads=len(values))
         self.state_specs = (SlotSpec(shape.slot_floats),)
         self._in = Linear.load(weights, rows, config.hidden_size, row_orders=orders)
-        self._out = Linear.load(weights, {f"{module}.out_proj": config.hidden_size}, values)
+        self._out = Linear.of_columns(weights, f"{module}.out_proj", config.hidden_size, whole.value_width, own("v"))
+        filters = weights.vector(f"{module}.conv1d.weight", whole.channels, 1, whole.taps)
         self._rule = DeltaRule(
             shape,
-            filters=weights.vector(f"{module}.conv1d.weight", shape.channels, 1, shape.taps)[:, 0].T.contiguous(),
-            rates=torch.exp(weights.vector(f"{module}.A_log", heads)),
-            biases=weights.vector(f"{module}.dt_bias", heads),
+            filters=filters[own("qkv"), 0].T.contiguous(),
+            rates=torch.exp(weights.vector(f"{module}.A_log", whole.value_heads))[own("b")],
+            biases=weights.vector(f"{module}.dt_bias", whole.value_heads)[own("b")],
             norm=weights.vector(f"{module}.norm.weight", shape.value_dim),
             eps=config.rms_norm_eps,
         )
@@ -51,6 +63,13 @@ class DeltaNet:
     def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
         mixed = step.kernels.delta_net(self._in(step.kernels, x), step.batch, state[0], self._rule)
         return self._out(step.kernels, mixed, scale, add_to=add_to)
+
+
+def _own_heads(shard: Shard, shape: DeltaShape) -> tuple[range, tuple[int, ...]]:
+    """Key heads, and value heads that read them."""
+    values, run = shard.heads(shape.value_heads, "linear value heads"), shape.value_heads // shape.key_heads
+    stored = (head % run * shape.key_heads + head // run for head in values) if shape.tiled else values
+    return shard.shared_heads(shape.key_heads, "linear key heads"), tuple(sorted(stored))
 
 
 def _shape(config: Config) -> DeltaShape:

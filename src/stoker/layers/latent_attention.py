@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.shard import entries_of
 from stoker.checkpoint.source import MatrixRef, Stacked
 from stoker.checkpoint.stacks import Cut
 from stoker.checkpoint.weights import Weights
@@ -38,20 +39,23 @@ class LatentAttention:
         if config.attention_bias and not query_rank:
             raise StokerError("The config sets attention_bias without a q_lora_rank, which we cannot run.")
         rows = first | {f"{module}.kv_a_proj_with_mqa": rank + rope}
-        self._in = Linear.load(weights, rows, hidden, config.attention_bias)
+        own = weights.shard.heads(heads, "attention heads")
+        queries = dict.fromkeys((f"{module}.q_proj", f"{module}.q_b_proj"), entries_of(own, still + rope))
+        self._in = Linear.load(weights, rows, hidden, config.attention_bias, queries)
         self._expand = None
         if query_rank:
             norm = Turn(query_rank, weights.vector(f"{module}.q_a_layernorm.weight", query_rank), _EPS)
-            self._expand = norm, Linear.load(weights, {f"{module}.q_b_proj": heads * (still + rope)}, query_rank)
+            rows = {f"{module}.q_b_proj": heads * (still + rope)}
+            self._expand = norm, Linear.load(weights, rows, query_rank, row_orders=queries)
         rotary, interleaved = rotary_of(config, rope, weights.device.torch), bool(config.rope_interleave)
         self._turn_query = Turn(rotary=rotary, interleaved=interleaved)
         weight = weights.vector(f"{module}.kv_a_layernorm.weight", rank)
         self._turn_line = Turn(rank, weight, _EPS, rotary, rank, interleaved)
-        self._keys, self._values = _head_matrices(weights, module, config)
-        width = heads * config.v_head_dim
-        self._out = Linear.load(weights, {f"{module}.o_proj": hidden}, width, config.attention_bias)
+        self._keys, self._values = _head_matrices(weights, module, config, own)
+        width, values = heads * config.v_head_dim, entries_of(own, config.v_head_dim)
+        self._out = Linear.of_columns(weights, f"{module}.o_proj", hidden, width, values, config.attention_bias)
         # The float32 queries, and then in 16 bits the latent ones, what they read, and the values.
-        self.activation_bytes = 6 * self._in.rows + heads * (6 * (still + rope) + 4 * (rank + rope)) + 2 * width
+        self.activation_bytes = 6 * self._in.rows + len(own) * (6 * still + 10 * rope + 4 * rank) + 2 * len(values)
 
     def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
         kernels, [kv], rank, still = step.kernels, state, self._keys.rows, self._keys.cols
@@ -76,20 +80,20 @@ def _sharpening(config: Config) -> float:
     return 1 + 0.1 * strength * math.log(max(1, rope["factor"])) if strength else 1.0
 
 
-def _head_matrices(weights: Weights, module: str, config: Config) -> tuple[Matrix, Matrix]:
+def _head_matrices(weights: Weights, module: str, config: Config, own: range) -> tuple[Matrix, Matrix]:
     """GGUF has them as we need them. Elsewhere they are one matrix, and the keys' part is transposed into BF16."""
     heads, rank = config.num_attention_heads, config.kv_lora_rank
     still, value = config.qk_nope_head_dim, config.v_head_dim
     if weights.source.has(f"{module}.kv_b_proj"):
         both = MatrixRef(f"{module}.kv_b_proj", heads * (still + value), rank)
-        starts = range(0, both.rows, still + value)
+        starts = [head * (still + value) for head in own]
         return (
             weights.stack([Cut(both, range(start, start + still)) for start in starts], transposed=True),
             weights.stack([Cut(both, range(start + still, start + still + value)) for start in starts]),
         )
 
     def stack(name: str, rows: int, cols: int) -> Matrix:
-        members = (Stacked(head, heads, 0, rows) for head in range(heads))
+        members = (Stacked(head, heads, 0, rows) for head in own)
         return weights.stack([Cut.whole(MatrixRef(f"{module}.{name}", rows, cols, stacked=each)) for each in members])
 
     return stack("k_b_proj", rank, still), stack("v_b_proj", value, rank)

@@ -1,10 +1,12 @@
 """Dense projections and norms."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.shard import is_whole
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.formats import Matrix
@@ -22,9 +24,10 @@ def ungrouped(groups: int, widths: Sequence[int]) -> tuple[int, ...]:
 class Linear:
     """One or more projections of the same input, side by side in the output."""
 
-    def __init__(self, matrices: list[Matrix], bias: Tensor | None = None) -> None:
+    def __init__(self, matrices: list[Matrix], bias: Tensor | None = None, places: Tensor | None = None) -> None:
+        """If the input is narrower than the matrices, `places` are its columns among theirs."""
         self._matrices = matrices
-        self._bias = bias
+        self._bias, self._places = bias, places
         self.rows = sum(matrix.rows for matrix in matrices)
 
     @classmethod
@@ -34,12 +37,12 @@ class Linear:
         modules: Mapping[str, int] | Sequence[tuple[str, int]],
         cols: int,
         bias: bool = False,
-        row_orders: Mapping[str, tuple[int, ...]] | None = None,
+        row_orders: Mapping[str, Sequence[int]] | None = None,
         role: str = "linear",
     ) -> "Linear":
         """`modules` gives each projection's name and rows, and `row_orders` a `MatrixRef.row_order` for some."""
         pairs = modules.items() if isinstance(modules, Mapping) else modules
-        refs = [MatrixRef(name, rows, cols, role, row_order=(row_orders or {}).get(name)) for name, rows in pairs]
+        refs = [with_rows(MatrixRef(name, rows, cols, role), (row_orders or {}).get(name)) for name, rows in pairs]
         matrices = weights.matrices(*refs)
         if not bias:
             return cls(matrices)
@@ -48,7 +51,25 @@ class Linear:
         ]
         return cls(matrices, torch.cat(biases))
 
+    @classmethod
+    def of_columns(
+        cls, weights: Weights, module: str, rows: int, cols: int, own: Sequence[int], bias: bool = False
+    ) -> "Linear":
+        """A rank's part of a projection, of which it has only these inputs. The ranks' outputs add up to the whole.
+
+        Where that would cut a block of the format, it keeps all of the block, and gives it zeros for the rest.
+        """
+        ref = MatrixRef(module, rows, cols)
+        kept = own if len(own) == cols else weights.source.format_of(ref).covering_cols(own, cols)
+        matrices = weights.matrices(ref if len(kept) == cols else replace(ref, col_order=kept))
+        biases = weights.vector(f"{module}.bias", rows) * (weights.shard.rank == 0) if bias else None
+        if len(kept) == len(own):
+            return cls(matrices, biases)
+        return cls(matrices, biases, torch.searchsorted(torch.tensor(kept), torch.tensor(own)).to(weights.device.torch))
+
     def __call__(self, kernels: Kernels, x: Tensor, scale: float = 1.0, *, add_to: Tensor | None = None) -> Tensor:
+        if self._places is not None:
+            x = _widened(kernels, x, self._places, self._matrices[0].cols)
         out = x.new_empty(len(x), self.rows, dtype=torch.float32) if add_to is None else add_to
         first = 0
         for matrix in self._matrices:
@@ -57,6 +78,16 @@ class Linear:
             kernels.linear(x, matrix, out[:, part], bias, scale, add_to is not None)
             first = part.stop
         return out
+
+
+def with_rows(ref: MatrixRef, rows: Sequence[int] | None) -> MatrixRef:
+    return ref if is_whole(rows, ref.rows) else replace(ref, row_order=rows)
+
+
+def _widened(kernels: Kernels, x: Tensor, places: Tensor, cols: int) -> Tensor:
+    wide = x.new_empty(len(x), cols)
+    kernels.in_torch(lambda: wide.zero_().index_copy_(1, places, x))
+    return wide
 
 
 class RmsNorm:
@@ -74,7 +105,7 @@ class RmsNorm:
 
 def zeros(kernels: Kernels, like: Tensor) -> Tensor:
     """In float32, and again at each replay of a graph."""
-    out = torch.empty_like(like, dtype=torch.float32)
+    out = like.new_empty(like.shape, dtype=torch.float32)
     kernels.in_torch(out.zero_)
     return out
 

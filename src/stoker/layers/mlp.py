@@ -7,8 +7,9 @@ from torch import Tensor
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.formats import Activation
+from stoker.formats.record import ROW_MULTIPLE
 from stoker.kernels.ops import Kernels
-from stoker.layers.linear import Linear
+from stoker.layers.linear import Linear, with_rows
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
@@ -23,9 +24,13 @@ class Mlp:
         activation: Activation = Activation(),
         names: Sequence[str] = PROJECTIONS,
     ) -> None:
-        self.activation_bytes = 2 * width
-        [self._gate], [self._up] = (weights.matrices(MatrixRef(f"{module}.{n}", width, hidden)) for n in names[:2])
-        self._down = Linear.load(weights, {f"{module}.{names[2]}": hidden}, width)
+        *wide, down = (f"{module}.{name}" for name in names)
+        block = weights.source.format_of(MatrixRef(down, hidden, width)).col_multiple
+        unit = block if block > ROW_MULTIPLE and width >= block * weights.shard.ranks else ROW_MULTIPLE
+        own = weights.shard.span(width, unit, "an MLP's width")
+        self.activation_bytes = 2 * len(own)
+        [self._gate], [self._up] = (weights.matrices(with_rows(MatrixRef(name, width, hidden), own)) for name in wide)
+        self._down = Linear.of_columns(weights, down, hidden, width, own)
         self._activation = activation
 
     def __call__(

@@ -82,7 +82,7 @@ class Moe:
         activation: Activation = Activation(),
     ) -> None:
         self._layer = weights.experts(experts, top_k, biased, activation)
-        self.hidden = self._layer.layout.hidden
+        self.hidden, self._count = self._layer.layout.hidden, len(experts)
         rows = {router: len(experts)} | ({shared_gate: 1} if shared_gate else {})  # one launch for both
         self._router = Linear.load(weights, rows, self.hidden, biased)
         self._renormalise, self._scoring = renormalise, scoring
@@ -110,11 +110,11 @@ class Moe:
         for_router: Tensor | None = None,  # if it has an input of its own
         meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, for while misses are on their way
     ) -> None:
-        kernels, layer, count = step.kernels, self._layer, len(self._layer.experts)
+        kernels, layer, count = step.kernels, self._layer, self._count
         trace, log = (None if each is None else each[layer.index] for each in (step.trace, step.log))
         logits = self._router(kernels, x if for_router is None else for_router)
         routes, weights = self._route(step, logits, trace, log)
-        groups = kernels.group_routes(routes, layer.layout, count)
+        groups = kernels.group_routes(routes, layer.layout, len(layer.experts))
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
             kernels.experts(placed, layer.layout, slots, groups, out)
@@ -128,7 +128,14 @@ class Moe:
         step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
 
     def _route(self, step: Step, logits: Tensor, trace: Tensor | None, log: Tensor | None) -> tuple[Tensor, Tensor]:
-        logits, top_k = logits[:, : len(self._layer.experts)], self._layer.top_k
+        """Routes number this rank's experts. Those to another group's go nowhere."""
+        kernels, logits, top_k, share = step.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
         if self._scoring:
-            return step.kernels.route_scored(logits, step.batch, step.sampled, top_k, self._scoring, trace, log)
-        return step.kernels.route(logits, step.batch, top_k, self._renormalise, trace, log)
+            routes, weights = kernels.route_scored(logits, step.batch, step.sampled, top_k, self._scoring, trace, log)
+        else:
+            routes, weights = kernels.route(logits, step.batch, top_k, self._renormalise, trace, log)
+        if share.turns > 1:
+            kernels.in_torch(
+                lambda: routes.copy_((routes // share.turns).where(routes % share.turns == share.turn, -1))
+            )
+        return routes, weights

@@ -64,7 +64,9 @@ class NgramEmbedding:
         rows = batch.ids.new_empty(tokens, table.width // table.matrix.cols)
         kernels.in_torch(find_rows)
         kernels.lines.keep_recent(ids, batch, recent_ids)
-        found = kernels.embed(table.matrix, rows.flatten(), step.sampled, 1.0).view(tokens, -1)
+        found = step.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), step.sampled, 1.0).view(
+            tokens, -1
+        )
         narrow = torch.empty_like(found, dtype=torch.bfloat16)
         kernels.in_torch(lambda: narrow.copy_(found))
         return narrow

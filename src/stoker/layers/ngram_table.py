@@ -15,6 +15,7 @@ from stoker.checkpoint.stacks import Cut
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.formats.base import round_up
+from stoker.formats.record import ROW_MULTIPLE
 
 _MOST_ROWS = 2**31 - 1
 
@@ -36,7 +37,11 @@ class NgramTable:
         }
         rows = round_up(sum(sizes), config.make_ngram_vocab_size_divisible_by)
         self._cuts = _shards(weights, f"{module}.ngram_embedding", rows, self.width // heads, config.split_ngram_parts)
-        self.matrix = weights.large_table(self._cuts)
+        self.period = len(self._cuts[0].rows)
+        self.own = weights.shard.span(self.period, ROW_MULTIPLE, "a part of an n-gram table")
+        self.matrix = weights.large_table(
+            [Cut(cut.ref, cut.rows[self.own.start : self.own.stop]) for cut in self._cuts]
+        )
         self.staged: Tensor | None = None  # on disk: [a step's most tokens, width], which the runner fills
         self._source = weights.source
 
@@ -73,11 +78,9 @@ class NgramTable:
 
     def _by_shard(self, rows: Tensor) -> Iterator[tuple[Rows, Tensor, list[int]]]:
         ordered, places = rows.flatten().sort()
-        shards, counts = (
-            each.tolist() for each in (ordered // self.matrix.rows).unique_consecutive(return_counts=True)
-        )
+        shards, counts = (each.tolist() for each in (ordered // self.period).unique_consecutive(return_counts=True))
         for shard, own, at in zip(shards, ordered.split(counts), places.split(counts), strict=True):
-            yield self._readers[shard], at, (own % self.matrix.rows + self._cuts[shard].rows.start).tolist()
+            yield self._readers[shard], at, (own % self.period + self._cuts[shard].rows.start).tolist()
 
 
 def _shards(weights: Weights, module: str, rows: int, cols: int, parts: int) -> list[Cut]:

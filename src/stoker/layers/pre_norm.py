@@ -34,12 +34,15 @@ class _Layer:
         return max(self.mixer.activation_bytes, self.mlp.activation_bytes)
 
     def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "_Layer | None") -> Tensor:
-        self.mixer(step, self.mixer_norm(step.kernels, residual), state, residual, self.scale)
+        with step.ranks.adding_to(residual) as out:
+            self.mixer(step, self.mixer_norm(step.kernels, residual), state, out, self.scale)
         x = self.mlp_norm(step.kernels, residual)
-        if isinstance(self.mlp, Mlp):
-            return self.mlp(step.kernels, x, residual, self.scale)
         guess = partial(following._guess, step, residual) if following and isinstance(following.mlp, Moe) else None
-        self.mlp(step, x, residual, self.scale, guess)
+        with step.ranks.adding_to(residual) as out:
+            if isinstance(self.mlp, Mlp):
+                self.mlp(step.kernels, x, out, self.scale)
+            else:
+                self.mlp(step, x, out, self.scale, guess)
         return residual
 
     def _guess(self, step: Step, residual: Tensor) -> Tensor:

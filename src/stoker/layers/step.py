@@ -7,12 +7,14 @@ from torch import Tensor
 
 from stoker.experts.schedule import ExpertSchedule
 from stoker.kernels.ops import Batch, Kernels
+from stoker.layers.ranks import Ranks
 from stoker.state.pool import LayerState
 
 
 @dataclass(frozen=True)
 class Step:
     kernels: Kernels
+    ranks: Ranks
     batch: Batch
     state: Sequence[LayerState]  # for each of the profile's specs
     experts: ExpertSchedule

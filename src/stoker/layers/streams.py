@@ -89,10 +89,10 @@ class StreamsLayer:
         if self.ngrams:
             self.ngrams(step, streams, state[count:])
         x, weights = self.mixer_mix(kernels, residual)
-        kernels.streams.update(streams, self.mixer(step, x, state[:count], None, 1.0), weights)
+        kernels.streams.update(streams, step.ranks.add_up(self.mixer(step, x, state[:count], None, 1.0)), weights)
         x, weights = self.moe_mix(kernels, residual)
         out = zeros(kernels, x)
         # The next layer's own mix would cost as much as a wrong guess, so its router gets this one's.
         self.moe(step, x, out, 1.0, partial(following.moe.guess, step, x) if following else None)
-        kernels.streams.update(streams, out, weights)
+        kernels.streams.update(streams, step.ranks.add_up(out), weights)
         return residual

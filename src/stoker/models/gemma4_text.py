@@ -68,24 +68,23 @@ class _Layer:
         self._before_moe, self._after_moe = norms("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
         [self._after_both] = norms("post_feedforward_layernorm")
         self.state_specs = self._attention.state_specs
-        both = self._mlp.activation_bytes + self._moe.activation_bytes + 12 * hidden
+        both = self._mlp.activation_bytes + self._moe.activation_bytes + 16 * hidden
         self.activation_bytes = 4 * hidden + max(self._attention.activation_bytes, both)
 
     def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "_Layer | None") -> Tensor:
         kernels = step.kernels
-        mixed = self._attention(step, self._before_attention(kernels, residual), state, None, 1.0)
+        mixed = step.ranks.add_up(self._attention(step, self._before_attention(kernels, residual), state, None, 1.0))
         residual = self._after_attention.in_place(kernels, mixed, residual)
-        sparse, dense = zeros(kernels, residual), []
+        sparse, dense = outputs = zeros(kernels, residual.expand(2, -1, -1))  # one tensor, for one reduction
 
         def run_mlp() -> None:
-            dense.append(
-                self._after_mlp.in_place(kernels, self._mlp(kernels, self._before_mlp(kernels, residual), None))
-            )
+            self._mlp(kernels, self._before_mlp(kernels, residual), dense)
 
         guess = partial(following._guess, step, residual) if following else None
         x, for_router = self._before_moe(kernels, residual), kernels.rms_norm(residual, self._router_norm, self._eps)
         self._moe(step, x, sparse, 1.0, guess, for_router=for_router, meanwhile=run_mlp)
-        both = self._after_moe.in_place(kernels, sparse, dense[0])
+        step.ranks.add_up(outputs)
+        both = self._after_moe.in_place(kernels, sparse, self._after_mlp.in_place(kernels, dense))
         return self._after_both.in_place(kernels, both, residual, self._scale)
 
     def _guess(self, step: Step, residual: Tensor) -> Tensor:

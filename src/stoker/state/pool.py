@@ -14,6 +14,7 @@ from stoker.state.windows import Span, WindowPages
 
 LayerState = KvPages | Tensor  # for a `KvSpec`, and for a `SlotSpec` as [rows, floats]
 Extent = tuple[int, int]  # an offset in the arena, and bytes
+WindowEntries = Sequence[tuple[int, int, list[int]]]  # a row, the place of its first new page, and those pages
 
 
 def page_offset(page: int) -> int:
@@ -54,12 +55,16 @@ class StatePool:
         """Enters a sequence's pages from its `first` on, in order with the steps around this call."""
         self._enter(self._table, row, first, pages)
 
-    def before_step(self, spans: Sequence[Span]) -> None:
-        """Restores checkpoints and slides windows. `spans` are all of the step's sequences."""
+    def slide_windows(self, spans: Sequence[Span]) -> WindowEntries:
+        """On the host, and of several ranks on the first alone. `spans` are all of a step's sequences."""
+        return self._windows.advance(spans) if self._windows else []
+
+    def before_step(self, spans: Sequence[Span], windows: WindowEntries) -> None:
+        """Restores checkpoints, and enters the windows' new pages."""
         for span in spans:
             if span.checkpoint is not None:
                 self._slots[span.row].copy_(self._slots[span.checkpoint])
-        for row, first, pages in self._windows.advance(spans) if self._windows else ():
+        for row, first, pages in windows:
             self._enter(self._window_table, row, first, pages)
 
     def after_step(self, spans: Sequence[Span]) -> None:

@@ -1,17 +1,17 @@
 """The shapes to tune: a model's, from its config or headers, or one given by its sizes."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from stoker.checkpoint.locate import Location
+from stoker.checkpoint.shard import Shard, SplitError
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.errors import StokerError
 from stoker.experts.trace import read_trace
 from stoker.formats import FORMATS, ExpertLayout
-from stoker.formats.record import ROW_MULTIPLE
 from stoker.hardware.device import Device
 from stoker.kernels.tables import Shape
 
@@ -22,7 +22,7 @@ def shapes_of(model: str, format_name: str | None = None) -> list[Shape]:
     has_weights = folder is not None and any(folder.glob("*.safetensors"))
     options = Options(random_weights=bool(format_name) or not has_weights, random_format=format_name)
     layers = describe(model, options, Device("cpu")).weights.expert_layers
-    return list(dict.fromkeys(Shape(layer.layout, len(layer.experts), layer.top_k) for layer in layers))
+    return list(dict.fromkeys(layer.shape for layer in layers))
 
 
 def bare_shape(experts: int, top_k: int, hidden: int, width: int, format_name: str) -> Shape:
@@ -35,16 +35,13 @@ def bare_shape(experts: int, top_k: int, hidden: int, width: int, format_name: s
     return Shape(ExpertLayout(hidden, width, fmt, fmt, fmt), experts, top_k)
 
 
-def one_rank(shape: Shape, ranks: int) -> Shape:
-    """A tensor-parallel rank's part of every expert."""
-    layout = shape.layout
-    multiple = max(layout.down.col_multiple, ROW_MULTIPLE)
-    if ranks > 1 and layout.width % (ranks * multiple):
-        raise StokerError(
-            f"--tp-size {ranks} does not cut the experts' width of {layout.width} into multiples of {multiple}, "
-            f"which {layout.down.name} needs."
-        )
-    return replace(shape, layout=replace(layout, width=layout.width // ranks))
+def rank_shapes(shapes: Iterable[Shape], ranks: int) -> list[Shape]:
+    """What that many tensor-parallel ranks run. There are two for a width that they cannot cut evenly."""
+    try:
+        shares = [(x, Shard(rank, ranks).experts(x.layout, x.experts, 0)) for x in shapes for rank in range(ranks)]
+    except SplitError as error:
+        raise StokerError(f"--tp-size {ranks} cannot split this layer: {error}.") from None
+    return list(dict.fromkeys(share.of(whole) for whole, share in shares))
 
 
 def routes_for(shape: Shape, path: Path) -> np.ndarray:

@@ -1,0 +1,65 @@
+"""What tensor-parallel ranks do together: NCCL or RCCL between GPUs, and otherwise gloo. All are on one machine."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker.hardware.device import Device
+
+# NCCL's watchdog would end the process. Ours acts long before, and lets the open requests fail with an error.
+_NCCL_TIMEOUT = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """Every rank makes the same calls in the same order. With NCCL they are queued, and a graph can hold them."""
+
+    group: Any = None  # without one they do nothing, which serves a lone rank and any rank's warm-up
+    has_graphs: bool = True
+
+    @classmethod
+    def join(cls, device: Device, rank: int, ranks: int, folder: Path, patience_seconds: float) -> "Collectives":
+        """The ranks meet in `folder`. The group is not torch's default one, which stays free for the user's program."""
+        dist = import_module("torch.distributed")
+        store = dist.FileStore(str(folder / "store"), ranks)
+        if device.is_gpu and device.cards >= ranks:  # NCCL refuses two ranks on one card
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = _NCCL_TIMEOUT
+            joined = cls(dist.ProcessGroupNCCL(store, rank, ranks, options))
+            joined.add_up(
+                torch.zeros(1, device=device.torch)
+            )  # NCCL connects at its first call, which no graph may hold
+            return joined
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timedelta(seconds=patience_seconds)
+        return cls(dist.ProcessGroupGloo(store, rank, ranks, options), has_graphs=not device.is_gpu)
+
+    def add_up(self, values: Tensor) -> None:
+        """In place, and to the same bits on every rank."""
+        if self.group is not None:
+            self.group.allreduce([values]).wait()
+
+    def gather(self, own: Tensor, parts: Tensor) -> None:
+        """Fills `parts`, [ranks, *own.shape]."""
+        if self.group is not None:
+            self.group._allgather_base(parts.view(-1), own.view(-1)).wait()
+
+    def copy_from_first(self, values: Tensor) -> None:
+        if self.group is not None:
+            self.group.broadcast([values]).wait()
+
+    def abort(self) -> None:
+        """Any thread may call it. It frees a GPU that waits for a rank that has gone."""
+        if self.group is not None:
+            self.group.abort()
+
+
+APART = Collectives()

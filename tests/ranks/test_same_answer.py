@@ -1,0 +1,123 @@
+"""Sharded models against transformers, and against one rank."""
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from stoker import LLM, Sampling
+from stoker.models import FAMILIES
+from tests.support.checkpoints import plain_nvfp4, quantise, save_tiny
+from tests.support.dialects import DIALECTS, quantise_model
+from tests.support.gguf_files import convert
+from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
+
+pytestmark = pytest.mark.usefixtures("forked")
+slow = pytest.mark.slow
+
+PROMPTS = random_prompts(150, 33, 1)
+FOR_FOUR = {"deepseek_v4": {"o_groups": 4}}
+SAME_LAYERS = {"gemma4", "kimi_k2", "kimi_k25", "qwen3_5_moe_text", "qwen4_exp"}  # as another family's
+
+
+def answers(model, prompts=PROMPTS, tokens=12, **options):
+    """Prefill in chunks, mixed batches and decode."""
+    with LLM(model, **{"device": "cpu", "max_step_tokens": 100, "max_running_requests": 3} | options) as llm:
+        return llm.generate(prompts, scored(tokens))
+
+
+def assert_within_rounding(alone, shared, most):
+    """By the median over a prompt's positions, since a router's near-tie may fall either way at a few."""
+    ours, theirs = (torch.tensor([each.logprob for each in outputs[0].prompt_logprobs]) for outputs in (alone, shared))
+    print(f"median difference {(ours - theirs).abs().median():.5f}")
+    assert (ours - theirs).abs().median() < most
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("family", [pytest.param(each, marks=slow) for each in FAMILIES if each not in SAME_LAYERS])
+def test_each_family(tmp_path, device, family, ranks):
+    model = save_tiny(tmp_path, family, **FOR_FOUR.get(family, {}))
+    options = {"device": device, "moe_backend": "offload" if ranks == 2 else "hybrid", "moe_cache_size": 6}
+    outputs = answers(model, tp_size=ranks, **options)
+    assert_within_rounding(answers(model, **options), outputs, assert_as_close_as_bf16(model, PROMPTS, outputs))
+
+
+@pytest.mark.parametrize(("ranks", "table"), [(2, "pinned"), pytest.param(4, "disk", marks=slow)])
+def test_flash_next_with_fp8_kv(tmp_path, device, ranks, table):
+    options = {"device": device, "kv_cache_dtype": "fp8", "ple_backend": table}
+    model = save_tiny(tmp_path, "qwen4_exp_text")
+    assert_within_rounding(answers(model, **options), answers(model, tp_size=ranks, **options), 0.01)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "ranks", "overrides"),
+    [
+        ("qwen3_next", 2, {"attention_bias": True, "tie_word_embeddings": True, "vocab_size": 300}),
+        ("deepseek_v3", 4, {"q_lora_rank": None}),
+        (
+            "mixtral",
+            3,
+            {"hidden_size": 24, "intermediate_size": 56, "num_attention_heads": 3, "num_key_value_heads": 1},
+        ),
+    ],
+    ids=["biases", "plain_latent", "odd_sizes"],
+)
+def test_variants(tmp_path, family, ranks, overrides):
+    model = save_tiny(tmp_path, family, **overrides)
+    assert_as_close_as_bf16(model, PROMPTS, answers(model, tp_size=ranks))
+
+
+@slow
+@pytest.mark.parametrize("backend", ["resident", "offload", "hybrid", "cpu"])
+def test_experts_with_fewer_slices_than_ranks_are_dealt_out(tmp_path, device, backend):
+    """A width of 64 is two blocks of NVFP4's. A rank's one head of 16 is half of a block of the output's matrix."""
+    packed, expanded = quantise(save_tiny(tmp_path, "qwen3_5_moe_text"), plain_nvfp4)
+    outputs = answers(packed, device=device, tp_size=4, moe_backend=backend, moe_cache_size=5)
+    assert_as_close_as_bf16(expanded, PROMPTS, outputs)
+
+
+@pytest.fixture(scope="module")
+def without_ties(tmp_path_factory):
+    """Tokens use every expert. Three blocks of 128 do not divide by two."""
+    shape = {"num_hidden_layers": 2, "num_experts": 2, "moe_intermediate_size": 384}
+    return save_tiny(tmp_path_factory.mktemp("model"), "qwen3_moe", **shape)
+
+
+@slow
+@pytest.mark.parametrize("name", ["fp8_block", "ct_fp8_channel", "ds_fp4", "ct_int4", "awq", "gptq", "gptq_ordered"])
+def test_each_kind_of_safetensors(without_ties, tmp_path, name):
+    packed, expanded = quantise_model(without_ties, tmp_path, DIALECTS[name])
+    assert_as_close_as_bf16(expanded, PROMPTS[1:], answers(packed, PROMPTS[1:], tp_size=2))
+
+
+@slow
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_5_moe_text", 2), ("qwen3_5_moe_text", 4), ("granitemoe", 4)])
+def test_gguf_with_its_own_order_of_heads(tmp_path, family, ranks):
+    [path] = convert(save_tiny(tmp_path, family)).write(tmp_path / "m.gguf", lambda name: Type.Q8_0)
+    assert_within_rounding(answers(path), answers(path, tp_size=ranks), 0.05)
+
+
+@slow
+@pytest.mark.parametrize("fmt", ["q4_k", "q6_k", "iq3_s"])
+def test_formats_with_blocks_of_256(tmp_path, fmt):
+    model = save_tiny(tmp_path, "qwen3_moe", hidden_size=256, moe_intermediate_size=768, num_hidden_layers=2)
+    options = {"random_weights": True, "random_format": fmt}
+    assert_within_rounding(answers(model, **options), answers(model, tp_size=2, **options), 0.02)
+
+
+@slow
+def test_real_granite(granite):
+    prompt = "The Eiffel Tower, which was finished in 1889, stands beside the Seine. The capital of France is"
+    alone = answers(granite, [prompt], 3)
+    for ranks in (2, 4):
+        shared = answers(granite, [prompt], 3, tp_size=ranks)
+        assert "Paris" in shared[0].text and shared[0].token_ids[0] == alone[0].token_ids[0]
+        assert_within_rounding(alone, shared, 0.1)
+
+
+def test_the_others_go_on_from_the_token_that_rank_0_has_drawn(without_ties):
+    with LLM(without_ties, device="cpu", tp_size=2) as llm:
+        sampling = scored(20, temperature=2, seed=1, logit_bias={5: 4})
+        outputs = llm.generate(PROMPTS[1:], sampling)
+        assert llm.generate(PROMPTS[1:2], Sampling(max_tokens=20, temperature=0))[0].token_ids != outputs[0].token_ids
+    assert_as_close_as_bf16(without_ties, PROMPTS[1:], outputs)
