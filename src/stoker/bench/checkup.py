@@ -1,5 +1,6 @@
 """What `stoker doctor` finds out about this machine. It needs no model, and keeps nothing."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from stoker.experts.rates import measure
 from stoker.experts.self_test import self_test
 from stoker.formats import NVFP4, ExpertLayout
 from stoker.hardware.cards import Card, find_cards
+from stoker.hardware.cores import compute_cpus, default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.driver import describe_torch
 from stoker.hardware.host import cpu_name
@@ -34,6 +36,7 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 class Cores:
     name: str
     physical: int  # of the whole machine
+    is_confined: bool  # to some of them, by an affinity or a quota
     busy_share: float  # of their time, before we measured
     isa: str
     widest_isa: str
@@ -55,35 +58,35 @@ class Checkup:
     self_test_failure: str | None
     cores: Cores
     has_huge_pages: bool
-    pinning: Pinning | None  # None without a GPU
+    pinning: Pinning | None  # None where it is not tried
     rates: Calibration
 
 
 def check_up(kind: str) -> Checkup:
     no_gpu_because = "--device cpu was given. Leave it out to check a GPU." if kind == "cpu" else None
     try:
-        device = Device(kind)
+        kernels = kernels_for(device := Device(kind), 1)
     except StokerError as error:
-        device, no_gpu_because = Device("cpu"), str(error)
-    cores, machine = _cores(), Machine.here(device)
-    kernels, failure, pinning = kernels_for(device, 1), None, None
-    if device.is_gpu:
-        if not machine.is_plain:
-            failure = self_test(device, kernels, graphs=True, handshake=True)
+        kernels, no_gpu_because = kernels_for(device := Device("cpu"), 1), str(error)
+    cores, machine, failure, pinning = _cores(), Machine.here(device), None, None
+    if device.is_gpu and not machine.is_plain:
+        failure = self_test(device, kernels, graphs=True, handshake=True)
+    if device.is_cuda:  # elsewhere torch pins, and it would round the size up to more than is free
         pinning = try_pinning(device, min(machine.host_bytes * 2 // 3, _MOST_PINNED_BYTES))
     scratch_bytes = min(_SAMPLE_BYTES, machine.gpu.free_bytes // 2) if machine.gpu else 0
     bank_bytes = min(_SAMPLE_BYTES, machine.host_bytes // 4)
+    rates = sample_rates(device, kernels, machine.cpu_threads, bank_bytes, scratch_bytes)
     return Checkup(
         torch=describe_torch(),
         vendor=device.vendor,
         no_gpu_because=no_gpu_because,
-        cards=find_cards(),
+        cards=find_cards(),  # just after the link was busy, since an idle card may turn lanes off
         machine=machine,
         self_test_failure=failure,
         cores=cores,
         has_huge_pages=_HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text(),
         pinning=pinning,
-        rates=sample_rates(device, kernels, machine.cpu_threads, bank_bytes, scratch_bytes),
+        rates=rates,
     )
 
 
@@ -109,9 +112,11 @@ def sample_rates(device: Device, kernels: Kernels, threads: int, bank_bytes: int
 
 
 def _cores() -> Cores:
+    has_quota = 2 * default_threads(beside_gpu=False) < len(compute_cpus())  # a core is at most two CPUs
     return Cores(
         name=cpu_name(),
         physical=psutil.cpu_count(logical=False) or 1,
+        is_confined=has_quota or len(os.sched_getaffinity(0)) < (psutil.cpu_count() or 1),
         busy_share=psutil.cpu_percent(_WATCH_SECONDS) / 100,
         isa=pick_isa(),
         widest_isa=_native.supported_isas()[0],

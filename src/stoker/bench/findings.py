@@ -10,7 +10,6 @@ _SLOW_LINK_GB_S = 9  # 16 lanes of PCIe 3.0, or 8 of 4.0, carry about 12
 _SLOW_DRAM_GB_S, _THREADS_TO_FILL_DRAM = 25, 4  # one channel of DDR4-3200 is rated at 25.6
 _SLOW_KERNELS = 0.6  # of DRAM's rate
 _BUSY = 0.25  # of the CPUs' time, or of the GPU's memory
-_FEW_CORES = 0.5  # of the machine's. Leaving out efficiency cores or a GPU's feeders should not count
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def _ways_to_a_gpu(checkup: Checkup) -> str:
 
 def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
     machine, gpu, pinning = checkup.machine, checkup.machine.gpu, checkup.pinning
-    assert gpu and pinning
+    assert gpu
     plain = "The plain schedule runs, with no graphs and no experts on the CPU"
     if checkup.self_test_failure:
         yield Finding("plain_schedule", f"{plain}: {checkup.self_test_failure}.", "Update the driver and torch.")
@@ -55,7 +54,7 @@ def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
         yield Finding("plain_schedule", f"{plain}.", "Unset STOKER_PLAIN_SCHEDULE.")
     elif machine.is_plain:
         yield Finding("plain_schedule", f"{plain}: this GPU has no other.", "Pick a model whose experts mostly fit.")
-    if pinning.pinned_bytes < pinning.tried_bytes:
+    if pinning and pinning.pinned_bytes < pinning.tried_bytes:
         yield Finding(
             "pinning",
             f"The driver pinned only {gib(pinning.pinned_bytes)} of {gib(pinning.tried_bytes)}. "
@@ -74,7 +73,7 @@ def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
             yield Finding(
                 "narrow_link",
                 f"The card at {card.address} uses {card.lanes} of its {card.most_lanes} PCIe lanes.",
-                "Move it to the slot nearest the processor, and see whether an M.2 drive shares that slot's lanes.",
+                "In a desktop, use the slot nearest the processor, and see whether an M.2 drive shares its lanes.",
             )
     if (link_gb_s := checkup.rates.link_bytes_per_s / 1e9) < _SLOW_LINK_GB_S:
         yield Finding(
@@ -101,11 +100,11 @@ def _of_cpu(checkup: Checkup) -> Iterator[Finding]:
             "The CPU has no AVX2, so it runs the slow, portable kernels.",
             "In a virtual machine, pass the host's CPU type through. Beside a GPU, try --moe-backend offload.",
         )
-    if threads < _FEW_CORES * cores.physical:
+    if cores.is_confined and threads < cores.physical:
         yield Finding(
             "few_threads",
             f"Only {threads} of {cores.physical} cores compute.",
-            "Lift any limit of taskset's or a container's, or try a larger --moe-cpu-threads.",
+            "Lift the limit that taskset, systemd or a container has set.",
         )
     if rates.cpu_bytes_per_s < _SLOW_KERNELS * rates.dram_bytes_per_s:
         yield Finding(

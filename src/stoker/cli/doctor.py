@@ -64,11 +64,14 @@ def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:
     for card in checkup.cards:
         driver = " ".join(filter(None, (card.driver, card.driver_version))) or "missing"
         yield "Card", f"{card.vendor} at {card.address}, driver {driver}, {card.lanes} of {card.most_lanes} lanes"
-    if machine.gpu and pinning:
+    if machine.gpu:
         yield "GPU", f"{machine.name}, {gib(machine.gpu.free_bytes)} free of {gib(machine.gpu.total_bytes)}"
         yield "", f"{rates.gpu_bytes_per_s / 1e9:.0f} GB/s, {rates.gpu_flops / 1e12:.1f} TFLOPS in BF16"
         yield "Link", f"{rates.link_bytes_per_s / 1e9:.1f} GB/s while the CPU runs experts"
-        yield "Pinning", f"{gib(pinning.pinned_bytes)} of the {gib(pinning.tried_bytes)} tried"
+        yield (
+            "Pinning",
+            f"{gib(pinning.pinned_bytes)} of the {gib(pinning.tried_bytes)} tried" if pinning else "untried",
+        )
     else:
         yield "GPU", "none in use, so there is no link to time and nothing to pin"
     yield "CPU", f"{cores.name}, {cores.physical} cores, {machine.cpu_threads} threads, {cores.isa} kernels"
