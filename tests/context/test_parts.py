@@ -17,9 +17,14 @@ from stoker.state.offload import policy
 from stoker.state.offload.admission import Credits, StagingPool
 from stoker.state.offload.codec import HEADER_BYTES, BadEntryError, Codec, Kind, Label, fingerprint
 from stoker.state.offload.completion import Completions, Transfer
+from stoker.state.offload.faults import Faults
+from stoker.state.offload.hybrid import HybridWorker
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import LoadPolicy, checkpoint_places
+from stoker.state.offload.stores.memory import MemoryStore
+from stoker.state.offload.tiers import Tiers
 from stoker.state.pages import extend_keys
+from stoker.state.pool import page_offset
 from stoker.state.profile import KvSpec, Profile, SlotSpec
 
 PROFILE = Profile((KvSpec(2, 64), KvSpec(2, 64, 128), SlotSpec(100)))
@@ -110,13 +115,42 @@ def test_more_threads_than_stages_move_pieces_of_any_size(device, stage_bytes):
     def move(index):
         enter()
         spans = [(index * share + start, index * share + end) for start, end in pairwise(cuts)]
-        mover.to_device((start, source.numpy()[start:end]) for start, end in spans)
-        mover.to_host((start, back[start:end]) for start, end in reversed(spans))
+        runs = [spans[first : first + 7] for first in range(0, len(spans), 7)]
+        mover.to_device(
+            ([(start, end - start) for start, end in run], np.concatenate([source[start:end] for start, end in run]))
+            for run in (run[::-1] for run in runs)
+        )
+        mover.to_host(([(start, end - start) for start, end in run], back[run[0][0] : run[-1][1]]) for run in runs)
 
     for thread in on_threads(4, move):
         thread.join()
     assert torch.equal(memory.cpu(), source)
     assert (back == source.numpy()).all()
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_large_bundle_is_shared_among_the_readers_only_once_all_of_it_is_checked(is_damaged):
+    device, profile, keys, jobs = Device("cpu"), Profile((KvSpec(2, 64), SlotSpec(5 << 20))), [], []
+    extend_keys(keys, range(128))
+    pages, slot = [index * profile.page_bytes // page_offset(1) for index in (2, 0, 3, 1)], 4 * profile.page_bytes
+    memory = torch.randint(256, (slot + profile.slot_bytes,), dtype=torch.uint8)
+    source, checkpoints, store = memory.clone(), {128: [(slot, profile.slot_bytes)]}, MemoryStore(1 << 30)
+    mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 1))
+    worker = HybridWorker(profile, Tiers(CODEC, store, None, Faults()))
+    assert worker.save(Transfer(False, keys, pages, checkpoints), mover)
+    store.get(CODEC.name(Label(Kind.BUNDLE, 128, keys[-1], 0)))[-1] ^= is_damaged
+    memory.zero_()
+
+    def each(work, items):
+        jobs.append([work(item) for item in list(items)[::-1]])
+        return jobs[-1]
+
+    assert worker.load(Transfer(True, keys, pages, checkpoints), mover, each) != is_damaged
+    worker.tiers.close()
+    if is_damaged:
+        assert not memory[slot:].any()
+    else:
+        assert torch.equal(memory, source) and len(jobs[-1]) == 3  # 20 MiB
 
 
 def test_each_report_from_many_threads_is_in_exactly_one_record():

@@ -12,11 +12,11 @@ from stoker.state.profile import CHUNK_PAGES, CHUNK_TOKENS
 
 class DenseWorker(Worker):
     def entries(self, transfer: Transfer) -> list[Entry]:
-        entries = []
+        entries, page_bytes = [], self._profile.page_bytes  # which is a sum over the layers
         for label in self._chunks(transfer.keys, transfer.resident_pages):
             end = label.tokens // CHUNK_TOKENS * CHUNK_PAGES
             pages = transfer.pages[max(transfer.resident_pages, end - CHUNK_PAGES) : end]
-            entries.append(Entry(label, [(page_offset(page), self._profile.page_bytes) for page in pages]))
+            entries.append(Entry(label, [(page_offset(page), page_bytes) for page in pages]))
         return entries
 
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:

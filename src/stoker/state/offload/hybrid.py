@@ -22,10 +22,12 @@ class HybridWorker(DenseWorker):
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
         chunks = self._stored_chunks(keys, resident_pages)
         end = (resident_pages // CHUNK_PAGES + len(chunks)) * CHUNK_TOKENS
-        bundles = [self._bundle(keys, place) for place in range(end, resident_tokens, -CHUNK_TOKENS)]
-        for bundle, depth in zip(bundles, self.tiers.depths(bundles), strict=True):
+        places = range(end, resident_tokens, -CHUNK_TOKENS)
+        sought = [Label(Kind.BUNDLE, place, key_at(keys, place), 0) for place in places]  # a name needs no size
+        for place, depth in zip(places, self.tiers.depths(sought), strict=True):
             if depth is not None:
-                return self._found([*(pair for pair in chunks if pair[0].tokens <= bundle.tokens), (bundle, depth)])
+                before = [pair for pair in chunks if pair[0].tokens <= place]
+                return self._found([*before, (self._bundle(keys, place), depth)])
         return Found()
 
     def _bundle(self, keys: Sequence[bytes], place: int) -> Label:

@@ -1,6 +1,6 @@
 """Moves bytes between the arena and ordinary host memory, a stage at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -8,8 +8,9 @@ from torch import Tensor
 from stoker.hardware.device import Device
 from stoker.kernels.ops import Kernels
 from stoker.state.offload.admission import STAGE_EXTENTS, Stage, StagingPool
+from stoker.state.pool import Extent
 
-Piece = tuple[int, np.ndarray]  # an offset in the arena, and the bytes on the host that match it
+Piece = tuple[Sequence[Extent], np.ndarray]  # parts of the arena, and the bytes on the host that match them end to end
 
 
 class Mover:
@@ -27,7 +28,7 @@ class Mover:
 
     def to_host(self, pieces: Iterable[Piece]) -> None:
         with self._staging.stage() as stage:
-            for extents, copies in self._fill(stage, pieces):
+            for extents, copies in _fill(stage, pieces):
                 self._kernels.gather(self._memory, extents, stage.memory)
                 self._device.sleep_until_done()
                 for host, staged in copies:
@@ -35,26 +36,45 @@ class Mover:
 
     def to_device(self, pieces: Iterable[Piece]) -> None:
         with self._staging.stage() as stage:
-            for extents, copies in self._fill(stage, pieces):
+            for extents, copies in _fill(stage, pieces):
                 for host, staged in copies:
                     np.copyto(staged, host)
                 self._kernels.scatter(self._memory, extents, stage.memory)
                 self._device.sleep_until_done()
 
-    def _fill(
-        self, stage: Stage, pieces: Iterable[Piece]
-    ) -> Iterator[tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]]:
-        """For each stage-full, its extents, and each one's bytes on the host with their place in the stage."""
-        memory, extents = stage.memory.numpy(), stage.extents.numpy()
-        copies: list[tuple[np.ndarray, np.ndarray]] = []
-        used = 0
-        for offset, host in pieces:
-            while nbytes := min(len(host), len(memory) - used):
-                extents[len(copies)] = offset, used, nbytes
-                copies.append((host[:nbytes], memory[used : used + nbytes]))
-                offset, host, used = offset + nbytes, host[nbytes:], used + nbytes
-                if used == len(memory) or len(copies) == STAGE_EXTENTS:
-                    yield stage.extents[: len(copies)], copies
-                    copies, used = [], 0
-        if copies:
-            yield stage.extents[: len(copies)], copies
+
+def by_stage(pieces: Iterable[Piece], stage_bytes: int) -> Iterator[list[Piece]]:
+    """The same bytes, cut where a stage is full."""
+    full: list[Piece] = []
+    room, count = stage_bytes, 0
+    for extents, host in pieces:
+        taken: list[Extent] = []
+        start = end = 0
+        for offset, left in extents:
+            while nbytes := min(left, room):
+                taken.append((offset, nbytes))
+                offset, left, end, room, count = offset + nbytes, left - nbytes, end + nbytes, room - nbytes, count + 1
+                if not room or count == STAGE_EXTENTS:
+                    yield [*full, (taken, host[start:end])]
+                    full, taken, start, room, count = [], [], end, stage_bytes, 0
+        if taken:
+            full.append((taken, host[start:end]))
+    if full:
+        yield full
+
+
+def _fill(stage: Stage, pieces: Iterable[Piece]) -> Iterator[tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]]:
+    """For each stage-full, its extents, and each piece's bytes on the host with their place in the stage.
+
+    A piece is one copy, since a thread has to win the interpreter back after each.
+    """
+    memory, table = stage.memory.numpy(), stage.extents.numpy()
+    for full in by_stage(pieces, len(memory)):
+        rows, copies, used = [], [], 0
+        for extents, host in full:
+            copies.append((host, memory[used : used + len(host)]))
+            for offset, nbytes in extents:
+                rows.append((offset, used, nbytes))
+                used += nbytes
+        table[: len(rows)] = rows
+        yield stage.extents[: len(rows)], copies

@@ -9,9 +9,9 @@ import numpy as np
 
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.offload.admission import STAGE_BYTES
-from stoker.state.offload.codec import Label
+from stoker.state.offload.codec import Kind, Label
 from stoker.state.offload.completion import Transfer
-from stoker.state.offload.mover import Mover, Piece
+from stoker.state.offload.mover import Mover, Piece, by_stage
 from stoker.state.offload.stores.guard import StoreError
 from stoker.state.offload.tiers import Tiers, fitting, lacking
 from stoker.state.pool import Extent
@@ -23,11 +23,8 @@ class Entry:
     label: Label
     extents: Sequence[Extent]  # end to end, they are its payload or, in a load, the end of it
 
-    def pieces(self, payload: np.ndarray) -> Iterator[Piece]:
-        at = len(payload) - sum(nbytes for _, nbytes in self.extents)
-        for offset, nbytes in self.extents:
-            yield offset, payload[at : at + nbytes]
-            at += nbytes
+    def piece(self, payload: np.ndarray) -> Piece:
+        return self.extents, payload[len(payload) - sum([nbytes for _, nbytes in self.extents]) :]
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Worker(ABC):
                     tiers.faults.report(f"{store.place} is too slow to take context whose memory is needed")
                     return False
                 blanks = [codec.blank(entry.label) for entry in batch]
-                mover.to_host(_pieces(batch, [payload for _, payload in blanks]))
+                mover.to_host([entry.piece(payload) for entry, (_, payload) in zip(batch, blanks, strict=True)])
                 for entry, (whole, _) in zip(batch, blanks, strict=True):
                     tiers.write(store, codec.name(entry.label), codec.seal(entry.label, whole))
         except StoreError:
@@ -78,27 +75,26 @@ class Worker(ABC):
     def load(self, transfer: Transfer, mover: Mover, each: Callable[..., Iterable[None]]) -> bool:
         """`each` is a `map` over threads. No entry reaches the device before all of it has been checked."""
         lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]  # where the entries end that did not arrive
+        bundles: list[Piece] = []  # one is many stages, which all the threads share once it has been checked
 
         def load_batch(batch: list[Entry]) -> None:
-            payloads = []
+            chunks: list[Piece] = []
             for entry in batch:
                 is_wanted = entry.label.tokens < min(lost) and time.monotonic() < transfer.deadline
                 if not is_wanted or (payload := self.tiers.read(entry.label)) is None:
                     lost.append(entry.label.tokens)
                     break
-                payloads.append(payload)
-            mover.to_device(_pieces(batch, payloads))
+                (bundles if entry.label.kind is Kind.BUNDLE else chunks).append(entry.piece(payload))
+            mover.to_device(chunks)
 
         batches = sorted(_batches(self.entries(transfer)), key=lambda batch: batch[0].label.nbytes <= STAGE_BYTES)
-        list(each(load_batch, batches))  # those that take several stages start first
+        list(each(load_batch, batches))  # those that take longest to check start first
+        if len(lost) == 1:
+            list(each(mover.to_device, by_stage(bundles, STAGE_BYTES)))
         if len(lost) > 1 and 0 < transfer.deadline < time.monotonic():
             self.tiers.faults.report(f"{self.tiers.stores[-1].place} is too slow to give context back")
         transfer.reached = min(lost) - CHUNK_TOKENS
         return len(lost) == 1
-
-
-def _pieces(entries: Iterable[Entry], payloads: Iterable[np.ndarray]) -> list[Piece]:
-    return [piece for entry, payload in zip(entries, payloads, strict=False) for piece in entry.pieces(payload)]
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
