@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from stoker.chat.dialects import dialect_for
@@ -19,6 +18,7 @@ from stoker.server.replicas.router import Router
 
 _UNLIMITED = 1 << 20  # requests wait in an engine's queue, which has a limit and keeps their streams alive
 _USUAL_BATCH = 8
+_MOST_ON_A_MACHINE = 100  # that Ray allows
 _CLOSING_SECONDS = 90  # an engine waits up to a minute for its store
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -76,16 +76,17 @@ def engines(settings: Settings, count: int) -> serve.Application:
         name="Engine",
         num_replicas=count,
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus_each(options)},
-        max_replicas_per_node=None if takes_a_share else 1,
+        max_replicas_per_node=_MOST_ON_A_MACHINE if takes_a_share else 1,
         max_ongoing_requests=_UNLIMITED,
         max_constructor_retry_count=count,
         health_check_period_s=2,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=_CLOSING_SECONDS,
-        request_router_config=RequestRouterConfig(
-            request_router_class=Router, request_router_kwargs={"batch": options.max_running_requests or _USUAL_BATCH}
-        ),
+        request_router_config={
+            "request_router_class": Router,
+            "request_router_kwargs": {"batch": options.max_running_requests or _USUAL_BATCH},
+        },
         logging_config=_LOGGING,
     )
     return deployment.bind(settings)
@@ -97,7 +98,7 @@ def gpus_each(options: Options) -> int:
 
 def _typed(name: str, value: Any) -> Any:
     """`serve run` passes only text."""
-    kind = next((option.type for option in fields(Options) if option.name == name), Any)
+    kind: Any = next((option.type for option in fields(Options) if option.name == name), Any)
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
@@ -44,7 +45,7 @@ class _Client:
             await self.send({"type": "http.response.start", "status": 503, "headers": failure.raw_headers})
             await self.send({"type": "http.response.body", "body": failure.body})
         elif not self.has_ended:  # the clients of all three APIs raise this event
-            await self.send({"type": "http.response.body", "body": b"event: error\ndata: %b\n\n" % failure.body})
+            await self.send({"type": "http.response.body", "body": b"event: error\ndata: %b\n\n" % bytes(failure.body)})
 
 
 class Front:
@@ -93,7 +94,7 @@ class Front:
     async def _relay(self, call: Call, affinity: Affinity, client: _Client) -> None:
         session = await self._holder(call, affinity.previous_response) or affinity.key
         for _ in range(_TRIES):
-            response = self._replicas.options(method_name="stream", stream=True, session_id=session).remote(call)
+            response: Any = self._replicas.options(method_name="stream", stream=True, session_id=session).remote(call)
             try:
                 with suppress(RayError, RayServeException):
                     async for messages in response:
