@@ -73,8 +73,10 @@ class Running:
 @contextmanager
 def running(folder, *arguments):
     log, environment = folder / "log", os.environ | {"HOME": str(folder)}  # Ray keeps a file there
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
     with log.open("w") as file:
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=file, stderr=file, env=environment)
+    signal.signal(signal.SIGINT, usual)
     try:
         yield Running(process, log)
     finally:
@@ -240,7 +242,32 @@ def test_sigterm_lets_a_stream_end_and_leaves_no_process(two):
         two.process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
     assert two.process.wait(120) == 143
-    eventually(lambda: not any(one.is_running() and one.status() != "zombie" for one in processes), 60)
+    eventually(lambda: have_ended(processes), 60)
+
+
+def have_ended(processes):
+    with suppress(psutil.NoSuchProcess):
+        return not any(one.is_running() and one.status() != "zombie" for one in processes)
+
+
+@pytest.mark.slow
+def test_a_replica_that_loses_a_rank_is_replaced_and_ctrl_c_ends_a_stream(tmp_path, tiny_chat_model):
+    pytest.importorskip("mmh3", reason="needs ray[serve]")
+    flags = "--replicas", 1, "--tp-size", 2, "--device", "cpu", "--port", 0, "--moe-cpu-threads", 2
+    with running(tmp_path, "-m", "stoker", "serve", tiny_chat_model, *flags) as server:
+        [server.url] = server.logged(r"Serving .* at (\S+)/v1")
+        [rank] = psutil.Process(first := server.pid(0)).children()
+        rank.kill()
+        eventually(lambda: server.get("/health").status_code == 503)
+        eventually(lambda: server.pid(0) != first and server.get("/health").status_code == 200)
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        with server.openai() as client, client.completions.create(**ENDLESS, stream=True) as stream:
+            next(stream)
+            server.process.send_signal(signal.SIGINT)
+            with pytest.raises(openai.APIError, match="has stopped"):
+                list(stream)
+        assert server.process.wait(120) == 130
+        eventually(lambda: have_ended(processes), 60)
 
 
 CLUSTER = """

@@ -69,6 +69,7 @@ class Replica:
 
     async def check_health(self) -> None:
         if self._llm.error:
+            log.error("Replica %d has failed: %s", _number(), self._llm.error)
             raise EngineError(str(self._llm.error))
 
     def __del__(self) -> None:
