@@ -56,6 +56,16 @@ def context(engines: Engines) -> Iterator[Result]:
     yield row | {"short_tok_s": round(short, 1), "of_short": round(row["tok_s"] / short, 3)}
 
 
+def resize(engines: Engines) -> Iterator[Result]:
+    """A short chat on 8 GiB, with the default pool: the cache borrows from that, and then keeps to its own slots."""
+    workload = A.but(moe_cache_rate=None, num_tokens=None, max_running_requests=None, gpu_memory="8GiB")
+    plan = engines.start(workload).engine.plan
+    for each in (workload, workload.but(moe_cache_size=plan.expert_slots, num_tokens=plan.num_tokens)):
+        bench = engines.start(each)
+        row = measure_decode(bench, 1, engines.tokens(bench.default_tokens(1)), engines.repeats)
+        yield row | {"expert_slots": bench.engine.runner.occupancy.slots}
+
+
 def link(engines: Engines) -> Iterator[Result]:
     """With the CPU idle, and the two taking turns."""
     engine = engines.start(A).engine
@@ -114,6 +124,7 @@ CASES: dict[str, Callable[[Engines], Iterator[Result]]] = {
     "cached": cached,
     "serving": serving,
     "saved": saved_context,
+    "resize": resize,
     "no-gpu": partial(decode_alone, _ALONE.but(device="cpu"), 32, 16),
     "laptop": partial(decode_alone, LAPTOP, _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
     "laptop-unpinned": partial(decode_alone, replace(LAPTOP, pinned=False), _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),

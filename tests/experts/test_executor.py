@@ -186,7 +186,7 @@ def test_a_batch_may_route_to_more_experts_than_the_cache_holds(machine, threads
         assert_close(rig.run(layer, routed), expected, 5e-3)
 
 
-def test_the_executor_and_its_graph_survive_a_cache_rebuild(machine):
+def test_the_executor_and_its_graph_survive_a_move_of_the_cache(machine):
     rig = Rig(*machine, SplitRule(max_fetches=8))
     routed, residual = rig.routed(ALL_EIGHT), torch.zeros(4, 128, device=rig.device.torch)
     ids, expected = routed.routes.clone(), rig.expected(0, routed)
@@ -198,7 +198,7 @@ def test_the_executor_and_its_graph_survive_a_cache_rebuild(machine):
 
     replay = rig.kernels.capture(step)
     rig.arena.memory.fill_(0xFF)
-    rig.cache.rebuild(rig.arena.take(3, rig.bank.slot_bytes))
+    rig.cache.move([*rig.arena.take(3, rig.bank.slot_bytes), *[None] * 5])
     for run in (step, replay):
         routed.routes.copy_(ids)
         residual.zero_()

@@ -78,7 +78,9 @@ def test_whatever_the_cards_ranks_agree_on_what_a_step_depends_on(halves):
         where[1] = replace(where[1], distrusted=draw.random() < 0.2)
         planned = plan_ranks(Options(tp_size=2), where, halves)
         if not planned.refusal:
-            own = dict.fromkeys(["expert_slots", "slot_classes", "arena_bytes", "weight_bytes", "host_table_bytes"])
+            own = dict.fromkeys(
+                ["expert_slots", "spare_slots", "slot_classes", "arena_bytes", "weight_bytes", "host_table_bytes"]
+            )
             first, second = (replace(plan, **own, gpu=None, host=None, ram_classes=None) for plan in planned.plans)
             assert first == second and sum(plan.host.used_bytes for plan in planned.plans) <= where[0].host_bytes
             fitted += 1

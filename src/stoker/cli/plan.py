@@ -46,6 +46,7 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "sized_from": "config" if result.sized_from_config else "checkpoint",
         "backend": plan.backend,
         "expert_slots": plan.expert_slots,
+        "spare_slots": plan.spare_slots,
         "ram_slots": plan.ram_slots,
         "experts": result.sizes.experts,
         "num_tokens": plan.num_tokens,
@@ -78,7 +79,8 @@ def _print_report(result: Preview) -> None:
     console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads{each}")
     if plan.expert_slots:
         share = plan.expert_slots / result.sizes.experts
-        console.print(f"Expert slots: {plan.expert_slots} for {result.sizes.experts} experts ({share:.1%})")
+        more = f", and {plan.spare_slots} more while contexts are short" if plan.spare_slots else ""
+        console.print(f"Expert slots: {plan.expert_slots} for {result.sizes.experts} experts ({share:.1%}){more}")
     console.print(f"Context: {plan.max_model_len} tokens, pool of {plan.num_tokens}, steps of {plan.max_step_tokens}")
     console.print(f"Requests at once: {plan.max_running_requests}")
     console.print(_memory_table(result.ranks))

@@ -14,6 +14,7 @@ from stoker.engine.budget import gib
 from stoker.engine.calibrate import Calibrated, calibrate
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
+from stoker.engine.room import Room
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration import Calibration, split_rule
@@ -96,13 +97,13 @@ def make_backend(
     weights: Weights,
     kernels: Kernels,
     bank: ExpertBank,
-    arena: Arena,
+    room: Room,
     counters: Tensor | None,
 ) -> Backend:
     device, top_k = weights.device, weights.expert_layers[0].top_k
     if plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu):
         resident = ResidentSchedule(kernels, bank)
-        return Backend([resident], resident, calibrated=calibrate(plan, device, kernels, bank, None, arena.memory))
+        return Backend([resident], resident, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch()))
 
     host = (
         None
@@ -111,10 +112,12 @@ def make_backend(
     )
     if host and plan.backend == "cpu":
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
-        return Backend([on_host], on_host, host, calibrated=calibrate(plan, device, kernels, bank, None, arena.memory))
+        return Backend(
+            [on_host], on_host, host, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch())
+        )
 
-    cache = make_cache(plan, options, kernels, bank, arena)
-    calibrated = calibrate(plan, device, kernels, bank, cache, arena.memory)
+    cache = make_cache(options, kernels, bank, room)
+    calibrated = calibrate(plan, device, kernels, bank, cache, room.scratch())
     found = calibrated.initial if calibrated else None
     decode_rule, prefill_rule = (rule_for_decode(options, found), split_rule(found)) if host else (SplitRule(),) * 2
     executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
@@ -138,9 +141,8 @@ def make_backend(
     return Backend(decode, prefill, host, not decode_waits, calibrated, cache)
 
 
-def make_cache(plan: Plan, options: Options, kernels: Kernels, bank: ExpertBank, arena: Arena) -> ExpertCache:
-    offsets = [offset for size, count in plan.slot_classes.items() for offset in arena.take(count, size)]
-    return ExpertCache(kernels, bank, arena.memory, offsets, options.moe_cache_policy, plan.slot_classes)
+def make_cache(options: Options, kernels: Kernels, bank: ExpertBank, room: Room) -> ExpertCache:
+    return ExpertCache(kernels, bank, room.arena.memory, room.take_slots(), options.moe_cache_policy, room.classes)
 
 
 def in_turns(

@@ -43,6 +43,7 @@ class Orders(NamedTuple):
     sequences: Sequence[Order]
     windows: WindowEntries
     turn: int | None  # which of the decode schedules runs it, if it is one token of every sequence
+    lent: frozenset[int] | None  # the blocks of the pool that the cache has from now on, if those have changed
 
     @property
     def is_decode(self) -> bool:

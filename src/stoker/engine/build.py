@@ -24,6 +24,7 @@ from stoker.engine.scheduler import Scheduler
 from stoker.errors import StokerError
 from stoker.hardware.cores import default_threads, keeping_to, share_cpus
 from stoker.hardware.device import Device
+from stoker.state.lending import LendingPages
 from stoker.state.offload.connector import Connector
 from stoker.state.offload.policy import LoadPolicy
 from stoker.state.offload.stores.base import Store
@@ -43,7 +44,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if options.tp_size > 1:
         return _lead(replace(job, name=described.name), described, store)
     rank = load_rank(job, described, Alone(), store)
-    connector = Connector(device, rank.kernels, rank.arena, rank.sizes.state, rank.tiers) if rank.tiers else None
+    connector = Connector(device, rank.kernels, rank.room.arena, rank.sizes.state, rank.tiers) if rank.tiers else None
     return _engine(options, described, rank, connector)
 
 
@@ -77,6 +78,8 @@ def _engine(options: Options, described: Described, rank: Rank, connector: Conne
 def _make_scheduler(options: Options, rank: Rank, marker_ids: Set[int], connector: Connector | None) -> Scheduler:
     plan, pool = rank.plan, rank.pool
     pages, rows = PageAllocator(pool.page_ids), PageAllocator(range(plan.rows))
+    if rank.lends:
+        pages = rank.runner.lending = LendingPages(pool.page_ids, gives_up_prefixes=connector is not None)
     return Scheduler(
         pages,
         plan.max_running_requests,

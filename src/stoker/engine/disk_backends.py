@@ -13,13 +13,13 @@ from stoker.engine.budget import gib
 from stoker.engine.calibrate import calibrate
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
+from stoker.engine.room import Room
 from stoker.experts.calibration import split_rule
 from stoker.experts.disk import DiskExperts
 from stoker.experts.disk_bank import DiskBank, ram_cache_bytes
 from stoker.experts.disk_reads import DiskReads, Stamps, reading_threads
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.schedule import HostSchedule
-from stoker.hardware.arena import Arena
 from stoker.hardware.device import SideStream
 from stoker.hardware.memory import host_bytes, partly_pinned_bytes
 from stoker.kernels.ops import Kernels
@@ -34,13 +34,13 @@ def make_disk_backend(
     weights: Weights,
     stamps: Stamps,
     kernels: Kernels,
-    arena: Arena,
+    room: Room,
     counters: Tensor | None,
 ) -> tuple[DiskBank, Backend]:
     """The CPU's costs stay as calibrated: what its threads take in decode would be the disk's time too."""
     device, bank = weights.device, _empty_bank(plan, weights, kernels)
-    cache = make_cache(plan, options, kernels, bank, arena) if plan.has_cache else None
-    calibrated = calibrate(plan, device, kernels, bank, cache, arena.memory)
+    cache = make_cache(options, kernels, bank, room) if plan.has_cache else None
+    calibrated = calibrate(plan, device, kernels, bank, cache, room.scratch())
     disk = _start_disk(plan, options, weights, stamps, bank)
     if cache is None:
         on_host = HostSchedule(kernels, disk, torch.full_like(disk.mailbox.routes, -1, device=device.torch))

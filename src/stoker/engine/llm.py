@@ -12,7 +12,7 @@ from stoker.chat.format import ChatFormat
 from stoker.engine.build import build_engine
 from stoker.engine.constraint import Constraint
 from stoker.engine.loop import EngineLoop
-from stoker.engine.options import Options
+from stoker.engine.options import Options, parse_size
 from stoker.engine.output import Output, join
 from stoker.engine.request import Request
 from stoker.engine.sampling import Sampling
@@ -39,7 +39,7 @@ class LLM:
         self.sampling_defaults = engine.sampling_defaults
         self._mask_threads = Lane("mask", _MASK_THREADS)
         self._tokenizer = engine.tokenizer
-        self._plan, self._scheduler = engine.plan, engine.scheduler
+        self._plan, self._scheduler, self._occupancy = engine.plan, engine.scheduler, engine.runner.occupancy
         self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
         if team := engine.runner.team:
@@ -119,7 +119,19 @@ class LLM:
 
     def status(self) -> dict[str, Any]:
         """The queue and the KV pool at this moment, and the memory plan. It does not wait for the engine."""
-        return read_status(self._plan, self._scheduler, stopped=self.error is not None)
+        return read_status(self._plan, self._scheduler, self._occupancy, stopped=self.error is not None)
+
+    def gpu_memory(self) -> dict[str, int]:
+        """The budget, how much of it is in use, and the experts that the cache can hold at this moment."""
+        budget, slots = self._occupancy.budget, self._occupancy.slots
+        return {"limit_bytes": budget.limit_bytes, "used_bytes": budget.used_bytes, "expert_slots": slots}
+
+    def set_gpu_memory(self, size: int | str) -> dict[str, int]:
+        """Shrinks the expert cache to fit `size`, or lets it grow back, while requests go on. Returns the above."""
+        nbytes, step_tokens = parse_size("gpu_memory", size), self._plan.max_step_tokens
+        if refusal := self._loop.call(lambda engine: engine.runner.set_budget(nbytes, step_tokens)):
+            raise StokerError(refusal)
+        return self.gpu_memory()
 
     def decode_miss_stats(self) -> dict[str, Any]:
         """The expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""

@@ -20,6 +20,7 @@ from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.engine.ranks.meeting import PATIENCE_SECONDS, Seat
 from stoker.engine.recording import make_recorder
+from stoker.engine.room import Room
 from stoker.engine.runner import Runner
 from stoker.engine.settle import settle_plan
 from stoker.engine.sizes import ModelSizes
@@ -30,7 +31,6 @@ from stoker.experts.bank import ExpertBank
 from stoker.experts.disk_reads import stamp
 from stoker.experts.stats.joint import JointCounters
 from stoker.experts.stats.recorder import Recorder
-from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.memory import release_heap
@@ -66,7 +66,8 @@ class Rank:
     sizes: ModelSizes
     device: Device
     kernels: Kernels
-    arena: Arena
+    room: Room
+    lends: bool  # whether any rank's cache has a use for the pool's pages
     pool: StatePool
     runner: Runner
     bank: ExpertBank
@@ -100,23 +101,26 @@ def load_rank(
         joint = JointCounters(counters, collectives, options.tp_size, [each.share for each in weights.expert_layers])
     totals = joint.totals if joint else counters
     recorder = make_recorder(options, plan, sizes, device, totals) if is_first else None
-    kernels, arena = kernels_for(device, plan.cpu_threads), Arena(device, plan.arena_bytes)
+    kernels, room = kernels_for(device, plan.cpu_threads), Room(plan, sizes, device)
     edges = load_tables(kernels, weights, job.name, options)
     weights.allocate_dense(table_memory)
     # The pool comes first in the arena, so that its offsets are those of every rank, whatever their caches.
-    pool = StatePool(device, arena, sizes.state, plan.num_tokens, plan.rows, plan.max_model_len, plan.max_step_tokens)
+    limits = plan.num_tokens, plan.rows, plan.max_model_len, plan.max_step_tokens
+    pool = StatePool(device, room.arena, sizes.state, *limits)
     with_clocks = replace(options, moe_collect_stats=counted)  # whoever counts misses may time them too
     bank: ExpertBank
     if plan.ram_slots:
-        bank, backend = make_disk_backend(plan, with_clocks, weights, stamps, kernels, arena, counters)
+        bank, backend = make_disk_backend(plan, with_clocks, weights, stamps, kernels, room, counters)
     else:
-        bank = empty_bank(plan, weights, arena)
-        backend = make_backend(plan, with_clocks, weights, kernels, bank, arena, counters)
+        bank = empty_bank(plan, weights, room.arena)
+        backend = make_backend(plan, with_clocks, weights, kernels, bank, room, counters)
+    if backend.cache:
+        room.furnish(backend.cache)
     most_tokens = max(plan.max_step_tokens, plan.max_running_requests)
     lookups = DiskLookups(device, model.ngram_tables, most_tokens) if plan.ple_backend == "disk" else None
     ranks, route_log = Ranks(kernels, options.tp_size, collectives), recorder.routes if recorder else None
     schedules = backend.decode, backend.prefill
-    runner = Runner(device, ranks, model, pool, *schedules, plan.rows, trace, route_log, lookups, joint)
+    runner = Runner(device, ranks, model, pool, room, *schedules, plan.rows, trace, route_log, lookups, joint)
 
     with _progress_bar(is_first) as bar, kernels.compiling(lambda: run_every_shape(runner, plan, edges)):
         task = bar.add_task("Loading", total=plan.weight_bytes)
@@ -135,7 +139,8 @@ def load_rank(
     if backend.cache:
         backend.cache.clear()  # of what the warm-up has streamed
     tiers = make_tiers(options, plan, store, described.location, sizes.state, seat, tiers_of)
-    return Rank(plan, sizes, device, kernels, arena, pool, runner, bank, backend, totals, recorder, tiers)
+    lends = any(seat.gather(plan.spare_slots))
+    return Rank(plan, sizes, device, kernels, room, lends, pool, runner, bank, backend, totals, recorder, tiers)
 
 
 def _capture(runner: Runner, plan: Plan, backend: Backend, seat: Seat) -> None:

@@ -14,6 +14,7 @@ from stoker.errors import StokerError
 from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
+from stoker.state.lending import block_pages, lendable_blocks
 from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 from stoker.state.profile import pages_for
 
@@ -252,9 +253,18 @@ def _lay_out(
         gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
         kv_host_bytes=kv_host_bytes,
+        spare_slots=_spare_slots(options, sizes, slots, tokens) if backend in CACHED_BACKENDS else 0,
         is_plain=machine.is_plain,
         ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
     )
+
+
+def _spare_slots(options: Options, sizes: ModelSizes, slots: int, tokens: int) -> int:
+    """A cache whose size was given keeps it."""
+    if options.moe_cache_size is not None or options.moe_cache_rate is not None or not tokens:
+        return 0
+    in_block = block_pages(pages_for(tokens)) * sizes.state.page_bytes // max(sizes.record_bytes)
+    return min(in_block * len(lendable_blocks(pages_for(tokens))), min(sizes.experts, MAX_SLOTS) - slots)
 
 
 def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ class Plan:
     gpu: Budget | None
     host: Budget
     kv_host_bytes: int = 0
+    spare_slots: int = 0  # more that the cache has in the KV pool, while contexts are short
     is_plain: bool = False
     ple_backend: str | None = None  # if the model has n-gram tables
     ram_classes: Mapping[int, int] = field(default_factory=dict)  # slots by size, if the experts stay on disk

@@ -15,8 +15,11 @@ from stoker.engine.logprobs import Scores
 from stoker.engine.lookups import DiskLookups
 from stoker.engine.ranks.team import JointMark, Team
 from stoker.engine.request import Request
+from stoker.engine.room import Room
 from stoker.engine.sampler import Sampler
 from stoker.engine.scheduler import Chunk
+from stoker.engine.sizes import SCORED_ROWS
+from stoker.errors import StokerError
 from stoker.experts.schedule import ExpertSchedule
 from stoker.experts.stats.joint import JointCounters
 from stoker.hardware.collectives import APART
@@ -25,10 +28,10 @@ from stoker.kernels.ops import Batch
 from stoker.layers.decoder import Decoder
 from stoker.layers.ranks import Ranks
 from stoker.layers.step import Step
+from stoker.state.lending import LendingPages
 from stoker.state.offload.completion import Transfer
 from stoker.state.pool import StatePool
 
-SCORED_ROWS = 64  # prompt positions whose logits exist at once
 _Score = Callable[[int, int, Tensor], None]  # takes a sequence's index, a position, and the logits from there on
 
 
@@ -61,6 +64,7 @@ class Runner:
         ranks: Ranks,
         model: Decoder,
         pool: StatePool,
+        room: Room,
         decode_experts: Sequence[ExpertSchedule],  # decode steps take them in turn
         prefill_experts: ExpertSchedule,
         rows: int,
@@ -70,12 +74,14 @@ class Runner:
         counters: JointCounters | None = None,
     ) -> None:
         self.team: Team | None = None  # of rank 0, once the others are ready to follow its steps
+        self.lending: LendingPages | None = None  # likewise, if the cache borrows from the scheduler's pages
         self._lookups, self._counters = lookups, counters
         self._device = device
         self._kernels, self._ranks = ranks.kernels, ranks
         self._idle_ranks = replace(ranks, collectives=APART)  # each warms up by itself, for its own card
         self._model = model
-        self._pool = pool
+        self._pool, self._room = pool, room
+        self.occupancy = room.occupancy
         self._decode_experts, self._turns = list(dict.fromkeys(decode_experts)), itertools.cycle(decode_experts)
         self._prefill_experts = prefill_experts
         self._trace, self._route_log = trace, route_log
@@ -106,6 +112,17 @@ class Runner:
         """Leaves one block with torch's allocator, from which it cuts every step's activations."""
         torch.empty(tokens * self._model.activation_bytes, dtype=torch.uint8, device=self._device.torch)
 
+    def set_budget(self, nbytes: int, step_tokens: int) -> str | None:
+        """Between steps, on every rank. Returns why one of them cannot keep to it, if so."""
+        answers, refusal = self.team.ask("budget", nbytes, step_tokens) if self.team else [], None
+        try:
+            self._room.set_budget(nbytes)
+            if self._device.is_gpu:
+                self.reserve(step_tokens)
+        except (StokerError, torch.OutOfMemoryError) as error:
+            refusal = str(error)
+        return next(filter(None, [refusal, *(answer.result() for answer in answers)]), None)
+
     def run_idle(self, counts: Sequence[int]) -> None:
         """Launches the layers' kernels as for sequences of these lengths, with padding for tokens."""
         packed = batches.pack([], sum(counts), self._trace_tokens)
@@ -132,7 +149,8 @@ class Runner:
     def launch(self, chunks: Sequence[Chunk]) -> Flight:
         sequences, is_decode = list(map(Order.of, chunks)), all(chunk.tokens == 1 for chunk in chunks)
         windows = self._pool.slide_windows([order.span for order in sequences])
-        orders = Orders(sequences, windows, self._decode_experts.index(next(self._turns)) if is_decode else None)
+        turn = self._decode_experts.index(next(self._turns)) if is_decode else None
+        orders = Orders(sequences, windows, turn, self.lending.before_step(is_decode) if self.lending else None)
         if not self.team:
             return self._lead(chunks, orders)
         with self.team.step(orders) as for_all:
@@ -171,6 +189,8 @@ class Runner:
 
     def _forward(self, orders: Orders, stage: Callable[[int], None], score: _Score) -> Tensor | None:
         """The logits of the sequences that sample."""
+        if orders.lent is not None:
+            self._room.lend(orders.lent)
         for order in orders.sequences:
             if order.new_pages:
                 self._pool.map_pages(order.span.row, order.first_new_page, order.new_pages)

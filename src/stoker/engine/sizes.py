@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.weights import Weights
-from stoker.engine.runner import SCORED_ROWS
 from stoker.experts.slots import slot_classes
 from stoker.layers.decoder import Decoder
 from stoker.state.profile import Profile
 
+SCORED_ROWS = 64  # prompt positions whose logits exist at once
 _LOGIT_COPIES = 8  # that sampling or scoring holds at once
 
 

@@ -51,7 +51,7 @@ def estimate_decode(
         rates = _with_measured(rates, calibration)
     routed_gb = sizes.expert_bytes * sizes.routed_share / 1e9
     read_gb = sizes.dense_bytes / 1e9 + routed_gb
-    miss_rate = _miss_rate(plan.expert_slots / sizes.experts)
+    miss_rate = _miss_rate((plan.expert_slots + plan.spare_slots) / sizes.experts)
     missed_gb = miss_rate * routed_gb
     if not machine.gpu:  # a miss is one more copy by the same cores
         seconds = (read_gb + (missed_gb if plan.has_cache else 0)) / (_OF_PEAK * rates.cpu_gb_s)

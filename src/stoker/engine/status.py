@@ -5,11 +5,12 @@ from itertools import accumulate
 from typing import Any
 
 from stoker.engine.plan import Plan
+from stoker.engine.room import Occupancy
 from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
 from stoker.kernels.ops import PAGE_TOKENS
 
 
-def read_status(plan: Plan, scheduler: Scheduler, stopped: bool) -> dict[str, Any]:
+def read_status(plan: Plan, scheduler: Scheduler, occupancy: Occupancy, stopped: bool) -> dict[str, Any]:
     """A stopped engine has failed its requests, but leaves them in the scheduler."""
     pages, offloading = scheduler.pages, scheduler.offloading
     return {
@@ -24,9 +25,10 @@ def read_status(plan: Plan, scheduler: Scheduler, stopped: bool) -> dict[str, An
         "kv_faults": offloading.connector.tiers.faults.count if offloading else 0,
         "kv_saves_skipped": offloading.connector.credits.refusals if offloading else 0,
         "backend": plan.backend,
+        "expert_slots": occupancy.slots,
         "memory": {
             budget.name.lower(): {"limit_bytes": budget.limit_bytes, "parts": dict(budget.parts)}
-            for budget in plan.budgets
+            for budget in (occupancy.budget, *plan.budgets[1:])
         },
     }
 

@@ -8,8 +8,9 @@ from stoker.checkpoint.weights import Weights
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.engine.request import Request
-from stoker.engine.runner import SCORED_ROWS, Runner
+from stoker.engine.runner import Runner
 from stoker.engine.sampling import Sampling
+from stoker.engine.sizes import SCORED_ROWS
 from stoker.kernels.ops import Kernels
 from stoker.kernels.table_lookup import use_tables
 from stoker.kernels.tables import MAX_GEMV_TOKENS

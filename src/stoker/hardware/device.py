@@ -50,6 +50,11 @@ class Device:
         return self.vendor in ("cpu", "nvidia")
 
     @property
+    def reaches_any_address(self) -> bool:
+        """By an offset from a tensor's. On AMD, Triton takes offsets from a tensor under 2 GiB to have 32 bits."""
+        return self.vendor in ("cpu", "nvidia")
+
+    @property
     def card(self) -> int:
         return self.torch.index or 0
 
@@ -80,8 +85,13 @@ class Device:
 
     def free_bytes(self) -> int:
         """Of a GPU. `Machine` knows the host's."""
-        torch.accelerator.empty_cache()
+        self.release_unused()
         return torch.get_device_module(self.torch).mem_get_info()[0]
+
+    def release_unused(self) -> None:
+        """Gives the driver what torch's allocator holds for later."""
+        if self.is_gpu:
+            torch.accelerator.empty_cache()
 
     def synchronize(self) -> None:
         if self.is_gpu:

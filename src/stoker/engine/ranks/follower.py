@@ -143,7 +143,8 @@ def _serve(seat: _Seat, rank: Rank) -> NoReturn:
         if calibrated:
             calibrated.close()
 
-    methods: dict[str, Any] = {"step": step, "close": close} | (context.methods if context else {})
+    methods: dict[str, Any] = {"step": step, "budget": rank.runner.set_budget, "close": close}
+    methods |= context.methods if context else {}
     seat.gather(None)
     while True:
         number, method, arguments = seat.next_call()
