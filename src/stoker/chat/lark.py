@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
@@ -75,4 +76,6 @@ class Lark:
 
 
 def is_enforceable(schema: Mapping[str, Any]) -> bool:
-    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(dict(schema)))
+    with suppress(ValueError):  # such as a number beyond a float, or deep nesting
+        return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
+    return False

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from stoker.errors import ContextLengthError, EngineError, StokerError
 
 OUR_FAULT = "Stoker failed on this request. The server's log has the details."
+_HEADERS = {429: {"Retry-After": "5"}, 500: {"Connection": "close"}}  # uvicorn hangs up after an exception
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -70,7 +71,7 @@ def _describe_for(request: Request, error: Exception) -> tuple[int, dict[str, An
 
 async def _failed(request: Request, error: Exception) -> Response:
     status, body = _describe_for(request, error)
-    return JSONResponse(body, status, {"Retry-After": "5"} if status == 429 else None)
+    return JSONResponse(body, status, _HEADERS.get(status))
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:

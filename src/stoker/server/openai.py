@@ -26,7 +26,8 @@ FormatType = Literal["text", "json_object", "json_schema"]
 
 def between(least: float, most: float | None = None) -> Any:
     """A range that the schema states, and `Sampling` checks."""
-    return Field(json_schema_extra={"minimum": least} | ({} if most is None else {"maximum": most}))
+    ends: Json = {"minimum": least} if most is None else {"minimum": least, "maximum": most}
+    return Field(json_schema_extra=ends)
 
 
 class SamplingFields(Fields):
