@@ -23,7 +23,7 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 unset PYTHONPATH
 
-# Both come from one sdist. pip keeps the wheel that it builds from that, so together they compile once.
+# Both come from one sdist. pip keeps the wheel that installing it builds, and finds that again by its name.
 build_package() {
     if [[ ! -d dist ]]; then
         "${PYTHON:-python3}" -m venv builder
@@ -31,7 +31,7 @@ build_package() {
         builder/bin/python -m build --sdist --outdir dist "$checkout" >&2
     fi
     if [[ $1 == wheel ]]; then
-        builder/bin/pip wheel --quiet --no-deps --wheel-dir dist dist/*.tar.gz
+        builder/bin/pip wheel --quiet --no-deps --wheel-dir dist "stoker @ file://$(echo "$PWD"/dist/*.tar.gz)"
     fi
 }
 
