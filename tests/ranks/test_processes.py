@@ -118,7 +118,7 @@ def test_a_server_whose_rank_dies_while_idle_exits(tiny_chat_model):
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_rank_0(tiny_chat_model, blow):
     with started("serve", tiny_chat_model, "--device", "cpu", "--port", 0, "--tp-size", 2) as server:
-        address_of(server)
+        assert httpx.get(f"{address_of(server)}/models", timeout=PATIENCE_S).is_success
         ranks = psutil.Process(server.pid).children()
         server.send_signal(blow)
         assert ranks and server.stderr.read() == ""

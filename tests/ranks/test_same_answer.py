@@ -17,6 +17,7 @@ slow = pytest.mark.slow
 PROMPTS = random_prompts(150, 33, 1)
 FOR_FOUR = {"deepseek_v4": {"o_groups": 4}}
 SAME_LAYERS = {"gemma4", "kimi_k2", "kimi_k25", "qwen3_5_moe_text", "qwen4_exp"}  # as another family's
+ON_A_GPU = "qwen3_5_moe", "gpt_oss", "deepseek_v3", "deepseek_v4"
 
 
 def answers(model, prompts=PROMPTS, tokens=12, **options):
@@ -32,8 +33,12 @@ def assert_within_rounding(alone, shared, most):
     assert (ours - theirs).abs().median() < most
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("family", [pytest.param(each, marks=slow) for each in FAMILIES if each not in SAME_LAYERS])
+@slow
+@pytest.mark.parametrize(
+    ("device", "family", "ranks"),
+    [("cpu", family, ranks) for family in FAMILIES if family not in SAME_LAYERS for ranks in (2, 4)]
+    + [pytest.param("cuda", family, 2, marks=pytest.mark.gpu) for family in ON_A_GPU],
+)
 def test_each_family(tmp_path, device, family, ranks):
     model = save_tiny(tmp_path, family, **FOR_FOUR.get(family, {}))
     options = {"device": device, "moe_backend": "offload" if ranks == 2 else "hybrid", "moe_cache_size": 6}

@@ -12,6 +12,7 @@ from stoker.chat.dialects import DIALECTS, dialect_for
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.engine.llm import LLM
 from stoker.engine.options import Options
+from stoker.engine.ranks.follower import follow_under_torchrun
 from stoker.errors import StokerError
 from stoker.hardware.local_ray import import_ray
 from stoker.server.access import Access
@@ -51,6 +52,7 @@ def serve(
         raise StokerError("--host is empty. Give an address, such as 0.0.0.0 for every interface.")
     access = Access.of(api_key and api_key.strip(), allowed_host or (), cors_origin or ())
     dialect_for(dialect, "")  # refuses a wrong name before the model loads
+    follow_under_torchrun(options)
     # The port comes first: loading can take minutes, and a port in use should not cost them.
     with listen(host, port) as listener, ExitStack() as stack:
         name = served_model_name or model
