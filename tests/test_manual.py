@@ -51,7 +51,7 @@ def model(tmp_path_factory, granite):
 
 @pytest.fixture(scope="module")
 def url(model):
-    with serving(["serve", model, *BRIEFLY["serve"]]) as address:
+    with serving(["serve", model, "--device", "cpu", "--moe-cache-rate", "0.5", *BRIEFLY["serve"]]) as address:
         yield address
 
 
