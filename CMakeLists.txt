@@ -10,6 +10,12 @@ find_package(Threads REQUIRED)
 
 set(STOKER_FLAGS -O3 -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp-simd)
 
+set(STOKER_SANITIZE "" CACHE STRING "The value of -fsanitize, for scripts/sanitize.sh")
+if(STOKER_SANITIZE)
+  list(APPEND STOKER_FLAGS -O1 -g1 -fno-omit-frame-pointer -fsanitize=${STOKER_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${STOKER_SANITIZE})
+endif()
+
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp csrc/pool.cpp csrc/isa.cpp csrc/matmul.cpp csrc/attention.cpp csrc/rows.cpp csrc/turns.cpp
   csrc/streams.cpp csrc/delta_net.cpp csrc/cache.cpp csrc/mailbox.cpp csrc/simulator.cpp csrc/repack.cpp csrc/dram.cpp

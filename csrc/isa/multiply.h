@@ -162,6 +162,7 @@ void multiply_by_panels(const Run& run, const Tokens& tokens) {
   typename Math::Weights panel[kSteps][kPanelRows];
   const int steps = run.matrix.slices * ceil_div(run.matrix.cols, Math::kStep);
   const int size = ceil_div(steps, ceil_div(steps, kSteps));
+  if (run.count < kPanelRows) std::memset(panel, 0, size * sizeof panel[0]);  // tiles read rows that none decodes
   for (int begin = 0; begin < steps; begin += size)  // outermost, so that its part of the inputs stays in L2
     for (int row = 0; row < run.count; row += kPanelRows) {
       const int rows = lesser(kPanelRows, run.count - row), end = lesser(begin + size, steps);
