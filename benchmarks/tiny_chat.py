@@ -1,0 +1,44 @@
+"""A tiny model that chats and calls tools, for `random_weights`. It needs no download: a token is a byte."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import pre_tokenizers
+from transformers import AutoConfig, GPT2Tokenizer
+
+FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3_next": {  # pages and slots
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 16,
+        "num_experts": 8,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 96,
+    },
+    "gpt_oss": {"num_local_experts": 8, "intermediate_size": 128, "sliding_window": 40},  # pages and windows
+}
+_COMMON = {
+    "hidden_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_experts_per_tok": 2,
+}
+_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}\nCall them inside <tool_call>.<|im_end|>{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+
+def save_model(folder: Path, family: str, context: int) -> Path:
+    tokenizer = GPT2Tokenizer({byte: id_ for id_, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    tokenizer.eos_token, tokenizer.chat_template = "<|im_end|>", _TEMPLATE
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": 320, "max_position_embeddings": context, "eos_token_id": tokenizer.eos_token_id}
+    AutoConfig.for_model(family, **_COMMON, **FAMILIES[family], **sizes).save_pretrained(folder)
+    return folder
