@@ -2,11 +2,9 @@
 
 import json
 from base64 import b64encode
-from contextlib import suppress
 from dataclasses import replace
 from unittest.mock import patch
 
-from stoker import StokerError
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.gguf.header import read_header
@@ -29,9 +27,8 @@ def _describe(path):
 
 
 def _use(tokenizer):
+    """The template is not rendered. It is a program for Jinja, and nothing bounds what it writes."""
     tokenizer.decode(tokenizer.encode(" ".join(SAMPLES[:-1]), 10_000))
-    with suppress(StokerError):
-        tokenizer.encode_chat([{"role": "user", "content": "Hi"}], 10_000)
 
 
 def gguf_header(folder):

@@ -11,15 +11,22 @@ import pytest
 
 from stoker import StokerError
 from stoker.chat.bpe import merges_of
+from stoker.chat.gguf_tokenizer import gguf_tokenizer
 from stoker.chat.reader import Text
+from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.safetensors.table import TensorTable
+from stoker.engine.describe import describe
+from stoker.engine.options import Options
 from stoker.experts.trace import read_trace
+from stoker.hardware.device import Device
 from stoker.tune.resume import Progress
 from stoker.tune.worker import Job
 from tests.chat.test_dialects import call, gemma, read, tagged
 from tests.fuzz import limits
 from tests.fuzz.limits import limited
 from tests.stored.contents import GPU, SHAPE, STORED
+from tests.support.checkpoints import save_tiny
+from tests.support.gguf_files import BYTE_VOCABULARY, convert
 
 
 @pytest.mark.slow
@@ -77,6 +84,31 @@ def test_a_tensor_s_shape_is_checked_before_it_is_multiplied(tmp_path, shape):
     (path := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     with pytest.raises(StokerError, match="offsets of 'w' do not agree"), limited():
         TensorTable(tmp_path, [path], lambda name: [name])
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("deepseek_v3", "attention.head_count", 2**31),
+        ("deepseek_v3", "attention.key_length_mla", 2**31),
+        ("gpt_oss", "rope.freq_base", 1.0),
+        ("deepseek_v4", "expert_weights_scale", 3.4e38),
+    ],
+)
+def test_a_gguf_number_that_no_model_has_is_refused(tmp_path, family, key, value):
+    contents = convert(save_tiny(tmp_path, family))
+    contents.values[f"{{arch}}.{key}"] = value
+    [path] = contents.write(tmp_path / "model.gguf")
+    with pytest.raises(StokerError, match=f"{key} is .* at most"), limited():
+        describe(str(path), Options(), Device("cpu"))
+
+
+@pytest.mark.parametrize(("token", "message"), [(" ", "cannot be added"), ("a" * 20_000, "20000 characters")], ids=len)
+def test_a_blank_or_endless_end_token_is_refused(tmp_path, token, message):
+    tokens = [*BYTE_VOCABULARY["tokenizer.ggml.tokens"][:-1], token]
+    values = BYTE_VOCABULARY | {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.add_eos_token": True}
+    with pytest.raises(StokerError, match=message):
+        gguf_tokenizer(Metadata(tmp_path, values))
 
 
 def test_a_very_long_token_is_not_cut_everywhere():

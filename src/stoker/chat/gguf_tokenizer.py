@@ -25,6 +25,7 @@ _FAMILY_END_TOKENS = {  # by the tokenizer's model or its pre-tokenizer, since e
     "kimi-k2": ("[EOS]", "[EOT]"),
 }
 _SPACE = "\u2581"
+_MOST_TOKEN_CHARACTERS = 1 << 14  # a few words might otherwise decode to gigabytes
 
 
 def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast | None":
@@ -51,15 +52,18 @@ def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast 
             if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        bos_token=_named_token(metadata, tokens, "bos"),
-        eos_token=_named_token(metadata, tokens, "eos"),
-        # The first Gemma 4 files say no, but the model is lost without it.
-        add_bos_token=metadata.get("tokenizer.ggml.add_bos_token", bool, add_bos) or model == "gemma4",
-        add_eos_token=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
-        chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
-    )
+    try:
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            bos_token=_named_token(metadata, tokens, "bos"),
+            eos_token=_named_token(metadata, tokens, "eos"),
+            # The first Gemma 4 files say no, but the model is lost without it.
+            add_bos_token=metadata.get("tokenizer.ggml.add_bos_token", bool, add_bos) or model == "gemma4",
+            add_eos_token=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
+            chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
+        )
+    except ValueError as error:  # as when one is blank
+        raise metadata.invalid(f"its start or end token cannot be added to a prompt ({error})") from None
 
 
 def gguf_end_ids(metadata: Metadata) -> set[int]:
@@ -80,6 +84,8 @@ def _vocabulary(metadata: Metadata) -> tuple[list[str], list[int]]:
     types = metadata.array("tokenizer.ggml.token_type", int, [int(TokenType.NORMAL)] * len(tokens))
     if len(types) != len(tokens):
         raise metadata.invalid(f"it has {len(tokens)} tokens but {len(types)} token types")
+    if (longest := max(map(len, tokens), default=0)) > _MOST_TOKEN_CHARACTERS:
+        raise metadata.invalid(f"it has a token of {longest} characters, and the limit is {_MOST_TOKEN_CHARACTERS}")
     count = max((id_ + 1 for id_, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
     return tokens[:count], types[:count]
 

@@ -1,6 +1,6 @@
 """A GGUF file's keys, each checked for its type as it is read."""
 
-import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,14 @@ from typing import Any, TypeVar
 from stoker.errors import StokerError
 
 T = TypeVar("T")
+
+# What a number must be above, and at most, by its key. Layers make tables from these before they look at a tensor.
+_RANGES = (
+    (re.compile("head_count"), 0, 1 << 10),
+    (re.compile("key_length|value_length|dimension_count"), 0, 1 << 12),
+    (re.compile("freq_base"), 1, 1e38),  # YaRN divides by its logarithm
+    (re.compile(""), 1e-38, 1e38),  # as float32 holds
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Metadata:
 
     def _positive(self, key: str, kind: type, default: float | None) -> Any:
         key = f"{self.architecture}.{key}"
-        if not 0 < (value := self.get(key, kind, default)) < math.inf:
-            raise self.invalid(f"{key} is {value}")
+        above, most = next((above, most) for pattern, above, most in _RANGES if pattern.search(key))
+        if not above < (value := self.get(key, kind, default)) <= most:
+            raise self.invalid(f"{key} is {value}, and must be above {above} and at most {most}")
         return value
