@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 # Named after the index, so that another index replaces torch and a later call without one keeps it.
 TORCH_STAMP := $(if $(TORCH_INDEX),.venv/stamp-torch-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum)))
 
-.PHONY: install run demo test test-slow test-exhaustive test-targets test-gpu lint
+.PHONY: install run demo test test-slow test-exhaustive test-targets test-gpu test-sanitizers fuzz lint
 .NOTPARALLEL:
 
 install: .venv/stamp-run
@@ -39,6 +39,13 @@ test-targets: .venv/stamp-dev
 
 test-gpu: .venv/stamp-dev
 	$(BIN)/python -m pytest -m gpu --fail-on-skip
+
+test-sanitizers: .venv/stamp-dev
+	scripts/sanitize.sh address
+	scripts/sanitize.sh thread
+
+fuzz: .venv/stamp-dev
+	$(BIN)/python -m tests.fuzz
 
 lint: .venv/stamp-dev
 	$(BIN)/ruff check

@@ -63,7 +63,7 @@ def resize(engines: Engines) -> Iterator[Result]:
     for each in (workload, workload.but(moe_cache_size=plan.expert_slots, num_tokens=plan.num_tokens)):
         bench = engines.start(each)
         row = measure_decode(bench, 1, engines.tokens(bench.default_tokens(1)), engines.repeats)
-        yield row | {"expert_slots": bench.engine.runner.occupancy.slots}
+        yield row | {"expert_slots": bench.engine.runner.stepper.room.occupancy.slots}
 
 
 def link(engines: Engines) -> Iterator[Result]:

@@ -22,12 +22,12 @@ _TOKENS, _RECALL_TOKENS = 96, 8
 def prefetch(workload: Workload, engines: Engines) -> Iterator[Result]:
     bench, tokens = engines.start(replace(workload, replays=False)), engines.tokens(_TOKENS)
     runner = bench.engine.runner
-    sample, forced = runner._sample, torch.randint(bench.engine.sizes.vocab_size, (4096,)).to(runner._sampled)
+    sample, forced = runner._sample, torch.randint(bench.engine.sizes.vocab_size, (4096,)).to(runner.stepper.sampled)
     turns = itertools.cycle(forced)
 
     def sample_and_overrule(*arguments: Any) -> None:
         sample(*arguments)
-        runner._sampled.copy_(next(turns))
+        runner.stepper.sampled.copy_(next(turns))
 
     with patch.object(runner, "_sample", sample_and_overrule):
         with fixed_cap(bench, NO_CAP):
@@ -52,7 +52,7 @@ def _decode(bench: Bench, tokens: int, guesses: bool) -> tuple[float, float]:
         assert isinstance(executor, HybridDecodeExecutor)
         executor._idle = replace(executor._idle, guesses=guesses)
     bench.engine.device.synchronize()
-    bench.engine.runner.capture(1)
+    bench.engine.runner.stepper.capture(1)
     speed, miss_rate = bench.decode(1, tokens, 1)
     return speed, miss_rate or 0.0
 
@@ -60,14 +60,14 @@ def _decode(bench: Bench, tokens: int, guesses: bool) -> tuple[float, float]:
 def _recall(bench: Bench) -> float:
     """The share of a layer's experts that its router had picked a layer earlier. 0 if no guess is made."""
     runner, layers, chosen = bench.engine.runner, bench.engine.sizes.layers, []
-    route = runner._kernels.route
+    route = runner.stepper._kernels.route
 
     def noting_route(*arguments: Any) -> Any:
         routes, weights = route(*arguments)
         chosen.append(routes[0].clone())
         return routes, weights
 
-    with patch.object(runner._kernels, "route", noting_route), patch.object(runner, "_graphs", {}):
+    with patch.object(runner.stepper._kernels, "route", noting_route), patch.object(runner.stepper, "_graphs", {}):
         bench.decode(1, _RECALL_TOKENS, 1)
     if len(chosen) == _RECALL_TOKENS * layers:
         return 0.0

@@ -144,7 +144,7 @@ class Cases:
 
         with LLM(self._config("olmoe"), random_weights=True, kv_host_memory=0, **options | device) as llm:
             engine = llm._loop._engine
-            if engine and bool(engine.runner._kernels.tables) != has_table:
+            if engine and bool(engine.runner.stepper._kernels.tables) != has_table:
                 raise RuntimeError("The engine has refused the table.")
             for _ in range(1 + _REPEATS):
                 prompts, began = [prompt(_PROMPT_TOKENS) for _ in range(_PROMPTS)], time.perf_counter()

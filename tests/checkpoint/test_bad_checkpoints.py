@@ -103,6 +103,8 @@ def test_end_tokens_that_are_not_ids(folder, ids):
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_hidden_layers": 2}, r"model.safetensors: model\.layers\.2\.\S+ has no place"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps is -1.0"),
+        ({"num_attention_heads": 2**30, "num_key_value_heads": 2**30}, "heads is 1073741824, and the limit is 1024"),
+        ({"head_dim": 2**30}, "limit is 4096"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta is '1e4'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "config.json asks for .*bitsandbytes"),
         ({"num_experts_per_tok": 9}, "9 of 8 experts"),

@@ -56,4 +56,4 @@ def test_only_replicas_need_ray(stoker, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     assert "--replicas" in stoker("serve", "--help").stdout
     assert "no folder" in stoker("serve", "no-such-model", "--port", 0).stderr
-    assert "stoker[ray]" in stoker("serve", "no-such-model", "--port", 0, "--replicas", 2).stderr
+    assert ".[ray]" in stoker("serve", "no-such-model", "--port", 0, "--replicas", 2).stderr

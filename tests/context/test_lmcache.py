@@ -28,7 +28,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "lmcache", None)
     monkeypatch.setattr("os.environ", {})
     (tmp_path / "config.yaml").touch()
-    with pytest.raises(StokerError, match=r"pip install 'stoker\[lmcache\]'"):
+    with pytest.raises(StokerError, match=r"pip install '\.\[lmcache\]'"):
         open_store(f"LMCache: {tmp_path}/config.yaml", None)
 
 

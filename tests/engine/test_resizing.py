@@ -73,7 +73,7 @@ def test_a_budget_frees_slots_and_returns_them_in_the_middle_of_an_answer(model,
     with LLM(model, moe_backend="offload", moe_cache_size=80, **options) as llm:
         stream, whole = llm.stream(random_prompts(40)[0], sampling), llm.gpu_memory()
         pieces = list(islice(stream, 5))
-        last_annex = weakref.ref(llm._loop._engine.runner._room._annexes[-1])
+        last_annex = weakref.ref(llm._loop._engine.runner.stepper.room._annexes[-1])
         lowered = llm.set_gpu_memory(whole["used_bytes"] - 30 * 24576)
         pieces += islice(stream, 20)
         assert (lowered["expert_slots"], lowered["used_bytes"]) == (50, lowered["limit_bytes"]) and not last_annex()

@@ -7,6 +7,7 @@ from stoker import LLM
 from stoker.engine.core import Engine
 from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.stepper import Stepper
 from stoker.experts.executor import HybridDecodeExecutor
 from tests.support.checkpoints import QWEN3_30B, save_tiny, tiny_config
 from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
@@ -69,9 +70,9 @@ def test_graphs_change_no_bit(tiny_model, device):
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
 def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monkeypatch, family):
     monkeypatch.setattr("stoker.engine.plan._prompt_graph_sizes", lambda *_: (64, 16))
-    eager, run_eagerly = [], Runner._run_eagerly
+    eager, run_eagerly = [], Stepper._run_eagerly
     monkeypatch.setattr(
-        Runner, "_run_eagerly", lambda *given: (eager.append(given[2][0].tokens), run_eagerly(*given))[1]
+        Stepper, "_run_eagerly", lambda *given: (eager.append(given[2][0].tokens), run_eagerly(*given))[1]
     )
     model, prompts = save_tiny(tmp_path, family), random_prompts(64, 2, 37, 16, 100 + 21)
     with LLM(model, device=device, moe_backend="hybrid", moe_cache_size=6, max_step_tokens=100) as llm:
@@ -117,7 +118,7 @@ def test_preempted_requests_give_the_right_answer(tiny_model, device, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["offload", "hybrid"])
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, backend):
-    launch, replay, replays = Runner.launch, Runner._replay, []
+    launch, replay, replays = Runner.launch, Stepper._replay, []
 
     def strict_launch(self, chunks):
         torch.cuda.set_sync_debug_mode("error")
@@ -127,7 +128,7 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, backend):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Runner, "launch", strict_launch)
-    monkeypatch.setattr(Runner, "_replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
+    monkeypatch.setattr(Stepper, "_replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
     sampling = scored(50, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, presence_penalty=0.5)
     outputs = generate(
         **qwen3_30b(tmp_path, 2),

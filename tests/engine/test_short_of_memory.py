@@ -81,7 +81,7 @@ def test_running_out_fails_one_request_and_no_other(tmp_path, device, monkeypatc
     model, (short, long) = save_tiny(tmp_path, family), random_prompts(40, 150)
     monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
     with LLM(model, device=device, moe_backend=backend) as llm:
-        kernels, failures, pieces = llm._loop._engine.runner._kernels, queue.SimpleQueue(), queue.SimpleQueue()
+        kernels, failures, pieces = llm._loop._engine.runner.stepper._kernels, queue.SimpleQueue(), queue.SimpleQueue()
         combine = kernels.combine
 
         def combine_few(rows, *arguments):

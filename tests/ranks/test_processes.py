@@ -79,7 +79,7 @@ def test_a_rank_that_lives_but_never_steps_is_a_failure_too(forked, tiny_model, 
 def test_a_failed_step_on_rank_0_ends_them_all(forked, tiny_model, monkeypatch):
     with LLM(tiny_model, device="cpu", tp_size=2) as llm:
         ranks = others(llm)
-        monkeypatch.setattr(llm._loop._engine.runner._kernels, "route", lambda *_: bytearray(1 << 60))
+        monkeypatch.setattr(llm._loop._engine.runner.stepper._kernels, "route", lambda *_: bytearray(1 << 60))
         with pytest.raises(EngineError, match="MemoryError"):
             llm.generate([[1, 2]], ENDLESS)
         assert_gone(ranks)

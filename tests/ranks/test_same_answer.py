@@ -126,3 +126,21 @@ def test_the_others_go_on_from_the_token_that_rank_0_has_drawn(without_ties):
         outputs = llm.generate(PROMPTS[1:], sampling)
         assert llm.generate(PROMPTS[1:2], Sampling(max_tokens=20, temperature=0))[0].token_ids != outputs[0].token_ids
     assert_as_close_as_bf16(without_ties, PROMPTS[1:], outputs)
+
+
+def test_every_rank_resizes_its_cache_and_no_bit_changes(tmp_path, device):
+    shape = {"num_experts": 16, "num_hidden_layers": 6, "moe_intermediate_size": 64, "max_position_embeddings": 2048}
+    model = save_tiny(tmp_path, "qwen3_moe", **shape)
+    options = {"device": device, "tp_size": 2, "num_tokens": 2048, "max_running_requests": 1, "kv_host_memory": 0}
+    prompts = random_prompts(5, 2000, 6)
+    with LLM(model, moe_backend="resident", **options) as llm:
+        expected = [llm.generate([prompt], scored(12)) for prompt in prompts]
+    fixed = {"moe_cache_rate": 0.6} if device == "cuda" else {}  # or it would hold them all
+    with LLM(model, moe_backend="offload", **options | fixed) as llm:
+        outputs, slots = [], []
+        for prompt in prompts[:2]:
+            outputs.append(llm.generate([prompt], scored(12)))
+            slots.append(llm.gpu_memory()["expert_slots"])
+        lowered = llm.set_gpu_memory(llm.gpu_memory()["used_bytes"] - 1)
+        assert [*outputs, llm.generate(prompts[2:], scored(12))] == expected
+    assert lowered["expert_slots"] < slots[1] and (fixed or slots[1] < slots[0])

@@ -32,7 +32,7 @@ def test_a_model_is_tuned_and_served_and_the_hint_is_gone(tiny_model, tune, capl
         caplog.clear()
         with LLM(tiny_model, device="cpu") as llm:
             [out] = llm.generate(random_prompts(40), scored(1))
-            tables = llm._loop._engine.runner._kernels.tables
+            tables = llm._loop._engine.runner.stepper._kernels.tables
         return [each.logprob for each in out.prompt_logprobs], tables, caplog.text
 
     caplog.set_level(logging.INFO, "stoker")
@@ -168,7 +168,7 @@ def test_routing_is_skewed_or_a_traces(tune, tuned, tmp_path):
         ((*SHAPE, "--device", "tpu"), "--device must be"),
         ((*SHAPE, "--save-dir", Path(__file__) / "below"), "--save-dir"),
         ((*SHAPE, "--hidden", 65536, "--width", 65536, "--experts", 512), "free"),
-        ((*SHAPE, "--ray"), "stoker[ray]"),
+        ((*SHAPE, "--ray"), ".[ray]"),
     ],
 )
 def test_a_mistake_gets_one_message(tune, monkeypatch, words, cause):

@@ -66,5 +66,5 @@ def test_the_forced_plain_schedule_is_bitwise_resident(tiny_model, device, monke
     with LLM(tiny_model, device=device, moe_backend="hybrid", moe_cache_size=5) as llm:
         engine = llm._loop._engine
         assert (engine.plan.backend, engine.host_experts, engine.bank.pinned_layers) == ("offload", None, 0)
-        assert not engine.runner._graphs and not engine.runner._prompt_graphs
+        assert not engine.runner.stepper._graphs and not engine.runner.stepper._prompt_graphs
         assert llm.generate(*case) == expected

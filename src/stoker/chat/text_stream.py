@@ -47,6 +47,7 @@ class TextStream:
         return self.stop_text is not None
 
     def _decode(self, token: int) -> str | None:
+        text: str | None
         if token in self._kept:
             if self._undecoded:
                 self._decoder = DecodeStream([], True)

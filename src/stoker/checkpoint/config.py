@@ -1,5 +1,6 @@
 """A model's config, with transformers' defaults and current key names."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ Config = Any  # a transformers config; each family has its own fields
 _BUILT_AS = {"kimi_k2": "deepseek_v3"}  # which transformers does not know by name
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _POSITIVE = (*_SIZES, "rms_norm_eps", "rope_theta")
+_MOST = {"heads": 1 << 10, "head_dim": 1 << 12}  # by a key's end. Layers list their rows before they look at a tensor
 
 
 def parse_config(path: Path, fields: dict[str, Any]) -> Config:
@@ -28,6 +30,9 @@ def parse_config(path: Path, fields: dict[str, Any]) -> Config:
     for key, number in numbers.items():
         if not isinstance(number, int | float) or not number > 0:
             raise StokerError(f"{path} is not a valid config: {key} is {number!r}.")
+    for (key, number), (end, most) in product(vars(config).items(), _MOST.items()):
+        if key.endswith(end) and isinstance(number, int) and number > most:
+            raise StokerError(f"{path} is not a valid config: {key} is {number}, and the limit is {most}.")
     return config
 
 

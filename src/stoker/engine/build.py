@@ -16,15 +16,16 @@ from stoker.engine.download import describe_downloaded
 from stoker.engine.load import Job, Rank, load_rank, open_outer_store
 from stoker.engine.offloading import Offloading
 from stoker.engine.options import Options
+from stoker.engine.plan import Plan
 from stoker.engine.ranks.context import JointConnector, JointTiers
 from stoker.engine.ranks.follower import follow_under_torchrun
 from stoker.engine.ranks.meeting import Alone
 from stoker.engine.ranks.team import Team
+from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.errors import StokerError
 from stoker.hardware.cores import default_threads, keeping_to, share_cpus
 from stoker.hardware.device import Device
-from stoker.state.lending import LendingPages
 from stoker.state.offload.connector import Connector
 from stoker.state.offload.policy import LoadPolicy
 from stoker.state.offload.stores.base import Store
@@ -44,7 +45,7 @@ def build_engine(name: str, options: Options, *, trace: Tensor | None = None, co
     if options.tp_size > 1:
         return _lead(replace(job, name=described.name), described, store)
     rank = load_rank(job, described, Alone(), store)
-    connector = Connector(device, rank.kernels, rank.room.arena, rank.sizes.state, rank.tiers) if rank.tiers else None
+    connector = Connector(*rank.for_connector) if rank.tiers else None
     return _engine(options, described, rank, connector)
 
 
@@ -64,22 +65,22 @@ def _lead(job: Job, described: Described, store: Store | None) -> Engine:
             rank = load_rank(job, described, team, store, partial(JointTiers, team))
             connector = JointConnector(rank, team) if rank.tiers else None
         team.gather(None)
-        rank.runner.team = team
         undo.pop_all()
     return _engine(job.options, described, rank, connector)
 
 
 def _engine(options: Options, described: Described, rank: Rank, connector: Connector | None) -> Engine:
-    scheduler = _make_scheduler(options, rank, described.tokenizer.marker_ids, connector)
+    assert rank.runner
+    scheduler = _make_scheduler(options, rank.plan, rank.runner, described.tokenizer.marker_ids, connector)
     parts = scheduler, rank.runner, rank.bank, rank.backend, rank.counters, rank.recorder
     return Engine(rank.plan, rank.sizes, rank.device, described.tokenizer, *parts, sampling_defaults(described))
 
 
-def _make_scheduler(options: Options, rank: Rank, marker_ids: Set[int], connector: Connector | None) -> Scheduler:
-    plan, pool = rank.plan, rank.pool
-    pages, rows = PageAllocator(pool.page_ids), PageAllocator(range(plan.rows))
-    if rank.lends:
-        pages = rank.runner.lending = LendingPages(pool.page_ids, gives_up_prefixes=connector is not None)
+def _make_scheduler(
+    options: Options, plan: Plan, runner: Runner, marker_ids: Set[int], connector: Connector | None
+) -> Scheduler:
+    pool = runner.stepper.pool
+    pages, rows = runner.lending or PageAllocator(pool.page_ids), PageAllocator(range(plan.rows))
     return Scheduler(
         pages,
         plan.max_running_requests,

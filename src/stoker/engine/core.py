@@ -105,6 +105,7 @@ class Engine:
         """Keeps what the run has found out. The saves end last, since a store may be slow."""
         with ExitStack() as closing:
             for part in (
+                self.runner.team,
                 self.scheduler.offloading,
                 self.backend.calibrated,
                 self.recorder and self.recorder.statistics,

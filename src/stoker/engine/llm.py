@@ -39,12 +39,14 @@ class LLM:
         self.sampling_defaults = engine.sampling_defaults
         self._mask_threads = Lane("mask", _MASK_THREADS)
         self._tokenizer = engine.tokenizer
-        self._plan, self._scheduler, self._occupancy = engine.plan, engine.scheduler, engine.runner.occupancy
+        self._plan, self._scheduler, self._occupancy = (
+            engine.plan,
+            engine.scheduler,
+            engine.runner.stepper.room.occupancy,
+        )
         self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
-        if team := engine.runner.team:
-            team.watch(self._loop.fail)
-        self._close = weakref.finalize(self, _close, self._loop, self._mask_threads, team)
+        self._close = weakref.finalize(self, _close, self._loop, self._mask_threads)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
@@ -182,10 +184,8 @@ def chat_format(llm: LLM, dialect: str) -> ChatFormat:
     return ChatFormat(llm._tokenizer, dialect)
 
 
-def _close(loop: EngineLoop, mask_threads: Lane, team: Any) -> None:
+def _close(loop: EngineLoop, mask_threads: Lane) -> None:
     loop.close()
-    if team:
-        team.close()
     mask_threads.shutdown(wait=False)
 
 

@@ -19,11 +19,14 @@ from stoker.engine.lookups import DiskLookups
 from stoker.engine.options import Options
 from stoker.engine.plan import Plan
 from stoker.engine.ranks.meeting import PATIENCE_SECONDS, Seat
+from stoker.engine.ranks.team import Team
 from stoker.engine.recording import make_recorder
 from stoker.engine.room import Room
 from stoker.engine.runner import Runner
+from stoker.engine.sampler import Sampler
 from stoker.engine.settle import settle_plan
 from stoker.engine.sizes import ModelSizes
+from stoker.engine.stepper import Stepper
 from stoker.engine.tiers import make_tiers
 from stoker.engine.warm_up import load_tables, run_every_sampler, run_every_shape
 from stoker.errors import StokerError
@@ -31,6 +34,7 @@ from stoker.experts.bank import ExpertBank
 from stoker.experts.disk_reads import stamp
 from stoker.experts.stats.joint import JointCounters
 from stoker.experts.stats.recorder import Recorder
+from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.memory import release_heap
@@ -38,10 +42,12 @@ from stoker.kernels import kernels_for
 from stoker.kernels.ops import Kernels
 from stoker.kernels.placement import COUNTERS
 from stoker.layers.ranks import Ranks
+from stoker.state.lending import LendingPages
 from stoker.state.offload.stores.base import Store
 from stoker.state.offload.stores.opening import open_store
 from stoker.state.offload.tiers import Tiers
 from stoker.state.pool import StatePool
+from stoker.state.profile import Profile
 
 log = logging.getLogger("stoker")
 
@@ -66,15 +72,18 @@ class Rank:
     sizes: ModelSizes
     device: Device
     kernels: Kernels
-    room: Room
-    lends: bool  # whether any rank's cache has a use for the pool's pages
-    pool: StatePool
-    runner: Runner
+    stepper: Stepper
+    runner: Runner | None  # on rank 0
     bank: ExpertBank
     backend: Backend
     counters: Tensor | None  # of all ranks
     recorder: Recorder | None
     tiers: Tiers | None
+
+    @property
+    def for_connector(self) -> tuple[Device, Kernels, Arena, Profile, Tiers]:
+        assert self.tiers
+        return self.device, self.kernels, self.stepper.room.arena, self.sizes.state, self.tiers
 
 
 def open_outer_store(options: Options) -> Store | None:
@@ -120,9 +129,14 @@ def load_rank(
     lookups = DiskLookups(device, model.ngram_tables, most_tokens) if plan.ple_backend == "disk" else None
     ranks, route_log = Ranks(kernels, options.tp_size, collectives), recorder.routes if recorder else None
     schedules = backend.decode, backend.prefill
-    runner = Runner(device, ranks, model, pool, room, *schedules, plan.rows, trace, route_log, lookups, joint)
+    stepper = Stepper(device, ranks, model, pool, room, *schedules, plan.rows, trace, route_log, lookups, joint)
+    runner, lends = None, any(seat.gather(plan.spare_slots))
+    if is_first:
+        lending = LendingPages(pool.page_ids, gives_up_prefixes=bool(plan.kv_host_bytes or store)) if lends else None
+        sampler, team = Sampler(device, plan.rows, sizes.vocab_size), seat if isinstance(seat, Team) else None
+        runner = Runner(stepper, sampler, backend.decode, lending, team)
 
-    with _progress_bar(is_first) as bar, kernels.compiling(lambda: run_every_shape(runner, plan, edges)):
+    with _progress_bar(is_first) as bar, kernels.compiling(lambda: run_every_shape(stepper, plan, edges)):
         task = bar.add_task("Loading", total=plan.weight_bytes)
         weights.load_dense(partial(bar.advance, task))
         if not plan.ram_slots:
@@ -130,25 +144,25 @@ def load_rank(
         bar.update(task, description="Compiling kernels")
     release_heap()
     if device.is_gpu:
-        run_every_shape(runner, plan, edges)
+        run_every_shape(stepper, plan, edges)
+    if device.is_gpu and runner:
         run_every_sampler(runner, plan, described.tokenizer)
     if collectives.has_graphs:
-        _capture(runner, plan, backend, seat)
+        _capture(stepper, plan, backend, seat)
     if device.is_gpu:
-        runner.reserve(plan.max_step_tokens)  # a capture empties the allocator
+        stepper.reserve(plan.max_step_tokens)  # a capture empties the allocator
     if backend.cache:
         backend.cache.clear()  # of what the warm-up has streamed
     tiers = make_tiers(options, plan, store, described.location, sizes.state, seat, tiers_of)
-    lends = any(seat.gather(plan.spare_slots))
-    return Rank(plan, sizes, device, kernels, room, lends, pool, runner, bank, backend, totals, recorder, tiers)
+    return Rank(plan, sizes, device, kernels, stepper, runner, bank, backend, totals, recorder, tiers)
 
 
-def _capture(runner: Runner, plan: Plan, backend: Backend, seat: Seat) -> None:
+def _capture(stepper: Stepper, plan: Plan, backend: Backend, seat: Seat) -> None:
     """A graph pads its batch, so either all ranks have it or none."""
     for size in plan.prompt_graph_sizes if all(seat.gather(backend.has_prompt_graphs)) else ():
-        runner.capture_prompt(size)
+        stepper.capture_prompt(size)
     for size in plan.graph_sizes if all(seat.gather(backend.has_graphs)) else ():
-        runner.capture(size)
+        stepper.capture(size)
 
 
 def _log_plan(plan: Plan, machine: Machine, sizes: ModelSizes, warning: str | None) -> None:

@@ -3,21 +3,31 @@
 import logging
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import cast
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import torch
 
 from stoker.engine.core import Engine
 from stoker.engine.request import Request
-from stoker.errors import EngineError
+from stoker.errors import EngineError, StokerError
 
 log = logging.getLogger("stoker")
+
+_Result = TypeVar("_Result")
 
 
 class ClosedError(EngineError):
     """The engine's owner has stopped it, so nothing has gone wrong."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    work: Callable[[Engine], Any]
+    result: Future[Any]
 
 
 class EngineLoop:
@@ -25,7 +35,7 @@ class EngineLoop:
 
     def __init__(self, engine: Engine) -> None:
         self.error: EngineError | None = None
-        self._inbox: queue.SimpleQueue[Sequence[Request] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Sequence[Request] | _Call | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # no request enters the inbox once `error` is set
         self._engine: Engine | None = engine
         self._ended = threading.Event()
@@ -36,13 +46,19 @@ class EngineLoop:
         self._thread.start()
         started.wait()
         torch.set_num_threads(threads)
+        if engine.runner.team:
+            engine.runner.team.watch(self.fail)
 
     def add(self, requests: Sequence[Request]) -> None:
         """Requests that are added together can start in one batch."""
-        with self._lock:
-            if self.error:
-                raise EngineError(str(self.error))
-            self._inbox.put(requests)
+        self._put(requests)
+
+    def call(self, work: Callable[[Engine], _Result]) -> _Result:
+        """Waits for the engine's thread to do `work` between two steps. An error in it stops the engine."""
+        if threading.current_thread() is self._thread:
+            raise StokerError("This waits for the engine, so a function that the engine calls cannot do it.")
+        self._put(call := _Call(work, Future()))
+        return call.result.result()
 
     def fail(self, reason: str) -> None:
         """Stops the engine, from any thread. The open requests end with the first reason that was given."""
@@ -54,6 +70,12 @@ class EngineLoop:
         while threading.current_thread() is not self._thread and not self._ended.is_set():
             with suppress(KeyboardInterrupt, SystemExit):  # Python aborts if it exits under a thread in native code
                 self._ended.wait()
+
+    def _put(self, item: Sequence[Request] | _Call) -> None:
+        with self._lock:
+            if self.error:
+                raise EngineError(str(self.error))
+            self._inbox.put(item)
 
     def _run(self, started: threading.Event) -> None:
         torch.get_num_threads()  # a thread's first use resets it to the default
@@ -94,9 +116,20 @@ class EngineLoop:
     def _take_requests(self, engine: Engine) -> bool:
         """Sleeps while there is nothing to do. False once it is told to close."""
         while not (self._inbox.empty() and (engine.busy or self.error)):
-            requests = self._inbox.get()
-            if requests is None:
+            item = self._inbox.get()
+            if item is None:
                 return False
-            for request in requests:
+            if isinstance(item, _Call):
+                self._answer(item, engine)
+                continue
+            for request in item:
                 engine.scheduler.add(request)
         return True
+
+    def _answer(self, call: _Call, engine: Engine) -> None:
+        try:
+            if not self.error:
+                call.result.set_result(call.work(engine))
+        finally:
+            if not call.result.done():
+                call.result.set_exception(EngineError(str(self.error or "The engine has failed.")))

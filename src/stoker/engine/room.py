@@ -89,8 +89,9 @@ class Room:
         annex_bytes = list(map(sum, self._annex_sizes))
         needs = list(accumulate(annex_bytes, initial=self._budget.used_bytes - sum(annex_bytes)))  # by their number
         if nbytes < needs[0]:
+            least = gib(needs[0] + 2**30 // 200)  # rounded up, so that it can be given as it stands
             raise StokerError(
-                f"The budget cannot be less than {gib(needs[0])}, which all but the cache's larger part needs. "
+                f"The budget cannot be less than {least}, which all but the cache's larger part needs. "
                 "For less, start with a smaller --num-tokens."
             )
         self._device.synchronize()

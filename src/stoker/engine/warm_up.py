@@ -11,6 +11,7 @@ from stoker.engine.request import Request
 from stoker.engine.runner import Runner
 from stoker.engine.sampling import Sampling
 from stoker.engine.sizes import SCORED_ROWS
+from stoker.engine.stepper import Stepper
 from stoker.kernels.ops import Kernels
 from stoker.kernels.table_lookup import use_tables
 from stoker.kernels.tables import MAX_GEMV_TOKENS
@@ -32,14 +33,14 @@ def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options)
     return use_tables(kernels, shapes, shlex.join(command)) | {MAX_GEMV_TOKENS + 1}
 
 
-def run_every_shape(runner: Runner, plan: Plan, edges: Set[int] = frozenset()) -> None:
-    runner.reserve(plan.max_step_tokens)
+def run_every_shape(stepper: Stepper, plan: Plan, edges: Set[int] = frozenset()) -> None:
+    stepper.reserve(plan.max_step_tokens)
     for tokens in _sizes_up_to(plan.max_step_tokens, edges):
-        runner.run_idle([tokens])
+        stepper.run_idle([tokens])
     for sequences in _sizes_up_to(plan.max_running_requests, edges)[:-1]:
-        runner.run_idle([1] * sequences)
+        stepper.run_idle([1] * sequences)
     for rows in _sizes_up_to(max(plan.max_running_requests, SCORED_ROWS)):
-        runner.idle_logits(rows)
+        stepper.idle_logits(rows)
 
 
 def run_every_sampler(runner: Runner, plan: Plan, tokenizer: Tokenizer) -> None:

@@ -29,7 +29,7 @@ def import_ray(flag: str, module: str = "ray") -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError:
-        message = f"{flag} needs Ray. Install it with `pip install 'stoker[ray]'`, or leave {flag} out."
+        message = f"{flag} needs Ray. Run `pip install '.[ray]'` in Stoker's clone, or leave {flag} out."
         raise StokerError(message) from None
 
 

@@ -7,14 +7,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.engine.llm import LLM, chat_format
 from stoker.errors import EngineError
-from stoker.server import chat, completions, messages, metrics, models, page, responses, schema, tokenize
+from stoker.server import chat, completions, gpu_memory, messages, metrics, models, page, responses, schema, tokenize
 from stoker.server.access import Access
 from stoker.server.errors import add_error_handlers
 from stoker.server.served import Served
 from stoker.server.traffic import Traffic
 
 _STOPPING = "The server is stopping, and takes no new requests."
-_GUARDED = (chat, completions, messages, responses, tokenize, models, metrics, page, schema)
+_GUARDED = (chat, completions, messages, responses, tokenize, models, gpu_memory, metrics, page, schema)
 
 
 def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastAPI:

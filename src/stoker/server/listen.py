@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -58,7 +59,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, llm: LLM, model_name: str, access: Access | None = None, dialect: str = "auto") -> None:
         app = create_app(llm, model_name, access or Access(), dialect)
-        super().__init__(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2))
+        plain: dict[str, Any] = {"loop": "asyncio", "http": "h11"}  # whatever else is installed, as it is with Ray
+        super().__init__(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2, **plain))
         self._llm, self._state = llm, app.state
         self._stops_at = math.inf  # by `time.monotonic`
         self._timers: list[threading.Timer] = []

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from pydantic.json_schema import models_json_schema
 
 from stoker.chat.conversation import Json
-from stoker.server import tokenize
+from stoker.server import gpu_memory, tokenize
 from stoker.server.body import Fields
 from stoker.server.chat_fields import ChatFields
 from stoker.server.completions import CompletionFields
@@ -25,6 +25,7 @@ _BODIES: dict[str, list[type[Fields]]] = {
     "/v1/responses": [ResponsesFields],
     "/tokenize": [tokenize.TextFields, tokenize.ChatTextFields],
     "/detokenize": [tokenize.TokensFields],
+    "/gpu-memory": [gpu_memory.BudgetFields],
 }
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},

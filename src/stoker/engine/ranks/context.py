@@ -42,8 +42,7 @@ class JointTiers(Tiers):
 
 class JointConnector(Connector):
     def __init__(self, rank: Rank, team: Team) -> None:
-        assert rank.tiers
-        super().__init__(rank.device, rank.kernels, rank.room.arena, rank.sizes.state, rank.tiers)
+        super().__init__(*rank.for_connector)
         self.completions = self._joint = _JointCompletions(team)
 
     def start(self, transfers: Iterable[Transfer]) -> None:
@@ -100,7 +99,7 @@ class FollowedContext(Completions):
         super().__init__()
         assert rank.tiers
         self._device = rank.device
-        self._connector = Connector(rank.device, rank.kernels, rank.room.arena, rank.sizes.state, rank.tiers)
+        self._connector = Connector(*rank.for_connector)
         self._connector.completions = self
         self._starts, self._searches = Lane("kv-start", 1, rank.device.make_current), Lane("kv-depths")
         self._running: dict[Transfer, tuple[int, Future[Outcome]]] = {}

@@ -131,7 +131,8 @@ def _serve(seat: _Seat, rank: Rank) -> NoReturn:
     def step(orders: Orders) -> Future[None]:
         if host:
             host.wake()
-        done = rank.runner.follow(orders)
+        rank.stepper.begin(orders)
+        done = rank.stepper.end(orders)
         if calibrated and orders.is_decode:
             calibrated.after_decode_step()
         return landings.submit(land, done)
@@ -143,7 +144,7 @@ def _serve(seat: _Seat, rank: Rank) -> NoReturn:
         if calibrated:
             calibrated.close()
 
-    methods: dict[str, Any] = {"step": step, "budget": rank.runner.set_budget, "close": close}
+    methods: dict[str, Any] = {"step": step, "budget": rank.stepper.set_budget, "close": close}
     methods |= context.methods if context else {}
     seat.gather(None)
     while True:

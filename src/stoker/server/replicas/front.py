@@ -66,6 +66,9 @@ class Front:
             call = replace(call, body=await self._body(request))
         except ClientDisconnect:
             return
+        if _route(call) == "/gpu-memory":  # it is for every replica
+            await (await self._best_response(call))(scope, receive, send)
+            return
         affinity = Affinity.of(call.body, request.headers.get("x-session-id", ""))
         client = _Client(call, send)
         relay = asyncio.ensure_future(self._relay(call, affinity, client))

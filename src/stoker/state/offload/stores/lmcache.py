@@ -42,7 +42,8 @@ class LmcacheStore:
         except Exception as error:  # a bad config can raise anything
             self._workers.shutdown()
             if isinstance(error, ImportError):
-                raise StokerError(f"--kv-store needs an extra ({error}): pip install 'stoker[lmcache]'.") from None
+                advice = "Run `pip install '.[lmcache]'` in Stoker's clone."
+                raise StokerError(f"--kv-store needs an extra ({error}). {advice}") from None
             reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
             raise StokerError(f"--kv-store cannot use the LMCache config {config_path}: {reason}.") from None
         backends = dict(self._manager.storage_backends)

@@ -22,7 +22,8 @@ class ValkeyStore:
         try:
             from valkey import Valkey
         except ImportError:
-            raise StokerError("--kv-store with a URL needs an extra: pip install 'stoker[valkey]'.") from None
+            advice = "Run `pip install '.[valkey]'` in Stoker's clone."
+            raise StokerError(f"--kv-store with a URL needs an extra. {advice}") from None
         try:
             parts = urlsplit(url)
             # A bare /, ? or # in a password ends the host, and the client would take the rest for something else.
