@@ -88,7 +88,7 @@ def kimi(tmp_path, ranks):
     config = {"added_tokens_decoder": added, "eos_token": "[EOS]", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "own.py").write_text("raise SystemExit('This must not run.')")
-    (tmp_path / "chat_template.jinja").write_text("<t>{{ eos_token }}")
+    (tmp_path / "chat_template.jinja").write_text("<t>{{ eos_token }}", "utf-8-sig")
     return tmp_path
 
 

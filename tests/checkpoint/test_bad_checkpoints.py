@@ -5,9 +5,10 @@ from contextlib import suppress
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stoker import LLM, Sampling, StokerError
+from stoker.chat.tokenizer import Tokenizer
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 INDEX = "model.safetensors.index.json"
@@ -193,6 +194,16 @@ def test_a_bare_config_needs_random_weights(folder):
 def test_text_needs_a_tokenizer(tiny_model):
     with LLM(tiny_model, device="cpu") as llm, pytest.raises(StokerError, match=r"no tokenizer\.json"):
         llm.generate(["Hello"])
+
+
+def test_a_tokenizers_files_as_people_save_them(tiny_chat_model, tmp_path):
+    original, messages = AutoTokenizer.from_pretrained(tiny_chat_model), [{"role": "user", "content": "Hello"}]
+    original.save_pretrained(shutil.copytree(tiny_chat_model, tmp_path / "model"))
+    for name in ("config.json", "tokenizer_config.json", "chat_template.jinja"):
+        path = tmp_path / "model" / name
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    expected = original.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert Tokenizer(tmp_path / "model", len(original), set(), False).encode_chat(messages, 1000) == expected
 
 
 def test_a_checkpoint_as_people_save_and_name_it(folder, tiny_model):

@@ -11,15 +11,16 @@ from stoker.server.listen import listen
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai says so of Completions
 
 
-def test_port_in_use_is_reported_before_the_model_is_looked_for(stoker):
+@pytest.mark.parametrize("host", ["127.0.0.1", " 127.0.0.1\r", "[127.0.0.1]"])
+def test_port_in_use_is_reported_before_the_model_is_looked_for(stoker, host):
     with listen("127.0.0.1", 0) as holder:
-        result = stoker("serve", "/no/such/folder", "--port", holder.getsockname()[1])
+        result = stoker("serve", "/no/such/folder", "--host", host, "--port", holder.getsockname()[1])
     assert result.exit_code == 1
     assert "is in use" in result.stderr
 
 
 def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model):
-    flags = ["--device", "cpu", "--port", 0, "--api-key", "secret", "--served-model-name", "mine"]
+    flags = ["--device", "cpu", "--port", 0, "--api-key", "secret", "--served-model-name", " mine\r"]
     process = spawn("serve", tiny_chat_model, *flags)
     address = next(line for line in process.stderr if line.startswith("Serving mine")).split()[-1]
     with openai.OpenAI(base_url=address, api_key="secret", max_retries=0) as client:

@@ -28,7 +28,7 @@ def tiktoken_tokenizer(folder: Path) -> "transformers.PreTrainedTokenizerFast":
         names = {key: config.get(key) for key in ("bos_token", "eos_token")}
         return transformers.PreTrainedTokenizerFast(
             tokenizer_object=backend,
-            chat_template=template.read_text("utf-8") if template.exists() else config.get("chat_template"),
+            chat_template=template.read_text("utf-8-sig") if template.exists() else config.get("chat_template"),
             **{key: name["content"] if isinstance(name, dict) else name for key, name in names.items()},
         )
     except (LookupError, AttributeError, TypeError, ValueError) as error:

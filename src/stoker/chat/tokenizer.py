@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
@@ -21,6 +22,7 @@ from stoker.checkpoint.locate import read_json
 from stoker.errors import ContextLengthError, StokerError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_EDITED_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _CHEAP_CHARACTERS = 2_000_000
 _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 # For the families whose prompt is published only as Python, by model type and by GGUF architecture.
@@ -178,13 +180,24 @@ def _has_plain_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() and "auto_map" not in read_json(folder / "tokenizer_config.json")
 
 
+def _auto_tokenizer(folder: Path) -> "transformers.PreTrainedTokenizerFast":
+    """Some editors save a byte order mark, which transformers refuses in JSON and puts into a template's prompts."""
+    with TemporaryDirectory() as clean:
+        for path in folder.resolve().iterdir():
+            if path.name in _EDITED_FILES:
+                Path(clean, path.name).write_text(path.read_text("utf-8-sig"), "utf-8")
+            else:
+                Path(clean, path.name).symlink_to(path)
+        return transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+
+
 def _folder_tokenizer(folder: Path | None) -> "transformers.PreTrainedTokenizerFast | None":
     if folder and (folder / TIKTOKEN_FILE).exists() and not _has_plain_tokenizer(folder):
         return tiktoken_tokenizer(folder)
     if not folder or not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return _auto_tokenizer(folder)
     except Exception as error:  # the Rust side raises plain Exception
         for name in (*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json"):
             refuse_lfs_pointer(folder / name)

@@ -48,14 +48,14 @@ def serve(
     # An unset shell variable gives an empty value, which must not open the server to everyone.
     if api_key is not None and not api_key.strip():
         raise StokerError("--api-key is empty. Give a key, or leave the flag out.")
-    if not host:
+    if not (host := host.strip().strip("[]")):  # a URL has an IPv6 address in brackets
         raise StokerError("--host is empty. Give an address, such as 0.0.0.0 for every interface.")
     access = Access.of(api_key and api_key.strip(), allowed_host or (), cors_origin or ())
     dialect_for(dialect, "")  # refuses a wrong name before the model loads
     follow_under_torchrun(options)
     # The port comes first: loading can take minutes, and a port in use should not cost them.
     with listen(host, port) as listener, ExitStack() as stack:
-        name = served_model_name or model
+        name = (served_model_name or "").strip() or model
         server: uvicorn.Server
         if replicas:
             import_ray("--replicas", "ray.serve")
