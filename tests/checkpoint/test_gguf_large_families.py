@@ -10,6 +10,7 @@ from stoker import LLM, StokerError
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from tests.support.backends import without_amx
 from tests.support.checkpoints import YARN, save_tiny
 from tests.support.gguf_files import convert, random_blocks
 from tests.support.gguf_large_families import CONVERTERS, merge_projections
@@ -40,6 +41,7 @@ def outputs_of(model, **options):
         return llm.generate(PROMPTS, scored(3))
 
 
+@without_amx()
 def answer(model, **options):
     [output] = outputs_of(model, **options)
     return output.prompt_logprobs, output.logprobs

@@ -11,6 +11,7 @@ from stoker.checkpoint.gguf.header import read_header
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from tests.support.backends import without_amx
 from tests.support.checkpoints import save_tiny
 from tests.support.gguf_conversion import ARCHITECTURES
 from tests.support.gguf_files import convert
@@ -29,6 +30,7 @@ def outputs_of(model, prompts, **options):
         return llm.generate(prompts, scored(8))
 
 
+@without_amx()
 def answer(model, **options):
     return [(each.token_ids, each.logprobs) for each in outputs_of(model, random_prompts(20), **options)]
 

@@ -1,6 +1,8 @@
 """Kernels to test, and random inputs for them."""
 
+import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +32,12 @@ def open_target(name, monkeypatch):
             pytest.skip(f"needs a processor with {name}")
         monkeypatch.setenv("STOKER_CPU_ISA", name)
     return kernels_for(device, 3), device
+
+
+def without_amx():
+    """For comparing bits: AMX takes BF16 weights only, and sums them in another order than their copy in F32."""
+    widest = next(name for name in _native.supported_isas() if name != "amx")
+    return mock.patch.dict(os.environ, STOKER_CPU_ISA=widest)
 
 
 def random_entries(field, rows, cols, is_code):

@@ -161,7 +161,7 @@ def test_routing_is_skewed_or_a_traces(tune, tuned, tmp_path):
         ((*SHAPE, "--batch", "1,0"), "--batch"),
         ((*SHAPE, "--batch", "1e9"), "--batch"),
         ((*SHAPE, "--time-limit", "soon"), "--time-limit"),
-        ((*SHAPE, "--tp-size", 7), "--tp-size 7"),
+        ((*SHAPE, "--width", 32, "--tp-size", 7), "--tp-size 7"),
         ((*SHAPE, "--top-k", 9), "only 8 experts"),
         ((*SHAPE, "--format", "q4_k"), "multiple of 256"),
         ((*SHAPE, "--format", "fp5"), "--format must be"),

@@ -50,7 +50,8 @@ def test_the_self_test_notices_a_cpu_that_never_answers(device, monkeypatch):
 def test_a_failed_self_test_or_a_gpu_without_graphs_makes_the_machine_plain(monkeypatch, caplog, failure, has_graphs):
     device = Device("cpu")
     device.is_gpu, device.is_cuda = True, has_graphs
-    monkeypatch.setattr(Machine, "here", lambda _: Machine("A GPU", Gpu(1 << 33, 1 << 33, has_graphs), 1 << 33, 1))
+    machine = Machine("A GPU", Gpu(1 << 33, 1 << 33, has_graphs), 1 << 33, 1)
+    monkeypatch.setattr(Machine, "here", lambda *_: machine)
     monkeypatch.setattr(backends, "kernels_for", lambda *_: None)
     monkeypatch.setattr(backends, "self_test", lambda *_, **__: failure)
     is_plain = bool(failure) or not has_graphs
