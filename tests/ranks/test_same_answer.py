@@ -43,7 +43,9 @@ def test_each_family(tmp_path, device, family, ranks):
     model = save_tiny(tmp_path, family, **FOR_FOUR.get(family, {}))
     options = {"device": device, "moe_backend": "offload" if ranks == 2 else "hybrid", "moe_cache_size": 6}
     outputs = answers(model, tp_size=ranks, **options)
-    assert_within_rounding(answers(model, **options), outputs, assert_as_close_as_bf16(model, PROMPTS, outputs))
+    rounding = assert_as_close_as_bf16(model, PROMPTS, outputs)
+    # Both runs round, and a near-tie that falls differently early in a prompt moves every position after it.
+    assert_within_rounding(answers(model, **options), outputs, 2 * rounding)
 
 
 @pytest.mark.parametrize(("ranks", "table"), [(2, "pinned"), pytest.param(4, "disk", marks=slow)])
