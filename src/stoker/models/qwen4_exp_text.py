@@ -19,6 +19,7 @@ from stoker.layers.streams import GatedMix, StreamsLayer
 from stoker.models import qwen3_5_moe_text
 from stoker.models.qwen3_next import moe_with_shared
 
+_SPARSE = "indexed_attention", "qwen_sparse_attention"  # the second is its name in transformers 5.17
 _GGUF_MIXES = {
     "model.hyper_connection_mixer": "output_hc",
     "attn_hyper_connection": "hc_attn",
@@ -115,8 +116,8 @@ def rename(name: str, config: Config) -> list[str]:
 
 def build(config: Config, weights: Weights) -> Decoder:
     require(config, hidden_act="silu")
-    kinds = layer_kinds(config, "linear_attention", "indexed_attention")
-    if "indexed_attention" in kinds and not config.indexer_budget:
+    kinds = layer_kinds(config, "linear_attention", *_SPARSE)
+    if set(kinds) & set(_SPARSE) and not config.indexer_budget:
         raise StokerError("The config has attention layers but no indexer_budget.")
     root = "model.language_model" if weights.source.has("model.language_model.embed_tokens") else "model"
     tables: list[NgramTable] = []
