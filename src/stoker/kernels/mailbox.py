@@ -24,7 +24,7 @@ _WORDS = 64
 @dataclass(frozen=True)
 class Mailbox:
     control: Tensor
-    shadow: Tensor  # a GPU's own copy of POSTED and FAILED, which saves it trips over the link
+    shadow: Tensor  # a GPU's own copy of POSTED, ANSWERED and FAILED, which saves it trips over the link
     x: Tensor  # [capacity, H]
     routes: Tensor  # [capacity, K]
     weights: Tensor  # [capacity, K]

@@ -49,3 +49,10 @@ def warm(start: tl.tensor, BYTES: tl.constexpr) -> None:
         lines = tl.minimum(tl.arange(0, triton.next_power_of_2(LINES)), LINES - 1)
         at = start.to(tl.int64) + lines * _LINE_BYTES
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def let_next_be_placed() -> None:
+    """For a small kernel that may take long before its turn."""
+    if _chains():
+        tl.extra.cuda.gdc_launch_dependents()

@@ -5,8 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels import mailbox as words
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.gpu.launch import Kernel
+from stoker.kernels.gpu.chain import ChainedKernel, let_next_be_placed, take_turn
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Routed
 
@@ -17,11 +16,6 @@ _HEARTBEAT, _FAILED = tl.constexpr(words.HEARTBEAT), tl.constexpr(words.FAILED)
 
 # Vendors share no clock, so patience is counted in polls. Each is a trip over the link, of about a microsecond.
 _POLLS_PER_SECOND = 1_000_000
-
-
-def patience_polls(mailbox: Mailbox) -> int:
-    """The polls between two looks at the heartbeat. It takes two looks to give up."""
-    return int(mailbox.patience_seconds * _POLLS_PER_SECOND / 2)
 
 
 @ChainedKernel
@@ -68,25 +62,34 @@ def post(mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) ->
 
 
 @triton.jit
-def wait_for_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.tensor) -> None:
-    """Each warp polls for itself, so nothing in here may need a barrier."""
-    posted, alive = tl.load(shadow + _POSTED), tl.load(shadow + _FAILED, volatile=True) == 0
-    left, heartbeat = polls, tl.full((), -1, tl.int64)
-    while alive & (tl.load(control + _ANSWERED, volatile=True) != posted):
-        left -= 1
+def _poll(control: tl.tensor, shadow: tl.tensor, answered: tl.tensor, alive: tl.tensor, polls: tl.tensor) -> tl.tuple:
+    posted, left, heartbeat = tl.load(shadow + _POSTED, volatile=True), polls, tl.full((), -1, tl.int64)
+    alive &= tl.load(shadow + _FAILED, volatile=True) == 0
+    while alive & (posted - answered > 0):  # the numbers may wrap
+        answered, left = tl.load(control + _ANSWERED, volatile=True), left - 1
         if left <= 0:
             latest = tl.load(control + _HEARTBEAT, volatile=True).to(tl.int64) & 0xFFFFFFFF
             alive, heartbeat, left = latest != heartbeat, latest, polls
+    return answered, alive
+
+
+@ChainedKernel
+@triton.jit
+def _await_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.int32) -> None:
+    """One warp. Reads of one pinned word pass in single file, so on an H100 each further warp adds a microsecond.
+
+    It starts out of turn, which hides the trip. If the post was not made by then, the second wait is the real one.
+    """
+    let_next_be_placed()
+    answered, alive = _poll(control, shadow, tl.load(shadow + _ANSWERED, volatile=True), polls > 0, polls)
+    take_turn(True)
+    answered, alive = _poll(control, shadow, answered, alive, polls)
+    tl.store(shadow + _ANSWERED, answered)
     if not alive:
         tl.store(shadow + _FAILED, 1)
         tl.store(control + _FAILED, 1, cache_modifier=".wt")
 
 
-@Kernel
-@triton.jit
-def _await_answer(control: tl.tensor, shadow: tl.tensor, polls: tl.int32) -> None:
-    wait_for_answer(control, shadow, polls)
-
-
 def await_answer(mailbox: Mailbox) -> None:
-    _await_answer[(1,)](mailbox.control, mailbox.shadow, patience_polls(mailbox), num_warps=1)
+    polls = int(mailbox.patience_seconds * _POLLS_PER_SECOND / 2)  # between looks at the heartbeat; it takes two
+    _await_answer[(1,)](mailbox.control, mailbox.shadow, polls, num_warps=1)

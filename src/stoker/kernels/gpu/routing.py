@@ -7,10 +7,9 @@ from torch import Tensor
 
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn
 from stoker.kernels.gpu.launch import Kernel
-from stoker.kernels.gpu.mailbox import await_answer, patience_polls, wait_for_answer
+from stoker.kernels.gpu.mailbox import await_answer
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
-from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 
 @ChainedKernel
@@ -86,8 +85,7 @@ def _mask(route: tl.tensor, cols: tl.tensor, H: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _combine(
     rows: tl.tensor, routes: tl.tensor, residual: tl.tensor, scale: tl.float32,
-    host_rows: tl.tensor, host_routes: tl.tensor, control: tl.tensor, shadow: tl.tensor, polls: tl.int32,
-    H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+    host_rows: tl.tensor, host_routes: tl.tensor, H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Loads come before the sums, so that they are in flight together: a trip over the link takes microseconds."""
     take_turn(True)
@@ -100,10 +98,6 @@ def _combine(
         parts += (tl.load(rows + (first + rank) * H + cols, _mask(routes + first + rank, cols, H), 0.0),)
         if host_rows is not None:
             host_masks += (_mask(host_routes + first + rank, cols, H),)
-    if control is not None:
-        ranks = tl.arange(0, triton.next_power_of_2(K))
-        if tl.max(tl.load(host_routes + first + ranks, ranks < K, -1)) >= 0:
-            wait_for_answer(control, shadow, polls)
     if host_rows is not None:
         for rank in tl.static_range(K):
             parts += (tl.load(host_rows + (first + rank) * H + cols, host_masks[rank], 0.0, volatile=True),)
@@ -116,12 +110,8 @@ def _combine(
 
 
 def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float) -> None:
-    answer: tuple[object, ...] = None, None, None, None, 0
     if host:
-        mailbox, posted = host
-        answer = mailbox.out, posted, mailbox.control, mailbox.shadow, patience_polls(mailbox)
-        if len(routes) > MAX_GEMV_TOKENS:  # so many programs' polls would crowd the link
-            await_answer(mailbox)
-            answer = mailbox.out, posted, None, None, 0
+        await_answer(host[0])
+    answer = (host[0].out, host[1]) if host else (None, None)
     (tokens, top_k), hidden, block = routes.shape, residual.shape[1], 1024
     _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)
