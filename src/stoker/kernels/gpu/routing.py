@@ -10,6 +10,7 @@ from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.mailbox import await_answer
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch
+from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 
 @ChainedKernel
@@ -113,5 +114,6 @@ def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, r
     if host:
         await_answer(host[0])
     answer = (host[0].out, host[1]) if host else (None, None)
-    (tokens, top_k), hidden, block = routes.shape, residual.shape[1], 1024
+    (tokens, top_k), hidden = routes.shape, residual.shape[1]
+    block = 256 if tokens <= MAX_GEMV_TOKENS else 1024  # with more, ptxas saves registers by making the loads in turn
     _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)
