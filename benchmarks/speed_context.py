@@ -90,7 +90,7 @@ def _first_tokens(engines: Engines, bench: Bench, folder: Path) -> Iterator[Resu
 
 @contextmanager
 def _timing_loads(seconds: defaultdict[str, float]) -> Iterator[None]:
-    """Sums the readers' time by method. `sleep_until_done` is a part of `to_device`."""
+    """Sums the readers' time by method. `to_device` includes nearly all of the other two."""
 
     def timed(method: Callable[..., object]) -> Callable[..., object]:
         def call(*arguments: object) -> object:
@@ -103,7 +103,7 @@ def _timing_loads(seconds: defaultdict[str, float]) -> Iterator[None]:
 
     spans: list[tuple[str, float]] = []
     with ExitStack() as stack:
-        for owner, name in ((Tiers, "read"), (Mover, "to_device"), (Device, "sleep_until_done")):
+        for owner, name in ((Tiers, "read"), (Mover, "to_device"), (Device, "sleep_until")):
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         yield
     for name, span in spans:

@@ -183,7 +183,9 @@ def test_the_same_worker_runs_under_a_real_ray(tmp_path, device):
     pytest.importorskip("ray")
     command = sys.executable, "-m", "stoker", "tune", *SHAPE, "--device", device, "--batch", "1,20", "--ray", "--json"
     environment = os.environ | {"HOME": str(tmp_path)}  # Ray keeps a file there
-    done = subprocess.run([*map(str, command), "--time-limit", "150"], env=environment, capture_output=True, timeout=400)
+    done = subprocess.run(
+        [*map(str, command), "--time-limit", "150"], env=environment, capture_output=True, timeout=400
+    )
     assert done.returncode == 0, done.stderr
     [report] = json.loads(done.stdout)["shapes"]
     assert [each["tokens"] for each in report["results"]] == sizes_in(report) == [1, 20]

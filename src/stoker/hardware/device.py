@@ -110,10 +110,9 @@ class Device:
         event.record(torch.accelerator.current_stream())
         return event
 
-    def sleep_until_done(self) -> None:
-        """Waits for the current stream without spinning on a core."""
-        event = self.mark()
-        while event and not event.query():
+    def sleep_until(self, mark: torch.Event | None) -> None:
+        """Waits without spinning on a core."""
+        while mark and not mark.query():
             time.sleep(_POLL_SECONDS)
 
     def new_stream(self) -> Callable[[], None]:

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +38,10 @@ class Credits:
 class Stage:
     memory: Tensor
     extents: Tensor  # [STAGE_EXTENTS, 3], as `Kernels.gather` takes them
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.memory.numpy(), self.extents.numpy()
 
 
 class StagingPool:

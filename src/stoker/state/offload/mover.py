@@ -28,19 +28,27 @@ class Mover:
 
     def to_host(self, pieces: Iterable[Piece]) -> None:
         with self._staging.stage() as stage:
-            for extents, copies in _fill(stage, pieces):
+            for full in by_stage(pieces, len(stage.memory)):
+                extents, copies = _lay_out(stage, full)
                 self._kernels.gather(self._memory, extents, stage.memory)
-                self._device.sleep_until_done()
+                self._device.sleep_until(self._device.mark())
                 for host, staged in copies:
                     np.copyto(host, staged)
 
     def to_device(self, pieces: Iterable[Piece]) -> None:
+        """It takes the next stage-full from `pieces` while the last one crosses the link."""
         with self._staging.stage() as stage:
-            for extents, copies in _fill(stage, pieces):
-                for host, staged in copies:
-                    np.copyto(staged, host)
-                self._kernels.scatter(self._memory, extents, stage.memory)
-                self._device.sleep_until_done()
+            crossed = None
+            try:
+                for full in by_stage(pieces, len(stage.memory)):
+                    self._device.sleep_until(crossed)
+                    extents, copies = _lay_out(stage, full)
+                    for host, staged in copies:
+                        np.copyto(staged, host)
+                    self._kernels.scatter(self._memory, extents, stage.memory)
+                    crossed = self._device.mark()
+            finally:
+                self._device.sleep_until(crossed)
 
 
 def by_stage(pieces: Iterable[Piece], stage_bytes: int) -> Iterator[list[Piece]]:
@@ -63,18 +71,17 @@ def by_stage(pieces: Iterable[Piece], stage_bytes: int) -> Iterator[list[Piece]]
         yield full
 
 
-def _fill(stage: Stage, pieces: Iterable[Piece]) -> Iterator[tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]]:
-    """For each stage-full, its extents, and each piece's bytes on the host with their place in the stage.
+def _lay_out(stage: Stage, pieces: Iterable[Piece]) -> tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]:
+    """The stage's extents, and each piece's bytes on the host with their place in the stage.
 
     A piece is one copy, since a thread has to win the interpreter back after each.
     """
-    memory, table = stage.memory.numpy(), stage.extents.numpy()
-    for full in by_stage(pieces, len(memory)):
-        rows, copies, used = [], [], 0
-        for extents, host in full:
-            copies.append((host, memory[used : used + len(host)]))
-            for offset, nbytes in extents:
-                rows.append((offset, used, nbytes))
-                used += nbytes
-        table[: len(rows)] = rows
-        yield stage.extents[: len(rows)], copies
+    memory, table = stage.arrays
+    rows, copies, used = [], [], 0
+    for extents, host in pieces:
+        copies.append((host, memory[used : used + len(host)]))
+        for offset, nbytes in extents:
+            rows.append((offset, used, nbytes))
+            used += nbytes
+    table[: len(rows)] = rows
+    return stage.extents[: len(rows)], copies

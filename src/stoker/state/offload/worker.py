@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.kernels.ops import PAGE_TOKENS
-from stoker.state.offload.admission import STAGE_BYTES
+from stoker.state.offload.admission import LOAD_STAGES, STAGE_BYTES
 from stoker.state.offload.codec import Kind, Label
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.mover import Mover, Piece, by_stage
@@ -76,19 +76,20 @@ class Worker(ABC):
         """`each` is a `map` over threads. No entry reaches the device before all of it has been checked."""
         lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]  # where the entries end that did not arrive
         bundles: list[Piece] = []  # one is many stages, which all the threads share once it has been checked
+        # The readers take entries from one iterator. Those that take longest to check come first.
+        entries = iter(sorted(self.entries(transfer), key=lambda entry: entry.label.nbytes <= STAGE_BYTES))
 
-        def load_batch(batch: list[Entry]) -> None:
-            chunks: list[Piece] = []
-            for entry in batch:
+        def checked_chunks() -> Iterator[Piece]:
+            for entry in entries:
                 is_wanted = entry.label.tokens < min(lost) and time.monotonic() < transfer.deadline
                 if not is_wanted or (payload := self.tiers.read(entry.label)) is None:
                     lost.append(entry.label.tokens)
-                    break
-                (bundles if entry.label.kind is Kind.BUNDLE else chunks).append(entry.piece(payload))
-            mover.to_device(chunks)
+                elif entry.label.kind is Kind.BUNDLE:
+                    bundles.append(entry.piece(payload))
+                else:
+                    yield entry.piece(payload)
 
-        batches = sorted(_batches(self.entries(transfer)), key=lambda batch: batch[0].label.nbytes <= STAGE_BYTES)
-        list(each(load_batch, batches))  # those that take longest to check start first
+        list(each(mover.to_device, [checked_chunks() for _ in range(LOAD_STAGES)]))
         if len(lost) == 1:
             list(each(mover.to_device, by_stage(bundles, STAGE_BYTES)))
         if len(lost) > 1 and 0 < transfer.deadline < time.monotonic():
