@@ -13,7 +13,7 @@ _COMMON = Options(random_weights=True, num_tokens=32768, max_running_requests=8,
 _FLASH_NEXT = replace(
     _COMMON, random_format="nvfp4", moe_cache_rate=None, moe_cache_size=8984, num_tokens=262144, ple_backend="pinned"
 )
-FLASH_NEXT = Workload("Qwen3.8-Flash-Next.json", None, _FLASH_NEXT, miss_rate=0.06)
+FLASH_NEXT = Workload("Qwen3.8-Flash-Next.json", None, _FLASH_NEXT, miss_rate=0.06).but(kv_cache_dtype="fp8")
 LARGE = {
     "flash-next": FLASH_NEXT,
     "glm": Workload("GLM-4.7-Flash.json", None, _COMMON, miss_rate=0.2),
@@ -42,7 +42,7 @@ def large(workload: Workload, engines: Engines) -> Iterator[Result]:
 
 def long_context(engines: Engines) -> Iterator[Result]:
     """The peaks are of torch's allocator, and should not grow with the prompt."""
-    bench = engines.start(FLASH_NEXT.but(kv_cache_dtype="fp8"))
+    bench = engines.start(FLASH_NEXT)
     for tokens in (engines.tokens(_LONG_TOKENS // 16), engines.tokens(_LONG_TOKENS)):
         if is_gpu := engines.device.is_gpu:
             torch.accelerator.reset_peak_memory_stats()

@@ -66,6 +66,7 @@ def test_every_case_gives_its_figures(speed):
     }
     assert {key: {line["case"] for line in lines if key in line} for key in figures} == figures
     assert status == 0
+    assert sum(line["case"] == "resize" and "tok_s" in line for line in lines) == 2
     assert [line["miss_rate"] for line in lines if line["case"] == "cached" and "plan" in line] == [0]
 
 
