@@ -65,6 +65,18 @@ def test_a_rank_that_dies_or_hangs_fails_the_requests_and_stops_the_others(forke
     assert [type(each) for each in waiting] == [EngineError]
 
 
+def test_a_killed_rank_is_blamed_even_if_another_is_heard_first(forked, tiny_model, monkeypatch):
+    hear, killed = team.Team._hear, set()
+    monkeypatch.setattr(team.Team, "_hear", lambda self, rank: rank in killed or hear(self, rank))
+    with LLM(tiny_model, device="cpu", tp_size=4, max_running_requests=1) as llm:
+        stream = llm.stream([1, 2], ENDLESS)
+        list(islice(stream, 3))
+        killed.add(2)
+        llm._loop._engine.runner.team._children[2].kill()
+        with pytest.raises(EngineError, match="Rank 2 was killed"):
+            list(stream)
+
+
 @pytest.mark.slow
 def test_a_rank_that_lives_but_never_steps_is_a_failure_too(forked, tiny_model, monkeypatch):
     monkeypatch.setattr("stoker.engine.load.PATIENCE_SECONDS", 5.0)

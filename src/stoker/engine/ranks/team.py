@@ -110,7 +110,7 @@ class Team:
         try:
             yield lambda own: JointMark(self, own, answers, patience)
         except Exception as error:
-            self._over.wait(BEAT_SECONDS)  # the watch may know the cause
+            self._over.wait(2 * BEAT_SECONDS)  # the watch may know the cause
             raise EngineError(self.fail(f"A step of the ranks has failed: {error!r}.")) from None
 
     def fail(self, reason: str) -> str:
@@ -166,12 +166,21 @@ class Team:
             self.fail(f"Rank {rank} {self._how_it_ended(rank)}.")
             return
         if kind == "failed":
-            self.fail(f"Rank {rank}: {rest[0]}")
+            self.fail(self._find_killed() or f"Rank {rank}: {rest[0]}")
         elif kind == "answer":
             with self._lock:
                 answer = self._asked.pop((rank, rest[0]), None)
             if answer:
                 answer.set_result(rest[1])
+
+    def _find_killed(self) -> str | None:
+        """Such a rank breaks the others' collectives at once, but is seen to end only when its GPU has let go."""
+        deadline = time.monotonic() + BEAT_SECONDS
+        while self._children and time.monotonic() < deadline:
+            if killed := [rank for rank, child in self._children.items() if (child.poll() or 0) < 0]:
+                return f"Rank {killed[0]} {self._how_it_ended(killed[0])}."
+            time.sleep(BEAT_SECONDS / 20)
+        return None
 
     def _how_it_ended(self, rank: int) -> str:
         with suppress(KeyError, subprocess.TimeoutExpired):
