@@ -35,6 +35,11 @@ def test_from_ram(model, device, dtype):
         assert_as_close_as_bf16(model, [STEM + SECOND], [kept])
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "kimi_k2", "kimi_k25", "glm4_moe"])
+def test_from_ram_in_the_large_families_that_share_a_profile(models, family, device):
+    test_from_ram(models(family), device, "auto")
+
+
 def check_across_a_restart(model, device, store, tier, host_memory):
     with start(model, device, kv_store=store, kv_host_memory=host_memory) as llm:
         state, kept = kept_on_the_device(llm)
