@@ -34,7 +34,7 @@ from soak_clients import CONTEXT, PATIENCE_SECONDS, Client, Json, Library
 from tiny_chat import FAMILIES, save_model
 
 from stoker import LLM
-from stoker.engine import plan
+from stoker.engine import layout
 from stoker.engine.options import Options
 from stoker.server.listen import Server, listen
 
@@ -168,7 +168,7 @@ def soak(llm: LLM, server: Server, port: int, seed: int, minutes: float) -> Json
     }
 
 
-def spare_slots(options: Options, *rest: Any, planned: Callable[..., int] = plan._spare_slots) -> int:
+def spare_slots(options: Options, *rest: Any, planned: Callable[..., int] = layout._spare_slots) -> int:
     """A cache of a given size borrows no pages, and so small a model would otherwise get a slot for every expert."""
     return planned(replace(options, moe_cache_size=None), *rest)
 
@@ -184,7 +184,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # so that a slow reader is felt
         model = save_model(Path(folder), given.family, CONTEXT)
-        with patch.object(plan, "_spare_slots", spare_slots):
+        with patch.object(layout, "_spare_slots", spare_slots):
             llm = LLM(model, device=given.device, moe_cpu_threads=given.threads, kv_store=folder, **_OPTIONS)
         server = Server(llm, "soak")
         thread = threading.Thread(target=server.run, args=([listener],))

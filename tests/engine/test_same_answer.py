@@ -69,7 +69,7 @@ def test_graphs_change_no_bit(tiny_model, device):
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
 def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monkeypatch, family):
-    monkeypatch.setattr("stoker.engine.plan._prompt_graph_sizes", lambda *_: (64, 16))
+    monkeypatch.setattr("stoker.engine.layout._prompt_graph_sizes", lambda *_: (64, 16))
     eager, run_eagerly = [], Stepper._run_eagerly
     monkeypatch.setattr(
         Stepper, "_run_eagerly", lambda *given: (eager.append(given[2][0].tokens), run_eagerly(*given))[1]

@@ -13,7 +13,7 @@ from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_e
 from stoker.engine.advice import disk_notice
 from stoker.engine.budget import gib
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.preview import Preview, preview
 from stoker.engine.speed import Estimate
 

@@ -11,7 +11,8 @@ from huggingface_hub import constants
 
 from stoker.engine.budget import gib
 from stoker.engine.options import Options, flag
-from stoker.engine.plan import MIN_STEP_TOKENS, TOKEN_STEP, Plan, make_plan
+from stoker.engine.plan import MIN_STEP_TOKENS, TOKEN_STEP, make_plan
+from stoker.engine.planned import Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
 from stoker.hardware.host import is_on_windows_drive

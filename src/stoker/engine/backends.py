@@ -13,7 +13,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.engine.budget import gib
 from stoker.engine.calibrate import Calibrated, calibrate
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.room import Room
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache

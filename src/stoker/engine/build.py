@@ -16,7 +16,7 @@ from stoker.engine.download import describe_downloaded
 from stoker.engine.load import Job, Rank, load_rank, open_outer_store
 from stoker.engine.offloading import Offloading
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.ranks.context import JointConnector, JointTiers
 from stoker.engine.ranks.follower import follow_under_torchrun
 from stoker.engine.ranks.meeting import Alone

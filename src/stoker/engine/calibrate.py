@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration import Calibration

@@ -15,7 +15,7 @@ from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.backends import Backend
 from stoker.engine.logprobs import Scores
 from stoker.engine.output import Output
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import Flight, Runner
 from stoker.engine.scheduler import Chunk, Scheduler

@@ -12,7 +12,7 @@ from stoker.engine.backends import PREFILL_SCORED_TOKENS, Backend, in_turns, mak
 from stoker.engine.budget import gib
 from stoker.engine.calibrate import calibrate
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.room import Room
 from stoker.experts.calibration import split_rule
 from stoker.experts.disk import DiskExperts

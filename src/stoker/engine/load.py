@@ -17,7 +17,7 @@ from stoker.engine.describe import Described
 from stoker.engine.disk_backends import make_disk_backend
 from stoker.engine.lookups import DiskLookups
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.ranks.meeting import PATIENCE_SECONDS, Seat
 from stoker.engine.ranks.team import Team
 from stoker.engine.recording import make_recorder

@@ -5,16 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from stoker.engine import ram_cache
-from stoker.engine.budget import COLLECTIVE_BYTES, DRIVER_BYTES, gpu_budget, host_budget
+from stoker.engine.layout import DEFAULT_REQUESTS, asks_for_tiers, lay_out
 from stoker.engine.options import Options
-from stoker.engine.planned import CACHED_BACKENDS
-from stoker.engine.planned import Plan as Plan
+from stoker.engine.planned import CACHED_BACKENDS, Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
-from stoker.hardware.machine import Machine, process_bytes
+from stoker.hardware.machine import Machine
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
-from stoker.state.lending import block_pages, lendable_blocks
 from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 from stoker.state.profile import pages_for
 
@@ -24,13 +22,9 @@ _LONG_STEP_TOKENS = 8192
 _DEFAULT_TOKENS = 65536
 _USEFUL_TOKENS = 24576  # a coding agent's first prompt, and an answer
 _MIN_TOKENS = 2048  # a smaller context has to be asked for
-_DEFAULT_REQUESTS = 8
-_STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
 _STEP_SHARE = 1 / 20  # likewise, for a long step's activations
 _POOL_SHARE_OVER_DISK = 1 / 4  # of a CPU's spare memory: the rest saves reads
 _DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
-_PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
-_SPARE_ROWS = 2  # for checkpoints, even while every request runs
 _HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # by default
 
 
@@ -58,14 +52,10 @@ def _place_experts(options: Options, machine: Machine, sizes: ModelSizes) -> Pla
 
 def _place_checkpoints(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
     plan = _place_tables(options, machine, sizes, on_disk)
-    if plan.spare_rows and not plan.fits and not _asks_for_tiers(options):
+    if plan.spare_rows and not plan.fits and not asks_for_tiers(options):
         without = _place_tables(options, machine, replace(sizes, keeps_checkpoints=False), on_disk)
         return without if without.fits else plan
     return plan if on_disk else _with_default_tier(options, plan)
-
-
-def _asks_for_tiers(options: Options) -> bool:
-    return bool(options.kv_store or options.kv_host_memory)
 
 
 def _with_default_tier(options: Options, plan: Plan) -> Plan:
@@ -107,14 +97,8 @@ def _check_context(options: Options, sizes: ModelSizes) -> None:
 
 def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:
     """The KV pool, if memory were no object."""
-    usable = (options.max_running_requests or _DEFAULT_REQUESTS) * (options.max_model_len or sizes.max_positions)
+    usable = (options.max_running_requests or DEFAULT_REQUESTS) * (options.max_model_len or sizes.max_positions)
     return options.num_tokens or max(options.max_model_len or 0, min(_DEFAULT_TOKENS, usable))
-
-
-def _running_requests(options: Options, machine: Machine, sizes: ModelSizes) -> int:
-    budget = gpu_budget(options, machine.gpu, {}) if machine.gpu else host_budget(options, machine, {})
-    affordable = int(budget.limit_bytes * _STATE_SHARE) // max(1, sizes.state.fixed_bytes(1, 0))
-    return options.max_running_requests or max(1, min(_DEFAULT_REQUESTS, affordable))
 
 
 def _step_sizes(options: Options, machine: Machine, on_disk: bool) -> tuple[int, ...]:
@@ -138,9 +122,9 @@ def _with_long_steps(options: Options, machine: Machine, sizes: ModelSizes, plan
 
 def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool) -> Plan:
     """What was asked for comes first, then the context. A cache of no given size takes the rest."""
-    lay_out = partial(_lay_out, options, machine, sizes, on_disk, min(step_tokens, _wanted_tokens(options, sizes)))
+    laid_out = partial(lay_out, options, machine, sizes, on_disk, min(step_tokens, _wanted_tokens(options, sizes)))
     backend, slots, grows = _fewest_experts(options, machine, sizes)
-    bare = lay_out(backend, slots, 0)
+    bare = laid_out(backend, slots, 0)
     room = (bare.gpu or bare.host).spare_bytes
     if on_disk and not machine.gpu:
         room = int(room * _POOL_SHARE_OVER_DISK)
@@ -150,10 +134,10 @@ def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_token
     if grows:
         room -= pages_for(tokens) * sizes.state.page_bytes
         if options.moe_backend == "auto" and room >= uncached_bytes:
-            return lay_out("resident", sizes.experts, tokens)
+            return laid_out("resident", sizes.experts, tokens)
         more = range(slots + 1, min(sizes.experts, MAX_SLOTS) + 1)
         slots += bisect_right(more, sizes.cache_bytes(slots) + room, key=sizes.cache_bytes)
-    return lay_out(backend, slots, tokens)
+    return laid_out(backend, slots, tokens)
 
 
 def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tuple[str, int, bool]:
@@ -191,88 +175,3 @@ def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contes
     fair = max(_USEFUL_TOKENS, one_sequence, tokens_in(room_bytes - contested_bytes))
     affordable = max(options.max_model_len or _MIN_TOKENS, min(fair, tokens_in(room_bytes)))
     return min(_wanted_tokens(options, sizes), affordable)
-
-
-def _lay_out(
-    options: Options,
-    machine: Machine,
-    sizes: ModelSizes,
-    on_disk: bool,
-    step_tokens: int,
-    backend: str,
-    slots: int,
-    tokens: int,
-) -> Plan:
-    requests = _running_requests(options, machine, sizes)
-    graph_sizes = _graph_sizes(options, machine, requests)
-    prompt_sizes = _prompt_graph_sizes(machine, step_tokens) if graph_sizes else ()
-    spare_rows = _SPARE_ROWS * (sizes.state.needs_checkpoints and sizes.keeps_checkpoints)
-    state_bytes = sizes.state.fixed_bytes(requests + spare_rows, step_tokens)
-    kv_bytes = pages_for(tokens) * sizes.state.page_bytes
-    slots_bytes = sizes.cache_bytes(slots)
-    on_device = {
-        "dense weights": sizes.dense_bytes,
-        "KV pool": kv_bytes,
-        "working memory": sizes.working_bytes(step_tokens + max(prompt_sizes, default=0), requests),
-    }
-    on_host = {"embedding table": sizes.table_bytes} if sizes.table_bytes else {}
-    if sizes.ngram_bytes:
-        on_host["n-gram table"] = sizes.ngram_bytes
-    if state_bytes:
-        on_device["request state"] = state_bytes
-    if slots:
-        on_device["expert slots"] = slots_bytes
-    if machine.gpu and options.tp_size > 1:
-        on_device["collectives"] = COLLECTIVE_BYTES
-    threads = max(1, (options.moe_cpu_threads or machine.cpu_threads) // options.tp_size)
-    posted_tokens, kv_host_bytes = max((step_tokens, *graph_sizes)), int(options.kv_host_memory or 0) // options.tp_size
-    if on_disk := on_disk and backend != "resident":
-        on_host |= ram_cache.host_parts(sizes, posted_tokens * (backend != "offload"), threads)
-    elif backend != "resident":
-        on_host["expert bank"] = sizes.expert_bytes
-        if backend == "hybrid" or (backend == "cpu" and machine.gpu):
-            on_host["mailbox"] = sizes.mailbox_bytes(posted_tokens)
-    if _asks_for_tiers(options):
-        on_host["saved context"] = kv_host_bytes + OFFLOAD_STAGING_BYTES
-    on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
-    return Plan(
-        backend=backend,
-        expert_slots=slots,
-        slot_classes=sizes.slot_classes(slots),
-        num_tokens=tokens,
-        max_model_len=options.max_model_len or min(sizes.max_positions, tokens),
-        max_step_tokens=min(step_tokens, tokens),
-        max_running_requests=requests,
-        spare_rows=spare_rows,
-        graph_sizes=graph_sizes,
-        prompt_graph_sizes=tuple(size for size in prompt_sizes if size <= tokens),
-        cpu_threads=threads,
-        arena_bytes=kv_bytes + state_bytes + slots_bytes,
-        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.ngram_bytes + sizes.expert_bytes * (not on_disk),
-        host_table_bytes=sizes.table_bytes,
-        gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
-        host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
-        kv_host_bytes=kv_host_bytes,
-        spare_slots=_spare_slots(options, sizes, slots, tokens) if backend in CACHED_BACKENDS else 0,
-        is_plain=machine.is_plain,
-        ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
-    )
-
-
-def _spare_slots(options: Options, sizes: ModelSizes, slots: int, tokens: int) -> int:
-    """A cache whose size was given keeps it."""
-    if options.moe_cache_size is not None or options.moe_cache_rate is not None or not tokens:
-        return 0
-    in_block = block_pages(pages_for(tokens)) * sizes.state.page_bytes // max(sizes.record_bytes)
-    return min(in_block * len(lendable_blocks(pages_for(tokens))), min(sizes.experts, MAX_SLOTS) - slots)
-
-
-def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int, ...]:
-    """The largest first, so that the others fit in its memory. Padding is free on a GPU, and real work on the CPU."""
-    largest = 0 if machine.is_plain else requests
-    largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
-    return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)
-
-
-def _prompt_graph_sizes(machine: Machine, step_tokens: int) -> tuple[int, ...]:
-    return tuple(size for size in _PROMPT_GRAPH_SIZES if machine.gpu and size <= step_tokens)

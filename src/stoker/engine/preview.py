@@ -9,7 +9,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.engine.advice import loading_warning
 from stoker.engine.describe import describe
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.ranks.plans import plan_ranks
 from stoker.engine.sizes import ModelSizes
 from stoker.engine.speed import Estimate, estimate_decode

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.experts.stats.recorder import Recorder
 from stoker.experts.stats.tally import CacheShape, Tally

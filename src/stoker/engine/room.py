@@ -14,7 +14,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from stoker.engine.budget import Budget, gib
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
 from stoker.experts.cache import ExpertCache

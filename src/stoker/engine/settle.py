@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.checkpoint.weights import Weights
 from stoker.engine.backends import tested_machine
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.ranks.meeting import Seat
 from stoker.engine.ranks.plans import plan_ranks
 from stoker.engine.sizes import ModelSizes

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.experts.calibration import Calibration
 from stoker.hardware.machine import Machine

@@ -4,7 +4,7 @@ import math
 from itertools import accumulate
 from typing import Any
 
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.room import Occupancy
 from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
 from stoker.kernels.ops import PAGE_TOKENS

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from stoker.checkpoint.digest import model_identity
 from stoker.checkpoint.locate import Location
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.ranks.meeting import Seat
 from stoker.state.offload.codec import Codec, fingerprint
 from stoker.state.offload.faults import Faults

@@ -6,7 +6,7 @@ from collections.abc import Set
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.weights import Weights
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan
+from stoker.engine.planned import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import Runner
 from stoker.engine.sampling import Sampling

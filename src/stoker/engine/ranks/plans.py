@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from stoker.engine.advice import Advisor
 from stoker.engine.options import Options
-from stoker.engine.plan import Plan, make_plan
+from stoker.engine.plan import make_plan
+from stoker.engine.planned import Plan
 from stoker.engine.sizes import ModelSizes
 from stoker.errors import StokerError
 from stoker.hardware.machine import Machine
