@@ -8,6 +8,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+os.environ.pop("STOKER_API_KEY", None)  # the developer's own would lock the tests out of their servers
 os.environ["USE_HUB_KERNELS"] = "0"  # or transformers, our oracle, would download kernels to replace its own code
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -34,7 +34,7 @@ def programs(tmp_path, monkeypatch):
         (tmp_path / name).write_text('#!/bin/sh\nfor last; do :; done\necho "$last"\nexit 7\n')
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    for name in ("STOKER_API_KEY", "OPENCODE_CONFIG_CONTENT", "no_proxy", "NO_PROXY"):
+    for name in ("OPENCODE_CONFIG_CONTENT", "no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "")
     return tmp_path
 

@@ -19,7 +19,8 @@ def test_port_in_use_is_reported_before_the_model_is_looked_for(stoker, host):
     assert "is in use" in result.stderr
 
 
-def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model):
+def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model, monkeypatch):
+    monkeypatch.setenv("STOKER_API_KEY", "wrong")  # the flag wins
     flags = ["--device", "cpu", "--port", 0, "--api-key", "secret", "--served-model-name", " mine\r"]
     process = spawn("serve", tiny_chat_model, *flags)
     address = next(line for line in process.stderr if line.startswith("Serving mine")).split()[-1]
@@ -31,6 +32,22 @@ def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model):
             process.send_signal(signal.SIGINT)
             assert process.wait(timeout=60) == 130
     assert process.stderr.read() == ""
+
+
+def test_the_key_may_come_from_the_environment(spawn, tiny_chat_model, monkeypatch):
+    monkeypatch.setenv("STOKER_API_KEY", "secret\r")
+    process = spawn("serve", tiny_chat_model, "--device", "cpu", "--port", 0, "--served-model-name", "mine")
+    address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+    with openai.OpenAI(base_url=address, api_key="secret", max_retries=0) as client:
+        assert [model.id for model in client.models.list()] == ["mine"]
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+
+
+@pytest.mark.parametrize("key", ["", " \r"])
+def test_an_empty_key_in_the_environment_is_refused(stoker, monkeypatch, key):
+    monkeypatch.setenv("STOKER_API_KEY", key)
+    assert "STOKER_API_KEY is empty" in stoker("serve", "no-such-model", "--port", 0).stderr
 
 
 @pytest.mark.parametrize(("flags", "named"), [(["--dialect", "qwen"], "qwen-xml"), (["--cors-origin", "a"], "scheme")])

@@ -1,6 +1,7 @@
 """`stoker serve`."""
 
 import ipaddress
+import os
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Annotated
@@ -27,7 +28,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 1919,
     api_key: Annotated[
-        str | None, typer.Option(help="Require this key, except on /health and the page's files.")
+        str | None,
+        typer.Option(help="Require this key, except on /health and the page's files. Unset, STOKER_API_KEY."),
     ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in responses. Unset, MODEL.")] = None,
     dialect: Annotated[
@@ -45,12 +47,10 @@ def serve(
 ) -> None:
     """Serve the OpenAI and Anthropic APIs over HTTP."""
     model = pick_model(model, model_flag)
-    # An unset shell variable gives an empty value, which must not open the server to everyone.
-    if api_key is not None and not api_key.strip():
-        raise StokerError("--api-key is empty. Give a key, or leave the flag out.")
+    api_key = _key(api_key)
     if not (host := host.strip().strip("[]")):  # a URL has an IPv6 address in brackets
         raise StokerError("--host is empty. Give an address, such as 0.0.0.0 for every interface.")
-    access = Access.of(api_key and api_key.strip(), allowed_host or (), cors_origin or ())
+    access = Access.of(api_key, allowed_host or (), cors_origin or ())
     dialect_for(dialect, "")  # refuses a wrong name before the model loads
     follow_under_torchrun(options)
     # The port comes first: loading can take minutes, and a port in use should not cost them.
@@ -69,3 +69,11 @@ def serve(
         typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)
         typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)
         server.run([listener])
+
+
+def _key(flag: str | None) -> str | None:
+    """An empty key must not open the server to everyone. Typer's `envvar` would take it for none."""
+    source, key = ("STOKER_API_KEY", os.environ.get("STOKER_API_KEY")) if flag is None else ("--api-key", flag)
+    if key is not None and not key.strip():
+        raise StokerError(f"{source} is empty. Give a key, or leave it unset.")
+    return key and key.strip()
