@@ -63,6 +63,17 @@ def test_the_limit_on_nesting(http, depth, expected):
     assert http.post("/v1/completions", content=body).status_code == expected
 
 
+@pytest.mark.parametrize("field", ["tools", "chat_template_kwargs"])
+@pytest.mark.parametrize(("depth", "cause"), [(1, "the context holds"), (180, "nest too much")])
+def test_a_long_list_is_refused_where_indenting_would_swell_it(http, field, depth, cause):
+    values = json.loads("[" * depth + ",".join("0" * 120_000) + "]" * depth)
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"enum": values}}}
+    given = [tool] if field == "tools" else {"controls": tool}
+    reply = http.post("/v1/chat/completions", json={**HELLO, field: given})
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]["message"]
+
+
 def test_a_template_runs_in_a_sandbox_and_no_prompt_is_logged(serve, tiny_chat_model, tmp_path, caplog):
     model = shutil.copytree(tiny_chat_model, tmp_path / "model")
     (model / "chat_template.jinja").write_text("{{ messages.__class__.__base__ if peek else messages[0].content }}")

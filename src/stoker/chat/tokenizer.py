@@ -4,6 +4,7 @@ import inspect
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,6 +25,7 @@ from stoker.errors import ContextLengthError, StokerError
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _EDITED_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _CHEAP_CHARACTERS = 2_000_000
+_MAX_INDENTS = 20_000_000  # half a million values, each 40 levels deep
 _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 # For the families whose prompt is published only as Python, by model type and by GGUF architecture.
 _OWN_TEMPLATES = dict.fromkeys(["deepseek_v4", "deepseek4"], Path(__file__).with_name("deepseek_v4.jinja"))
@@ -125,6 +127,7 @@ class Tokenizer:
             raise NoChatTemplateError
         if taken := variables.keys() & self._settings:
             raise StokerError(f"chat_template_kwargs cannot set {min(taken)}, which is not the template's.")
+        _check_indents([*messages, *tools, *variables.values()])
         try:
             return self._loaded.apply_chat_template(
                 list(messages), tools or None, tokenize=False, add_generation_prompt=opens_answer, **variables
@@ -167,6 +170,19 @@ class Tokenizer:
             if not 0 <= token < self.vocab_size:
                 raise StokerError(f"Token id {token} is outside the model's vocabulary, 0 to {self.vocab_size - 1}.")
         return ids
+
+
+def _check_indents(values: list[Any]) -> None:
+    """Some templates indent JSON, which makes long lists at a great depth hundreds of times their size."""
+    indents = depth = 0
+    while values:
+        indents += depth * len(values)
+        if indents > _MAX_INDENTS:
+            raise StokerError(
+                f"The tools and messages nest too much: their values' depths add up to over {_MAX_INDENTS:,}."
+            )
+        nests = (each.values() if isinstance(each, dict) else each for each in values if isinstance(each, dict | list))
+        values, depth = list(chain.from_iterable(nests)), depth + 1
 
 
 def _family(source: Path | Metadata | None) -> str:
