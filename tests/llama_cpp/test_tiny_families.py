@@ -103,12 +103,13 @@ def mixed(llama_cpp, family, original):
 
 
 def distances(llama_cpp, path):
-    """For each token of a prompt and of its answer, the mean difference over our eight likeliest."""
+    """For each token of some prompts and of their answers, the mean difference over our eight likeliest."""
     with LLM(path, device="cpu", max_model_len=512, max_step_tokens=64) as llm:
-        prompt = llm.tokenize(TEXT[:300])[:100]
-        [output] = llm.generate([prompt], scored(40))
-    theirs = llama_cpp.logprobs(path, [prompt[:1]], [prompt[1:] + output.token_ids])
-    ours = [entry.top for entry in output.prompt_logprobs + output.logprobs]
+        prompts = [llm.tokenize(TEXT[start : start + 300])[:100] for start in range(0, 3000, 300)]
+        outputs = llm.generate(prompts, scored(40))
+    rests = [prompt[1:] + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
+    theirs = llama_cpp.logprobs(path, [prompt[:1] for prompt in prompts], rests)
+    ours = [entry.top for output in outputs for entry in output.prompt_logprobs + output.logprobs]
     found = torch.stack(
         [(torch.tensor([*top.values()]) - row[[*top]]).abs().mean() for top, row in zip(ours, theirs, strict=True)]
     )
@@ -131,6 +132,6 @@ def test_logprobs_in_float32(llama_cpp, family, original):
 def test_logprobs(llama_cpp, family, mixed):
     """We round a matrix's inputs to BF16 and llama.cpp to 8 bits, and where two experts all but tie, that picks either.
 
-    The median spares those tokens.
+    Attention carries that on to the rest of the sequence, so the median is taken over ten of them.
     """
     assert distances(llama_cpp, mixed).median() < LIMITS.get(family, USUAL_LIMITS)[1]
