@@ -9,6 +9,8 @@ from stoker.formats.record import TANH_GELU
 from stoker.kernels import twins
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
+from stoker.tune.problem import Problem, random_experts
+from stoker.tune.shapes import bare_shape
 from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix, random_stack
 
 ALL_FORMATS = FORMATS | {
@@ -139,6 +141,19 @@ def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
     torch.manual_seed(0)
     kernels, device = open_target("cuda", monkeypatch)
     check_experts(kernels, device.torch, ExpertLayout(2048, 768, fmt, fmt, fmt), tokens, False, experts=16, top_k=4)
+
+
+@pytest.mark.gpu
+def test_a_long_prompts_products_are_right_every_time(monkeypatch):
+    """Without `await_dots`, one run in three has wrong rows on an H100."""
+    (kernels, device), shape = open_target("cuda", monkeypatch), bare_shape(512, 10, 2560, 640, "nvfp4")
+    slots = random_experts(shape, device)
+    problem = Problem.make(shape, slots, 4096, 1, None)
+    groups = kernels.group_routes(problem.routed.routes, shape.layout, shape.experts)
+    for _ in range(100):
+        problem.reset()
+        kernels.experts(problem.routed, shape.layout, slots, groups, problem.out)
+        assert problem.error() < problem.tolerance
 
 
 @pytest.mark.parametrize(("name", "tokens", "dtype"), [("bf16", 1, torch.float16), ("fp8_block", 19, torch.bfloat16)])

@@ -1,7 +1,8 @@
-"""16-bit arithmetic that is also right in Triton's interpreter, which truncates to BF16 and cannot multiply it."""
+"""16-bit arithmetic that is also right on Hopper, and in the interpreter, which truncates and cannot multiply BF16."""
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -24,3 +25,19 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if _INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total)
+
+
+@triton.constexpr_function
+def _is_hopper() -> bool:
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
+@triton.jit
+def await_dots() -> None:
+    """Ends a turn of a loop whose products have their left operand in registers.
+
+    On Hopper, those of 64 rows or more run on into the next turn, where ptxas 12.8 reuses the registers (Triton's
+    issue 9433). Now and then, 16 rows would come out as noise.
+    """
+    if _is_hopper():
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

@@ -11,8 +11,8 @@ import triton.language as tl
 from stoker.formats import Activation
 from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
 from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
-from stoker.kernels.gpu.fields import constant
-from stoker.kernels.gpu.numerics import dot, to_bf16, to_f16
+from stoker.kernels.gpu.fields import BF16, constant
+from stoker.kernels.gpu.numerics import await_dots, dot, to_bf16, to_f16
 from stoker.kernels.gpu.views import View
 
 _WARMED_BYTES, _FEW_PROGRAMS = tl.constexpr(2 << 20), tl.constexpr(32)
@@ -224,6 +224,7 @@ def gemm(
     else:
         starts = x + routes.to(tl.int64) * (JOB.stack.count * JOB.stack.x_step)
     # Weights are the left operand: tensor cores take that from registers, where a decoder leaves it.
+    DECODES: tl.constexpr = VIEW.codes.kind != BF16 or (JOB.up is not None and JOB.up.codes.kind != BF16)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros_like(total)
     for first in range(0, VIEW.cols, BLOCK_K):
@@ -233,5 +234,7 @@ def gemm(
             if VIEW.order_start is not None or JOB.up.order_start is not None:
                 inputs = _input_tile(starts, up_data, first, constant(JOB.up), BLOCK_K)
             up = dot(to_bf16(decode_tile(up_data, up_table, read, first, constant(JOB.up), BLOCK_K)), inputs, up)
+        if DECODES and BLOCK_N >= 64:
+            await_dots()
     terms = _row_terms(data, up_data, read, bias, JOB)
     _finish(total, up, terms, _target(rows, routes, live, weights, scale, out, JOB), JOB)
