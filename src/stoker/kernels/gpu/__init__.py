@@ -30,6 +30,8 @@ from stoker.kernels.gpu import (
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import MAX_GEMV_TOKENS, Choice, Table, Target, is_gemv
 
+launch.settle_cache_keys()
+
 
 class _Lines:
     turn = staticmethod(turns.turn)

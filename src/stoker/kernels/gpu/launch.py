@@ -19,6 +19,7 @@ _MAX_THREADS = 8  # part of a compilation holds the GIL, so more would only slow
 
 _instead_of_launching: ContextVar[Callable[..., None] | None] = ContextVar("instead_of_launching", default=None)
 _building_launcher = threading.Lock()
+_functions: list[Any] = []
 
 
 class Kernel:
@@ -26,6 +27,7 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self._function = function
+        _functions.append(function)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         if submit := _instead_of_launching.get():
@@ -35,6 +37,12 @@ class Kernel:
     @cached_property
     def _fixed_options(self) -> dict[str, bool]:
         return {}
+
+
+def settle_cache_keys() -> None:
+    """In Triton 3.6 a kernel's key depends on which were hashed before it, so each process takes them in one order."""
+    for function in _functions:
+        hash(function)
 
 
 @dataclass(frozen=True)
