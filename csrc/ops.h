@@ -73,7 +73,7 @@ void blend_streams(Cpu&, const float* streams, const float* logits, int width, c
 void squeeze_streams(Cpu&, const float* projected, bf16* out, float* weights, int tokens, int width, int rank,
                      int count);
 void gate_streams(Cpu&, const bf16* normed, const float* logits, bf16* out, int tokens, int count, int hidden);
-void update_streams(Cpu&, float* streams, const float* out, const float* weights, int rows, int tokens, int count,
+void update_streams(Cpu&, float* streams, float* out, const float* weights, int rows, int tokens, int count,
                     int hidden);
 
 // dram.cpp. It only brings every cache line in: the ceiling for the ops that read weights.

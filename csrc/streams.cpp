@@ -76,7 +76,7 @@ void gate_streams(Cpu& cpu, const bf16* normed, const float* logits, bf16* out, 
   });
 }
 
-void update_streams(Cpu& cpu, float* streams, const float* out, const float* weights, int rows, int tokens, int count,
+void update_streams(Cpu& cpu, float* streams, float* out, const float* weights, int rows, int tokens, int count,
                     int hidden) {
   cpu.for_tokens(tokens, [=](int64_t token) {
     float* const own = streams + token * count * hidden;
@@ -88,6 +88,7 @@ void update_streams(Cpu& cpu, float* streams, const float* out, const float* wei
       for (int j = 0; j < rows - 1; ++j)
         add_scaled(own + i * hidden, before.data() + j * hidden, shares[(1 + j) * count + i], hidden);
     }
+    std::fill_n(out + token * hidden, hidden, 0.f);
   });
 }
 

@@ -21,6 +21,7 @@ def test_blended_streams_match_their_twins(target, count, writes):
         updated = twins.update(streams, out, weights)
         kernels.streams.update(streams, out, weights)
         assert_close(streams, updated, 1e-5)
+        assert not out.any()
 
 
 @pytest.mark.parametrize("writes", [True, False])
@@ -35,3 +36,4 @@ def test_gated_streams_match_their_twins(target, writes):
         updated = twins.update(streams, out, expected[1])
         kernels.streams.update(streams, out, weights)
         assert_close(streams, updated, 1e-5)
+        assert not out.any()

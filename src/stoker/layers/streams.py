@@ -14,7 +14,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.kernels.ops import Kernels
 from stoker.kernels.streams.ops import Blending
 from stoker.layers.decoder import Mixer
-from stoker.layers.linear import Linear, RmsNorm, zeros
+from stoker.layers.linear import Linear, RmsNorm
 from stoker.layers.moe import Moe
 from stoker.layers.ngram_embedding import NgramEmbedding
 from stoker.layers.step import Step
@@ -89,9 +89,9 @@ class StreamsLayer:
         if self.ngrams:
             self.ngrams(step, streams, state[count:])
         x, weights = self.mixer_mix(kernels, residual)
-        kernels.streams.update(streams, step.ranks.add_up(self.mixer(step, x, state[:count], None, 1.0)), weights)
+        out = self.mixer(step, x, state[:count], None, 1.0)
+        kernels.streams.update(streams, step.ranks.add_up(out), weights)
         x, weights = self.moe_mix(kernels, residual)
-        out = zeros(kernels, x)
         # The next layer's own mix would cost as much as a wrong guess, so its router gets this one's.
         self.moe(step, x, out, 1.0, partial(following.moe.guess, step, x) if following else None)
         kernels.streams.update(streams, step.ranks.add_up(out), weights)

@@ -132,6 +132,7 @@ def _update(
         for source in tl.static_range(ROWS - 1):
             total += tl.load(weights + (1 + source) * N + stream) * before[source]
         tl.store(first + stream * H, total, cols < H)
+    tl.store(out + token * H + cols, 0.0, cols < H)
 
 
 def update(streams: Tensor, out: Tensor, weights: Tensor) -> None:

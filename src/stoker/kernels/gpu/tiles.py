@@ -30,6 +30,8 @@ def gemv_tile(view: View, gated: bool) -> Tile:
     """Wide and low, so that there are many programs and each has its loads in flight at once."""
     if view.plain:
         block = _clamp(view.cols, 64, 4096)
+        if view.cols > block and not gated:  # each turn of the loop waits for memory, so more threads share it
+            return Tile(1, 1, block, warps=8)
         return Tile(1, (4096 if gated else 8192) // block, block)
     block = _clamp(view.cols, LEAST_QUANTISED_GEMV_COLS, 1024 if view.chunk == CHUNK_COLS else 2048)
     return Tile(1, (8192 if gated else 16384) // block, block)

@@ -30,4 +30,5 @@ class StreamOps(Protocol):
     def gate(self, normed: Tensor, logits: Tensor) -> Tensor:
         """The mean over the streams of normed * sigmoid(logits), in BF16."""
 
-    def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None: ...
+    def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
+        """It also clears `out` for the next block to add to, which saves a launch."""
