@@ -28,11 +28,12 @@ CASES = {  # with the seconds that each may take, beyond --time-limit if that ap
     "exhaustive": (300, "OLMoE's winners against the best of the whole pruned space, at a small and a large size"),
     "a": (90, "the table for workload A"),
     "b": (90, "the table for workload B"),
+    "flash-next": (90, "the table for Qwen3.8-Flash-Next in NVFP4"),
     "olmoe-tp2": (60, "the table for half of OLMoE's width"),
     "granite": (60, "the table for Granite 3B"),
     "mixtral": (90, "the table for Mixtral"),
 }
-_LIMITED = ("a", "b", "olmoe-tp2", "granite", "mixtral")
+_LIMITED = ("a", "b", "flash-next", "olmoe-tp2", "granite", "mixtral")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -165,6 +165,8 @@ class Cases:
     def _job(self, name: str) -> Job:
         if name == "granite":
             shape = bare_shape(40, 8, max(64, self._fewer(1536)), max(64, self._fewer(512)), "bf16")
+        elif name == "flash-next":
+            shape = bare_shape(512, 10, max(64, self._fewer(2560)), max(64, self._fewer(640)), "nvfp4")
         else:
             [shape] = shapes_of(self._config(name.removesuffix("-tp2")))
         [own] = rank_shapes([shape], 1 + name.endswith("-tp2"))

@@ -36,14 +36,14 @@ def test_every_case_gives_its_figures(configs, monkeypatch):
     arguments = SimpleNamespace(configs=configs, tables=tables, device="cpu", threads=1, time_limit=90, shrink=1024)
     lines = [{"case": name, **line} for name in CASES for line in run_case(name, arguments)]
     figures = {
-        "search_s": {"olmoe", "a", "b", "olmoe-tp2", "granite", "mixtral"},
+        "search_s": {"olmoe", "a", "b", "flash-next", "olmoe-tp2", "granite", "mixtral"},
         "grouped_mm_us": {"rivals"},
         "mean_gain_over": {"rivals"},
         "behind": {"exhaustive"},
         "gain_over": {"end-to-end"},
     }
     assert {key: {line["case"] for line in lines if key in line} for key in figures} == figures
-    assert len(list(tables.iterdir())) == 6
+    assert len(list(tables.iterdir())) == 7
     assert max(line["logprob_change"]["median"] for line in lines if "tiles" in line) < 0.01
 
 

@@ -24,6 +24,7 @@ SHAPES = {
     "granite": bare_shape(40, 8, 1536, 512, "bf16"),
     "mixtral": bare_shape(8, 2, 4096, 14336, "bf16"),
     "qwen3_6": bare_shape(256, 8, 2048, 512, "nvfp4"),
+    "flash_next": bare_shape(512, 10, 2560, 640, "nvfp4"),
     "gpt_oss": replace(UNBIASED, layout=replace(UNBIASED.layout, biased=True, activation=Activation(7.0, 1.702, 1.0))),
 }
 
