@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
-from stoker import EngineError
+from stoker import EngineError, Output
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai says so of Completions
 
@@ -38,6 +38,21 @@ def test_client_that_leaves_cancels_every_choice(http, llm, monkeypatch, stream)
     assert not engine.cancelled.acquire(blocking=False)
     connection.close()
     assert all(engine.cancelled.acquire(timeout=PATIENCE_S) for _ in range(2))
+
+
+def test_backlog_is_not_written_to_a_client_that_has_left(running, monkeypatch, caplog):
+    engine, resume = Silenced(running.llm, monkeypatch), threading.Event()
+    connection = HTTPConnection(running.http.base_url.host, running.http.base_url.port)
+    connection.request("POST", "/v1/completions", json.dumps({"prompt": "Hi", "stream": True}))
+    response = connection.getresponse()
+    running.server.servers[0].get_loop().call_soon_threadsafe(resume.wait)
+    for _ in range(50):
+        engine.deliver(Output(text="word ", token_ids=[1]))
+    response.close()
+    connection.close()
+    resume.set()
+    assert engine.cancelled.acquire(timeout=PATIENCE_S)
+    assert caplog.messages == []  # asyncio warns of the fifth write to a lost connection, and of each one after
 
 
 def test_engine_failure_ends_a_stream_with_an_error(client, llm, monkeypatch):

@@ -66,6 +66,7 @@ class Reply(ABC):
                 if data:
                     sent = time.monotonic()
                     yield data
+                    await asyncio.sleep(0)  # or a backlog would hold the loop, which must notice a client leaving
             yield b"".join(self.closing())
         except EngineError as error:
             yield b"".join(self.failure(error))
