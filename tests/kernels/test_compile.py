@@ -68,7 +68,7 @@ def compiled(tmp_path, pytestconfig, cache_folder):
         ("gpt_oss", ALWAYS),
         ("bf16", ALWAYS),
         ("deepseek_v4", {"_attend_lines", "_list_best", "_blend"}),
-        ("flash_next", DELTA_NET | {"_attend_lines", "_list_best", "_gate"}),
+        ("flash_next", DELTA_NET | {"_attend_lines", "_list_best", "_gate", "_mix_up", "_hash_ngrams"}),
     ],
 )
 def test_start_up_compiles_every_kernel_to_fit_a_consumer_card(compiled, model, kernels):

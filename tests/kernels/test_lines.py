@@ -7,7 +7,7 @@ import torch
 
 from stoker.kernels.lines import twins
 from stoker.kernels.lines.ops import Keys, Pooling, Turn
-from stoker.kernels.lines.recent import earlier_rows
+from stoker.kernels.ngrams.twins import earlier_rows
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, KvPages, Rotary
 from tests.support.backends import assert_close, make_batch
 

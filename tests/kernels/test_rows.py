@@ -24,6 +24,7 @@ def test_rms_norm_matches_its_twin(target):
 def test_route_matches_its_twin(target, experts, top_k, renormalise):
     kernels, device = target
     logits, batch = 3 * torch.randn(7, experts).to(device), make_batch([(0, 6), (-1, 1)], device)
+    logits[0] -= 20  # none is positive
     log = torch.full((8, top_k), 999, dtype=torch.int32, device=device)
     routes, weights = kernels.route(logits, batch, top_k, renormalise, None, log)
     assert torch.equal(log[:7], routes) and (log[7] == 999).all()

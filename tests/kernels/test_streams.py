@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from stoker.formats import BF16, FORMATS
 from stoker.kernels.streams import twins
 from stoker.kernels.streams.ops import Blending
-from tests.support.backends import assert_close
+from tests.support.backends import assert_close, open_target, random_matrix
 
 
 @pytest.mark.parametrize(("count", "writes"), [(4, True), (3, True), (4, False)])
@@ -37,3 +38,27 @@ def test_gated_streams_match_their_twins(target, writes):
         kernels.streams.update(streams, out, weights)
         assert_close(streams, updated, 1e-5)
         assert not out.any()
+
+
+@pytest.mark.parametrize("name", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("count", "hidden", "rank", "writes"), [(4, 2560, 320, True), (3, 608, 64, True), (4, 96, 32, False)]
+)
+def test_one_token_is_mixed_as_by_the_separate_ops(monkeypatch, name, count, hidden, rank, writes):
+    kernels, device = open_target(name, monkeypatch)
+    shapes = (rank + count * writes, count * hidden), (count * hidden, rank)
+    matrices = [random_matrix(BF16, *shape, device.torch) for shape in shapes]
+    down, up = (8 * matrix.planes[0].float() for matrix in matrices)
+    for matrix in matrices:
+        matrix.planes[0].mul_(8)  # or every gate would be near a half
+    streams = torch.randn(1, count, hidden, device=device.torch) * torch.arange(1, 1 + count).to(device.torch)[:, None]
+    norm = torch.randn(count, hidden, device=device.torch)
+    normed = (torch.nn.functional.rms_norm(streams, (hidden,), eps=1e-6) * norm).bfloat16().float()
+    low, expected = twins.squeeze(normed.flatten(1) @ down.T, rank, count)
+
+    mixed, weights = kernels.streams.mix_token(streams, norm, 1e-6, matrices)
+    assert_close(mixed, twins.gate(normed, (low.bfloat16().float() @ up.T).view_as(normed)), 5e-3)
+    torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-3)
+    assert kernels.streams.mix_token(streams.expand(2, -1, -1), norm, 1e-6, matrices) is None
+    quantised = random_matrix(FORMATS["q8_0"], *shapes[1], device.torch)
+    assert kernels.streams.mix_token(streams, norm, 1e-6, [matrices[0], quantised]) is None

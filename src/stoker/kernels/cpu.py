@@ -18,6 +18,8 @@ from stoker.kernels.lines.cpu import CpuLines
 from stoker.kernels.lines.ops import LineOps
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.native_formats import native_blocking, native_format, native_kv, native_layout
+from stoker.kernels.ngrams.cpu import CpuNgrams
+from stoker.kernels.ngrams.ops import NgramOps
 from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Scoring, Slots
 from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, assign_arguments
 from stoker.kernels.streams.cpu import CpuStreams
@@ -70,6 +72,10 @@ class CpuKernels:
     @property
     def streams(self) -> StreamOps:
         return CpuStreams(self._call)
+
+    @property
+    def ngrams(self) -> NgramOps:
+        return CpuNgrams(self)
 
     def check_table(self, shape: Shape, table: Table) -> None:
         """Any blocking that a file can hold runs."""

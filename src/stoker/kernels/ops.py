@@ -21,6 +21,7 @@ from stoker.kernels.tables import Shape, Table, Target
 
 if TYPE_CHECKING:  # they build on this module
     from stoker.kernels.lines.ops import LineOps
+    from stoker.kernels.ngrams.ops import NgramOps
     from stoker.kernels.streams.ops import StreamOps
 
 # Of queries, keys and values, which saturate. Rounding its keys to BF16 is the largest error in real Granite.
@@ -211,6 +212,9 @@ class Kernels(Protocol):
 
     @property
     def streams(self) -> "StreamOps": ...
+
+    @property
+    def ngrams(self) -> "NgramOps": ...
 
     def check_table(self, shape: Shape, table: Table) -> None:
         """Raises ValueError if this device cannot run all of it."""

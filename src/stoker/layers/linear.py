@@ -26,7 +26,7 @@ class Linear:
 
     def __init__(self, matrices: list[Matrix], bias: Tensor | None = None, places: Tensor | None = None) -> None:
         """If the input is narrower than the matrices, `places` are its columns among theirs."""
-        self._matrices = matrices
+        self.matrices = matrices
         self._bias, self._places = bias, places
         self.rows = sum(matrix.rows for matrix in matrices)
 
@@ -69,10 +69,10 @@ class Linear:
 
     def __call__(self, kernels: Kernels, x: Tensor, scale: float = 1.0, *, add_to: Tensor | None = None) -> Tensor:
         if self._places is not None:
-            x = _widened(kernels, x, self._places, self._matrices[0].cols)
+            x = _widened(kernels, x, self._places, self.matrices[0].cols)
         out = x.new_empty(len(x), self.rows, dtype=torch.float32) if add_to is None else add_to
         first = 0
-        for matrix in self._matrices:
+        for matrix in self.matrices:
             part = slice(first, first + matrix.rows)
             bias = None if self._bias is None else self._bias[part]
             kernels.linear(x, matrix, out[:, part], bias, scale, add_to is not None)

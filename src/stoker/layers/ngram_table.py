@@ -16,6 +16,8 @@ from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.formats.base import round_up
 from stoker.formats.record import ROW_MULTIPLE
+from stoker.kernels.ngrams.ops import Hashing
+from stoker.kernels.ngrams.twins import hashed
 
 _MOST_ROWS = 2**31 - 1
 
@@ -23,18 +25,18 @@ _MOST_ROWS = 2**31 - 1
 class NgramTable:
     def __init__(self, weights: Weights, module: str, config: Config, index: int) -> None:
         """`index` counts the model's tables. Each head of each has a prime number of rows of its own."""
-        self.length, self._heads = config.ngram_size, config.heads_per_ngram
+        self.length = config.ngram_size
         self.end_id = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
-        self.width, heads = config.ple_embed_dim, (self.length - 1) * self._heads
+        self.width, heads = config.ple_embed_dim, (self.length - 1) * config.heads_per_ngram
         if not 1 < config.ngram_vocab_size_base < _MOST_ROWS // (2 * heads):
             raise StokerError(f"The config's ngram_vocab_size_base is {config.ngram_vocab_size_base}, out of range.")
         primes = islice(_primes(config.ngram_vocab_size_base), index * heads, (index + 1) * heads)
         sizes = list(getattr(config, "ngram_head_rows", primes))  # GGUF lists them
         multipliers = weights.source.integers(f"{module}.layer_multipliers", 2**63 // config.vocab_size, self.length)
         constants = multipliers, torch.tensor(sizes), torch.tensor([0, *accumulate(sizes[:-1])])
-        self._constants = {
-            is_cpu: [each.to("cpu" if is_cpu else weights.device.torch) for each in constants] for is_cpu in (0, 1)
-        }
+        self.hashing, self._on_host = (
+            Hashing(self.end_id, *(each.to(place) for each in constants)) for place in (weights.device.torch, "cpu")
+        )
         rows = round_up(sum(sizes), config.make_ngram_vocab_size_divisible_by)
         self._cuts = _shards(weights, f"{module}.ngram_embedding", rows, self.width // heads, config.split_ngram_parts)
         self.period = len(self._cuts[0].rows)
@@ -46,14 +48,8 @@ class NgramTable:
         self._source = weights.source
 
     def rows_for(self, history: Sequence[Tensor]) -> Tensor:
-        """[T, heads], from the tokens and then those one, two, … before them. None sees past the end of a text."""
-        multipliers, sizes, offsets = self._constants[history[0].is_cpu]
-        mixed, hashes, earlier = history[0] * multipliers[0], [], None
-        for age in range(1, self.length):
-            earlier = history[age] if earlier is None else history[age].masked_fill(earlier == self.end_id, self.end_id)
-            mixed = mixed ^ earlier * multipliers[age]
-            hashes.append(mixed[:, None].expand(-1, self._heads))
-        return torch.cat(hashes, 1) % sizes + offsets
+        """As `hashed`, on the host."""
+        return hashed(history, self._on_host)
 
     def announce(self, rows: Tensor) -> None:
         for reader, _, own in self._by_shard(rows):

@@ -37,7 +37,10 @@ class GatedMix:
 
     def __call__(self, kernels: Kernels, residual: Tensor) -> tuple[Tensor, Tensor]:
         """A block's input, and the weights by which its output goes back."""
-        normed = kernels.rms_norm(residual.unflatten(1, self._norm.shape), self._norm, self._eps)
+        streams = residual.unflatten(1, self._norm.shape)
+        if mixed := kernels.streams.mix_token(streams, self._norm, self._eps, self._down.matrices + self._up.matrices):
+            return mixed
+        normed = kernels.rms_norm(streams, self._norm, self._eps)
         low, weights = kernels.streams.squeeze(self._down(kernels, normed.flatten(1)), self._rank, len(self._norm))
         return kernels.streams.gate(normed, self._up(kernels, low).view(normed.shape)), weights
 

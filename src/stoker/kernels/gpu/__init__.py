@@ -18,6 +18,7 @@ from stoker.kernels.gpu import (
     line_attention,
     mailbox,
     matmul,
+    ngrams,
     pooling,
     rotary,
     routing,
@@ -25,6 +26,7 @@ from stoker.kernels.gpu import (
     scoring,
     selection,
     streams,
+    token_mix,
     turns,
 )
 from stoker.kernels.ops import Routed, Slots
@@ -42,9 +44,17 @@ class _Lines:
     attend = staticmethod(line_attention.attend)
 
 
+class _Streams:
+    blend = staticmethod(streams.blend)
+    squeeze = staticmethod(streams.squeeze)
+    gate = staticmethod(streams.gate)
+    mix_token = staticmethod(token_mix.mix_token)
+    update = staticmethod(streams.update)
+
+
 class GpuKernels:
     def __init__(self, device: Device) -> None:
-        self.lines, self.streams = _Lines(), streams
+        self.lines, self.streams, self.ngrams = _Lines(), _Streams(), ngrams
         self.capture = device.capture
         self.compiling = partial(launch.compiling, device)
         self.address_of = lambda host: copies.address_of(host, device.torch)

@@ -12,7 +12,7 @@ _ENTRIES = 2048  # of one program
 
 
 @triton.jit
-def _earlier(
+def earlier(
     x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, ages: tl.tensor, cols: tl.tensor,
     mask: tl.tensor, STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -39,11 +39,11 @@ def _pool(
     lanes, ages = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(R))[None, :]
     counts = (ages < R) & (ages <= position)
     mask, cols = counts & (lanes < D)[:, None], lanes[:, None] + tl.where(ages < EVERY, D if R > EVERY else 0, 0)
-    values = _earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
+    values = earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
     if bias is None:
         pooled = tl.sum(values, 1) / R
     else:
-        logits = _earlier(x, recent, positions, rows, ages, cols + WIDTH // 2, mask, STRIDE, ROW_STRIDE, R, WIDTH)
+        logits = earlier(x, recent, positions, rows, ages, cols + WIDTH // 2, mask, STRIDE, ROW_STRIDE, R, WIDTH)
         logits += tl.load(bias + (position - ages) % EVERY * (WIDTH // 2) + cols, mask, 0.0)
         logits = tl.where(counts, logits, -float("inf"))
         odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
@@ -72,7 +72,7 @@ def _keep_checkpoint(
     for first in range(0, WIDTH, BLOCK):
         cols = first + tl.arange(0, BLOCK)[None, :]
         mask = (ages < R) & (ages <= position) & (cols < WIDTH)
-        kept = _earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
+        kept = earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
         tl.store(recent + target.to(tl.int64) * ROW_STRIDE + (position - ages) % R * WIDTH + cols, kept, mask)
 
 

@@ -13,6 +13,12 @@ from stoker.kernels.ops import Batch
 from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 
+@triton.jit
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """Between floats' bits and integers in the same order, of which a warp finds the greatest in one instruction."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
 @ChainedKernel
 @triton.jit
 def _route(
@@ -27,15 +33,15 @@ def _route(
     padding = tl.load(positions + token) < 0
     if trace is not None:
         replayed = tl.load(trace + tl.load(trace_rows + token) * K + ranks, ranks < K)
-    peak = tl.max(row)
+    keys, peak = _flip_negatives(row.to(tl.int32, bitcast=True)), tl.max(row)
     total = tl.sum(tl.exp(row - peak))
-    chosen, top = tl.zeros(ranks.shape, tl.int32), tl.full(ranks.shape, -float("inf"), tl.float32)
+    chosen, top = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.int32)
     for rank in tl.static_range(K):
-        best = tl.max(row)
-        expert = tl.min(tl.where(row == best, experts, E - 1))
+        best = tl.max(keys)
+        expert = tl.min(tl.where(keys == best, experts, E - 1))
         chosen, top = tl.where(ranks == rank, expert, chosen), tl.where(ranks == rank, best, top)
-        row = tl.where(experts == expert, -float("inf"), row)
-    top = tl.exp(top - peak)
+        keys = tl.where(experts == expert, -(2**31), keys)
+    top = tl.where(ranks < K, tl.exp(_flip_negatives(top).to(tl.float32, bitcast=True) - peak), 0.0)
     tl.store(weights + token * K + ranks, top / (tl.sum(top) if RENORMALISE else total), ranks < K)
     if trace is not None:
         chosen = replayed

@@ -1,10 +1,11 @@
 """The stream ops on the CPU: argument passing for `csrc/streams.cpp`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from stoker.formats import Matrix
 from stoker.kernels.streams.ops import Blending
 
 
@@ -29,6 +30,9 @@ class CpuStreams:
         out = normed.new_empty(len(normed), normed.shape[2])
         self._call("gate_streams", normed, logits, out, *normed.shape)
         return out
+
+    def mix_token(self, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]) -> None:
+        """A recorded step has no launches to save."""
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
         self._call("update_streams", streams, out, weights, weights.shape[1], *streams.shape)

@@ -4,10 +4,13 @@ A block reads one mix of them. Its output goes back by `weights`, [T, 1 or 1 + N
 the output and, if there are more rows, weights[1 + j, i] of stream j in place of what it held.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+
+from stoker.formats import Matrix
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class StreamOps(Protocol):
 
     def gate(self, normed: Tensor, logits: Tensor) -> Tensor:
         """The mean over the streams of normed * sigmoid(logits), in BF16."""
+
+    def mix_token(
+        self, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]
+    ) -> tuple[Tensor, Tensor] | None:
+        """An RMS norm, the first matrix, `squeeze`, the last matrix and `gate` at once: the mix and the weights.
+
+        None where it would be no faster than they are.
+        """
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
         """It also clears `out` for the next block to add to, which saves a launch."""

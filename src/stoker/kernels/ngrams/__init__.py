@@ -1,0 +1,1 @@
+"""The ops of a per-layer embedding of n-grams."""

@@ -1,0 +1,50 @@
+"""The n-gram ops in plain PyTorch. They are the tests' reference, and the CPU runs them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
+
+from stoker.kernels.ngrams.ops import Hashing, Intake
+from stoker.kernels.ops import Batch
+
+
+def hashed(history: Sequence[Tensor], how: Hashing) -> Tensor:
+    """[T, heads], from the tokens and then those one, two, … before them."""
+    mixed, hashes, earlier = history[0] * how.multipliers[0], [], None
+    for age in range(1, len(history)):
+        earlier = history[age] if earlier is None else history[age].masked_fill(earlier == how.end_id, how.end_id)
+        mixed = mixed ^ earlier * how.multipliers[age]
+        hashes.append(mixed[:, None].expand(-1, len(how.sizes) // (len(history) - 1)))
+    return torch.cat(hashes, 1) % how.sizes + how.offsets
+
+
+def find_rows(batch: Batch, sampled: Tensor, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
+    ids = batch.ids.where(batch.ids >= 0, sampled[(-1 - batch.ids).clamp(min=0)]).float()[:, None]
+    earlier = (earlier_rows(ids, batch, recent, age, how.end_id) for age in range(1, len(how.multipliers)))
+    return ids, hashed([each[:, 0].long() for each in (ids, *earlier)], how).int()
+
+
+def take_in(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, how: Intake) -> Tensor:
+    keys, value = projected[:, :-1], projected[:, -1:]
+    normed = partial(rms_norm, normalized_shape=streams.shape[-1:], eps=how.eps)
+    logits = normed(keys).mul_(normed(streams)).mul_(how.agreement).sum(-1, keepdim=True)
+    gated = (logits.abs().clamp(min=1e-6).sqrt() * logits.sign()).sigmoid() * value
+    streams += gated
+    inputs = normed(gated).mul_(how.norm).flatten(1)
+    del gated
+    total = inputs * how.filters[0]
+    for tap in range(1, len(how.filters)):
+        total.addcmul_(earlier_rows(inputs, batch, recent, tap * how.spacing), how.filters[tap])
+    streams += silu(total, inplace=True).view_as(streams)
+    return inputs
+
+
+def earlier_rows(x: Tensor, batch: Batch, recent: Tensor, age: int, before_start: float = 0.0) -> Tensor:
+    """For each token, the row of `x` that its sequence had `age` positions before."""
+    tokens, positions = (torch.arange(len(x), device=x.device) - age).clamp(min=0), batch.positions - age
+    in_step = (batch.rows[tokens] == batch.rows) & (batch.positions[tokens] == positions)
+    rows = torch.where(in_step[:, None], x[tokens], recent[batch.rows, positions % recent.shape[1]])
+    return rows.masked_fill_(positions[:, None] < 0, before_start)
