@@ -1,6 +1,5 @@
 """The ops in Triton. Each module holds private kernels and their public launchers; `ops.py` says what they compute."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
@@ -71,12 +70,10 @@ class GpuKernels:
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
         matmul.experts(routed, layout, slots, groups, out, self._chosen(layout, len(out)))
 
-    def in_torch(self, work: Callable[[], object]) -> None:
-        work()
-
     def _chosen(self, layout: ExpertLayout, tokens: int) -> Choice | None:
         return self.tables[layout].at(tokens) if self.tables and layout in self.tables else None
 
+    in_torch = staticmethod(launch.in_torch)
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
     add_normed = staticmethod(rows.add_normed)

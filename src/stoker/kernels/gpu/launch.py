@@ -39,6 +39,12 @@ class Kernel:
         return {}
 
 
+def in_torch(work: Callable[[], object]) -> None:
+    """A rehearsal leaves it out: kernels' outputs then hold anything, and torch might index by them."""
+    if not _instead_of_launching.get():
+        work()
+
+
 def settle_cache_keys() -> None:
     """In Triton 3.6 a kernel's key depends on which were hashed before it, so each process takes them in one order."""
     for function in _functions:
