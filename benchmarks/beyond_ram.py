@@ -19,10 +19,10 @@ import psutil
 
 from stoker import LLM, Sampling
 from stoker.checkpoint.locate import Location
-from stoker.engine.options import Options
-from stoker.engine.preview import preview
-from stoker.experts.disk import DiskExperts, RamCounts
+from stoker.experts.disk.worker import DiskExperts, RamCounts
 from stoker.hardware.memory import peak_host_bytes
+from stoker.options import Options
+from stoker.planning.preview import preview
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "Explain how a hash table works, and when it is slow."

@@ -6,8 +6,8 @@ import statistics
 from contextlib import closing
 
 from stoker.bench.protocol import Bench
-from stoker.engine.options import Options
 from stoker.hardware.memory import peak_host_bytes
+from stoker.options import Options
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS, NEW_TOKENS = 512, 128

@@ -13,10 +13,10 @@ import time
 import psutil
 
 from stoker import LLM, Sampling
-from stoker.engine.budget import gib
-from stoker.engine.options import Options
-from stoker.engine.preview import preview
 from stoker.hardware.memory import peak_host_bytes
+from stoker.options import Options
+from stoker.planning.budget import gib
+from stoker.planning.preview import preview
 
 USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
 

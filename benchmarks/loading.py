@@ -22,13 +22,13 @@ import gguf
 import numpy as np
 from transformers import AutoConfig
 
-from stoker.engine.budget import gib
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.experts.bank import ExpertBank
 from stoker.formats import FORMATS
 from stoker.hardware.device import Device
 from stoker.hardware.memory import host_bytes, peak_host_bytes
+from stoker.options import Options
+from stoker.planning.budget import gib
+from stoker.planning.describe import describe
 
 HIDDEN, WIDTH, EXPERTS, VOCABULARY, HEADS, KV_HEADS, HEAD = 2048, 512, 256, 65536, 16, 2, 128
 ATTENTION = {"q": (HEADS * HEAD, HIDDEN), "k": (KV_HEADS * HEAD, HIDDEN), "v": (KV_HEADS * HEAD, HIDDEN)}

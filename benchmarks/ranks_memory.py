@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from stoker import LLM, Sampling
-from stoker.engine.budget import gib
+from stoker.planning.budget import gib
 
 
 def peak_bytes(model: str, options: dict[str, Any]) -> int:

@@ -40,11 +40,11 @@ from soak_watch import resident_mib
 from tiny_chat import FAMILIES, save_model
 
 from stoker import LLM
-from stoker.engine import layout
 from stoker.engine.group import Group
-from stoker.engine.options import Options
 from stoker.engine.request import Request
-from stoker.server.heap import tended_heap, use_one_arena
+from stoker.options import Options
+from stoker.planning import layout
+from stoker.server.limits.heap import tended_heap, use_one_arena
 from stoker.server.listen import Server, listen
 
 MOST_OVERTAKEN = 4 * CLIENTS

@@ -14,10 +14,10 @@ from speed_prefetch import prefetch
 from speed_split import fixed_cap, split
 
 from stoker.bench.protocol import DECODE_PROMPT_TOKENS, Bench, measure_decode, measure_prefill
-from stoker.engine.speed import estimate_decode
-from stoker.experts.rates import link_timer, queue_timed
+from stoker.experts.calibration.rates import link_timer, queue_timed
 from stoker.hardware.memory import device_bytes
 from stoker.kernels.placement import NO_CAP
+from stoker.planning.speed import estimate_decode
 
 _SHORT_RUN_TOKENS = 256
 

@@ -19,12 +19,12 @@ from unittest.mock import patch
 from speed_engines import A, Engines, Result
 
 from stoker.bench.protocol import Bench
-from stoker.engine.output import Output
 from stoker.engine.request import Request
-from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
 from stoker.hardware.device import Device
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.output import Output
+from stoker.sampling import Sampling
 from stoker.state.offload.admission import LOAD_STAGES
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import aligned

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from stoker.bench.protocol import Bench
 from stoker.checkpoint.locate import read_json
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.memory import host_bytes
+from stoker.options import Options
+from stoker.planning.describe import describe
 
 Result = dict[str, Any]
 
@@ -84,7 +84,7 @@ class Engines:
             if workload.isa:
                 stack.enter_context(patch.dict(os.environ, STOKER_CPU_ISA=workload.isa))
             if not workload.pinned:
-                stack.enter_context(patch("stoker.engine.backends.partly_pinned_bytes", _pin_nothing))
+                stack.enter_context(patch("stoker.startup.backends.partly_pinned_bytes", _pin_nothing))
             self._open = (
                 workload,
                 Bench(str(config), options, trace if workload.replays else None),

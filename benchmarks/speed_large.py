@@ -7,7 +7,7 @@ import torch
 from speed_engines import Engines, Result, Workload
 
 from stoker.bench.protocol import measure_decode, measure_prefill
-from stoker.engine.options import Options
+from stoker.options import Options
 
 _COMMON = Options(random_weights=True, num_tokens=32768, max_running_requests=8, moe_cache_rate=0.25, kv_host_memory=0)
 _FLASH_NEXT = replace(

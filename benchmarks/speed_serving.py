@@ -13,7 +13,7 @@ from unittest.mock import patch
 from speed_engines import A, Engines, Result
 
 from stoker.bench.protocol import DECODE_PROMPT_TOKENS, Bench
-from stoker.engine.llm import LLM
+from stoker.llm import LLM
 from stoker.server.listen import Server, listen
 
 _STREAMS = 8
@@ -49,8 +49,8 @@ def serve_and_measure(engines: Engines) -> Iterator[Result]:
 def _served(bench: Bench) -> Iterator[int]:
     """The server closes the engine when it stops."""
     with (
-        patch("stoker.engine.llm.build_engine", lambda *_: bench.engine),
-        patch("stoker.engine.llm.EngineLoop", lambda _: bench.loop),
+        patch("stoker.llm.build_engine", lambda *_: bench.engine),
+        patch("stoker.llm.EngineLoop", lambda _: bench.loop),
     ):
         server = Server(LLM("bench"), "bench")
     with listen("127.0.0.1", 0) as listener:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from speed_engines import Engines, Result, Workload
 
 from stoker.bench.protocol import Bench
-from stoker.experts.calibration import split_rule
+from stoker.experts.calibration.costs import split_rule
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.kernels.placement import NO_CAP, SplitRule
 

@@ -15,9 +15,9 @@ from unittest.mock import patch
 import numpy as np
 
 from stoker.bench.protocol import Bench
-from stoker.engine.backends import empty_bank
-from stoker.engine.options import Options
 from stoker.experts.trace import read_trace
+from stoker.options import Options
+from stoker.startup.backends import empty_bank
 
 TOKENS = 342  # of which a window's worth is timed
 
@@ -44,7 +44,7 @@ def main() -> None:
 
     common = {"random_weights": True, "moe_backend": arguments.backend, "moe_cache_rate": arguments.rate}
     with ExitStack() as stack:
-        stack.enter_context(patch("stoker.engine.load.empty_bank", once(empty_bank)))
+        stack.enter_context(patch("stoker.startup.load.empty_bank", once(empty_bank)))
         benches, speeds = [], np.zeros((2, arguments.pairs))
         for on in (False, True):
             options = Options(**common, num_tokens=32768, max_running_requests=1, moe_collect_stats=on)

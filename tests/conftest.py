@@ -23,11 +23,11 @@ LONGEST_FILES = [
     "tests/cli/test_replicas.py",
     "tests/models/test_granite.py",
     "tests/models/test_interpreted.py",
-    "tests/ranks/test_same_answer.py",
+    "tests/parallel/test_same_answer.py",
     "tests/test_manual.py",
-    "tests/test_old_cpus.py",
-    "tests/test_soak.py",
-    "tests/test_speed_script.py",
+    "tests/kernels/test_old_cpus.py",
+    "tests/benchmarks/test_soak.py",
+    "tests/benchmarks/test_speed.py",
 ]
 
 
@@ -94,7 +94,7 @@ def granite():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random Qwen3-MoE without a tokenizer: 3 layers of 8 experts, top-2, 256 tokens, context 512."""
-    from tests.support.checkpoints import save_tiny
+    from tests.support.models.checkpoints import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("tiny"), "qwen3_moe")
 
@@ -107,7 +107,7 @@ def tiny_chat_model(tmp_path_factory):
     """
     from huggingface_hub import hf_hub_download
 
-    from tests.support.checkpoints import save_tiny
+    from tests.support.models.checkpoints import save_tiny
 
     folder = save_tiny(
         tmp_path_factory.mktemp("tiny-chat"), "qwen3_moe", vocab_size=49155, eos_token_id=0, num_experts=2
@@ -130,6 +130,6 @@ def valkey(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chat_models(tmp_path_factory):
     """By dialect, a tiny model of its family with the published template."""
-    from tests.support.chat_models import save_chat_model
+    from tests.support.models.chat_models import save_chat_model
 
     return functools.cache(lambda dialect: save_chat_model(tmp_path_factory.mktemp(dialect), dialect, GRANITE))

@@ -23,9 +23,9 @@ from huggingface_hub import hf_hub_download
 from typer.testing import CliRunner
 
 from stoker.cli.app import app
-from stoker.engine.options import Options
-from tests.support.checkpoints import save_tiny
+from stoker.options import Options
 from tests.support.manual import PAGES, ROOT, blocks, commands, prose, spans, split
+from tests.support.models.checkpoints import save_tiny
 
 pytestmark = pytest.mark.slow
 

@@ -8,14 +8,14 @@ from stoker.errors import ContextLengthError, EngineError, StokerError
 __all__ = ["LLM", "ContextLengthError", "EngineError", "Logprob", "Output", "Sampling", "StokerError"]
 
 if TYPE_CHECKING:
-    from stoker.engine.llm import LLM
-    from stoker.engine.output import Logprob, Output
-    from stoker.engine.sampling import Sampling
+    from stoker.llm import LLM
+    from stoker.output import Logprob, Output
+    from stoker.sampling import Sampling
 else:
-    _ENGINE_MODULES = {"LLM": "llm", "Logprob": "output", "Output": "output", "Sampling": "sampling"}
+    _MODULES = {"LLM": "llm", "Logprob": "output", "Output": "output", "Sampling": "sampling"}
 
     def __getattr__(name: str) -> object:
         """The engine imports torch, which takes seconds that `stoker --help` should not wait for."""
-        if name not in _ENGINE_MODULES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        return getattr(import_module(f"stoker.engine.{_ENGINE_MODULES[name]}"), name)
+        return getattr(import_module(f"stoker.{_MODULES[name]}"), name)

@@ -4,7 +4,7 @@ import pytest
 
 from stoker.chat.format import ChatFormat
 from stoker.chat.tokenizer import Tokenizer
-from tests.support.chat_models import EVERY_MODEL
+from tests.support.models.chat_models import EVERY_MODEL
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import pytest
 
 from stoker import StokerError
 from stoker.chat.dialects import DIALECTS, dialect_for
-from tests.support.chat_models import published
+from tests.support.models.chat_models import published
 
 
 def test_the_template_picks_the_dialect_unless_one_is_named(formats, dialect):

@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from stoker import StokerError
 from stoker.chat.conversation import Call, Conversation, Message, Tool
-from stoker.chat.demands import Demands
-from tests.support.chat_models import ANSWERS, CALLS, FORGETS_REASONING, WEATHER, matcher_for, prompt_text
+from stoker.chat.grammar.demands import Demands
+from tests.support.models.chat_models import ANSWERS, CALLS, FORGETS_REASONING, WEATHER, matcher_for, prompt_text
 
 TOOLS = [Tool("weather", "The forecast.", WEATHER)]
 QUESTION = [Message("system", "Be brief."), Message("user", "Rain?")]

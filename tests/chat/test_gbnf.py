@@ -11,12 +11,12 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stoker import Sampling, StokerError
 from stoker.chat.conversation import Tool
-from stoker.chat.demands import Demands
-from stoker.chat.gbnf import as_lark
-from stoker.chat.lark import Lark
+from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.gbnf import as_lark
+from stoker.chat.grammar.lark import Lark
 from stoker.engine.constraint import Constraint, grammar_of
 from tests.chat.test_format import TOOLS, allows
-from tests.support.chat_models import ANSWERS, CALLS
+from tests.support.models.chat_models import ANSWERS, CALLS
 
 BYTES = LLTokenizer("byte")
 RECURSION = '\nunused ::= "a" unused?'  # which makes every character a lexeme

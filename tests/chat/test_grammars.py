@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 
 from stoker import EngineError
-from stoker.chat import sandbox
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.demands import Demands, Recipe
 from stoker.chat.dialects import DIALECTS
 from stoker.chat.dialects.base import Setting
-from stoker.chat.grammars import GrammarError
+from stoker.chat.grammar import sandbox
+from stoker.chat.grammar.compiler import GrammarError
+from stoker.chat.grammar.demands import Demands, Recipe
 from stoker.chat.parsing.events import Text
 from tests.support import sandboxed
-from tests.support.chat_models import byte_format, published
+from tests.support.models.chat_models import byte_format, published
 from tests.support.sandboxed import chain_of_references, mcp_tool
 
 

@@ -14,8 +14,8 @@ from stoker.chat.history import Layout
 from stoker.chat.stop_strings import StopStrings
 from stoker.chat.tokenizer import Tokenizer
 from stoker.errors import ContextLengthError, StokerError
-from tests.support.chat_models import byte_format, published
-from tests.support.vocabularies import SAMPLES, trained_pieces
+from tests.support.models.chat_models import byte_format, published
+from tests.support.models.vocabularies import SAMPLES, trained_pieces
 
 CONTEXT = 262_144
 

@@ -10,7 +10,7 @@ import pytest
 from stoker.chat.conversation import Tool
 from stoker.chat.parsing.events import CallBroken, CallCut, Reasoning, Text
 from tests.support.answers import READ, TOOLS, call, events_of, parser_for, read, written
-from tests.support.chat_models import ANSWERS, ARGUMENTS, CALLS, EVERY_MODEL, OPENS_REASONING, THOUGHT
+from tests.support.models.chat_models import ANSWERS, ARGUMENTS, CALLS, EVERY_MODEL, OPENS_REASONING, THOUGHT
 
 B = call("read", path="b.txt", limit=5)
 CODE = "    if a < b:\n\t</parameter> </tool_call> </think>\n"

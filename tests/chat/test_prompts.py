@@ -12,10 +12,10 @@ from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from stoker import StokerError
 from stoker.chat.control import STAMP
 from stoker.chat.conversation import Call, Conversation, Message, Tool
-from stoker.chat.demands import Demands
+from stoker.chat.grammar.demands import Demands
 from stoker.chat.parsing.events import Reasoning, Text
 from stoker.chat.tokenizer import Tokenizer
-from tests.support.chat_models import (
+from tests.support.models.chat_models import (
     EVERY_MODEL,
     FORGETS_REASONING,
     OTHER_TEMPLATES,
@@ -23,7 +23,7 @@ from tests.support.chat_models import (
     prompt_text,
     published,
 )
-from tests.support.vocabularies import trained_pieces
+from tests.support.models.vocabularies import trained_pieces
 
 CONTEXT = 1 << 20
 QUESTION = Message("user", "Rain?")

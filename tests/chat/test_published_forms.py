@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from stoker import StokerError
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.demands import Demands
+from stoker.chat.grammar.demands import Demands
 from tests.support.answers import call_of, read
-from tests.support.chat_models import BORROWED_MODELS, byte_format, matcher_for, prompt_text, published
+from tests.support.models.chat_models import BORROWED_MODELS, byte_format, matcher_for, prompt_text, published
 
 QUESTION = Message("user", "Plan it.")
 TREE = {

@@ -12,8 +12,8 @@ from stoker import StokerError
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.gguf.file import GgufFile
-from tests.support.gguf_files import BYTE_VOCABULARY, Contents
-from tests.support.vocabularies import SAMPLES, texts, trained_byte_level, trained_pieces
+from tests.support.models.gguf_files import BYTE_VOCABULARY, Contents
+from tests.support.models.vocabularies import SAMPLES, texts, trained_byte_level, trained_pieces
 
 CONTEXT = 100_000
 

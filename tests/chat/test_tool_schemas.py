@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 from transformers import AutoTokenizer
 
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.demands import Demands
-from tests.support.chat_models import OTHER_TEMPLATES, byte_format, prompt_text, published
+from stoker.chat.grammar.demands import Demands
+from tests.support.models.chat_models import OTHER_TEMPLATES, byte_format, prompt_text, published
 
 QUESTION = Message("user", "Ship it.")
 NOTATIONS = ["gemma4", "gpt-oss"]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from stoker.checkpoint import parallel
-from tests.support.hub import serving
+from tests.support.models.hub import serving
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from stoker import LLM, StokerError
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import convert
+from stoker.options import Options
+from stoker.planning.describe import describe
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import convert
 
 DOWN = "blk.1.ffn_down_exps.weight"
 

@@ -13,14 +13,14 @@ from gguf import Keys
 
 from stoker import LLM, StokerError
 from stoker.checkpoint import identity
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from stoker.options import Options
+from stoker.planning.describe import describe
 from stoker.state.offload.codec import fingerprint
 from tests.support.backends import without_amx
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import convert
-from tests.support.oracle import random_prompts, scored
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import convert
+from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 GROUPS = {"{arch}.expert_group_count": None, "{arch}.expert_group_used_count": None}
 # Those of Stoker 0.1.0 for each family's tiny GGUF file, with "ab" in place of the file's digest.
@@ -77,7 +77,7 @@ def fingerprint_of(monkeypatch):
 
     def find(path, **options):
         model = described(path, **options)
-        return fingerprint(model.identity.digested(), model.model.profile).hex()
+        return fingerprint(model.identity.digested(), model.model.state_layout).hex()
 
     return find
 

@@ -7,15 +7,20 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from stoker import LLM, StokerError
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from stoker.options import Options
+from stoker.planning.describe import describe
 from tests.support.backends import without_amx
-from tests.support.checkpoints import YARN, save_tiny
-from tests.support.gguf_files import convert, random_blocks
-from tests.support.gguf_large_families import CONVERTERS, merge_projections
-from tests.support.oracle import assert_as_close_as_bf16, assert_within_rounding, random_prompts, scored
-from tests.support.recording import recording
+from tests.support.models.checkpoints import YARN, save_tiny
+from tests.support.models.gguf_files import convert, random_blocks
+from tests.support.models.gguf_large_families import CONVERTERS, merge_projections
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import (
+    assert_as_close_as_bf16,
+    assert_within_rounding,
+    random_prompts,
+    scored,
+)
 
 PROMPTS = random_prompts(140)  # beyond every window, sparse budget and compressed block
 TABLE = "per_layer_token_embd.weight"

@@ -8,15 +8,15 @@ from safetensors.torch import load_file
 
 from stoker import LLM, Sampling, StokerError
 from stoker.checkpoint.gguf.header import read_header
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from stoker.options import Options
+from stoker.planning.describe import describe
 from tests.support.backends import without_amx
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_conversion import ARCHITECTURES
-from tests.support.gguf_files import convert
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_conversion import ARCHITECTURES
+from tests.support.models.gguf_files import convert
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}  # a config edits its own
 HYBRIDS = ("qwen3_next", "qwen3_5_moe_text")

@@ -14,8 +14,8 @@ from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.text_stream import TextStream
 from stoker.chat.tokenizer import NoChatTemplateError, Tokenizer
 from stoker.checkpoint.gguf.file import GgufFile
-from tests.support.gguf_files import BYTE_VOCABULARY, Contents, byte_level_vocabulary
-from tests.support.vocabularies import SAMPLES, texts, trained_byte_level, trained_pieces
+from tests.support.models.gguf_files import BYTE_VOCABULARY, Contents, byte_level_vocabulary
+from tests.support.models.vocabularies import SAMPLES, texts, trained_byte_level, trained_pieces
 
 CONTEXT = 100_000
 CHATS = [

@@ -9,8 +9,8 @@ from stoker.checkpoint.gguf.source import GgufSource
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, format_of, to_planes
 from stoker.checkpoint.source import MatrixRef
 from stoker.layers.moe import stacked_experts
-from tests.support.gguf_files import Contents, random_blocks
-from tests.support.loading import decoded, load_bank, load_dense
+from tests.support.models.gguf_files import Contents, random_blocks
+from tests.support.models.loading import decoded, load_bank, load_dense
 
 EACH_TYPE = pytest.mark.parametrize("type_", MATRIX_TYPES, ids=lambda type_: type_.name)
 LAYER = "model.layers.0"

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from stoker import LLM, Sampling, StokerError
 from stoker.checkpoint.gguf import header
 from stoker.checkpoint.safetensors import table
-from stoker.engine.options import Options
-from stoker.engine.preview import preview
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import convert
+from stoker.options import Options
+from stoker.planning.preview import preview
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import convert
 
 SAFETENSORS, GGUF = "owner/model", "owner/model:BF16"
 EACH_CONTAINER = pytest.mark.parametrize("name", [SAFETENSORS, GGUF])

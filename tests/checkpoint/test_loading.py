@@ -16,8 +16,8 @@ from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.source import MatrixRef
 from stoker.hardware.device import Device
 from stoker.layers.moe import stacked_experts
-from tests.support.dialects import save
-from tests.support.loading import load_bank, load_dense
+from tests.support.models.loading import load_bank, load_dense
+from tests.support.models.quantised import save
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from stoker import LLM
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
-from stoker.engine.sizes import ModelSizes
 from stoker.hardware.device import Device
-from tests.support.checkpoints import modelopt_nvfp4, save_tiny
-from tests.support.dialects import DIALECTS, ds_fp4, fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from stoker.options import Options
+from stoker.planning.describe import describe
+from stoker.planning.sizes import ModelSizes
+from tests.support.models.checkpoints import modelopt_nvfp4, save_tiny
+from tests.support.models.quantised import DIALECTS, ds_fp4, fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 MTP = {"mtp.fc.weight": torch.ones(128, 256), "mtp.layers.0.mlp.experts.gate_up_proj": torch.ones(4, 128, 128)}
 

@@ -5,10 +5,10 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from stoker import LLM
-from tests.support.checkpoints import save_tiny
-from tests.support.dialects import DIALECTS, quantise_model
-from tests.support.gguf_files import convert
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import convert
+from tests.support.models.quantised import DIALECTS, quantise_model
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
 @pytest.fixture(scope="module")

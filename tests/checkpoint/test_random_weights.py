@@ -16,9 +16,9 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.formats import FORMATS
 from stoker.layers.moe import separate_experts, stacked_experts
 from stoker.models import FAMILIES
-from tests.support.checkpoints import tiny_config
-from tests.support.gguf_files import convert
-from tests.support.loading import decoded, load_bank
+from tests.support.models.checkpoints import tiny_config
+from tests.support.models.gguf_files import convert
+from tests.support.models.loading import decoded, load_bank
 
 LAYER = "model.layers.1"
 REFS = [

@@ -5,8 +5,8 @@ from stoker import StokerError
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.source import MatrixRef
 from stoker.layers.moe import separate_experts, stacked_experts
-from tests.support.dialects import DIALECTS, compressed_tensors, fp8_block, gpt_oss_mxfp4, gptq, save
-from tests.support.loading import decoded, load_bank, load_dense
+from tests.support.models.loading import decoded, load_bank, load_dense
+from tests.support.models.quantised import DIALECTS, compressed_tensors, fp8_block, gpt_oss_mxfp4, gptq, save
 
 EACH_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 EXPERTS, HIDDEN, WIDTH = 3, 256, 384

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.engine.options import Options, flag
+from stoker.options import Options, flag
 
 
 def test_version(stoker):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stoker.engine.options import Options
+from stoker.options import Options
 
 FLAGS = ("--device", "cpu", "--batch", "1,2", "--prompt-tokens", "16, 48", "--decode-tokens", 4, "--repeats", 1)
 

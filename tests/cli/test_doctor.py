@@ -10,15 +10,15 @@ from stoker.bench import checkup as checking
 from stoker.bench.checkup import Checkup, Cores, Pinning, sample_rates, try_pinning
 from stoker.bench.findings import findings_of
 from stoker.cli import doctor
-from stoker.experts.calibration import Calibration
+from stoker.experts.calibration.costs import Calibration
 from stoker.hardware import driver, memory
 from stoker.hardware.cards import Card, find_cards
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels.check.record import Record
 from stoker.kernels.tables import Tile
+from tests.hardware.test_host import write
 from tests.support.backends import open_target
-from tests.test_host import write
 
 GIB = 2**30
 CARD = Card("0000:01:00.0", "nvidia", "nvidia", "580.1", 16, 16)

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from stoker.engine.build import build_engine
-from stoker.engine.options import Options
-from tests.support.checkpoints import QWEN3_8_FLASH_NEXT, QWEN3_30B, tiny_config
+from stoker.options import Options
+from stoker.startup.build import build_engine
+from tests.support.models.checkpoints import QWEN3_8_FLASH_NEXT, QWEN3_30B, tiny_config
 
 GIB = 2**30
 SMALL_PC = ("--random-format", "nvfp4", "--gpu-memory", "8GiB", "--host-memory", "32GiB")
@@ -93,7 +93,7 @@ def test_a_folder_that_lacks_a_shard_is_refused(stoker, tiny_model, tmp_path):
 
 
 def test_the_estimate_follows_what_a_benchmark_measured_here(stoker, planned, tiny_model, cache_folder, monkeypatch):
-    monkeypatch.setattr("stoker.engine.calibrate._LEAST_SCRATCH_BYTES", 0)
+    monkeypatch.setattr("stoker.startup.calibrate._LEAST_SCRATCH_BYTES", 0)
     flags = tiny_model, "--device", "cpu", "--moe-cpu-threads", 1
     assumed = planned(*flags)["estimate"]
     stoker("bench", *flags, "--prompt-tokens", 4, "--decode-tokens", 4, "--repeats", 1)

@@ -9,7 +9,7 @@ import pytest
 
 from stoker import LLM, Sampling
 from stoker.cli import conversation
-from tests.support.chat_models import ANSWERS
+from tests.support.models.chat_models import ANSWERS
 from tests.support.scripted import script
 
 FLAGS = ("--device", "cpu", "--max-tokens", 6, "--temperature", 0)

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from stoker.engine.options import Options
 from stoker.experts.simulator import Simulator, belady, miss_rate
+from stoker.options import Options
 from tests.support.traces import random_trace
 
 TRACE = random_trace(150, layers=5, experts=20, top_k=3, batches=[1, 4])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from tests.server.conftest import serving
-from tests.support.chat_models import ANSWERS, MODELS, THOUGHT, save_chat_model
+from tests.support.models.chat_models import ANSWERS, MODELS, THOUGHT, save_chat_model
 from tests.support.scripted import script
 
 pytestmark = pytest.mark.slow

@@ -11,17 +11,17 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from stoker import LLM, EngineError
-from stoker.engine import settle
-from stoker.engine.options import Options
-from stoker.engine.preview import preview
-from stoker.engine.ram_cache import ram_classes
 from stoker.experts.host import Work
 from stoker.kernels.placement import SplitRule
-from tests.support.checkpoints import save_tiny
-from tests.support.dialects import DIALECTS, quantise_model
-from tests.support.gguf_files import convert
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from stoker.options import Options
+from stoker.planning.preview import preview
+from stoker.planning.ram_cache import ram_classes
+from stoker.startup import settle
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import convert
+from tests.support.models.quantised import DIALECTS, quantise_model
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 PROMPTS, SAMPLING = random_prompts(90, 20, 3), scored(8, temperature=1, seed=1)
 
@@ -79,7 +79,7 @@ def wide_model(tmp_path_factory):
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 def test_each_dialect(on_disk, wide_model, tmp_path, dialect, monkeypatch):
-    monkeypatch.setattr("stoker.experts.disk_reads._PART_BYTES", 40_000)  # so that threads share an expert
+    monkeypatch.setattr("stoker.experts.disk.reads._PART_BYTES", 40_000)  # so that threads share an expert
     model, options = quantise_model(wide_model, tmp_path, dialect)[0], {"device": "cpu", "cuda_graph_max_bs": 0}
     assert answers(on_disk(model, 6, **options)) == answers(LLM(model, **options))
 
@@ -99,7 +99,7 @@ def test_random_weights(on_disk, tiny_model, device):
 @recording()
 def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device, monkeypatch, backend):
     slow_link = SplitRule(link_cost=100, cpu_cost=1, shares=True)
-    monkeypatch.setattr("stoker.engine.backends.split_rule", lambda _: slow_link)
+    monkeypatch.setattr("stoker.startup.backends.split_rule", lambda _: slow_link)
     with on_disk(tiny_model, device=device, moe_backend=backend, moe_cache_size=20, moe_collect_stats=True) as llm:
         engine = llm._loop._engine
         outputs = llm.generate([[1]], scored(40))
@@ -118,7 +118,7 @@ def test_ram_that_kernels_cannot_read(on_disk, tiny_model, device, monkeypatch, 
     if case == "plain":
         monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", "1")
     else:
-        pin = "stoker.engine.disk_backends.partly_pinned_bytes"
+        pin = "stoker.startup.disk_backends.partly_pinned_bytes"
         monkeypatch.setattr(pin, lambda count, device, *_: settle.partly_pinned_bytes(count, device, []))
     monkeypatch.delattr("stoker.experts.cache.ExpertCache.fetch")
     outputs = answers(on_disk(tiny_model, moe_backend=case.replace("plain", "hybrid"), moe_cache_size=9, **options))

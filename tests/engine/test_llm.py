@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from stoker import LLM, ContextLengthError, EngineError, Sampling, StokerError
 from stoker.engine.core import Engine
-from stoker.engine.output import join
 from stoker.hardware.memory import _Mapping
 from stoker.kernels import _native
+from stoker.output import join
 
 GREEDY = Sampling(max_tokens=24, temperature=0)
 MESSAGES = [{"role": "user", "content": "Hello"}]

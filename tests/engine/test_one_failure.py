@@ -9,8 +9,8 @@ import torch
 from stoker import LLM, EngineError, Sampling
 from stoker.chat.text_stream import TextStream
 from stoker.engine.logprobs import Scores
-from stoker.engine.output import Output
 from stoker.engine.runner import Runner
+from stoker.output import Output
 from tests.support.context import PATIENCE_S, settle
 
 GREEDY = Sampling(max_tokens=24, temperature=0, ignore_eos=True)

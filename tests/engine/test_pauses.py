@@ -26,10 +26,11 @@ PAUSING = f"""
 import itertools, os, signal, sys, torch
 from dataclasses import replace
 from stoker import LLM, Sampling
-from stoker.engine import settle, watchdog
-from stoker.engine.ram_cache import ram_classes
+from stoker.startup import settle
+from stoker.engine import watchdog
+from stoker.planning.ram_cache import ram_classes
 from stoker.engine.stepper import Stepper
-from stoker.experts.disk_reads import DiskReads
+from stoker.experts.disk.reads import DiskReads
 from stoker.kernels import _native
 
 model, device, backend, ram_slots = sys.argv[1:]

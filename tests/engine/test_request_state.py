@@ -8,20 +8,20 @@ from stoker import LLM
 from stoker.checkpoint.config import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.weights import Weights
-from stoker.engine.advice import Advisor
 from stoker.engine.core import Engine
-from stoker.engine.options import Options
-from stoker.engine.plan import make_plan
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.sizes import ModelSizes
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.models import builder_for
-from stoker.state.profile import KvSpec, Profile
+from stoker.options import Options
+from stoker.planning.advice import Advisor
+from stoker.planning.planner import make_plan
+from stoker.planning.sizes import ModelSizes
+from stoker.state.layout import KvSpec, StateLayout
 from stoker.state.windows import Span, WindowPages
-from tests.support.checkpoints import GPT_OSS_20B, QWEN3_5_35B, save_tiny, tiny_config
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
+from tests.support.models.checkpoints import GPT_OSS_20B, QWEN3_5_35B, save_tiny, tiny_config
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 MACHINE = Machine("test", Gpu(80 << 30, 80 << 30), 64 << 30, cpu_threads=14)
 
@@ -63,7 +63,7 @@ def test_graphs_change_no_bit(model, device):
 @pytest.mark.parametrize("window", [1, 32, 40, 128])
 def test_window_pages_never_run_out_or_serve_two_places(window):
     rng, rows, step_tokens = random.Random(window), 4, 200
-    pages = WindowPages(range(Profile((KvSpec(1, 64, window),)).window_pages(rows, step_tokens)), window)
+    pages = WindowPages(range(StateLayout((KvSpec(1, 64, window),)).window_pages(rows, step_tokens)), window)
     lengths, table, holds = [0] * rows, {}, {}
     for _ in range(500):
         spans, budget = [], step_tokens

@@ -9,9 +9,9 @@ import pytest
 from stoker import LLM, EngineError, StokerError
 from stoker.state import lending
 from stoker.state.lending import LendingPages
-from tests.support.checkpoints import save_tiny
 from tests.support.context import ask, hits
-from tests.support.oracle import random_prompts, scored
+from tests.support.models.checkpoints import save_tiny
+from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 ANSWER = scored(12, prompt_logprobs=None)
 OPTIONS = {"num_tokens": 2048, "max_running_requests": 2, "kv_host_memory": 0, "moe_cpu_threads": 1}
@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def small_cache(monkeypatch):
     """As if the device had room for 40 experts. A size that is asked for would stay fixed."""
-    monkeypatch.setattr("stoker.engine.plan._fewest_experts", lambda options, *_: (options.moe_backend, 40, False))
+    monkeypatch.setattr("stoker.planning.planner._fewest_experts", lambda options, *_: (options.moe_backend, 40, False))
 
 
 def resident(model, device, prompts):

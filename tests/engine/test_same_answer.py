@@ -9,9 +9,9 @@ from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.stepper import Stepper
 from stoker.experts.executor import HybridDecodeExecutor
-from tests.support.checkpoints import QWEN3_30B, save_tiny, tiny_config
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from tests.support.models.checkpoints import QWEN3_30B, save_tiny, tiny_config
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
 def generate(model, prompts, sampling, **options):
@@ -33,7 +33,7 @@ def test_offload_is_bitwise_resident(tiny_model, device, size, policy):
 
 @pytest.mark.parametrize("size", [3, 12])
 def test_prefetch_saves_misses_and_changes_no_bit(tiny_model, device, monkeypatch, size):
-    monkeypatch.setattr("stoker.engine.backends.idle_bytes", lambda *_: (1 << 30, 0))
+    monkeypatch.setattr("stoker.startup.backends.idle_bytes", lambda *_: (1 << 30, 0))
     answers, miss_rates = [], []
     options = {"device": device, "moe_backend": "offload", "moe_cache_size": size, "moe_collect_stats": True}
     for prefetch in (False, True):
@@ -71,7 +71,7 @@ def test_graphs_change_no_bit(tiny_model, device):
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
 @recording()
 def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monkeypatch, family):
-    monkeypatch.setattr("stoker.engine.layout._prompt_graph_sizes", lambda *_: (64, 16))
+    monkeypatch.setattr("stoker.planning.layout._prompt_graph_sizes", lambda *_: (64, 16))
     eager, run_eagerly = [], Stepper._run_eagerly
     monkeypatch.setattr(
         Stepper, "_run_eagerly", lambda *given: (eager.append(given[2][0].tokens), run_eagerly(*given))[1]

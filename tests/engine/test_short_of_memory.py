@@ -8,13 +8,13 @@ import torch
 
 from stoker import LLM, EngineError, StokerError
 from stoker.engine.core import Engine
-from stoker.engine.output import join
 from stoker.experts.cache import ExpertCache
 from stoker.hardware import memory
 from stoker.hardware.device import Device
-from tests.support.checkpoints import save_tiny
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from stoker.output import join
+from tests.support.models.checkpoints import save_tiny
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
 def pin_only(monkeypatch, refuses):

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from stoker import LLM, Sampling, StokerError
-from stoker.engine.options import Options
 from stoker.engine.stepper import Stepper
 from stoker.experts.simulator import Simulator, miss_rate
 from stoker.experts.stats import recorder, worker
 from stoker.experts.stats.report import report_lines
 from stoker.experts.stats.tally import Tally
 from stoker.experts.trace import read_trace
-from tests.support.reference_report import expected_reports, parse_reports
+from stoker.options import Options
+from tests.support.oracles.reference_report import expected_reports, parse_reports
 
 
 def tokens(count, seed=0):

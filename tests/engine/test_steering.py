@@ -27,7 +27,7 @@ def model(tmp_path_factory):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    from tests.support.checkpoints import save_tiny
+    from tests.support.models.checkpoints import save_tiny
 
     folder = save_tiny(tmp_path_factory.mktemp("bytes"), "qwen3_moe", vocab_size=300)
     backend = Tokenizer(models.BPE({each: n for n, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))

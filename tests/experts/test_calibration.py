@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from stoker.experts.calibration import Calibration, split_rule
-from stoker.experts.calibration_file import VERSION, Setup, load, save
-from stoker.experts.rates import measure
+from stoker.experts.calibration.costs import Calibration, split_rule
+from stoker.experts.calibration.file import VERSION, Setup, load, save
+from stoker.experts.calibration.rates import measure
 from stoker.kernels.placement import FETCHED, SplitRule
 from tests.support.rig import LAYOUTS, Rig
 

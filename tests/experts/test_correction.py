@@ -2,8 +2,8 @@ from dataclasses import astuple, replace
 
 import pytest
 
-from stoker.experts.calibration import Calibration
-from stoker.experts.correction import PROBE_STEPS, WINDOW_STEPS, Corrector
+from stoker.experts.calibration.correction import PROBE_STEPS, WINDOW_STEPS, Corrector
+from stoker.experts.calibration.costs import Calibration
 from stoker.experts.host import Work
 
 BYTES = 1_000_000

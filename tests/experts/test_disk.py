@@ -12,11 +12,11 @@ from stoker.checkpoint.config import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.weights import Weights
 from stoker.experts.cache import ExpertCache
-from stoker.experts.disk import DiskExperts
-from stoker.experts.disk_bank import DiskBank, ram_cache_bytes
-from stoker.experts.disk_reads import DiskReads
+from stoker.experts.calibration.rates import measure
+from stoker.experts.disk.bank import DiskBank, ram_cache_bytes
+from stoker.experts.disk.reads import DiskReads
+from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.executor import HybridDecodeExecutor
-from stoker.experts.rates import measure
 from stoker.experts.schedule import DeviceExperts, HostSchedule, ResidentSchedule
 from stoker.experts.simulator import Simulator
 from stoker.hardware.arena import Arena
@@ -27,7 +27,7 @@ from stoker.kernels.ops import Routed
 from stoker.kernels.placement import SplitRule
 from stoker.layers.moe import separate_experts
 from tests.support.backends import open_target
-from tests.support.loading import load_bank
+from tests.support.models.loading import load_bank
 from tests.support.traces import random_trace
 
 LAYERS, EXPERTS, HIDDEN, TOP_K = 2, 80, 64, 2
@@ -92,7 +92,7 @@ def test_ram_misses_where_the_simulator_does(policy):
 
 @pytest.mark.parametrize("slots", [4, 50])
 def test_a_prompt_with_more_experts_than_slots_reads_each_once(slots, monkeypatch):
-    monkeypatch.setattr("stoker.experts.disk_reads._PART_BYTES", 10_000)  # so that threads share an expert
+    monkeypatch.setattr("stoker.experts.disk.reads._PART_BYTES", 10_000)  # so that threads share an expert
     rig = Rig(slots)
     routed = rig.routed(torch.arange(600).view(-1, TOP_K) % (EXPERTS + 1) - 1)
     assert torch.equal(rig.run(1, routed), rig.expected(1, routed))

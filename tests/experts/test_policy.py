@@ -12,7 +12,7 @@ from stoker.formats import BF16, ExpertLayout
 from stoker.hardware.memory import host_bytes
 from stoker.kernels.placement import COPY_UNIT, COUNTERS, FETCHED_SLICES, PAIRS, Demand, SplitRule
 from tests.support.backends import open_target
-from tests.support.reference_schedule import ReferenceCache
+from tests.support.oracles.reference_schedule import ReferenceCache
 
 LAYOUT = ExpertLayout(16, 16, BF16, BF16, BF16)  # six COPY_UNITs
 

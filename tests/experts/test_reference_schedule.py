@@ -7,7 +7,7 @@ import torch
 from stoker.experts.idle import _PROMOTED_SHARE, IdleLink
 from stoker.kernels.placement import SplitRule
 from tests.support.backends import open_target
-from tests.support.reference_schedule import ReferenceSchedule
+from tests.support.oracles.reference_schedule import ReferenceSchedule
 from tests.support.rig import HIDDEN, LAYOUTS, Rig
 
 

@@ -7,12 +7,12 @@ from transformers import GPT2Tokenizer
 
 from stoker.chat.conversation import Message, Tool
 from stoker.chat.dialects import DIALECTS
-from stoker.chat.lark import Lark
+from stoker.chat.grammar.lark import Lark
 from tests.chat.test_parsing import CASES
 from tests.fuzz import mutations
 from tests.support.answers import TYPED, read
-from tests.support.chat_models import CALLS, WEATHER
-from tests.support.gguf_files import BYTE_VOCABULARY
+from tests.support.models.chat_models import CALLS, WEATHER
+from tests.support.models.gguf_files import BYTE_VOCABULARY
 
 _NESTED = {
     "type": "array",

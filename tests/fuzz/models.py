@@ -9,15 +9,15 @@ from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.gguf.metadata import Metadata
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
+from stoker.options import Options
+from stoker.planning.describe import describe
 from tests.fuzz import mutations
-from tests.support.checkpoints import plain_nvfp4, quantise, save_tiny
-from tests.support.gguf_conversion import ARCHITECTURES
-from tests.support.gguf_files import BYTE_VOCABULARY, convert
-from tests.support.gguf_large_families import CONVERTERS
-from tests.support.vocabularies import SAMPLES, trained_pieces
+from tests.support.models.checkpoints import plain_nvfp4, quantise, save_tiny
+from tests.support.models.gguf_conversion import ARCHITECTURES
+from tests.support.models.gguf_files import BYTE_VOCABULARY, convert
+from tests.support.models.gguf_large_families import CONVERTERS
+from tests.support.models.vocabularies import SAMPLES, trained_pieces
 
 _FEW_TOKENS = {"tokens": ["h", "e", "he"], "token_type": [1, 1, 1], "eos_token_id": 0}  # or they would fill the header
 

@@ -11,7 +11,7 @@ from stoker.server.access import Access
 from stoker.server.app import create_app
 from tests.fuzz import mutations, sizes
 from tests.server.test_any_body import BODIES
-from tests.support.chat_models import EVERY_MODEL, WEATHER, byte_format, save_chat_model
+from tests.support.models.chat_models import EVERY_MODEL, WEATHER, byte_format, save_chat_model
 
 _CHAT = "/v1/chat/completions"
 _MOST_TOKENS = 4  # of an answer, whose length is the one cost that a client may choose freely

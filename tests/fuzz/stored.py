@@ -10,8 +10,8 @@ from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZIP_LZMA, ZIP_STORED, ZipFile
 
 import numpy as np
 
-from stoker.experts import calibration_file
-from stoker.experts.calibration import split_rule
+from stoker.experts.calibration import file as calibration_file
+from stoker.experts.calibration.costs import split_rule
 from stoker.experts.simulator import Simulator, belady
 from stoker.experts.trace import read_trace
 from stoker.kernels.table_files import file_names, to_entry

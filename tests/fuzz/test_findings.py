@@ -15,10 +15,10 @@ from stoker.chat.gguf_tokenizer import gguf_tokenizer
 from stoker.chat.parsing.events import Text
 from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.safetensors.table import TensorTable
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.experts.trace import read_trace
 from stoker.hardware.device import Device
+from stoker.options import Options
+from stoker.planning.describe import describe
 from stoker.server.errors import RequestError, describe_for_anthropic
 from stoker.tune.resume import Progress
 from stoker.tune.worker import Job
@@ -26,8 +26,8 @@ from tests.fuzz import limits
 from tests.fuzz.limits import limited
 from tests.stored.contents import GPU, SHAPE, STORED
 from tests.support.answers import call, read, written
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import BYTE_VOCABULARY, convert
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import BYTE_VOCABULARY, convert
 
 
 @pytest.mark.slow

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from stoker import LLM, Sampling, StokerError
-from stoker.engine import load
-from stoker.engine.build import build_engine
-from stoker.engine.options import Options
-from stoker.engine.warm_up import check_kernels
 from stoker.hardware.device import Device
 from stoker.kernels.check.inputs import Inputs
+from stoker.options import Options
+from stoker.startup import load
+from stoker.startup.build import build_engine
+from stoker.startup.warm_up import check_kernels
 from tests.support.backends import open_target
-from tests.support.checkpoints import FAMILIES, TOWERS, tiny_config
+from tests.support.models.checkpoints import FAMILIES, TOWERS, tiny_config
 
 planting = pytest.importorskip("tests.support.planting")
 

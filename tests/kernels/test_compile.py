@@ -13,7 +13,7 @@ import stoker.kernels
 from stoker.kernels.table_files import file_names, write_table
 from stoker.kernels.tables import Table, Target, Tile
 from stoker.tune.shapes import shapes_of
-from tests.support.checkpoints import GPT_OSS_20B, LARGE_FAMILIES, QWEN3_5_35B, QWEN3_30B, tiny_config
+from tests.support.models.checkpoints import GPT_OSS_20B, LARGE_FAMILIES, QWEN3_5_35B, QWEN3_30B, tiny_config
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow

@@ -29,9 +29,9 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=()):
     projected = (torch.randn(len(rows), shape.projections) if projected is None else projected).to(device)
     for row, token in enumerate(checkpoints, len(spans)):
         batch.checkpoints[token] = row
-    memory = torch.randn(len(spans) + len(checkpoints), shape.slot_floats + 64)
+    memory = torch.randn(len(spans) + len(checkpoints), shape.recurrent_floats + 64)
     for index, (first, _) in enumerate(spans):  # what a sequence has not written may be anything
-        slot = memory[len(spans) - 1 - index, : shape.slot_floats]
+        slot = memory[len(spans) - 1 - index, : shape.recurrent_floats]
         if first >= 0:
             slot[shape.state_floats + first * shape.channels if first else 0 :] = torch.nan
     memory, expected_memory = memory.to(device), memory.clone().to(device)
@@ -93,7 +93,7 @@ def test_a_prompt_takes_the_scratch_that_the_plan_counts():
     device, tokens = Device("cuda"), 4096
     rule, batch = random_rule(REAL, device.torch), make_batch([(0, tokens)], device.torch)
     projected, slots = (
-        torch.randn(size, device=device.torch) for size in ((tokens, REAL.projections), (1, REAL.slot_floats))
+        torch.randn(size, device=device.torch) for size in ((tokens, REAL.projections), (1, REAL.recurrent_floats))
     )
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

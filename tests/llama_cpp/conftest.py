@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.llama_cpp import LlamaCpp
+from tests.support.oracles.llama_cpp import LlamaCpp
 
 
 @pytest.fixture(scope="session")

@@ -11,11 +11,11 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from stoker import LLM
-from tests.support.gguf_files import byte_level_vocabulary, convert
-from tests.support.llama_cpp import NEAR_TIE
-from tests.support.oracle import error_of, reference_logprobs, scored
-from tests.support.recording import recording, routes_of
-from tests.support.vocabularies import texts
+from tests.support.models.gguf_files import byte_level_vocabulary, convert
+from tests.support.models.vocabularies import texts
+from tests.support.oracles.llama_cpp import NEAR_TIE
+from tests.support.oracles.recording import recording, routes_of
+from tests.support.oracles.transformers_oracle import error_of, reference_logprobs, scored
 
 pytestmark = pytest.mark.slow
 

@@ -10,15 +10,15 @@ from gguf import GGMLQuantizationType as Type
 from transformers import GPT2Tokenizer
 
 from stoker import LLM
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
-from tests.support.checkpoints import YARN, save_tiny
-from tests.support.gguf_files import byte_level_vocabulary, convert
-from tests.support.llama_cpp import NEAR_TIE
-from tests.support.oracle import error_of, scored
-from tests.support.recording import recording, routes_of
-from tests.support.vocabularies import texts, trained_byte_level, trained_pieces
+from stoker.options import Options
+from stoker.planning.describe import describe
+from tests.support.models.checkpoints import YARN, save_tiny
+from tests.support.models.gguf_files import byte_level_vocabulary, convert
+from tests.support.models.vocabularies import texts, trained_byte_level, trained_pieces
+from tests.support.oracles.llama_cpp import NEAR_TIE
+from tests.support.oracles.recording import recording, routes_of
+from tests.support.oracles.transformers_oracle import error_of, scored
 
 pytestmark = pytest.mark.slow
 

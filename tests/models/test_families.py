@@ -4,12 +4,12 @@ import json
 import pytest
 
 from stoker import LLM, StokerError
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.hardware.device import Device
 from stoker.models import FAMILIES
-from tests.support import checkpoints
-from tests.support.checkpoints import (
+from stoker.options import Options
+from stoker.planning.describe import describe
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import (
     GPT_OSS_20B,
     LARGE_FAMILIES,
     QWEN3_5_35B,
@@ -19,8 +19,8 @@ from tests.support.checkpoints import (
     save_tiny,
     tiny_config,
 )
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 BACKENDS = ["resident", "offload", "hybrid", "cpu"]
 

@@ -6,8 +6,8 @@ from statistics import fmean
 import pytest
 
 from stoker import LLM
-from tests.support.oracle import assert_as_close_as_bf16, scored
-from tests.support.recording import recording
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, scored
 
 QUESTIONS = ["What is the capital of France?", "Write a Python function that reverses a string, and explain it."]
 

@@ -4,9 +4,9 @@ import pytest
 
 from stoker import LLM
 from tests.support.backends import open_target
-from tests.support.checkpoints import LATENT, save_tiny
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from tests.support.models.checkpoints import LATENT, save_tiny
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 SMALLER = {  # so that a short prompt passes every window and every top-k
     "glm4_moe_lite": {"num_hidden_layers": 2, "n_routed_experts": 2, "kv_lora_rank": LATENT["kv_lora_rank"] - 16},
@@ -21,7 +21,7 @@ SMALLER = {  # so that a short prompt passes every window and every top-k
 @recording()
 def test_the_triton_kernels_match_transformers(tmp_path, monkeypatch, family):
     kernels, _ = open_target("interpreter", monkeypatch)
-    monkeypatch.setattr("stoker.engine.load.kernels_for", lambda *_: kernels)
+    monkeypatch.setattr("stoker.startup.load.kernels_for", lambda *_: kernels)
     monkeypatch.setattr(kernels, "compiling", lambda rehearsal: monkeypatch.context())
     monkeypatch.setattr("stoker.kernels.gpu.line_attention._PROGRAMS", 2)
     monkeypatch.setattr("stoker.kernels.gpu.selection._PROGRAMS", 1)

@@ -3,11 +3,11 @@ import os
 import pytest
 
 from stoker import LLM, EngineError
-from stoker.engine.options import Options
-from stoker.engine.preview import preview
-from tests.support.checkpoints import save_tiny, tiny_config
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from stoker.options import Options
+from stoker.planning.preview import preview
+from tests.support.models.checkpoints import save_tiny, tiny_config
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
 @pytest.fixture(scope="module")

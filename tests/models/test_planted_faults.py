@@ -16,9 +16,9 @@ from stoker.layers.block_indexer import BlockIndexer
 from stoker.layers.decoder import Decoder
 from stoker.layers.moe import Moe
 from stoker.state.pool import page_offset
-from tests.support.checkpoints import save_tiny
-from tests.support.oracle import assert_as_close_as_bf16, random_prompts, scored
-from tests.support.recording import recording
+from tests.support.models.checkpoints import save_tiny
+from tests.support.oracles.recording import recording
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 PROMPT_TOKENS, CHUNK_TOKENS = 150, 40
 
@@ -57,7 +57,7 @@ def before_the_step_at(position, monkeypatch, corrupt):
 def page_of(stepper, row, position):
     """The bytes of the KV page that holds this position, for all layers."""
     page = int(stepper.pool._table[row, position // PAGE_TOKENS])
-    return stepper.room.arena.memory[page_offset(page) :][: stepper.pool.profile.page_bytes]
+    return stepper.room.arena.memory[page_offset(page) :][: stepper.pool.state_layout.page_bytes]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "deepseek_v3", "qwen4_exp_text"])
@@ -105,7 +105,7 @@ def test_one_wrong_kv_page_is_caught_if_only_the_last_token_reads_it(check, monk
 def test_one_token_s_kv_that_is_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
     def erase_the_last_token(stepper, row):
         page = page_of(stepper, row, CHUNK_TOKENS - 1).view(torch.float16)
-        page.view(-1, PAGE_TOKENS, stepper.pool.profile.specs[0].dim)[:, (CHUNK_TOKENS - 1) % PAGE_TOKENS] = 0
+        page.view(-1, PAGE_TOKENS, stepper.pool.state_layout.specs[0].dim)[:, (CHUNK_TOKENS - 1) % PAGE_TOKENS] = 0
 
     before_the_step_at(CHUNK_TOKENS, monkeypatch, erase_the_last_token)
     with pytest.raises(AssertionError, match=r"positions are off by .*: position 4\d of"):

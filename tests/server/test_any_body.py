@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from stoker.engine.output import Output
-from tests.support.chat_models import MODELS, WEATHER
+from stoker.output import Output
+from tests.support.models.chat_models import MODELS, WEATHER
 
 _TEXT = [{"type": "text", "text": "Hi"}]
 _CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"city": "Oslo"}'}}

@@ -10,11 +10,12 @@ import pytest
 
 from stoker.chat.cancellation import PreparationCancelledError, cancelled
 from stoker.chat.tokenizer import Tokenizer
-from stoker.engine.sampling import Sampling
-from stoker.server import admission, body, cost, json_size
-from stoker.server.admission import Admission, ticket
-from stoker.server.chat_fields import ChatFields
+from stoker.sampling import Sampling
+from stoker.server import body
+from stoker.server.apis.chat_fields import ChatFields
 from stoker.server.errors import RequestError
+from stoker.server.limits import admission, cost, json_size
+from stoker.server.limits.admission import Admission, ticket
 from stoker.server.replicas.affinity import Affinity
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from stoker.server import descriptors
+from stoker.server.limits import descriptors
 from tests.support.context import PATIENCE_S
 from tests.support.processes import address_of
 
@@ -23,8 +23,8 @@ STOKER = """
 import resource, sys
 from dataclasses import replace
 from stoker.cli import main
-from stoker.engine import settle
-from stoker.engine.ram_cache import ram_classes
+from stoker.startup import settle
+from stoker.planning.ram_cache import ram_classes
 from stoker.engine.runner import Runner
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

@@ -9,7 +9,7 @@ import pytest
 _PROGRAM = """
 import threading, time
 import psutil
-from stoker.server import heap
+from stoker.server.limits import heap
 
 def mib():
     return psutil.Process().memory_info().rss >> 20

@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 from stoker import EngineError, Sampling
-from stoker.engine.output import Output
+from stoker.output import Output
 from stoker.server import traffic
 
 PATIENCE_S = 60  # reached only by a test that fails

@@ -11,13 +11,14 @@ from http.client import HTTPConnection, IncompleteRead
 import pytest
 
 from stoker import Sampling
+from stoker.chat.answer import Answer
 from stoker.engine import group
-from stoker.engine.answer import Answer
-from stoker.engine.output import join
 from stoker.engine.runner import Runner
-from stoker.server import bridge, unread
-from stoker.server.completions import Transcript
-from stoker.server.response_store import ResponseStore
+from stoker.output import join
+from stoker.server import bridge
+from stoker.server.apis.completions import Transcript
+from stoker.server.apis.response_store import ResponseStore
+from stoker.server.limits import unread
 from tests.server.conftest import serving
 from tests.support.context import PATIENCE_S
 
@@ -222,7 +223,7 @@ def test_a_prompts_scores_and_a_stored_response_are_built_off_the_event_loop(run
 def test_text_that_the_parser_has_long_held_is_read_off_the_event_loop(servers, say, monkeypatch):
     running, add, stretches = servers("qwen-xml"), Answer.add, []
     words = "a b c d " * 10
-    monkeypatch.setattr("stoker.engine.answer._MANY_HELD_TOKENS", 16)
+    monkeypatch.setattr("stoker.chat.answer._MANY_HELD_TOKENS", 16)
     say(running, f"<think>The tag `</think>` ends it. {words}")  # it is quoted only if another follows
 
     def watched_add(answer, piece):

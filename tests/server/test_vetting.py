@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from stoker.chat import sandbox, vetting
+from stoker.chat.grammar import sandbox, vetting
 from stoker.errors import EngineError
-from stoker.server.format_fields import MAX_CHOICES
+from stoker.server.fields.format import MAX_CHOICES
 from tests.support.sandboxed import chain_of_references
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.experts import calibration_file, trace
-from stoker.experts.calibration import Calibration
+from stoker.experts import trace
+from stoker.experts.calibration import file as calibration_file
+from stoker.experts.calibration.costs import Calibration
 from stoker.formats import BF16, ExpertLayout
 from stoker.kernels import table_files
 from stoker.kernels.tables import Blocking, Shape, Table, Target, Tile
 from stoker.state.offload import codec
 from stoker.tune import resume
 from stoker.tune.worker import Job, Result
-from tests.support.checkpoints import save_tiny
 from tests.support.context import ask, start
+from tests.support.models.checkpoints import save_tiny
 
 STORED = Path(__file__).parent
 

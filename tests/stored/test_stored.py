@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from stoker.experts import calibration_file
+from stoker.experts.calibration import file as calibration_file
 from stoker.experts.trace import read_trace
 from stoker.kernels.table_lookup import find_table
 from stoker.tune.resume import Progress
@@ -17,7 +17,7 @@ from stoker.tune.worker import Job
 from tests.stored import contents
 from tests.stored.contents import GPU, MODELS, PROMPT, SHAPE, STORED, TABLES, WRITERS
 from tests.support.context import ask, hits, start
-from tests.support.oracle import assert_as_close_as_bf16
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16
 
 
 def table_for(target):

@@ -8,7 +8,7 @@ from stoker.chat.conversation import Call, Tool
 from stoker.chat.dialects import DIALECTS
 from stoker.chat.parsing.events import CallBroken, CallCut, CallPiece, CallStart, Reasoning, Text
 from stoker.chat.parsing.parser import Expectation
-from tests.support.chat_models import WEATHER
+from tests.support.models.chat_models import WEATHER
 
 TYPED = {
     "properties": {

@@ -16,12 +16,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from stoker import Sampling
-from stoker.engine import build, load
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.engine.request import Request
 from stoker.hardware.device import Device
 from stoker.kernels import gpu
+from stoker.options import Options
+from stoker.planning.describe import describe
+from stoker.startup import build, load
 
 
 def target_of(architecture):

@@ -7,7 +7,7 @@ import torch
 from stoker import LLM
 from stoker.state.pages import extend_keys, key_at
 from stoker.state.pool import page_offset
-from tests.support.oracle import scored
+from tests.support.oracles.transformers_oracle import scored
 
 PATIENCE_S = 60  # reached only by a test that fails
 ANSWER = scored(6, prompt_logprobs=None)
@@ -46,8 +46,8 @@ def wipe_device(llm):
     llm._scheduler.pages.forget()
     llm._scheduler.rows.forget()
     pool = llm._loop._engine.runner.stepper.pool
-    extents = [(page_offset(page), pool.profile.page_bytes) for page in pool.page_ids]
-    for offset, nbytes in extents + [each for row in range(llm._plan.rows) for each in pool.checkpoint_extents(row)]:
+    extents = [(page_offset(page), pool.state_layout.page_bytes) for page in pool.page_ids]
+    for offset, nbytes in extents + [each for row in range(llm._plan.rows) for each in pool.snapshot_extents(row)]:
         memory(llm)[offset : offset + nbytes] = 0xFF
     llm._loop._engine.device.synchronize()
 
@@ -61,11 +61,11 @@ def state_of(llm, prefix):
     """Every byte that the device keeps to go on from `prefix`."""
     keys, scheduler, pool = [], llm._scheduler, llm._loop._engine.runner.stepper.pool
     extend_keys(keys, prefix)
-    extents = [(page_offset(page), pool.profile.page_bytes) for page in scheduler.pages.match(keys)]
+    extents = [(page_offset(page), pool.state_layout.page_bytes) for page in scheduler.pages.match(keys)]
     assert len(extents) == len(keys)
-    if pool.profile.needs_checkpoints:
+    if pool.state_layout.needs_snapshots:
         [row] = scheduler.rows.match([key_at(keys, len(prefix))])
-        extents += pool.checkpoint_extents(row)
+        extents += pool.snapshot_extents(row)
     return torch.cat([memory(llm)[offset : offset + nbytes] for offset, nbytes in extents]).cpu()
 
 

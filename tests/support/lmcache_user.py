@@ -1,4 +1,4 @@
-"""What tests/context/test_lmcache.py runs with the interpreter that has LMCache: FUNCTION FOLDER ARGUMENTS."""
+"""What tests/state/test_lmcache.py runs with the interpreter that has LMCache: FUNCTION FOLDER ARGUMENTS."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ import torch
 from stoker.errors import StokerError
 from stoker.state.offload.stores.opening import open_store
 from tests.support.context import ask, hits, start, state_of
-from tests.support.oracle import random_prompts
+from tests.support.oracles.transformers_oracle import random_prompts
 
 STEM, FIRST, SECOND = random_prompts(384, 20, 40)
 SIZES = 1, 4099, 1_000_003, 80_000_001

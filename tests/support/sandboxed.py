@@ -6,8 +6,8 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from stoker.chat import sandbox
 from stoker.chat.conversation import Tool
+from stoker.chat.grammar import sandbox
 
 
 def chain_of_references(length):
@@ -49,7 +49,7 @@ def pause(_, seconds):
 
 
 def packages(_):
-    import_module("stoker.chat.grammars")
+    import_module("stoker.chat.grammar.compiler")
     return {name.partition(".")[0] for name in sys.modules}
 
 

@@ -18,7 +18,7 @@ from stoker.tune.problem import draw_routes
 from stoker.tune.shapes import bare_shape
 from stoker.tune.trials import Trials
 from stoker.tune.worker import Worker
-from tests.support.oracle import random_prompts, scored
+from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 SHAPE = "--experts", 8, "--top-k", 2, "--hidden", 64, "--width", 128, "--threads", 2
 

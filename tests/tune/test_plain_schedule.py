@@ -1,16 +1,16 @@
 import pytest
 
 from stoker import LLM
-from stoker.engine import backends
-from stoker.engine.options import Options
 from stoker.experts import self_test as module
 from stoker.experts.host import HostExperts
 from stoker.experts.self_test import self_test
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels import kernels_for
+from stoker.options import Options
+from stoker.startup import backends
 from tests.support.backends import open_target
-from tests.support.oracle import random_prompts, scored
+from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 
 @pytest.mark.parametrize("graphs", [True, False])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.checkpoints import tiny_config
+from tests.support.models.checkpoints import tiny_config
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "tuning.py"
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from stoker.tune.shapes import shapes_of
 from stoker.tune.worker import Job, Worker
 from tests.kernels.test_matmul import check_experts
 from tests.support.backends import TARGETS, open_target
-from tests.support.oracle import random_prompts, scored
+from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 LAYOUT = ExpertLayout(96, 128, BF16, BF16, BF16)
 GEMV, GEMM = (Tile(1, 32, 128, 2), Tile(1, 64, 64, 8)), (Tile(16, 64, 64, 4, 2, 4), Tile(32, 32, 64, 8, 4, 8))

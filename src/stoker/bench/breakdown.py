@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.engine.sizes import ModelSizes
-from stoker.experts.calibration import Calibration
+from stoker.experts.calibration.costs import Calibration
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import ACTIVE, COPIED, COPY_UNIT, MISSING
+from stoker.planning.sizes import ModelSizes
 
 Part = dict[str, Any]
 
@@ -47,7 +47,7 @@ def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Cali
     if step.counters is None:  # the CPU runs every expert, and the device waits for as long
         parts = {"device": _part(seconds - (step.cpu_seconds or 0), own_bytes, device)}
     else:
-        active, missing = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING]] / sizes.turns
+        active, missing = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING]] / sizes.expert_groups
         cpu = min(dram, ceilings.cpu_bytes_per_s) if dram else 0
         parts = {
             "device": _part(seconds - (step.waited_seconds or 0), own_bytes + active - missing, device),
@@ -63,7 +63,7 @@ def _state_bytes(sizes: ModelSizes, context_tokens: float) -> float:
     """That one sequence moves: its keys and values are read, and its slots are read and written."""
     state = sizes.state
     pages = context_tokens * state.page_bytes + min(context_tokens, state.window) * state.window_page_bytes
-    return pages / PAGE_TOKENS + 2 * state.slot_bytes
+    return pages / PAGE_TOKENS + 2 * state.recurrent_bytes
 
 
 def _routed_bytes(sizes: ModelSizes, batch: int) -> float:

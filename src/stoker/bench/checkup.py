@@ -9,8 +9,8 @@ import psutil
 from stoker.errors import StokerError
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
-from stoker.experts.calibration import Calibration
-from stoker.experts.rates import measure
+from stoker.experts.calibration.costs import Calibration
+from stoker.experts.calibration.rates import measure
 from stoker.experts.self_test import self_test
 from stoker.formats import NVFP4, ExpertLayout
 from stoker.hardware.cards import Card, find_cards

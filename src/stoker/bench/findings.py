@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stoker.bench.checkup import Checkup
-from stoker.engine.budget import gib
+from stoker.planning.budget import gib
 
 _SLOW_LINK_GB_S = 9  # 16 lanes of PCIe 3.0, or 8 of 4.0, carry about 12
 _SLOW_DRAM_GB_S, _THREADS_TO_FILL_DRAM = 25, 4  # one channel of DDR4-3200 is rated at 25.6

@@ -15,17 +15,17 @@ import torch
 
 from stoker.bench.breakdown import StepMeans, breakdown
 from stoker.bench.window import Window
-from stoker.engine.build import build_engine
-from stoker.engine.calibrate import calibrate_without_gpu
 from stoker.engine.loop import EngineLoop
-from stoker.engine.options import Options
-from stoker.engine.output import Output
 from stoker.engine.request import Request
-from stoker.engine.sampling import Sampling
 from stoker.errors import ContextLengthError, EngineError, StokerError
-from stoker.experts.calibration import Calibration
+from stoker.experts.calibration.costs import Calibration
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.memory import peak_host_bytes
+from stoker.options import Options
+from stoker.output import Output
+from stoker.sampling import Sampling
+from stoker.startup.build import build_engine
+from stoker.startup.calibrate import calibrate_without_gpu
 
 DECODE_PROMPT_TOKENS = 128
 _OWN_ROUTING_TOKENS = 128

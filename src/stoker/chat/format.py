@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from stoker.chat.cancellation import stop_if_cancelled
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
-from stoker.chat.demands import Demands, Recipe, recipe_for
 from stoker.chat.dialects import dialect_for
 from stoker.chat.dialects.base import Dialect, Setting
 from stoker.chat.dialects.schemas import with_only_properties
+from stoker.chat.grammar.demands import Demands, Recipe, recipe_for
 from stoker.chat.history import Layout
 from stoker.chat.inline_reasoning import inline_reasoning
 from stoker.chat.parsing.parser import Expectation, Parser

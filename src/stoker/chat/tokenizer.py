@@ -12,7 +12,7 @@ import transformers
 
 from stoker.chat.control import ControlTokens, unstamped
 from stoker.chat.gguf_tokenizer import gguf_tokenizer
-from stoker.chat.grammars import Grammars
+from stoker.chat.grammar.compiler import Grammars
 from stoker.chat.pieces import PieceCache
 from stoker.chat.slices import SLICE_CHARACTERS, joined_tokens, slices
 from stoker.chat.template import ChatTemplate, Messages

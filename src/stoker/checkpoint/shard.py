@@ -16,16 +16,16 @@ class SplitError(StokerError):
 
 @dataclass(frozen=True)
 class ExpertShare:
-    """These columns of the width, of every `turns`-th expert from `turn` on."""
+    """These columns of the width, of every `expert_groups`-th expert from `expert_group` on."""
 
     width: range
-    turn: int = 0
-    turns: int = 1
+    expert_group: int = 0
+    expert_groups: int = 1
 
     def of(self, whole: Shape) -> Shape:
         """What the rank's kernels meet. Of a token's routes, that is its group's on average."""
         layout = replace(whole.layout, width=len(self.width))
-        return Shape(layout, whole.experts // self.turns, max(1, whole.top_k // self.turns))
+        return Shape(layout, whole.experts // self.expert_groups, max(1, whole.top_k // self.expert_groups))
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,12 @@ class Shard:
         """
         unit = layout.width if layout.down.ordered else max(layout.down.col_multiple, ROW_MULTIPLE)
         parts = max(n for n in range(1, self.ranks + 1) if self.ranks % n == 0 and n <= -(-layout.width // unit))
-        turn, part = divmod(self.rank, parts)
-        if count % (turns := self.ranks // parts):
-            raise SplitError(f"its {count} experts cannot be dealt out to {turns} groups of ranks")
-        return ExpertShare(Shard((part + layer) % parts, parts).span(layout.width, unit, "a width"), turn, turns)
+        expert_group, part = divmod(self.rank, parts)
+        if count % (expert_groups := self.ranks // parts):
+            raise SplitError(f"its {count} experts cannot be dealt out to {expert_groups} groups of ranks")
+        return ExpertShare(
+            Shard((part + layer) % parts, parts).span(layout.width, unit, "a width"), expert_group, expert_groups
+        )
 
 
 WHOLE = Shard()

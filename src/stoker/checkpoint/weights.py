@@ -94,7 +94,9 @@ class Weights:
         share = self.shard.experts(layout, len(experts), index := len(self.expert_layers))
         own = share.of(Shape(layout, len(experts), top_k))
         self.shapes.append(own.layout)
-        self.expert_layers.append(ExpertLayer(index, share, own, experts[share.turn :: share.turns], top_k))
+        self.expert_layers.append(
+            ExpertLayer(index, share, own, experts[share.expert_group :: share.expert_groups], top_k)
+        )
         return self.expert_layers[-1]
 
     @property

@@ -11,9 +11,9 @@ from rich.table import Column, Table
 
 from stoker.bench.protocol import DECODE_PROMPT_TOKENS, run_bench
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, typed_path, with_engine_flags
-from stoker.engine.budget import gib
-from stoker.engine.options import Options
 from stoker.errors import StokerError
+from stoker.options import Options
+from stoker.planning.budget import gib
 
 _PARTS = {"device": "device work", "misses": "wait for misses", "link": "link, all step", "cpu": "CPU's experts"}
 

@@ -6,16 +6,16 @@ from contextlib import closing, suppress
 import typer
 
 from stoker.chat import conversation as chat
+from stoker.chat.answer import Answer, engine_sampling
 from stoker.chat.conversation import Message
-from stoker.chat.demands import Demands
 from stoker.chat.format import Turn
+from stoker.chat.grammar.demands import Demands
 from stoker.chat.parsing.events import Event, Reasoning, Text
 from stoker.chat.tokenizer import NoChatTemplateError
-from stoker.engine.answer import Answer, engine_sampling
-from stoker.engine.llm import LLM, chat_format
-from stoker.engine.output import Output
-from stoker.engine.sampling import Sampling
 from stoker.errors import ContextLengthError, StokerError
+from stoker.llm import LLM, chat_format
+from stoker.output import Output
+from stoker.sampling import Sampling
 
 
 class Conversation:

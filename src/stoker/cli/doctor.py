@@ -11,9 +11,9 @@ from rich.table import Table
 
 from stoker.bench.checkup import Checkup, check_up
 from stoker.bench.findings import findings_of
-from stoker.engine.budget import gib
-from stoker.engine.options import Options
 from stoker.kernels.check.record import Record
+from stoker.options import Options
+from stoker.planning.budget import gib
 
 
 def doctor(

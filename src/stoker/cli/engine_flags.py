@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from stoker.engine.options import Options, flag
 from stoker.errors import StokerError
+from stoker.options import Options, flag
 
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help="A hub id, a folder or a .gguf file.", show_default=False)

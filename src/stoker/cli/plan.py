@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
-from stoker.engine.advice import disk_notice
-from stoker.engine.budget import gib
-from stoker.engine.options import Options
-from stoker.engine.planned import Plan
-from stoker.engine.preview import Preview, preview
-from stoker.engine.speed import Estimate
+from stoker.options import Options
+from stoker.planning.advice import disk_notice
+from stoker.planning.budget import gib
+from stoker.planning.plan import Plan
+from stoker.planning.preview import Preview, preview
+from stoker.planning.speed import Estimate
 
 
 @with_engine_flags

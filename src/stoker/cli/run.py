@@ -14,10 +14,10 @@ import typer
 
 from stoker.cli.conversation import Conversation, chat_in_terminal
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
-from stoker.engine.llm import LLM
-from stoker.engine.options import Options
-from stoker.engine.sampling import Sampling
 from stoker.errors import StokerError
+from stoker.llm import LLM
+from stoker.options import Options
+from stoker.sampling import Sampling
 
 _PIPE_PATIENCE_S = 1.0
 

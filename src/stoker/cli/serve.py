@@ -10,14 +10,14 @@ import uvicorn
 
 from stoker.chat.dialects import DIALECTS, dialect_for
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
-from stoker.engine.llm import LLM
-from stoker.engine.options import Options
-from stoker.engine.ranks.follower import follow_under_torchrun
 from stoker.errors import StokerError
 from stoker.hardware.local_ray import import_ray
+from stoker.llm import LLM
+from stoker.options import Options
 from stoker.server.access import Access
-from stoker.server.heap import tended_heap, use_one_arena
+from stoker.server.limits.heap import tended_heap, use_one_arena
 from stoker.server.listen import Server, is_loopback, listen, url
+from stoker.startup.follower import follow_under_torchrun
 
 
 @with_engine_flags

@@ -12,11 +12,11 @@ from rich.progress import Progress
 from rich.table import Column, Table
 
 from stoker.cli.engine_flags import typed_path
-from stoker.engine.options import Options
 from stoker.errors import StokerError
 from stoker.experts.curve import miss_curve
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.cores import default_threads
+from stoker.options import Options
 
 _CURVE_RATES = 0.05, 0.1, 0.15, 0.25, 0.5, 0.75
 _HEADLINE_RATE = 0.25  # of a curve

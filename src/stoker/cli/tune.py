@@ -17,13 +17,13 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model
-from stoker.engine.options import MAX_RANKS, Options
 from stoker.errors import StokerError
 from stoker.formats import FORMATS
 from stoker.kernels.placement import MAX_EXPERTS
 from stoker.kernels.table_files import to_entry
 from stoker.kernels.table_lookup import folders, own_folder
 from stoker.kernels.tables import Shape
+from stoker.options import MAX_RANKS, Options
 from stoker.tune import session
 from stoker.tune.crew import hired
 from stoker.tune.shapes import bare_shape, rank_shapes, routes_for, shapes_of

@@ -8,10 +8,10 @@ from concurrent.futures import Executor, Future
 
 from llguidance import LLMatcher
 
-from stoker.chat.demands import Demands, Recipe
-from stoker.chat.grammars import Grammar, Grammars
-from stoker.chat.vetting import error_of
-from stoker.engine.sampling import Sampling
+from stoker.chat.grammar.compiler import Grammar, Grammars
+from stoker.chat.grammar.demands import Demands, Recipe
+from stoker.chat.grammar.vetting import error_of
+from stoker.sampling import Sampling
 
 
 def grammar_of(sampling: Sampling, grammars: Grammars) -> Grammar:

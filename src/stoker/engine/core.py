@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from stoker.chat.tokenizer import Tokenizer
-from stoker.engine.backends import Backend
 from stoker.engine.logprobs import Scores
-from stoker.engine.output import Output
-from stoker.engine.planned import Plan
 from stoker.engine.request import Request
 from stoker.engine.runner import Flight, Runner
 from stoker.engine.scheduler import Chunk, Scheduler
-from stoker.engine.sizes import ModelSizes
 from stoker.errors import EngineError
 from stoker.experts.bank import ExpertBank
 from stoker.experts.host import HostExperts
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.device import Device
+from stoker.output import Output
+from stoker.planning.plan import Plan
+from stoker.planning.sizes import ModelSizes
+from stoker.startup.backends import Backend
 
 log = logging.getLogger("stoker")
 

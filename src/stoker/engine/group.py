@@ -6,7 +6,7 @@ The engine runs one `Request` for each choice of each prompt. A `Group` stands f
 import threading
 from collections.abc import Callable, Iterable, Set
 
-from stoker.engine.output import Logprob
+from stoker.output import Logprob
 
 MAX_UNREAD_TOKENS = 512
 

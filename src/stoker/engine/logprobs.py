@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from stoker.engine.output import Logprob
+from stoker.output import Logprob
 
 
 class Scores:

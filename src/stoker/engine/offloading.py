@@ -52,7 +52,7 @@ class Offloading:
         """Moves the request's frontier up to what it has computed or, where those are needed, its last checkpoint."""
         end = aligned(min(request.computed, len(request.keys) * PAGE_TOKENS))
         rows = {}
-        if self._pool.profile.needs_checkpoints:
+        if self._pool.state_layout.needs_snapshots:
             places = [place for place in (*request.places, end * is_leaving) if request.saved < place <= end]
             rows = {place: row for place in places for row in self._rows.match([key_at(request.keys, place)])}
             end = max(rows, default=0)
@@ -62,7 +62,7 @@ class Offloading:
 
     def queue_save(self, keys: list[bytes], pages: list[int], rows: dict[int, int]) -> None:
         """`rows` are checkpoints by their places. They and the pages stay held, whatever becomes of their request."""
-        checkpoints = {place: self._pool.checkpoint_extents(row) for place, row in rows.items()}
+        checkpoints = {place: self._pool.snapshot_extents(row) for place, row in rows.items()}
         self._pages.acquire(pages, 0)
         self._queue(Transfer(False, keys, pages, checkpoints), self._rows.acquire(list(rows.values()), 0))
 
@@ -134,9 +134,9 @@ class Offloading:
     def _start_load(self, request: Request, found: Found, resident: list[int], resident_tokens: int) -> None:
         count = found.tokens // PAGE_TOKENS
         pages = self._pages.acquire(resident, count - len(resident))
-        rows = self._rows.acquire((), int(self._pool.profile.needs_checkpoints))
+        rows = self._rows.acquire((), int(self._pool.state_layout.needs_snapshots))
         assert pages is not None and rows is not None, "the request had no room"
-        checkpoints = {found.tokens: self._pool.blank_checkpoint(rows[0], found.tokens)} if rows else {}
+        checkpoints = {found.tokens: self._pool.blank_snapshot(rows[0], found.tokens)} if rows else {}
         patience = self.policy.patience_seconds(found.tokens - resident_tokens)
         transfer = Transfer(True, request.keys[:count], pages, checkpoints, len(resident), patience)
         self._load = _Load(request, transfer, found, resident_tokens)

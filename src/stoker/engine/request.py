@@ -10,9 +10,9 @@ from stoker.chat.text_stream import TextStream
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.constraint import Constraint
 from stoker.engine.group import Group, SharedPrompt
-from stoker.engine.output import FinishReason, Logprob, Output
-from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
+from stoker.output import FinishReason, Logprob, Output
+from stoker.sampling import Sampling
 
 
 class Request:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from stoker.engine.batch import Order, Orders
 from stoker.engine.logprobs import Scores
-from stoker.engine.ranks.team import JointMark, Team
 from stoker.engine.request import Request
 from stoker.engine.sampler import Sampler
 from stoker.engine.scheduler import Chunk
 from stoker.engine.stepper import Stepper
 from stoker.experts.schedule import ExpertSchedule
+from stoker.parallel.leader import JointMark, Team
 from stoker.state.lending import LendingPages
 from stoker.state.offload.completion import Transfer
 

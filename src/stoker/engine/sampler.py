@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stoker.engine.request import Request
-from stoker.engine.sampling import Sampling
 from stoker.hardware.device import Device
+from stoker.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5
 _BAN = -1e30  # a bias that is still finite, so that a grammar which allows only banned tokens gets one of them

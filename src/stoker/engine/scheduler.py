@@ -13,15 +13,15 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stoker.engine.checkpoints import Checkpoints
 from stoker.engine.group import Group
 from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
+from stoker.engine.snapshots import Snapshots
 from stoker.engine.waiting import WaitingQueue
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.layout import pages_for
 from stoker.state.offload.completion import Transfer
 from stoker.state.pages import PageAllocator, extend_keys
-from stoker.state.profile import pages_for
 
 QUEUE_BOUNDS_S = (0.001, 0.01, 0.05, 0.1, 0.3, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 480.0, 1920.0, math.inf)
 # Roughly the context at which a prompt's token costs twice what it does at the start, since it attends to all that.
@@ -55,7 +55,7 @@ class Scheduler:
         max_running: int,
         max_step_tokens: int,
         shares_prefixes: bool = True,
-        checkpoints: Checkpoints | None = None,
+        checkpoints: Snapshots | None = None,
         offloading: Offloading | None = None,
     ) -> None:
         self.pages = pages

@@ -4,10 +4,10 @@ import math
 from itertools import accumulate
 from typing import Any
 
-from stoker.engine.planned import Plan
-from stoker.engine.room import Occupancy
+from stoker.engine.cache_resizer import Occupancy
 from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.planning.plan import Plan
 
 
 def read_status(plan: Plan, scheduler: Scheduler, occupancy: Occupancy, stopped: bool) -> dict[str, Any]:

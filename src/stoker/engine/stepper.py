@@ -8,9 +8,8 @@ from torch import Tensor
 
 from stoker.engine import batch as batches
 from stoker.engine.batch import Order, Orders
-from stoker.engine.lookups import DiskLookups
-from stoker.engine.room import Room
-from stoker.engine.sizes import SCORED_ROWS
+from stoker.engine.cache_resizer import CacheResizer
+from stoker.engine.ngram_staging import DiskLookups
 from stoker.errors import StokerError
 from stoker.experts.schedule import ExpertSchedule
 from stoker.experts.stats.joint import JointCounters
@@ -19,8 +18,9 @@ from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Batch
 from stoker.layers.decoder import Decoder
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.ranks import Ranks
-from stoker.layers.step import Step
+from stoker.planning.sizes import SCORED_ROWS
 from stoker.state.pool import StatePool
 
 _Score = Callable[[int, int, Tensor], None]  # takes a sequence's index, a position, and the logits from there on
@@ -40,7 +40,7 @@ class Stepper:
         ranks: Ranks,
         model: Decoder,
         pool: StatePool,
-        room: Room,
+        room: CacheResizer,
         decode_experts: Sequence[ExpertSchedule],
         prefill_experts: ExpertSchedule,
         rows: int,
@@ -132,11 +132,13 @@ class Stepper:
             self._counters.add_up()
         return self.device.mark()
 
-    def _step(self, batch: Batch, experts: ExpertSchedule) -> Step:
+    def _step(self, batch: Batch, experts: ExpertSchedule) -> ForwardContext:
         log = self._route_log if batch.is_decode else None
-        return Step(self._kernels, self._ranks, batch, self.pool.layers, experts, self.sampled, self._trace, log)
+        return ForwardContext(
+            self._kernels, self._ranks, batch, self.pool.layers, experts, self.sampled, self._trace, log
+        )
 
-    def _capture(self, packed: Tensor, step: Step) -> _Graph:
+    def _capture(self, packed: Tensor, step: ForwardContext) -> _Graph:
         logits = []
 
         def work() -> None:

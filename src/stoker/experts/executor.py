@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.experts.cache import ExpertCache
-from stoker.experts.disk import DiskExperts
+from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.host import HostExperts
 from stoker.experts.idle import IdleLink, Spending
 from stoker.experts.schedule import DeviceExperts, new_rows

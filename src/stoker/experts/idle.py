@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from stoker.checkpoint.weights import Weights
 from stoker.experts.bank import ExpertBank
-from stoker.experts.calibration import Calibration
+from stoker.experts.calibration.costs import Calibration
 from stoker.kernels.placement import ANY_BYTES
 
 # From one layer's experts to the next one's, a decode step takes this long, and reads its weights this much slower

@@ -163,7 +163,7 @@ class DeltaShape:
         return self.value_width * self.key_dim
 
     @property
-    def slot_floats(self) -> int:
+    def recurrent_floats(self) -> int:
         return self.state_floats + (self.taps - 1) * self.channels
 
     @property

@@ -12,10 +12,10 @@ from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import MAX_HEAD_DIM, MAX_HEAD_GROUP, QkNorm
 from stoker.layers.block_indexer import BlockIndexer
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear
 from stoker.layers.rotary import rotary_of
-from stoker.layers.step import Step
-from stoker.state.profile import KvSpec, StateSpec
+from stoker.state.layout import KvSpec, StateSpec
 
 
 def checked_window(config: Config, window: int | None) -> int:
@@ -81,7 +81,9 @@ class Attention:
         """Per token: the float32 projections, and the queries and the output in 16 bits."""
         return 8 * self._qkv.rows - 4 * self._gates + (self._indexer.activation_bytes if self._indexer else 0)
 
-    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+    def __call__(
+        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+    ) -> Tensor:
         kernels, projected, kv = step.kernels, self._qkv(step.kernels, x), state[0]
         gates = projected[:, : self._gates] if self._gates else None
         qkv, norm = projected[:, self._gates :], self._norm
@@ -97,7 +99,7 @@ class Attention:
         return self._out(kernels, mixed.flatten(1), scale, add_to=add_to)
 
 
-def _normalise_over_ranks(step: Step, qkv: Tensor, norm: QkNorm) -> None:
+def _normalise_over_ranks(step: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:
     """A norm over the whole projection takes one more reduction. Every head is on equally many ranks."""
     parts, squares = (
         qkv[:, : len(norm.q) + len(norm.k)].split([len(norm.q), len(norm.k)], 1),

@@ -10,8 +10,8 @@ from stoker.checkpoint.weights import Weights
 from stoker.kernels.lines.ops import SCORE_BYTES, Keys, Pooling, Turn
 from stoker.kernels.ops import KV_DTYPE, KvPages, Rotary
 from stoker.layers.compressor import Compressor
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, turned
-from stoker.layers.step import Step
 
 
 class BlockIndexer:
@@ -31,7 +31,7 @@ class BlockIndexer:
         self.state_specs = self._compressor.state_specs
         self.activation_bytes = 8 * rows + SCORE_BYTES + 4 * self._most
 
-    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], kv: KvPages) -> Keys:
+    def __call__(self, step: ForwardContext, x: Tensor, state: Sequence[Any], kv: KvPages) -> Keys:
         heads = self._project(step.kernels, x).unflatten(1, (-1, self._compressor.pooling.dim))
         blocks = self._compressor(step, heads[:, -1], state)
         queries = turned(step, heads[:, :-1], self._query, KV_DTYPE)

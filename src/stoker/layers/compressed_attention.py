@@ -19,10 +19,10 @@ from stoker.kernels.lines.ops import SCORE_BYTES, Keys, Pooling, Turn
 from stoker.kernels.ops import KV_DTYPE, MAX_HEAD_DIM
 from stoker.layers.attention import checked_window
 from stoker.layers.compressor import Compressor
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, stacked_product, turned
 from stoker.layers.rotary import rotary_of
-from stoker.layers.step import Step
-from stoker.state.profile import KvSpec
+from stoker.state.layout import KvSpec
 
 
 class CompressedAttention:
@@ -71,7 +71,9 @@ class CompressedAttention:
         self.state_specs = window, *(spec for each in self._compressors for spec in each.state_specs)
         self.activation_bytes = 6 * self._in.rows + 6 * self._expand.rows + indexed * (SCORE_BYTES + 4 * self._most)
 
-    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+    def __call__(
+        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+    ) -> Tensor:
         kernels = step.kernels
         low, line, *pooled, head_weights = self._in(kernels, x).split(self._widths, 1)
         kernels.lines.store(line, step.batch, self._turn_line, state[0])
@@ -80,12 +82,14 @@ class CompressedAttention:
         grouped = turned(step, read, self._turn_back).view(len(x), self._groups.count, -1)
         return self._out(kernels, stacked_product(kernels, grouped, self._groups), scale, add_to=add_to)
 
-    def _read(self, step: Step, low: Tensor, head_weights: Tensor, pages: Sequence[Any]) -> Tensor:
+    def _read(self, step: ForwardContext, low: Tensor, head_weights: Tensor, pages: Sequence[Any]) -> Tensor:
         queries, listed = self._queries(step, low, head_weights, pages[-1])
         keys = [Keys(pages[0]), *(Keys(each, listed) for each in pages[1:2])]
         return step.kernels.lines.attend(queries, step.batch, keys, self._dim**-0.5, self._dim, self._sinks)
 
-    def _queries(self, step: Step, low: Tensor, head_weights: Tensor, index: Any) -> tuple[Tensor, Tensor | None]:
+    def _queries(
+        self, step: ForwardContext, low: Tensor, head_weights: Tensor, index: Any
+    ) -> tuple[Tensor, Tensor | None]:
         """The float32 projections are large, and end with this call."""
         expanded, width = self._expand(step.kernels, low), len(self._sinks) * self._dim
         queries = turned(step, expanded[:, :width].unflatten(1, (-1, self._dim)), self._turn_query, KV_DTYPE)

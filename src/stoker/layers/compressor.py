@@ -8,8 +8,8 @@ from torch import Tensor
 from stoker.errors import StokerError
 from stoker.kernels.lines.ops import Pooling, Turn
 from stoker.kernels.ops import KvPages
-from stoker.layers.step import Step
-from stoker.state.profile import CHUNK_TOKENS, KvSpec, SlotSpec
+from stoker.layers.forward_context import ForwardContext
+from stoker.state.layout import CHUNK_TOKENS, KvSpec, RecurrentSpec
 
 
 class Compressor:
@@ -21,9 +21,9 @@ class Compressor:
         self.pooling = pooling
         self._turn = turn
         lines = KvSpec(1, pooling.dim, latent=True, every=pooling.every)
-        self.state_specs = lines, SlotSpec(pooling.tokens * pooling.width)
+        self.state_specs = lines, RecurrentSpec(pooling.tokens * pooling.width)
 
-    def __call__(self, step: Step, inputs: Tensor, state: Sequence[Any]) -> KvPages:
+    def __call__(self, step: ForwardContext, inputs: Tensor, state: Sequence[Any]) -> KvPages:
         ops, kv, recent = step.kernels.lines, state[0], state[1].unflatten(1, (self.pooling.tokens, -1))
         ops.store(ops.pool(inputs, step.batch, recent, self.pooling), step.batch, self._turn, kv)
         ops.keep_recent(inputs, step.batch, recent)

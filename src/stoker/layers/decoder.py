@@ -12,11 +12,11 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import Kernels
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, with_rows, zeros
 from stoker.layers.ngram_table import NgramTable
 from stoker.layers.ranks import Ranks
-from stoker.layers.step import Step
-from stoker.state.profile import Profile, StateSpec
+from stoker.state.layout import StateLayout, StateSpec
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,14 @@ class Block(Protocol):
 class Mixer(Block, Protocol):
     """The block through which a token sees those before it."""
 
-    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float, /) -> Tensor:
+    def __call__(
+        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float, /
+    ) -> Tensor:
         """Returns scale * its output, or adds that to `add_to`."""
 
 
 class Layer(Block, Protocol):
-    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: Any, /) -> Tensor:
+    def __call__(self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: Any, /) -> Tensor:
         """The new residual stream. `following` is the next layer, if it is worth guessing that one's routes."""
 
 
@@ -110,8 +112,8 @@ class Decoder:
         )
 
     @property
-    def profile(self) -> Profile:
-        return Profile(tuple(spec for layer in self._layers for spec in layer.state_specs))
+    def state_layout(self) -> StateLayout:
+        return StateLayout(tuple(spec for layer in self._layers for spec in layer.state_specs))
 
     @property
     def activation_bytes(self) -> int:
@@ -119,7 +121,7 @@ class Decoder:
         around = 4 * (self.residual_size + self.hidden_size) + 6 * self.hidden_size * (self._shard.ranks > 1)
         return around + max(layer.activation_bytes for layer in self._layers)
 
-    def forward(self, step: Step, layers: Sequence[int] | None = None) -> Tensor:
+    def forward(self, step: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
         """The residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
         residual = self._embed(step)
         for index in layers or range(len(self._layers)):
@@ -141,7 +143,7 @@ class Decoder:
             kernels.in_torch(lambda: logits.tanh_().mul_(cap))
         return logits
 
-    def _embed(self, step: Step) -> Tensor:
+    def _embed(self, step: ForwardContext) -> Tensor:
         table = self._embedding, self._words, self.vocab_size
         rows = step.ranks.embed(*table, step.batch.ids, step.sampled, self._scales.embedding)
         if self.residual_size == self.hidden_size:

@@ -12,9 +12,9 @@ from stoker.checkpoint.shard import Shard, entries_of
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import DELTA_HEAD_DIMS, DeltaRule, DeltaShape
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, ungrouped
-from stoker.layers.step import Step
-from stoker.state.profile import SlotSpec
+from stoker.state.layout import RecurrentSpec
 
 
 class DeltaNet:
@@ -42,7 +42,7 @@ class DeltaNet:
                 stored = ungrouped(whole.key_heads, widths(names)) if is_fused else range(rows[name])
                 orders[name] = tuple(stored[row] for row in own(names))
         shape = replace(whole, key_heads=len(keys), value_heads=len(values))
-        self.state_specs = (SlotSpec(shape.slot_floats),)
+        self.state_specs = (RecurrentSpec(shape.recurrent_floats),)
         self._in = Linear.load(weights, rows, config.hidden_size, row_orders=orders)
         self._out = Linear.of_columns(weights, f"{module}.out_proj", config.hidden_size, whole.value_width, own("v"))
         filters = weights.vector(f"{module}.conv1d.weight", whole.channels, 1, whole.taps)
@@ -60,7 +60,9 @@ class DeltaNet:
         """Per token: the float32 projections and the op's scratch, most of which is freed before it has an output."""
         return 4 * self._in.rows + self._rule.shape.scratch_bytes
 
-    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+    def __call__(
+        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+    ) -> Tensor:
         mixed = step.kernels.delta_net(self._in(step.kernels, x), step.batch, state[0], self._rule)
         return self._out(step.kernels, mixed, scale, add_to=add_to)
 

@@ -19,10 +19,10 @@ from stoker.errors import StokerError
 from stoker.formats import Matrix
 from stoker.kernels.lines.ops import MAX_LINE_DIM, Keys, Turn
 from stoker.kernels.ops import KV_DTYPE
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, stacked_product, turned
 from stoker.layers.rotary import rotary_of
-from stoker.layers.step import Step
-from stoker.state.profile import KvSpec
+from stoker.state.layout import KvSpec
 
 _EPS = 1e-6  # of the two inner norms, whatever the config's
 
@@ -57,7 +57,9 @@ class LatentAttention:
         # The float32 queries, and then in 16 bits the latent ones, what they read, and the values.
         self.activation_bytes = 6 * self._in.rows + len(own) * (6 * still + 10 * rope + 4 * rank) + 2 * len(values)
 
-    def __call__(self, step: Step, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float) -> Tensor:
+    def __call__(
+        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+    ) -> Tensor:
         kernels, [kv], rank, still = step.kernels, state, self._keys.rows, self._keys.cols
         projected = self._in(kernels, x)
         kernels.lines.store(projected[:, -kv.dim :], step.batch, self._turn_line, kv)

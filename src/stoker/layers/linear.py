@@ -12,7 +12,7 @@ from stoker.checkpoint.weights import Weights
 from stoker.formats import Matrix
 from stoker.kernels.lines.ops import Turn
 from stoker.kernels.ops import Kernels
-from stoker.layers.step import Step
+from stoker.layers.forward_context import ForwardContext
 
 
 def ungrouped(groups: int, widths: Sequence[int]) -> tuple[int, ...]:
@@ -110,7 +110,7 @@ def zeros(kernels: Kernels, like: Tensor) -> Tensor:
     return out
 
 
-def turned(step: Step, heads: Tensor, how: Turn, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def turned(step: ForwardContext, heads: Tensor, how: Turn, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     out = heads.new_empty(heads.shape, dtype=dtype)
     step.kernels.lines.turn(heads, step.batch, how, out)
     return out

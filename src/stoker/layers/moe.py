@@ -12,9 +12,9 @@ from stoker.errors import StokerError
 from stoker.experts.schedule import DeviceExperts
 from stoker.formats import Activation
 from stoker.kernels.ops import Routed, Score, Scoring, Slots
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear
 from stoker.layers.mlp import PROJECTIONS, Mlp
-from stoker.layers.step import Step
 
 
 def separate_experts(
@@ -95,13 +95,13 @@ class Moe:
         routes = 2 * self._layer.top_k * (self._layer.layout.width + self.hidden)
         return routes + 8 * self._router.rows + (self._shared.activation_bytes if self._shared else 0)
 
-    def guess(self, step: Step, x: Tensor) -> Tensor:
+    def guess(self, step: ForwardContext, x: Tensor) -> Tensor:
         """The routes alone."""
         return self._route(step, self._router(step.kernels, x), None, None)[0]
 
     def __call__(
         self,
-        step: Step,
+        step: ForwardContext,
         x: Tensor,
         residual: Tensor,
         scale: float,
@@ -127,15 +127,19 @@ class Moe:
         experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared, guess=guess)
         step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
 
-    def _route(self, step: Step, logits: Tensor, trace: Tensor | None, log: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _route(
+        self, step: ForwardContext, logits: Tensor, trace: Tensor | None, log: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Routes number this rank's experts. Those to another group's go nowhere."""
         kernels, logits, top_k, share = step.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
         if self._scoring:
             routes, weights = kernels.route_scored(logits, step.batch, step.sampled, top_k, self._scoring, trace, log)
         else:
             routes, weights = kernels.route(logits, step.batch, top_k, self._renormalise, trace, log)
-        if share.turns > 1:
+        if share.expert_groups > 1:
             kernels.in_torch(
-                lambda: routes.copy_((routes // share.turns).where(routes % share.turns == share.turn, -1))
+                lambda: routes.copy_(
+                    (routes // share.expert_groups).where(routes % share.expert_groups == share.expert_group, -1)
+                )
             )
         return routes, weights

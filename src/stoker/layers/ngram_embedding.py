@@ -9,10 +9,10 @@ from torch import Tensor
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
 from stoker.kernels.ngrams.ops import Intake
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear
 from stoker.layers.ngram_table import NgramTable
-from stoker.layers.step import Step
-from stoker.state.profile import SlotSpec
+from stoker.state.layout import RecurrentSpec
 
 
 class NgramEmbedding:
@@ -29,17 +29,17 @@ class NgramEmbedding:
         self._intake = Intake(key * query * hidden**-0.5, norm, filters, self.table.length, config.rms_norm_eps)
         self._reach = max(1, (taps - 1) * self.table.length)
         # Token ids, and the convolution's inputs.
-        self.state_specs = SlotSpec(self.table.length - 1), SlotSpec(self._reach * count * hidden)
+        self.state_specs = RecurrentSpec(self.table.length - 1), RecurrentSpec(self._reach * count * hidden)
         self.activation_bytes = 28 * count * hidden  # as the twin needs
 
-    def __call__(self, step: Step, streams: Tensor, state: Sequence[Any]) -> None:
+    def __call__(self, step: ForwardContext, streams: Tensor, state: Sequence[Any]) -> None:
         kernels, recent = step.kernels, state[1].unflatten(1, (self._reach, -1))
         found = self._look_up(step, state[0][..., None])
         projected = self._project(kernels, found).unflatten(1, (-1, streams.shape[2]))
         inputs = kernels.ngrams.take_in(streams, projected, step.batch, recent, self._intake)
         kernels.lines.keep_recent(inputs, step.batch, recent)
 
-    def _look_up(self, step: Step, recent_ids: Tensor) -> Tensor:
+    def _look_up(self, step: ForwardContext, recent_ids: Tensor) -> Tensor:
         kernels, table = step.kernels, self.table
         ids, rows = kernels.ngrams.find_rows(step.batch, step.sampled, recent_ids, table.hashing)
         kernels.lines.keep_recent(ids, step.batch, recent_ids)  # always, so that saved context suits both backends

@@ -10,11 +10,11 @@ from torch import Tensor
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
 from stoker.layers.decoder import Decoder, Layer, Mixer, Scales, require
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import RmsNorm
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe
-from stoker.layers.step import Step
-from stoker.state.profile import StateSpec
+from stoker.state.layout import StateSpec
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ class _Layer:
     def activation_bytes(self) -> int:
         return max(self.mixer.activation_bytes, self.mlp.activation_bytes)
 
-    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "_Layer | None") -> Tensor:
+    def __call__(
+        self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: "_Layer | None"
+    ) -> Tensor:
         with step.ranks.adding_to(residual) as out:
             self.mixer(step, self.mixer_norm(step.kernels, residual), state, out, self.scale)
         x = self.mlp_norm(step.kernels, residual)
@@ -45,7 +47,7 @@ class _Layer:
                 self.mlp(step, x, out, self.scale, guess)
         return residual
 
-    def _guess(self, step: Step, residual: Tensor) -> Tensor:
+    def _guess(self, step: ForwardContext, residual: Tensor) -> Tensor:
         assert isinstance(self.mlp, Moe)
         return self.mlp.guess(step, self.mlp_norm(step.kernels, residual))
 

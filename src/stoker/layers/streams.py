@@ -14,11 +14,11 @@ from stoker.checkpoint.weights import Weights
 from stoker.kernels.ops import Kernels
 from stoker.kernels.streams.ops import Blending
 from stoker.layers.decoder import Mixer
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, RmsNorm
 from stoker.layers.moe import Moe
 from stoker.layers.ngram_embedding import NgramEmbedding
-from stoker.layers.step import Step
-from stoker.state.profile import StateSpec
+from stoker.state.layout import StateSpec
 
 
 class GatedMix:
@@ -83,7 +83,9 @@ class StreamsLayer:
         blocks = self.mixer_mix, self.mixer, self.moe, self.ngrams
         return 4 * self.moe.hidden + max(block.activation_bytes for block in blocks if block)
 
-    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "StreamsLayer | None") -> Tensor:
+    def __call__(
+        self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: "StreamsLayer | None"
+    ) -> Tensor:
         kernels, streams, count = (
             step.kernels,
             residual.unflatten(1, (-1, self.moe.hidden)),

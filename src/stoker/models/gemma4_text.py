@@ -13,10 +13,10 @@ from stoker.formats.record import TANH_GELU
 from stoker.kernels.ops import Score, Scoring
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Scales, layer_kinds, require
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import RmsNorm, zeros
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, separate_experts, stacked_experts
-from stoker.layers.step import Step
 
 __all__ = ["GGUF", "build"]
 
@@ -71,7 +71,9 @@ class _Layer:
         both = self._mlp.activation_bytes + self._moe.activation_bytes + 16 * hidden
         self.activation_bytes = 4 * hidden + max(self._attention.activation_bytes, both)
 
-    def __call__(self, step: Step, residual: Tensor, state: Sequence[Any], following: "_Layer | None") -> Tensor:
+    def __call__(
+        self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: "_Layer | None"
+    ) -> Tensor:
         kernels = step.kernels
         mixed = step.ranks.add_up(self._attention(step, self._before_attention(kernels, residual), state, None, 1.0))
         residual = self._after_attention.in_place(kernels, mixed, residual)
@@ -87,5 +89,5 @@ class _Layer:
         both = self._after_moe.in_place(kernels, sparse, self._after_mlp.in_place(kernels, dense))
         return self._after_both.in_place(kernels, both, residual, self._scale)
 
-    def _guess(self, step: Step, residual: Tensor) -> Tensor:
+    def _guess(self, step: ForwardContext, residual: Tensor) -> Tensor:
         return self._moe.guess(step, step.kernels.rms_norm(residual, self._router_norm, self._eps))

@@ -3,14 +3,15 @@
 import asyncio
 import time
 
+from stoker.chat.answer import Answer, engine_sampling
 from stoker.chat.format import Turn
 from stoker.chat.parsing.events import CallBroken
-from stoker.engine.answer import Answer, engine_sampling
-from stoker.engine.sampling import Sampling
 from stoker.errors import EngineError
-from stoker.server import bridge, cost
+from stoker.sampling import Sampling
+from stoker.server import bridge
 from stoker.server.asking import Ask
 from stoker.server.grammar import with_grammar
+from stoker.server.limits import cost
 from stoker.server.served import Served
 
 

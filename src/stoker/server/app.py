@@ -5,12 +5,13 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.engine.llm import LLM, chat_format
 from stoker.errors import EngineError
-from stoker.server import chat, completions, gpu_memory, messages, metrics, models, page, responses, schema, tokenize
+from stoker.llm import LLM, chat_format
+from stoker.server import gpu_memory, metrics, page, schema
 from stoker.server.access import Access
-from stoker.server.admission import Admission
+from stoker.server.apis import chat, completions, messages, models, responses, tokenize
 from stoker.server.errors import add_error_handlers
+from stoker.server.limits.admission import Admission
 from stoker.server.served import Served
 from stoker.server.traffic import Traffic
 

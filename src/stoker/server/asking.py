@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from stoker.chat.conversation import Conversation, Message, Role
-from stoker.chat.demands import Demands
-from stoker.engine.sampling import Sampling
+from stoker.chat.grammar.demands import Demands
+from stoker.sampling import Sampling
 
 _SEAL = "stoker:"
 # Claude Code's first line, which differs between conversations. Proxies carry it into the other APIs.

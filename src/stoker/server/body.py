@@ -11,9 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import from_json
 
 from stoker.chat.cancellation import stop_if_cancelled
-from stoker.server.admission import ticket
 from stoker.server.errors import RequestError
-from stoker.server.json_size import MAX_STRUCTURE, MAX_VALUES, check_values
+from stoker.server.limits.admission import ticket
+from stoker.server.limits.json_size import MAX_STRUCTURE, MAX_VALUES, check_values
 
 MAX_BODY_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as text or as ids
 # Estimates of the memory that a request takes for each character of its text, each key and each value.

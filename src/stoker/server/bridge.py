@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from fastapi.concurrency import run_in_threadpool
 
-from stoker.engine.answer import Answer
-from stoker.engine.llm import Prompt, new_group, share_prompts
-from stoker.engine.output import Output
-from stoker.engine.sampling import Sampling
+from stoker.chat.answer import Answer
 from stoker.errors import EngineError
+from stoker.llm import Prompt, new_group, share_prompts
+from stoker.output import Output
+from stoker.sampling import Sampling
 from stoker.server.errors import RequestError
 from stoker.server.served import Served
 from stoker.server.traffic import Meter

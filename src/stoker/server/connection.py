@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from stoker.engine.output import Output
+from stoker.output import Output
 from stoker.server.bridge import Generation
 
 

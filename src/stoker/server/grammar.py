@@ -6,11 +6,11 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from stoker.chat.demands import Recipe
-from stoker.chat.grammars import GrammarError
-from stoker.engine.sampling import Sampling
-from stoker.server.admission import ticket
+from stoker.chat.grammar.compiler import GrammarError
+from stoker.chat.grammar.demands import Recipe
+from stoker.sampling import Sampling
 from stoker.server.errors import RequestError
+from stoker.server.limits.admission import ticket
 from stoker.server.served import Served
 
 

@@ -15,14 +15,14 @@ from typing import Any
 
 import uvicorn
 
-from stoker.engine.llm import LLM
 from stoker.engine.loop import ClosedError
 from stoker.engine.watchdog import HungError
 from stoker.errors import EngineError, StokerError
+from stoker.llm import LLM
 from stoker.server.access import Access
 from stoker.server.app import create_app
-from stoker.server.descriptors import LimitedServer
-from stoker.server.unread import UnreadClosingServer
+from stoker.server.limits.descriptors import LimitedServer
+from stoker.server.limits.unread import UnreadClosingServer
 
 log = logging.getLogger("stoker")
 

@@ -11,8 +11,8 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic_core import to_json
 
 from stoker.chat.conversation import Json
-from stoker.engine.output import Output
 from stoker.errors import EngineError
+from stoker.output import Output
 from stoker.server.bridge import Generation
 from stoker.server.connection import EventStream, wait_for_outputs
 from stoker.server.errors import OUR_FAULT

@@ -9,12 +9,13 @@ from fastapi.responses import JSONResponse
 from pydantic.json_schema import models_json_schema
 
 from stoker.chat.conversation import Json
-from stoker.server import gpu_memory, tokenize
+from stoker.server import gpu_memory
+from stoker.server.apis import tokenize
+from stoker.server.apis.chat_fields import ChatFields
+from stoker.server.apis.completions import CompletionFields
+from stoker.server.apis.messages_fields import CountFields, MessagesFields
+from stoker.server.apis.responses_fields import ResponsesFields
 from stoker.server.body import Fields
-from stoker.server.chat_fields import ChatFields
-from stoker.server.completions import CompletionFields
-from stoker.server.messages_fields import CountFields, MessagesFields
-from stoker.server.responses_fields import ResponsesFields
 from stoker.server.served import Served
 
 _BODIES: dict[str, list[type[Fields]]] = {

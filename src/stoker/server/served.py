@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker.chat.format import ChatFormat
-from stoker.engine.llm import LLM
 from stoker.errors import StokerError
+from stoker.llm import LLM
 from stoker.server.traffic import Traffic
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from stoker.engine.output import Output
 from stoker.errors import EngineError
+from stoker.output import Output
 
 _TOKEN_S = (0.002, 0.004, 0.006, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 60)
 _REQUEST_S = (0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 20, 40, 60, 120, 240, 480, 1920)

@@ -9,10 +9,10 @@ from torch import Tensor
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.kernels.ops import KV_DTYPE, PAGE_UNIT, KvPages
-from stoker.state.profile import SLOT_DTYPE, Profile, SlotSpec, pages_for
+from stoker.state.layout import RECURRENT_DTYPE, RecurrentSpec, StateLayout, pages_for
 from stoker.state.windows import Span, WindowPages
 
-LayerState = KvPages | Tensor  # for a `KvSpec`, and for a `SlotSpec` as [rows, floats]
+LayerState = KvPages | Tensor  # for a `KvSpec`, and for a `RecurrentSpec` as [rows, floats]
 Extent = tuple[int, int]  # an offset in the arena, and bytes
 WindowEntries = Sequence[tuple[int, int, list[int]]]  # a row, the place of its first new page, and those pages
 
@@ -24,25 +24,34 @@ def page_offset(page: int) -> int:
 
 class StatePool:
     def __init__(
-        self, device: Device, arena: Arena, profile: Profile, tokens: int, rows: int, max_len: int, step_tokens: int
+        self,
+        device: Device,
+        arena: Arena,
+        state_layout: StateLayout,
+        tokens: int,
+        rows: int,
+        max_len: int,
+        step_tokens: int,
     ) -> None:
-        self.profile = profile
+        self.state_layout = state_layout
         self._device = device
         self._table = torch.zeros(rows, pages_for(max_len), dtype=torch.int32, device=device.torch)
-        self.page_ids = _take_pages(arena, pages_for(tokens), profile.page_bytes)
+        self.page_ids = _take_pages(arena, pages_for(tokens), state_layout.page_bytes)
         self._windows = None
-        if profile.window:
-            pages = _take_pages(arena, profile.window_pages(rows, step_tokens), profile.window_page_bytes)
-            self._windows, self._window_table = WindowPages(pages, profile.window), torch.zeros_like(self._table)
-        self._first_slot = arena.take(rows, profile.slot_bytes).start if profile.slot_bytes else 0
-        self._slots = arena.memory[self._first_slot :][: rows * profile.slot_bytes].view(rows, profile.slot_bytes)
+        if state_layout.window:
+            pages = _take_pages(arena, state_layout.window_pages(rows, step_tokens), state_layout.window_page_bytes)
+            self._windows, self._window_table = WindowPages(pages, state_layout.window), torch.zeros_like(self._table)
+        self._first_slot = arena.take(rows, state_layout.recurrent_bytes).start if state_layout.recurrent_bytes else 0
+        self._slots = arena.memory[self._first_slot :][: rows * state_layout.recurrent_bytes].view(
+            rows, state_layout.recurrent_bytes
+        )
 
         self.layers: list[LayerState] = []
         used: Counter[str] = Counter()
-        for spec in profile.specs:
-            if isinstance(spec, SlotSpec):
+        for spec in state_layout.specs:
+            if isinstance(spec, RecurrentSpec):
                 kind = "slot"
-                self.layers.append(self._slots[:, used[kind] :].view(SLOT_DTYPE)[:, : spec.floats])
+                self.layers.append(self._slots[:, used[kind] :].view(RECURRENT_DTYPE)[:, : spec.floats])
             else:
                 kind, table = ("window", self._window_table) if spec.window else ("page", self._table)
                 memory = arena.memory[used[kind] :].view(KV_DTYPE)
@@ -73,17 +82,17 @@ class StatePool:
             if span.end in span.marks:
                 self._slots[span.marks[span.end]].copy_(self._slots[span.row])
 
-    def checkpoint_extents(self, row: int) -> list[Extent]:
+    def snapshot_extents(self, row: int) -> list[Extent]:
         """Its slot, and then its window's pages."""
-        slot_bytes, pages = self.profile.slot_bytes, self._windows.pages(row) if self._windows else []
-        slot = [(self._first_slot + row * slot_bytes, slot_bytes)] if slot_bytes else []
-        return slot + [(page_offset(page), self.profile.window_page_bytes) for page in pages]
+        recurrent_bytes, pages = self.state_layout.recurrent_bytes, self._windows.pages(row) if self._windows else []
+        slot = [(self._first_slot + row * recurrent_bytes, recurrent_bytes)] if recurrent_bytes else []
+        return slot + [(page_offset(page), self.state_layout.window_page_bytes) for page in pages]
 
-    def blank_checkpoint(self, row: int, tokens: int) -> list[Extent]:
+    def blank_snapshot(self, row: int, tokens: int) -> list[Extent]:
         """Where a checkpoint after `tokens` can be written, once the steps launched so far have ended."""
         if self._windows:
             self._windows.renew(row, tokens)
-        return self.checkpoint_extents(row)
+        return self.snapshot_extents(row)
 
     def _enter(self, table: Tensor, row: int, first: int, pages: Sequence[int]) -> None:
         staged = self._device.staged(torch.tensor(pages, dtype=torch.int32))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from stoker.state.profile import pages_for, window_places
+from stoker.state.layout import pages_for, window_places
 
 
 class Span(NamedTuple):
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 class WindowPages:
-    """With `Profile.window_pages` pages it never runs out, so the scheduler need not know of it.
+    """With `StateLayout.window_pages` pages it never runs out, so the scheduler need not know of it.
 
     A checkpoint's pages are full and never change, so rows share them.
     """

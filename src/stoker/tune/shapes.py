@@ -7,13 +7,13 @@ import numpy as np
 
 from stoker.checkpoint.locate import Location
 from stoker.checkpoint.shard import Shard, SplitError
-from stoker.engine.describe import describe
-from stoker.engine.options import Options
 from stoker.errors import StokerError
 from stoker.experts.trace import read_trace
 from stoker.formats import FORMATS, ExpertLayout
 from stoker.hardware.device import Device
 from stoker.kernels.tables import Shape
+from stoker.options import Options
+from stoker.planning.describe import describe
 
 
 def shapes_of(model: str, format_name: str | None = None) -> list[Shape]:

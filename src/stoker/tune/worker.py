@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from stoker.engine.budget import gib
 from stoker.errors import StokerError
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
@@ -23,6 +22,7 @@ from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Slots
 from stoker.kernels.table_lookup import find_table
 from stoker.kernels.tables import MAX_GEMV_TOKENS, Blocking, Choice, Shape, Table, Target, is_gemv
+from stoker.planning.budget import gib
 from stoker.tune import spaces
 from stoker.tune.problem import Problem, random_experts
 from stoker.tune.search import Family, Reach, Walk, search

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from stoker.chat.control import stamped
 from stoker.chat.conversation import Json, Message, Tool
-from stoker.chat.lark import ANY_TEXT, SPACE, Lark, one_of
+from stoker.chat.grammar.lark import ANY_TEXT, SPACE, Lark, one_of
 from stoker.chat.parsing import families
 from stoker.chat.parsing.parser import Expectation, Parser
 from stoker.chat.parsing.syntax import CallSyntax, ThoughtSyntax

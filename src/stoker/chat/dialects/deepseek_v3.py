@@ -12,7 +12,7 @@ from dataclasses import replace
 from stoker.chat.control import STAMP, stamped
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.section import Section
-from stoker.chat.lark import Lark
+from stoker.chat.grammar.lark import Lark
 from stoker.chat.parsing import families
 
 _CALLS, _END_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from stoker.chat.conversation import Tool
 from stoker.chat.dialects.base import Calls, Dialect
 from stoker.chat.dialects.parameters import in_order, json_value, text_value
-from stoker.chat.lark import Lark, literal, one_of
+from stoker.chat.grammar.lark import Lark, literal, one_of
 from stoker.chat.parsing import families
 from stoker.chat.tool_schema import types
 

@@ -13,7 +13,7 @@ from stoker.chat.control import stamped
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects import gemma4_prompt, parameters
 from stoker.chat.dialects.base import Calls, Dialect, Setting
-from stoker.chat.lark import Lark, literal, one_of
+from stoker.chat.grammar.lark import Lark, literal, one_of
 from stoker.chat.parsing import families
 from stoker.errors import StokerError
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 from stoker.chat.conversation import Tool
 from stoker.chat.dialects.base import Calls, Dialect
 from stoker.chat.dialects.parameters import any_value, in_order
-from stoker.chat.lark import Lark, one_of
+from stoker.chat.grammar.lark import Lark, one_of
 from stoker.chat.parsing import families
 
 _CALL, _END_CALL = "<tool_call>", "</tool_call>"

@@ -8,7 +8,7 @@ from stoker.chat.control import stamped
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.base import Calls, Dialect
 from stoker.chat.dialects.qwen_json import call_object
-from stoker.chat.lark import Lark
+from stoker.chat.grammar.lark import Lark
 from stoker.chat.parsing import families
 
 _MARKER = "<|tool_call|>"

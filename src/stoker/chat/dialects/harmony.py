@@ -10,7 +10,7 @@ from stoker.chat.control import stamped
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects import harmony_prompt
 from stoker.chat.dialects.base import Calls, Dialect, Setting
-from stoker.chat.lark import ANY_TEXT, Lark, literal, one_of
+from stoker.chat.grammar.lark import ANY_TEXT, Lark, literal, one_of
 from stoker.chat.parsing.harmony import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, RETURN, START, HarmonyParser
 from stoker.chat.parsing.parser import Expectation, Parser
 

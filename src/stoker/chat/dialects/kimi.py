@@ -10,7 +10,7 @@ from itertools import count
 
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.section import Section
-from stoker.chat.lark import Lark
+from stoker.chat.grammar.lark import Lark
 from stoker.chat.parsing import families
 
 _CALLS, _END_CALLS = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"

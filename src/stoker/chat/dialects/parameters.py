@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from stoker.chat.conversation import Json, Tool
-from stoker.chat.lark import Lark, literal, one_of
+from stoker.chat.grammar.lark import Lark, literal, one_of
 from stoker.chat.tool_schema import alternatives, choices, is_required, properties, types
 from stoker.errors import StokerError
 

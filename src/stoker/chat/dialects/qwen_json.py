@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stoker.chat.conversation import Tool
 from stoker.chat.dialects.base import Calls, Dialect
-from stoker.chat.lark import Lark, literal, one_of
+from stoker.chat.grammar.lark import Lark, literal, one_of
 from stoker.chat.parsing import families
 
 

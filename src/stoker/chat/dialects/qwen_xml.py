@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.parameters import any_value, in_order
 from stoker.chat.dialects.qwen_json import QwenJson
-from stoker.chat.lark import Lark, literal, one_of
+from stoker.chat.grammar.lark import Lark, literal, one_of
 
 _END = "\n</parameter>\n"
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from stoker.chat.conversation import Tool
 from stoker.chat.dialects.base import Calls, Dialect
-from stoker.chat.lark import Lark, one_of
+from stoker.chat.grammar.lark import Lark, one_of
 
 
 class Section(Dialect):

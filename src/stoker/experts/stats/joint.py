@@ -16,7 +16,7 @@ class JointCounters:
     def __init__(self, own: Tensor, collectives: Collectives, ranks: int, shares: Sequence[ExpertShare]) -> None:
         self.totals = torch.zeros_like(own)
         self._own, self._collectives = own, collectives
-        self._divisors = own.new_tensor([[ranks // share.turns] * own.shape[1] for share in shares])
+        self._divisors = own.new_tensor([[ranks // share.expert_groups] * own.shape[1] for share in shares])
         self._divisors[:, COPIED], self._divisors[:, WAITED_NS] = 1, ranks
 
     def add_up(self) -> None:

@@ -9,7 +9,7 @@ import xxhash
 from pydantic_core import from_json, to_json
 
 from stoker.server.errors import RequestError
-from stoker.server.json_size import check_values
+from stoker.server.limits.json_size import check_values
 
 _PROMPT_START = 1024  # characters or token ids. A shorter prompt changes its key as it grows, but is soon computed
 

@@ -10,8 +10,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from stoker.chat.dialects import dialect_for
-from stoker.engine.options import Options
 from stoker.errors import StokerError
+from stoker.options import Options
 from stoker.server.access import Access
 from stoker.server.listen import is_loopback
 from stoker.server.replicas.front import Front

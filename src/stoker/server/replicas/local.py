@@ -15,19 +15,19 @@ import uvicorn
 from ray import serve
 
 from stoker.checkpoint.locate import Location
-from stoker.engine.options import Options
 from stoker.errors import EngineError, StokerError
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.host import cgroup_free_bytes
 from stoker.hardware.local_ray import local_ray
 from stoker.hardware.machine import UNLIMITED
-from stoker.server.descriptors import LimitedServer
+from stoker.options import Options
+from stoker.server.limits.descriptors import LimitedServer
+from stoker.server.limits.unread import UnreadClosingServer
 from stoker.server.listen import DRAIN_SECONDS
 from stoker.server.replicas.application import engines, gpus_each
 from stoker.server.replicas.front import Front
 from stoker.server.replicas.replica import Settings
-from stoker.server.unread import UnreadClosingServer
 
 _RAY_BYTES = 2**30  # its own processes
 _NAME = "stoker"

@@ -11,9 +11,9 @@ from ray import serve
 from ray.serve._private import replica as serve_replica
 from starlette.types import Message
 
-from stoker.engine.llm import LLM
-from stoker.engine.options import Options
 from stoker.errors import EngineError
+from stoker.llm import LLM
+from stoker.options import Options
 from stoker.server.access import Access
 from stoker.server.app import create_app
 from stoker.server.replicas.call import MAX_UNCONFIRMED_BYTES, REPLICA_HEADER, Call, Whole

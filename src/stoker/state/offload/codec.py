@@ -8,8 +8,8 @@ from enum import IntEnum
 import numpy as np
 import xxhash
 
+from stoker.state.layout import KvSpec, StateLayout
 from stoker.state.offload.stores.base import Blob
-from stoker.state.profile import KvSpec, Profile
 
 VERSION = 1
 _MAGIC = b"STKV"
@@ -45,13 +45,13 @@ class NewerEntryError(BadEntryError):
     """A later Stoker wrote it, and may still want it."""
 
 
-def fingerprint(model: object, profile: Profile, rank: int = 0, ranks: int = 1) -> bytes:
-    """`model` is `ModelIdentity.digested()`. What changes only how the state is laid out enters through `profile`."""
+def fingerprint(model: object, state_layout: StateLayout, rank: int = 0, ranks: int = 1) -> bytes:
+    """`model` is `ModelIdentity.digested()`. Options that change only the state's layout enter through that."""
     layers = [
         ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16", *[spec.every] * spec.latent]
         if isinstance(spec, KvSpec)
         else ["slot", spec.floats]
-        for spec in profile.specs
+        for spec in state_layout.specs
     ]
     return xxhash.xxh3_128_digest(json.dumps([model, layers, rank, ranks], sort_keys=True).encode())
 

@@ -15,7 +15,7 @@ class Transfer:
     is_load: bool
     keys: Sequence[bytes]  # one for each page
     pages: Sequence[int]
-    checkpoints: Mapping[int, Sequence[Extent]]  # by their places, in tokens
+    snapshots: Mapping[int, Sequence[Extent]]  # by their places, in tokens
     resident_pages: int = 0  # that a load leaves alone
     patience_seconds: float = math.inf  # for a load, from its start
     deadline: float = math.inf  # by `time.monotonic`; the scheduler may bring it forward

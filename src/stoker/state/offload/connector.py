@@ -8,8 +8,9 @@ from typing import Any
 from stoker.hardware.arena import Arena
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
-from stoker.hardware.lanes import Lane
+from stoker.hardware.threads import DaemonExecutor
 from stoker.kernels.ops import Kernels
+from stoker.state.layout import StateLayout
 from stoker.state.offload.admission import LOAD_STAGES, MAX_SAVES, Credits, StagingPool
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.dense import DenseWorker
@@ -17,23 +18,22 @@ from stoker.state.offload.hybrid import HybridWorker
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.tiers import Tiers
 from stoker.state.offload.worker import Found
-from stoker.state.profile import Profile
 
 
 class Connector:
     """Saves, loads and searches each have their own threads, and the first two their own stream and staging."""
 
-    def __init__(self, device: Device, kernels: Kernels, arena: Arena, profile: Profile, tiers: Tiers) -> None:
+    def __init__(self, device: Device, kernels: Kernels, arena: Arena, state_layout: StateLayout, tiers: Tiers) -> None:
         self.tiers = tiers
         self.completions = Completions()
         self.credits = Credits(MAX_SAVES)
-        self._worker = (HybridWorker if profile.needs_checkpoints else DenseWorker)(profile, tiers)
+        self._worker = (HybridWorker if state_layout.needs_snapshots else DenseWorker)(state_layout, tiers)
         readers = min(LOAD_STAGES, max(2, default_threads(beside_gpu=False)))
         self._down = Mover(device, kernels, arena.memory, StagingPool(device, 1))
         self._up = Mover(device, kernels, arena.memory, StagingPool(device, readers))
-        self._saves = Lane("kv-save", 1, device.new_stream())
-        self._loads, self._readers = Lane("kv-load"), Lane("kv-read", readers, device.new_stream())
-        self._searches = Lane("kv-find")
+        self._saves = DaemonExecutor("kv-save", 1, device.new_stream())
+        self._loads, self._readers = DaemonExecutor("kv-load"), DaemonExecutor("kv-read", readers, device.new_stream())
+        self._searches = DaemonExecutor("kv-find")
 
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Future[Found]:
         """It is done at once if there is only RAM to ask."""

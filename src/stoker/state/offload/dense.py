@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS
 from stoker.state.offload.codec import Kind, Label
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.worker import Entry, Found, Worker
 from stoker.state.pool import page_offset
-from stoker.state.profile import CHUNK_PAGES, CHUNK_TOKENS
 
 
 class DenseWorker(Worker):

@@ -6,17 +6,17 @@ and is written after them, so it marks a prefix as complete.
 
 from collections.abc import Sequence
 
+from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS
 from stoker.state.offload.codec import Kind, Label
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.dense import DenseWorker
 from stoker.state.offload.worker import Entry, Found
 from stoker.state.pages import key_at
-from stoker.state.profile import CHUNK_PAGES, CHUNK_TOKENS
 
 
 class HybridWorker(DenseWorker):
     def entries(self, transfer: Transfer) -> list[Entry]:
-        bundles = [Entry(self._bundle(transfer.keys, place), parts) for place, parts in transfer.checkpoints.items()]
+        bundles = [Entry(self._bundle(transfer.keys, place), parts) for place, parts in transfer.snapshots.items()]
         return sorted(super().entries(transfer) + bundles, key=lambda entry: (entry.label.tokens, entry.label.kind))
 
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
@@ -31,4 +31,4 @@ class HybridWorker(DenseWorker):
         return Found()
 
     def _bundle(self, keys: Sequence[bytes], place: int) -> Label:
-        return Label(Kind.BUNDLE, place, key_at(keys, place), self._profile.checkpoint_bytes(place))
+        return Label(Kind.BUNDLE, place, key_at(keys, place), self._profile.snapshot_bytes(place))

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Set
 
-from stoker.state.profile import CHUNK_TOKENS
+from stoker.state.layout import CHUNK_TOKENS
 
 _THINNING = 4
 _KEPT = 0.7  # of the earlier measurements, at each new one
@@ -17,7 +17,7 @@ def aligned(tokens: int) -> int:
     return tokens - tokens % CHUNK_TOKENS
 
 
-def checkpoint_places(tokens: list[int], start: int, fork: int, marker_ids: Set[int]) -> list[int]:
+def snapshot_positions(tokens: list[int], start: int, fork: int, marker_ids: Set[int]) -> list[int]:
     """Where a prompt that runs from `start` wants checkpoints, the most useful first.
 
     One is at its end, for the next turn. One is at `fork`, where it leaves a known prefix, since others may leave there

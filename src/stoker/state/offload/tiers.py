@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.hardware.lanes import Lane
+from stoker.hardware.threads import DaemonExecutor
 from stoker.state.offload.admission import Credits
 from stoker.state.offload.codec import BadEntryError, Codec, Label, NewerEntryError
 from stoker.state.offload.faults import Faults
@@ -30,7 +30,7 @@ class Tiers:
         self.read_bytes: Counter[str] = Counter()  # by tier
         self.written_bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._writer, self._backlog = Lane("kv-write"), Credits(_MAX_BACKLOG)
+        self._writer, self._backlog = DaemonExecutor("kv-write"), Credits(_MAX_BACKLOG)
         self._closes_at = math.inf
 
     def depths(self, labels: Sequence[Label]) -> list[int | None]:

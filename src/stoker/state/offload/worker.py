@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.state.layout import CHUNK_TOKENS, StateLayout
 from stoker.state.offload.admission import LOAD_STAGES, STAGE_BYTES
 from stoker.state.offload.codec import Kind, Label
 from stoker.state.offload.completion import Transfer
@@ -15,7 +16,6 @@ from stoker.state.offload.mover import Mover, Piece, by_stage
 from stoker.state.offload.stores.guard import StoreError
 from stoker.state.offload.tiers import Tiers, fitting, lacking
 from stoker.state.pool import Extent
-from stoker.state.profile import CHUNK_TOKENS, Profile
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Found:
 class Worker(ABC):
     """Its calls block, and run on the connector's threads."""
 
-    def __init__(self, profile: Profile, tiers: Tiers) -> None:
-        self._profile = profile
+    def __init__(self, state_layout: StateLayout, tiers: Tiers) -> None:
+        self._profile = state_layout
         self.tiers = tiers
 
     @abstractmethod

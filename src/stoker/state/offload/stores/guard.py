@@ -6,8 +6,8 @@ from concurrent import futures
 from contextlib import suppress
 from typing import Any
 
-from stoker.hardware.lanes import Lane
 from stoker.hardware.pauses import wait_while_running
+from stoker.hardware.threads import DaemonExecutor
 from stoker.state.offload.admission import LOAD_STAGES
 from stoker.state.offload.faults import Faults
 from stoker.state.offload.stores.base import Blob, Store
@@ -31,7 +31,7 @@ class Guard:
         self.tier, self.place = store.tier, store.place
         self._store = store
         self._faults = faults
-        self._lanes = {"read": Lane("kv-get", LOAD_STAGES + 2), "written": Lane("kv-put", 3)}
+        self._lanes = {"read": DaemonExecutor("kv-get", LOAD_STAGES + 2), "written": DaemonExecutor("kv-put", 3)}
         self._rests_until = dict.fromkeys(self._lanes, 0.0)
 
     @property

@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from stoker.errors import StokerError
-from stoker.hardware.lanes import Lane
+from stoker.hardware.threads import DaemonExecutor
 from stoker.state.offload.stores.base import Blob
 from stoker.state.offload.stores.lmcache_files import KEY_PREFIX, PrivateFiles
 
@@ -26,7 +26,7 @@ _THREADS = 8
 _CLOSING_SECONDS = 1
 
 
-class _Workers(Lane, ThreadPoolExecutor):  # type: ignore[misc]
+class _Workers(DaemonExecutor, ThreadPoolExecutor):  # type: ignore[misc]
     """A lane, of the only type that an event loop takes as its executor."""
 
 

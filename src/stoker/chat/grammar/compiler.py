@@ -1,0 +1,170 @@
+"""Compiles the grammars of one vocabulary. Nothing is compiled in this process that has not passed in the sandbox."""
+
+import hashlib
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import tokenizers
+from llguidance import LLMatcher, LLTokenizer
+
+from stoker.chat.conversation import Json
+from stoker.chat.grammar import sandbox, vetting
+from stoker.chat.grammar.demands import Recipe
+from stoker.chat.tool_schema import is_valid
+from stoker.errors import EngineError, StokerError
+from stoker.hardware.threads import DaemonExecutor
+
+# Of CPU time, for vetting one grammar. 300 tools take under a second.
+BASE_SECONDS, SECONDS_PER_TOOL, MAX_SECONDS = 1.0, 0.01, 5.0
+# For every thread that runs llguidance, so that what fitted the sandbox's stack fits with room to spare.
+STACK_BYTES = 8 * sandbox.STACK_BYTES
+_VALIDATION_SECONDS = 0.1
+_THREADS = 2  # this many grammars are vetted at once, and as many that passed before are compiled
+_VERDICTS, _VERDICT_CHARACTERS = 1024, 16 << 20
+
+
+class GrammarError(StokerError):
+    """A format or a set of tools that cannot be enforced."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field} cannot be enforced: {reason}")
+        self.field = field
+
+
+class Grammar(str):
+    """A grammar's text in Lark, which has been vetted and compiled. `Sampling` takes it as it takes any grammar."""
+
+    matcher: LLMatcher  # before the first token. Each answer advances a copy of its own
+    first_mask: bytes
+    lock: threading.Lock  # the copies share a lexer, and llguidance would wait for that with the GIL held
+
+
+class Grammars:
+    """It starts its threads and its process at the first grammar. `close`, or dropping it, ends them."""
+
+    def __init__(self, backend: tokenizers.Tokenizer | None, vocab_size: int, end_ids: list[int]) -> None:
+        self._describe = describe = partial(_vocabulary_arguments, backend, vocab_size, end_ids)
+        self._sandbox = sandbox.Sandbox(lambda: sandbox.pack(vetting.load_vocabulary, *describe()))
+        self._lock = threading.Lock()
+        self._lanes: dict[str, DaemonExecutor] = {}
+        self._verdicts: OrderedDict[bytes, str | StokerError] = OrderedDict()  # the least recently used first
+        self.close = weakref.finalize(self, _close, self._sandbox, self._lanes)
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """Making it takes a second or more."""
+        try:
+            return LLTokenizer(*self._describe())
+        except ValueError as error:
+            raise StokerError(f"Structured output does not work with this model's tokenizer: {error}") from None
+
+    def warm_up(self) -> None:
+        """Making the vocabulary holds the GIL, so a server has that done before it has any stream to hold up."""
+        with suppress(StokerError):  # this model cannot have grammars
+            _ = self.vocabulary
+
+    def compile(self, recipe: Recipe) -> Future[Grammar]:
+        """Returns at once. Cancelling the future stops the work, also after it has begun."""
+        wanted: Future[Grammar] = Future()
+        self._submit("grammar", wanted, partial(self._look_up, recipe, wanted))
+        return wanted
+
+    def is_valid(self, arguments: Any, schema: Json) -> bool:
+        """Whether the arguments fit a client's schema. They do not if that takes too much to find out."""
+        with suppress(StokerError, EngineError):
+            return bool(self._sandbox.run(sandbox.pack(_is_valid, arguments, schema), _VALIDATION_SECONDS))
+        return False
+
+    def _submit(self, lane: str, wanted: Future[Grammar], step: Callable[[], None]) -> None:
+        with self._lock:
+            if not self.close.alive:
+                raise EngineError("The engine is closed.")
+            if lane not in self._lanes:
+                self._lanes[lane] = DaemonExecutor(lane, _THREADS, stack_bytes=STACK_BYTES)
+        self._lanes[lane].submit(_unless_cancelled, wanted, step)
+
+    def _look_up(self, recipe: Recipe, wanted: Future[Grammar]) -> None:
+        """A grammar with a verdict does not wait behind those that need the sandbox."""
+        _ = self.vocabulary  # which raises if this model cannot have grammars
+        stages = [_Stage(each) for each in recipe.stages()]
+        finish = partial(self._finish, stages, wanted)
+        if all(stage.key in self._verdicts for stage in stages):
+            finish()
+        else:
+            self._submit("vetting", wanted, finish)
+
+    def _finish(self, stages: list["_Stage"], wanted: Future[Grammar]) -> None:
+        *_, text = (self._vetted(stage, wanted) for stage in stages)
+        grammar = Grammar(text)
+        grammar.matcher = vetting.new_matcher(self.vocabulary, text)  # both calls release the GIL
+        grammar.first_mask, grammar.lock = grammar.matcher.compute_bitmask(), threading.Lock()
+        wanted.set_result(grammar)
+
+    def _vetted(self, stage: "_Stage", wanted: Future[Grammar]) -> str:
+        if (verdict := self._verdicts.get(stage.key)) is None:
+            try:
+                verdict = self._sandbox.run(stage.call, stage.seconds, wanted)
+            except sandbox.LimitError as error:
+                verdict = StokerError(f"it {error}. Make it smaller or simpler.")
+            except StokerError as error:
+                verdict = StokerError(str(error)[:500])
+        self._remember(stage.key, verdict)
+        if isinstance(verdict, StokerError):
+            raise GrammarError(stage.field, str(verdict))
+        return verdict
+
+    def _remember(self, key: bytes, verdict: str | StokerError) -> None:
+        with self._lock:
+            verdicts = self._verdicts
+            verdicts[key] = verdict
+            verdicts.move_to_end(key)
+            characters = sum(len(str(each)) for each in verdicts.values())
+            while len(verdicts) > _VERDICTS or characters > _VERDICT_CHARACTERS:
+                characters -= len(str(verdicts.popitem(last=False)[1]))
+
+
+class _Stage:
+    """One run in the sandbox."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.field = recipe.blamed_field
+        self.seconds = min(BASE_SECONDS + SECONDS_PER_TOOL * len(recipe.tools), MAX_SECONDS)
+        try:
+            self.call = sandbox.pack(vetting.vet, recipe)
+        except (RecursionError, ValueError):
+            raise GrammarError(self.field, "it is nested too deeply, or contains itself.") from None
+        self.key = hashlib.sha256(self.call).digest()
+
+
+def _unless_cancelled(wanted: Future[Grammar], step: Callable[[], None]) -> None:
+    """The future is never marked as running, since it could not be cancelled then."""
+    try:
+        if not wanted.cancelled():
+            step()
+    except BaseException as error:  # a panic in Rust is no `Exception`
+        with suppress(InvalidStateError):
+            wanted.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+
+def _vocabulary_arguments(
+    backend: tokenizers.Tokenizer | None, vocab_size: int, end_ids: list[int]
+) -> tuple[str, int, list[int]]:
+    if backend is None or not end_ids:
+        raise StokerError("Structured output needs a model with a tokenizer and an end token.")
+    return backend.to_str(), max(vocab_size, backend.get_vocab_size()), end_ids
+
+
+def _is_valid(_: vetting.Vocabulary, arguments: Any, schema: Json) -> bool:
+    return is_valid(arguments, schema)
+
+
+def _close(box: sandbox.Sandbox, lanes: dict[str, DaemonExecutor]) -> None:
+    box.close()
+    for lane in lanes.values():
+        lane.shutdown(wait=False)

@@ -1,0 +1,92 @@
+"""Writes grammars in llguidance's form of Lark. Each method returns an expression for use in a larger one."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+from stoker.chat.grammar.gbnf import as_lark
+from stoker.errors import StokerError
+
+MAX_SCHEMA_BYTES = 4 << 20  # of all of a request's schemas
+ANY_TEXT = "/(.|\\n)*/"  # which no special token matches
+SPACE = "/[ \\n]{1,4}/?"
+# Where any white space is allowed, a model that is lost can go on with it for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TAG = re.compile(r"<[^<>]+>")
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which llguidance reads only escaped
+
+
+class Lark:
+    def __init__(self, vocabulary: LLTokenizer) -> None:
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+        self._schema_bytes = 0
+        self._may_spell_token = False  # a client's schema or pattern has a "<", with which added tokens start
+
+    def marker(self, text: str) -> str:
+        """With each tag in it as the special token that spells it, if there is one."""
+        parts, at = [], 0
+        for tag in _TAG.finditer(text):
+            if (token := self._special(tag[0])) is not None:
+                parts += [literal(text[at : tag.start()]), f"<[{token}]>"]
+                at = tag.end()
+        return " ".join(part for part in (*parts, literal(text[at:])) if part != '""')
+
+    def through(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        if self._special(marker) is None:
+            return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+        return f"{ANY_TEXT} {self.marker(marker)}"
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        text = json.dumps({**schema, "x-guidance": _LAYOUT})
+        self._schema_bytes += len(text)
+        self._may_spell_token |= "<" in text
+        if self._schema_bytes > MAX_SCHEMA_BYTES:
+            raise StokerError(f"The JSON schemas are over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
+        return self.rule(f"%json {text}")
+
+    def regex(self, pattern: str) -> str:
+        self._may_spell_token |= "<" in pattern
+        return self.rule(f"/{regex_to_lark(pattern)}/")
+
+    def nested(self, grammar: str) -> str:
+        """A client's whole grammar, in GBNF or Lark. If it is valid alone, it cannot clash with our rules."""
+        self._may_spell_token |= "<" in grammar
+        return self.rule(f"%lark {{\n{as_lark(grammar)}\n}}")
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        self._rules.append(f"r{len(self._rules)}{attributes}: {expression}")
+        return f"r{len(self._rules) - 1}"
+
+    def recursive(self, expression: Callable[[str], str]) -> str:
+        """A rule whose expression is made from the rule's own name."""
+        at, name = len(self._rules), self.rule("")
+        self._rules[at] += expression(name)
+        return name
+
+    def grammar(self, start: str) -> str:
+        # llguidance tokenizes the text that a grammar forces, and then rejects an added token that comes of it.
+        options = ['%llguidance {"no_forcing": true}'] * self._may_spell_token
+        return "\n".join([*options, f"start: {start}", *self._rules, ""])
+
+    def _special(self, text: str) -> int | None:
+        tokens = self._vocabulary.tokenize_str(text, parse_special=True)
+        return tokens[0] if len(tokens) == 1 and self._vocabulary.is_special_token(tokens[0]) else None
+
+
+def is_enforceable(schema: Mapping[str, Any]) -> bool:
+    with suppress(ValueError):  # such as a number beyond a float, or deep nesting
+        return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
+    return False

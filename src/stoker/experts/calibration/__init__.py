@@ -1,0 +1,1 @@
+"""Measures what an expert costs on this machine, keeps the result, and corrects it during decode."""

@@ -1,0 +1,239 @@
+"""`LLM`: a loaded model, for Python programs and for the server."""
+
+import os
+import queue
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any, Self, cast, overload
+
+from stoker.chat.format import ChatFormat
+from stoker.chat.grammar.compiler import STACK_BYTES, Grammars
+from stoker.engine.constraint import Constraint, grammar_of
+from stoker.engine.group import Group, SharedPrompt
+from stoker.engine.loop import EngineLoop
+from stoker.engine.request import Request, stop_ids_of
+from stoker.engine.status import read_status
+from stoker.errors import ContextLengthError, EngineError, StokerError
+from stoker.experts.stats.tally import Tally
+from stoker.hardware.threads import DaemonExecutor
+from stoker.options import Options, parse_size
+from stoker.output import Output, join
+from stoker.sampling import Sampling
+from stoker.startup.build import build_engine
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
+
+_MASK_THREADS = 2
+
+
+class LLM:
+    """Loads `model`, a hub id, a folder or a GGUF. `options` are the command line's engine flags, as keywords.
+
+    Any thread may call it; requests that overlap share batches. `close`, or dropping it, frees its memory.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        engine = build_engine(os.fspath(model), Options.from_keywords(options))
+        self.max_model_len = engine.plan.max_model_len
+        self.sampling_defaults: dict[str, Any] = engine.sampling_defaults
+        self._mask_threads = DaemonExecutor("mask", _MASK_THREADS, stack_bytes=STACK_BYTES)
+        self._tokenizer = engine.tokenizer
+        self._plan, self._scheduler, self._occupancy = (
+            engine.plan,
+            engine.scheduler,
+            engine.runner.stepper.room.occupancy,
+        )
+        self._statistics = engine.recorder.statistics if engine.recorder else None
+        self._loop = EngineLoop(engine)
+        self._close = weakref.finalize(self, _close, self._loop, self._mask_threads, self._tokenizer.grammars)
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
+    ) -> list[Output]:
+        """One answer per prompt. A prompt is text, token ids or chat messages."""
+        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping)):
+            prompts = [cast(Prompt, prompts)]
+        samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise StokerError(f"There are {len(prompts)} prompts but {len(samplings)} sampling settings.")
+        group = Group()
+        requests = [self._request(prompt, each, group) for prompt, each in zip(prompts, samplings, strict=True)]
+        with ExitStack() as cleanup:
+            streams = [_pieces(request, may_pause=False) for request in requests]
+            for request in requests:
+                cleanup.callback(request.cancel)
+            self._loop.add(requests)
+            return [join(stream) for stream in streams]
+
+    @overload
+    def chat(self, messages: Messages, sampling: Sampling | None = None) -> Output: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], sampling: Sampling | None = None) -> list[Output]: ...
+    def chat(self, messages: Any, sampling: Sampling | None = None) -> Output | list[Output]:
+        """The next turn of one conversation, or of each in a list of conversations."""
+        if isinstance(messages, str) or not messages:
+            raise StokerError('chat needs a list of messages, such as [{"role": "user", "content": "Hello"}].')
+        outputs = self.generate(messages, sampling)
+        return outputs[0] if isinstance(messages[0], Mapping) else outputs
+
+    def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Output, None, None]:
+        """The answer in pieces, as they are made. Closing or dropping the iterator cancels the request.
+
+        While many pieces are unread, the request is paused.
+        """
+        return self._stream(self._request(prompt, sampling, Group(self._loop.wake)))
+
+    def _stream(self, request: Request) -> Generator[Output, None, None]:
+        pieces = _pieces(request, may_pause=True)
+        try:
+            self._loop.add([request])
+            yield from pieces
+        finally:
+            request.cancel()
+
+    def submit(
+        self, prompt: Prompt, sampling: Sampling | None, deliver: Callable[[Output | EngineError], None]
+    ) -> Callable[[], None]:
+        """Starts a request without waiting, and returns a function that cancels it.
+
+        `deliver` runs on the engine's thread and must not block. It gets the pieces, the last of which has a
+        finish reason, or else an `EngineError`.
+        """
+        request = self._request(prompt, sampling)
+        request.deliver = deliver
+        self._loop.add([request])
+        return request.cancel
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The token ids that the model reads for `prompt`. Raises where it could not be answered."""
+        if isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt, self.max_model_len)
+        elif len(prompt) and isinstance(prompt[0], Mapping):
+            ids = self._tokenizer.encode_chat(cast(Messages, prompt), self.max_model_len)
+        else:
+            ids = self._tokenizer.checked(prompt)
+        if not ids:
+            raise StokerError("The prompt is empty; it needs at least one token.")
+        if len(ids) >= self.max_model_len:
+            raise ContextLengthError(len(ids), self.max_model_len)
+        return ids
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, special ones included."""
+        return self._tokenizer.decode(self._tokenizer.checked(token_ids))
+
+    def status(self) -> dict[str, Any]:
+        """The queue and the KV pool at this moment, and the memory plan. It does not wait for the engine."""
+        return read_status(self._plan, self._scheduler, self._occupancy, stopped=self.error is not None)
+
+    def gpu_memory(self) -> dict[str, int]:
+        """The budget, how much of it is in use, and the experts that the cache can hold at this moment."""
+        budget, slots = self._occupancy.budget, self._occupancy.slots
+        return {"limit_bytes": budget.limit_bytes, "used_bytes": budget.used_bytes, "expert_slots": slots}
+
+    def set_gpu_memory(self, size: int | str) -> dict[str, int]:
+        """Shrinks the expert cache to fit `size`, or lets it grow back, while requests go on. Returns the above."""
+        nbytes, step_tokens = parse_size("gpu_memory", size), self._plan.max_step_tokens
+        if refusal := self._loop.call(lambda engine: engine.runner.set_budget(nbytes, step_tokens)):
+            raise StokerError(refusal)
+        return self.gpu_memory()
+
+    def decode_miss_stats(self) -> dict[str, Any]:
+        """The expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
+        return self._tally().misses()
+
+    def decode_miss_stats_per_layer(self) -> dict[str, Any]:
+        """That window's figures for each MoE layer, under "per_layer"."""
+        return self._tally().layers()
+
+    def decode_routing_stats(self) -> dict[str, Any]:
+        """The routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
+        tally = self._tally()
+        return tally.routing() | {"miss_curve": tally.curve.points()}
+
+    @property
+    def error(self) -> EngineError | None:
+        """Why the engine has stopped, or None while it is healthy."""
+        return self._loop.error
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tally(self) -> Tally:
+        if not (tally := self._statistics and self._statistics.settled_tally()):
+            raise StokerError("No statistics are collected. Pass moe_collect_stats=True, or --moe-collect-stats.")
+        return tally
+
+    def _share(self, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:
+        """Does all that is the same for every choice of these prompts, and raises if they cannot be answered."""
+        try:
+            self._tokenizer.checked(sampling.logit_bias)
+        except StokerError as error:
+            raise StokerError(f"logit_bias needs token ids. {error}") from None
+        stop_ids = stop_ids_of(sampling, self._tokenizer)
+        return [SharedPrompt(self.tokenize(prompt), group, stop_ids) for prompt in prompts]
+
+    def _request(self, prompt: Prompt, sampling: Sampling | None, group: Group | None = None) -> Request:
+        sampling = sampling or Sampling(**self.sampling_defaults)
+        if not isinstance(prompt, SharedPrompt):
+            [prompt] = self._share([prompt], sampling, group or Group())
+        request = Request(prompt, sampling, self.max_model_len, self._tokenizer)
+        if sampling.has_grammar:
+            request.constraint = Constraint(grammar_of(sampling, self._tokenizer.grammars), self._mask_threads)
+        return request
+
+
+def chat_format(llm: LLM, dialect: str) -> ChatFormat:
+    """For the server. It is not a method, since those are public."""
+    return ChatFormat(llm._tokenizer, dialect)
+
+
+def new_group(llm: LLM) -> Group:
+    """For the server: a group that can be paused."""
+    return Group(llm._loop.wake)
+
+
+def share_prompts(llm: LLM, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:
+    """For the server, which passes each of these to `submit` once for every choice."""
+    return llm._share(prompts, sampling, group)
+
+
+def _close(loop: EngineLoop, mask_threads: DaemonExecutor, grammars: Grammars) -> None:
+    loop.close()
+    mask_threads.shutdown(wait=False)
+    grammars.close()
+
+
+def _pieces(request: Request, may_pause: bool) -> Iterator[Output]:
+    """Points the request's deliveries at a blocking iterator. If it `may_pause`, it waits for a slow reader."""
+    inbox: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
+    group = request.group
+
+    def deliver(piece: Output | EngineError) -> None:
+        if may_pause:
+            group.piece_delivered()
+        inbox.put(piece)
+
+    request.deliver = deliver
+
+    def read() -> Iterator[Output]:
+        while True:
+            piece = inbox.get()
+            if may_pause:
+                group.piece_read()
+            if isinstance(piece, EngineError):
+                raise EngineError(str(piece))
+            yield piece
+            if piece.finish_reason:
+                return
+
+    return read()

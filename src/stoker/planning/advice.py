@@ -1,0 +1,145 @@
+"""What to tell the user of a plan that does not fit. Every flag that we suggest has been planned with, and fits."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+from stoker.errors import StokerError
+from stoker.hardware.host import is_on_windows_drive
+from stoker.hardware.machine import Machine
+from stoker.options import Options, flag
+from stoker.planning.budget import gib
+from stoker.planning.plan import Plan
+from stoker.planning.planner import MIN_STEP_TOKENS, TOKEN_STEP, make_plan
+from stoker.planning.sizes import ModelSizes
+
+Changes = dict[str, Any]  # to the options
+
+_MAX_MEMORY_RATIO = 0.98
+
+
+@dataclass(frozen=True)
+class Advisor:
+    options: Options
+    machine: Machine
+    sizes: ModelSizes
+
+    def refusal(self, plan: Plan) -> str:
+        lines = [f"The model does not fit, with the {plan.backend} backend and a KV pool of {plan.num_tokens} tokens."]
+        for budget in plan.budgets:
+            if not budget.fits:
+                parts = ", ".join(f"{name} {gib(nbytes)}" for name, nbytes in budget.parts.items())
+                lines.append(
+                    f"{budget.name} memory: it needs {gib(budget.used_bytes)} and may use {gib(budget.limit_bytes)} "
+                    f"({parts})."
+                )
+        if remedies := self.remedies(plan):
+            lines += ["It would fit with any one of these:", *(f"  {flags}" for flags in remedies)]
+        return "\n".join([*lines, *self._beyond_flags(plan)])
+
+    def remedies(self, plan: Plan) -> list[str]:
+        """Command-line flags that make it fit. A smaller pool is added to the others only if none is enough alone."""
+        changes = list(self._changes(plan))
+        found = [self._with_smaller_pool({}, plan), *filter(self._fits, changes)]
+        if not any(found):
+            found = [self._with_smaller_pool(each, plan) for each in changes]
+        found.append(larger if self._fits(larger := self._larger_budgets(plan)) else {})
+        return [" ".join(f"{flag(name)} {value}" for name, value in each.items()) for each in found if each]
+
+    def _changes(self, plan: Plan) -> Iterator[Changes]:
+        options = self.options
+        if plan.has_cache and (options.moe_cache_size or options.moe_cache_rate):
+            slots = self._plan(
+                {"moe_backend": plan.backend, "moe_cache_size": None, "moe_cache_rate": None}
+            ).expert_slots
+            rate = math.floor(1000 * slots / self.sizes.experts) / 1000
+            yield {"moe_cache_size": slots} if options.moe_cache_size else {"moe_cache_rate": rate}
+        if options.max_step_tokens:
+            yield {"max_step_tokens": MIN_STEP_TOKENS}
+        if plan.ple_backend == "pinned":
+            yield {"ple_backend": "disk"}
+        if options.kv_host_memory:
+            yield {"kv_host_memory": 0}
+        if plan.max_running_requests > 1 and self.sizes.state.fixed_bytes(1, 0):
+            yield {"max_running_requests": 1}
+        for backend in ("resident", "hybrid", "cpu") if plan.gpu else ("cpu",):
+            if backend != plan.backend:
+                yield {"moe_backend": backend}
+        if plan.gpu and options.gpu_memory is None:
+            yield {"memory_ratio": _MAX_MEMORY_RATIO}
+
+    def _with_smaller_pool(self, changes: Changes, plan: Plan) -> Changes:
+        """`changes` and the largest pool that then fits, or nothing."""
+
+        def with_pool(tokens: int) -> Changes:
+            shorter = {"max_model_len": tokens} if (self.options.max_model_len or 0) > tokens else {}
+            return changes | {"num_tokens": tokens} | shorter
+
+        pools = range(TOKEN_STEP, min(plan.num_tokens, 1 << 40), TOKEN_STEP)  # bisect cannot index a longer range
+        fitting = bisect_left(pools, True, key=lambda tokens: not self._fits(with_pool(tokens)))
+        return with_pool(pools[fitting - 1]) if fitting else {}
+
+    def _larger_budgets(self, plan: Plan) -> Changes:
+        budgets = {"gpu_memory": (plan.gpu, 1), "host_memory": (plan.host, self.options.tp_size)}
+        return {
+            name: f"{math.ceil(shares * budget.used_bytes / 2**30)}GiB"
+            for name, (budget, shares) in budgets.items()
+            if budget and not budget.fits and getattr(self.options, name)
+        }
+
+    def _beyond_flags(self, plan: Plan) -> Iterator[str]:
+        if plan.gpu and not plan.gpu.fits:
+            yield "The GPU must hold the dense weights and the KV pool; --device cpu runs without it."
+        if plan.host.fits:
+            return
+        if plan.ram_slots:
+            yield "That is with the experts left on disk."
+        if plan.backend != "resident":
+            yield "A smaller quantisation of the model needs less."
+        if self.machine.host_bytes < plan.host.used_bytes * self.options.tp_size:
+            if self.machine.in_container:
+                yield "A container's memory limit is what bounds this process. Raise it, as with docker run --memory."
+            elif self.machine.is_wsl:
+                yield (
+                    "WSL2 gets half of the machine's RAM by default. Raise memory= under [wsl2] in "
+                    "%UserProfile%\\.wslconfig, then run wsl --shutdown."
+                )
+            else:
+                yield "Only free memory counts, not what other programs hold now."
+
+    def _plan(self, changes: Changes) -> Plan:
+        return make_plan(replace(self.options, **changes), self.machine, self.sizes)
+
+    def _fits(self, changes: Changes) -> bool:
+        try:
+            return self._plan(changes).fits
+        except StokerError:  # the change contradicts another option
+            return False
+
+
+def fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+    plan = make_plan(options, machine, sizes)
+    if not plan.fits:
+        raise StokerError(Advisor(options, machine, sizes).refusal(plan))
+    return plan
+
+
+def disk_notice(plan: Plan, sizes: ModelSizes) -> str:
+    """For a plan whose experts stay on disk."""
+    return (
+        f"The experts' {gib(sizes.expert_bytes)} do not fit in RAM. It keeps {plan.ram_slots} of {sizes.experts} "
+        f"({plan.ram_slots / sizes.experts:.1%}), and the others are read from disk as needed, which is slower."
+    )
+
+
+def loading_warning(name: str, options: Options, machine: Machine) -> str | None:
+    path = Path(name.strip()).expanduser()
+    path = path if path.exists() else Path(constants.HF_HUB_CACHE)
+    if machine.is_wsl and not options.random_weights and is_on_windows_drive(path):
+        return f"{path} is on a Windows drive, which WSL2 reads slowly. The model loads faster from a folder under ~."
+    return None

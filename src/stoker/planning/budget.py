@@ -1,0 +1,47 @@
+"""How much of the GPU's and the host's memory a plan may use, and what it puts there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stoker.hardware.machine import Gpu, Machine
+from stoker.options import Options
+
+_CONTEXT_BYTES = 600 << 20  # the driver's own, which --gpu-memory counts and "free" does not
+DRIVER_BYTES = _CONTEXT_BYTES + (256 << 20)  # with compiled kernels and graphs
+COLLECTIVE_BYTES = 512 << 20  # NCCL's kernels and buffers; assumed, not measured
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str
+    limit_bytes: int
+    parts: Mapping[str, int]  # bytes, by the names that users see
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.limit_bytes - self.used_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.spare_bytes >= 0
+
+
+def gpu_budget(options: Options, gpu: Gpu, parts: Mapping[str, int]) -> Budget:
+    if options.gpu_memory is None:
+        return Budget("GPU", int(gpu.free_bytes * options.memory_ratio) + _CONTEXT_BYTES, parts)
+    return Budget("GPU", min(gpu.free_bytes + _CONTEXT_BYTES, int(options.gpu_memory)), parts)
+
+
+def host_budget(options: Options, machine: Machine, parts: Mapping[str, int]) -> Budget:
+    """Ranks have equal shares."""
+    return Budget(
+        "Host", min(machine.host_bytes, int(options.host_memory or machine.host_bytes)) // options.tp_size, parts
+    )
+
+
+def gib(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB"

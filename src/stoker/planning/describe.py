@@ -1,0 +1,111 @@
+"""From a model's name to its blocks, with every shape checked and no matrix read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from stoker.chat.gguf_tokenizer import gguf_end_ids
+from stoker.chat.tokenizer import Tokenizer
+from stoker.checkpoint.config import Config, Quantisation, end_token_ids, parse_config
+from stoker.checkpoint.gguf.config import gguf_config, with_implied_keys
+from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.source import GgufSource
+from stoker.checkpoint.hub import is_on_hub
+from stoker.checkpoint.identity import ModelIdentity
+from stoker.checkpoint.locate import Location, read_json
+from stoker.checkpoint.quantisation import settings_of
+from stoker.checkpoint.random import RandomSource
+from stoker.checkpoint.safetensors import SafetensorsSource
+from stoker.checkpoint.shard import WHOLE, Shard, SplitError
+from stoker.checkpoint.weights import Weights
+from stoker.errors import StokerError
+from stoker.hardware.device import Device
+from stoker.layers.decoder import Decoder
+from stoker.models import builder_for, gguf_family_for, renamer_for
+from stoker.options import MAX_RANKS, Options
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    name: str  # by which it was found
+    model: Decoder
+    weights: Weights
+    tokenizer: Tokenizer
+    location: Location
+    identity: ModelIdentity
+    gguf: Metadata | None = None
+    needs_download: bool = False  # weights are still on the hub, so this model cannot be loaded
+
+
+def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) -> ModelDescription:
+    """No weights are downloaded."""
+    location = Location.find(name)
+    build = partial(_describe_gguf if location.is_gguf else _describe_safetensors, name, location, options, device)
+    try:
+        described = build(shard)
+    except SplitError as error:
+        sizes = ", ".join(str(ranks) for ranks in range(1, MAX_RANKS + 1) if _can_split(build, ranks))
+        raise StokerError(f"--tp-size {shard.ranks} cannot split this model: {error}. These can: {sizes}.") from None
+    if options.random_weights or not any(map(is_on_hub, location.weight_files())):
+        return described
+    return replace(described, needs_download=True)
+
+
+def _can_split(build: Callable[[Shard], ModelDescription], ranks: int) -> bool:
+    try:
+        build(Shard(0, ranks))
+    except SplitError:
+        return False
+    return True
+
+
+def _describe_safetensors(
+    name: str, location: Location, options: Options, device: Device, shard: Shard
+) -> ModelDescription:
+    fields = read_json(location.config)
+    build_model = builder_for(fields.get("model_type"))
+    outer = parse_config(location.config, fields)
+    config = _text_config(location, outer)
+    location.fetch_small_files()
+    end_ids = end_token_ids(location, config)
+    if hasattr(outer, "eos_token_id"):
+        end_ids |= end_token_ids(location, outer)
+    tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
+    if options.random_weights:
+        weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device, shard)
+        inputs = {"random": options.random_format or "", "config": fields}
+        identity = ModelIdentity(inputs | {"quantisation": settings_of(location.config, fields)})
+        return ModelDescription(name, build_model(config, weights), weights, tokenizer, location, identity)
+    source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
+    weights = Weights(source, device, shard)
+    model = build_model(config, weights)
+    source.refuse_unused()
+    identity = ModelIdentity({"random": None, "config": fields, "quantisation": source.settings}, source.files)
+    return ModelDescription(name, model, weights, tokenizer, location, identity)
+
+
+def _text_config(location: Location, outer: Config) -> Config:
+    """A model that also reads images nests it, though the head belongs to the outer one."""
+    text = outer.get_text_config()
+    if text is outer:
+        return outer
+    return parse_config(location.config, text.to_dict() | {"tie_word_embeddings": outer.tie_word_embeddings})
+
+
+def _describe_gguf(name: str, location: Location, options: Options, device: Device, shard: Shard) -> ModelDescription:
+    file = GgufFile.open(location.config)
+    model_type, family = gguf_family_for(file.metadata)
+    file, corrected_keys = with_implied_keys(file, family)
+    config = gguf_config(file, model_type, family)
+    source = GgufSource(file, family, config)
+    weights = Weights(RandomSource(source, options.random_format) if options.random_weights else source, device, shard)
+    model = builder_for(model_type)(config, weights)
+    if options.random_weights:  # the file may be on the hub
+        identity = ModelIdentity({"random": options.random_format or "", "files": [location.config.name]})
+    else:
+        source.refuse_unused()
+        identity = ModelIdentity({"random": None}, file.parts)
+    identity = identity.with_input("implied_keys", corrected_keys)
+    tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
+    return ModelDescription(name, model, weights, tokenizer, location, identity, file.metadata)

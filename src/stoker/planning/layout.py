@@ -1,0 +1,112 @@
+"""The memory that one choice of backend, slots and tokens takes, part by part. `plan.py` makes the choice."""
+
+from stoker.hardware.machine import Machine, process_bytes
+from stoker.kernels.placement import MAX_SLOTS
+from stoker.options import Options
+from stoker.planning import ram_cache
+from stoker.planning.budget import COLLECTIVE_BYTES, DRIVER_BYTES, gpu_budget, host_budget
+from stoker.planning.plan import CACHED_BACKENDS, Plan
+from stoker.planning.sizes import ModelSizes
+from stoker.state.layout import pages_for
+from stoker.state.lending import block_pages, lendable_blocks
+from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
+
+DEFAULT_REQUESTS = 8
+_STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
+_PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
+_SPARE_ROWS = 2  # for checkpoints, even while every request runs
+
+
+def lay_out(
+    options: Options,
+    machine: Machine,
+    sizes: ModelSizes,
+    on_disk: bool,
+    step_tokens: int,
+    backend: str,
+    slots: int,
+    tokens: int,
+) -> Plan:
+    requests = _running_requests(options, machine, sizes)
+    graph_sizes = _graph_sizes(options, machine, requests)
+    prompt_sizes = _prompt_graph_sizes(machine, step_tokens) if graph_sizes else ()
+    spare_rows = _SPARE_ROWS * (sizes.state.needs_snapshots and sizes.keeps_snapshots)
+    state_bytes = sizes.state.fixed_bytes(requests + spare_rows, step_tokens)
+    kv_bytes = pages_for(tokens) * sizes.state.page_bytes
+    slots_bytes = sizes.cache_bytes(slots)
+    on_device = {
+        "dense weights": sizes.dense_bytes,
+        "KV pool": kv_bytes,
+        "working memory": sizes.working_bytes(step_tokens + max(prompt_sizes, default=0), requests),
+    }
+    on_host = {"embedding table": sizes.table_bytes} if sizes.table_bytes else {}
+    if sizes.ngram_bytes:
+        on_host["n-gram table"] = sizes.ngram_bytes
+    if state_bytes:
+        on_device["request state"] = state_bytes
+    if slots:
+        on_device["expert slots"] = slots_bytes
+    if machine.gpu and options.tp_size > 1:
+        on_device["collectives"] = COLLECTIVE_BYTES
+    threads = max(1, (options.moe_cpu_threads or machine.cpu_threads) // options.tp_size)
+    posted_tokens, kv_host_bytes = max((step_tokens, *graph_sizes)), int(options.kv_host_memory or 0) // options.tp_size
+    if on_disk := on_disk and backend != "resident":
+        on_host |= ram_cache.host_parts(sizes, posted_tokens * (backend != "offload"), threads)
+    elif backend != "resident":
+        on_host["expert bank"] = sizes.expert_bytes
+        if backend == "hybrid" or (backend == "cpu" and machine.gpu):
+            on_host["mailbox"] = sizes.mailbox_bytes(posted_tokens)
+    if asks_for_tiers(options):
+        on_host["saved context"] = kv_host_bytes + OFFLOAD_STAGING_BYTES
+    on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
+    return Plan(
+        backend=backend,
+        expert_slots=slots,
+        slot_classes=sizes.slot_classes(slots),
+        num_tokens=tokens,
+        max_model_len=options.max_model_len or min(sizes.max_positions, tokens),
+        max_step_tokens=min(step_tokens, tokens),
+        max_running_requests=requests,
+        spare_rows=spare_rows,
+        graph_sizes=graph_sizes,
+        prompt_graph_sizes=tuple(size for size in prompt_sizes if size <= tokens),
+        cpu_threads=threads,
+        arena_bytes=kv_bytes + state_bytes + slots_bytes,
+        weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.ngram_bytes + sizes.expert_bytes * (not on_disk),
+        host_table_bytes=sizes.table_bytes,
+        gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
+        host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
+        kv_host_bytes=kv_host_bytes,
+        spare_slots=_spare_slots(options, sizes, slots, tokens) if backend in CACHED_BACKENDS else 0,
+        is_plain=machine.is_plain,
+        ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
+    )
+
+
+def asks_for_tiers(options: Options) -> bool:
+    return bool(options.kv_store or options.kv_host_memory)
+
+
+def _running_requests(options: Options, machine: Machine, sizes: ModelSizes) -> int:
+    budget = gpu_budget(options, machine.gpu, {}) if machine.gpu else host_budget(options, machine, {})
+    affordable = int(budget.limit_bytes * _STATE_SHARE) // max(1, sizes.state.fixed_bytes(1, 0))
+    return options.max_running_requests or max(1, min(DEFAULT_REQUESTS, affordable))
+
+
+def _spare_slots(options: Options, sizes: ModelSizes, slots: int, tokens: int) -> int:
+    """A cache whose size was given keeps it."""
+    if options.moe_cache_size is not None or options.moe_cache_rate is not None or not tokens:
+        return 0
+    in_block = block_pages(pages_for(tokens)) * sizes.state.page_bytes // max(sizes.record_bytes)
+    return min(in_block * len(lendable_blocks(pages_for(tokens))), min(sizes.experts, MAX_SLOTS) - slots)
+
+
+def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int, ...]:
+    """The largest first, so that the others fit in its memory. Padding is free on a GPU, and real work on the CPU."""
+    largest = 0 if machine.is_plain else requests
+    largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
+    return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)
+
+
+def _prompt_graph_sizes(machine: Machine, step_tokens: int) -> tuple[int, ...]:
+    return tuple(size for size in _PROMPT_GRAPH_SIZES if machine.gpu and size <= step_tokens)

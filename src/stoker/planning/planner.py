@@ -1,0 +1,177 @@
+"""Resolves the options once, before any matrix is read, into what goes where. docs/memory.md gives the rules."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from functools import partial
+
+from stoker.errors import StokerError
+from stoker.hardware.machine import Machine
+from stoker.kernels.ops import PAGE_TOKENS
+from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
+from stoker.options import Options
+from stoker.planning import ram_cache
+from stoker.planning.layout import DEFAULT_REQUESTS, asks_for_tiers, lay_out
+from stoker.planning.plan import CACHED_BACKENDS, Plan
+from stoker.planning.sizes import ModelSizes
+from stoker.state.layout import pages_for
+from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
+
+TOKEN_STEP = 1024  # sizes that we choose are multiples of this
+MIN_STEP_TOKENS = 512
+_LONG_STEP_TOKENS = 8192
+_DEFAULT_TOKENS = 65536
+_USEFUL_TOKENS = 24576  # a coding agent's first prompt, and an answer
+_MIN_TOKENS = 2048  # a smaller context has to be asked for
+_STEP_SHARE = 1 / 20  # likewise, for a long step's activations
+_POOL_SHARE_OVER_DISK = 1 / 4  # of a CPU's spare memory: the rest saves reads
+_DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
+_HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # by default
+
+
+def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+    """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
+    _check_context(options, sizes)
+    if sizes.ngram_bytes and options.ple_backend != "disk":
+        pinned = _place_experts(options, machine, sizes)
+        # A token reads a few small rows of the table, so RAM goes to the experts first.
+        if options.ple_backend == "pinned" or (pinned.host.fits and not pinned.ram_slots):
+            return replace(pinned, ple_backend="pinned")
+    plan = _place_experts(options, machine, replace(sizes, ngram_bytes=0))
+    return replace(plan, ple_backend="disk") if sizes.ngram_width else plan
+
+
+def _place_experts(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
+    plan = _place_checkpoints(options, machine, sizes, on_disk=False)
+    if plan.fits:
+        return plan
+    least = _place_checkpoints(options, machine, sizes, on_disk=True)
+    if least.fits:
+        return ram_cache.grown(sizes, least) if least.ram_slots else least
+    return plan if plan.host.fits else min(plan, least, key=lambda each: each.host.used_bytes)
+
+
+def _place_checkpoints(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    plan = _place_tables(options, machine, sizes, on_disk)
+    if plan.spare_rows and not plan.fits and not asks_for_tiers(options):
+        without = _place_tables(options, machine, replace(sizes, keeps_snapshots=False), on_disk)
+        return without if without.fits else plan
+    return plan if on_disk else _with_default_tier(options, plan)
+
+
+def _with_default_tier(options: Options, plan: Plan) -> Plan:
+    """With no GPU the KV pool is in RAM already, but a few side requests would still evict every checkpoint."""
+    nbytes = min(plan.host.spare_bytes // 2, _HOST_TIER_BYTES.stop // options.tp_size)
+    if options.kv_host_memory is not None or not (plan.gpu or plan.spare_rows) or nbytes < _HOST_TIER_BYTES.start:
+        return plan
+    parts = {**plan.host.parts, "saved context": nbytes + OFFLOAD_STAGING_BYTES}
+    return replace(plan, host=replace(plan.host, parts=parts), kv_host_bytes=nbytes)
+
+
+def _place_tables(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    if machine.gpu and sizes.table_bytes and (plan := _plan_steps(options, machine, sizes, on_disk)).host.fits:
+        return plan
+    return _plan_steps(options, machine, sizes.with_tables_on_device(), on_disk)
+
+
+def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
+    for step_tokens in _step_sizes(options, machine, on_disk):
+        plan = _share_out(options, machine, sizes, step_tokens, on_disk)
+        # Where the host is short, moving its table costs less than smaller steps do.
+        if (plan.fits or (sizes.table_bytes and plan.gpu and plan.gpu.fits)) and plan.num_tokens >= useful_tokens:
+            break
+    if plan.has_cache and sizes.experts_per_layer > MAX_EXPERTS:
+        raise StokerError(f"The cache takes up to {MAX_EXPERTS} experts per layer. Use --moe-backend resident or cpu.")
+    return _with_long_steps(options, machine, sizes, plan)
+
+
+def _check_context(options: Options, sizes: ModelSizes) -> None:
+    """One sequence always fits the pool, so the oldest can always finish."""
+    if (options.max_model_len or 0) > sizes.max_positions:
+        raise StokerError(
+            f"--max-model-len is {options.max_model_len}, but this model reads at most {sizes.max_positions} tokens."
+        )
+    if options.num_tokens and (options.max_model_len or 0) > options.num_tokens:
+        raise StokerError(f"--max-model-len {options.max_model_len} does not fit in --num-tokens {options.num_tokens}.")
+
+
+def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:
+    """The KV pool, if memory were no object."""
+    usable = (options.max_running_requests or DEFAULT_REQUESTS) * (options.max_model_len or sizes.max_positions)
+    return options.num_tokens or max(options.max_model_len or 0, min(_DEFAULT_TOKENS, usable))
+
+
+def _step_sizes(options: Options, machine: Machine, on_disk: bool) -> tuple[int, ...]:
+    """The best first: an expert crosses the link, or is read, once per step, however many tokens that has."""
+    if options.max_step_tokens:
+        return (options.max_step_tokens,)
+    streams_experts = on_disk or (machine.gpu and options.moe_backend != "cpu")
+    return (4096, 2048, 1024, MIN_STEP_TOKENS) if streams_experts else (1024, MIN_STEP_TOKENS)
+
+
+def _with_long_steps(options: Options, machine: Machine, sizes: ModelSizes, plan: Plan) -> Plan:
+    """The cache pays for them, and never the context."""
+    if options.max_step_tokens or not plan.gpu or not plan.has_cache:
+        return plan
+    if _LONG_STEP_TOKENS * sizes.activation_bytes > _STEP_SHARE * plan.gpu.limit_bytes:
+        return plan
+    same_pool = replace(options, num_tokens=plan.num_tokens)
+    longer = _share_out(same_pool, machine, sizes, _LONG_STEP_TOKENS, on_disk=plan.ram_slots > 0)
+    return longer if longer.fits else plan
+
+
+def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool) -> Plan:
+    """What was asked for comes first, then the context. A cache of no given size takes the rest."""
+    laid_out = partial(lay_out, options, machine, sizes, on_disk, min(step_tokens, _wanted_tokens(options, sizes)))
+    backend, slots, grows = _fewest_experts(options, machine, sizes)
+    bare = laid_out(backend, slots, 0)
+    room = (bare.gpu or bare.host).spare_bytes
+    if on_disk and not machine.gpu:
+        room = int(room * _POOL_SHARE_OVER_DISK)
+    uncached_bytes = sizes.expert_bytes - sizes.cache_bytes(slots) if grows else 0
+    # On the CPU, all the memory that the pool leaves is of use to the rest of the machine.
+    tokens = options.num_tokens or _default_tokens(options, sizes, room, uncached_bytes if machine.gpu else room)
+    if grows:
+        room -= pages_for(tokens) * sizes.state.page_bytes
+        if options.moe_backend == "auto" and room >= uncached_bytes:
+            return laid_out("resident", sizes.experts, tokens)
+        more = range(slots + 1, min(sizes.experts, MAX_SLOTS) + 1)
+        slots += bisect_right(more, sizes.cache_bytes(slots) + room, key=sizes.cache_bytes)
+    return laid_out(backend, slots, tokens)
+
+
+def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tuple[str, int, bool]:
+    """The backend, the experts that the device must hold, and whether it takes more if there is room."""
+    asked = options.moe_cache_size if options.moe_cache_rate is None else round(options.moe_cache_rate * sizes.experts)
+    backend = options.moe_backend
+    if backend == "auto":
+        if machine.gpu or options.moe_hybrid_max_fetch is not None:
+            backend = "hybrid"
+        else:
+            backend = "cpu" if asked is None else "offload"
+    if machine.is_plain and (backend == "hybrid" or (backend == "cpu" and machine.gpu)):
+        backend = "offload"
+    if backend not in CACHED_BACKENDS:
+        return backend, sizes.experts if backend == "resident" else 0, False
+    if asked is None and machine.gpu:
+        return backend, sizes.top_k, True
+    if asked is None:
+        asked = max(sizes.top_k, round(_DEFAULT_CPU_CACHE_RATE * sizes.experts))
+    if asked < sizes.top_k:
+        raise StokerError(
+            f"A cache of {asked} slots cannot hold the {sizes.top_k} experts that one token uses in a layer. "
+            f"Raise --moe-cache-size to {sizes.top_k} or more, or use --moe-backend cpu."
+        )
+    return backend, min(asked, sizes.experts, MAX_SLOTS), False
+
+
+def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contested_bytes: int) -> int:
+    """The pool's part of `room_bytes`, of which `contested_bytes` have another use."""
+
+    def tokens_in(nbytes: int) -> int:
+        return nbytes // sizes.state.page_bytes * PAGE_TOKENS // TOKEN_STEP * TOKEN_STEP
+
+    one_sequence = min(options.max_model_len or sizes.max_positions, tokens_in(room_bytes // 2))
+    fair = max(_USEFUL_TOKENS, one_sequence, tokens_in(room_bytes - contested_bytes))
+    affordable = max(options.max_model_len or _MIN_TOKENS, min(fair, tokens_in(room_bytes)))
+    return min(_wanted_tokens(options, sizes), affordable)

@@ -1,0 +1,1 @@
+"""The routes of each API, with their request fields and their replies."""

@@ -1,0 +1,155 @@
+"""OpenAI Completions, which evaluation harnesses also use to score prompts."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, field_validator, model_validator
+
+from stoker.chat.conversation import Json
+from stoker.chat.grammar.demands import Demands, Recipe
+from stoker.output import Logprob, Output
+from stoker.sampling import MAX_LOGPROBS, Sampling
+from stoker.server import bridge
+from stoker.server.apis.openai import ChoicesReply, CommonFields, finite
+from stoker.server.apis.tokens import Offsets, Spelling
+from stoker.server.errors import RequestError
+from stoker.server.fields import unsupported
+from stoker.server.grammar import with_grammar
+from stoker.server.limits import cost
+from stoker.server.served import Served
+
+MAX_CHOICES = 4096  # prompts times n
+_MAX_TOKENS = 16  # OpenAI's default
+
+
+class CompletionFields(CommonFields):
+    unsupported: ClassVar = unsupported.COMPLETIONS
+
+    prompt: list[str | list[int]]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+    @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str | list[int]])
+    @classmethod
+    def _prompt_list(cls, prompt: Any) -> Any:
+        if _is_prompt(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(_is_prompt, prompt)):
+            return prompt
+        raise ValueError("Input should be a string, a list of token ids, or a list of either")
+
+    @model_validator(mode="after")
+    def _few_enough(self) -> Self:
+        if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
+            raise RequestError(
+                f"The prompts times n make {choices} choices; the limit is {MAX_CHOICES}.", param="prompt"
+            )
+        return self
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+
+
+class Transcript:
+    """One choice's text and log-probabilities, piece by piece. The first piece carries the echo, if there is one."""
+
+    def __init__(self, spelling: Spelling, echo: str | None, prompt: list[int], with_logprobs: bool) -> None:
+        self._spelling = spelling
+        self._echo = echo
+        self._prompt = prompt
+        self._with_logprobs = with_logprobs
+        self._offsets = Offsets(spelling, start=len(echo or ""))
+
+    def add(self, piece: Output) -> Json:
+        echo, self._echo = self._echo, None
+        return {
+            "text": (echo or "") + piece.text,
+            "logprobs": self._table(echo, piece) if self._with_logprobs else None,
+            "finish_reason": piece.finish_reason,
+        }
+
+    def _table(self, echo: str | None, piece: Output) -> Json:
+        tokens = [each.token_id for each in piece.logprobs]
+        scores: list[Logprob | None] = [*piece.logprobs]
+        offsets = [self._offsets.advance(token) for token in tokens]
+        if echo is not None:
+            tokens = self._prompt + tokens
+            scores = [None, *piece.prompt_logprobs, *scores]  # nothing predicts the first token
+            offsets = self._prompt_offsets(echo) + offsets
+        return {
+            "tokens": [self._spelling.text(token) for token in tokens],
+            "token_logprobs": [score and finite(score.logprob) for score in scores],
+            "top_logprobs": [score and self._top(score) for score in scores],
+            "text_offset": offsets,
+        }
+
+    def _prompt_offsets(self, echo: str) -> list[int]:
+        offsets = Offsets(self._spelling)
+        starts = [offsets.advance(token) for token in self._prompt]
+        added = max(offsets.end - len(echo), 0)  # a BOS token is in the prompt's tokens but not in its text
+        return [max(start - added, 0) for start in starts]
+
+    def _top(self, score: Logprob) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Where two read alike the likelier stays, so the maximum is true."""
+        top: dict[str, float] = {}
+        for token, logprob in [*score.top.items(), (score.token_id, score.logprob)]:
+            top.setdefault(self._spelling.text(token), finite(logprob))
+        return top
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, generation: bridge.Generation, model_name: str, fields: CompletionFields, transcripts: list[Transcript]
+    ) -> None:
+        super().__init__(generation, model_name, fields)
+        self._transcripts = transcripts
+
+    def whole_choice(self, index: int, output: Output) -> Json:
+        return self._transcripts[index].add(output)
+
+    def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
+        yield self._transcripts[index].add(piece)
+
+
+def routes(served: Served) -> APIRouter:
+    router = APIRouter()
+    spelling = Spelling(served.llm)
+
+    def prepare(fields: CompletionFields) -> tuple[list[list[int]], list[str | None], Sampling]:
+        sampling = fields.sampling(
+            {**served.llm.sampling_defaults, "max_tokens": _MAX_TOKENS},
+            logprobs=fields.logprobs,
+            prompt_logprobs=fields.logprobs if fields.echo else None,
+        )
+        return cost.tokenized(served.llm, fields.prompt), echoes(fields), sampling
+
+    def echoes(fields: CompletionFields) -> list[str | None]:
+        if not fields.echo:
+            return [None] * len(fields.prompt)
+        return [prompt if isinstance(prompt, str) else served.llm.detokenize(prompt) for prompt in fields.prompt]
+
+    @router.post("/v1/completions")
+    async def create(request: Request) -> Response:
+        fields = await CompletionFields.read(request)
+        arrived = time.perf_counter()
+        prompts, texts, sampling = await asyncio.to_thread(prepare, fields)
+        cost.reserve_echoes(texts, fields.n)
+        sampling = cost.admitted(prompts, sampling, fields.n, served.llm.max_model_len, fields.stream)
+        demands = Demands(**fields.answer_format())
+        sampling = await with_grammar(served, sampling, Recipe(demands) if demands.has_format else None)
+        generation = await bridge.start(served, prompts, sampling, fields.n, arrived)
+        transcripts = [
+            Transcript(spelling, echo, prompt, with_logprobs=fields.logprobs is not None)
+            for echo, prompt in zip(texts, generation.prompts, strict=True)
+            for _ in range(fields.n)
+        ]
+        return await CompletionReply(generation, served.name, fields, transcripts).respond(request, fields.stream)
+
+    return router

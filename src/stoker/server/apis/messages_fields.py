@@ -1,0 +1,236 @@
+"""Anthropic Messages: a request's fields, and what they ask."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
+from stoker.chat.grammar.demands import Demands
+from stoker.chat.size import MAX_CHARACTERS, MAX_MESSAGES, MAX_TOOLS, check_limit
+from stoker.server.asking import Ask, message_of, unseal, with_instructions, without_reasoning_before
+from stoker.server.body import Fields, Items, at_most, or_text
+from stoker.server.errors import RequestError
+from stoker.server.fields import unsupported
+from stoker.server.fields.content import Part, are_parts, now_callable, text_of
+from stoker.server.fields.format import Format, FormatFields
+from stoker.server.fields.sampling import SamplingFields
+from stoker.server.fields.thinking import Effort, Thinking
+
+_ASSISTANT_BLOCKS = ("tool_use", "thinking", "redacted_thinking")
+_STATUS_NOTES = {"failed": "The call failed.", "running": "The call is still running."}
+
+
+class AnthropicTool(Fields):
+    type: str = "custom"  # the others are Anthropic's own, and have no schema to show
+    name: str = ""
+    description: str = ""
+    input_schema: Json = Field(default_factory=dict)
+    input_examples: Items[Json] = Field(default_factory=list)
+    strict: bool = False
+    defer_loading: bool = False
+
+    def tool(self) -> Tool:
+        examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool(self.name, description, self.input_schema, self.strict, self.defer_loading)
+
+
+class ChangedTool(Fields):
+    """The tool that a system message adds or removes: one of the request's by name, or a new one."""
+
+    name: str = ""
+    definition: AnthropicTool | None = None
+
+
+class ReferredTools:
+    """Each reference to a tool shows all of it, so what they add up to is bounded."""
+
+    def __init__(self, tools: list[Tool]) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._characters = 0
+
+    def shown(self, name: str) -> str:
+        text = now_callable(self._tools.get(name, Tool(name)))
+        self._characters += len(text)
+        check_limit("The number of characters that tool_reference blocks stand for", self._characters, MAX_CHARACTERS)
+        return text
+
+
+class Block(Part):
+    """Any of them: each type uses its own few fields."""
+
+    thinking: str = ""
+    signature: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: Any = None
+    is_error: bool = False
+    status: str = ""
+    tool_name: str = ""
+    tool: ChangedTool = ChangedTool()
+
+    def shown(self, tools: ReferredTools) -> str:
+        name = self.tool_name or (self.tool.definition or self.tool).name
+        if self.type in ("tool_reference", "tool_addition"):
+            return tools.shown(name)
+        return f"This tool can no longer be called: {name}" if self.type == "tool_removal" else self.value()
+
+    def result(self, tools: ReferredTools) -> Message:
+        """Of a `tool_result`."""
+        texts = [text_of(self.content)]
+        if are_parts(self.content) and any(part["type"] == "tool_reference" for part in self.content):
+            texts = [Block.checked(part).shown(tools) for part in self.content]
+        note = _STATUS_NOTES.get("failed" if self.is_error else self.status, "")
+        return Message("tool", "\n".join(filter(None, [note, *texts])), call_id=self.tool_use_id)
+
+
+Blocks = Annotated[Items[Block], or_text(Block)]
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: Format = Format()
+
+
+class Entry(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks = Field(default_factory=list)
+    # Of a system message:
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: OutputConfig = OutputConfig()
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if not self.model_fields_set & {"content", "output_config"}:
+            raise ValueError("A message needs content")
+        return self
+
+    def messages(self, tools: ReferredTools) -> Iterator[Message]:
+        yield from (block.result(tools) for block in self.content if block.type == "tool_result")
+        apart = ("tool_result", *(_ASSISTANT_BLOCKS if self.role == "assistant" else ()))
+        message = message_of(self.role, (block.shown(tools) for block in self.content if block.type not in apart))
+        if self.role == "assistant":
+            thoughts = [block.thinking or unseal(block.signature) for block in self.content if block.type == "thinking"]
+            uses = [block for block in self.content if block.type == "tool_use"]
+            calls = [Call(block.name, json.dumps(block.input), block.id) for block in uses]
+            yield replace(message, reasoning="\n".join(filter(None, thoughts)), calls=calls)
+        elif message.text or (self.role == "user" and all(block.type != "tool_result" for block in self.content)):
+            yield message
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if self.type == "tool" and self.name is None:
+            raise ValueError("It needs a name")
+        return self
+
+
+class KeptTurns(Fields):
+    type: Literal["all", "thinking_turns"]
+    value: int = Field(1, ge=1)
+
+
+class ContextEdit(Fields):
+    """Of Anthropic's edits, Stoker has only the one that clears earlier thinking."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | KeptTurns = KeptTurns(type="thinking_turns", value=1)
+
+    def applied(self, messages: list[Message]) -> list[Message]:
+        """A turn runs from one question to the next, through any calls."""
+        if self.keep == "all" or self.keep.type == "all":
+            return messages
+        question, thinking_turns = 0, set()  # the indices of their questions
+        for index, message in enumerate(messages):
+            question = index if message.role == "user" else question
+            if message.reasoning:
+                thinking_turns.add(question)
+        return without_reasoning_before(min(sorted(thinking_turns)[-self.keep.value :], default=0), messages)
+
+
+class ContextManagement(Fields):
+    edits: Items[ContextEdit] = Field(default_factory=list, max_length=16)
+
+
+class CountFields(Fields):
+    """All that decides the prompt."""
+
+    unsupported: ClassVar = unsupported.MESSAGES_PROMPT
+
+    messages: Annotated[Items[Entry], at_most(MAX_MESSAGES)] = Field(min_length=1)
+    system: Blocks = Field(default_factory=list)
+    tools: Annotated[Items[AnthropicTool], at_most(MAX_TOOLS)] = Field(default_factory=list)
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format = Format()  # the earlier name of `output_config.format`
+    context_management: ContextManagement = ContextManagement()
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @field_validator("thinking")
+    @classmethod
+    def _off_is_disabled(cls, thinking: Thinking) -> Thinking:
+        return thinking if thinking.is_on else Thinking()
+
+    def conversation(self) -> Conversation:
+        tools = self._tools()
+        messages = list(self._messages(ReferredTools(tools)))
+        continues = len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls
+        for edit in self.context_management.edits:
+            messages = edit.applied(messages)
+        instruction = self.output_config.format.instruction() or self.output_format.instruction()
+        if not (messages := with_instructions(messages, instruction)):
+            raise RequestError("The request needs messages with content.", param="messages")
+        configs = [*(entry.output_config for entry in reversed(self.messages)), self.output_config]
+        effort = next((config.effort for config in configs if config.effort), None)
+        return Conversation(messages, tools, self.thinking.is_on, effort, self.chat_template_kwargs, continues)
+
+    def _tools(self) -> list[Tool]:
+        tools = [each.tool() for each in self.tools if each.type == "custom"]
+        if self.tools and not tools:
+            raise RequestError(f"Stoker does not support tools of type {self.tools[0].type[:40]!r}.", param="tools")
+        added = (block.tool.definition for entry in self.messages for block in entry.content)
+        return tools + [replace(each.tool(), deferred=True) for each in added if each and each.type == "custom"]
+
+    def _messages(self, tools: ReferredTools) -> Iterator[Message]:
+        if (system := message_of("system", (block.shown(tools) for block in self.system), "\n\n")).text:
+            yield system
+        last_question = max((index for index, entry in enumerate(self.messages) if entry.role == "user"), default=0)
+        for index, entry in enumerate(self.messages):
+            if entry.clear_at == "never" or index >= last_question:
+                yield from entry.messages(tools)
+
+
+class MessagesFields(CountFields, SamplingFields, FormatFields):
+    unsupported: ClassVar = unsupported.MESSAGES
+
+    max_tokens: int = Field(ge=0)  # 0 only fills the cache
+    stream: bool = False
+    stop_sequences: Items[str] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+
+    def own_formats(self) -> dict[str, Format]:
+        own = {"output_config.format": self.output_config.format, "output_format": self.output_format}
+        return own | super().own_formats()
+
+    def settings(self) -> Json:
+        return super().settings() | ({"stop": self.stop_sequences + (self.stop or [])} if self.stop_sequences else {})
+
+    def ask(self, defaults: Mapping[str, Any]) -> Ask:
+        choice = self.tool_choice
+        demands = Demands(
+            tool_choice=choice.type if choice.type == "auto" or choice.type == "none" else "required",
+            only_tool=choice.name if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+            **self.answer_format(),
+        )
+        return Ask(self.conversation(), self.sampling(defaults), demands)

@@ -1,0 +1,105 @@
+"""What OpenAI's APIs share: a few fields, and the envelope around the choices of two of them."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from stoker.chat.conversation import Json
+from stoker.errors import EngineError
+from stoker.output import Output, join
+from stoker.server.body import Fields
+from stoker.server.bridge import Generation
+from stoker.server.errors import describe
+from stoker.server.fields.format import FormatFields
+from stoker.server.fields.sampling import SamplingFields
+from stoker.server.reply import Reply, data_event
+
+MAX_N = 128
+LEAST_LOGPROB = -9999.0  # the specification's stand-in for minus infinity, which JSON lacks
+
+
+def or_word(choice: type[Fields]) -> BeforeValidator:
+    """For `tool_choice`, which is a word or an object."""
+    return BeforeValidator(
+        lambda given: {"type": given} if isinstance(given, str) else given,
+        json_schema_input_type=Literal["none", "auto", "required"] | choice,
+    )
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class CommonFields(SamplingFields, FormatFields):
+    """Of Chat Completions and Completions."""
+
+    n: int = Field(1, ge=1, le=MAX_N, validation_alias=AliasChoices("n", "n_cmpl"))  # the second is llama-server's
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class ChoicesReply(Reply):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, generation: Generation, model_name: str, fields: CommonFields) -> None:
+        super().__init__(generation)
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self._include_usage = fields.stream_options.include_usage
+
+    @abstractmethod
+    def whole_choice(self, index: int, output: Output) -> Json:
+        """A finished answer's own fields: all but `index`."""
+
+    @abstractmethod
+    def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
+        """Likewise for one piece of a stream."""
+
+    def opening_choice(self) -> Json | None:
+        """Likewise for a chunk that goes out before an answer's first piece, if the API has one."""
+        return None
+
+    def whole(self, answers: list[list[Output]]) -> Json:
+        choices = ({"index": index, **self.whole_choice(index, join(pieces))} for index, pieces in enumerate(answers))
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def opening(self) -> Iterator[bytes]:
+        if choice := self.opening_choice():
+            yield from (self._chunk([{"index": index, **choice}]) for index in range(self._generation.count))
+
+    def add(self, index: int, piece: Output) -> Iterator[bytes]:
+        for choice in self.chunk_choices(index, piece):
+            yield self._chunk([{"index": index, **choice}])
+
+    def keep_alive(self) -> Iterator[bytes]:
+        yield b": working\n\n"
+
+    def closing(self) -> Iterator[bytes]:
+        if self._include_usage:
+            yield self._chunk([], self._usage())
+        yield b"data: [DONE]\n\n"
+
+    def failure(self, error: EngineError) -> Iterator[bytes]:
+        yield data_event(describe(error)[1])
+
+    def _chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+        return data_event(chunk | ({"usage": usage} if self._include_usage else {}))
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.answer_tokens,
+            "total_tokens": usage.prompt_tokens + usage.answer_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB  # NaN fails the comparison too

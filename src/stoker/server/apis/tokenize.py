@@ -1,0 +1,80 @@
+"""`/tokenize` and `/detokenize`, as vLLM has them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
+
+from stoker.chat.control import unstamped
+from stoker.chat.conversation import Conversation
+from stoker.chat.size import check_limit
+from stoker.errors import ContextLengthError
+from stoker.server.apis.chat_fields import ConversationFields
+from stoker.server.body import Fields, Items, at_most, parsed, read_body
+from stoker.server.errors import RequestError
+from stoker.server.served import Served
+
+MAX_COUNTED_TOKENS = 1 << 20  # text is counted even if it is beyond the context, which is why one asks
+MAX_COUNTED_CHARACTERS = 8_000_000
+
+
+class TextFields(Fields):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class ChatTextFields(ConversationFields):
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+    return_token_strs: bool = False
+
+
+class TokensFields(Fields):
+    tokens: Annotated[Items[int], at_most(MAX_COUNTED_TOKENS)]
+
+
+def chat_tokens(served: Served, conversation: Conversation, opens_answer: bool = True) -> list[int]:
+    """Of its prompt, whether or not that fits the context."""
+    prompt = served.format.render(conversation, opens_answer=opens_answer)
+    return _counted(prompt, "messages", served.format.tokenizer.encode_rendered)
+
+
+def _counted(text: str, field: str, encode: Callable[[str, int], list[int]]) -> list[int]:
+    check_limit(f"The number of characters in {field}", len(unstamped(text)), MAX_COUNTED_CHARACTERS)
+    with suppress(ContextLengthError):  # its message would give this limit as the model's context
+        if len(ids := encode(text, MAX_COUNTED_TOKENS)) <= MAX_COUNTED_TOKENS:
+            return ids
+    raise RequestError(f"The number of tokens in {field} is over the limit of {MAX_COUNTED_TOKENS:,}.", param=field)
+
+
+def routes(served: Served) -> APIRouter:
+    router, tokenizer = APIRouter(), served.format.tokenizer
+
+    def encode(body: bytes) -> bytes:
+        data = parsed(body)
+        fields = (ChatTextFields if isinstance(data, dict) and data.get("messages") else TextFields).checked(data)
+        if isinstance(fields, TextFields):
+            ids = _counted(fields.prompt, "prompt", partial(tokenizer.encode, add_special_tokens=False))
+        else:
+            ids = chat_tokens(served, fields.conversation(), opens_answer=fields.add_generation_prompt)
+        ids = tokenizer.with_special_tokens(ids) if fields.add_special_tokens else ids
+        spelt = [tokenizer.backend.id_to_token(id_) for id_ in ids] if fields.return_token_strs else None
+        limit = served.llm.max_model_len
+        return to_json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spelt})
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return Response(await asyncio.to_thread(encode, await read_body(request)), media_type="application/json")
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        tokens = (await TokensFields.read(request)).tokens
+        reply = await asyncio.to_thread(lambda: to_json({"prompt": served.llm.detokenize(tokens)}))
+        return Response(reply, media_type="application/json")
+
+    return router

@@ -1,0 +1,106 @@
+"""The sampling fields of every API, under OpenAI's, vLLM's, llama-server's and Ollama's names."""
+
+import math
+import secrets
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, field_validator
+
+from stoker.chat.conversation import Json
+from stoker.sampling import USUAL_REPEAT_LAST_N, Sampling
+from stoker.server.body import Fields, Items, Unsupported, at_most, check_length
+from stoker.server.errors import RequestError
+from stoker.server.fields import unsupported
+
+MAX_STOP_TOKENS = 4096
+MAX_BIASES = 2**18  # a whole vocabulary
+_LENGTHS = "n_predict", "num_predict", "max_output_tokens", "max_completion_tokens", "max_tokens"  # the first one wins
+
+
+def between(least: float, most: float | None = None) -> Any:
+    """A range that the schema states, and `Sampling` checks."""
+    ends: Json = {"minimum": least} if most is None else {"minimum": least, "maximum": most}
+    return Field(json_schema_extra=ends)
+
+
+class Options(Fields):
+    """They stand at the top level of a request, or in Ollama's `options`."""
+
+    unsupported: ClassVar[Unsupported] = unsupported.SAMPLERS
+
+    # As in `Sampling`, which checks their ranges:
+    temperature: Annotated[float | None, between(0)] = None
+    top_k: Annotated[int | None, between(-1)] = None
+    top_p: Annotated[float | None, between(0, 1)] = None
+    min_p: Annotated[float | None, between(0, 1)] = None
+    repetition_penalty: Annotated[float | None, between(0.01, 100)] = None
+    presence_penalty: Annotated[float | None, between(-2, 2)] = None
+    frequency_penalty: Annotated[float | None, between(-2, 2)] = None
+    repeat_last_n: Annotated[int | None, between(-1)] = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    min_tokens: Annotated[int | None, between(0)] = None
+    stop: Items[str] | None = None
+    include_stop_str_in_output: bool | None = None
+    stop_token_ids: Annotated[Items[int], at_most(MAX_STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+
+    # The longest answer. A negative number is no limit.
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
+    n_predict: Annotated[int, Field(ge=-2)] | None = None
+    num_predict: Annotated[int, Field(ge=-2)] | None = None
+
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None  # on the last `repeat_last_n` tokens
+    cache_prompt: bool = True
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
+    @classmethod
+    def _stop_list(cls, stop: Any) -> Any:
+        """Settings pages send an empty string for none."""
+        stops = [stop] if isinstance(stop, str) else stop
+        return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+
+    @field_validator("logit_bias", mode="plain", json_schema_input_type=dict[int, float] | list[tuple[int, float]])
+    @classmethod
+    def _biases(cls, given: Any) -> dict[int, float]:
+        """llama-server also takes a list of pairs, and `false` to ban a token."""
+        check_length(given, MAX_BIASES)
+        biases: dict[int, float] = defaultdict(float)
+        for pair in given.items() if isinstance(given, dict) else given if isinstance(given, list) else [None]:
+            match pair:
+                case [int() | str() as token, int() | float() as bias] if str(token).isdecimal() and bias is not True:
+                    biases[int(token)] += -math.inf if bias is False else min(max(bias, -1e9), 1e9)
+                case _:
+                    raise ValueError("It takes token ids, not text, each with a number or false")
+        return dict(biases)
+
+    def settings(self) -> Json:
+        """Those that were given, by `Sampling`'s names."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        settings = {name: value for name, value in given.items() if name in _SAME_IN_SAMPLING}
+        if lengths := [given[name] for name in _LENGTHS if name in given]:
+            settings["max_tokens"] = None if lengths[0] < 0 else lengths[0]
+        if self.repeat_penalty is not None:
+            if settings.setdefault("repetition_penalty", self.repeat_penalty) != self.repeat_penalty:
+                raise RequestError("Give only one of repeat_penalty and repetition_penalty.", param="repeat_penalty")
+            settings.setdefault("repeat_last_n", USUAL_REPEAT_LAST_N)
+        elif self.repetition_penalty is not None:
+            settings.setdefault("repeat_last_n", None)  # even if the checkpoint's own penalty has a window
+        if not self.cache_prompt:
+            settings["cache_salt"] = secrets.token_hex()
+        return settings
+
+
+_SAME_IN_SAMPLING = Options.model_fields.keys() & {each.name for each in fields(Sampling)}
+
+
+class SamplingFields(Options):
+    options: Options = Options()
+
+    def sampling(self, defaults: Mapping[str, Any], **more: Any) -> Sampling:
+        return Sampling(**{**defaults, **self.options.settings(), **self.settings(), **more})

@@ -1,0 +1,19 @@
+"""A model's weights are downloaded only once its headers have shown that it runs, and fits, on this machine."""
+
+from stoker.checkpoint.shard import Shard
+from stoker.hardware.device import Device
+from stoker.hardware.machine import Machine
+from stoker.options import Options
+from stoker.planning.advice import fitting_plan
+from stoker.planning.describe import ModelDescription, describe
+from stoker.planning.sizes import ModelSizes
+
+
+def describe_downloaded(name: str, options: Options, device: Device) -> ModelDescription:
+    """Rank 0's share."""
+    described = describe(name, options, device, shard := Shard(0, options.tp_size))
+    if not described.needs_download:
+        return described
+    sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
+    fitting_plan(options, Machine.here(device, options.tp_size), sizes)
+    return describe(str(described.location.download()), options, device, shard)

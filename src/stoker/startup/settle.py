@@ -1,0 +1,62 @@
+"""Settles a rank's plan. Some things are known only once the driver has been tried, and then all ranks plan again."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stoker.checkpoint.weights import Weights
+from stoker.errors import StokerError
+from stoker.hardware.device import Device
+from stoker.hardware.machine import Machine
+from stoker.hardware.memory import partly_pinned_bytes
+from stoker.options import Options
+from stoker.parallel.rendezvous import Seat
+from stoker.planning.plan import Plan
+from stoker.planning.ranks import plan_ranks
+from stoker.planning.sizes import ModelSizes
+from stoker.startup.backends import tested_machine
+
+
+class Settled(NamedTuple):
+    plan: Plan
+    machine: Machine
+    table_memory: Tensor | None  # pinned, for the embedding
+
+
+def settle_plan(options: Options, weights: Weights, sizes: ModelSizes, seat: Seat) -> Settled:
+    """It also gives the n-gram tables their memory, if they get any."""
+    device = weights.device
+    machine = tested_machine(device, options)
+    plan = agreed_plan(options, machine, sizes, seat)
+    # Over a disk, offload stages through the mailbox.
+    if any(seat.gather(plan.ram_slots and options.moe_backend == "offload" and not plan.is_plain)):
+        machine = tested_machine(device, options, on_disk=True)
+        plan = agreed_plan(options, machine, sizes, seat)
+    if plan.ple_backend == "pinned" and not _pin_ngram_tables(weights, plan, options, seat):
+        options = replace(options, ple_backend="disk")
+        plan = agreed_plan(options, machine, sizes, seat)
+    tables = _pinned(plan.host_table_bytes, device, plan) if plan.host_table_bytes else None
+    if any(seat.gather(plan.host_table_bytes and tables is None)):
+        plan, tables = agreed_plan(options, machine, sizes.with_tables_on_device(), seat), None
+    return Settled(plan, machine, tables)
+
+
+def agreed_plan(options: Options, machine: Machine, sizes: ModelSizes, seat: Seat) -> Plan:
+    return plan_ranks(options, seat.gather(machine), seat.gather(sizes)).fitting(seat.shard.rank)
+
+
+def _pin_ngram_tables(weights: Weights, plan: Plan, options: Options, seat: Seat) -> bool:
+    memory = _pinned(count := weights.large_table_bytes, weights.device, plan)
+    if all(seat.gather(memory is not None)) and memory is not None:
+        weights.allocate_large_tables(memory)
+        return True
+    if options.ple_backend == "pinned":
+        gib = count * seat.shard.ranks / 2**30
+        raise StokerError(f"The driver could not pin the n-gram table's {gib:.1f} GiB. Use --ple-backend disk.")
+    return False
+
+
+def _pinned(count: int, device: Device, plan: Plan) -> Tensor | None:
+    memory, pinned = partly_pinned_bytes(count, device, [count], plan.spare_pinned_bytes)
+    return memory if pinned else None

@@ -1,0 +1,43 @@
+"""Builds the tiers that the plan and the options ask for."""
+
+from collections.abc import Callable
+
+import xxhash
+from torch import Tensor
+
+from stoker.checkpoint.identity import ModelIdentity
+from stoker.errors import StokerError
+from stoker.parallel.rendezvous import Seat
+from stoker.planning.plan import Plan
+from stoker.state.layout import StateLayout
+from stoker.state.offload.codec import Codec, fingerprint
+from stoker.state.offload.faults import Faults
+from stoker.state.offload.stores.base import Store
+from stoker.state.offload.stores.memory import MemoryStore
+from stoker.state.offload.tiers import Tiers
+
+
+def agreed_codec(
+    model: ModelIdentity, trace: Tensor | None, state_layout: StateLayout, seat: Seat, has_store: bool
+) -> Codec:
+    """Names this rank's saved context, once all ranks are known to have opened the same model.
+
+    No other model sees this process's memory, so only an outer store needs the weights to be read for a digest.
+    """
+    if not all(map(model.is_same_as, seat.gather(model))):
+        raise StokerError("The model's files changed while the ranks were opening them. Start it again.")
+    if trace is not None:  # other routes give other keys and values
+        model = model.with_input("replayed_routes", xxhash.xxh3_128_hexdigest(trace.long().numpy().tobytes()))
+    shard = seat.shard
+    digested = seat.gather(model.digested() if has_store and not shard.rank else None)[0]
+    return Codec(fingerprint(digested, state_layout, shard.rank, shard.ranks))
+
+
+def make_tiers(plan: Plan, outer: Store | None, codec: Codec, tiers_of: Callable[..., Tiers]) -> Tiers | None:
+    host = MemoryStore(plan.kv_host_bytes) if plan.kv_host_bytes else None
+    if not host and not outer:
+        return None
+    tiers = tiers_of(codec, host, outer, Faults())
+    if tiers.outer:
+        tiers.outer.has(["probe"])  # one that is gone is reported now
+    return tiers

@@ -1,0 +1,104 @@
+"""What each layer keeps between steps. A model's list of these is all that the plan and the pool know of it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from stoker.formats.base import round_up
+from stoker.hardware.arena import ALIGNMENT
+from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS
+
+RECURRENT_DTYPE = torch.float32
+CHUNK_TOKENS = 128  # checkpoints fall on multiples of this, and pages are stored in runs of it
+CHUNK_PAGES = CHUNK_TOKENS // PAGE_TOKENS
+_LINES_ALIGNMENT = 64
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def window_places(window: int, tokens: int) -> range:
+    """Which of a sequence's pages the token after `tokens` still reads."""
+    return range(max(0, tokens + 1 - window) // PAGE_TOKENS, pages_for(tokens))
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    """Pages of keys and values: for every token or, with a window, for that many of the latest."""
+
+    heads: int
+    dim: int
+    window: int = 0
+    fp8: bool = False
+    latent: bool = False  # these two are as in `KvPages`
+    every: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        """Of a page."""
+        line_bytes = self.dim + KV_DTYPE.itemsize if self.fp8 else self.dim * KV_DTYPE.itemsize
+        if self.latent:
+            return round_up(max(1, PAGE_TOKENS // self.every) * line_bytes, _LINES_ALIGNMENT)
+        return 2 * self.heads * PAGE_TOKENS * line_bytes
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """The same amount for a sequence of any length."""
+
+    floats: int
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.floats * RECURRENT_DTYPE.itemsize, ALIGNMENT)
+
+
+StateSpec = KvSpec | RecurrentSpec
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """A page, a window's page and a slot each hold their part of every layer of their kind, in the layers' order."""
+
+    specs: tuple[StateSpec, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        """Never zero, since the scheduler counts pages even if no layer keeps every token."""
+        return max(ALIGNMENT, self._page_bytes(windowed=False))
+
+    @property
+    def window_page_bytes(self) -> int:
+        return self._page_bytes(windowed=True)
+
+    @property
+    def recurrent_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs if isinstance(spec, RecurrentSpec))
+
+    @property
+    def window(self) -> int:
+        return max((spec.window for spec in self.specs if isinstance(spec, KvSpec)), default=0)
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a sequence needs more than pages to go on from a prefix."""
+        return bool(self.recurrent_bytes or self.window)
+
+    def snapshot_bytes(self, tokens: int) -> int:
+        return self.recurrent_bytes + len(window_places(self.window, tokens)) * self.window_page_bytes
+
+    def in_fp8(self) -> "StateLayout":
+        return StateLayout(tuple(replace(spec, fp8=True) if isinstance(spec, KvSpec) else spec for spec in self.specs))
+
+    def window_pages(self, rows: int, step_tokens: int) -> int:
+        """Each row's window, with a part-used page at either end, and the tokens of one step."""
+        return rows * (pages_for(self.window) + 2) + pages_for(step_tokens) if self.window else 0
+
+    def fixed_bytes(self, rows: int, step_tokens: int) -> int:
+        """All that does not grow with the context."""
+        return rows * self.recurrent_bytes + self.window_pages(rows, step_tokens) * self.window_page_bytes
+
+    def _page_bytes(self, windowed: bool) -> int:
+        specs = (spec for spec in self.specs if isinstance(spec, KvSpec) and bool(spec.window) == windowed)
+        return round_up(sum(spec.nbytes for spec in specs), ALIGNMENT)

@@ -1,0 +1,87 @@
+from types import SimpleNamespace
+
+import pytest
+
+from stoker.hardware.device import Device
+from stoker.hardware.host import cgroup_free_bytes, is_wsl
+from stoker.hardware.machine import Machine
+from stoker.options import Options
+from stoker.planning.advice import loading_warning
+
+V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        pytest.param({}, None, id="no cgroups"),
+        pytest.param({"proc/self/cgroup": "0::/", f"{V2}/memory.max": "max"}, None, id="no limit"),
+        pytest.param(
+            {
+                "proc/self/cgroup": "0::/",
+                f"{V2}/memory.max": 1000,
+                f"{V2}/memory.current": 900,
+                f"{V2}/memory.stat": "anon 200\nactive_file 300\ninactive_file 400",
+            },
+            800,
+            id="v2, full of file cache",
+        ),
+        pytest.param(
+            {
+                "proc/self/cgroup": "0::/pod/app",
+                f"{V2}/pod/app/memory.max": 5000,
+                f"{V2}/pod/app/memory.current": 100,
+                f"{V2}/pod/memory.max": 1000,
+                f"{V2}/pod/memory.current": 700,
+            },
+            300,
+            id="v2, a tighter parent",
+        ),
+        pytest.param(
+            {
+                "proc/self/cgroup": "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n0::/",
+                f"{V1}/memory.limit_in_bytes": 1000,
+                f"{V1}/memory.usage_in_bytes": 600,
+                f"{V1}/memory.stat": "inactive_file 1\ntotal_inactive_file 100",
+            },
+            500,
+            id="v1, mounted at the container's own group",
+        ),
+    ],
+)
+def test_what_a_cgroup_still_allows(tmp_path, files, free):
+    assert cgroup_free_bytes(write(tmp_path, files)) == free
+
+
+def test_a_container_limit_bounds_the_machine(monkeypatch):
+    monkeypatch.setattr("stoker.hardware.machine.cgroup_free_bytes", lambda: 1 << 20)
+    machine = Machine.here(Device("cpu"))
+    assert machine.in_container
+    assert machine.host_bytes < 2**30
+
+
+@pytest.mark.parametrize(("release", "wsl"), [("6.6.87.2-microsoft-standard-WSL2", True), ("6.8.0-45-generic", False)])
+def test_wsl_is_told_by_its_kernel(tmp_path, release, wsl):
+    assert is_wsl(write(tmp_path, {"proc/sys/kernel/osrelease": release})) == wsl
+
+
+def test_a_model_on_a_windows_drive_gets_a_warning(tmp_path, monkeypatch):
+    write(tmp_path, {"c/model/config.json": "{}", "cache/config.json": "{}"})
+    (tmp_path / "link").symlink_to(tmp_path / "c/model")
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=tmp_path / "c", fstype="9p")]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+
+    def warning(name, wsl=True):
+        return loading_warning(str(tmp_path / name), Options(), Machine("test", None, 0, 1, is_wsl=wsl))
+
+    assert "Windows drive" in warning("c/model")
+    assert "Windows drive" in warning("link")
+    assert warning("cache") is None
+    assert warning("c/model", wsl=False) is None

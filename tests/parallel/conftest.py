@@ -1,0 +1,33 @@
+import multiprocessing
+import subprocess
+
+import pytest
+
+from stoker.startup.follower import follow
+
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["stoker.startup.follower"])
+
+
+class _Forked:
+    """As much of `Popen` as a team uses."""
+
+    def __init__(self, folder, rank):
+        self._process = _SERVER.Process(target=follow, args=(folder, rank))
+        self._process.start()
+        self.kill = self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("rank", timeout)
+        return self.poll()
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Ranks are real processes, but start with torch imported, which saves seconds for each."""
+    monkeypatch.setattr("stoker.parallel.leader._start", _Forked)

@@ -1,0 +1,162 @@
+"""Draining, Ctrl-C and a failed engine. A gate in the engine's step keeps requests open however fast it runs."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from stoker.chat.answer import Answer
+from stoker.engine.runner import Runner
+from stoker.server import listen
+from stoker.state.offload.stores.folder import FolderStore
+from tests.support.context import ask, start
+
+PATIENCE_S = 60  # reached only by a test that fails
+PROMPT = list(range(1, 200))
+BODY = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "stream": True}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "max_tokens": 3, "max_output_tokens": 3}
+# The real command, whose steps do what the third token of a prompt says.
+STOKER = """
+import sys, time
+from stoker.cli import main
+from stoker.engine import watchdog
+from stoker.engine.runner import Runner
+
+def launch(runner, chunks, launch=Runner.launch):
+    orders = {chunk.request.tokens[2] for chunk in chunks}
+    if 101 in orders:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    if 102 in orders:
+        print("stuck", flush=True)
+        sys.stdin.readline()
+    return launch(runner, chunks)
+
+Runner.launch = launch
+watchdog.HANG_SECONDS = float(sys.argv.pop(1))
+main()
+"""
+FAILS, STICKS = BODY | {"prompt": [1, 1, 101]}, BODY | {"prompt": [1, 1, 102], "max_tokens": 1}
+
+
+def gated(monkeypatch, holder, name):
+    """Returns an event for its first call, and one that lets calls go on."""
+    entered, opened, method = threading.Event(), threading.Event(), getattr(holder, name)
+    monkeypatch.setattr(holder, name, lambda *given: (entered.set(), opened.wait(PATIENCE_S), method(*given))[-1])
+    return entered, opened
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + PATIENCE_S
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_draining_refuses_new_requests_and_ends_the_open_ones_and_their_saves(serve, tiny_model, tmp_path, monkeypatch):
+    options = {"kv_store": tmp_path, "kv_host_memory": 0, "moe_cpu_threads": 1}
+    running = serve(tiny_model, **options)
+    (_, steps), (saving, saves) = gated(monkeypatch, Runner, "launch"), gated(monkeypatch, FolderStore, "put")
+    with running.http.stream("POST", "/v1/completions", json=BODY) as stream:
+        running.server.drain()
+        for response in (running.http.get("/health"), running.http.post("/v1/completions", json=BODY)):
+            assert (response.status_code, "is stopping" in response.json()["error"]["message"]) == (503, True)
+        assert running.http.post("/v1/messages", json=CHAT).json()["type"] == "error"
+        steps.set()
+        assert stream.read().count(b"text_completion") == 20
+    assert saving.wait(PATIENCE_S)
+    time.sleep(0.3)
+    assert running.http.get("/metrics").status_code == 200 and not running.llm.error
+    saves.set()
+    wait_until(lambda: running.llm.error)
+    with start(tiny_model, **options) as llm:
+        assert ask(llm, PROMPT).cached_tokens == 128
+
+
+def test_draining_has_a_limit(serve, tiny_model, monkeypatch):
+    running = serve(tiny_model, moe_cpu_threads=1)
+    monkeypatch.setattr(listen, "DRAIN_SECONDS", 0)
+    with running.http.stream("POST", "/v1/completions", json=BODY | {"n": 128, "max_tokens": 300}) as stream:
+        running.server.drain()
+        assert b"server_error" in stream.read().split(b"\n\n")[-2]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_an_error_in_reading_an_answer_reaches_only_its_client(http, monkeypatch, caplog, path):
+    with monkeypatch.context() as patch:
+        patch.setattr(Answer, "add", lambda *_: 1 / 0)
+        last = http.post(path, json=CHAT | {"stream": True}).text.split("\n\n")[-2]
+        whole = http.post(path, json=CHAT)
+    assert (whole.status_code, whole.headers["connection"]) == (500, "close")  # or its next request could be lost
+    assert "Stoker failed on this request" in last and "ZeroDivisionError" in caplog.text
+    assert http.post(path, json=CHAT).status_code == 200
+
+
+@pytest.fixture
+def hang_seconds():
+    return 300
+
+
+@pytest.fixture
+def process(tiny_model, hang_seconds):
+    """With a client of it, as `http`."""
+    command = [sys.executable, "-c", STOKER, str(hang_seconds), "serve", tiny_model, "--device", "cpu", "--port", "0"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with ExitStack() as stack:
+        usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
+        process = stack.enter_context(subprocess.Popen([*command, "--moe-cpu-threads", "1"], text=True, **pipes))
+        signal.signal(signal.SIGINT, usual)
+        stack.callback(process.kill)
+        address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+        process.http = stack.enter_context(httpx.Client(base_url=address.removesuffix("/v1"), timeout=PATIENCE_S))
+        yield process
+
+
+@pytest.mark.slow
+def test_sigterm_drains(process):
+    with process.http.stream("POST", "/v1/completions", json=STICKS) as stream:
+        assert process.stdout.readline() == "stuck\n"
+        process.send_signal(signal.SIGTERM)
+        wait_until(lambda: process.http.get("/health").status_code == 503)
+        process.stdin.close()
+        assert stream.read().endswith(b"[DONE]\n\n")
+    assert process.wait(PATIENCE_S) == 143
+    assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_it_even_while_it_drains_and_a_step_never_ends(process):
+    with process.http.stream("POST", "/v1/completions", json=STICKS):
+        assert process.stdout.readline() == "stuck\n"
+        process.send_signal(signal.SIGTERM)
+        assert process.stderr.readline().startswith("Stopping")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(listen.DRAIN_SECONDS / 2) == 130
+    assert process.stderr.read() == "Exiting without waiting for a step or a save.\n"
+
+
+@pytest.mark.slow
+def test_a_device_error_fails_all_requests_and_health_and_then_the_process(process):
+    with process.http.stream("POST", "/v1/completions", json=STICKS | {"max_tokens": 9}) as first:
+        assert process.stdout.readline() == "stuck\n"
+        with process.http.stream("POST", "/v1/completions", json=FAILS) as second:
+            process.stdin.close()
+            assert all(b"illegal memory access" in stream.read() for stream in (first, second))
+    health = process.http.get("/health")
+    assert (health.status_code, "illegal memory access" in health.text) == (503, True)
+    assert process.wait(PATIENCE_S) == 1
+    assert process.stderr.read().splitlines()[-1].startswith("Error: The engine has failed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hang_seconds", [1])
+def test_a_step_that_hangs_fails_health_and_its_requests_and_ends_the_process(process):
+    with process.http.stream("POST", "/v1/completions", json=STICKS) as stream:
+        wait_until(lambda: process.http.get("/health").status_code == 503)
+        assert b"no progress for 1 s" in stream.read()
+    assert process.wait(listen.CLOSING_SECONDS / 2) == 1
+    assert "no progress for 1 s" in process.stderr.read()

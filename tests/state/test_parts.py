@@ -1,0 +1,176 @@
+"""The codec, the policy, admission and completion, each alone."""
+
+import random
+import struct
+import threading
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+from stoker.hardware.device import Device
+from stoker.kernels import kernels_for
+from stoker.state.layout import KvSpec, RecurrentSpec, StateLayout
+from stoker.state.offload import policy
+from stoker.state.offload.admission import Credits, StagingPool
+from stoker.state.offload.codec import HEADER_BYTES, BadEntryError, Codec, Kind, Label, fingerprint
+from stoker.state.offload.completion import Completions, Transfer
+from stoker.state.offload.faults import Faults
+from stoker.state.offload.hybrid import HybridWorker
+from stoker.state.offload.mover import Mover
+from stoker.state.offload.policy import LoadPolicy, snapshot_positions
+from stoker.state.offload.stores.memory import MemoryStore
+from stoker.state.offload.tiers import Tiers
+from stoker.state.pages import extend_keys
+from stoker.state.pool import page_offset
+
+PROFILE = StateLayout((KvSpec(2, 64), KvSpec(2, 64, 128), RecurrentSpec(100)))
+CODEC, LABEL = Codec(bytes(range(16))), Label(Kind.BUNDLE, 256, b"k" * 16, 32)
+
+
+def sealed():
+    entry, payload = CODEC.blank(LABEL)
+    payload[:] = np.arange(32)
+    return CODEC.seal(LABEL, entry)
+
+
+def test_version_1_is_as_the_manual_describes_it():
+    """Users' stores hold these names and bytes."""
+    payload, keys = bytes(range(32)), []
+    header = b"STKV" + struct.pack("<HHQQ", 1, 2, 256, 32) + bytes(range(16)) + b"k" * 16
+    assert bytes(sealed()) == header + struct.pack("<Q", xxhash.xxh3_64_intdigest(payload)) + payload
+    assert CODEC.name(LABEL) == "0001020304050607-bundle-" + "6b" * 16
+    extend_keys(keys, range(64))
+    assert keys[1].hex() == "64bbdcc22d9e80a08fbd9a8664d0f9c7"
+    assert fingerprint({"files": ["ab"]}, PROFILE).hex() == "45bc58ae5c51b64891fd3776b7b16f73"
+
+
+def test_a_change_to_any_byte_is_refused():
+    assert CODEC.open(LABEL, sealed()).tolist() == list(range(32))
+    for index in range(HEADER_BYTES + 32):
+        blob = bytearray(sealed())
+        blob[index] ^= 0x10
+        with pytest.raises(BadEntryError):
+            CODEC.open(LABEL, memoryview(blob))
+
+
+def test_the_fingerprint_covers_the_model_the_geometry_the_type_and_the_rank():
+    reshaped = StateLayout((KvSpec(4, 32), *PROFILE.specs[1:]))
+    cases = ("a", PROFILE), ("b", PROFILE), ("a", reshaped), ("a", PROFILE.in_fp8())
+    ranks = ("a", PROFILE, 0, 2), ("a", PROFILE, 1, 2)
+    assert len({fingerprint(*case) for case in cases + ranks}) == 6
+
+
+def test_checkpoints_go_to_the_end_the_fork_and_ever_fewer_turns():
+    tokens = [0] * 32000
+    tokens[100::700] = [9] * len(tokens[100::700])
+    assert snapshot_positions(tokens, 0, 5000, {9}) == [31872, 4992, 31488, 30080, 24576, 2176]
+    assert snapshot_positions(tokens, 30720, 30720, {9}) == [31872, 30720, 31488]
+    assert snapshot_positions(tokens[:129], 0, 0, {9}) == [128]
+    assert snapshot_positions(tokens[:128], 0, 0, {9}) == []
+
+
+def test_a_load_must_beat_the_measured_prefill_and_gets_another_try(monkeypatch):
+    clock = [1000.0]
+    monkeypatch.setattr(policy.time, "monotonic", lambda: clock[0])
+    measured, fixed = LoadPolicy(None), LoadPolicy(500)
+    assert measured.should_load("disk", 10**12, 1)
+    for each in (measured, fixed):
+        each.prefill.add(1000, 1.0)
+        each.loads["disk"].add(10**9, 1.0)
+    assert [measured.should_load("disk", 10**9, tokens) for tokens in (900, 1100)] == [False, True]
+    assert [fixed.should_load("disk", 10**9, tokens) for tokens in (499, 500)] == [False, True]
+    assert measured.should_load("host", 10**9, 900)
+    clock[0] += 61
+    assert measured.should_load("disk", 10**9, 900)
+    assert [measured.patience_seconds(tokens) for tokens in (100, 50_000)] == [5, 100]
+
+
+def test_credits_refuse_without_waiting():
+    credits = Credits(2)
+    assert [credits.take() for _ in range(3)] == [True, True, False]
+    credits.give_back()
+    assert (credits.take(), credits.refusals) == (True, 1)
+
+
+def on_threads(count, work):
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(count)]
+    for thread in threads:
+        thread.start()
+    return threads
+
+
+@pytest.mark.parametrize("stage_bytes", [4096, 1 << 20])
+def test_more_threads_than_stages_move_pieces_of_any_size(device, stage_bytes):
+    device, rng, share = Device(device), random.Random(0), 1 << 18
+    source = torch.randint(256, (4 * share,), dtype=torch.uint8)
+    memory, back = torch.zeros_like(source, device=device.torch), np.zeros(len(source), np.uint8)
+    mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 2, stage_bytes))
+    cuts = [0, *sorted(rng.sample(range(16, share // 2, 16), 700)), share]
+    enter = device.new_stream()
+
+    def move(index):
+        enter()
+        spans = [(index * share + start, index * share + end) for start, end in pairwise(cuts)]
+        runs = [spans[first : first + 7] for first in range(0, len(spans), 7)]
+        mover.to_device(
+            ([(start, end - start) for start, end in run], np.concatenate([source[start:end] for start, end in run]))
+            for run in (run[::-1] for run in runs)
+        )
+        mover.to_host(([(start, end - start) for start, end in run], back[run[0][0] : run[-1][1]]) for run in runs)
+
+    for thread in on_threads(4, move):
+        thread.join()
+    assert torch.equal(memory.cpu(), source)
+    assert (back == source.numpy()).all()
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_large_bundle_is_shared_among_the_readers_only_once_all_of_it_is_checked(is_damaged):
+    device, state_layout, keys, jobs = Device("cpu"), StateLayout((KvSpec(2, 64), RecurrentSpec(5 << 20))), [], []
+    extend_keys(keys, range(128))
+    pages, slot = (
+        [index * state_layout.page_bytes // page_offset(1) for index in (2, 0, 3, 1)],
+        4 * state_layout.page_bytes,
+    )
+    memory = torch.randint(256, (slot + state_layout.recurrent_bytes,), dtype=torch.uint8)
+    source, snapshots, store = memory.clone(), {128: [(slot, state_layout.recurrent_bytes)]}, MemoryStore(1 << 30)
+    mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 1))
+    worker = HybridWorker(state_layout, Tiers(CODEC, store, None, Faults()))
+    assert worker.save(Transfer(False, keys, pages, snapshots), mover)
+    store.get(CODEC.name(Label(Kind.BUNDLE, 128, keys[-1], 0)))[-1] ^= is_damaged
+    memory.zero_()
+
+    def each(work, items):
+        jobs.append([work(item) for item in list(items)[::-1]])
+        return jobs[-1]
+
+    assert worker.load(Transfer(True, keys, pages, snapshots), mover, each) != is_damaged
+    worker.tiers.close()
+    if is_damaged:
+        assert not memory[slot:].any()
+    else:
+        assert torch.equal(memory, source) and len(jobs[-1]) == 3  # 20 MiB
+
+
+def test_each_report_from_many_threads_is_in_exactly_one_record():
+    completions, seen = Completions(), []
+    transfers = [replace(Transfer(bool(index % 2), (), (), {}), reached=index) for index in range(40_000)]
+
+    def report(first):
+        for transfer in transfers[first::8]:
+            completions.report(transfer, transfer.reached % 3 > 0)
+
+    threads = on_threads(8, report)
+    while len(seen) < len(transfers):
+        assert completions.wait(60)
+        for kind, ended in vars(completions.take()).items():
+            seen += [(transfer.reached, kind) for transfer in ended]
+    for thread in threads:
+        thread.join()
+    kinds = ("failed_saves", "saved"), ("failed_loads", "loaded")
+    assert sorted(seen) == [(index, kinds[index % 2][index % 3 > 0]) for index in range(len(transfers))]
+    assert not any(vars(completions.take()).values())

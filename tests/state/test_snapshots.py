@@ -1,0 +1,85 @@
+"""Prefix reuse on the device, with no store, for models that keep more than pages."""
+
+import queue
+
+import pytest
+
+from stoker.chat.tokenizer import Tokenizer
+from stoker.engine.core import Engine
+from tests.support.context import ANSWER, ask, settle, start
+from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
+
+MARKER = 255
+
+
+@pytest.fixture
+def llm(hybrid, device, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "marker_ids", frozenset([MARKER]))
+    with start(hybrid, device, kv_host_memory=0, max_running_requests=4) as llm:
+        yield llm
+
+
+def text(*lengths):
+    return random_prompts(*lengths, vocab_size=MARKER)
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
+def test_the_next_turn_goes_on_from_the_answer_or_else_from_the_prompt(llm, hybrid, monkeypatch, ahead):
+    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
+    prompt, reply, title = text(240, 30, 140)
+    answer = ask(llm, prompt, scored(20, prompt_logprobs=None)).token_ids
+    ask(llm, title)
+    prompts = [prompt + answer + reply, prompt + reply]  # the second has dropped the reasoning
+    outputs = [ask(llm, each) for each in prompts]
+    assert [output.cached_tokens for output in outputs] == [256, 128]
+    assert_as_close_as_bf16(hybrid, prompts, outputs)
+
+
+def test_an_edit_goes_on_from_before_its_turn(llm, hybrid):
+    early, late, edit = text(300, 400, 50)
+    ask(llm, [*early, MARKER, *late])
+    output = ask(llm, prompt := [*early, MARKER, *edit])
+    assert output.cached_tokens == 256
+    assert_as_close_as_bf16(hybrid, [prompt], [output])
+
+
+def test_a_prefix_that_two_prompts_share_serves_the_third(llm, hybrid):
+    system, *questions = text(270, 200, 200, 200)
+    prompts = [system + question for question in questions]
+    outputs = [ask(llm, prompt) for prompt in prompts]
+    assert [output.cached_tokens for output in outputs] == [0, 0, 256]
+    assert_as_close_as_bf16(hybrid, prompts, outputs)
+
+
+def test_answers_to_one_prompt_compute_it_once(llm, hybrid):
+    prompts = text(300) * 3
+    outputs = llm.generate(prompts, ANSWER)
+    assert [output.cached_tokens for output in outputs] == [0, 256, 256]
+    assert_as_close_as_bf16(hybrid, prompts, outputs)
+
+
+def test_by_default_a_conversation_outlasts_more_side_requests_than_there_are_checkpoints(hybrid, device):
+    conversation, *titles = text(300, *[140] * 5)
+    with start(hybrid, device, max_running_requests=1, kv_host_memory=None) as llm:
+        outputs = [ask(llm, prompt) for prompt in (conversation, *titles, conversation)]
+    assert outputs[-1].cached_tokens == 256
+
+
+def test_a_retry_goes_on_from_what_was_computed(hybrid, device, monkeypatch):
+    [prompt], ends, launched = text(900), queue.SimpleQueue(), []
+    with start(hybrid, device, kv_host_memory=0, max_step_tokens=200) as llm:
+        runner = llm._loop._engine.runner
+        launch = runner.launch
+
+        def launch_and_leave(chunks):
+            launched.append(chunks[0].end)
+            chunks[0].request.cancelled = launched == [200, 400]
+            return launch(chunks)
+
+        monkeypatch.setattr(runner, "launch", launch_and_leave)
+        llm.submit(prompt, ANSWER, ends.put)
+        assert ends.get(timeout=60).finish_reason == "cancelled"
+        settle(llm)
+        output = ask(llm, prompt)
+    assert output.cached_tokens == 384
+    assert_as_close_as_bf16(hybrid, [prompt], [output])

@@ -1,0 +1,113 @@
+"""GGUF files of transformers' checkpoints, written by the `gguf` package."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as ValueType
+from gguf import TokenType
+from safetensors.torch import load_file
+from tokenizers import pre_tokenizers
+from transformers import AutoConfig
+
+from tests.support.models.gguf_conversion import ARCHITECTURES, tensors_of, values_of
+from tests.support.models.gguf_large_families import CONVERTERS
+
+BYTE_VOCABULARY = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "gpt-2",
+    "tokenizer.ggml.tokens": [*sorted(pre_tokenizers.ByteLevel.alphabet())[:254], "he", "<|endoftext|>"],
+    "tokenizer.ggml.token_type": [1] * 255 + [3],
+    "tokenizer.ggml.merges": ["h e"],
+    "tokenizer.ggml.eos_token_id": 255,
+}
+
+
+@dataclass
+class Contents:
+    """What a file will hold, for tests to edit first."""
+
+    architecture: str
+    values: dict
+    tensors: dict
+
+    def write(self, path, type_of=lambda name: Type.BF16, **splitting):
+        """Returns the parts. What llama.cpp needs in F32 is so. Arrays are written as they are."""
+        writer = gguf.GGUFWriter(path, self.architecture, **splitting)
+        for key, value in self.values.items():
+            key = key.format(arch=self.architecture)
+            if isinstance(value, np.ndarray):
+                writer.add_key_value(key, value.tolist(), ValueType.ARRAY, ValueType[value.dtype.name.upper()])
+            else:
+                writer.add_key_value(key, value, ValueType.UINT32 if type(value) is int else ValueType.get_type(value))
+        for name, tensor in self.tensors.items():
+            type_ = type_of(name)
+            if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point():
+                tensor, type_ = tensor.int().numpy(), Type.I32
+            elif isinstance(tensor, torch.Tensor):
+                if tensor.ndim == 1 or re.search("ffn_gate_inp|conv1d|bias", name):
+                    type_ = Type.F32
+                tensor = gguf.quantize(tensor.float().contiguous().numpy(), type_)
+            writer.add_tensor(name, tensor, raw_dtype=type_)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return writer.format_shard_names(path)
+
+    def add_drafting_block(self):
+        """An MTP block, made from the full attention in layer 1."""
+        count, hidden = self.values["{arch}.block_count"], self.values["{arch}.embedding_length"]
+        self.values |= {"{arch}.block_count": count + 1, "{arch}.nextn_predict_layers": 1}
+        block = {name.removeprefix("blk.1."): each for name, each in self.tensors.items() if name.startswith("blk.1.")}
+        block["nextn.eh_proj.weight"] = torch.ones(hidden, 2 * hidden)
+        block["nextn.enorm.weight"] = block["nextn.hnorm.weight"] = torch.ones(hidden)
+        self.tensors |= {f"blk.{count}.{name}": each for name, each in block.items()}
+
+    def fuse_gate_and_up(self):
+        for name in [name for name in self.tensors if "ffn_gate_exps" in name]:
+            halves = self.tensors.pop(name), self.tensors.pop(name.replace("gate", "up"))
+            self.tensors[name.replace("gate", "gate_up")] = torch.cat(halves, dim=1)
+
+
+def random_blocks(type_, *shape, seed=0):
+    """Random bytes of a tensor, in blocks whose weights are all finite and under 100."""
+    weights, size = gguf.GGML_QUANT_SIZES[type_]
+    generator, blocks = np.random.default_rng(seed), np.empty((0, size), np.uint8)
+    count = math.prod(shape) // weights
+    while len(blocks) < count:
+        drawn = generator.integers(0, 256, (count, size), np.uint8)
+        with np.errstate(all="ignore"):
+            blocks = np.concatenate([blocks, drawn[(np.abs(gguf.dequantize(drawn, type_)) < 100).all(1)]])
+    return blocks[:count].reshape(*shape[:-1], -1)
+
+
+def convert(folder, **variant):
+    config = AutoConfig.from_pretrained(folder)
+    published = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    if converter := CONVERTERS.get(config.model_type):
+        values, tensors = converter(config, published, **variant)
+        return Contents(converter.__name__, values | BYTE_VOCABULARY, tensors)
+    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]]
+    return Contents(architecture, values_of(config) | BYTE_VOCABULARY, tensors_of(config, published))
+
+
+def byte_level_vocabulary(folder, pre):
+    """The keys for a saved tokenizer."""
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["content"]: token for token in spec["added_tokens"]}
+    ids = spec["model"]["vocab"] | {text: token["id"] for text, token in added.items()}
+    types = {text: TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED for text, token in added.items()}
+    tokens = sorted(ids, key=ids.get)
+    writer = gguf.GGUFWriter(None, "")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_types([int(types.get(token, TokenType.NORMAL)) for token in tokens])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+    return {key: entry.value for key, entry in writer.kv_data[0].items() if key.startswith("tokenizer.")}
