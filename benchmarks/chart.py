@@ -1,6 +1,6 @@
 """Draws the README's chart, Stoker against FreeToken, as SVG on standard output.
 
-    python benchmarks/chart.py speed.jsonl --a offload.log hybrid.log --b offload.log hybrid.log > docs/speed.svg
+    python -m benchmarks chart speed.jsonl --a offload.log hybrid.log --b offload.log hybrid.log > docs/speed.svg
 
 The first file holds the lines of speed.py. The others hold FreeToken's for that workload, a file for each of its
 modes: {"batch": 1, "tok_s": [...]} and {"prompt": 128, "ttft_ms": [...]}. In each cell its better median counts.
@@ -102,15 +102,11 @@ def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
     yield "</svg>"
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ours", type=Path)
     for name in TITLES:
         parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, metavar="LOG")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     panels = {name: compared(name, arguments.ours, getattr(arguments, name)) for name in TITLES}
     print(*draw(panels), sep="\n")
-
-
-if __name__ == "__main__":
-    main()
