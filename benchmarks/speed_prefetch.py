@@ -48,7 +48,7 @@ def prefetch(workload: Workload, engines: Engines) -> Iterator[Result]:
 
 
 def _decode(bench: Bench, tokens: int, guesses: bool) -> tuple[float, float]:
-    for executor in set(bench.engine.backend.decode):
+    for executor in filter(None, (bench.engine.backend.decode, bench.engine.backend.clocked_decode)):
         assert isinstance(executor, HybridDecodeExecutor)
         executor._idle = replace(executor._idle, guesses=guesses)
     bench.engine.device.synchronize()

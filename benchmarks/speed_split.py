@@ -36,7 +36,7 @@ def fixed_cap(bench: Bench, cap: int) -> Iterator[None]:
 
 
 def _set_rule(bench: Bench, rule: SplitRule) -> None:
-    for executor in set(bench.engine.backend.decode):
+    for executor in filter(None, (bench.engine.backend.decode, bench.engine.backend.clocked_decode)):
         assert isinstance(executor, HybridDecodeExecutor)
         executor.set_rule(rule)
 

@@ -26,6 +26,7 @@ from stoker.output import Output
 from stoker.sampling import Sampling
 from stoker.startup.build import build_engine
 from stoker.startup.calibrate import calibrate_without_gpu
+from stoker.startup.load import decode_schedules
 
 DECODE_PROMPT_TOKENS = 128
 _OWN_ROUTING_TOKENS = 128
@@ -44,7 +45,7 @@ class Bench:
         self._random = random.Random(0)
         self._collects_stats = options.moe_collect_stats
         if not self._collects_stats:
-            self.engine.runner.take_turns(self.engine.backend.decode[:1])
+            self.engine.runner.take_turns([self.engine.backend.decode])
 
     def close(self) -> None:
         self.loop.close()
@@ -85,7 +86,7 @@ class Bench:
     @contextmanager
     def _taking_turns(self, clocked: bool) -> Iterator[float | None]:
         """Of the backend's decode schedules, those unlike the first clock their waits, and count for all the turns."""
-        turns = self.engine.backend.decode
+        turns = decode_schedules(self.engine.backend)
         with_clocks = [each for each in turns if each is not turns[0]]
         if not with_clocks or self._collects_stats:
             yield 1.0 if with_clocks else None

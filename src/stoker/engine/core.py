@@ -17,6 +17,7 @@ from stoker.engine.request import Request
 from stoker.engine.runner import Flight, Runner
 from stoker.engine.scheduler import Chunk, Scheduler
 from stoker.errors import EngineError
+from stoker.experts.backend import Backend
 from stoker.experts.bank import ExpertBank
 from stoker.experts.host import HostExperts
 from stoker.experts.stats.recorder import Recorder
@@ -24,7 +25,6 @@ from stoker.hardware.device import Device
 from stoker.output import Output
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
-from stoker.startup.backends import Backend
 
 log = logging.getLogger("stoker")
 

@@ -1,8 +1,7 @@
 """Allocates the bank and wires up the backend that the plan names."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -11,13 +10,14 @@ from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
 from stoker.engine.cache_resizer import CacheResizer
+from stoker.experts.backend import CLOCKED_ONE_IN, Backend
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration.costs import Calibration, split_rule
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.host import HostExperts
 from stoker.experts.idle import IdleLink, idle_bytes
-from stoker.experts.schedule import ExpertSchedule, HostSchedule, ResidentSchedule
+from stoker.experts.schedule import HostSchedule, ResidentSchedule
 from stoker.experts.self_test import self_test
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device, SideStream
@@ -29,28 +29,12 @@ from stoker.kernels.placement import NO_CAP, SplitRule
 from stoker.options import Options
 from stoker.planning.budget import gib
 from stoker.planning.plan import Plan
-from stoker.startup.calibrate import Calibrated, calibrate
+from stoker.startup.calibrate import calibrate
 
 log = logging.getLogger("stoker")
 
 # About the weight that the frequency policy gives to all of a decode's history.
 PREFILL_SCORED_TOKENS = 16
-_TIMED_ONE_IN = 8  # decode steps, since timing the waits takes two more launches in every layer
-
-
-@dataclass(frozen=True)
-class Backend:
-    decode: Sequence[ExpertSchedule]  # steps take them in turn
-    prefill: ExpertSchedule
-    host: HostExperts | None = None
-    has_graphs: bool = True
-    calibrated: Calibrated | None = None  # on a GPU
-    cache: ExpertCache | None = None
-
-    @property
-    def has_prompt_graphs(self) -> bool:
-        """A prompt waits for the host to copy what is not pinned."""
-        return self.cache is None or self.cache.bank.pinned_layers == len(self.cache.bank.layouts)
 
 
 def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -> Machine:
@@ -103,7 +87,7 @@ def make_backend(
     device, top_k = weights.device, weights.expert_layers[0].top_k
     if plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu):
         resident = ResidentSchedule(kernels, bank)
-        return Backend([resident], resident, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch()))
+        return Backend(resident, resident, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch()))
 
     host = (
         None
@@ -113,7 +97,7 @@ def make_backend(
     if host and plan.backend == "cpu":
         on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
         return Backend(
-            [on_host], on_host, host, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch())
+            on_host, on_host, host=host, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch())
         )
 
     cache = make_cache(options, kernels, bank, room)
@@ -127,33 +111,23 @@ def make_backend(
     guesses = options.moe_prefetch and options.moe_hybrid_max_fetch is None
     idle = IdleLink(decode_bytes, promotes=decode_rule.shares, guesses=guesses)
     decoder = partial(executor, decode_rule, idle=idle, may_wait=decode_waits, counters=counters)
-    decode = in_turns(decoder, options, device)
+    decode = decoder()
+    clocked = decoder(wait_weight=CLOCKED_ONE_IN) if options.moe_collect_stats and device.has_clock else None
     idle = IdleLink(bytes_per_prompt_token=bytes_per_prompt_token * options.moe_prefetch)
     prefill = executor(prefill_rule, idle=idle, may_wait=True, scored_tokens=PREFILL_SCORED_TOKENS)
 
     def apply(for_decode: Calibration, for_prefill: Calibration) -> None:
-        for each in set(decode):
+        for each in filter(None, (decode, clocked)):
             each.set_rule(rule_for_decode(options, for_decode))
         prefill.set_rule(split_rule(for_prefill))
 
     if calibrated and host:
         calibrated.correct_from(host, apply)
-    return Backend(decode, prefill, host, not decode_waits, calibrated, cache)
+    return Backend(decode, prefill, clocked, host, not decode_waits, calibrated, cache)
 
 
 def make_cache(options: Options, kernels: Kernels, bank: ExpertBank, room: CacheResizer) -> ExpertCache:
     return ExpertCache(kernels, bank, room.arena.memory, room.take_slots(), options.moe_cache_policy, room.classes)
-
-
-def in_turns(
-    decoder: Callable[..., HybridDecodeExecutor], options: Options, device: Device
-) -> list[HybridDecodeExecutor]:
-    """The executors that decode steps take in turn."""
-    decode = [decoder()]
-    if options.moe_collect_stats and device.has_clock:
-        decode *= _TIMED_ONE_IN - 1
-        decode.insert(_TIMED_ONE_IN // 2, decoder(wait_weight=_TIMED_ONE_IN))
-    return decode
 
 
 def rule_for_decode(options: Options, calibration: Calibration | None) -> SplitRule:

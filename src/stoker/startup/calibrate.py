@@ -1,17 +1,15 @@
 """Finds this machine's calibration, or measures and keeps it. docs/calibration.md describes both."""
 
 import logging
-from dataclasses import dataclass
 
 from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
-from stoker.experts.calibration.correction import Apply, Corrector
+from stoker.experts.calibration.calibrated import Calibrated
 from stoker.experts.calibration.costs import Calibration
 from stoker.experts.calibration.file import Setup, load, save
 from stoker.experts.calibration.rates import measure
-from stoker.experts.host import HostExperts
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Kernels
@@ -20,30 +18,6 @@ from stoker.planning.plan import Plan
 log = logging.getLogger("stoker")
 
 _LEAST_SCRATCH_BYTES = 1 << 28  # with less, a processor's own caches would flatter it
-
-
-@dataclass
-class Calibrated:
-    """A calibration, where it is kept, and what corrects it."""
-
-    initial: Calibration
-    setup: Setup | None  # None if it holds for this run only
-    corrector: Corrector | None = None
-
-    @property
-    def latest(self) -> Calibration:
-        return self.corrector.calibration if self.corrector else self.initial
-
-    def correct_from(self, host: HostExperts, apply: Apply) -> None:
-        self.corrector = Corrector(self.initial, host.work, apply)
-
-    def after_decode_step(self) -> None:
-        if self.corrector:
-            self.corrector.step()
-
-    def close(self) -> None:
-        if self.setup and self.latest != self.initial:
-            save(self.setup, self.latest)
 
 
 def calibrate(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
 from stoker.engine.cache_resizer import CacheResizer
+from stoker.experts.backend import CLOCKED_ONE_IN, Backend
 from stoker.experts.calibration.costs import split_rule
 from stoker.experts.disk.bank import DiskBank, ram_cache_bytes
 from stoker.experts.disk.reads import DiskReads, reading_threads
@@ -22,7 +23,7 @@ from stoker.kernels.placement import SplitRule
 from stoker.options import Options
 from stoker.planning.budget import gib
 from stoker.planning.plan import Plan
-from stoker.startup.backends import PREFILL_SCORED_TOKENS, Backend, in_turns, make_cache, rule_for_decode
+from stoker.startup.backends import PREFILL_SCORED_TOKENS, make_cache, rule_for_decode
 from stoker.startup.calibrate import calibrate
 
 log = logging.getLogger("stoker")
@@ -43,7 +44,7 @@ def make_disk_backend(
     disk = _start_disk(plan, options, weights, bank)
     if cache is None:
         on_host = HostSchedule(kernels, disk, torch.full_like(disk.mailbox.routes, -1, device=device.torch))
-        return bank, Backend([on_host], on_host, disk, calibrated=calibrated)
+        return bank, Backend(on_host, on_host, host=disk, calibrated=calibrated)
 
     host, decode_rule, prefill_rule = None, SplitRule(), SplitRule()
     if plan.backend == "hybrid":
@@ -53,9 +54,10 @@ def make_disk_backend(
         )
     link, decode_waits = SideStream(device), host is None and not bank.pinned_layers
     executor = partial(HybridDecodeExecutor, kernels, cache, link, host=host, disk=disk, overlap=options.moe_overlap)
-    decode = in_turns(partial(executor, decode_rule, may_wait=decode_waits, counters=counters), options, device)
+    decoder = partial(executor, decode_rule, may_wait=decode_waits, counters=counters)
+    clocked = decoder(wait_weight=CLOCKED_ONE_IN) if options.moe_collect_stats and device.has_clock else None
     prefill = executor(prefill_rule, may_wait=True, scored_tokens=PREFILL_SCORED_TOKENS)
-    return bank, Backend(decode, prefill, disk, not decode_waits, calibrated, cache)
+    return bank, Backend(decoder(), prefill, clocked, disk, not decode_waits, calibrated, cache)
 
 
 def _empty_bank(plan: Plan, weights: Weights, kernels: Kernels) -> DiskBank:

@@ -17,7 +17,9 @@ from stoker.engine.runner import Runner
 from stoker.engine.sampler import Sampler
 from stoker.engine.stepper import Stepper
 from stoker.errors import StokerError
+from stoker.experts.backend import CLOCKED_ONE_IN, Backend
 from stoker.experts.bank import ExpertBank
+from stoker.experts.schedule import ExpertSchedule
 from stoker.experts.stats.joint import JointCounters
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.arena import Arena
@@ -35,7 +37,7 @@ from stoker.planning.advice import disk_notice, loading_warning
 from stoker.planning.describe import ModelDescription
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
-from stoker.startup.backends import Backend, empty_bank, make_backend
+from stoker.startup.backends import empty_bank, make_backend
 from stoker.startup.disk_backends import make_disk_backend
 from stoker.startup.recording import make_recorder
 from stoker.startup.settle import settle_plan
@@ -124,13 +126,13 @@ def load_rank(
     most_tokens = max(plan.max_step_tokens, plan.max_running_requests)
     lookups = DiskLookups(device, model.ngram_tables, most_tokens) if plan.ple_backend == "disk" else None
     ranks, route_log = Ranks(kernels, options.tp_size, collectives), recorder.routes if recorder else None
-    schedules = backend.decode, backend.prefill
+    schedules = decode_schedules(backend), backend.prefill
     stepper = Stepper(device, ranks, model, pool, room, *schedules, plan.rows, trace, route_log, lookups, joint)
     runner, lends = None, any(seat.gather(plan.spare_slots))
     if is_first:
         lending = LendingPages(pool.page_ids, gives_up_prefixes=bool(plan.kv_host_bytes or store)) if lends else None
         sampler, team = Sampler(device, plan.rows, sizes.vocab_size), seat if isinstance(seat, Team) else None
-        runner = Runner(stepper, sampler, backend.decode, lending, team)
+        runner = Runner(stepper, sampler, decode_schedules(backend), lending, team)
 
     codec = agreed_codec(described.identity, job.trace, sizes.state, seat, has_store=store is not None)
     with _progress_bar(is_first) as bar, kernels.compiling(lambda: run_every_shape(stepper, plan, edges)):
@@ -153,6 +155,13 @@ def load_rank(
         backend.cache.clear()  # of what the warm-up has streamed
     tiers = make_tiers(plan, store, codec, tiers_of)
     return Rank(plan, sizes, device, kernels, stepper, runner, bank, backend, totals, recorder, tiers)
+
+
+def decode_schedules(backend: Backend) -> list[ExpertSchedule]:
+    """The schedules that decode steps rotate through."""
+    if backend.clocked_decode is None:
+        return [backend.decode]
+    return [backend.clocked_decode if i == CLOCKED_ONE_IN // 2 else backend.decode for i in range(CLOCKED_ONE_IN)]
 
 
 def _capture(stepper: Stepper, plan: Plan, backend: Backend, seat: Seat) -> None:
