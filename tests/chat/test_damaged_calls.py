@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from stoker.chat.conversation import Call
-from stoker.chat.parsing.events import CallBroken, CallCut, CallPiece, Text
+from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, Text
 from tests.support.answers import call, events_of, parser_for, read, written
 
 TAG = re.compile(r"<[^<>\n]+>")
@@ -113,7 +113,9 @@ def test_a_long_value_is_sent_while_it_is_written(dialect, key):
     each = call("write", path="a.py", content=lines) if key == "content" else call("f", items=[{"text": lines}])
     text, parser, sent = written(dialect, each), parser_for(dialect), ""
     for start in range(0, len(text), 100):
-        sent += "".join(event.text for event in parser.feed(text[start : start + 100]) if isinstance(event, CallPiece))
+        sent += "".join(
+            event.text for event in parser.feed(text[start : start + 100]) if isinstance(event, ArgumentsDelta)
+        )
         assert start < 1500 or len(sent) > start - 300
     assert each.arguments.startswith(sent) and parser.finish()[-1] == each
 

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from stoker import StokerError
 from stoker.chat.conversation import Call, Conversation, Message, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from tests.support.models.chat_models import ANSWERS, CALLS, FORGETS_REASONING, WEATHER, matcher_for, prompt_text
 
 TOOLS = [Tool("weather", "The forecast.", WEATHER)]
@@ -20,7 +20,7 @@ def test_tokens_are_those_of_transformers(formats, chat_models, dialect):
     expected = oracle.apply_chat_template(messages, tools or None, add_generation_prompt=True)["input_ids"]
     conversation = Conversation([Message(each["role"], each["content"]) for each in messages], TOOLS[: len(tools)])
     for _ in ("first", "from the cache of turns"):
-        assert formats(dialect).prepare(conversation, Demands(), 4096).prompt == expected
+        assert formats(dialect).prepare(conversation, AnswerConstraints(), 4096).prompt == expected
 
 
 def test_a_system_message_in_each_turn_leaves_the_prefix_and_its_reasoning(formats, dialect):
@@ -58,44 +58,49 @@ def test_effort_reaches_the_template(formats, name, settings, expected):
     assert expected in prompt_text(formats(name), Conversation(QUESTION, **settings)) + "$"
 
 
-def allows(form, answer, demands, tools=TOOLS):
+def allows(form, answer, constraints, tools=TOOLS):
     tokenizer = form.tokenizer
-    matcher = matcher_for(form, form.prepare(Conversation(QUESTION, tools, thinking=True), demands, 4096))
+    matcher = matcher_for(form, form.prepare(Conversation(QUESTION, tools, thinking=True), constraints, 4096))
     assert not matcher.is_error(), matcher.get_error()
     ids = tokenizer.encode(answer.removesuffix("<|call|>"), 4096, add_special_tokens=False)
     return matcher.consume_tokens(ids) and matcher.is_accepting()
 
 
 def test_a_forced_call_follows_free_reasoning_and_fits_its_schema(formats, dialect):
-    good, forced = CALLS[dialect], Demands("required")
+    good, forced = CALLS[dialect], AnswerConstraints("required")
     bad = good.replace("weather", "whether"), good.replace("2", "two"), good.replace("city", "town")
     assert allows(formats(dialect), good, forced)
     assert not any(allows(formats(dialect), each, forced) for each in (*bad, ANSWERS[dialect].format("No.")))
-    assert not allows(formats(dialect), good, Demands("required", "other"), [*TOOLS, Tool("other")])
+    assert not allows(formats(dialect), good, AnswerConstraints("required", "other"), [*TOOLS, Tool("other")])
 
 
 def test_a_strict_tool_may_go_unused_but_not_misused(formats, dialect):
     tools, good = [Tool("weather", parameters=WEATHER, strict=True)], CALLS[dialect]
     answers = good, ANSWERS[dialect].format("No <b>."), good.replace("2", "two")
-    assert [allows(formats(dialect), each, Demands(), tools) for each in answers] == [True, True, False]
-    assert formats(dialect).prepare(Conversation(QUESTION, TOOLS), Demands(), 4096).recipe is None
+    assert [allows(formats(dialect), each, AnswerConstraints(), tools) for each in answers] == [True, True, False]
+    assert formats(dialect).prepare(Conversation(QUESTION, TOOLS), AnswerConstraints(), 4096).grammar_spec is None
 
 
 def test_a_format_applies_after_reasoning_and_leaves_room_for_calls(formats, dialect):
     answers = *map(ANSWERS[dialect].format, ('{"city": "Oslo"}', '{"days": 1}', "12")), CALLS[dialect]
-    assert [allows(formats(dialect), each, Demands(json_schema=WEATHER)) for each in answers] == [1, 0, 0, 1]
-    assert [allows(formats(dialect), each, Demands("none", regex=r"\d+|a/b")) for each in answers] == [0, 0, 1, 0]
+    assert [allows(formats(dialect), each, AnswerConstraints(json_schema=WEATHER)) for each in answers] == [1, 0, 0, 1]
+    assert [allows(formats(dialect), each, AnswerConstraints("none", regex=r"\d+|a/b")) for each in answers] == [
+        0,
+        0,
+        1,
+        0,
+    ]
 
 
 def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(formats, dialect):
     schema = {"type": "object", "properties": {"city": {"type": "array", "uniqueItems": True}}, "required": ["city"]}
-    assert allows(formats(dialect), CALLS[dialect], Demands("required"), [Tool("weather", parameters=schema)])
+    assert allows(formats(dialect), CALLS[dialect], AnswerConstraints("required"), [Tool("weather", parameters=schema)])
     with pytest.raises(StokerError if dialect == "gemma4" else AssertionError, match="uniqueItems"):
-        allows(formats(dialect), "", Demands(), [Tool("weather", parameters=schema, strict=True)])
+        allows(formats(dialect), "", AnswerConstraints(), [Tool("weather", parameters=schema, strict=True)])
 
 
 @pytest.mark.parametrize("name", ["qwen-xml", "glm-4.7", "deepseek-v4", "gemma4"])
 def test_a_rule_that_raw_strings_cannot_follow_is_refused(formats, name):
     tool = Tool("f", parameters={"properties": {"a": {"type": "string", "pattern": "^x$"}}}, strict=True)
     with pytest.raises(StokerError, match="pattern"):
-        allows(formats(name), "", Demands(), [tool])
+        allows(formats(name), "", AnswerConstraints(), [tool])

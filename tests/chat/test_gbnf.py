@@ -11,9 +11,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stoker import Sampling, StokerError
 from stoker.chat.conversation import Tool
-from stoker.chat.grammar.demands import Demands
 from stoker.chat.grammar.gbnf import as_lark
 from stoker.chat.grammar.lark import Lark
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.engine.constraint import Constraint, grammar_of
 from tests.chat.test_format import TOOLS, allows
 from tests.support.models.chat_models import ANSWERS, CALLS
@@ -75,15 +75,15 @@ def test_free_text_in_a_recursive_grammar_stays_within_the_parsers_limit(formats
 
 def test_a_grammar_applies_after_free_reasoning_and_leaves_room_for_calls(formats, dialect):
     answers = *map(ANSWERS[dialect].format, ("((yes))", "(yes", "Yes.")), CALLS[dialect]
-    demands = Demands(grammar='root ::= "yes" | "(" root ")"')
-    assert [allows(formats(dialect), each, demands) for each in answers] == [True, False, False, True]
+    constraints = AnswerConstraints(grammar='root ::= "yes" | "(" root ")"')
+    assert [allows(formats(dialect), each, constraints) for each in answers] == [True, False, False, True]
 
 
 def test_allowed_tools_may_go_unused_and_no_other_can_be_called(formats, dialect):
     tools, answers = [*TOOLS, Tool("other")], (ANSWERS[dialect].format("No."), CALLS[dialect])
     for name, expected in (("weather", [True, True]), ("other", [True, False])):
-        demands = Demands(allowed_tools=frozenset([name]))
-        assert [allows(formats(dialect), each, demands, tools) for each in answers] == expected
+        constraints = AnswerConstraints(allowed_tools=frozenset([name]))
+        assert [allows(formats(dialect), each, constraints, tools) for each in answers] == expected
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ import pytest
 from stoker import EngineError
 from stoker.chat.conversation import Conversation, Message, Tool
 from stoker.chat.dialects import DIALECTS
-from stoker.chat.dialects.base import Setting
+from stoker.chat.dialects.base import PromptState
 from stoker.chat.grammar import sandbox
 from stoker.chat.grammar.compiler import GrammarError
-from stoker.chat.grammar.demands import Demands, Recipe
+from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec
 from stoker.chat.parsing.events import Text
 from tests.support import sandboxed
 from tests.support.models.chat_models import byte_format, published
@@ -43,7 +43,9 @@ def box():
 
 
 def forced(tools, dialect="qwen-xml"):
-    return Recipe(Demands("required"), DIALECTS[dialect], Setting(tools={tool.name: tool for tool in tools}))
+    return GrammarSpec(
+        AnswerConstraints("required"), DIALECTS[dialect], PromptState(tools={tool.name: tool for tool in tools})
+    )
 
 
 def chain_of_rules(length):
@@ -74,16 +76,19 @@ def pids_in(path):
     ("recipe", "message"),
     [
         (forced([Tool("f", parameters=chain_of_references(1000))]), "tools .* limit of 4 MiB of stack"),
-        (Recipe(Demands(json_schema=chain_of_references(1000), format_field="guided_json")), "guided_json .* stack"),
-        (Recipe(Demands(grammar=chain_of_rules(5000), format_field="grammar")), "grammar .* limit of"),
-        (Recipe(Demands(regex="a?" * 50_000, format_field="regex")), "regex .* more than the limit of"),
+        (
+            GrammarSpec(AnswerConstraints(json_schema=chain_of_references(1000), format_field="guided_json")),
+            "guided_json .* stack",
+        ),
+        (GrammarSpec(AnswerConstraints(grammar=chain_of_rules(5000), format_field="grammar")), "grammar .* limit of"),
+        (GrammarSpec(AnswerConstraints(regex="a?" * 50_000, format_field="regex")), "regex .* more than the limit of"),
     ],
     ids=["tool", "schema", "gbnf", "regex"],
 )
-def test_what_would_end_the_process_is_refused_with_its_field_and_limit(grammars, recipe, message):
+def test_what_would_end_the_process_is_refused_with_its_field_and_limit(grammars, grammar_spec, message):
     with pytest.raises(GrammarError, match=message):
-        grammars.compile(recipe).result()
-    assert any(grammars.compile(Recipe(Demands(regex="a+"))).result().first_mask)
+        grammars.compile(grammar_spec).result()
+    assert any(grammars.compile(GrammarSpec(AnswerConstraints(regex="a+"))).result().first_mask)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +100,12 @@ def test_what_would_end_the_process_is_refused_with_its_field_and_limit(grammars
     ],
     ids=["fails_after_20_tokens", "invalid", "valid_only_inside_ours"],
 )
-def test_a_format_that_cannot_be_used_is_found_out_though_reasoning_and_tools_come_first(grammars, demands):
-    setting = Setting(may_reason=True, is_reasoning=True, tools={"f": Tool("f")})
+def test_a_format_that_cannot_be_used_is_found_out_though_reasoning_and_tools_come_first(grammars, constraints):
+    prompt_state = PromptState(may_reason=True, is_reasoning=True, tools={"f": Tool("f")})
     with pytest.raises(GrammarError) as refusal:
-        grammars.compile(Recipe(Demands(**demands, format_field="mine"), DIALECTS["qwen-xml"], setting)).result()
+        grammars.compile(
+            GrammarSpec(AnswerConstraints(**constraints, format_field="mine"), DIALECTS["qwen-xml"], prompt_state)
+        ).result()
     assert refusal.value.field == "mine"
 
 
@@ -110,14 +117,14 @@ def test_300_tools_with_recursive_schemas_pass(grammars, dialect):
 
 
 def test_a_long_chain_that_passes_is_compiled_and_matched_here(grammars):
-    grammar = grammars.compile(Recipe(Demands(grammar=chain_of_rules(1000)))).result()
+    grammar = grammars.compile(GrammarSpec(AnswerConstraints(grammar=chain_of_rules(1000)))).result()
     matcher = grammar.matcher.deep_copy()
     assert matcher.consume_tokens(grammars.vocabulary.tokenize_str("a" * 1000 + "b")) and matcher.is_accepting()
 
 
 def test_verdicts_are_remembered(grammars, monkeypatch):
     def outcomes():
-        futures = [grammars.compile(Recipe(Demands(regex=each))) for each in ("once", "(once")]
+        futures = [grammars.compile(GrammarSpec(AnswerConstraints(regex=each))) for each in ("once", "(once")]
         return futures[0].result(), str(futures[1].exception())
 
     first = outcomes()
@@ -126,7 +133,7 @@ def test_verdicts_are_remembered(grammars, monkeypatch):
 
 
 def test_a_known_grammar_does_not_wait_for_new_ones_and_cancelled_ones_are_never_vetted(grammars, monkeypatch):
-    known, started, go_on = Recipe(Demands(regex="known")), [], Future()
+    known, started, go_on = GrammarSpec(AnswerConstraints(regex="known")), [], Future()
     grammars.compile(known).result()
 
     def run(self, call, seconds, wanted):
@@ -134,14 +141,14 @@ def test_a_known_grammar_does_not_wait_for_new_ones_and_cancelled_ones_are_never
         return go_on.result()
 
     monkeypatch.setattr(sandbox.Sandbox, "run", run)
-    waiting = [grammars.compile(Recipe(Demands(regex=f"new{number}"))) for number in range(6)]
+    waiting = [grammars.compile(GrammarSpec(AnswerConstraints(regex=f"new{number}"))) for number in range(6)]
     try:
         wait_until(lambda: len(started) == 2)
         assert "known" in grammars.compile(known).result(60)
         assert all(each.cancel() for each in waiting)
     finally:
         go_on.set_result('start: "a"')
-    last = grammars.compile(Recipe(Demands(regex="last")))
+    last = grammars.compile(GrammarSpec(AnswerConstraints(regex="last")))
     last.result(60)
     assert started[2:] == [last]
 
@@ -149,7 +156,7 @@ def test_a_known_grammar_does_not_wait_for_new_ones_and_cancelled_ones_are_never
 def test_a_strict_call_is_checked_against_its_schema_in_the_sandbox(form, grammars):
     def events(schema):
         tool = Tool("f", parameters={"properties": {"a": {"type": "integer"}}, **schema}, strict=True)
-        turn = form.prepare(Conversation([Message("user", "Hi")], [tool], thinking=False), Demands(), 1 << 20)
+        turn = form.prepare(Conversation([Message("user", "Hi")], [tool], thinking=False), AnswerConstraints(), 1 << 20)
         parser = turn.parser(streams=False)
         unopened = "<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
         return [*parser.feed(unopened), *parser.finish()]

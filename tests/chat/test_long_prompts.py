@@ -8,7 +8,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from stoker.chat import history, slices
-from stoker.chat.control import unstamped
+from stoker.chat.control import without_nonces
 from stoker.chat.conversation import Call, Conversation, Message, Tool
 from stoker.chat.history import Layout
 from stoker.chat.stop_strings import StopStrings
@@ -123,7 +123,9 @@ def test_a_template_takes_steps_in_proportion_to_the_messages(tmp_path, monkeypa
     arguments = form.dialect.for_template(conversation.messages, conversation.tools)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     expected = theirs.apply_chat_template(*arguments, tokenize=False, add_generation_prompt=True)
-    assert unstamped(form.render(conversation)) == expected.replace('"Done."', "Done.")  # gpt-oss's quotes a result
+    assert without_nonces(form.render(conversation)) == expected.replace(
+        '"Done."', "Done."
+    )  # gpt-oss's quotes a result
 
     read = SandboxedEnvironment.getattr
     monkeypatch.setattr(SandboxedEnvironment, "getattr", lambda *arguments: steps.append(0) or read(*arguments))

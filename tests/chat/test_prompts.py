@@ -10,9 +10,9 @@ from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from stoker import StokerError
-from stoker.chat.control import STAMP
+from stoker.chat.control import NONCE
 from stoker.chat.conversation import Call, Conversation, Message, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.parsing.events import Reasoning, Text
 from stoker.chat.tokenizer import Tokenizer
 from tests.support.models.chat_models import (
@@ -32,7 +32,7 @@ PLAIN_TOKENS = ["[INST]", "[/INST]", "<|system|>", "<|user|>", "<|assistant|>", 
 
 
 def ids_of(form, conversation):
-    return form.prepare(conversation, Demands(), CONTEXT).prompt
+    return form.prepare(conversation, AnswerConstraints(), CONTEXT).prompt
 
 
 def control_tokens(tokenizer, ids):
@@ -96,7 +96,7 @@ def check_planted(form, has_tools, shows_reasoning, seeds):
         # Templates sort keys, so the tokens may come in another order.
         assert sorted(control_tokens(tokenizer, ids)) == sorted(control_tokens(tokenizer, expected))
         prompt = tokenizer.decode(ids)
-        assert STAMP not in prompt
+        assert NONCE not in prompt
         for text in planter.expected:
             assert text in prompt or json.dumps(text, ensure_ascii=False)[1:-1] in prompt, (seed, text, prompt)
 
@@ -253,7 +253,7 @@ def test_llm_takes_back_an_answer_whose_reasoning_the_prompt_had_opened(formats,
 
 
 def continued(form, message):
-    return form.prepare(Conversation([QUESTION, message], continues=True), Demands(), CONTEXT)
+    return form.prepare(Conversation([QUESTION, message], continues=True), AnswerConstraints(), CONTEXT)
 
 
 def test_the_start_of_an_answer_is_text(formats, dialect):

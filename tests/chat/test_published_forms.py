@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from stoker import StokerError
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from tests.support.answers import call_of, read
 from tests.support.models.chat_models import BORROWED_MODELS, byte_format, matcher_for, prompt_text, published
 
@@ -59,8 +59,8 @@ def written(form, calls):
     return text[text.index(form.dialect.call_markers[0]) : text.rindex(end) + len(end)]
 
 
-def turn_for(form, demands):
-    return form.prepare(Conversation([QUESTION], TOOLS, thinking=False), demands, 1 << 16)
+def turn_for(form, constraints):
+    return form.prepare(Conversation([QUESTION], TOOLS, thinking=False), constraints, 1 << 16)
 
 
 def fits(form, turn, text):
@@ -73,7 +73,7 @@ def fits(form, turn, text):
 @pytest.mark.parametrize("name", BORROWED_MODELS)
 def test_the_calls_that_a_template_writes_are_read_back_and_fit_the_grammar(formats, name):
     form, rng = formats(name), random.Random(0)
-    turn = turn_for(form, Demands("required"))
+    turn = turn_for(form, AnswerConstraints("required"))
     for _ in range(20):
         values = {key: rng.choice(each) for key, each in GOOD.items() if key == "text" or rng.random() < 0.5}
         calls = [call_of("plan", values), call_of("rest", {"a": [1]}), call_of("wait", {})][: rng.randint(1, 3)]
@@ -82,7 +82,7 @@ def test_the_calls_that_a_template_writes_are_read_back_and_fit_the_grammar(form
         assert fits(form, turn, text), text
     for values in [{"mode": "a"}, *(dict(sorted((each | {"text": ""}).items())) for each in BAD)]:
         assert not fits(form, turn, written(form, [call_of("plan", values)])), values
-    single, call = turn_for(form, Demands("required", parallel_calls=False)), call_of("wait", {})
+    single, call = turn_for(form, AnswerConstraints("required", parallel_calls=False)), call_of("wait", {})
     assert [fits(form, single, written(form, [call] * count)) for count in (1, 2)] == [True, False]
 
 
@@ -169,4 +169,6 @@ def test_a_chain_of_references_that_is_too_long_for_gemma_is_refused(formats):
     links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2000)}
     tool = Tool("f", parameters={"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links}, strict=True)
     with pytest.raises(StokerError, match="too deeply"):
-        matcher_for(formats("gemma4"), formats("gemma4").prepare(Conversation([QUESTION], [tool]), Demands(), 1 << 20))
+        matcher_for(
+            formats("gemma4"), formats("gemma4").prepare(Conversation([QUESTION], [tool]), AnswerConstraints(), 1 << 20)
+        )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from transformers import AutoTokenizer
 
 from stoker.chat.conversation import Conversation, Message, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from tests.support.models.chat_models import OTHER_TEMPLATES, byte_format, prompt_text, published
 
 QUESTION = Message("user", "Ship it.")
@@ -64,7 +64,7 @@ def test_a_schema_that_the_template_shows_whole_is_left_to_it(formats, chat_mode
     oracle = AutoTokenizer.from_pretrained(chat_models(name))
     chat = [{"role": "user", "content": QUESTION.text}]
     expected = oracle.apply_chat_template(chat, [tool.for_template()], add_generation_prompt=True).input_ids
-    assert formats(name).prepare(Conversation([QUESTION], [tool]), Demands(), 4096).prompt == expected
+    assert formats(name).prepare(Conversation([QUESTION], [tool]), AnswerConstraints(), 4096).prompt == expected
 
 
 def random_schema(rng, planted, definitions, depth):

@@ -60,8 +60,8 @@ def test_vetting_holds_up_no_other_request_and_stops_when_its_clients_leave(runn
         ended.wait(60)
         raise EngineError
 
-    def noted(recipe):
-        asked.put(wanted := compile_grammar(recipe))
+    def noted(grammar_spec):
+        asked.put(wanted := compile_grammar(grammar_spec))
         return wanted
 
     monkeypatch.setattr(sandbox.Sandbox, "run", until_cancelled)

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from stoker.chat.conversation import Call, Tool
 from stoker.chat.dialects import DIALECTS
-from stoker.chat.parsing.events import CallBroken, CallCut, CallPiece, CallStart, Reasoning, Text
+from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
 from stoker.chat.parsing.parser import Expectation
 from tests.support.models.chat_models import WEATHER
 
@@ -111,7 +111,7 @@ def events_of(dialect, pieces, is_cut=False, **expected):
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(is_cut)
     joined = []
     for kind, run in groupby(events, type):
-        if kind in (Text, Reasoning, CallPiece):
+        if kind in (Text, Reasoning, ArgumentsDelta):
             joined.append(kind("".join(event.text for event in run)))
         else:
             joined += [CallStart(event.name, "") if kind is CallStart else event for event in run]
@@ -129,7 +129,7 @@ def read(dialect, pieces, **settings):
                 assert isinstance(json.loads(piece.text), dict)
             else:
                 assert isinstance(end, CallCut | CallBroken) and not is_json(piece.text) and end is events[-1]
-    return [event for event in events if not isinstance(event, CallStart | CallPiece)]
+    return [event for event in events if not isinstance(event, CallStart | ArgumentsDelta)]
 
 
 def is_json(text):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stoker.chat.conversation import Call
-from stoker.chat.format import Turn
+from stoker.chat.format import PreparedTurn
 from stoker.chat.parsing.events import Event, Reasoning, Text
 from stoker.chat.stop_strings import StopStrings
 from stoker.output import Output
@@ -12,14 +12,14 @@ from stoker.sampling import Sampling
 _MANY_HELD_TOKENS = 256
 
 
-def engine_sampling(turn: Turn, sampling: Sampling) -> Sampling:
+def engine_sampling(turn: PreparedTurn, sampling: Sampling) -> Sampling:
     """What the engine runs for this turn. Stop strings are left to `Answer`, since they apply to the text alone."""
     stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else turn.stop_ids))
     return replace(sampling, stop=(), stop_token_ids=stop_ids, keep_special=turn.dialect.markers)
 
 
 class Answer:
-    def __init__(self, turn: Turn, sampling: Sampling, *, streams: bool) -> None:
+    def __init__(self, turn: PreparedTurn, sampling: Sampling, *, streams: bool) -> None:
         """`sampling` is the request's own. If it `streams`, a call is reported while it is written."""
         self.calls = 0  # that are complete
         self.reasoning_tokens = 0
@@ -30,7 +30,7 @@ class Answer:
         self._events: list[Event] = []
 
     @property
-    def holds_much(self) -> bool:
+    def may_parse_slowly(self) -> bool:
         """Whether the parser has long reported nothing. The next piece may then make it read all of that at once."""
         return self._tokens - self._reported_tokens > _MANY_HELD_TOKENS
 

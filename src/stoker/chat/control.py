@@ -15,7 +15,7 @@ from itertools import pairwise
 from tokenizers import AddedToken, Tokenizer
 
 # It never leaves the process, and no token id depends on it. Being ASCII, it passes through JSON unchanged.
-STAMP = secrets.token_hex(16)
+NONCE = secrets.token_hex(16)
 
 _TAG = re.compile(r"<[^<>]+>")
 _MARKUP = re.compile(r"[<\[|\uff5c◁].+[>\]|\uff5c▷]", re.DOTALL)
@@ -28,13 +28,13 @@ _TYPED_SWITCHES = ("/nothink",)  # GLM's, which users write at the end of a mess
 _SEARCHED_TAGS = ("<think>", "</think>", "<tool_response>", "</tool_response>")
 
 
-def stamped(markup: str) -> str:
+def as_control_tokens(markup: str) -> str:
     """Makes each tag in `markup` a control token, if the vocabulary has it. Never pass it a client's text."""
-    return _TAG.sub(lambda tag: STAMP + tag[0], markup)
+    return _TAG.sub(lambda tag: NONCE + tag[0], markup)
 
 
-def unstamped(prompt: str) -> str:
-    return prompt.replace(STAMP, "")
+def without_nonces(prompt: str) -> str:
+    return prompt.replace(NONCE, "")
 
 
 class ControlTokens:
@@ -52,20 +52,20 @@ class ControlTokens:
     def stamp(self, text: str) -> str:
         """Stamps every marker in a template's own text."""
         starts = [start for start, _ in self._markers_in(text)]
-        return STAMP.join(text[start:end] for start, end in pairwise([0, *starts, len(text)]))
+        return NONCE.join(text[start:end] for start, end in pairwise([0, *starts, len(text)]))
 
     def without_a_stamp(self, prompt: str) -> set[str]:
         """The control tokens that `prompt` spells with no stamp before them."""
-        found = {marker for start, marker in self._markers_in(prompt) if not prompt.endswith(STAMP, 0, start)}
+        found = {marker for start, marker in self._markers_in(prompt) if not prompt.endswith(NONCE, 0, start)}
         return found & self._ids.keys()
 
     def corrected(self, prompt: str, ids: list[int]) -> list[int]:
         """`ids` is what the model's tokenizer made of the unstamped prompt. It stands unless text became control."""
-        first, *parts = prompt.split(STAMP)
+        first, *parts = prompt.split(NONCE)
         meant = [self._ids.get(self._marker_at(part, 0)) for part in parts]
         if [id_ for id_ in ids if id_ in self._id_set] == [id_ for id_ in meant if id_ is not None]:
             return ids
-        text = first + "".join(part if id_ is None else STAMP + part for part, id_ in zip(parts, meant, strict=True))
+        text = first + "".join(part if id_ is None else NONCE + part for part, id_ in zip(parts, meant, strict=True))
         [encoding] = self._strict.encode_batch([text], add_special_tokens=False)
         return [id_ for own in map(self._model_ids, encoding.tokens, encoding.ids) for id_ in own]
 
@@ -87,7 +87,7 @@ class ControlTokens:
         strict.normalizer, strict.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         strict.add_tokens(
             [
-                AddedToken(STAMP + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+                AddedToken(NONCE + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
                 if id_ in self._id_set
                 else token
                 for id_, token in self._added.items()
@@ -101,8 +101,8 @@ class ControlTokens:
 
     def _model_ids(self, token: str, id_: int) -> list[int]:
         """The model's ids for a token of the strict tokenizer, which numbers its added tokens in its own way."""
-        if STAMP in token:
-            return [self._ids[unstamped(str(self._strict.id_to_token(id_)))]]
+        if NONCE in token:
+            return [self._ids[without_nonces(str(self._strict.id_to_token(id_)))]]
         model = self._backend.model
         if token in self._ids and token != getattr(model, "unk_token", None):  # ordinary merges led to it
             return [piece.id for character in token for piece in model.tokenize(character)]

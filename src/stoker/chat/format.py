@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from stoker.chat.cancellation import stop_if_cancelled
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
 from stoker.chat.dialects import dialect_for
-from stoker.chat.dialects.base import Dialect, Setting
+from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.dialects.schemas import with_only_properties
-from stoker.chat.grammar.demands import Demands, Recipe, recipe_for
+from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec, grammar_spec_for
 from stoker.chat.history import Layout
 from stoker.chat.inline_reasoning import inline_reasoning
 from stoker.chat.parsing.parser import Expectation, Parser
@@ -21,13 +21,13 @@ _PROBE, _QUESTION = "stoker_probe", "stoker_question"
 
 
 @dataclass(frozen=True)
-class Turn:
+class PreparedTurn:
     """An answer that is about to be made."""
 
     prompt: list[int]
     dialect: Dialect = field(default_factory=Dialect)
     expected: Expectation = field(default_factory=Expectation)
-    recipe: Recipe | None = None  # of its grammar
+    grammar_spec: GrammarSpec | None = None  # of its grammar
     stop_ids: Sequence[int] = ()  # that end an answer in this dialect, whatever the checkpoint lists
 
     def parser(self, streams: bool) -> Parser:
@@ -47,30 +47,33 @@ class ChatFormat:
         if not self._probe([user], [], reasoning_effort="high"):  # Qwen3.8's takes low, medium and xhigh
             self._efforts |= dict.fromkeys(["high", "xhigh", "max"], "xhigh")
 
-    def prepare(self, conversation: Conversation, demands: Demands, context: int) -> Turn:
-        text, setting = self._render(conversation)
+    def prepare(self, conversation: Conversation, constraints: AnswerConstraints, context: int) -> PreparedTurn:
+        text, prompt_state = self._render(conversation)
         dialect, tokenizer = self.dialect, self.tokenizer
-        setting = replace(setting, tools={tool.name: tool for tool in conversation.tools})
+        prompt_state = replace(prompt_state, tools={tool.name: tool for tool in conversation.tools})
         expected = Expectation(
-            tools=setting.tools,
-            allows=demands.allows,
-            parallel_calls=demands.parallel_calls,
+            tools=prompt_state.tools,
+            allows=constraints.allows,
+            parallel_calls=constraints.parallel_calls,
             has_thoughts=dialect.end_think in tokenizer.chat_template,
-            may_reason=setting.may_reason,
-            is_reasoning=setting.is_reasoning,
-            is_begun=setting.is_begun or (conversation.continues and setting.is_reasoning),
+            may_reason=prompt_state.may_reason,
+            is_reasoning=prompt_state.is_reasoning,
+            is_begun=prompt_state.is_begun or (conversation.continues and prompt_state.is_reasoning),
             is_padded=dialect.is_padded,
-            has_format=demands.has_format,
+            has_format=constraints.has_format,
             is_valid=tokenizer.grammars.is_valid,
         )
-        recipe, stop_ids = recipe_for(demands, dialect, setting), tokenizer.ids_of(dialect.stop_markers)
-        return Turn(tokenizer.encode_rendered(text, context), dialect, expected, recipe, stop_ids)
+        grammar_spec, stop_ids = (
+            grammar_spec_for(constraints, dialect, prompt_state),
+            tokenizer.ids_of(dialect.stop_markers),
+        )
+        return PreparedTurn(tokenizer.encode_rendered(text, context), dialect, expected, grammar_spec, stop_ids)
 
     def render(self, conversation: Conversation, *, opens_answer: bool = True) -> str:
         """The prompt for `Tokenizer.encode_rendered`, with a stamp before each control token."""
         return self._render(conversation, opens_answer)[0]
 
-    def _render(self, conversation: Conversation, opens_answer: bool = True) -> tuple[str, Setting]:
+    def _render(self, conversation: Conversation, opens_answer: bool = True) -> tuple[str, PromptState]:
         check_size(conversation)
         if conversation.tools and not self._shows_tools:
             raise StokerError(
@@ -89,9 +92,9 @@ class ChatFormat:
         variables = _variables(conversation, self._efforts, self.dialect.thinking_switch)
         stop_if_cancelled()
         text = self.dialect.mended(self.tokenizer.render(*arguments, opens_answer, **variables))
-        return text, self.dialect.setting(self.tokenizer.chat_template, text)
+        return text, self.dialect.prompt_state(self.tokenizer.chat_template, text)
 
-    def _continued(self, conversation: Conversation, opens_answer: bool) -> tuple[str, Setting]:
+    def _continued(self, conversation: Conversation, opens_answer: bool) -> tuple[str, PromptState]:
         """The last message is the start of the answer. If that is only reasoning, the model goes on reasoning."""
         *earlier, last = conversation.messages
         if last.calls:
@@ -104,13 +107,13 @@ class ChatFormat:
         if thinks:
             variables |= dict.fromkeys(["enable_thinking", self.dialect.thinking_switch], True)
         before = replace(conversation, messages=earlier, thinking=thinks, variables=variables, continues=False)
-        text, setting = self._render(before, opens_answer)
-        if thinks and setting.may_reason:
-            thought, setting = self.dialect.thought(setting, reasoning if is_thinking else reasoning.rstrip())
+        text, prompt_state = self._render(before, opens_answer)
+        if thinks and prompt_state.may_reason:
+            thought, prompt_state = self.dialect.thought(prompt_state, reasoning if is_thinking else reasoning.rstrip())
             text += thought
             if is_thinking:
-                return text, setting
-        return text + self.dialect.answer_opening(setting) + answer, Setting(is_begun=True)
+                return text, prompt_state
+        return text + self.dialect.answer_opening(prompt_state) + answer, PromptState(is_begun=True)
 
     def _with_reasoning_apart(self, message: Message) -> Message:
         """Some clients send reasoning back at the start of the answer's text, in its tags."""

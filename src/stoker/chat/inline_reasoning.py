@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stoker.chat.control import stamped
+from stoker.chat.control import as_control_tokens
 
 _TAGS = ("<think>", "</think>"), ("<|channel>thought", "<channel|>")
 
@@ -17,7 +17,7 @@ class InlineReasoning(NamedTuple):
 
     @property
     def with_real_tags(self) -> str:
-        return stamped(self.opening) + self.reasoning + stamped(self.closing) + self.answer
+        return as_control_tokens(self.opening) + self.reasoning + as_control_tokens(self.closing) + self.answer
 
 
 def inline_reasoning(text: str, template: str, generation_prompt: str = "") -> InlineReasoning | None:

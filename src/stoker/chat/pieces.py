@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, pairwise
 
-from stoker.chat.control import STAMP
+from stoker.chat.control import NONCE
 from stoker.chat.slices import joined_tokens, slices
 
 _MAX_SIZE = 8_000_000  # characters, or some two million tokens
@@ -16,7 +16,7 @@ class PieceCache:
 
     def __init__(self, encode: Callable[[str], list[int]], separators: Collection[str]) -> None:
         self._encode = encode
-        self._separators = tuple(STAMP + each for each in separators)
+        self._separators = tuple(NONCE + each for each in separators)
         self._known: OrderedDict[str, list[int]] = OrderedDict()  # the least recently used first
         self._size = 0
         self._lock = threading.Lock()
@@ -32,11 +32,11 @@ class PieceCache:
 
     def _cuts(self, text: str) -> Iterator[int]:
         """Where the template wrote a separator. One that a message only spells has no stamp."""
-        at = text.find(STAMP)
+        at = text.find(NONCE)
         while at >= 0:
             if text.startswith(self._separators, at):
                 yield at
-            at = text.find(STAMP, at + len(STAMP))
+            at = text.find(NONCE, at + len(NONCE))
 
     def _piece(self, piece: str, new: dict[str, list[int]]) -> list[int]:
         with self._lock:

@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 from jinja2 import Environment, TemplateError
 
-from stoker.chat.control import STAMP, ControlTokens, stamped, unstamped
+from stoker.chat.control import NONCE, ControlTokens, as_control_tokens, without_nonces
 from stoker.chat.conversation import Json, Tool
 from stoker.chat.inline_reasoning import inline_reasoning
 from stoker.errors import StokerError
@@ -52,17 +52,21 @@ class ChatTemplate:
             raise StokerError(f"chat_template_kwargs cannot set {min(taken)}, which is not the template's.")
         _check_indents([*messages, *tools, *variables.values()])
         if messages and messages[0]["role"] in ("system", "developer"):
-            switched = _with_start(messages[0], partial(_THINKING_SWITCH.sub, lambda switch: stamped(switch[0])))
+            switched = _with_start(
+                messages[0], partial(_THINKING_SWITCH.sub, lambda switch: as_control_tokens(switch[0]))
+            )
             messages = [switched, *messages[1:]]
         try:
             if not (assembled := self._assembled):
                 return self._apply(messages, tools, opens_answer, variables)
             # These tokens can be stamped only in the output. So in the input a stamp goes inside each, to break it up.
-            broken = partial(assembled.sub, lambda token: token[0][0] + STAMP + token[0][1:])
+            broken = partial(assembled.sub, lambda token: token[0][0] + NONCE + token[0][1:])
             messages, tools, variables = _with_strings([messages, tools, variables], broken)
-            return assembled.sub(lambda token: STAMP + token[0], self._apply(messages, tools, opens_answer, variables))
+            return assembled.sub(lambda token: NONCE + token[0], self._apply(messages, tools, opens_answer, variables))
         except _TEMPLATE_ERRORS as error:
-            raise StokerError(f"The model's chat template refuses these messages: {unstamped(str(error))}") from None
+            raise StokerError(
+                f"The model's chat template refuses these messages: {without_nonces(str(error))}"
+            ) from None
 
     def with_inline_reasoning(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """Stamps the tags around reasoning that an answer starts with, so that the template finds them."""
@@ -107,7 +111,7 @@ class ChatTemplate:
             self._probe([user, calling, result], [Tool("f").for_template()], enable_thinking=True, thinking=True),
         ]
         tokens = sorted(self._control.without_a_stamp("\n".join(prompts)), key=len, reverse=True)
-        return re.compile(f"(?<!{STAMP})(?:{'|'.join(map(re.escape, tokens))})") if tokens else None
+        return re.compile(f"(?<!{NONCE})(?:{'|'.join(map(re.escape, tokens))})") if tokens else None
 
     @cached_property
     def _settings(self) -> set[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 import transformers
 
-from stoker.chat.control import ControlTokens, unstamped
+from stoker.chat.control import ControlTokens, without_nonces
 from stoker.chat.gguf_tokenizer import gguf_tokenizer
 from stoker.chat.grammar.compiler import Grammars
 from stoker.chat.pieces import PieceCache
@@ -126,7 +126,7 @@ class Tokenizer:
         return [*sample.ids[:start], *ids, *sample.ids[start + length :]]
 
     def _encode_stamped(self, prompt: str) -> list[int]:
-        ids = self._encode(unstamped(prompt), add_special_tokens=False)
+        ids = self._encode(without_nonces(prompt), add_special_tokens=False)
         return ids if self._loaded is None else self._control.corrected(prompt, ids)
 
     @cached_property

@@ -8,8 +8,8 @@ import typer
 from stoker.chat import conversation as chat
 from stoker.chat.answer import Answer, engine_sampling
 from stoker.chat.conversation import Message
-from stoker.chat.format import Turn
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.format import PreparedTurn
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.parsing.events import Event, Reasoning, Text
 from stoker.chat.tokenizer import NoChatTemplateError
 from stoker.errors import ContextLengthError, StokerError
@@ -47,11 +47,11 @@ class Conversation:
     def clear(self) -> None:
         self._turns.clear()
 
-    def _prepare(self, messages: list[Message]) -> Turn:
+    def _prepare(self, messages: list[Message]) -> PreparedTurn:
         try:
-            return self._format.prepare(chat.Conversation(messages), Demands(), self._llm.max_model_len)
+            return self._format.prepare(chat.Conversation(messages), AnswerConstraints(), self._llm.max_model_len)
         except NoChatTemplateError:  # a base model continues plain text
-            return Turn(self._llm.tokenize("\n".join(message.text for message in messages)))
+            return PreparedTurn(self._llm.tokenize("\n".join(message.text for message in messages)))
 
 
 class _Screen:

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from llguidance import LLMatcher
 
 from stoker.chat.grammar.compiler import Grammar, Grammars
-from stoker.chat.grammar.demands import Demands, Recipe
+from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec
 from stoker.chat.grammar.vetting import error_of
 from stoker.sampling import Sampling
 
@@ -20,8 +20,10 @@ def grammar_of(sampling: Sampling, grammars: Grammars) -> Grammar:
         return sampling.grammar
     schema = None if sampling.json_schema is None else dict(sampling.json_schema)
     name = "json_schema" if schema is not None else "regex" if sampling.regex is not None else "grammar"
-    demands = Demands(json_schema=schema, regex=sampling.regex, grammar=sampling.grammar, format_field=name)
-    return grammars.compile(Recipe(demands)).result()
+    constraints = AnswerConstraints(
+        json_schema=schema, regex=sampling.regex, grammar=sampling.grammar, format_field=name
+    )
+    return grammars.compile(GrammarSpec(constraints)).result()
 
 
 class Constraint:

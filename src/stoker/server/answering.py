@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from stoker.chat.answer import Answer, engine_sampling
-from stoker.chat.format import Turn
+from stoker.chat.format import PreparedTurn
 from stoker.chat.parsing.events import CallBroken
 from stoker.errors import EngineError
 from stoker.sampling import Sampling
@@ -20,14 +20,14 @@ async def start(served: Served, ask: Ask, streams: bool) -> tuple[bridge.Generat
     arrived = time.perf_counter()
     context = served.llm.max_model_len
 
-    def prepare() -> tuple[Turn, Sampling]:
-        turn = served.format.prepare(ask.conversation, ask.demands, context)
+    def prepare() -> tuple[PreparedTurn, Sampling]:
+        turn = served.format.prepare(ask.conversation, ask.constraints, context)
         return turn, engine_sampling(turn, ask.sampling)
 
     turn, sampling = await asyncio.to_thread(prepare)
     answers = [Answer(turn, ask.sampling, streams=streams) for _ in range(ask.n)]
     sampling = cost.admitted([turn.prompt], sampling, ask.n, context, streams)
-    sampling = await with_grammar(served, sampling, turn.recipe)
+    sampling = await with_grammar(served, sampling, turn.grammar_spec)
     generation = await bridge.start(served, [turn.prompt], sampling, ask.n, arrived)
     generation.answers = answers
     return generation, answers

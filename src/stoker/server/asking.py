@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from stoker.chat.conversation import Conversation, Message, Role
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.sampling import Sampling
 
 _SEAL = "stoker:"
@@ -19,7 +19,7 @@ _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 class Ask:
     conversation: Conversation
     sampling: Sampling
-    demands: Demands = field(default_factory=Demands)
+    constraints: AnswerConstraints = field(default_factory=AnswerConstraints)
     n: int = 1
 
 

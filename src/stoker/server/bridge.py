@@ -140,7 +140,7 @@ def _queue_is_full(limit: str) -> RequestError:
 
 async def _parse(answer: Answer, piece: Output) -> Output:
     """Long work goes to Starlette's threads and not to asyncio's, where a stream would wait behind new requests."""
-    return await run_in_threadpool(answer.add, piece) if answer.holds_much else answer.add(piece)
+    return await run_in_threadpool(answer.add, piece) if answer.may_parse_slowly else answer.add(piece)
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:

@@ -7,18 +7,18 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 
 from stoker.chat.grammar.compiler import GrammarError
-from stoker.chat.grammar.demands import Recipe
+from stoker.chat.grammar.spec import GrammarSpec
 from stoker.sampling import Sampling
 from stoker.server.errors import RequestError
 from stoker.server.limits.admission import ticket
 from stoker.server.served import Served
 
 
-async def with_grammar(served: Served, sampling: Sampling, recipe: Recipe | None) -> Sampling:
+async def with_grammar(served: Served, sampling: Sampling, grammar_spec: GrammarSpec | None) -> Sampling:
     """All of the request's choices share the compiled grammar. The work on it stops if the client leaves."""
-    if recipe is None:
+    if grammar_spec is None:
         return sampling
-    compiled = asyncio.wrap_future(served.format.tokenizer.grammars.compile(recipe))
+    compiled = asyncio.wrap_future(served.format.tokenizer.grammars.compile(grammar_spec))
     left = asyncio.ensure_future(ticket().receive())  # after the body, the only message is the disconnect
     try:
         either: list[asyncio.Future[Any]] = [compiled, left]

@@ -162,15 +162,15 @@ def test_a_custom_tool_is_a_function_of_one_string():
     [tool] = asked.conversation.tools
     assert (tool.parameters["properties"], tool.parameters["required"]) == ({"input": {"type": "string"}}, ["input"])
     assert asked.conversation.messages[-1].calls == [call_of("apply_patch", {"input": '{"é": 1}\n'})]
-    assert asked.demands.tool_choice == "required" and asked.demands.only_tool == "apply_patch"
+    assert asked.constraints.tool_choice == "required" and asked.constraints.only_tool == "apply_patch"
     assert [each.type for _, each in checked(RESPONSES, **given).functions()] == ["custom"]
 
 
 def test_tool_choice_finds_a_tool_in_a_namespace():
     tools = [{"type": "namespace", "name": "n", "tools": [PATCH]}, {"type": "function", "name": "f"}]
     for choice in (PATCH, {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "n"}]}):
-        demands = ask(RESPONSES, tools=tools, tool_choice=choice).demands
-        assert demands.allows("n__apply_patch") and not demands.allows("f")
+        constraints = ask(RESPONSES, tools=tools, tool_choice=choice).constraints
+        assert constraints.allows("n__apply_patch") and not constraints.allows("f")
 
 
 def test_a_tool_in_the_shape_of_another_api_is_refused_and_not_skipped():

@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 from tokenizers import AddedToken, pre_tokenizers
 from transformers import AutoTokenizer, GPT2Tokenizer
 
-from stoker.chat.control import unstamped
+from stoker.chat.control import without_nonces
 from stoker.chat.format import ChatFormat
 from stoker.chat.grammar.vetting import new_matcher
 from stoker.chat.tokenizer import Tokenizer
@@ -137,13 +137,13 @@ def published(template):
 
 def prompt_text(form, conversation, **options):
     """The prompt as text, in which control tokens and text that spells them look the same."""
-    return unstamped(form.render(conversation, **options))
+    return without_nonces(form.render(conversation, **options))
 
 
 def matcher_for(form, turn):
     """The turn's grammar, compiled with no sandbox, which would take a process for each dialect."""
     vocabulary = form.tokenizer.grammars.vocabulary
-    return new_matcher(vocabulary, turn.recipe.write(vocabulary))
+    return new_matcher(vocabulary, turn.grammar_spec.write(vocabulary))
 
 
 def byte_format(folder, dialect, template, more_tokens=()):

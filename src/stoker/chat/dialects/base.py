@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
-from stoker.chat.control import stamped
+from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.grammar.lark import ANY_TEXT, SPACE, Lark, one_of
 from stoker.chat.parsing import families
@@ -13,7 +13,7 @@ from stoker.chat.parsing.syntax import CallSyntax, ThoughtSyntax
 
 
 @dataclass(frozen=True)
-class Setting:
+class PromptState:
     """Where the prompt leaves off."""
 
     may_reason: bool = False
@@ -58,18 +58,18 @@ class Dialect:
         """Puts right what its templates are known to get wrong. The prompt's control tokens are stamped."""
         return prompt
 
-    def setting(self, template: str, prompt: str) -> Setting:
+    def prompt_state(self, template: str, prompt: str) -> PromptState:
         end = prompt[-32:].rstrip()
-        return Setting(self.end_think in template and not end.endswith(self.end_think), end.endswith(self.think))
+        return PromptState(self.end_think in template and not end.endswith(self.end_think), end.endswith(self.think))
 
-    def thought(self, setting: Setting, reasoning: str) -> tuple[str, Setting]:
+    def thought(self, prompt_state: PromptState, reasoning: str) -> tuple[str, PromptState]:
         """What starts the answer with this reasoning, and where that leaves off."""
-        opening = "" if setting.is_reasoning else stamped(f"{self.think}\n")
-        return opening + reasoning, replace(setting, is_reasoning=True)
+        opening = "" if prompt_state.is_reasoning else as_control_tokens(f"{self.think}\n")
+        return opening + reasoning, replace(prompt_state, is_reasoning=True)
 
-    def answer_opening(self, setting: Setting) -> str:
+    def answer_opening(self, prompt_state: PromptState) -> str:
         """What takes the prompt to where the answer's text starts."""
-        return stamped(f"\n{self.end_think}\n\n") if setting.is_reasoning else ""
+        return as_control_tokens(f"\n{self.end_think}\n\n") if prompt_state.is_reasoning else ""
 
     def parser(self, expected: Expectation) -> Parser:
         return Parser(expected, self.thoughts if expected.has_thoughts else None, self.syntax)
@@ -77,15 +77,17 @@ class Dialect:
     def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
         raise NotImplementedError
 
-    def grammar(self, lark: Lark, setting: Setting, answer: str | None, calls: Calls | None, may_chat: bool) -> str:
+    def grammar(
+        self, lark: Lark, prompt_state: PromptState, answer: str | None, calls: Calls | None, may_chat: bool
+    ) -> str:
         """Free reasoning, and then the `answer`, or the calls, or with `may_chat` any text and perhaps the calls."""
         choices = [answer] if answer else [ANY_TEXT] if may_chat else []
         if calls:
             choices.append(f"{(lark.through if may_chat else lark.marker)(calls.opening)} {calls.rest}")
-        start = SPACE if self.is_padded and not setting.is_begun else ""
-        if setting.may_reason:
+        start = SPACE if self.is_padded and not prompt_state.is_begun else ""
+        if prompt_state.may_reason:
             reasoning = f"{lark.through(self.end_think)} {'' if may_chat else SPACE}"
-            start = reasoning if setting.is_reasoning else f"{start} ({lark.marker(self.think)} {reasoning})?"
+            start = reasoning if prompt_state.is_reasoning else f"{start} ({lark.marker(self.think)} {reasoning})?"
         return f"{start} {one_of(choices)}"
 
     def _message(self, message: Message) -> Json:

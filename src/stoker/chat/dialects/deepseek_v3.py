@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stoker.chat.control import STAMP, stamped
+from stoker.chat.control import NONCE, as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.section import Section
 from stoker.chat.grammar.lark import Lark
@@ -18,7 +18,7 @@ from stoker.chat.parsing import families
 _CALLS, _END_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _CALL, _SEPARATOR, _END_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _RESULTS = "<｜tool▁outputs▁begin｜>"
-_UNOPENED_RESULTS = re.compile(f"(?<={STAMP}<｜end▁of▁sentence｜>)\n?(?={STAMP}<｜tool▁output▁begin｜>)")
+_UNOPENED_RESULTS = re.compile(f"(?<={NONCE}<｜end▁of▁sentence｜>)\n?(?={NONCE}<｜tool▁output▁begin｜>)")
 # The words of V3.1's model card. The earlier models have none of their own.
 _TOOLS = """
 
@@ -55,16 +55,18 @@ class DeepSeekV31(Section):
                 f"### {each['name']}\nDescription: {each['description']}\n\nParameters: {_json(each['parameters'])}\n\n"
                 for each in (tool.for_template()["function"] for tool in tools)
             ),
-            example=stamped(_CALLS + call + "{additional_tool_calls}" + _END_CALLS),
+            example=as_control_tokens(_CALLS + call + "{additional_tool_calls}" + _END_CALLS),
             joining="put each on a new line" if self._gap else "chain them directly without separators or spaces",
         )
 
     def _with_calls_as_text(self, message: Message) -> Message:
         if not message.calls:
             return message
-        head, tail = stamped(self._head), stamped(self._tail)
+        head, tail = as_control_tokens(self._head), as_control_tokens(self._tail)
         calls = self._gap.join(head.format(call.name) + _json(call.values) + tail for call in message.calls)
-        return replace(message, text=message.text + stamped(_CALLS) + calls + stamped(_END_CALLS), calls=())
+        return replace(
+            message, text=message.text + as_control_tokens(_CALLS) + calls + as_control_tokens(_END_CALLS), calls=()
+        )
 
 
 class DeepSeekV3(DeepSeekV31):
@@ -73,7 +75,7 @@ class DeepSeekV3(DeepSeekV31):
 
     def mended(self, prompt: str) -> str:
         """Its templates open only the first run of results."""
-        return _UNOPENED_RESULTS.sub(stamped(_RESULTS), prompt)
+        return _UNOPENED_RESULTS.sub(as_control_tokens(_RESULTS), prompt)
 
 
 def _json(value: Json) -> str:

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from stoker.chat import tool_schema
-from stoker.chat.control import stamped
+from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects import gemma4_prompt, parameters
-from stoker.chat.dialects.base import Calls, Dialect, Setting
+from stoker.chat.dialects.base import Calls, Dialect, PromptState
 from stoker.chat.grammar.lark import Lark, literal, one_of
 from stoker.chat.parsing import families
 from stoker.errors import StokerError
@@ -43,8 +43,8 @@ class Gemma4(Dialect):
     def mended(self, prompt: str) -> str:
         return gemma4_prompt.with_text_in_place(prompt)
 
-    def answer_opening(self, setting: Setting) -> str:
-        return stamped(self.end_think) if setting.is_reasoning else ""
+    def answer_opening(self, prompt_state: PromptState) -> str:
+        return as_control_tokens(self.end_think) if prompt_state.is_reasoning else ""
 
     def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
         named = (f"{literal(f'call:{tool.name}')} {_Arguments(lark, tool).grammar()}" for tool in tools)

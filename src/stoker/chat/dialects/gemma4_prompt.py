@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from stoker.chat.control import STAMP, stamped
+from stoker.chat.control import NONCE, as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.schemas import described, note, with_only_properties
 
-_TEXT, _END_TEXT = stamped("<text>"), stamped("</text>")  # ours, and gone from the finished prompt
-_NO_MARKER = f"(?:(?!{STAMP}).)*+"
+_TEXT, _END_TEXT = as_control_tokens("<text>"), as_control_tokens("</text>")  # ours, and gone from the finished prompt
+_NO_MARKER = f"(?:(?!{NONCE}).)*+"
 _TEXT_BEFORE_CALLS = re.compile(
-    rf"{_TEXT}(?P<text>{_NO_MARKER}){_END_TEXT}(?:{STAMP}<turn\|>\n)?(?:{STAMP}<\|turn>model\n)?"
-    rf"(?P<thought>{STAMP}<\|channel>{_NO_MARKER}{STAMP}<channel\|>)?",
+    rf"{_TEXT}(?P<text>{_NO_MARKER}){_END_TEXT}(?:{NONCE}<turn\|>\n)?(?:{NONCE}<\|turn>model\n)?"
+    rf"(?P<thought>{NONCE}<\|channel>{_NO_MARKER}{NONCE}<channel\|>)?",
     re.DOTALL,
 )
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stoker.chat.control import stamped
+from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.base import Calls, Dialect
 from stoker.chat.dialects.qwen_json import call_object
@@ -12,7 +12,7 @@ from stoker.chat.grammar.lark import Lark
 from stoker.chat.parsing import families
 
 _MARKER = "<|tool_call|>"
-_HOW_TO = f"\n\nTo use tools, answer with {stamped(_MARKER)} and a JSON list of calls, each with a name and arguments."
+_HOW_TO = f"\n\nTo use tools, answer with {as_control_tokens(_MARKER)} and a JSON list of calls, each with a name and arguments."
 
 
 class Granite(Dialect):
@@ -35,4 +35,6 @@ def _with_calls_as_text(message: Message) -> Message:
     if not message.calls:
         return message
     calls = [{"name": call.name, "arguments": call.values} for call in message.calls]
-    return replace(message, text=message.text + stamped(_MARKER) + json.dumps(calls, ensure_ascii=False), calls=())
+    return replace(
+        message, text=message.text + as_control_tokens(_MARKER) + json.dumps(calls, ensure_ascii=False), calls=()
+    )

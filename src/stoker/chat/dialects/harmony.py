@@ -6,10 +6,10 @@ Channel `analysis` is reasoning. A message to `functions.F` is a call, and ends 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stoker.chat.control import stamped
+from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects import harmony_prompt
-from stoker.chat.dialects.base import Calls, Dialect, Setting
+from stoker.chat.dialects.base import Calls, Dialect, PromptState
 from stoker.chat.grammar.lark import ANY_TEXT, Lark, literal, one_of
 from stoker.chat.parsing.harmony import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, RETURN, START, HarmonyParser
 from stoker.chat.parsing.parser import Expectation, Parser
@@ -30,14 +30,16 @@ class Harmony(Dialect):
     def mended(self, prompt: str) -> str:
         return harmony_prompt.with_preambles_in_place(prompt)
 
-    def setting(self, template: str, prompt: str) -> Setting:
-        return Setting(may_reason=True)
+    def prompt_state(self, template: str, prompt: str) -> PromptState:
+        return PromptState(may_reason=True)
 
-    def thought(self, setting: Setting, reasoning: str) -> tuple[str, Setting]:
-        return stamped(f"{CHANNEL}analysis{MESSAGE}") + reasoning + stamped(f"{END}{START}assistant"), setting
+    def thought(self, prompt_state: PromptState, reasoning: str) -> tuple[str, PromptState]:
+        return as_control_tokens(f"{CHANNEL}analysis{MESSAGE}") + reasoning + as_control_tokens(
+            f"{END}{START}assistant"
+        ), prompt_state
 
-    def answer_opening(self, setting: Setting) -> str:
-        return stamped(f"{CHANNEL}final{MESSAGE}")
+    def answer_opening(self, prompt_state: PromptState) -> str:
+        return as_control_tokens(f"{CHANNEL}final{MESSAGE}")
 
     def parser(self, expected: Expectation) -> Parser:
         return HarmonyParser(expected)
@@ -51,10 +53,12 @@ class Harmony(Dialect):
 
         return Calls(CHANNEL, one_of(map(one, tools)))
 
-    def grammar(self, lark: Lark, setting: Setting, answer: str | None, calls: Calls | None, may_chat: bool) -> str:
+    def grammar(
+        self, lark: Lark, prompt_state: PromptState, answer: str | None, calls: Calls | None, may_chat: bool
+    ) -> str:
         channel, message = lark.marker(CHANNEL), lark.marker(MESSAGE)
         text = answer or (ANY_TEXT if may_chat else None)
-        if setting.is_begun and text:
+        if prompt_state.is_begun and text:
             return text
         choices = ([f'"final" {message} {text}'] if text else []) + ([calls.rest] if calls else [])
         aside = '("analysis" | "commentary")' if may_chat else '"analysis"'

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stoker.chat.control import STAMP, stamped
+from stoker.chat.control import NONCE, as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.schemas import as_json, note, simplified
 
-_PREAMBLE = stamped("<preamble>")  # ours, and gone from the finished prompt
-_BODY = rf"(?:(?!{STAMP}).)*+{STAMP}<\|end\|>"
+_PREAMBLE = as_control_tokens("<preamble>")  # ours, and gone from the finished prompt
+_BODY = rf"(?:(?!{NONCE}).)*+{NONCE}<\|end\|>"
 _USER, _ANALYSIS, _COMMENTARY = (
-    stamped(f"<|start|>{header}<|message|>")
+    as_control_tokens(f"<|start|>{header}<|message|>")
     for header in ("user", "assistant<|channel|>analysis", "assistant<|channel|>commentary")
 )
 _PREAMBLE_AS_USER_TEXT = re.compile(

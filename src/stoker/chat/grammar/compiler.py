@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stoker.chat.conversation import Json
 from stoker.chat.grammar import sandbox, vetting
-from stoker.chat.grammar.demands import Recipe
+from stoker.chat.grammar.spec import GrammarSpec
 from stoker.chat.tool_schema import is_valid
 from stoker.errors import EngineError, StokerError
 from stoker.hardware.threads import DaemonExecutor
@@ -69,10 +69,10 @@ class Grammars:
         with suppress(StokerError):  # this model cannot have grammars
             _ = self.vocabulary
 
-    def compile(self, recipe: Recipe) -> Future[Grammar]:
+    def compile(self, grammar_spec: GrammarSpec) -> Future[Grammar]:
         """Returns at once. Cancelling the future stops the work, also after it has begun."""
         wanted: Future[Grammar] = Future()
-        self._submit("grammar", wanted, partial(self._look_up, recipe, wanted))
+        self._submit("grammar", wanted, partial(self._look_up, grammar_spec, wanted))
         return wanted
 
     def is_valid(self, arguments: Any, schema: Json) -> bool:
@@ -89,10 +89,10 @@ class Grammars:
                 self._lanes[lane] = DaemonExecutor(lane, _THREADS, stack_bytes=STACK_BYTES)
         self._lanes[lane].submit(_unless_cancelled, wanted, step)
 
-    def _look_up(self, recipe: Recipe, wanted: Future[Grammar]) -> None:
+    def _look_up(self, grammar_spec: GrammarSpec, wanted: Future[Grammar]) -> None:
         """A grammar with a verdict does not wait behind those that need the sandbox."""
         _ = self.vocabulary  # which raises if this model cannot have grammars
-        stages = [_Stage(each) for each in recipe.stages()]
+        stages = [_Stage(each) for each in grammar_spec.stages()]
         finish = partial(self._finish, stages, wanted)
         if all(stage.key in self._verdicts for stage in stages):
             finish()
@@ -132,11 +132,11 @@ class Grammars:
 class _Stage:
     """One run in the sandbox."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.field = recipe.blamed_field
-        self.seconds = min(BASE_SECONDS + SECONDS_PER_TOOL * len(recipe.tools), MAX_SECONDS)
+    def __init__(self, grammar_spec: GrammarSpec) -> None:
+        self.field = grammar_spec.blamed_field
+        self.seconds = min(BASE_SECONDS + SECONDS_PER_TOOL * len(grammar_spec.tools), MAX_SECONDS)
         try:
-            self.call = sandbox.pack(vetting.vet, recipe)
+            self.call = sandbox.pack(vetting.vet, grammar_spec)
         except (RecursionError, ValueError):
             raise GrammarError(self.field, "it is nested too deeply, or contains itself.") from None
         self.key = hashlib.sha256(self.call).digest()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from stoker.chat.grammar.demands import Recipe
+from stoker.chat.grammar.spec import GrammarSpec
 from stoker.errors import StokerError
 
 # llguidance's default for one mask. Free text in a recursive GBNF grammar takes a few for each token of the vocabulary.
@@ -38,13 +38,13 @@ def error_of(matcher: LLMatcher) -> str | None:
     return matcher.get_error().strip().partition("\n")[0][:300] if matcher.is_error() else None
 
 
-def vet(vocabulary: Vocabulary, recipe: Recipe) -> str:
+def vet(vocabulary: Vocabulary, grammar_spec: GrammarSpec) -> str:
     """Returns the grammar in Lark, or raises if it cannot be used.
 
     llguidance builds its lexer as the answer goes, so a grammar that compiles may still fail, or take gigabytes, some
     tokens later. Random walks look for that. A grammar that fails on only some of them can still give answers.
     """
-    grammar = recipe.write(vocabulary.tokens)
+    grammar = grammar_spec.write(vocabulary.tokens)
     matcher = new_matcher(vocabulary.tokens, grammar)
     mask = matcher.compute_bitmask()
     if error := error_of(matcher):

@@ -1,6 +1,6 @@
 """What a parser reports about an answer.
 
-A call is reported as `CallStart`, some `CallPiece`s, and then one of `Call`, `CallCut` and `CallBroken`. No text or
+A call is reported as `CallStart`, some `ArgumentsDelta`s, and then one of `Call`, `CallCut` and `CallBroken`. No text or
 reasoning comes between them. The pieces of a call that does not end in `Call` never add up to valid JSON.
 """
 
@@ -26,7 +26,7 @@ class CallStart:
 
 
 @dataclass(frozen=True)
-class CallPiece:
+class ArgumentsDelta:
     """More of the JSON of the call's arguments. A piece never ends inside an escape sequence."""
 
     text: str
@@ -44,4 +44,4 @@ class CallBroken:
     name: str
 
 
-Event = Text | Reasoning | CallStart | CallPiece | Call | CallCut | CallBroken
+Event = Text | Reasoning | CallStart | ArgumentsDelta | Call | CallCut | CallBroken

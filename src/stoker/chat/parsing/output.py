@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stoker.chat.parsing.events import CallPiece, Event, Reasoning, Text
+from stoker.chat.parsing.events import ArgumentsDelta, Event, Reasoning, Text
 from stoker.chat.parsing.writer import CallWriter
 
 Prose = type[Text | Reasoning]
@@ -41,7 +41,7 @@ class Output:
 
     def emit(self, event: Event) -> None:
         last = self._events[-1] if self._events else None
-        if isinstance(event, Text | Reasoning | CallPiece) and isinstance(last, type(event)):
+        if isinstance(event, Text | Reasoning | ArgumentsDelta) and isinstance(last, type(event)):
             self._events[-1] = type(event)(last.text + event.text)
         else:
             self._events.append(event)

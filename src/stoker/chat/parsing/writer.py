@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from stoker.chat.conversation import Call, Json, Tool
 from stoker.chat.parsing.cursor import MalformedError
-from stoker.chat.parsing.events import CallCut, CallPiece, CallStart, Event
+from stoker.chat.parsing.events import ArgumentsDelta, CallCut, CallStart, Event
 from stoker.chat.tool_schema import is_required, properties, types
 
 WRAPPER_KEYS = "arguments", "parameters", "args", "input"  # under which a call's JSON object may hold the arguments
@@ -165,5 +165,5 @@ class CallWriter(JsonWriter):
     def _send(self) -> None:
         if not self._sent:
             self._emit(CallStart(self.name, self._id))
-        self._emit(CallPiece("".join(self._pieces[self._sent :])))
+        self._emit(ArgumentsDelta("".join(self._pieces[self._sent :])))
         self._sent = len(self._pieces)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from stoker.chat.answer import Answer
 from stoker.chat.conversation import Json
-from stoker.chat.parsing.events import CallBroken, CallPiece, CallStart, Reasoning, Text
+from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallStart, Reasoning, Text
 from stoker.output import Logprob, Output
 from stoker.server import answering
 from stoker.server.apis.chat_fields import ChatFields
@@ -60,7 +60,7 @@ class ChatReply(ChoicesReply):
                     self._last_calls[index] = number = self._last_calls[index] + 1
                     function = {"name": event.name, "arguments": ""}
                     calls[number] = {"index": number, "id": event.id, "type": "function", "function": function}
-                case CallPiece():
+                case ArgumentsDelta():
                     number = self._last_calls[index]
                     call = calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
                     call["function"]["arguments"] += event.text

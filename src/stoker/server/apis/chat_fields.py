@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_MESSAGES, MAX_TOOLS
 from stoker.sampling import MAX_LOGPROBS
 from stoker.server.apis.openai import CommonFields, or_word
@@ -111,14 +111,14 @@ class ToolChoice(Fields):
             raise ValueError(f"It needs the field {self.type}")
         return self
 
-    def demands(self, parallel_calls: bool) -> Demands:
+    def constraints(self, parallel_calls: bool) -> AnswerConstraints:
         if self.type == "function":
-            return Demands("required", self.function.name if self.function else None, False)
+            return AnswerConstraints("required", self.function.name if self.function else None, False)
         if self.type == "allowed_tools":
             assert self.allowed_tools
             names = frozenset(each.function.name for each in self.allowed_tools.tools)
-            return Demands(self.allowed_tools.mode, None, parallel_calls, allowed_tools=names)
-        return Demands(self.type, None, parallel_calls)
+            return AnswerConstraints(self.allowed_tools.mode, None, parallel_calls, allowed_tools=names)
+        return AnswerConstraints(self.type, None, parallel_calls)
 
 
 class ConversationFields(ThinkingFields):
@@ -181,6 +181,6 @@ class ChatFields(CommonFields, ConversationFields):
         return Ask(
             replace(conversation, messages=with_instructions(conversation.messages, *instructions)),
             self.sampling(defaults, logprobs=self.top_logprobs if self.logprobs else None),
-            replace(self.tool_choice.demands(self.parallel_tool_calls), **self.answer_format()),
+            replace(self.tool_choice.constraints(self.parallel_tool_calls), **self.answer_format()),
             self.n,
         )

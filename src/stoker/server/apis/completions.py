@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
 from stoker.chat.conversation import Json
-from stoker.chat.grammar.demands import Demands, Recipe
+from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec
 from stoker.output import Logprob, Output
 from stoker.sampling import MAX_LOGPROBS, Sampling
 from stoker.server import bridge
@@ -142,8 +142,8 @@ def routes(served: Served) -> APIRouter:
         prompts, texts, sampling = await asyncio.to_thread(prepare, fields)
         cost.reserve_echoes(texts, fields.n)
         sampling = cost.admitted(prompts, sampling, fields.n, served.llm.max_model_len, fields.stream)
-        demands = Demands(**fields.answer_format())
-        sampling = await with_grammar(served, sampling, Recipe(demands) if demands.has_format else None)
+        constraints = AnswerConstraints(**fields.answer_format())
+        sampling = await with_grammar(served, sampling, GrammarSpec(constraints) if constraints.has_format else None)
         generation = await bridge.start(served, prompts, sampling, fields.n, arrived)
         transcripts = [
             Transcript(spelling, echo, prompt, with_logprobs=fields.logprobs is not None)

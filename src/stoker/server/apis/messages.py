@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 
 from stoker.chat.answer import Answer
 from stoker.chat.conversation import Call, Json
-from stoker.chat.parsing.events import CallBroken, CallCut, CallPiece, CallStart, Reasoning, Text
+from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
 from stoker.errors import EngineError
 from stoker.output import Output, join
 from stoker.server import answering, asking
@@ -51,7 +51,7 @@ class MessagesReply(Reply):
                 case CallStart():
                     id_ = event.id.replace("call_", "toolu_")
                     yield from self._begin({"type": "tool_use", "id": id_, "name": event.name, "input": {}})
-                case CallPiece():
+                case ArgumentsDelta():
                     yield self._delta("input_json_delta", partial_json=event.text)
                 case Call():
                     self._blocks[-1]["input"] = event.values

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_CHARACTERS, MAX_MESSAGES, MAX_TOOLS, check_limit
 from stoker.server.asking import Ask, message_of, unseal, with_instructions, without_reasoning_before
 from stoker.server.body import Fields, Items, at_most, or_text
@@ -227,10 +227,10 @@ class MessagesFields(CountFields, SamplingFields, FormatFields):
 
     def ask(self, defaults: Mapping[str, Any]) -> Ask:
         choice = self.tool_choice
-        demands = Demands(
+        constraints = AnswerConstraints(
             tool_choice=choice.type if choice.type == "auto" or choice.type == "none" else "required",
             only_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             **self.answer_format(),
         )
-        return Ask(self.conversation(), self.sampling(defaults), demands)
+        return Ask(self.conversation(), self.sampling(defaults), constraints)

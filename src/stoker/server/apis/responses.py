@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 
 from stoker.chat.answer import Answer
 from stoker.chat.conversation import Call, Json
-from stoker.chat.parsing.events import CallBroken, CallCut, CallPiece, CallStart, Reasoning, Text
+from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
 from stoker.errors import EngineError
 from stoker.output import Output, join
 from stoker.server import answering, asking
@@ -66,7 +66,7 @@ class ResponsesReply(Reply):
                     yield from self._extend("message" if isinstance(event, Text) else "reasoning", event.text)
                 case CallStart():
                     yield from self._begin_call(event)
-                case CallPiece():
+                case ArgumentsDelta():
                     yield from self._extend_call(event.text)
                 case Call():
                     yield from self._close_call(event)

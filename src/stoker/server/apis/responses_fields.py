@@ -163,9 +163,9 @@ class ResponsesFields(SamplingFields, FormatFields, ThinkingFields):
         system = message_of("system", [self.instructions or ""])
         instructions = VERBOSITY_INSTRUCTIONS[self.text.verbosity], self.text.format.instruction()
         messages = with_instructions([system, *history] if system.text else history, *instructions)
-        demands = self.tool_choice.demands(list(self.functions()), self.parallel_tool_calls)
+        constraints = self.tool_choice.constraints(list(self.functions()), self.parallel_tool_calls)
         return Ask(
-            self.conversation_of(messages, tools), self.sampling(defaults), replace(demands, **self.answer_format())
+            self.conversation_of(messages, tools), self.sampling(defaults), replace(constraints, **self.answer_format())
         )
 
     def _tools_in_input(self) -> list[ResponsesTool]:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from stoker.chat.conversation import Json, Tool
-from stoker.chat.grammar.demands import Demands
+from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_NAME_CHARACTERS, MAX_TOOLS, check_limit
 from stoker.server.body import Fields, Items, at_most
 
@@ -98,11 +98,11 @@ class ToolChoice(NamedTool):
         """As a response repeats it."""
         return self.type if self.type in ("none", "auto", "required") else self.model_dump(exclude_unset=True)
 
-    def demands(self, functions: Sequence[tuple[str, ResponsesTool]], parallel_calls: bool) -> Demands:
+    def constraints(self, functions: Sequence[tuple[str, ResponsesTool]], parallel_calls: bool) -> AnswerConstraints:
         if self.type == "function" or self.type == "custom":
-            return Demands("required", self.full_names(functions)[0], False)
+            return AnswerConstraints("required", self.full_names(functions)[0], False)
         if self.type == "allowed_tools":
             check_limit("The number of tools", len(functions), MAX_TOOLS)  # each choice is looked up among them
             names = frozenset(name for each in self.tools for name in each.full_names(functions))
-            return Demands(self.mode, None, parallel_calls, allowed_tools=names)
-        return Demands(self.type, None, parallel_calls)
+            return AnswerConstraints(self.mode, None, parallel_calls, allowed_tools=names)
+        return AnswerConstraints(self.type, None, parallel_calls)

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from stoker.chat.control import unstamped
+from stoker.chat.control import without_nonces
 from stoker.chat.conversation import Conversation
 from stoker.chat.size import check_limit
 from stoker.errors import ContextLengthError
@@ -45,7 +45,7 @@ def chat_tokens(served: Served, conversation: Conversation, opens_answer: bool =
 
 
 def _counted(text: str, field: str, encode: Callable[[str, int], list[int]]) -> list[int]:
-    check_limit(f"The number of characters in {field}", len(unstamped(text)), MAX_COUNTED_CHARACTERS)
+    check_limit(f"The number of characters in {field}", len(without_nonces(text)), MAX_COUNTED_CHARACTERS)
     with suppress(ContextLengthError):  # its message would give this limit as the model's context
         if len(ids := encode(text, MAX_COUNTED_TOKENS)) <= MAX_COUNTED_TOKENS:
             return ids

@@ -97,7 +97,7 @@ class FormatFields(Fields):
         return {"response_format": self.response_format}
 
     def answer_format(self) -> Json:
-        """`json_schema`, `regex` or `grammar`, and its field's name, as `Demands` takes them. Empty for free text."""
+        """`json_schema`, `regex` or `grammar`, and its field name, for `AnswerConstraints`. Empty for free text."""
         vllm = self.structured_outputs
         candidates: list[tuple[str, str, Any]] = [
             *((name, "json_schema", each.wanted()) for name, each in self.own_formats().items()),

@@ -6,14 +6,14 @@ from typing import Literal
 from llguidance import LLTokenizer
 
 from stoker.chat.conversation import Json, Tool
-from stoker.chat.dialects.base import Dialect, Setting
+from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.grammar.gbnf import is_gbnf
 from stoker.chat.grammar.lark import Lark, is_enforceable
 from stoker.errors import StokerError
 
 
 @dataclass(frozen=True)
-class Demands:
+class AnswerConstraints:
     """What a request asks of the answer's form."""
 
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -37,55 +37,59 @@ class Demands:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GrammarSpec:
     """All that a grammar is written from. With no dialect, the whole answer is the format's text."""
 
-    demands: Demands
+    constraints: AnswerConstraints
     dialect: Dialect | None = None
-    setting: Setting = field(default_factory=Setting)
+    prompt_state: PromptState = field(default_factory=PromptState)
 
     @property
     def tools(self) -> list[Tool]:
         """Those that the answer may call."""
-        return [tool for tool in self.setting.tools.values() if self.demands.allows(tool.name)]
+        return [tool for tool in self.prompt_state.tools.values() if self.constraints.allows(tool.name)]
 
     @property
     def blamed_field(self) -> str:
         """The request's field to name if this fails after the earlier stages have passed."""
-        return "tools" if self.tools else self.demands.format_field
+        return "tools" if self.tools else self.constraints.format_field
 
-    def stages(self) -> list["Recipe"]:
+    def stages(self) -> list["GrammarSpec"]:
         """What to vet, in order. A format is first tried alone, where no reasoning comes before its first token."""
-        is_framed = self.dialect is not None and self.demands.has_format
-        return [Recipe(self.demands), self] if is_framed else [self]
+        is_framed = self.dialect is not None and self.constraints.has_format
+        return [GrammarSpec(self.constraints), self] if is_framed else [self]
 
     def write(self, vocabulary: LLTokenizer) -> str:
         """The grammar in Lark. This hands the client's text to llguidance, so it must run in the sandbox."""
-        demands, dialect, lark = self.demands, self.dialect, Lark(vocabulary)
+        constraints, dialect, lark = self.constraints, self.dialect, Lark(vocabulary)
         if dialect is None:
-            is_lark = demands.grammar is not None and not is_gbnf(demands.grammar)
-            return str(demands.grammar) if is_lark else lark.grammar(_answer(demands, lark) or "")
-        is_forced = demands.tool_choice == "required"
-        answer = None if is_forced else _answer(demands, lark)
+            is_lark = constraints.grammar is not None and not is_gbnf(constraints.grammar)
+            return str(constraints.grammar) if is_lark else lark.grammar(_answer(constraints, lark) or "")
+        is_forced = constraints.tool_choice == "required"
+        answer = None if is_forced else _answer(constraints, lark)
         tools = [tool if tool.strict or is_enforceable(tool.parameters) else Tool(tool.name) for tool in self.tools]
-        calls = dialect.calls(lark, tools, demands.parallel_calls) if tools else None
-        may_chat = not (demands.has_format or is_forced)
-        return lark.grammar(dialect.grammar(lark, self.setting, answer, calls, may_chat))
+        calls = dialect.calls(lark, tools, constraints.parallel_calls) if tools else None
+        may_chat = not (constraints.has_format or is_forced)
+        return lark.grammar(dialect.grammar(lark, self.prompt_state, answer, calls, may_chat))
 
 
-def recipe_for(demands: Demands, dialect: Dialect, setting: Setting) -> Recipe | None:
+def grammar_spec_for(constraints: AnswerConstraints, dialect: Dialect, prompt_state: PromptState) -> GrammarSpec | None:
     """None if the answer is free."""
-    recipe = Recipe(demands, dialect, setting)
-    tools, is_forced = recipe.tools, demands.tool_choice == "required"
-    if (is_forced and not tools) or not (demands.allowed_tools or set()) <= setting.tools.keys():
+    grammar_spec = GrammarSpec(constraints, dialect, prompt_state)
+    tools, is_forced = grammar_spec.tools, constraints.tool_choice == "required"
+    if (is_forced and not tools) or not (constraints.allowed_tools or set()) <= prompt_state.tools.keys():
         raise StokerError("tool_choice asks for a function that is not among the tools.")
-    is_narrowed = 0 < len(tools) < len(setting.tools)
-    return recipe if demands.has_format or is_forced or is_narrowed or any(tool.strict for tool in tools) else None
+    is_narrowed = 0 < len(tools) < len(prompt_state.tools)
+    return (
+        grammar_spec
+        if constraints.has_format or is_forced or is_narrowed or any(tool.strict for tool in tools)
+        else None
+    )
 
 
-def _answer(demands: Demands, lark: Lark) -> str | None:
-    if demands.json_schema is not None:
-        return lark.json(demands.json_schema)
-    if demands.regex is not None:
-        return lark.regex(demands.regex)
-    return None if demands.grammar is None else lark.nested(demands.grammar)
+def _answer(constraints: AnswerConstraints, lark: Lark) -> str | None:
+    if constraints.json_schema is not None:
+        return lark.json(constraints.json_schema)
+    if constraints.regex is not None:
+        return lark.regex(constraints.regex)
+    return None if constraints.grammar is None else lark.nested(constraints.grammar)
