@@ -151,7 +151,7 @@ def tools(folder: Path, count: int, **fields: Any) -> Job:
 def entries(folder: Path, count: int, on_disk: bool) -> Job:
     """Opens a full store of 1 KiB entries, and replaces a fifth of them. In RAM it first fills it."""
     if on_disk:
-        place = Path(FolderStore(folder, count << 10).place)
+        place = Path(FolderStore(folder, count << 10).location)
         for number in range(count):
             (place / f"{number:064x}").write_bytes(bytes(1024))
 

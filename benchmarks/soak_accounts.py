@@ -26,7 +26,7 @@ def stock(llm: LLM) -> dict[str, Counter[int]]:
         connector = scheduler.offloading.connector
         stages = [*connector._down._staging._free.queue, *connector._up._staging._free.queue]
         found["staging buffers"] = [stage.memory.data_ptr() for stage in stages]
-        found["save credits"] = range(connector.credits._left._value)
+        found["save credits"] = range(connector.save_limit._left._value)
         found["backlog credits"] = range(connector.tiers._backlog._left._value)
     return {kind: Counter(things) for kind, things in found.items()}
 

@@ -25,9 +25,9 @@ from stoker.hardware.device import Device
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.output import Output
 from stoker.sampling import Sampling
-from stoker.state.offload.admission import LOAD_STAGES
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import aligned
+from stoker.state.offload.staging import LOAD_THREADS
 from stoker.state.offload.stores.folder import SUBFOLDER
 from stoker.state.offload.tiers import Tiers
 
@@ -126,7 +126,7 @@ def _plain_read_rate(folder: Path) -> float:
     """Of as many threads as a load has, which only read the files. It leaves the folder empty."""
     _leave_page_cache(folder)
     paths, began = sorted(folder.iterdir(), key=lambda path: -path.stat().st_size), time.perf_counter()
-    with ThreadPoolExecutor(LOAD_STAGES) as pool:
+    with ThreadPoolExecutor(LOAD_THREADS) as pool:
         rate = sum(pool.map(lambda path: len(path.read_bytes()), paths)) / (time.perf_counter() - began)
     for path in paths:
         path.unlink()

@@ -54,7 +54,7 @@ def main() -> None:
             for turn in (pair % 2, 1 - pair % 2):
                 speeds[turn, pair], _ = benches[turn].decode(1, TOKENS)
                 if recorder := benches[turn].engine.recorder:
-                    recorder.statistics.settled_tally()
+                    recorder.statistics.wait_for_totals()
     costs = np.sort(100 * (speeds[0] / speeds[1] - 1))
     print(f"Median tok/s: {np.median(speeds[0]):.1f} without, {np.median(speeds[1]):.1f} with")
     print(

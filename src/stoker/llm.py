@@ -16,7 +16,7 @@ from stoker.engine.loop import EngineLoop
 from stoker.engine.request import Request, stop_ids_of
 from stoker.engine.status import read_status
 from stoker.errors import ContextLengthError, EngineError, StokerError
-from stoker.experts.stats.tally import Tally
+from stoker.experts.stats.totals import DecodeTotals
 from stoker.hardware.threads import DaemonExecutor
 from stoker.options import Options, parse_size
 from stoker.output import Output, join
@@ -143,16 +143,16 @@ class LLM:
 
     def decode_miss_stats(self) -> dict[str, Any]:
         """The expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
-        return self._tally().misses()
+        return self._decode_totals().misses()
 
     def decode_miss_stats_per_layer(self) -> dict[str, Any]:
         """That window's figures for each MoE layer, under "per_layer"."""
-        return self._tally().layers()
+        return self._decode_totals().layers()
 
     def decode_routing_stats(self) -> dict[str, Any]:
         """The routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
-        tally = self._tally()
-        return tally.routing() | {"miss_curve": tally.curve.points()}
+        totals = self._decode_totals()
+        return totals.routing() | {"miss_curve": totals.curve.points()}
 
     @property
     def error(self) -> EngineError | None:
@@ -168,10 +168,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tally(self) -> Tally:
-        if not (tally := self._statistics and self._statistics.settled_tally()):
+    def _decode_totals(self) -> DecodeTotals:
+        if not (totals := self._statistics and self._statistics.wait_for_totals()):
             raise StokerError("No statistics are collected. Pass moe_collect_stats=True, or --moe-collect-stats.")
-        return tally
+        return totals
 
     def _share(self, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:
         """Does all that is the same for every choice of these prompts, and raises if they cannot be answered."""

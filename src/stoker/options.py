@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from stoker.errors import StokerError
-from stoker.experts.stats.tally import WINDOW_STEPS
+from stoker.experts.stats.totals import WINDOW_STEPS
 from stoker.formats import FORMATS
 
 MAX_RANKS = 16

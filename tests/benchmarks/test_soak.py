@@ -29,7 +29,7 @@ LOSSES = {
     "window pages": lambda engine: engine.runner.stepper.pool._windows._free.pop(),
     "expert slots": _corrupt_a_slot,
     "staging buffers": lambda engine: engine.scheduler.offloading.connector._up._staging._free.get(),
-    "save credits": lambda engine: engine.scheduler.offloading.connector.credits.take(),
+    "save credits": lambda engine: engine.scheduler.offloading.connector.save_limit.take(),
     "backlog credits": lambda engine: engine.scheduler.offloading.connector.tiers._backlog.take(),
 }
 

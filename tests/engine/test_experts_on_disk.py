@@ -11,7 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from stoker import LLM, EngineError
-from stoker.experts.host import Work
+from stoker.experts.host import CpuWork
 from stoker.kernels.placement import SplitRule
 from stoker.options import Options
 from stoker.planning.preview import preview
@@ -106,7 +106,7 @@ def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device,
         assert engine.runner.stepper._graphs and (engine.backend.cache.tables.owners >= 0).sum() > 12
         assert llm.decode_miss_stats()["miss_rate"] < 0.4
         outputs += llm.generate(PROMPTS, scored(8))
-        assert (engine.host_experts.work() == Work()) == (backend == "offload")
+        assert (engine.host_experts.work() == CpuWork()) == (backend == "offload")
     assert_as_close_as_bf16(tiny_model, [[1], *PROMPTS], outputs)
 
 

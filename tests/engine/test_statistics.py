@@ -12,7 +12,7 @@ from stoker.engine.stepper import Stepper
 from stoker.experts.simulator import Simulator, miss_rate
 from stoker.experts.stats import recorder, worker
 from stoker.experts.stats.report import report_lines
-from stoker.experts.stats.tally import Tally
+from stoker.experts.stats.totals import DecodeTotals
 from stoker.experts.trace import read_trace
 from stoker.options import Options
 from tests.support.oracles.reference_report import expected_reports, parse_reports
@@ -154,7 +154,7 @@ def test_the_lines_have_their_form_and_rank_only_layers_that_ran():
 
 
 def test_decode_neither_waits_for_the_figures_nor_leaves_its_graph(tiny_model, device, monkeypatch):
-    go, add, send, threads = threading.Event(), Tally.add, recorder.Recorder.send, set()
+    go, add, send, threads = threading.Event(), DecodeTotals.add, recorder.Recorder.send, set()
 
     def held_add(*arguments):
         threads.add(threading.current_thread().name)
@@ -168,7 +168,7 @@ def test_decode_neither_waits_for_the_figures_nor_leaves_its_graph(tiny_model, d
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Tally, "add", held_add)
+    monkeypatch.setattr(DecodeTotals, "add", held_add)
     monkeypatch.setattr(recorder.Recorder, "send", strict_send)
     monkeypatch.delattr(Stepper, "_run_eagerly")
     with LLM(tiny_model, device=device, moe_cache_size=8, moe_collect_stats=True) as llm:

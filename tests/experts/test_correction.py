@@ -4,7 +4,7 @@ import pytest
 
 from stoker.experts.calibration.correction import PROBE_STEPS, WINDOW_STEPS, Corrector
 from stoker.experts.calibration.costs import Calibration
-from stoker.experts.host import Work
+from stoker.experts.host import CpuWork
 
 BYTES = 1_000_000
 TRUE = Calibration(
@@ -22,7 +22,7 @@ class Decode:
 
     def __init__(self, initial, truth=TRUE, sizes=(0.5, 1, 2, 3), tokens=1):
         self.truth, self.sizes, self.tokens = truth, sizes, tokens
-        self.applied, self.work, self.steps_with_work = initial, Work(), 0
+        self.applied, self.work, self.steps_with_work = initial, CpuWork(), 0
         self.corrector = Corrector(initial, lambda: self.work, self.apply)
 
     def apply(self, for_decode, for_prefill):
@@ -33,7 +33,7 @@ class Decode:
         each = max(self.truth.cpu_expert_seconds, self.tokens * self.truth.cpu_token_seconds)
         size, seconds = experts * BYTES, self.truth.cpu_start_seconds + experts * each + stall
         sums = seconds, size, 1, seconds, size, size**2, size * seconds, size * self.tokens
-        self.work = Work(*map(sum, zip(astuple(self.work), sums, strict=True)))
+        self.work = CpuWork(*map(sum, zip(astuple(self.work), sums, strict=True)))
 
     def run(self, windows):
         for _ in range(windows * WINDOW_STEPS):

@@ -17,7 +17,7 @@ from stoker.experts.trace import read_trace
 from stoker.kernels.table_files import file_names, to_entry
 from stoker.kernels.table_lookup import find_table
 from stoker.kernels.tables import Table
-from stoker.state.offload.codec import BadEntryError, Codec, Kind, Label
+from stoker.state.offload.codec import BadEntryError, Codec, EntryInfo, EntryKind
 from stoker.tune.resume import Progress
 from stoker.tune.session import Report
 from stoker.tune.worker import Job
@@ -48,7 +48,7 @@ def context_entry(folder):
     codec = Codec(bytes(range(16)))
 
     def attempt(rng):
-        label = Label(rng.choice(list(Kind)), 128, rng.randbytes(16), 64)
+        label = EntryInfo(rng.choice(list(EntryKind)), 128, rng.randbytes(16), 64)
         entry, payload = codec.blank(label)
         payload[:] = np.frombuffer(rng.randbytes(64), np.uint8)
         changed = mutations.of_bytes(rng, sealed := bytes(codec.seal(label, entry)))

@@ -7,7 +7,7 @@ from stoker.hardware.cores import (
     compute_cpus,
     default_threads,
     memory_nodes,
-    placing_threads,
+    on_compute_cpus,
     share_cpus,
     spread_over_nodes,
 )
@@ -68,7 +68,7 @@ def test_a_process_that_is_confined_to_efficiency_cores_uses_them(tmp_path, allo
 
 @pytest.mark.parametrize(("threads", "cpus"), [(6, 12), (7, 16)])
 def test_threads_are_confined_only_where_each_has_a_core(tmp_path, allowed, threads, cpus):
-    with placing_threads(threads, write(tmp_path, intel(6))):
+    with on_compute_cpus(threads, write(tmp_path, intel(6))):
         assert allowed == set(range(cpus))
     assert allowed == set(range(16))
 

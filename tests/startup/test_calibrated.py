@@ -16,7 +16,7 @@ from stoker.startup import backends, calibrate
 def start(tiny_model, device, cache_folder, monkeypatch):
     def as_on_a_gpu(plan, real, *rest):
         posing = copy.copy(real)
-        posing.is_gpu, posing.mark = True, real.mark
+        posing.is_gpu, posing.record_event = True, real.record_event
         return calibrate.calibrate(plan, posing, *rest)
 
     monkeypatch.setattr(backends, "calibrate", as_on_a_gpu)

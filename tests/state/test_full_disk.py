@@ -8,7 +8,7 @@ import pytest
 
 from stoker.state.offload.faults import Faults
 from stoker.state.offload.stores.folder import SUBFOLDER, FolderStore
-from stoker.state.offload.stores.guard import Guard
+from stoker.state.offload.stores.guard import GuardedStore
 
 ENTRY = memoryview(bytes(100))
 
@@ -48,7 +48,7 @@ def fill(store, names):
 
 
 def test_it_evicts_the_oldest_and_follows_the_disks_free_space(disk, tmp_path, caplog):
-    store = Guard(FolderStore(tmp_path, 1000), faults := Faults())
+    store = GuardedStore(FolderStore(tmp_path, 1000), faults := Faults())
     fill(store, "abcdefgh")
     assert (disk.kept, store.capacity_bytes, store.used_bytes) == ("efgh", 400, 400)
     disk.others_bytes = 1600

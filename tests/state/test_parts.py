@@ -15,20 +15,20 @@ from stoker.hardware.device import Device
 from stoker.kernels import kernels_for
 from stoker.state.layout import KvSpec, RecurrentSpec, StateLayout
 from stoker.state.offload import policy
-from stoker.state.offload.admission import Credits, StagingPool
-from stoker.state.offload.codec import HEADER_BYTES, BadEntryError, Codec, Kind, Label, fingerprint
+from stoker.state.offload.codec import HEADER_BYTES, BadEntryError, Codec, EntryInfo, EntryKind, fingerprint
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.faults import Faults
 from stoker.state.offload.hybrid import HybridWorker
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import LoadPolicy, snapshot_positions
+from stoker.state.offload.staging import InFlightLimit, StagingPool
 from stoker.state.offload.stores.memory import MemoryStore
 from stoker.state.offload.tiers import Tiers
 from stoker.state.pages import extend_keys
 from stoker.state.pool import page_offset
 
 PROFILE = StateLayout((KvSpec(2, 64), KvSpec(2, 64, 128), RecurrentSpec(100)))
-CODEC, LABEL = Codec(bytes(range(16))), Label(Kind.BUNDLE, 256, b"k" * 16, 32)
+CODEC, LABEL = Codec(bytes(range(16))), EntryInfo(EntryKind.SNAPSHOT, 256, b"k" * 16, 32)
 
 
 def sealed():
@@ -90,7 +90,7 @@ def test_a_load_must_beat_the_measured_prefill_and_gets_another_try(monkeypatch)
 
 
 def test_credits_refuse_without_waiting():
-    credits = Credits(2)
+    credits = InFlightLimit(2)
     assert [credits.take() for _ in range(3)] == [True, True, False]
     credits.give_back()
     assert (credits.take(), credits.refusals) == (True, 1)
@@ -141,7 +141,7 @@ def test_a_large_bundle_is_shared_among_the_readers_only_once_all_of_it_is_check
     mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 1))
     worker = HybridWorker(state_layout, Tiers(CODEC, store, None, Faults()))
     assert worker.save(Transfer(False, keys, pages, snapshots), mover)
-    store.get(CODEC.name(Label(Kind.BUNDLE, 128, keys[-1], 0)))[-1] ^= is_damaged
+    store.get(CODEC.name(EntryInfo(EntryKind.SNAPSHOT, 128, keys[-1], 0)))[-1] ^= is_damaged
     memory.zero_()
 
     def each(work, items):

@@ -223,14 +223,14 @@ def test_deleting_the_folder_clears_an_open_store(tmp_path, deleted):
     assert (kept(store), store.get("a")) == ("", None)
     fill(store, "efgh")
     assert (kept(store), store.used_bytes) == ("efgh", 400)
-    assert stat.S_IMODE(Path(store.place).stat().st_mode) == 0o700
+    assert stat.S_IMODE(Path(store.location).stat().st_mode) == 0o700
 
 
 @pytest.mark.slow
 def test_a_stopped_server_costs_one_warning_and_is_used_again_after_the_rest(valkey, caplog, monkeypatch):
     clock, faults = SimpleNamespace(monotonic=lambda: 0), Faults()
     monkeypatch.setattr(guard, "time", clock)
-    store = guard.Guard(open_store(valkey.url, None), faults)
+    store = guard.GuardedStore(open_store(valkey.url, None), faults)
     fill(store, "a")
     valkey.stop()
     assert (kept(store), store.get("a")) == ("", None)
@@ -250,7 +250,7 @@ def test_a_password_is_used_and_never_shown(valkey, caplog, form):
     valkey.stop()
     valkey.start("--requirepass", "hunter/2")
     right, wrong = (
-        guard.Guard(open_store(form.format(password, f"127.0.0.1:{valkey.port}"), None), Faults())
+        guard.GuardedStore(open_store(form.format(password, f"127.0.0.1:{valkey.port}"), None), Faults())
         for password in ("hunter%2F2", "hunter3")
     )
     fill(right, "a")
@@ -259,7 +259,7 @@ def test_a_password_is_used_and_never_shown(valkey, caplog, form):
     assert kept(right) == ""
     right.close()
     wrong.close()
-    assert len(caplog.records) == 2 and "hunter" not in caplog.text + right.place + wrong.place
+    assert len(caplog.records) == 2 and "hunter" not in caplog.text + right.location + wrong.location
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ def test_folders_as_typed(tmp_path, monkeypatch, typed, folder):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     store = open_store(typed, None)
-    assert (store.place, store.capacity_bytes) == (str(tmp_path / folder / SUBFOLDER), DEFAULT_FOLDER_BYTES)
+    assert (store.location, store.capacity_bytes) == (str(tmp_path / folder / SUBFOLDER), DEFAULT_FOLDER_BYTES)
     assert open_store(typed, 5).capacity_bytes == 5
 
 
@@ -284,7 +284,7 @@ def test_folders_as_typed(tmp_path, monkeypatch, typed, folder):
     ],
 )
 def test_urls_as_typed(typed, place):
-    assert open_store(typed, None).place == place  # which does not connect
+    assert open_store(typed, None).location == place  # which does not connect
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def check_redis(folder, url):
     store = open_store(configured(folder, f"remote_url: {url.replace('//', '//nobody:hunter2@')}"), None)
     with pytest.raises(Exception, match="invalid username-password") as caught:
         store.has(["a"])
-    assert "hunter2" not in str(caught.value) + store.place
+    assert "hunter2" not in str(caught.value) + store.location
     store.close()
 
 

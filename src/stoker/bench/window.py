@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.bench.breakdown import StepMeans
 from stoker.engine.core import Engine
 from stoker.errors import StokerError
-from stoker.experts.host import Work
+from stoker.experts.host import CpuWork
 from stoker.kernels.placement import WAITED_NS
 
 
@@ -16,7 +16,7 @@ from stoker.kernels.placement import WAITED_NS
 class _Mark:
     tokens: int  # that the last sequence has been given
     time: float
-    work: Work
+    work: CpuWork
     # These two include a step that is still in flight.
     launched: int
     counters: Tensor | None
@@ -38,7 +38,7 @@ class Window:
         count, is_over = self._counts[-1], self._counts[0] == self._tokens
         if is_over if self._marks else count == max(1, self._tokens // 4) and not is_over:
             engine, now = self._engine, time.perf_counter()
-            work = engine.host_experts.work() if engine.host_experts else Work()
+            work = engine.host_experts.work() if engine.host_experts else CpuWork()
             counters = None if engine.counters is None else engine.counters.clone()
             self._marks.append(_Mark(count, now, work, engine.decode_steps, counters))
 

@@ -20,7 +20,7 @@ import xxhash
 
 from stoker.checkpoint.file_version import FileVersion
 from stoker.errors import StokerError
-from stoker.hardware.host import cache_folder, write_whole
+from stoker.hardware.host import cache_folder, write_atomically
 
 log = logging.getLogger("stoker")
 
@@ -69,5 +69,5 @@ def _file_digest(version: FileVersion) -> str:
         raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
     if is_settled:
         with suppress(OSError):
-            write_whole(kept, digest)
+            write_atomically(kept, digest)
     return digest

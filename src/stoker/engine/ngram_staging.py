@@ -32,7 +32,7 @@ class DiskLookups:
         """Of several ranks, only the first reads."""
         for table in self._tables:
             assert table.staged is not None
-            collectives.copy_from_first(table.staged[first_token:][:tokens])
+            collectives.broadcast(table.staged[first_token:][:tokens])
 
     def look_ahead(self, chunks: Sequence[Chunk]) -> None:
         """After its launch: the disk reads for each prompt's next chunk meanwhile."""

@@ -14,7 +14,7 @@ from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.connector import Connector
 from stoker.state.offload.policy import LoadPolicy, aligned
-from stoker.state.offload.worker import Found
+from stoker.state.offload.worker import StoredPrefix
 from stoker.state.pages import PageAllocator, key_at
 from stoker.state.pool import StatePool
 
@@ -25,7 +25,7 @@ _GRACE_SECONDS = 5  # for a save straight to an outer store, once its pages are 
 class _Load:
     request: Request
     transfer: Transfer
-    found: Found
+    found: StoredPrefix
     resident_tokens: int
 
 
@@ -41,7 +41,7 @@ class Offloading:
         self._rows = rows
         self._queued: list[Transfer] = []
         self._held_rows: dict[Transfer, list[int]] = {}  # of every transfer that has not been reported
-        self._searches: dict[Request, Future[Found]] = {}
+        self._searches: dict[Request, Future[StoredPrefix]] = {}
         self._load: _Load | None = None  # one at a time, with all the readers
 
     @property
@@ -131,7 +131,7 @@ class Offloading:
         self._held_rows[transfer] = rows
         self._queued.append(transfer)
 
-    def _start_load(self, request: Request, found: Found, resident: list[int], resident_tokens: int) -> None:
+    def _start_load(self, request: Request, found: StoredPrefix, resident: list[int], resident_tokens: int) -> None:
         count = found.tokens // PAGE_TOKENS
         pages = self._pages.acquire(resident, count - len(resident))
         rows = self._rows.acquire((), int(self._pool.state_layout.needs_snapshots))

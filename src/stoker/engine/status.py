@@ -23,7 +23,7 @@ def read_status(plan: Plan, scheduler: Scheduler, occupancy: Occupancy, stopped:
         "kv_tokens_used": 0 if stopped else (pages.total - pages.available) * PAGE_TOKENS,
         "kv_tiers": _tiers(scheduler),
         "kv_faults": offloading.connector.tiers.faults.count if offloading else 0,
-        "kv_saves_skipped": offloading.connector.credits.refusals if offloading else 0,
+        "kv_saves_skipped": offloading.connector.save_limit.refusals if offloading else 0,
         "backend": plan.backend,
         "expert_slots": occupancy.slots,
         "memory": {

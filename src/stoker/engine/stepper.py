@@ -12,8 +12,8 @@ from stoker.engine.cache_resizer import CacheResizer
 from stoker.engine.ngram_staging import DiskLookups
 from stoker.errors import StokerError
 from stoker.experts.schedule import ExpertSchedule
-from stoker.experts.stats.joint import JointCounters
-from stoker.hardware.collectives import APART
+from stoker.experts.stats.all_ranks import AllRankCounters
+from stoker.hardware.collectives import NO_COLLECTIVES
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Batch
@@ -47,14 +47,15 @@ class Stepper:
         trace: Tensor | None,
         route_log: Tensor | None,  # for decode steps
         lookups: DiskLookups | None,
-        counters: JointCounters | None,
+        counters: AllRankCounters | None,
     ) -> None:
         self.device, self.pool, self.room, self.lookups = device, pool, room, lookups
         self.decode_experts, self.prefill_experts = list(dict.fromkeys(decode_experts)), prefill_experts
         self.sampled = torch.zeros(rows, dtype=torch.int32, device=device.torch)  # each row's last token
+        self._lengths = torch.zeros_like(self.sampled)
         self._model, self._counters = model, counters
         self._kernels, self._ranks = ranks.kernels, ranks
-        self._idle_ranks = replace(ranks, collectives=APART)  # each warms up by itself, for its own card
+        self._idle_ranks = replace(ranks, collectives=NO_COLLECTIVES)  # each warms up by itself, for its own card
         self._trace, self._route_log = trace, route_log
         self._trace_tokens = 1 if trace is None else trace.shape[1]
         self._graphs: dict[tuple[int, ExpertSchedule], _Graph] = {}
@@ -95,9 +96,11 @@ class Stepper:
         """Launches the layers' kernels as for sequences of these lengths, with padding for tokens."""
         packed = batches.pack([], sum(counts), self._trace_tokens)
         packed[-1] = 0  # every sequence is empty
-        batch = batches.view(self.device.upload(packed), counts)
-        for experts in self.decode_experts if batch.is_decode else [self.prefill_experts]:
-            self._model.forward(replace(self._step(batch, experts), ranks=self._idle_ranks), self._model.sample_layers)
+        batch = batches.view(packed := self.device.upload(packed), counts)
+        for experts in self.decode_experts if batch.max_query_len == 1 else [self.prefill_experts]:
+            self._forward(
+                packed, replace(self._step(batch, experts), ranks=self._idle_ranks), self._model.sample_layers
+            )
             experts.end_step()
 
     def idle_logits(self, rows: int) -> Tensor:
@@ -126,23 +129,29 @@ class Stepper:
 
     def end(self, orders: Orders) -> torch.Event | None:
         """Once rank 0 has written to `sampled`."""
-        self._ranks.collectives.copy_from_first(self.sampled)
+        self._ranks.collectives.broadcast(self.sampled)
         self.pool.after_step(orders.spans)
         if self._counters and orders.is_decode:
-            self._counters.add_up()
-        return self.device.mark()
+            self._counters.all_reduce()
+        return self.device.record_event()
 
     def _step(self, batch: Batch, experts: ExpertSchedule) -> ForwardContext:
-        log = self._route_log if batch.is_decode else None
-        return ForwardContext(
-            self._kernels, self._ranks, batch, self.pool.layers, experts, self.sampled, self._trace, log
-        )
+        log = self._route_log if batch.max_query_len == 1 else None
+        return ForwardContext(self._kernels, self._ranks, batch, self.pool.layers, experts, None, log)
+
+    def _forward(self, packed: Tensor, step: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
+        self._kernels.resolve_batch(step.batch, self.sampled, self._lengths)
+        if (trace := self._trace) is not None:
+            forced = trace.new_empty(len(trace), packed.shape[1], trace.shape[2])
+            self._kernels.in_torch(lambda: torch.index_select(trace, 1, packed[0], out=forced))
+            step = replace(step, forced_routes=forced)
+        return self._model.forward(step, layers)
 
     def _capture(self, packed: Tensor, step: ForwardContext) -> _Graph:
         logits = []
 
         def work() -> None:
-            logits.append(self._model.logits(self._ranks, self._model.forward(step)[-step.batch.sequences :]))
+            logits.append(self._model.logits(self._ranks, self._forward(packed, step)[-step.batch.sequences :]))
             step.experts.end_step()  # after the head, which hides the last promotions
 
         return _Graph(packed, self._kernels.capture(work), logits[0])
@@ -168,7 +177,7 @@ class Stepper:
         counts = [order.tokens for order in orders]
         packed = self.device.upload(batches.pack(orders, 0, self._trace_tokens))
         step = self._step(batches.view(packed, counts), experts)
-        residual = self._model.forward(step)
+        residual = self._forward(packed, step)
         step.experts.end_step()
         last_rows = []
         for index, (order, rows) in enumerate(zip(orders, residual.split(counts), strict=True)):

@@ -164,12 +164,12 @@ class HybridDecodeExecutor:
                 self._cache.fetch(layer, placement)
             elif self._may_wait:
                 self._cache.fetch_unpinned(layer, placement)
-            return self._link.mark()
+            return self._link.record_event()
 
     def _fetch_guess(self, layer: int, placement: Placement) -> None:
         with self._link.branch():
             self._cache.fetch(layer, placement)
-            self._guessed[layer] = self._link.mark()
+            self._guessed[layer] = self._link.record_event()
 
     def _run_hits(
         self, layer: int, routed: Routed, placement: Placement, experts: DeviceExperts, rows: Tensor

@@ -15,7 +15,7 @@ PATIENCE_SECONDS = 30.0  # without a heartbeat, while the process runs
 
 
 @dataclass(frozen=True)
-class Work:
+class CpuWork:
     """Sums over answered posts. A post's bytes are those of its distinct experts, or of its slices of a shared one."""
 
     seconds: float = 0.0
@@ -28,8 +28,8 @@ class Work:
     byte_seconds: float = 0.0
     token_bytes: float = 0.0  # each expert's bytes times its tokens
 
-    def __sub__(self, earlier: "Work") -> "Work":
-        return Work(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+    def __sub__(self, earlier: "CpuWork") -> "CpuWork":
+        return CpuWork(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 class HostExperts:
@@ -52,9 +52,9 @@ class HostExperts:
         # The threads hold only addresses, so the finalizer keeps the memory until they have stopped.
         self.stop: Callable[[], object] = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)
 
-    def work(self) -> Work:
+    def work(self) -> CpuWork:
         """So far. A post counts a moment after its answer."""
-        return Work(*self._sums())
+        return CpuWork(*self._sums())
 
     def heartbeat(self) -> int:
         """A number that changes as experts are run or read. Any thread may ask."""

@@ -34,7 +34,7 @@ class Collectives:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = _STEP_TIMEOUT
             joined = cls(dist.ProcessGroupNCCL(store, rank, ranks, options))
-            joined.add_up(
+            joined.all_reduce(
                 torch.zeros(1, device=device.torch)
             )  # NCCL connects at its first call, which no graph may hold
             return joined
@@ -45,17 +45,17 @@ class Collectives:
         group._set_default_timeout(_STEP_TIMEOUT)
         return cls(group, has_graphs=not device.is_gpu)
 
-    def add_up(self, values: Tensor) -> None:
+    def all_reduce(self, values: Tensor) -> None:
         """In place, and to the same bits on every rank."""
         if self.group is not None:
             self.group.allreduce([values]).wait()
 
-    def gather(self, own: Tensor, parts: Tensor) -> None:
+    def all_gather(self, own: Tensor, parts: Tensor) -> None:
         """Fills `parts`, [ranks, *own.shape]."""
         if self.group is not None:
             self.group._allgather_base(parts.view(-1), own.view(-1)).wait()
 
-    def copy_from_first(self, values: Tensor) -> None:
+    def broadcast(self, values: Tensor) -> None:
         if self.group is not None:
             self.group.broadcast([values]).wait()
 
@@ -65,4 +65,4 @@ class Collectives:
             self.group.abort()
 
 
-APART = Collectives()
+NO_COLLECTIVES = Collectives()

@@ -57,14 +57,16 @@ def share_cpus(nodes: Sequence[int], root: Path = _ROOT) -> list[set[int]]:
     return [set().union(*share) for share in shares]
 
 
-def placing_threads(threads: int, root: Path = _ROOT) -> AbstractContextManager[None]:
+def on_compute_cpus(threads: int, root: Path = _ROOT) -> AbstractContextManager[None]:
     """Threads that start in here keep to `compute_cpus`, if those have a core for each."""
     cpus = compute_cpus(root)
-    return nullcontext() if cpus == os.sched_getaffinity(0) or threads > _count_cores(cpus, root) else keeping_to(cpus)
+    return (
+        nullcontext() if cpus == os.sched_getaffinity(0) or threads > _count_cores(cpus, root) else cpu_affinity(cpus)
+    )
 
 
 @contextmanager
-def keeping_to(cpus: Set[int]) -> Iterator[None]:
+def cpu_affinity(cpus: Set[int]) -> Iterator[None]:
     """For the calling thread meanwhile, and for good for those that it starts."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus)

@@ -102,12 +102,12 @@ class Device:
         if self.is_gpu:
             torch.accelerator.synchronize()
 
-    def catch_up(self) -> None:
+    def synchronize_unless_capturing(self) -> None:
         """`synchronize`, unless a graph is being captured."""
         if not (self.is_cuda and torch.cuda.is_current_stream_capturing()):
             self.synchronize()
 
-    def mark(self, *, timed: bool = False) -> torch.Event | None:
+    def record_event(self, *, timed: bool = False) -> torch.Event | None:
         """An event after the work queued on the current stream; None on the CPU, where nothing is queued."""
         if not self.is_gpu:
             return None
@@ -155,7 +155,7 @@ class SideStream:
 
     def __init__(self, device: Device) -> None:
         self._stream = torch.Stream(device.torch, priority=-1) if device.is_gpu else None
-        self.mark = device.mark
+        self.record_event = device.record_event
         self.overlaps = device.is_gpu
 
     @contextmanager

@@ -75,7 +75,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STOKER_CACHE_DIR") or user_cache_path("stoker"))
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Another process sees the old file or the new one, and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:

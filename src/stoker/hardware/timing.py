@@ -45,9 +45,9 @@ class Stopwatch:
         """
         for _ in range(_SWEEPS_WITHOUT_GRAPHS if self._device.is_gpu and not self._replays else 1):
             self._read(self._swept)
-        start, began = self._device.mark(timed=True), time.perf_counter()
+        start, began = self._device.record_event(timed=True), time.perf_counter()
         work()
-        end, ended = self._device.mark(timed=True), time.perf_counter()
+        end, ended = self._device.record_event(timed=True), time.perf_counter()
 
         def seconds() -> float:
             if start is None or end is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stoker.errors import StokerError
 from stoker.formats import Activation, ExpertLayout, Matrix
-from stoker.hardware.cores import placing_threads
+from stoker.hardware.cores import on_compute_cpus
 from stoker.hardware.host import cpu_name
 from stoker.kernels import _native
 from stoker.kernels.lines.cpu import CpuLines
@@ -41,7 +41,7 @@ def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout],
     box = (tensor.data_ptr() for tensor in (mailbox.control, mailbox.x, mailbox.routes, mailbox.weights, mailbox.out))
     records = bank.memory.data_ptr(), bank.offsets.data_ptr(), bank.offsets.shape[1]
     native_layouts = [native_layout(layout) for layout in layouts]
-    with placing_threads(threads):
+    with on_compute_cpus(threads):
         return _native.Worker(pick_isa(), threads, *box, mailbox.routes.shape[1], *records, native_layouts)
 
 
@@ -59,7 +59,7 @@ class CpuKernels:
     """Owns a thread pool, which one thread at a time may use."""
 
     def __init__(self, threads: int) -> None:
-        with placing_threads(threads):
+        with on_compute_cpus(threads):
             self._runner = _native.Runner(pick_isa(), threads)
         self._captured: _Replay | None = None
         self.target = Target(f"{cpu_name()} {pick_isa()}", has_tiles=False)
@@ -111,10 +111,14 @@ class CpuKernels:
         """A plain read of these bytes, to time DRAM by."""
         self._call("read_memory", memory, len(memory))
 
-    def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+    def resolve_batch(self, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+        tokens = batch.ids, batch.positions, batch.rope_positions, batch.rows
+        self._call("resolve_batch", *tokens, batch.starts, last_tokens, lengths, batch.sequences)
+
+    def embed(self, table: Matrix, ids: Tensor, scale: float) -> Tensor:
         out = torch.empty(len(ids), table.cols, dtype=torch.float32)
         stack = table.data, native_format(table.format), table.stride
-        self._call("embed", *stack, ids, sampled, scale, out, table.rows, *out.shape)
+        self._call("embed", *stack, ids, scale, out, table.rows, *out.shape)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -150,6 +154,7 @@ class CpuKernels:
         queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=KV_DTYPE)
         turn = (
             batch.positions,
+            batch.rope_positions,
             batch.rows,
             rotary.inverse_frequencies,
             len(rotary.inverse_frequencies),
@@ -176,17 +181,17 @@ class CpuKernels:
 
     def delta_net(self, projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
         out = torch.empty(len(projected), rule.shape.value_width, dtype=torch.bfloat16)
-        places = batch.positions, batch.rows, batch.starts, batch.checkpoints, slots, slots.stride(0)
+        places = batch.positions, batch.rows, batch.starts, batch.snapshot_rows, slots, slots.stride(0)
         weights = _native.DeltaShape(*astuple(rule.shape)), rule.filters, rule.rates, rule.biases, rule.norm, rule.eps
         self._call("delta_net", projected, *places, *weights, out, batch.sequences)
         return out
 
     def route(
-        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None, log: Tensor | None
+        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, forced: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         routes = torch.empty(len(logits), top_k, dtype=torch.int32)
         weights = torch.empty_like(routes, dtype=torch.float32)
-        choice = batch.positions, trace, batch.trace_rows, renormalise
+        choice = batch.positions, forced, renormalise
         self._call("route", logits, logits.stride(0), *choice, routes, log, weights, *logits.shape, top_k)
         return routes, weights
 
@@ -194,15 +199,14 @@ class CpuKernels:
         self,
         logits: Tensor,
         batch: Batch,
-        sampled: Tensor,
         top_k: int,
         how: Scoring,
-        trace: Tensor | None,
+        forced: Tensor | None,
         log: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         routes = torch.empty(len(logits), top_k, dtype=torch.int32)
         weights = torch.empty_like(routes, dtype=torch.float32)
-        tokens = batch.positions, batch.ids, sampled, trace, batch.trace_rows
+        tokens = batch.positions, batch.ids, forced
         rule = int(how.score), how.renormalise, how.scales, how.bias, how.groups, how.kept_groups, how.by_token
         self._call("route_scored", logits, logits.stride(0), *tokens, *rule, routes, log, weights, *logits.shape, top_k)
         return routes, weights

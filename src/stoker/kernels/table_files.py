@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.formats.field import FLOAT_KINDS
-from stoker.hardware.host import write_whole
+from stoker.hardware.host import write_atomically
 from stoker.kernels.tables import (
     LEAST_QUANTISED_GEMV_COLS,
     MAX_GEMV_TOKENS,
@@ -99,7 +99,7 @@ def read_table(path: Path, shape: Shape, target: Target) -> Table:
 def write_table(path: Path, shape: Shape, table: Table) -> None:
     about = {"version": VERSION, "hidden_size": shape.layout.hidden, "top_k": shape.top_k}
     entries = {str(count): to_entry(choice) for count, choice in table.entries.items()}
-    write_whole(path, json.dumps({"stoker": about} | entries, indent=2) + "\n")
+    write_atomically(path, json.dumps({"stoker": about} | entries, indent=2) + "\n")
 
 
 def _read_object(path: Path) -> Entry:

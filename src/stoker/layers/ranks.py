@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.formats import Matrix
-from stoker.hardware.collectives import APART, Collectives
+from stoker.hardware.collectives import NO_COLLECTIVES, Collectives
 from stoker.kernels.ops import Kernels
 
 _MOST_EXACT_TOKENS = 64  # beyond that, bytes cost the link more than latency does, so they cross it in BF16
@@ -18,23 +18,23 @@ _MOST_EXACT_TOKENS = 64  # beyond that, bytes cost the link more than latency do
 class Ranks:
     kernels: Kernels
     count: int = 1
-    collectives: Collectives = APART
+    collectives: Collectives = NO_COLLECTIVES
 
     @property
     def is_alone(self) -> bool:
-        return self.count == 1 and self.collectives is APART
+        return self.count == 1 and self.collectives is NO_COLLECTIVES
 
     def add_up(self, part: Tensor, *, exact: bool = False) -> Tensor:
         """Replaces each rank's `part`, [..., T, N] in float32, by the sum of all."""
         if self.is_alone:
             return part
         if exact or part.shape[-2] <= _MOST_EXACT_TOKENS:
-            self.kernels.in_torch(lambda: self.collectives.add_up(part))
+            self.kernels.in_torch(lambda: self.collectives.all_reduce(part))
             return part
         narrow = torch.empty_like(part, dtype=torch.bfloat16)
 
         def add_narrow() -> None:
-            self.collectives.add_up(narrow.copy_(part))
+            self.collectives.all_reduce(narrow.copy_(part))
             part.copy_(narrow)
 
         self.kernels.in_torch(add_narrow)
@@ -57,25 +57,24 @@ class Ranks:
         parts, whole = own.new_zeros(self.count, *own.shape), own.new_empty(len(own), self.count, own.shape[1])
 
         def gather() -> None:
-            self.collectives.gather(own, parts)
+            self.collectives.all_gather(own, parts)
             whole.copy_(parts.transpose(0, 1))
 
         self.kernels.in_torch(gather)
         return whole.flatten(1)
 
-    def embed(self, table: Matrix, own: range, period: int, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+    def embed(self, table: Matrix, own: range, period: int, ids: Tensor, scale: float) -> Tensor:
         """As the op. Of each `period` rows of the whole table, this rank's `table` has its `own`."""
         if self.is_alone:
-            return self.kernels.embed(table, ids, sampled, scale)
+            return self.kernels.embed(table, ids, scale)
         places, is_own = torch.empty_like(ids), torch.empty_like(ids, dtype=torch.bool)
 
         def find_places() -> None:
-            known = ids.where(ids >= 0, sampled[(-1 - ids).clamp(min=0)])
-            within = known % period - own.start
+            within = ids % period - own.start
             is_own.copy_((within >= 0) & (within < len(own)))
-            places.copy_((known // period * len(own) + within) * is_own)
+            places.copy_((ids // period * len(own) + within) * is_own)
 
         self.kernels.in_torch(find_places)
-        rows = self.kernels.embed(table, places, sampled, scale)
+        rows = self.kernels.embed(table, places, scale)
         self.kernels.in_torch(lambda: rows.mul_(is_own[:, None]))
         return self.add_up(rows)

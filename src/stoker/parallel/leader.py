@@ -23,7 +23,7 @@ import torch
 from stoker.checkpoint.shard import Shard
 from stoker.engine.batch import Orders
 from stoker.errors import EngineError, StokerError
-from stoker.hardware.collectives import APART, Collectives
+from stoker.hardware.collectives import NO_COLLECTIVES, Collectives
 from stoker.hardware.device import Device
 from stoker.hardware.pauses import wait_while_running
 from stoker.parallel.rendezvous import BEAT_SECONDS, SOCKET, Line, folder_through_torchrun, torchrun_rank
@@ -40,7 +40,7 @@ class Team:
         self.shard = Shard(0, ranks)
         self.failure: str | None = None
         self._on_failure: Callable[[str], None] | None = None
-        self._collectives = APART
+        self._collectives = NO_COLLECTIVES
         self._heartbeats = [0] * ranks
         self._lines: dict[int, Line] = {}
         self._pids: dict[int, int] = {}
@@ -146,7 +146,7 @@ class Team:
             self._kill()
         self._give_up()
         self._collectives.abort()
-        self._collectives = APART
+        self._collectives = NO_COLLECTIVES
         self._listener.close()
         self._temporary.cleanup()
 

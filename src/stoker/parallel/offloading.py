@@ -16,8 +16,8 @@ from stoker.errors import EngineError
 from stoker.hardware.threads import DaemonExecutor
 from stoker.parallel.leader import Team
 from stoker.startup.load import Rank
-from stoker.state.offload.codec import Label
-from stoker.state.offload.completion import Completions, Record, Transfer
+from stoker.state.offload.codec import EntryInfo
+from stoker.state.offload.completion import Completions, FinishedTransfers, Transfer
 from stoker.state.offload.connector import Connector
 from stoker.state.offload.tiers import Tiers
 
@@ -31,7 +31,7 @@ class JointTiers(Tiers):
         super().__init__(*arguments)
         self._team = team
 
-    def depths(self, labels: Sequence[Label]) -> list[int | None]:
+    def depths(self, labels: Sequence[EntryInfo]) -> list[int | None]:
         answers, own = self._team.ask("depths", labels), super().depths(labels)
         try:
             by_entry = zip(own, *(answer.result() for answer in answers), strict=True)
@@ -74,7 +74,7 @@ class _JointCompletions(Completions):
     def report(self, transfer: Transfer, succeeded: bool) -> None:
         self._own.pop(transfer).set_result((succeeded, transfer.reached, transfer.seconds))
 
-    def take(self) -> Record:
+    def take(self) -> FinishedTransfers:
         record = super().take()
         for transfer in (*record.saved, *record.failed_saves, *record.loaded, *record.failed_loads):
             del self._told[transfer]
@@ -122,7 +122,7 @@ class FollowedContext(Completions):
     def _start(self, number: int, transfer: Transfer) -> Future[Outcome]:
         outcome: Future[Outcome] = Future()
         self._running[transfer] = number, outcome
-        self._starts.submit(self._start_after, self._device.mark(), transfer)
+        self._starts.submit(self._start_after, self._device.record_event(), transfer)
         return outcome
 
     def _start_after(self, steps: torch.Event | None, transfer: Transfer) -> None:

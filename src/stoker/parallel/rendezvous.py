@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from stoker.checkpoint.shard import WHOLE, Shard
 from stoker.errors import StokerError
-from stoker.hardware.collectives import APART, Collectives
+from stoker.hardware.collectives import NO_COLLECTIVES, Collectives
 from stoker.hardware.device import Device
 
 SOCKET = "socket"
@@ -38,7 +38,7 @@ class Alone:
         return [value]
 
     def join(self, device: Device) -> Collectives:
-        return APART
+        return NO_COLLECTIVES
 
 
 class Line:

@@ -9,7 +9,7 @@ from stoker.planning.plan import CACHED_BACKENDS, Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import pages_for
 from stoker.state.lending import block_pages, lendable_blocks
-from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
+from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
 DEFAULT_REQUESTS = 8
 _STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stoker.planning.budget import Budget
-from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
+from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
 CACHED_BACKENDS = ("offload", "hybrid")
 _STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way

@@ -14,7 +14,7 @@ from stoker.planning.layout import DEFAULT_REQUESTS, asks_for_tiers, lay_out
 from stoker.planning.plan import CACHED_BACKENDS, Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import pages_for
-from stoker.state.offload.admission import STAGING_BYTES as OFFLOAD_STAGING_BYTES
+from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
 TOKEN_STEP = 1024  # sizes that we choose are multiples of this
 MIN_STEP_TOKENS = 512

@@ -14,7 +14,7 @@ from stoker.engine.runner import Runner
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.snapshots import Snapshots
 from stoker.errors import StokerError
-from stoker.hardware.cores import default_threads, keeping_to, share_cpus
+from stoker.hardware.cores import cpu_affinity, default_threads, share_cpus
 from stoker.hardware.device import Device
 from stoker.options import Options
 from stoker.parallel.leader import Team
@@ -61,7 +61,7 @@ def _lead(job: Job, described: ModelDescription, store: Store | None) -> Engine:
     with ExitStack() as undo:
         undo.callback((team := Team(ranks)).close)
         team.assemble(job)
-        with keeping_to(cpus[0]):
+        with cpu_affinity(cpus[0]):
             rank = load_rank(job, described, team, store, partial(JointTiers, team))
             connector = JointConnector(rank, team) if rank.tiers else None
         team.gather(None)

@@ -20,7 +20,7 @@ from stoker.errors import StokerError
 from stoker.experts.backend import CLOCKED_ONE_IN, Backend
 from stoker.experts.bank import ExpertBank
 from stoker.experts.schedule import ExpertSchedule
-from stoker.experts.stats.joint import JointCounters
+from stoker.experts.stats.all_ranks import AllRankCounters
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
@@ -105,7 +105,7 @@ def load_rank(
     counters = torch.zeros(sizes.layers, COUNTERS, dtype=torch.int64, device=device.torch) if counted else None
     joint = None
     if counters is not None and options.tp_size > 1:
-        joint = JointCounters(counters, collectives, options.tp_size, [each.share for each in weights.expert_layers])
+        joint = AllRankCounters(counters, collectives, options.tp_size, [each.share for each in weights.expert_layers])
     totals = joint.totals if joint else counters
     recorder = make_recorder(options, plan, sizes, device, totals) if is_first else None
     kernels, room = kernels_for(device, plan.cpu_threads), CacheResizer(plan, sizes, device)

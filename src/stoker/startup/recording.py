@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from stoker.experts.stats.recorder import Recorder
-from stoker.experts.stats.tally import CacheShape, Tally
+from stoker.experts.stats.totals import CacheShape, DecodeTotals
 from stoker.experts.stats.worker import StatisticsWorker
 from stoker.experts.trace import TraceWriter
 from stoker.hardware.device import Device
@@ -17,17 +17,19 @@ from stoker.planning.sizes import ModelSizes
 def make_recorder(
     options: Options, plan: Plan, sizes: ModelSizes, device: Device, counters: Tensor | None
 ) -> Recorder | None:
-    tally = writer = None
+    totals = writer = None
     experts = sizes.experts_per_layer * sizes.expert_groups
     if options.moe_collect_stats:
         slots = plan.expert_slots if plan.has_cache or device.is_gpu else sizes.experts
         slots *= sizes.expert_groups
         shape = sizes.layers, experts, sizes.top_k, slots, options.moe_cache_policy
-        tally = Tally(CacheShape(*shape, plan.backend == "hybrid", times_waits=plan.has_cache and device.has_clock))
+        totals = DecodeTotals(
+            CacheShape(*shape, plan.backend == "hybrid", times_waits=plan.has_cache and device.has_clock)
+        )
     if options.moe_record_trace is not None:
         path = Path(options.moe_record_trace).expanduser()
         writer = TraceWriter(path, sizes.layers, sizes.top_k, experts)
-    if not (tally or writer):
+    if not (totals or writer):
         return None
     step = sizes.layers, plan.max_running_requests, sizes.top_k
-    return Recorder(device, step, experts, counters if tally else None, StatisticsWorker(tally, writer))
+    return Recorder(device, step, experts, counters if totals else None, StatisticsWorker(totals, writer))

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stoker.hardware.host import cache_folder, write_whole
+from stoker.hardware.host import cache_folder, write_atomically
 from stoker.kernels.table_files import from_entry, to_entry
 from stoker.kernels.tables import Choice, Target
 from stoker.tune.worker import Job, Result
@@ -49,7 +49,7 @@ class Progress:
         results = [asdict(each) | {"choice": to_entry(each.choice)} for each in self.results.values()]
         content = {"version": VERSION, "results": results, "banned": [to_entry(each) for each in self.banned]}
         try:
-            write_whole(self.path, json.dumps(content))
+            write_atomically(self.path, json.dumps(content))
         except OSError as error:
             log.warning("This search cannot be resumed (%s). Set STOKER_CACHE_DIR to a writable folder.", error)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.experts.calibration.costs import Calibration
-from stoker.experts.host import Work
+from stoker.experts.host import CpuWork
 
 WINDOW_STEPS = 16
 PROBE_STEPS = 2
@@ -21,7 +21,7 @@ _LARGE_CHANGE = 1.5
 Apply = Callable[[Calibration, Calibration], None]  # makes later decode and prefill steps split by these
 
 
-def fit(work: Work, prior: Calibration) -> tuple[float, float]:
+def fit(work: CpuWork, prior: Calibration) -> tuple[float, float]:
     """The start cost and the cost per expert, by least squares. Both together always give the posts' mean time."""
     unit = prior.expert_bytes
     experts, seconds = work.short_bytes / unit / work.posts, work.short_seconds / work.posts
@@ -44,7 +44,7 @@ class Corrector:
     longer than the last.
     """
 
-    def __init__(self, calibration: Calibration, work: Callable[[], Work], apply: Apply) -> None:
+    def __init__(self, calibration: Calibration, work: Callable[[], CpuWork], apply: Apply) -> None:
         """`work` gives the worker's sums so far."""
         self.calibration = self._initial = calibration
         self._work, self._apply = work, apply

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from stoker.experts.calibration.costs import Calibration
 from stoker.formats import ExpertLayout
-from stoker.hardware.host import cache_folder, cpu_name, write_whole
+from stoker.hardware.host import cache_folder, cpu_name, write_atomically
 from stoker.kernels.cpu import pick_isa
 
 log = logging.getLogger("stoker")
@@ -85,6 +85,6 @@ def save(setup: Setup, calibration: Calibration) -> None:
     figures = {each.name: getattr(calibration, each.name) for each in fields(calibration) if each.name in setup.figures}
     text = json.dumps({"version": VERSION, "setup": asdict(setup), "figures": figures}, indent=2)
     try:
-        write_whole(setup.path, text + "\n")
+        write_atomically(setup.path, text + "\n")
     except (OSError, RuntimeError) as error:
         log.warning("This machine's calibration is not kept (%s). Set STOKER_CACHE_DIR to a writable folder.", error)

@@ -96,9 +96,9 @@ def link_timer(device: Device, cache: ExpertCache) -> Callable[[], Reading]:
 
 def queue_timed(device: Device, work: Callable[[], object], amount: float) -> Reading:
     """Queues `work` on the device. The reading is `amount` per second of it."""
-    start, began = device.mark(timed=True), time.perf_counter()
+    start, began = device.record_event(timed=True), time.perf_counter()
     work()
-    end, ended = device.mark(timed=True), time.perf_counter()
+    end, ended = device.record_event(timed=True), time.perf_counter()
 
     def rate() -> float:
         if start is None or end is None:

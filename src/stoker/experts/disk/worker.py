@@ -67,7 +67,7 @@ class DiskExperts(HostExperts):
             return
         # Outside a graph, launches would pile up behind a slow disk. One that then blocked with the GIL held, as the
         # record of an event may, would keep the readers from the very read that it waits for.
-        self._device.catch_up()
+        self._device.synchronize_unless_capturing()
         # The list of transfers travels as the routes of one token.
         words = placement.transfers[None, : PAIRS + 2 * self._bank.experts]
         errand = layer + len(self._bank.layouts) * (_STAGE if scored else _STAGE_UNSCORED)

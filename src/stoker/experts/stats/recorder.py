@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.experts.stats.tally import WINDOW_STEPS, Stretch
+from stoker.experts.stats.totals import WINDOW_STEPS, RecordedSteps
 from stoker.experts.stats.worker import StatisticsWorker
 from stoker.experts.trace import Trace
 from stoker.hardware.device import Device
@@ -53,7 +53,9 @@ class Recorder:
         steps = np.arange(self._steps - len(self._batches), self._steps).repeat(self._batches)
         trace = Trace(_on_host(self._held[: len(steps)]), np.array(self._sequences, np.int32), steps, self._experts)
         counters = None if self._counters is None else _on_host(self._counters)
-        self.statistics.add(Stretch(trace, counters, self._timed_tokens, self._seconds), self._device.mark())
+        self.statistics.add(
+            RecordedSteps(trace, counters, self._timed_tokens, self._seconds), self._device.record_event()
+        )
         self._sequences, self._batches, self._timed_tokens, self._seconds = [], [], 0, 0.0
 
 

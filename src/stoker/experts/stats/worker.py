@@ -10,29 +10,29 @@ from dataclasses import replace
 import torch
 
 from stoker.experts.stats.report import report_lines
-from stoker.experts.stats.tally import Stretch, Tally
+from stoker.experts.stats.totals import DecodeTotals, RecordedSteps
 from stoker.experts.trace import TraceWriter
 
 log = logging.getLogger("stoker")
 
 
 class StatisticsWorker:
-    def __init__(self, tally: Tally | None, writer: TraceWriter | None) -> None:
-        self._tally, self._writer = tally, writer
-        self._queue: queue.Queue[tuple[Stretch, torch.Event | None] | None] = queue.Queue()
+    def __init__(self, totals: DecodeTotals | None, writer: TraceWriter | None) -> None:
+        self._decode_totals, self._writer = totals, writer
+        self._queue: queue.Queue[tuple[RecordedSteps, torch.Event | None] | None] = queue.Queue()
         self._thread: threading.Thread | None = None  # until there is work, so that a failed start leaves none behind
 
-    def add(self, stretch: Stretch, copied: torch.Event | None) -> None:
+    def add(self, stretch: RecordedSteps, copied: torch.Event | None) -> None:
         """The stretch's arrays are valid once `copied` has passed."""
         self._queue.put((stretch, copied))
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="stoker-statistics", daemon=True)
             self._thread.start()
 
-    def settled_tally(self) -> Tally | None:
+    def wait_for_totals(self) -> DecodeTotals | None:
         """Once it holds all that was added. Any thread may ask."""
         self._queue.join()
-        return self._tally
+        return self._decode_totals
 
     def close(self) -> None:
         """Reports the last window, however short, and completes the trace."""
@@ -52,12 +52,12 @@ class StatisticsWorker:
             finally:
                 self._queue.task_done()
 
-    def _take(self, stretch: Stretch, copied: torch.Event | None) -> None:
+    def _take(self, stretch: RecordedSteps, copied: torch.Event | None) -> None:
         if copied:
             copied.synchronize()
         trace = replace(stretch.trace, experts=stretch.trace.experts.copy())  # frees the pinned memory
         self._write(lambda writer: writer.add(trace))
-        if self._tally and self._tally.add(replace(stretch, trace=trace)):
+        if self._decode_totals and self._decode_totals.add(replace(stretch, trace=trace)):
             self._report()
 
     def _write(self, action: Callable[[TraceWriter], None]) -> None:
@@ -72,6 +72,6 @@ class StatisticsWorker:
             self._writer = None
 
     def _report(self) -> None:
-        if (tally := self._tally) and tally.end_window():
-            for line in report_lines(tally.misses(), tally.layers(), tally.routing(), tally.cache.is_hybrid):
+        if (totals := self._decode_totals) and totals.end_window():
+            for line in report_lines(totals.misses(), totals.layers(), totals.routing(), totals.cache.is_hybrid):
                 log.info("%s", line)

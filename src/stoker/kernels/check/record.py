@@ -11,7 +11,7 @@ from pathlib import Path
 from stoker.hardware.cards import find_cards
 from stoker.hardware.device import Device
 from stoker.hardware.driver import describe_torch
-from stoker.hardware.host import cache_folder, write_whole
+from stoker.hardware.host import cache_folder, write_atomically
 from stoker.kernels.tables import Tile
 
 log = logging.getLogger("stoker")
@@ -79,6 +79,6 @@ def save(setup: Setup, record: Record) -> None:
     }
     stored = {"setup": asdict(setup), "checksum": digest(json.dumps(results)), "results": results}
     try:
-        write_whole(setup.path, json.dumps(stored, indent=1) + "\n")
+        write_atomically(setup.path, json.dumps(stored, indent=1) + "\n")
     except (OSError, RuntimeError) as error:
         log.warning("Every start will check the kernels again (%s). Set STOKER_CACHE_DIR to a writable folder.", error)

@@ -18,16 +18,19 @@ _FIELDS = "magic number", "version", "kind", "position", "length", "fingerprint"
 HEADER_BYTES = _HEADER.size
 
 
-class Kind(IntEnum):
+class EntryKind(IntEnum):
     CHUNK = 1
-    BUNDLE = 2
+    SNAPSHOT = 2
+
+
+_STORED_NAMES = {EntryKind.CHUNK: "chunk", EntryKind.SNAPSHOT: "bundle"}
 
 
 @dataclass(frozen=True)
-class Label:
+class EntryInfo:
     """All that is known of an entry before it is read."""
 
-    kind: Kind
+    kind: EntryKind
     tokens: int  # of the prefix that it ends
     key: bytes  # of that prefix's last page
     payload_bytes: int
@@ -60,19 +63,19 @@ def fingerprint(model: object, state_layout: StateLayout, rank: int = 0, ranks: 
 class Codec:
     fingerprint: bytes
 
-    def name(self, label: Label) -> str:
-        return f"{self.fingerprint[:8].hex()}-{label.kind.name.lower()}-{label.key.hex()}"
+    def name(self, label: EntryInfo) -> str:
+        return f"{self.fingerprint[:8].hex()}-{_STORED_NAMES[label.kind]}-{label.key.hex()}"
 
-    def blank(self, label: Label) -> tuple[np.ndarray, np.ndarray]:
+    def blank(self, label: EntryInfo) -> tuple[np.ndarray, np.ndarray]:
         """An entry to fill and then seal, and its payload."""
         entry = np.empty(label.nbytes, np.uint8)
         return entry, entry[HEADER_BYTES:]
 
-    def seal(self, label: Label, entry: np.ndarray) -> Blob:
+    def seal(self, label: EntryInfo, entry: np.ndarray) -> Blob:
         _HEADER.pack_into(entry.data, 0, *self._header(label, entry.data[HEADER_BYTES:]))
         return entry.data
 
-    def open(self, label: Label, blob: Blob) -> np.ndarray:
+    def open(self, label: EntryInfo, blob: Blob) -> np.ndarray:
         """The payload, if `blob` is in every respect the entry that was asked for."""
         if blob[:4] == _MAGIC and (version := int.from_bytes(blob[4:6], "little")) > VERSION:
             raise NewerEntryError(f"has format version {version}, and this Stoker reads up to {VERSION}")
@@ -86,7 +89,7 @@ class Codec:
                 raise BadEntryError(f"has the wrong {field}")
         return np.frombuffer(payload, np.uint8)
 
-    def _header(self, label: Label, payload: Blob) -> tuple[object, ...]:
+    def _header(self, label: EntryInfo, payload: Blob) -> tuple[object, ...]:
         hasher = xxhash.xxh3_64()
         hasher.update(payload)  # unlike the one-shot functions of xxhash 3, it lets other threads run
         checksum = hasher.intdigest()

@@ -26,7 +26,7 @@ class Transfer:
 
 
 @dataclass
-class Record:
+class FinishedTransfers:
     saved: list[Transfer] = field(default_factory=list)  # with those that were refused
     failed_saves: list[Transfer] = field(default_factory=list)
     loaded: list[Transfer] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Completions:
     """Any thread reports, and one takes. Each report is in exactly one record."""
 
     def __init__(self) -> None:
-        self._record = Record()
+        self._record = FinishedTransfers()
         self._lock = threading.Lock()
         self._news = threading.Event()
         self.wake, self.wait = self._news.set, self._news.wait
@@ -50,8 +50,8 @@ class Completions:
                 (self._record.saved if succeeded else self._record.failed_saves).append(transfer)
             self._news.set()
 
-    def take(self) -> Record:
+    def take(self) -> FinishedTransfers:
         with self._lock:
             self._news.clear()
-            record, self._record = self._record, Record()
+            record, self._record = self._record, FinishedTransfers()
         return record

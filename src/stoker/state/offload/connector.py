@@ -11,13 +11,13 @@ from stoker.hardware.device import Device
 from stoker.hardware.threads import DaemonExecutor
 from stoker.kernels.ops import Kernels
 from stoker.state.layout import StateLayout
-from stoker.state.offload.admission import LOAD_STAGES, MAX_SAVES, Credits, StagingPool
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.dense import DenseWorker
 from stoker.state.offload.hybrid import HybridWorker
 from stoker.state.offload.mover import Mover
+from stoker.state.offload.staging import LOAD_THREADS, MAX_SAVES, InFlightLimit, StagingPool
 from stoker.state.offload.tiers import Tiers
-from stoker.state.offload.worker import Found
+from stoker.state.offload.worker import StoredPrefix
 
 
 class Connector:
@@ -26,16 +26,16 @@ class Connector:
     def __init__(self, device: Device, kernels: Kernels, arena: Arena, state_layout: StateLayout, tiers: Tiers) -> None:
         self.tiers = tiers
         self.completions = Completions()
-        self.credits = Credits(MAX_SAVES)
+        self.save_limit = InFlightLimit(MAX_SAVES)
         self._worker = (HybridWorker if state_layout.needs_snapshots else DenseWorker)(state_layout, tiers)
-        readers = min(LOAD_STAGES, max(2, default_threads(beside_gpu=False)))
+        readers = min(LOAD_THREADS, max(2, default_threads(beside_gpu=False)))
         self._down = Mover(device, kernels, arena.memory, StagingPool(device, 1))
         self._up = Mover(device, kernels, arena.memory, StagingPool(device, readers))
         self._saves = DaemonExecutor("kv-save", 1, device.new_stream())
         self._loads, self._readers = DaemonExecutor("kv-load"), DaemonExecutor("kv-read", readers, device.new_stream())
         self._searches = DaemonExecutor("kv-find")
 
-    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Future[Found]:
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Future[StoredPrefix]:
         """It is done at once if there is only RAM to ask."""
         if self.tiers.outer:
             future = self._searches.submit(self._worker.find, keys, resident_pages, resident_tokens)
@@ -50,7 +50,7 @@ class Connector:
         for transfer in transfers:
             if transfer.is_load:
                 self._loads.submit(self._load, transfer)
-            elif self.credits.take():
+            elif self.save_limit.take():
                 self._saves.submit(self._save, transfer)
             else:
                 self.completions.report(transfer, True)
@@ -65,7 +65,7 @@ class Connector:
 
     def _save(self, transfer: Transfer) -> None:
         succeeded = self._attempt(self._worker.save, transfer, self._down)
-        self.credits.give_back()
+        self.save_limit.give_back()
         self.completions.report(transfer, succeeded)
 
     def _load(self, transfer: Transfer) -> None:

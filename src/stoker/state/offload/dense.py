@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS
-from stoker.state.offload.codec import Kind, Label
+from stoker.state.offload.codec import EntryInfo, EntryKind
 from stoker.state.offload.completion import Transfer
-from stoker.state.offload.worker import Entry, Found, Worker
+from stoker.state.offload.worker import Entry, StoredPrefix, Worker
 from stoker.state.pool import page_offset
 
 
@@ -19,23 +19,27 @@ class DenseWorker(Worker):
             entries.append(Entry(label, [(page_offset(page), page_bytes) for page in pages]))
         return entries
 
-    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> StoredPrefix:
         return self._found(self._stored_chunks(keys, resident_pages))
 
-    def _chunks(self, keys: Sequence[bytes], resident_pages: int) -> list[Label]:
+    def _chunks(self, keys: Sequence[bytes], resident_pages: int) -> list[EntryInfo]:
         """Those with a page that is not resident."""
         nbytes = CHUNK_PAGES * self._profile.page_bytes
         counts = range(resident_pages // CHUNK_PAGES + 1, len(keys) // CHUNK_PAGES + 1)
-        return [Label(Kind.CHUNK, count * CHUNK_TOKENS, keys[count * CHUNK_PAGES - 1], nbytes) for count in counts]
+        return [
+            EntryInfo(EntryKind.CHUNK, count * CHUNK_TOKENS, keys[count * CHUNK_PAGES - 1], nbytes) for count in counts
+        ]
 
-    def _stored_chunks(self, keys: Sequence[bytes], resident_pages: int) -> list[tuple[Label, int]]:
+    def _stored_chunks(self, keys: Sequence[bytes], resident_pages: int) -> list[tuple[EntryInfo, int]]:
         """Up to the first that no store has, each with its store's depth."""
         labels = self._chunks(keys, resident_pages)
         pairs = takewhile(lambda pair: pair[1] is not None, zip(labels, self.tiers.depths(labels), strict=True))
         return [(label, depth or 0) for label, depth in pairs]
 
-    def _found(self, stored: Sequence[tuple[Label, int]]) -> Found:
+    def _found(self, stored: Sequence[tuple[EntryInfo, int]]) -> StoredPrefix:
         if not stored:
-            return Found()
+            return StoredPrefix()
         labels, depths = zip(*stored, strict=True)
-        return Found(labels[-1].tokens, sum(label.nbytes for label in labels), self.tiers.stores[max(depths)].tier)
+        return StoredPrefix(
+            labels[-1].tokens, sum(label.nbytes for label in labels), self.tiers.stores[max(depths)].tier
+        )

@@ -7,10 +7,10 @@ and is written after them, so it marks a prefix as complete.
 from collections.abc import Sequence
 
 from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS
-from stoker.state.offload.codec import Kind, Label
+from stoker.state.offload.codec import EntryInfo, EntryKind
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.dense import DenseWorker
-from stoker.state.offload.worker import Entry, Found
+from stoker.state.offload.worker import Entry, StoredPrefix
 from stoker.state.pages import key_at
 
 
@@ -19,16 +19,18 @@ class HybridWorker(DenseWorker):
         bundles = [Entry(self._bundle(transfer.keys, place), parts) for place, parts in transfer.snapshots.items()]
         return sorted(super().entries(transfer) + bundles, key=lambda entry: (entry.label.tokens, entry.label.kind))
 
-    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> StoredPrefix:
         chunks = self._stored_chunks(keys, resident_pages)
         end = (resident_pages // CHUNK_PAGES + len(chunks)) * CHUNK_TOKENS
         places = range(end, resident_tokens, -CHUNK_TOKENS)
-        sought = [Label(Kind.BUNDLE, place, key_at(keys, place), 0) for place in places]  # a name needs no size
+        sought = [
+            EntryInfo(EntryKind.SNAPSHOT, place, key_at(keys, place), 0) for place in places
+        ]  # a name needs no size
         for place, depth in zip(places, self.tiers.depths(sought), strict=True):
             if depth is not None:
                 before = [pair for pair in chunks if pair[0].tokens <= place]
                 return self._found([*before, (self._bundle(keys, place), depth)])
-        return Found()
+        return StoredPrefix()
 
-    def _bundle(self, keys: Sequence[bytes], place: int) -> Label:
-        return Label(Kind.BUNDLE, place, key_at(keys, place), self._profile.snapshot_bytes(place))
+    def _bundle(self, keys: Sequence[bytes], place: int) -> EntryInfo:
+        return EntryInfo(EntryKind.SNAPSHOT, place, key_at(keys, place), self._profile.snapshot_bytes(place))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stoker.hardware.device import Device
 from stoker.kernels.ops import Kernels
-from stoker.state.offload.admission import STAGE_EXTENTS, Stage, StagingPool
+from stoker.state.offload.staging import STAGE_EXTENTS, Stage, StagingPool
 from stoker.state.pool import Extent
 
 Piece = tuple[Sequence[Extent], np.ndarray]  # parts of the arena, and the bytes on the host that match them end to end
@@ -31,7 +31,7 @@ class Mover:
             for full in by_stage(pieces, len(stage.memory)):
                 extents, copies = _lay_out(stage, full)
                 self._kernels.gather(self._memory, extents, stage.memory)
-                self._device.sleep_until(self._device.mark())
+                self._device.sleep_until(self._device.record_event())
                 for host, staged in copies:
                     np.copyto(host, staged)
 
@@ -46,7 +46,7 @@ class Mover:
                     for host, staged in copies:
                         np.copyto(staged, host)
                     self._kernels.scatter(self._memory, extents, stage.memory)
-                    crossed = self._device.mark()
+                    crossed = self._device.record_event()
             finally:
                 self._device.sleep_until(crossed)
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker.hardware.threads import DaemonExecutor
-from stoker.state.offload.admission import Credits
-from stoker.state.offload.codec import BadEntryError, Codec, Label, NewerEntryError
+from stoker.state.offload.codec import BadEntryError, Codec, EntryInfo, NewerEntryError
 from stoker.state.offload.faults import Faults
+from stoker.state.offload.staging import InFlightLimit
 from stoker.state.offload.stores.base import Blob, Store
-from stoker.state.offload.stores.guard import Guard, StoreError
+from stoker.state.offload.stores.guard import GuardedStore, StoreError
 
 _MAX_BACKLOG = 64  # prefixes that wait to be written on. They hold only names
 _CLOSING_SECONDS = 60
@@ -25,15 +25,15 @@ class Tiers:
     def __init__(self, codec: Codec, host: Store | None, outer: Store | None, faults: Faults) -> None:
         self.codec = codec
         self.faults = faults
-        self.outer = outer and Guard(outer, faults)
+        self.outer = outer and GuardedStore(outer, faults)
         self.stores: list[Store] = [store for store in (host, self.outer) if store]  # the fastest first
         self.read_bytes: Counter[str] = Counter()  # by tier
         self.written_bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._writer, self._backlog = DaemonExecutor("kv-write"), Credits(_MAX_BACKLOG)
+        self._writer, self._backlog = DaemonExecutor("kv-write"), InFlightLimit(_MAX_BACKLOG)
         self._closes_at = math.inf
 
-    def depths(self, labels: Sequence[Label]) -> list[int | None]:
+    def depths(self, labels: Sequence[EntryInfo]) -> list[int | None]:
         """For each entry, the index of the fastest store that has it."""
         names = list(map(self.codec.name, labels))
         found: dict[str, int] = {}
@@ -42,7 +42,7 @@ class Tiers:
                 found |= {name: depth for name, has in zip(asked, store.has(asked), strict=True) if has}
         return list(map(found.get, names))
 
-    def read(self, label: Label) -> np.ndarray | None:
+    def read(self, label: EntryInfo) -> np.ndarray | None:
         """A checked payload. A damaged copy is dropped, so that the next save replaces it."""
         name, problem = self.codec.name(label), None
         for store in self.stores:
@@ -51,14 +51,14 @@ class Tiers:
             try:
                 payload = self.codec.open(label, blob)
             except BadEntryError as error:
-                self.faults.report(problem := f"The KV entry {name} in {store.place} {error}")
+                self.faults.report(problem := f"The KV entry {name} in {store.location} {error}")
                 if not isinstance(error, NewerEntryError):
                     store.drop(name)
             else:
                 self._count(self.read_bytes, store, blob)
                 return payload
         if not problem:
-            self.faults.report(f"The KV entry {name} has gone from {self.stores[-1].place}")
+            self.faults.report(f"The KV entry {name} has gone from {self.stores[-1].location}")
         return None
 
     def first_for(self, nbytes: int) -> Store:
@@ -69,7 +69,7 @@ class Tiers:
         store.put(name, blob)
         self._count(self.written_bytes, store, blob)
 
-    def write_on(self, store: Store, labels: Sequence[Label]) -> None:
+    def write_on(self, store: Store, labels: Sequence[EntryInfo]) -> None:
         """Later copies to the outer store, in order, those of `store`'s entries that it lacks."""
         if self.outer and store is not self.outer and self._backlog.take():
             names = list(map(self.codec.name, fitting(labels, self.outer)))
@@ -102,7 +102,7 @@ class Tiers:
             counter[store.tier] += len(blob)
 
 
-def fitting(labels: Sequence[Label], store: Store) -> Sequence[Label]:
+def fitting(labels: Sequence[EntryInfo], store: Store) -> Sequence[EntryInfo]:
     """The first ones, since a prefix's tail is of no use without its head."""
     return labels[: int((np.cumsum([label.nbytes for label in labels]) <= store.capacity_bytes).sum())]
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.layout import CHUNK_TOKENS, StateLayout
-from stoker.state.offload.admission import LOAD_STAGES, STAGE_BYTES
-from stoker.state.offload.codec import Kind, Label
+from stoker.state.offload.codec import EntryInfo, EntryKind
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.mover import Mover, Piece, by_stage
+from stoker.state.offload.staging import LOAD_THREADS, STAGE_BYTES
 from stoker.state.offload.stores.guard import StoreError
 from stoker.state.offload.tiers import Tiers, fitting, lacking
 from stoker.state.pool import Extent
@@ -20,7 +20,7 @@ from stoker.state.pool import Extent
 
 @dataclass(frozen=True)
 class Entry:
-    label: Label
+    label: EntryInfo
     extents: Sequence[Extent]  # end to end, they are its payload or, in a load, the end of it
 
     def piece(self, payload: np.ndarray) -> Piece:
@@ -28,7 +28,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredPrefix:
     """The longest prefix that a load could complete."""
 
     tokens: int = 0
@@ -48,7 +48,7 @@ class Worker(ABC):
         """In the order of writing: each is of use only with all those before it."""
 
     @abstractmethod
-    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Found:
+    def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> StoredPrefix:
         """The device has the first pages of `keys`, and can go on from `resident_tokens` of them."""
 
     def save(self, transfer: Transfer, mover: Mover) -> bool:
@@ -59,7 +59,7 @@ class Worker(ABC):
         try:
             for batch in _batches(named[name] for name in lacking(store, list(named))):
                 if store is tiers.outer and time.monotonic() > transfer.deadline:
-                    tiers.faults.report(f"{store.place} is too slow to take context whose memory is needed")
+                    tiers.faults.report(f"{store.location} is too slow to take context whose memory is needed")
                     return False
                 blanks = [codec.blank(entry.label) for entry in batch]
                 mover.to_host([entry.piece(payload) for entry, (_, payload) in zip(batch, blanks, strict=True)])
@@ -84,16 +84,16 @@ class Worker(ABC):
                 is_wanted = entry.label.tokens < min(lost) and time.monotonic() < transfer.deadline
                 if not is_wanted or (payload := self.tiers.read(entry.label)) is None:
                     lost.append(entry.label.tokens)
-                elif entry.label.kind is Kind.BUNDLE:
+                elif entry.label.kind is EntryKind.SNAPSHOT:
                     bundles.append(entry.piece(payload))
                 else:
                     yield entry.piece(payload)
 
-        list(each(mover.to_device, [checked_chunks() for _ in range(LOAD_STAGES)]))
+        list(each(mover.to_device, [checked_chunks() for _ in range(LOAD_THREADS)]))
         if len(lost) == 1:
             list(each(mover.to_device, by_stage(bundles, STAGE_BYTES)))
         if len(lost) > 1 and 0 < transfer.deadline < time.monotonic():
-            self.tiers.faults.report(f"{self.tiers.stores[-1].place} is too slow to give context back")
+            self.tiers.faults.report(f"{self.tiers.stores[-1].location} is too slow to give context back")
         transfer.reached = min(lost) - CHUNK_TOKENS
         return len(lost) == 1
 

@@ -13,7 +13,7 @@ class Store(Protocol):
     """
 
     tier: str  # its label in the metrics
-    place: str  # for messages, without any password
+    location: str  # for messages, without any password
 
     @property
     def capacity_bytes(self) -> float:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stoker.errors import StokerError
-from stoker.hardware.host import write_whole
+from stoker.hardware.host import write_atomically
 from stoker.state.offload.stores.base import Blob
 
 log = logging.getLogger("stoker")
@@ -32,7 +32,7 @@ class FolderStore:
     def __init__(self, folder: Path, capacity_bytes: int | None) -> None:
         """It changes nothing before the first `put`, since the command that opens it may still fail."""
         self._folder = folder.absolute() / SUBFOLDER
-        self.place = str(self._folder)
+        self.location = str(self._folder)
         self.used_bytes = self._unscanned_bytes = 0
         self._by_age: list[tuple[int, str]] = []  # times and names at the last scan, with the oldest last
         self._lock = threading.Lock()
@@ -50,7 +50,7 @@ class FolderStore:
         if self._is_disk_short:  # nothing is put in a store that looks too small, so it cannot grow back only there
             with suppress(FileNotFoundError):
                 self.capacity_bytes = max(self.capacity_bytes, min(self._cap_bytes, self._disk_room()))
-        return [os.access(f"{self.place}/{name}", os.F_OK) for name in names]
+        return [os.access(f"{self.location}/{name}", os.F_OK) for name in names]
 
     def get(self, name: str) -> Blob | None:
         try:
@@ -79,7 +79,7 @@ class FolderStore:
         now = time.time_ns()
         for index, name in enumerate(names):
             with suppress(FileNotFoundError):
-                os.utime(f"{self.place}/{name}", ns=(now - 100 * index,) * 2)  # NTFS counts in hundreds
+                os.utime(f"{self.location}/{name}", ns=(now - 100 * index,) * 2)  # NTFS counts in hundreds
 
     def drop(self, name: str) -> None:
         with self._lock:
@@ -115,7 +115,7 @@ class FolderStore:
             self._check_owner()
             self._folder.chmod(0o700)
             if self._cap_bytes > DEFAULT_FOLDER_BYTES:
-                write_whole(self._folder / _CAPACITY, f"{self._cap_bytes}\n")
+                write_atomically(self._folder / _CAPACITY, f"{self._cap_bytes}\n")
             else:
                 (self._folder / _CAPACITY).unlink(missing_ok=True)
             self._has_written = True
@@ -146,7 +146,7 @@ class FolderStore:
 
     def _note_short_disk(self) -> None:
         if not self._is_disk_short:
-            log.warning("The disk of %s is too full for --kv-store-size. The oldest context is evicted.", self.place)
+            log.warning("The disk of %s is too full for --kv-store-size. The oldest context is evicted.", self.location)
         self._is_disk_short = True
 
     def _write(self, name: str, blob: Blob) -> None:

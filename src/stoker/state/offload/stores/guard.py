@@ -8,8 +8,8 @@ from typing import Any
 
 from stoker.hardware.pauses import wait_while_running
 from stoker.hardware.threads import DaemonExecutor
-from stoker.state.offload.admission import LOAD_STAGES
 from stoker.state.offload.faults import Faults
+from stoker.state.offload.staging import LOAD_THREADS
 from stoker.state.offload.stores.base import Blob, Store
 
 CALL_SECONDS = 5.0
@@ -21,17 +21,17 @@ class StoreError(Exception):
     """A call that failed or was not made. It has been reported."""
 
 
-class Guard:
+class GuardedStore:
     """A store whose calls end in time. One that has failed is left alone for a while, and meanwhile has nothing.
 
     Only `put` raises. Writes fail apart from reads, since a full disk can still be read.
     """
 
     def __init__(self, store: Store, faults: Faults) -> None:
-        self.tier, self.place = store.tier, store.place
+        self.tier, self.location = store.tier, store.location
         self._store = store
         self._faults = faults
-        self._lanes = {"read": DaemonExecutor("kv-get", LOAD_STAGES + 2), "written": DaemonExecutor("kv-put", 3)}
+        self._lanes = {"read": DaemonExecutor("kv-get", LOAD_THREADS + 2), "written": DaemonExecutor("kv-put", 3)}
         self._rests_until = dict.fromkeys(self._lanes, 0.0)
 
     @property
@@ -79,5 +79,5 @@ class Guard:
         except Exception as error:  # each store has errors of its own
             future.cancel()
             self._rests_until[verb] = time.monotonic() + REST_SECONDS
-            self._faults.report(f"{self.place} cannot be {verb} ({str(error) or 'it takes too long'})")
+            self._faults.report(f"{self.location} cannot be {verb} ({str(error) or 'it takes too long'})")
             raise StoreError from error

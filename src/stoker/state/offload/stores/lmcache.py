@@ -34,7 +34,7 @@ class LmcacheStore:
     tier, capacity_bytes, used_bytes = "lmcache", math.inf, None
 
     def __init__(self, config_path: Path) -> None:
-        self.place = f"LMCache ({config_path})"
+        self.location = f"LMCache ({config_path})"
         self._dropped: set[str] = set()  # most back ends cannot delete, but all can overwrite
         self._workers = _Workers("lmcache", _THREADS)
         try:

@@ -8,7 +8,7 @@ from stoker.state.offload.stores.base import Blob
 
 
 class MemoryStore:
-    tier, place = "host", "host memory"
+    tier, location = "host", "host memory"
 
     def __init__(self, capacity_bytes: float) -> None:
         self.capacity_bytes = capacity_bytes

@@ -36,7 +36,7 @@ class ValkeyStore:
                 "--kv-store is not a valid URL. It looks like valkey://:PASSWORD@HOST:6379/0, "
                 "with the password percent-encoded."
             ) from None
-        self.place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def has(self, names: Sequence[str]) -> list[bool]:
         pipeline = self._client.pipeline(transaction=False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.experts.simulator import belady, distinct_routes, miss_rate
 from stoker.experts.stats.routing import routing_figures
-from stoker.experts.stats.shadows import MissCurve, Shadows
+from stoker.experts.stats.simulated import MissCurve, SimulatedCaches
 from stoker.experts.trace import Trace
 from stoker.kernels.placement import ACTIVE, COPIED, COPY_UNIT, COUNTERS, FETCHED, MISSING, WAITED_NS
 
@@ -29,7 +29,7 @@ class CacheShape:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RecordedSteps:
     """Consecutive decode steps within one window."""
 
     trace: Trace
@@ -51,7 +51,7 @@ class _Sums:
         return _ratio(misses, self.counters[:, ACTIVE].sum())
 
 
-class Tally:
+class DecodeTotals:
     """A window's figures stand until the first steps of the next are added. Any thread may read them."""
 
     def __init__(self, cache: CacheShape) -> None:
@@ -62,8 +62,8 @@ class Tally:
             for slots in (cache.slots // 2, cache.slots, 2 * cache.slots, *(round(everyone * s) for s in _CURVE_SHARES))
         )
         sizes = self._half, self._same, self._twice
-        self._shadows = Shadows(layers, cache.experts, sizes, cache.policy)
-        self.curve = MissCurve(Shadows(layers, cache.experts, [*sizes, *curve], cache.policy))
+        self._shadows = SimulatedCaches(layers, cache.experts, sizes, cache.policy)
+        self.curve = MissCurve(SimulatedCaches(layers, cache.experts, [*sizes, *curve], cache.policy))
         self._routes = np.zeros((layers, cache.experts), np.int64)
         self._run, self._window = (_Sums(np.zeros((layers, COUNTERS), np.int64)) for _ in range(2))
         self._earlier: list[Trace] = []  # the window before, which warms Belady's cache
@@ -72,7 +72,7 @@ class Tally:
         self._ended = False
         self._lock = threading.Lock()
 
-    def add(self, stretch: Stretch) -> bool:
+    def add(self, stretch: RecordedSteps) -> bool:
         """True if the window is now full."""
         trace, (layers, experts) = stretch.trace, self._routes.shape
         keys = trace.experts + (experts * np.arange(layers))[:, None]

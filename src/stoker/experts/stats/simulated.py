@@ -12,7 +12,7 @@ from stoker.experts.trace import Trace
 _HELD_STRETCHES = 16
 
 
-class Shadows:
+class SimulatedCaches:
     def __init__(self, layers: int, experts: int, sizes: Iterable[int], policy: str) -> None:
         self.sizes = sorted(set(sizes))
         self._simulators = {slots: Simulator(layers, experts, slots, policy) for slots in self.sizes}
@@ -25,7 +25,7 @@ class Shadows:
 class MissCurve:
     """It is worked out only when asked for, since that takes a core from the experts. Any thread may ask."""
 
-    def __init__(self, shadows: Shadows) -> None:
+    def __init__(self, shadows: SimulatedCaches) -> None:
         self._shadows, self._active, self._missing = shadows, 0, Counter(dict.fromkeys(shadows.sizes, 0))
         self._unseen: deque[Trace] = deque(maxlen=_HELD_STRETCHES)
         self._lock = threading.Lock()

@@ -10,7 +10,7 @@ from stoker.hardware.collectives import Collectives
 from stoker.kernels.placement import COPIED, WAITED_NS
 
 
-class JointCounters:
+class AllRankCounters:
     """Bytes are the ranks' sum, and waits their mean. A miss of one of an expert's parts counts as that part."""
 
     def __init__(self, own: Tensor, collectives: Collectives, ranks: int, shares: Sequence[ExpertShare]) -> None:
@@ -19,7 +19,7 @@ class JointCounters:
         self._divisors = own.new_tensor([[ranks // share.expert_groups] * own.shape[1] for share in shares])
         self._divisors[:, COPIED], self._divisors[:, WAITED_NS] = 1, ranks
 
-    def add_up(self) -> None:
+    def all_reduce(self) -> None:
         """On every rank, once a decode step is queued."""
-        self._collectives.add_up(self.totals.copy_(self._own))
+        self._collectives.all_reduce(self.totals.copy_(self._own))
         self.totals //= self._divisors

@@ -17,11 +17,11 @@ from stoker.hardware.memory import host_bytes
 MAX_SAVES = 16
 STAGE_BYTES = 8 << 20
 STAGE_EXTENTS = 512
-LOAD_STAGES = 8  # one for each thread that loads; saves have one thread and a stage of their own
-STAGING_BYTES = (LOAD_STAGES + 1) * STAGE_BYTES
+LOAD_THREADS = 8  # one for each thread that loads; saves have one thread and a stage of their own
+STAGING_BYTES = (LOAD_THREADS + 1) * STAGE_BYTES
 
 
-class Credits:
+class InFlightLimit:
     def __init__(self, count: int) -> None:
         self._left = threading.BoundedSemaphore(count)
         self.give_back = self._left.release
