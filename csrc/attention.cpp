@@ -47,16 +47,17 @@ void write_line(PageHead head, int64_t page, int line, const float* x, int dim) 
   std::transform(x, x + dim, codes, [&](float value) { return to_e4m3(value * factor); });
 }
 
-void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions, const int32_t* rows,
-                const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm, const float* k_norm,
-                const float* v_norm, bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads) {
+void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions, const int32_t* rope_positions,
+                const int32_t* rows, const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm,
+                const float* k_norm, const float* v_norm, bool norm_per_head, float eps, KvLayer kv, f16* queries,
+                int tokens, int heads) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const int position = positions[token], dim = kv.dim;
     if (position < 0) return;
     float cos[kMaxHeadDim / 2], sin[kMaxHeadDim / 2];
     for (int i = 0; i < pairs; ++i) {
-      cos[i] = std::cos(position * inverse_frequencies[i]) * magnitude;
-      sin[i] = std::sin(position * inverse_frequencies[i]) * magnitude;
+      cos[i] = std::cos(rope_positions[token] * inverse_frequencies[i]) * magnitude;
+      sin[i] = std::sin(rope_positions[token] * inverse_frequencies[i]) * magnitude;
     }
     const auto rotate = [&](const float* x, int count, const float* norm, int pairs, const auto& write) {
       const float whole = norm && !norm_per_head ? inverse_rms(x, count * dim, eps) : 1;

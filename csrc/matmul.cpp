@@ -41,8 +41,8 @@ Format::Format(const Field& codes, int sign_bits, const std::vector<Field>& scal
                bool zero_point, bool ordered)
     : FlatFormat(flatten(codes, sign_bits, scales, offsets, zero_point, ordered)) {}
 
-void embed(Cpu& cpu, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids,
-           const int32_t* sampled, float scale, float* out, int rows, int tokens, int hidden) {
+void embed(Cpu& cpu, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids, float scale,
+           float* out, int rows, int tokens, int hidden) {
   constexpr int kGrain = 4;  // so that a decode step never leaves the calling thread
   const Matrix matrix = matrix_of(*format, table, rows, hidden);
   const size_t work_floats = work_bytes(1, hidden) / sizeof(float), thread_floats = work_floats + round_up(hidden, 16);
@@ -50,7 +50,7 @@ void embed(Cpu& cpu, const uint8_t* table, const Format* format, int64_t stride,
   cpu.pool.run(ceil_div(tokens, kGrain), [&](int task, int thread) {
     float *work = memory + thread * thread_floats, *stored = work + work_floats;
     for (int64_t token = task * kGrain; token < std::min(tokens, (task + 1) * kGrain); ++token) {
-      const int id = ids[token] >= 0 ? ids[token] : sampled[-1 - ids[token]];
+      const int id = ids[token];
       const Matrix member = moved(matrix, table + id / rows * stride);
       float* to = out + token * hidden;
       cpu.isa.matmul.decode_row(member, id % rows, scale, format->ordered ? stored : to, work);

@@ -51,8 +51,8 @@ inline void narrow(const float* values, int count, bool to_brain, uint16_t* out)
   for (int i = 0; i < count; ++i) out[i] = to_brain ? to_bf16(values[i]) : bit_cast<uint16_t>(to_f16(values[i]));
 }
 
-void embed(Cpu&, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids, const int32_t* sampled,
-           float scale, float* out, int rows, int tokens, int hidden);
+void embed(Cpu&, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids, float scale,
+           float* out, int rows, int tokens, int hidden);
 void linear(Cpu&, const bf16* x, const uint8_t* matrix, const Format* format, const float* bias, float scale,
             bool accumulate, float* out, int out_stride, int tokens, int rows, int cols);
 void stacked_linear(Cpu&, const bf16* x, int x_step, const uint8_t* stack, const Format* format, int64_t stride,

@@ -110,6 +110,7 @@ NB_MODULE(_native, module) {
           },
           Unlocked());
   define_op(runner, "read_memory", read_memory);
+  define_op(runner, "resolve_batch", resolve_batch);
   define_op(runner, "embed", embed);
   define_op(runner, "rms_norm", rms_norm);
   define_op(runner, "add_normed", add_normed);
@@ -155,10 +156,8 @@ NB_MODULE(_native, module) {
       .def("stop", &Worker::stop, Unlocked());
 
   nb::class_<MailboxWatchdog>(module, "MailboxWatchdog")
-      .def("__init__",
-           [](MailboxWatchdog* self, uintptr_t control, double patience_seconds) {
-             new (self) MailboxWatchdog((Control*)control, patience_seconds);
-           })
+      .def("__init__", [](MailboxWatchdog* self, uintptr_t control,
+                          double patience_seconds) { new (self) MailboxWatchdog((Control*)control, patience_seconds); })
       .def("stop", &MailboxWatchdog::stop, Unlocked());
 
   define_ram_cache(module);

@@ -39,33 +39,35 @@ struct Turn {
 };
 
 // rows.cpp
+void resolve_batch(Cpu&, int32_t* ids, int32_t* positions, int32_t* rope_positions, const int32_t* rows,
+                   const int32_t* starts, const int32_t* last_tokens, int32_t* lengths, int sequences);
 float inverse_rms(const float* x, int count, float eps);
 void rms_norm(Cpu&, const float* x, const float* weights, int weight_rows, float eps, bf16* out, int rows, int hidden);
 void add_normed(Cpu&, float* x, const float* weight, float eps, const float* plus, float scale, int tokens, int hidden);
-void route(Cpu&, const float* logits, int stride, const int32_t* positions, const int32_t* trace,
-           const int32_t* trace_rows, bool renormalise, int32_t* routes, int32_t* log, float* weights, int tokens,
-           int experts, int top_k);
+void route(Cpu&, const float* logits, int stride, const int32_t* positions, const int32_t* forced, bool renormalise,
+           int32_t* routes, int32_t* log, float* weights, int tokens, int experts, int top_k);
 void route_scored(Cpu&, const float* logits, int stride, const int32_t* positions, const int32_t* ids,
-                  const int32_t* sampled, const int32_t* trace, const int32_t* trace_rows, int score, bool renormalise,
-                  const float* scales, const float* bias, int groups, int kept_groups, const int32_t* by_token,
-                  int32_t* routes, int32_t* log, float* weights, int tokens, int experts, int top_k);
+                  const int32_t* forced, int score, bool renormalise, const float* scales, const float* bias,
+                  int groups, int kept_groups, const int32_t* by_token, int32_t* routes, int32_t* log, float* weights,
+                  int tokens, int experts, int top_k);
 void combine(Cpu&, const bf16* rows, const int32_t* routes, const bf16* host_rows, const int32_t* host_routes,
              float scale, float* residual, int tokens, int top_k, int hidden);
 
 // attention.cpp. `write_line` puts a token's vector at its `line` of a head, in the page at offset `page`.
 void write_line(PageHead head, int64_t page, int line, const float* x, int dim);
-void rope_store(Cpu&, const float* qkv, int stride, const int32_t* positions, const int32_t* rows,
-                const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm, const float* k_norm,
-                const float* v_norm, bool norm_per_head, float eps, KvLayer kv, f16* queries, int tokens, int heads);
+void rope_store(Cpu&, const float* qkv, int stride, const int32_t* positions, const int32_t* rope_positions,
+                const int32_t* rows, const float* inverse_frequencies, int pairs, float magnitude, const float* q_norm,
+                const float* k_norm, const float* v_norm, bool norm_per_head, float eps, KvLayer kv, f16* queries,
+                int tokens, int heads);
 void attention(Cpu&, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                KvLayer kv, float scale, const float* sinks, const float* gates, int gate_stride, bf16* out,
                int sequences, int heads);
 
 // turns.cpp
-void turn(Cpu&, const void* x, int x_token, int x_head, bool from_brain, const int32_t* positions, Turn how,
+void turn(Cpu&, const void* x, int x_token, int x_head, bool from_brain, const int32_t* rope_positions, Turn how,
           uint16_t* out, int out_token, int out_head, bool to_brain, int tokens, int heads, int dim);
-void store(Cpu&, const float* x, int stride, const int32_t* positions, const int32_t* rows, Turn how, KvLayer kv,
-           int tokens);
+void store(Cpu&, const float* x, int stride, const int32_t* positions, const int32_t* rope_positions,
+           const int32_t* rows, Turn how, KvLayer kv, int tokens);
 
 // streams.cpp
 void blend_streams(Cpu&, const float* streams, const float* logits, int width, const float* scales, const float* biases,

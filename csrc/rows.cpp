@@ -22,9 +22,9 @@ void take_best(const float* values, int count, int most, int32_t* chosen) {
   }
 }
 
-void settle_routes(int64_t token, const int32_t* positions, const int32_t* trace, const int32_t* trace_rows, int top_k,
-                   int32_t* chosen, int32_t* log) {
-  if (trace) std::copy_n(trace + int64_t{trace_rows[token]} * top_k, top_k, chosen);
+void settle_routes(int64_t token, const int32_t* positions, const int32_t* forced, int top_k, int32_t* chosen,
+                   int32_t* log) {
+  if (forced) std::copy_n(forced + token * top_k, top_k, chosen);
   if (positions[token] < 0) std::fill_n(chosen, top_k, -1);
   if (log) std::copy_n(chosen, top_k, log + token * top_k);
 }
@@ -58,6 +58,24 @@ void drop_worst_groups(std::vector<float>& merits, int groups, int kept) {
 
 }  // namespace
 
+void resolve_batch(Cpu&, int32_t* ids, int32_t* positions, int32_t* rope_positions, const int32_t* rows,
+                   const int32_t* starts, const int32_t* last_tokens, int32_t* lengths, int sequences) {
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    const int start = starts[sequence], end = starts[sequence + 1];
+    if (start >= end || positions[start] < 0) continue;
+    const int row = rows[start];
+    if (ids[start] == -1) {
+      ids[start] = last_tokens[row];
+      const int shift = lengths[row] - positions[start];
+      for (int token = start; token < end; ++token) {
+        positions[token] += shift;
+        rope_positions[token] += shift;
+      }
+    }
+    lengths[row] = positions[end - 1] + 1;
+  }
+}
+
 float inverse_rms(const float* x, int count, float eps) {
   float squares = 0;
 #pragma omp simd reduction(+ : squares)
@@ -84,9 +102,8 @@ void add_normed(Cpu& cpu, float* x, const float* weight, float eps, const float*
   });
 }
 
-void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, const int32_t* trace,
-           const int32_t* trace_rows, bool renormalise, int32_t* routes, int32_t* log, float* weights, int tokens,
-           int experts, int top_k) {
+void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, const int32_t* forced, bool renormalise,
+           int32_t* routes, int32_t* log, float* weights, int tokens, int experts, int top_k) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const float* row = logits + token * stride;
     int32_t* chosen = routes + token * top_k;
@@ -97,19 +114,19 @@ void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, 
     for (int i = 0; i < (renormalise ? top_k : experts); ++i)
       total += std::exp(row[renormalise ? chosen[i] : i] - peak);
     for (int i = 0; i < top_k; ++i) weight[i] = std::exp(row[chosen[i]] - peak) / total;
-    settle_routes(token, positions, trace, trace_rows, top_k, chosen, log);
+    settle_routes(token, positions, forced, top_k, chosen, log);
   });
 }
 
 void route_scored(Cpu& cpu, const float* logits, int stride, const int32_t* positions, const int32_t* ids,
-                  const int32_t* sampled, const int32_t* trace, const int32_t* trace_rows, int score, bool renormalise,
-                  const float* scales, const float* bias, int groups, int kept_groups, const int32_t* by_token,
-                  int32_t* routes, int32_t* log, float* weights, int tokens, int experts, int top_k) {
+                  const int32_t* forced, int score, bool renormalise, const float* scales, const float* bias,
+                  int groups, int kept_groups, const int32_t* by_token, int32_t* routes, int32_t* log, float* weights,
+                  int tokens, int experts, int top_k) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const std::vector<float> scores = scores_of(logits + token * stride, experts, score);
     int32_t* chosen = routes + token * top_k;
     if (by_token) {
-      std::copy_n(by_token + int64_t{ids[token] >= 0 ? ids[token] : sampled[-1 - ids[token]]} * top_k, top_k, chosen);
+      std::copy_n(by_token + int64_t{ids[token]} * top_k, top_k, chosen);
     } else {
       std::vector<float> merits = scores;
       for (int expert = 0; bias && expert < experts; ++expert) merits[expert] += bias[expert];
@@ -119,7 +136,7 @@ void route_scored(Cpu& cpu, const float* logits, int stride, const int32_t* posi
     float total = renormalise ? 1e-20f : 1;
     for (int i = 0; renormalise && i < top_k; ++i) total += scores[chosen[i]];
     for (int i = 0; i < top_k; ++i) weights[token * top_k + i] = scores[chosen[i]] / total * scales[chosen[i]];
-    settle_routes(token, positions, trace, trace_rows, top_k, chosen, log);
+    settle_routes(token, positions, forced, top_k, chosen, log);
   });
 }
 

@@ -40,10 +40,10 @@ class Turner {
 
 }  // namespace
 
-void turn(Cpu& cpu, const void* x, int x_token, int x_head, bool from_brain, const int32_t* positions, Turn how,
+void turn(Cpu& cpu, const void* x, int x_token, int x_head, bool from_brain, const int32_t* rope_positions, Turn how,
           uint16_t* out, int out_token, int out_head, bool to_brain, int tokens, int heads, int dim) {
   cpu.for_tokens(tokens, [&](int64_t token) {
-    Turner turner(how, positions[token], dim);
+    Turner turner(how, rope_positions[token], dim);
     for (int head = 0; head < heads; ++head) {
       const int64_t at = token * x_token + head * x_head;
       for (int i = 0; i < dim; ++i)
@@ -54,12 +54,12 @@ void turn(Cpu& cpu, const void* x, int x_token, int x_head, bool from_brain, con
   });
 }
 
-void store(Cpu& cpu, const float* x, int stride, const int32_t* positions, const int32_t* rows, Turn how, KvLayer kv,
-           int tokens) {
+void store(Cpu& cpu, const float* x, int stride, const int32_t* positions, const int32_t* rope_positions,
+           const int32_t* rows, Turn how, KvLayer kv, int tokens) {
   cpu.for_tokens(tokens, [&](int64_t token) {
     const int position = positions[token];
     if (position < 0 || (position + 1) % kv.every) return;
-    Turner turner(how, position + 1 - kv.every, kv.dim);
+    Turner turner(how, rope_positions[token] + 1 - kv.every, kv.dim);
     std::copy_n(x + token * stride, kv.dim, turner.head.begin());
     turner.turn();
     const int64_t page = int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit;

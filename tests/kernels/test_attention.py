@@ -33,8 +33,8 @@ def fill(kv, row, length):
 def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind, turned):
     kernels, device = target
     kv = scattered_pages(3, 2, kv_heads, dim, device)
-    batch = make_batch([(-1, 1), (40, 1), (30, 4)], device)
-    qkv = torch.randn(6, 16 + (heads + 2 * kv_heads) * dim).to(device)[:, 16:]
+    batch = make_batch([(-1, 1), (40, 1), (30, 4)], device, padding=1)
+    qkv = torch.randn(7, 16 + (heads + 2 * kv_heads) * dim).to(device)[:, 16:]
     pairs = int(dim * turned) // 2
     rotary = Rotary((3000 * 1e4 ** -torch.linspace(0, 1, pairs)).to(device), 1.1)  # angles of a 100k context
     per_head, values = norm_kind != "projection", torch.randn(dim).to(device) if norm_kind == "all" else None
@@ -42,8 +42,8 @@ def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind, tu
     norm = norm_kind and QkNorm(*(torch.randn(size).to(device) for size in sizes), per_head, 1e-6, values)
 
     queries = kernels.rope_store(qkv, batch, kv, rotary, norm)
-    expected = twins.rope(qkv, batch.positions, kv_heads, dim, rotary, norm)
-    assert_close(queries[1:], expected[0][1:], 4e-4)
+    expected = twins.rope(qkv, batch.rope_positions, kv_heads, dim, rotary, norm)
+    assert_close(queries[1:6], expected[0][1:6], 4e-4)
     for row, first, tokens in ((1, 40, slice(1, 2)), (2, 30, slice(2, 6))):
         keys, values = twins.read_pages(kv, row, first + tokens.stop - tokens.start)
         assert_close(keys[first:], expected[1][tokens], 4e-4)
@@ -76,6 +76,15 @@ def test_attention_matches_its_twin(target, heads, kv_heads, dim, spans):
         fill(kv, row, first + count)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
     assert_close(kernels.attention(queries, batch, kv, dim**-0.5), twins.attention(queries, batch, kv, dim**-0.5), 4e-3)
+
+
+def test_attention_ignores_padding_after_a_prompt(target):
+    kernels, device = target
+    kv, batch = scattered_pages(1, 2, 1, 32, device), make_batch([(20, 30)], device, padding=98)
+    fill(kv, 0, 50)
+    queries = torch.randn(128, 4, 32).to(device, KV_DTYPE)
+    queries[30:] = torch.nan
+    assert_close(kernels.attention(queries, batch, kv, 0.2)[:30], twins.attention(queries, batch, kv, 0.2)[:30], 4e-3)
 
 
 def check_with_sinks_and_gates(kernels, device, heads, kv_heads, dim, window, spans):

@@ -21,14 +21,14 @@ def random_rule(shape, device):
     return DeltaRule(shape, *(each.to(device) for each in tensors), 1e-6)
 
 
-def check(kernels, device, shape, spans, projected=None, checkpoints=()):
+def check(kernels, device, shape, spans, projected=None, checkpoints=(), padding=0):
     """`checkpoints` are tokens of the batch. Each gets a row after those of the sequences."""
-    rule, batch = random_rule(shape, device), make_batch(spans, device)
+    rule, batch = random_rule(shape, device), make_batch(spans, device, padding)
     rows = torch.where(batch.positions < 0, 0, len(spans) - 1 - batch.rows)  # the engine gives padding row 0 too
     batch = replace(batch, rows=rows)
     projected = (torch.randn(len(rows), shape.projections) if projected is None else projected).to(device)
     for row, token in enumerate(checkpoints, len(spans)):
-        batch.checkpoints[token] = row
+        batch.snapshot_rows[token] = row
     memory = torch.randn(len(spans) + len(checkpoints), shape.recurrent_floats + 64)
     for index, (first, _) in enumerate(spans):  # what a sequence has not written may be anything
         slot = memory[len(spans) - 1 - index, : shape.recurrent_floats]
@@ -36,8 +36,10 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=()):
             slot[shape.state_floats + first * shape.channels if first else 0 :] = torch.nan
     memory, expected_memory = memory.to(device), memory.clone().to(device)
 
+    tokens = len(rows) - padding
+    projected[tokens:] = torch.nan
     out = kernels.delta_net(projected, batch, memory[:, :-64], rule)
-    assert_close(out, twins.delta_net(projected, batch, expected_memory[:, :-64], rule), 4e-3)
+    assert_close(out[:tokens], twins.delta_net(projected, batch, expected_memory[:, :-64], rule)[:tokens], 4e-3)
     states, rest = slice(shape.state_floats), slice(shape.state_floats, None)
     assert_close(
         *(each[:, states].reshape(len(memory), shape.value_heads, -1) for each in (memory, expected_memory)), 2e-3
@@ -62,6 +64,11 @@ def test_delta_net_matches_its_twin(target, shape, spans):
 def test_checkpoints_hold_the_state_of_the_middle_of_a_prompt(target):
     """The first comes so soon that most of its tail is from the step before."""
     check(*target, SMALL, [(9, 1), (127, 140), (50, 20)], checkpoints=[1, 129, 154])
+
+
+def test_delta_net_ignores_padding_after_a_prompt(target):
+    """Both the prompt and the padding have state row 0."""
+    check(*target, DeltaShape(1, 2, 16, 16, 4), [(50, 19)], padding=45)
 
 
 def test_a_prompt_that_repeats_one_token(target):

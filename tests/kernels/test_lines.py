@@ -50,19 +50,19 @@ def test_turn_reads_and_writes_parts_of_wider_tensors(target, kind, given, wante
     how, batch = turns(device)[kind], make_batch([(700, 1), (3, 2)], device)
     x, wide = torch.randn(3, 19, 120).to(device, given)[:, 1:, 8:104], torch.zeros(3, 18, 112).to(device, wanted)
     kernels.lines.turn(x, batch, how, wide[..., 16:])
-    assert_close(wide[..., 16:], twins.turn(x, batch.positions, how), 3e-3)
+    assert_close(wide[..., 16:], twins.turn(x, batch.rope_positions, how), 3e-3)
     assert not wide[..., :16].any()
 
 
 @pytest.mark.parametrize(("every", "fp8"), [(1, False), (1, True), (4, True), (128, False)])
 def test_store_keeps_the_lines_that_end_in_a_step_and_no_other(target, every, fp8):
     kernels, device = target
-    how, batch = turns(device)["latent"], make_batch([(127, 1), (-1, 1), (250, 9)], device)
-    kv, x = random_pages(device, 3, 288, 1, 96, latent=True, every=every, fp8=fp8), torch.randn(11, 100).to(device)
+    how, batch = turns(device)["latent"], make_batch([(127, 1), (-1, 1), (250, 9)], device, padding=2)
+    kv, x = random_pages(device, 3, 288, 1, 96, latent=True, every=every, fp8=fp8), torch.randn(13, 100).to(device)
     every_line = torch.arange(288 // every, device=device)
     expected = torch.stack([twins.read_lines(kv, row, every_line) for row in range(3)])
     ends = (batch.positions >= 0) & ((batch.positions + 1) % every == 0)
-    turned = twins.turn(x[:, None, 4:], batch.positions + 1 - every, how)[:, 0]
+    turned = twins.turn(x[:, None, 4:], batch.rope_positions + 1 - every, how)[:, 0]
     expected[batch.rows[ends], batch.positions[ends] // every] = turned[ends]
     kernels.lines.store(x[:, 4:], batch, how, kv)
     found = torch.stack([twins.read_lines(kv, row, every_line) for row in range(3)])
@@ -80,14 +80,14 @@ def test_pooling_in_steps_and_from_a_checkpoint_equals_pooling_at_once(target, e
     expected = twins.pool(x, make_batch([(0, 50)], device), recent, how)[every - 1 :: every]
 
     def step(first, end, row, mark=None):
-        batch = make_batch([(-1, 1), (first, end - first)], device)
-        batch.rows[1:] = row
+        batch = make_batch([(-1, 1), (first, end - first)], device, padding=2)
+        batch.rows[1:-2] = row
         if mark:
-            batch.checkpoints[mark - first] = 2
-        rows = torch.cat([x[:1], x[first:end]])
-        pooled = kernels.lines.pool(rows, batch, recent, how)[1:]
+            batch.snapshot_rows[mark - first] = 2
+        rows = torch.cat([x[:1], x[first:end], x[:2]])
+        pooled = kernels.lines.pool(rows, batch, recent, how)[1:-2]
         if first:
-            assert torch.equal(earlier_rows(rows, batch, recent, 1)[1:], x[first - 1 : end - 1])
+            assert torch.equal(earlier_rows(rows, batch, recent, 1)[1:-2], x[first - 1 : end - 1])
         kernels.lines.keep_recent(rows, batch, recent)
         return pooled
 
@@ -127,11 +127,11 @@ def random_list(batch, every, most):
 def test_attend_matches_its_twin(target, monkeypatch, kind, programs):
     kernels, device = target
     monkeypatch.setattr("stoker.kernels.gpu.line_attention._PROGRAMS", programs * (8 if kind == "many_heads" else 2))
-    batch, sinks, gates = make_batch([(299, 1), (-1, 1), (1, 2)], device), None, None
+    batch, sinks, gates = make_batch([(299, 1), (-1, 1), (1, 2)], device, padding=1), None, None
     heads, dim, values = {"many_heads": (66, 48, 32), "blocks": (6, 32, 32)}.get(kind, (5, 64, 64))
     if kind == "blocks":
         keys = [Keys(random_pages(device, 3, 300, 2, dim), random_list(batch, 4, 9), 4)]
-        gates = torch.randn(4, heads * dim + 8).to(device)[:, 8:]
+        gates = torch.randn(5, heads * dim + 8).to(device)[:, 8:]
     elif kind in ("compressed", "sparse"):
         near = random_pages(device, 3, 300, 1, dim, latent=True, window=40)
         far = random_pages(device, 3, 300, 1, dim, latent=True, every=4 if kind == "sparse" else 128)
@@ -140,8 +140,8 @@ def test_attend_matches_its_twin(target, monkeypatch, kind, programs):
     else:
         dim = values + 16
         keys = [Keys(random_pages(device, 3, 300, 1, dim, latent=True, fp8=kind == "latent_fp8"))]
-    arguments = torch.randn(4, heads, dim).to(device, KV_DTYPE), batch, keys, 0.2, values, sinks, gates
-    assert_close(kernels.lines.attend(*arguments), twins.attend(*arguments), 4e-3)
+    arguments = torch.randn(5, heads, dim).to(device, KV_DTYPE), batch, keys, 0.2, values, sinks, gates
+    assert_close(kernels.lines.attend(*arguments)[:4], twins.attend(*arguments)[:4], 4e-3)
 
 
 @pytest.mark.gpu

@@ -41,8 +41,8 @@ def test_linear_matches_its_twin(target, fmt, tokens, rows, cols):
 def test_embeddings_may_be_of_any_format(target, fmt):
     kernels, device = target
     table = random_matrix(fmt, 50, round_up(736, fmt.col_multiple), device)
-    ids, sampled = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([49, 0, -2, 17], [3, 33]))
-    assert_close(kernels.embed(table, ids, sampled, 1.5), twins.embed(table, ids, sampled, 1.5), 1e-6)
+    ids = torch.tensor([49, 0, 33, 17], dtype=torch.int32, device=device)
+    assert_close(kernels.embed(table, ids, 1.5), twins.embed(table, ids, 1.5), 1e-6)
 
 
 @pytest.mark.parametrize(("gate", "up"), [("bf16", "bf16"), ("nvfp4", "nvfp4"), ("q4_k", "q8_0")])

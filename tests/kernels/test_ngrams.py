@@ -21,12 +21,12 @@ def test_rows_match_their_twins(target, length, heads, overflows):
     sizes = torch.randint(1000, 20_000_000, (heads * (length - 1),))
     multipliers = torch.randint(2**62 if overflows else 2**63 // 248320, (length,))
     how = Hashing(248044, multipliers.to(device), sizes.to(device), (sizes.cumsum(0) - sizes).to(device))
-    batch, sampled = make_batch(SPANS, device), words.int().to(device)
-    batch.ids.copy_(words[torch.randint(5, batch.ids.shape)])[0] = -4
+    batch = make_batch(SPANS, device, padding=3)
+    batch.ids.copy_(words[torch.randint(5, batch.ids.shape)])[0] = 248319
     recent = recent_rows(words[torch.randint(5, (len(SPANS), length - 1, 1))], device)
     found, expected = (
-        kernels.ngrams.find_rows(batch, sampled, recent, how),
-        twins.find_rows(batch, sampled, recent, how),
+        kernels.ngrams.find_rows(batch, recent, how),
+        twins.find_rows(batch, recent, how),
     )
     live = batch.positions >= 0
     assert torch.equal(found[0][live], expected[0][live]) and torch.equal(found[1][live], expected[1][live])
@@ -36,7 +36,7 @@ def test_rows_match_their_twins(target, length, heads, overflows):
 @pytest.mark.parametrize(("count", "hidden", "taps"), [(4, 600, 4), (3, 40, 1)])
 def test_intake_matches_its_twin(target, count, hidden, taps):
     kernels, device = target
-    batch, filters = make_batch(SPANS, device), torch.randn(taps, count * hidden).to(device)
+    batch, filters = make_batch(SPANS, device, padding=3), torch.randn(taps, count * hidden).to(device)
     streams, projected = (torch.randn(len(batch.ids), rows, hidden).to(device) for rows in (count, count + 1))
     agreement, norm = torch.randn(2, count, hidden).to(device)
     how = Intake(agreement * hidden**-0.5, norm, filters, 3, 1e-6)

@@ -1,17 +1,42 @@
+from functools import partial
+
 import pytest
 import torch
 
 from stoker.formats import BF16, FORMATS
 from stoker.kernels import twins
+from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Score, Scoring
 from tests.support.backends import assert_close, make_batch, random_matrix, random_stack
 
 
-def test_embed_reads_sampled_tokens_for_negative_ids(target):
+@pytest.mark.parametrize("captured", [False, True])
+def test_resolve_batch_fills_in_pending_tokens_and_advances_lengths(target, captured):
     kernels, device = target
-    table = random_matrix(BF16, 30, 72, device)
-    ids, sampled = (torch.tensor(each, dtype=torch.int32, device=device) for each in ([3, -2, 29, -1, 0], [7, 11]))
-    assert torch.equal(kernels.embed(table, ids, sampled, 12.0), twins.embed(table, ids, sampled, 12.0))
+    if captured and device.type == "cpu" and not isinstance(kernels, CpuKernels):
+        pytest.skip("Triton's interpreter has no graphs")
+    spans = [(9, 1), (4, 1), (-1, 1), (0, 0), (20, 35), (7, 50)]
+    batch, reference_batch = make_batch(spans, device, padding=2), make_batch(spans, device, padding=2)
+    last_tokens = torch.arange(100, 107, dtype=torch.int32, device=device)
+    lengths, reference_lengths = torch.tensor([[9, 77, 5, 6, 17, 99, 3]] * 2, dtype=torch.int32, device=device)
+    batch.ids[[0, 2, 3]] = reference_batch.ids[[0, 2, 3]] = -1
+    resolve = partial(kernels.resolve_batch, batch, last_tokens, lengths)
+    kernels.resolve_batch(make_batch([(-1, 1)], device), last_tokens, lengths)  # a capture cannot compile it
+    (kernels.capture(resolve) if captured else resolve)()
+    twins.resolve_batch(reference_batch, last_tokens, reference_lengths)
+
+    expected = make_batch([(9, 1), (4, 1), (-1, 1), (0, 0), (17, 35), (7, 50)], device, padding=2)
+    for resolved in (batch, reference_batch):
+        assert resolved.ids.tolist() == [100, 0, -1, 104] + [0] * 86
+        assert torch.equal(resolved.positions, expected.positions)
+        assert torch.equal(resolved.rope_positions, expected.rope_positions)
+    assert lengths.tolist() == reference_lengths.tolist() == [10, 5, 5, 6, 52, 57, 3]
+
+
+def test_embed_matches_reference(target):
+    kernels, device = target
+    table, ids = random_matrix(BF16, 30, 72, device), torch.tensor([3, 11, 29, 7, 0]).int().to(device)
+    assert torch.equal(kernels.embed(table, ids, 12.0), twins.embed(table, ids, 12.0))
 
 
 def test_rms_norm_matches_its_twin(target):
@@ -37,7 +62,7 @@ def test_route_matches_its_twin(target, experts, top_k, renormalise):
 def test_embed_runs_on_through_a_stack(target):
     kernels, device = target
     table, ids = random_stack(FORMATS["fp8"], 3, 11, 160, device), torch.tensor([32, 0, 11, 10, 23]).int().to(device)
-    assert_close(kernels.embed(table, ids, ids, 1.0), twins.embed(table, ids, ids, 1.0), 1e-6)
+    assert_close(kernels.embed(table, ids, 1.0), twins.embed(table, ids, 1.0), 1e-6)
 
 
 def test_norms_of_streams_and_in_place(target):
@@ -62,25 +87,25 @@ def test_norms_of_streams_and_in_place(target):
 def test_scored_routes_match_their_twin(target, score, renormalise, groups, by_token):
     kernels, device = target
     logits, batch = 3 * torch.randn(5, 49).to(device)[:, :48], make_batch([(0, 4), (-1, 1)], device)
-    batch.ids.copy_(torch.tensor([3, -2, 8, 0, 0]))
+    batch.ids.copy_(torch.tensor([3, 5, 8, 0, 0]))
     table = torch.rand(9, 48).topk(6).indices.int().to(device) if by_token else None
     how = Scoring(score, renormalise, *torch.randn(2, 48).to(device) * 0.1, *groups, table)
-    sampled, log = torch.tensor([1, 5]).int().to(device), torch.zeros(5, 6).int().to(device)
-    routes, weights = kernels.route_scored(logits, batch, sampled, 6, how, None, log)
+    log = torch.zeros(5, 6).int().to(device)
+    routes, weights = kernels.route_scored(logits, batch, 6, how, None, log)
     expected = twins.route_scored(logits, torch.tensor([3, 5, 8, 0, 0], device=device), 6, how)
     assert torch.equal(routes[:4], expected[0][:4]) and (routes[4] == -1).all() and torch.equal(log, routes)
     assert_close(weights, expected[1], 1e-4)
-    trace = torch.randint(0, 48, (5, 6)).int().to(device)
-    assert torch.equal(kernels.route_scored(logits, batch, sampled, 6, how, trace, None)[0][:4], trace[:4])
-    routes, _ = kernels.route_scored(logits * torch.nan, batch, sampled, 6, how, None, None)
+    forced = torch.randint(0, 48, (5, 6)).int().to(device)
+    assert torch.equal(kernels.route_scored(logits, batch, 6, how, forced, None)[0][:4], forced[:4])
+    routes, _ = kernels.route_scored(logits * torch.nan, batch, 6, how, None, None)
     assert ((routes[:4] >= 0) & (routes[:4] < 48)).all()
 
 
-def test_a_trace_replaces_the_choice(target):
+def test_forced_routes_replace_the_choice(target):
     kernels, device = target
-    trace, batch = torch.randint(0, 16, (5, 3)).int().to(device), make_batch([(0, 7)], device)
-    routes, _ = kernels.route(torch.randn(7, 16).to(device), batch, 3, True, trace, None)
-    assert torch.equal(routes, trace[batch.trace_rows])
+    forced, batch = torch.randint(0, 16, (9, 3)).int().to(device), make_batch([(0, 7)], device)
+    routes, _ = kernels.route(torch.randn(7, 16).to(device), batch, 3, True, forced, None)
+    assert torch.equal(routes, forced[:7])
 
 
 def test_nan_logits_still_route_to_experts_that_exist(target):

@@ -82,7 +82,7 @@ def test_one_wrong_position_is_caught(check, monkeypatch, share):
 
     def leak_a_neighbour(self, step, *rest):
         residual = forward(self, step, *rest)
-        if not step.batch.is_decode:
+        if step.batch.max_query_len > 1:
             is_hit = (step.batch.positions == 70)[:, None]
             step.kernels.in_torch(lambda: residual.add_((share * residual.roll(1, 0)).where(is_hit, 0)))
         return residual

@@ -86,14 +86,17 @@ def pack_random_expert(layout: ExpertLayout, record):
     layout.pack(record, gate, up, random_planes(layout.down, layout.hidden, layout.width), biases)
 
 
-def make_batch(spans, device):
-    """`spans` gives each sequence's first position and number of tokens; position -1 is padding."""
+def make_batch(spans, device, padding=0):
+    """Builds a batch from each sequence's first position and query length. Position -1 makes a padding sequence.
+
+    `padding` tokens follow the last sequence, as in a captured prompt. RoPE positions differ from KV positions.
+    """
     counts = [count for _, count in spans]
-    positions = torch.cat([torch.arange(first, first + count) for first, count in spans])
-    rows = torch.arange(len(spans)).repeat_interleave(torch.tensor(counts))
-    tensors = positions * 0, positions, rows, torch.tensor([0, *counts]).cumsum(0), torch.arange(len(rows)) % 5
+    positions = torch.cat([*(torch.arange(first, first + count) for first, count in spans), torch.full((padding,), -1)])
+    rows = torch.tensor([*range(len(spans)), 0]).repeat_interleave(torch.tensor([*counts, padding]))
+    tensors = positions * 0, positions, positions + 5 + rows, rows, torch.tensor([0, *counts]).cumsum(0)
     tensors += (torch.full_like(rows, -1),)
-    return Batch(*(tensor.int().to(device) for tensor in tensors), counts.count(1), max(counts))
+    return Batch(*(tensor.int().to(device) for tensor in tensors), counts.count(1), max(counts) + padding)
 
 
 def assert_close(actual, expected, rms):

@@ -13,7 +13,7 @@ from stoker.kernels.ops import Batch
 from stoker.state.pool import WindowEntries
 from stoker.state.windows import Span
 
-_FIELDS = 6
+_FIELDS = 7
 
 
 class Order(NamedTuple):
@@ -62,13 +62,13 @@ def pack(orders: Sequence[Order], padding: int, trace_tokens: int) -> Tensor:
     """The batch's tensors as the rows of one host tensor. `padding` adds sequences of one token that do nothing."""
     counts = [order.tokens for order in orders] + [1] * padding
     packed = np.zeros((_FIELDS, round_up(sum(counts) + 1, 4)), np.int32)  # rows stay 16-byte aligned
-    ids, positions, rows, trace_rows, checkpoints, starts = packed
+    trace_rows, ids, positions, rope_positions, rows, checkpoints, starts = packed
     starts[1 : len(counts) + 1] = np.cumsum(counts)
     positions[:] = checkpoints[:] = -1
     for order, first in zip(orders, starts, strict=False):
         own, (row, start, end, _, marks) = slice(first, first + order.tokens), order.span
-        ids[own] = order.ids or -1 - row
-        positions[own] = np.arange(start, end)
+        ids[own] = order.ids or -1
+        positions[own] = rope_positions[own] = np.arange(start, end)
         rows[own] = row
         trace_rows[own] = (positions[own] + order.trace_offset) % trace_tokens
         for place, marked in marks.items():
@@ -86,6 +86,6 @@ def pack_prompt(order: Order, size: int, trace_tokens: int) -> Tensor:
 
 def view(packed: Tensor, counts: Sequence[int]) -> Batch:
     """The batch inside a packed tensor, given each sequence's number of tokens."""
-    ids, positions, rows, trace_rows, checkpoints = packed[:-1, : sum(counts)]
+    ids, positions, rope_positions, rows, checkpoints = packed[1:-1, : sum(counts)]
     starts = packed[-1, : len(counts) + 1]
-    return Batch(ids, positions, rows, starts, trace_rows, checkpoints, counts.count(1), max(counts))
+    return Batch(ids, positions, rope_positions, rows, starts, checkpoints, counts.count(1), max(counts))

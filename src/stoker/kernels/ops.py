@@ -37,24 +37,24 @@ DELTA_CHUNK_TOKENS = 64
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, sequence after sequence. Sequences of one token come first."""
+    """The device form of a step: its tokens, sequence after sequence. Sequences of one token come first.
 
-    ids: Tensor  # [T]; -1 - row stands for the token last sampled for that row, which the host has not seen yet
-    positions: Tensor  # [T]; -1 pads the batch
-    rows: Tensor  # [T], the sequence's row in the page tables and the state slots
+    A CUDA graph's batch is padded with tokens whose position is -1 and whose id and row are 0. In decode, each of them
+    is a sequence of its own. After a prompt they lie past `starts[-1]`, and ops may leave their outputs unwritten.
+    """
+
+    ids: Tensor  # [T]; until `resolve_batch` has run, a sequence's first id is -1 if only the device knows that token
+    positions: Tensor  # [T], the token's position in its sequence's KV cache; -1 is padding
+    rope_positions: Tensor  # [T], the position by which RoPE rotates the token
+    rows: Tensor  # [T], the sequence's state row, which indexes the page tables and the recurrent state
     starts: Tensor  # [sequences + 1], where each sequence starts among the tokens
-    trace_rows: Tensor  # [T], the token's place in a replayed trace
-    checkpoints: Tensor  # [T]; unless -1, a row that gets a copy of the sequence's slot as this token leaves it
-    singles: int  # sequences of one token
-    longest: int  # tokens in the longest sequence
+    snapshot_rows: Tensor  # [T]; unless -1, a state row that gets a copy of the recurrent state after this token
+    single_token_sequences: int
+    max_query_len: int
 
     @property
     def sequences(self) -> int:
         return len(self.starts) - 1
-
-    @property
-    def is_decode(self) -> bool:
-        return self.longest == 1
 
 
 @dataclass(frozen=True)
@@ -227,8 +227,16 @@ class Kernels(Protocol):
     def check_table(self, shape: Shape, table: Table) -> None:
         """Raises ValueError if this device cannot run all of it."""
 
-    def embed(self, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
-        """Starts the residual stream. `sampled` resolves negative ids; see `Batch`. A stack's rows run on."""
+    def resolve_batch(self, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+        """Fills in, in place, what the host did not know when it packed the batch. It runs before the forward pass.
+
+        `last_tokens` and `lengths` are [state rows]. If a sequence's first id is -1, that id becomes last_tokens[row],
+        and both kinds of its positions are shifted alike so that `positions` starts at lengths[row]. Then lengths[row]
+        becomes each sequence's last position + 1. Empty sequences and padding are skipped.
+        """
+
+    def embed(self, table: Matrix, ids: Tensor, scale: float) -> Tensor:
+        """Returns scale * the table's rows at `ids`, in float32. The members of a stack count as one long table."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Over the last dimension. `weight` is [H], or [N, H] for an `x` of [T, N, H]."""
@@ -281,22 +289,21 @@ class Kernels(Protocol):
         """
 
     def route(
-        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None, log: Tensor | None
+        self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, forced: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The top experts, best first, and their softmax weights. Padding goes nowhere.
 
-        `logits` may be the first columns of a wider tensor. A `trace`, [trace tokens, K], replaces the choice once
-        it is made. The first rows of `log` get a copy of the routes.
+        `logits` may be the first columns of a wider tensor. Row t of `forced`, [T or more, K], replaces token t's
+        choice once it is made. The first rows of `log` get a copy of the routes.
         """
 
     def route_scored(
         self,
         logits: Tensor,
         batch: Batch,
-        sampled: Tensor,
         top_k: int,
         how: Scoring,
-        trace: Tensor | None,
+        forced: Tensor | None,
         log: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """As `route`, by another rule. Of equal experts or groups, the lower wins."""

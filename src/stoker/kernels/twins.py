@@ -20,9 +20,21 @@ from stoker.kernels.ops import (
 )
 
 
-def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+def resolve_batch(batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+    for start, end in batch.starts.unfold(0, 2, 1).tolist():
+        if start >= end or batch.positions[start] < 0:
+            continue
+        row = batch.rows[start]
+        if batch.ids[start] == -1:
+            batch.ids[start], shift = last_tokens[row], lengths[row] - batch.positions[start]
+            batch.positions[start:end] += shift
+            batch.rope_positions[start:end] += shift
+        lengths[row] = batch.positions[end - 1] + 1
+
+
+def embed(table: Matrix, ids: Tensor, scale: float) -> Tensor:
     rows = torch.cat([table.format.decode(table.member(index).planes) for index in range(table.count)])
-    return rows[torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)], ids)] * scale
+    return rows[ids] * scale
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -122,8 +134,8 @@ def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -
         change = (v.view(-1, shape.value_dim) - (state * k).sum(-1)) * writes[token, :, None].sigmoid()
         state += change[..., None] * k
         readings[token] = (state * q).sum(-1) * shape.key_dim**-0.5
-        if batch.checkpoints[token] >= 0:
-            slots[batch.checkpoints[token]] = slots[row]
+        if batch.snapshot_rows[token] >= 0:
+            slots[batch.snapshot_rows[token]] = slots[row]
     return rms_norm(readings, rule.norm, rule.eps).flatten(1) * (gates.sigmoid() if shape.sigmoid_gate else silu(gates))
 
 

@@ -125,7 +125,7 @@ class Decoder:
         """The residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
         residual = self._embed(step)
         for index in layers or range(len(self._layers)):
-            can_guess = index + 1 < len(self._layers) and step.trace is None  # no router foresees a replay
+            can_guess = index + 1 < len(self._layers) and step.forced_routes is None
             following = self._layers[index + 1] if can_guess else None
             residual = self._layers[index](step, residual, step.state[self._states[index]], following)
         return residual
@@ -145,7 +145,7 @@ class Decoder:
 
     def _embed(self, step: ForwardContext) -> Tensor:
         table = self._embedding, self._words, self.vocab_size
-        rows = step.ranks.embed(*table, step.batch.ids, step.sampled, self._scales.embedding)
+        rows = step.ranks.embed(*table, step.batch.ids, self._scales.embedding)
         if self.residual_size == self.hidden_size:
             return rows
         streams = rows.new_empty(len(rows), self.residual_size // self.hidden_size, self.hidden_size)

@@ -18,6 +18,5 @@ class ForwardContext:
     batch: Batch
     state: Sequence[LayerState]  # for each of the profile's specs
     experts: ExpertSchedule
-    sampled: Tensor  # each row's last token; see `Batch.ids`
-    trace: Tensor | None  # [MoE layers, trace tokens, K]: routing to replay, for benchmarks
-    log: Tensor | None  # [MoE layers, T or more, K]: gets the routes
+    forced_routes: Tensor | None  # [MoE layers, T or more, K]: replaces the routers' choices, for benchmarks
+    route_log: Tensor | None  # [MoE layers, T or more, K]: receives a copy of the routes

@@ -111,9 +111,9 @@ class Moe:
         meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, for while misses are on their way
     ) -> None:
         kernels, layer, count = step.kernels, self._layer, self._count
-        trace, log = (None if each is None else each[layer.index] for each in (step.trace, step.log))
+        forced, log = (None if each is None else each[layer.index] for each in (step.forced_routes, step.route_log))
         logits = self._router(kernels, x if for_router is None else for_router)
-        routes, weights = self._route(step, logits, trace, log)
+        routes, weights = self._route(step, logits, forced, log)
         groups = kernels.group_routes(routes, layer.layout, len(layer.experts))
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
@@ -128,14 +128,14 @@ class Moe:
         step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
 
     def _route(
-        self, step: ForwardContext, logits: Tensor, trace: Tensor | None, log: Tensor | None
+        self, step: ForwardContext, logits: Tensor, forced: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Routes number this rank's experts. Those to another group's go nowhere."""
         kernels, logits, top_k, share = step.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
         if self._scoring:
-            routes, weights = kernels.route_scored(logits, step.batch, step.sampled, top_k, self._scoring, trace, log)
+            routes, weights = kernels.route_scored(logits, step.batch, top_k, self._scoring, forced, log)
         else:
-            routes, weights = kernels.route(logits, step.batch, top_k, self._renormalise, trace, log)
+            routes, weights = kernels.route(logits, step.batch, top_k, self._renormalise, forced, log)
         if share.expert_groups > 1:
             kernels.in_torch(
                 lambda: routes.copy_(

@@ -41,11 +41,11 @@ class NgramEmbedding:
 
     def _look_up(self, step: ForwardContext, recent_ids: Tensor) -> Tensor:
         kernels, table = step.kernels, self.table
-        ids, rows = kernels.ngrams.find_rows(step.batch, step.sampled, recent_ids, table.hashing)
+        ids, rows = kernels.ngrams.find_rows(step.batch, recent_ids, table.hashing)
         kernels.lines.keep_recent(ids, step.batch, recent_ids)  # always, so that saved context suits both backends
         if table.staged is not None:
             return table.staged[: len(ids)]
-        found = step.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), step.sampled, 1.0)
+        found = step.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), 1.0)
         narrow = found.new_empty(len(ids), table.width, dtype=torch.bfloat16)
         kernels.in_torch(lambda: narrow.copy_(found.view_as(narrow)))
         return narrow

@@ -77,12 +77,12 @@ class _RecordingStepper(Stepper):
             selections.append(step.kernels.lines.select(*arguments))
             return selections[-1]
 
-        log = step.log
+        log = step.route_log
         if log is None:
             log = batch.ids.new_empty(self.room._sizes.layers, len(batch.ids), self.room._sizes.top_k)
         self.latest = batch, log, selections
         kernels = _Overlay(step.kernels, lines=_Overlay(step.kernels.lines, select=select))
-        return replace(step, kernels=kernels, log=log)
+        return replace(step, kernels=kernels, route_log=log)
 
     def _capture(self, packed, step):
         graph = super()._capture(packed, step)
@@ -106,7 +106,7 @@ class _RecordingRunner(Runner):
         if selections:
             made["selections"] = torch.stack(selections)[..., :-1]
         # A prompt's graph has its padding before the tokens, and decode has it after them.
-        first = 0 if batch.is_decode else len(batch.ids) - sum(chunk.tokens for chunk in chunks)
+        first = 0 if batch.max_query_len == 1 else len(batch.ids) - sum(chunk.tokens for chunk in chunks)
         runs = [self._run_for(chunk) for chunk in chunks]
         for chunk, run in zip(chunks, runs, strict=True):
             run.chunks.append({kind: each[:, first : first + chunk.tokens] for kind, each in made.items()})

@@ -25,7 +25,7 @@ def rope_store(
     [kv] = inputs.pages(batch, kv)
     if norm:
         norm = replace(norm, q=inputs.random_like(norm.q), k=inputs.random_like(norm.k), v=inputs.optional_like(norm.v))
-    queries, keys, values = twins.rope(qkv, batch.positions, kv.heads, kv.dim, rotary, norm)
+    queries, keys, values = twins.rope(qkv, batch.rope_positions, kv.heads, kv.dim, rotary, norm)
     assert_close("queries", op(qkv, batch, kv, rotary, norm), queries)
     _assert_stored(batch, kv, torch.cat([keys, values], 1))
 
@@ -34,7 +34,7 @@ def turn(op: Op, inputs: Inputs, x: Tensor, batch: Batch, how: Turn, out: Tensor
     x, out = inputs.fill(x[:ROW_TOKENS]), out[:ROW_TOKENS].fill_(torch.nan)
     batch, how = inputs.batch(batch, len(x)), replace(how, weight=inputs.optional_like(how.weight))
     op(x, batch, how, out)
-    assert_close("out", out, line_twins.turn(x, batch.positions, how))
+    assert_close("out", out, line_twins.turn(x, batch.rope_positions, how))
 
 
 def store(op: Op, inputs: Inputs, x: Tensor, batch: Batch, how: Turn, kv: KvPages) -> None:
@@ -42,7 +42,7 @@ def store(op: Op, inputs: Inputs, x: Tensor, batch: Batch, how: Turn, kv: KvPage
     batch = inputs.batch(batch, len(x), context=context_of(kv))
     [kv] = inputs.pages(batch, kv)
     op(x, batch, how, kv)
-    _assert_stored(batch, kv, line_twins.turn(x[:, None], batch.positions + 1 - kv.every, how))
+    _assert_stored(batch, kv, line_twins.turn(x[:, None], batch.rope_positions + 1 - kv.every, how))
 
 
 def _assert_stored(batch: Batch, kv: KvPages, expected: Tensor) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from stoker.kernels.check import attention, matmuls, recurrent, routing, rows, transfers
 
 CASES: dict[str, Callable[..., None]] = {
+    "resolve_batch": rows.resolve_batch,
     "embed": rows.embed,
     "rms_norm": rows.rms_norm,
     "add_normed": rows.add_normed,

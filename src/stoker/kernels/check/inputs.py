@@ -20,6 +20,7 @@ PROMPT_TOKENS = (
 ROW_TOKENS = 40  # for ops that treat every token alone
 _CONTEXT = 6000  # long enough that every program of split attention loops, and that sparse attention must choose
 _LARGEST_GROUP = 128  # of tokens that are compressed into one KV entry
+_ROPE_OFFSET = 37  # between a token's two positions, so that a kernel that reads the wrong one fails
 _SHARED_PAGES = 64
 _DISTINCT_EXPERTS = 4
 
@@ -78,7 +79,7 @@ class Inputs:
         For an op with recurrent state, `state_rows` is how many rows exist. A spare one gets a snapshot.
         """
         context = min(context, _CONTEXT)
-        if model.is_decode:
+        if model.max_query_len == 1:
             starts = [_late_start(1, context), *self.integers(0, min(context, 300), tokens - 1).tolist()]
             spans = [Span(start, 1) for start in starts]
         else:
@@ -87,20 +88,22 @@ class Inputs:
         positions = [span.first_position + index for span in spans for index in range(span.tokens)]
         rows = [row for row, count in enumerate(counts) for _ in range(count)]
         snapshots = [-1] * tokens
-        if state_rows and state_rows > len(spans) and not model.is_decode:
+        if state_rows and state_rows > len(spans) and model.max_query_len > 1:
             inside = range(tokens - counts[-1], tokens - 1)
             for token in [each for each in inside if (positions[each] + 1) % DELTA_CHUNK_TOKENS == 0][:1]:
                 snapshots[token] = len(spans)
-        columns = [0] * tokens, positions, rows, [0, *accumulate(counts)], [0] * tokens, snapshots
-        ids, *others = (torch.tensor(each, dtype=torch.int32, device=self.device) for each in columns)
-        at, row_of, sequence_starts, trace_rows, checkpoints = others
-        return Batch(ids, at, row_of, sequence_starts, trace_rows, checkpoints, counts.count(1), max(counts))
+        rope_positions = [position + _ROPE_OFFSET for position in positions]
+        columns = [0] * tokens, positions, rope_positions, rows, [0, *accumulate(counts)], snapshots
+        ids, at, rope_at, row_of, sequence_starts, snapshot_rows = (
+            torch.tensor(column, dtype=torch.int32, device=self.device) for column in columns
+        )
+        return Batch(ids, at, rope_at, row_of, sequence_starts, snapshot_rows, counts.count(1), max(counts))
 
-    def token_ids(self, tokens: int, vocabulary: int) -> tuple[Tensor, Tensor]:
-        """`Batch.ids` and the sampled tokens. The last id refers to one of those."""
+    def token_ids(self, tokens: int, vocabulary: int) -> Tensor:
+        """Returns random token ids, of which the first is the vocabulary's last."""
         ids = self.integers(0, vocabulary, tokens)
-        ids[0], ids[-1] = vocabulary - 1, -2
-        return ids, self.integers(0, vocabulary, 2)
+        ids[0] = vocabulary - 1
+        return ids
 
     def pages(self, batch: Batch, *layers: KvPages, integers: bool = False) -> list[KvPages]:
         """For each layer, pages of random entries in a random order.

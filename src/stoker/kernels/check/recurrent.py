@@ -21,7 +21,7 @@ _DELTA_EPS = 1e-4  # a smaller one lets the norm magnify the rounding of a readi
 
 def _batch_and_state(inputs: Inputs, model: Batch, state: Tensor, prompt_tokens: int) -> tuple[Batch, Tensor]:
     state = inputs.fill(state[:_ROWS])
-    tokens = min(len(model.ids), len(state) if model.is_decode else prompt_tokens)
+    tokens = min(len(model.ids), len(state) if model.max_query_len == 1 else prompt_tokens)
     return inputs.batch(model, tokens, state_rows=len(state)), state
 
 
@@ -55,11 +55,11 @@ def keep_recent(op: Op, inputs: Inputs, x: Tensor, batch: Batch, recent: Tensor)
     assert_equal("recent", recent, expected)
 
 
-def find_rows(op: Op, inputs: Inputs, batch: Batch, sampled: Tensor, recent: Tensor, how: Hashing) -> None:
+def find_rows(op: Op, inputs: Inputs, batch: Batch, recent: Tensor, how: Hashing) -> None:
     batch, recent = _batch_and_state(inputs, batch, recent, ROW_TOKENS)
     vocabulary = max(2, how.end_id + 1)
-    ids, sampled = inputs.token_ids(len(batch.ids), vocabulary)
-    arguments = replace(batch, ids=ids), sampled, inputs.fill_integers(recent, 0, vocabulary), how
+    ids = inputs.token_ids(len(batch.ids), vocabulary)
+    arguments = replace(batch, ids=ids), inputs.fill_integers(recent, 0, vocabulary), how
     for name, actual, expected in zip(("ids", "rows"), op(*arguments), ngram_twins.find_rows(*arguments), strict=True):
         assert_equal(name, actual, expected)
 

@@ -23,14 +23,15 @@ def route(
     batch: Batch,
     top_k: int,
     renormalise: bool,
-    trace: Tensor | None,
+    forced: Tensor | None,
     log: Tensor | None,
 ) -> None:
     logits, log = logits[:ROW_TOKENS], None if log is None else inputs.like(log)
+    forced = None if forced is None else inputs.fill_integers(inputs.like(forced[: len(logits)]), 0, logits.shape[1])
     logits.copy_(inputs.floats(*logits.shape).argsort() * (6 / logits.shape[1]) - 3)  # no two are close
     batch = inputs.batch(batch, len(logits))
     _assert_routes(
-        op(logits, batch, top_k, renormalise, trace, log), twins.route(logits, top_k, renormalise), trace, log
+        op(logits, batch, top_k, renormalise, forced, log), twins.route(logits, top_k, renormalise), forced, log
     )
 
 
@@ -39,19 +40,19 @@ def route_scored(
     inputs: Inputs,
     logits: Tensor,
     batch: Batch,
-    sampled: Tensor,
     top_k: int,
     how: Scoring,
-    trace: Tensor | None,
+    forced: Tensor | None,
     log: Tensor | None,
 ) -> None:
     logits, log = logits[:ROW_TOKENS], None if log is None else inputs.like(log)
+    forced = None if forced is None else inputs.fill_integers(inputs.like(forced[: len(logits)]), 0, logits.shape[1])
     how = replace(how, scales=inputs.random_like(how.scales, 0.25).add_(1), bias=inputs.optional_like(how.bias, 0.3))
     logits.copy_(_clear_logits(inputs, logits.shape[1], top_k, how)[: len(logits)])
-    ids, sampled = inputs.token_ids(len(logits), 2 if how.by_token is None else len(how.by_token))
+    ids = inputs.token_ids(len(logits), 2 if how.by_token is None else len(how.by_token))
     batch = replace(inputs.batch(batch, len(logits)), ids=ids)
-    expected = twins.route_scored(logits, ids.where(ids >= 0, sampled[1]), top_k, how)
-    _assert_routes(op(logits, batch, sampled, top_k, how, trace, log), expected, trace, log)
+    expected = twins.route_scored(logits, ids, top_k, how)
+    _assert_routes(op(logits, batch, top_k, how, forced, log), expected, forced, log)
 
 
 def _clear_logits(inputs: Inputs, experts: int, top_k: int, how: Scoring) -> Tensor:
@@ -64,9 +65,9 @@ def _clear_logits(inputs: Inputs, experts: int, top_k: int, how: Scoring) -> Ten
 
 
 def _assert_routes(
-    actual: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], trace: Tensor | None, log: Tensor | None
+    actual: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor], forced: Tensor | None, log: Tensor | None
 ) -> None:
-    routes = expected[0] if trace is None else trace[0].expand_as(expected[0])
+    routes = expected[0] if forced is None else forced
     assert_equal("routes", actual[0], routes)
     assert_close("weights", actual[1], expected[1])
     if log is not None:

@@ -10,21 +10,37 @@ from stoker.formats import Matrix
 from stoker.kernels import twins
 from stoker.kernels.check.compare import assert_close, assert_equal, assert_within
 from stoker.kernels.check.inputs import ROW_TOKENS, Inputs, Op
+from stoker.kernels.ops import Batch
 from stoker.kernels.streams import twins as stream_twins
 from stoker.kernels.streams.ops import Blending
 
 _EMBEDDED_TOKENS = 12
 
 
-def embed(op: Op, inputs: Inputs, table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> None:
+def resolve_batch(op: Op, inputs: Inputs, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
+    """Every second sequence starts with a token that only the device knows."""
+    tokens = min(len(batch.ids), len(lengths)) if batch.max_query_len == 1 else ROW_TOKENS
+    batch = inputs.batch(batch, tokens, state_rows=len(lengths))
+    batch.ids[batch.starts[:-1:2]] = -1
+    last_tokens, lengths = (inputs.fill_integers(inputs.like(tensor), 1, 5000) for tensor in (last_tokens, lengths))
+    written = {name: getattr(batch, name).clone() for name in ("ids", "positions", "rope_positions")}
+    expected_lengths = lengths.clone()
+    twins.resolve_batch(replace(batch, **written), last_tokens, expected_lengths)
+    op(batch, last_tokens, lengths)
+    for name, expected in written.items():
+        assert_equal(name, getattr(batch, name), expected)
+    assert_equal("lengths", lengths, expected_lengths)
+
+
+def embed(op: Op, inputs: Inputs, table: Matrix, ids: Tensor, scale: float) -> None:
     """The table is the checkpoint's own, and may take gigabytes, so only the chosen rows are decoded."""
-    ids, sampled = inputs.token_ids(_EMBEDDED_TOKENS, table.count * table.rows)
+    ids = inputs.token_ids(_EMBEDDED_TOKENS, table.count * table.rows)
     rows = []
-    for token in ids.where(ids >= 0, sampled[1]).tolist():
+    for token in ids.tolist():
         member, row = divmod(token, table.rows)
         rows.append(table.format.decode(table.format.row_range(table.member(member).planes, row, 1)))
     expected = torch.cat(rows).to(inputs.device) * scale
-    assert_within("out", op(table, ids, sampled, scale), expected, expected.square().mean(1, keepdim=True).sqrt())
+    assert_within("out", op(table, ids, scale), expected, expected.square().mean(1, keepdim=True).sqrt())
 
 
 def rms_norm(op: Op, inputs: Inputs, x: Tensor, weight: Tensor, eps: float) -> None:

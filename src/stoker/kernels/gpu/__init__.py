@@ -9,6 +9,7 @@ from stoker.hardware.device import Device
 from stoker.kernels.gpu import (
     ahead,
     attention,
+    batch,
     cache,
     checker,
     clock,
@@ -95,6 +96,7 @@ class GpuKernels:
         return self.tables[layout].at(tokens) if self.tables and layout in self.tables else None
 
     in_torch = staticmethod(launch.in_torch)
+    resolve_batch = staticmethod(batch.resolve_batch)
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
     add_normed = staticmethod(rows.add_normed)

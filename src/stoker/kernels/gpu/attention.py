@@ -123,24 +123,24 @@ def attention(
     queries: Tensor, batch: Batch, kv: KvPages, scale: float, sinks: Tensor | None = None, gates: Tensor | None = None
 ) -> Tensor:
     out = torch.empty_like(queries, dtype=torch.bfloat16)
-    heads = queries.shape[1]
+    heads, singles = queries.shape[1], batch.single_token_sequences
     group, is_wide = heads // kv.heads, kv.dim > 128
     places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
     inputs = queries, *places, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window, kv.fp8
     finish = sinks, gates, 0 if gates is None else gates.stride(0)
     lanes, keys = max(16, triton.next_power_of_2(group)), 64 if not is_wide else 32 if kv.dim <= 256 else 16
-    if batch.singles and 0 < kv.window <= _UNSPLIT_WINDOW:
-        _attend[1, kv.heads, batch.singles](out, None, *finish, *inputs, 0, 1, lanes, keys)
-    elif batch.singles:
+    if singles and 0 < kv.window <= _UNSPLIT_WINDOW:
+        _attend[1, kv.heads, singles](out, None, *finish, *inputs, 0, 1, lanes, keys)
+    elif singles:
         most = 128 if is_wide else 32  # wide heads are few, and need more parts to fill the GPU
-        parts = max(4, min(most, _DECODE_PROGRAMS // triton.next_power_of_2(batch.singles * kv.heads)))
-        results = out.new_empty(batch.singles, heads, parts, kv.dim, dtype=torch.float32)
-        log_totals = results.new_empty(batch.singles, heads, parts)
-        _attend[parts, kv.heads, batch.singles](results, log_totals, None, None, 0, *inputs, 0, parts, lanes, keys)
+        parts = max(4, min(most, _DECODE_PROGRAMS // triton.next_power_of_2(singles * kv.heads)))
+        results = out.new_empty(singles, heads, parts, kv.dim, dtype=torch.float32)
+        log_totals = results.new_empty(singles, heads, parts)
+        _attend[parts, kv.heads, singles](results, log_totals, None, None, 0, *inputs, 0, parts, lanes, keys)
         merge_parts(results, log_totals, out, sinks, gates)
-    if batch.singles < batch.sequences:
+    if singles < batch.sequences:
         most, warps = (128, 8) if not is_wide else (64, 4) if kv.dim <= 256 else (32, 8)
         lanes = max(lanes, most // 2) if is_turing() else most
-        grid = triton.cdiv(batch.longest, lanes // group), kv.heads, batch.sequences - batch.singles
-        _attend[grid](out, None, *finish, *inputs, batch.singles, 1, lanes, keys, num_warps=warps)
+        grid = triton.cdiv(batch.max_query_len, lanes // group), kv.heads, batch.sequences - singles
+        _attend[grid](out, None, *finish, *inputs, singles, 1, lanes, keys, num_warps=warps)
     return out.flatten(1)

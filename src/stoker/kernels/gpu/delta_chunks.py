@@ -152,16 +152,16 @@ def _delta_scan(
 
 def read_prompts(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule, readings: Tensor) -> None:
     """Advances the states of the sequences that have several tokens, and fills their rows of `readings`."""
-    shape, tokens, prompts = rule.shape, len(projected), batch.sequences - batch.singles
+    shape, tokens, prompts = rule.shape, len(projected), batch.sequences - batch.single_token_sequences
     mixed = readings.new_empty(tokens, shape.channels)
     solved, scores = readings.new_empty(2, tokens, shape.value_heads, DELTA_CHUNK_TOKENS)
     chunks = solved, scores, projected.new_empty(tokens, shape.value_heads)
-    state = batch.positions, batch.rows, batch.checkpoints, slots, slots.stride(0)
-    sequences = batch.starts, batch.singles, shape
+    state = batch.positions, batch.rows, batch.snapshot_rows, slots, slots.stride(0)
+    sequences = batch.starts, batch.single_token_sequences, shape
 
-    grid = triton.cdiv(shape.channels, shape.key_dim), triton.cdiv(batch.longest, _CONVOLVED_TOKENS), prompts
+    grid = triton.cdiv(shape.channels, shape.key_dim), triton.cdiv(batch.max_query_len, _CONVOLVED_TOKENS), prompts
     _delta_convolve[grid](projected, mixed, rule.filters, *state, *sequences, _CONVOLVED_TOKENS)
-    grid = shape.value_heads, triton.cdiv(batch.longest, DELTA_CHUNK_TOKENS) + 1, prompts
+    grid = shape.value_heads, triton.cdiv(batch.max_query_len, DELTA_CHUNK_TOKENS) + 1, prompts
     _delta_solve[grid](projected, mixed, rule.rates, rule.biases, *chunks, batch.positions, *sequences)
     cols = min(_SCAN_COLS, shape.value_dim)
     grid = shape.value_dim // cols, shape.value_heads, prompts

@@ -103,13 +103,13 @@ def _delta_finish(
 
 
 def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
-    shape = rule.shape
+    shape, singles = rule.shape, batch.single_token_sequences
     readings = projected.new_empty(len(projected), shape.value_width, dtype=torch.float16)
     tensors, layout = (projected, readings, batch.positions, batch.rows, slots), (slots.stride(0), shape)
-    if batch.singles:
-        grid = shape.value_dim // _STEP_ROWS, shape.value_heads, batch.singles
+    if singles:
+        grid = shape.value_dim // _STEP_ROWS, shape.value_heads, singles
         _delta_step[grid](*tensors, rule.filters, rule.rates, rule.biases, *layout, _STEP_ROWS, num_warps=1)
-    if batch.singles < batch.sequences:
+    if singles < batch.sequences:
         read_prompts(projected, batch, slots, rule, readings)
     out = torch.empty_like(readings, dtype=torch.bfloat16)
     parts = triton.cdiv(shape.value_heads, _NORM_HEADS)

@@ -15,7 +15,7 @@ _COLS = 512  # that one program convolves
 @ChainedKernel
 @triton.jit
 def _hash_ngrams(
-    ids: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, sampled: tl.tensor,
+    ids: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor,
     multipliers: tl.tensor, sizes: tl.tensor, offsets: tl.tensor, known: tl.tensor, out: tl.tensor,
     END: tl.constexpr, ROW_STRIDE: tl.constexpr, LENGTH: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -26,7 +26,6 @@ def _hash_ngrams(
         found = earlier(ids, recent, positions, rows, age, 0, position >= age, 1, ROW_STRIDE, LENGTH - 1, 1).to(
             tl.int64
         )
-        found = tl.where(found < 0, tl.load(sampled - 1 - found, found < 0, 0), found)
         if age == 0:
             tl.store(known + token, found.to(tl.float32))
         else:
@@ -39,10 +38,10 @@ def _hash_ngrams(
     tl.store(out + token * HEADS + heads, place.to(tl.int32), heads < HEADS)
 
 
-def find_rows(batch: Batch, sampled: Tensor, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
+def find_rows(batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
     tokens, heads = len(batch.ids), len(how.sizes)
     outs = recent.new_empty(tokens, 1), batch.ids.new_empty(tokens, heads)
-    inputs = batch.ids, recent, batch.positions, batch.rows, sampled, how.multipliers, how.sizes, how.offsets
+    inputs = batch.ids, recent, batch.positions, batch.rows, how.multipliers, how.sizes, how.offsets
     _hash_ngrams[(tokens,)](*inputs, *outs, how.end_id, recent.stride(0), len(how.multipliers), heads, num_warps=1)
     return outs
 

@@ -96,8 +96,8 @@ def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
     """Checkpoints come first, since they may need rows that the sequence's own are about to replace."""
     _, size, width = recent.shape
     tensors, sizes = (x, recent, batch.positions, batch.rows), (x.stride(0), recent.stride(0), size, width)
-    if not batch.is_decode:
-        _keep_checkpoint[(len(x),)](*tensors, batch.checkpoints, *sizes, _block(width, size))
+    if batch.max_query_len > 1:
+        _keep_checkpoint[(len(x),)](*tensors, batch.snapshot_rows, *sizes, _block(width, size))
     _keep_last[len(x), triton.cdiv(width, _block(width, 1))](*tensors, *sizes, _block(width, 1))
 
 

@@ -41,8 +41,8 @@ def _turn(
 @ChainedKernel
 @triton.jit
 def _rope_store(
-    qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
-    table_width: tl.int32, inverse_frequencies: tl.tensor, magnitude: tl.float32,
+    qkv: tl.tensor, queries: tl.tensor, positions: tl.tensor, rope_positions: tl.tensor, rows: tl.tensor,
+    memory: tl.tensor, table: tl.tensor, table_width: tl.int32, inverse_frequencies: tl.tensor, magnitude: tl.float32,
     q_norm: tl.tensor, k_norm: tl.tensor, v_norm: tl.tensor, eps: tl.float32,
     PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
     STRIDE: tl.constexpr, FP8: tl.constexpr,
@@ -50,11 +50,11 @@ def _rope_store(
     """A token has three programs: for its queries, its keys and its values."""
     take_turn(True)
     token, part = tl.program_id(0), tl.program_id(1)
-    position, row = tl.load(positions + token), tl.load(rows + token)
+    position, rope_position, row = tl.load(positions + token), tl.load(rope_positions + token), tl.load(rows + token)
     if position < 0:
         return
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
-    angles = position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < PAIRS, 0.0)
+    angles = rope_position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < PAIRS, 0.0)
     page = memory + tl.load(table + row * table_width + position // _PAGE_TOKENS).to(tl.int64) * _PAGE_UNIT
     cos, sin = tl.where(cols < PAIRS, tl.cos(angles) * magnitude, 1.0), tl.sin(angles) * magnitude
     x, line = qkv + token * STRIDE, position % _PAGE_TOKENS
@@ -70,7 +70,7 @@ def _rope_store(
 def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
     heads = qkv.shape[1] // kv.dim - 2 * kv.heads
     queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=KV_DTYPE)
-    places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    places = batch.positions, batch.rope_positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     norms = (norm.q, norm.k, norm.v, norm.eps, norm.per_head) if norm else (None, None, None, 0.0, False)
     turn = rotary.inverse_frequencies, rotary.magnitude
     shape = heads, kv.heads, kv.dim, len(rotary.inverse_frequencies), qkv.stride(0), kv.fp8

@@ -22,7 +22,7 @@ def _flip_negatives(bits: tl.tensor) -> tl.tensor:
 @ChainedKernel
 @triton.jit
 def _route(
-    logits: tl.tensor, positions: tl.tensor, trace: tl.tensor, trace_rows: tl.tensor, routes: tl.tensor,
+    logits: tl.tensor, positions: tl.tensor, forced: tl.tensor, routes: tl.tensor,
     log: tl.tensor, weights: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr,
     RENORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -31,8 +31,8 @@ def _route(
     experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
     row = tl.load(logits + token * STRIDE + experts, experts < E, -float("inf"))
     padding = tl.load(positions + token) < 0
-    if trace is not None:
-        replayed = tl.load(trace + tl.load(trace_rows + token) * K + ranks, ranks < K)
+    if forced is not None:
+        replayed = tl.load(forced + token * K + ranks, ranks < K)
     keys, peak = _flip_negatives(row.to(tl.int32, bitcast=True)), tl.max(row)
     total = tl.sum(tl.exp(row - peak))
     chosen, top = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.int32)
@@ -43,7 +43,7 @@ def _route(
         keys = tl.where(experts == expert, -(2**31), keys)
     top = tl.where(ranks < K, tl.exp(_flip_negatives(top).to(tl.float32, bitcast=True) - peak), 0.0)
     tl.store(weights + token * K + ranks, top / (tl.sum(top) if RENORMALISE else total), ranks < K)
-    if trace is not None:
+    if forced is not None:
         chosen = replayed
     chosen = tl.where(padding, -1, chosen)
     tl.store(routes + token * K + ranks, chosen, ranks < K)
@@ -52,12 +52,11 @@ def _route(
 
 
 def route(
-    logits: Tensor, batch: Batch, top_k: int, renormalise: bool, trace: Tensor | None, log: Tensor | None
+    logits: Tensor, batch: Batch, top_k: int, renormalise: bool, forced: Tensor | None, log: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     routes, weights = logits.new_empty(len(logits), top_k, dtype=torch.int32), logits.new_empty(len(logits), top_k)
-    choice = batch.positions, trace, batch.trace_rows
     sizes = logits.stride(0), logits.shape[1], top_k
-    _route[(len(logits),)](logits, *choice, routes, log, weights, *sizes, renormalise, num_warps=1)
+    _route[(len(logits),)](logits, batch.positions, forced, routes, log, weights, *sizes, renormalise, num_warps=1)
     return routes, weights
 
 

@@ -13,16 +13,15 @@ from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.views import code_table, dense_view
 
 
+# The embedding is not chained, so the kernels after it may read the resolved batch before their own wait.
 @Kernel
 @triton.jit
 def _embed(
-    data: tl.tensor, table: tl.tensor, ids: tl.tensor, sampled: tl.tensor, out: tl.tensor, scale: tl.float32,
+    data: tl.tensor, table: tl.tensor, ids: tl.tensor, out: tl.tensor, scale: tl.float32,
     VIEW: tl.constexpr, STACK_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, first = tl.program_id(0), tl.program_id(1) * BLOCK
     token_id = tl.load(ids + token)
-    if token_id < 0:
-        token_id = tl.load(sampled - 1 - token_id)
     if STACK_STRIDE > 0:
         data, token_id = data + (token_id // VIEW.rows).to(tl.int64) * STACK_STRIDE, token_id % VIEW.rows
     rows, cols = tl.full((1,), token_id, tl.int32), first + tl.arange(0, BLOCK)
@@ -31,11 +30,11 @@ def _embed(
     tl.store(out + token * VIEW.cols + input_cols(data, cols, VIEW)[None, :], row, cols[None, :] < VIEW.cols)
 
 
-def embed(table: Matrix, ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
+def embed(table: Matrix, ids: Tensor, scale: float) -> Tensor:
     out = ids.new_empty(len(ids), table.cols, dtype=torch.float32)
     view, codes, block = dense_view(table.format, table.rows, table.cols), code_table(table.format, ids.device), 1024
     stride = table.stride if table.count > 1 else 0
-    _embed[len(ids), triton.cdiv(table.cols, block)](table.data, codes, ids, sampled, out, scale, view, stride, block)
+    _embed[len(ids), triton.cdiv(table.cols, block)](table.data, codes, ids, out, scale, view, stride, block)
     return out
 
 

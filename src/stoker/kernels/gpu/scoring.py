@@ -37,9 +37,9 @@ def _in_best_groups(
 @ChainedKernel
 @triton.jit
 def _route_scored(
-    logits: tl.tensor, positions: tl.tensor, ids: tl.tensor, sampled: tl.tensor, trace: tl.tensor,
-    trace_rows: tl.tensor, routes: tl.tensor, log: tl.tensor, weights: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    by_token: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr, RENORMALISE: tl.constexpr,
+    logits: tl.tensor, positions: tl.tensor, ids: tl.tensor, forced: tl.tensor, routes: tl.tensor, log: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, bias: tl.tensor, by_token: tl.tensor,
+    STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr, RENORMALISE: tl.constexpr,
     SCORE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn(True)
@@ -62,8 +62,6 @@ def _route_scored(
     if KEPT < GROUPS:
         merits = tl.where(_in_best_groups(merits, experts, E, GROUPS, KEPT), merits, -float("inf"))
     token_id = tl.load(ids + token)
-    if token_id < 0:
-        token_id = tl.load(sampled - 1 - token_id)
     chosen, top = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.float32)
     for rank in tl.static_range(K):
         expert = _best(merits, experts, E - 1) if by_token is None else tl.load(by_token + token_id * K + rank)
@@ -73,8 +71,8 @@ def _route_scored(
     if RENORMALISE:
         top /= tl.sum(top) + 1e-20
     tl.store(weights + token * K + ranks, top * tl.load(scales + chosen), ranks < K)
-    if trace is not None:
-        chosen = tl.load(trace + tl.load(trace_rows + token) * K + ranks, ranks < K)
+    if forced is not None:
+        chosen = tl.load(forced + token * K + ranks, ranks < K)
     chosen = tl.where(tl.load(positions + token) < 0, -1, chosen)
     tl.store(routes + token * K + ranks, chosen, ranks < K)
     if log is not None:
@@ -82,10 +80,10 @@ def _route_scored(
 
 
 def route_scored(
-    logits: Tensor, batch: Batch, sampled: Tensor, top_k: int, how: Scoring, trace: Tensor | None, log: Tensor | None
+    logits: Tensor, batch: Batch, top_k: int, how: Scoring, forced: Tensor | None, log: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     routes, weights = logits.new_empty(len(logits), top_k, dtype=torch.int32), logits.new_empty(len(logits), top_k)
-    tokens, rule = (batch.positions, batch.ids, sampled, trace, batch.trace_rows), (how.scales, how.bias, how.by_token)
+    tokens, rule = (batch.positions, batch.ids, forced), (how.scales, how.bias, how.by_token)
     sizes = logits.stride(0), logits.shape[1], top_k, how.renormalise, int(how.score), how.groups, how.kept_groups
     _route_scored[(len(logits),)](logits, *tokens, routes, log, weights, *rule, *sizes, num_warps=1)
     return routes, weights

@@ -69,13 +69,13 @@ def _turned(
 @ChainedKernel
 @triton.jit
 def _turn_heads(
-    x: tl.tensor, out: tl.tensor, positions: tl.tensor, weight: tl.tensor, eps: tl.float32, frequencies: tl.tensor,
-    magnitude: tl.float32, HOW: tl.constexpr, X_TOKEN: tl.constexpr, X_HEAD: tl.constexpr, OUT_TOKEN: tl.constexpr,
-    OUT_HEAD: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, rope_positions: tl.tensor, weight: tl.tensor, eps: tl.float32,
+    frequencies: tl.tensor, magnitude: tl.float32, HOW: tl.constexpr, X_TOKEN: tl.constexpr, X_HEAD: tl.constexpr,
+    OUT_TOKEN: tl.constexpr, OUT_HEAD: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn(True)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    cols, position = tl.arange(0, triton.next_power_of_2(HOW.dim))[None, :], tl.load(positions + token)
+    cols, position = tl.arange(0, triton.next_power_of_2(HOW.dim))[None, :], tl.load(rope_positions + token)
     rows, live = x + token * X_TOKEN + heads * X_HEAD, heads < HEADS
     values = _turned(rows, live, cols, position, weight, eps, frequencies, magnitude, HOW)
     narrow = to_bf16(values) if out.dtype.element_ty == tl.bfloat16 else to_f16(values)
@@ -87,23 +87,23 @@ def turn(x: Tensor, batch: Batch, how: Turn, out: Tensor) -> None:
     tokens, heads, dim = x.shape
     block = max(1, min(triton.next_power_of_2(heads), _ENTRIES // triton.next_power_of_2(dim)))
     sizes = *x.stride()[:2], *out.stride()[:2], heads, block
-    _turn_heads[tokens, triton.cdiv(heads, block)](x, out, batch.positions, *_arguments(how, dim), *sizes)
+    _turn_heads[tokens, triton.cdiv(heads, block)](x, out, batch.rope_positions, *_arguments(how, dim), *sizes)
 
 
 @ChainedKernel
 @triton.jit
 def _store_line(
-    x: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor, table_width: tl.int32,
-    weight: tl.tensor, eps: tl.float32, frequencies: tl.tensor, magnitude: tl.float32, HOW: tl.constexpr,
-    KV: tl.constexpr, STRIDE: tl.constexpr,
+    x: tl.tensor, positions: tl.tensor, rope_positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
+    table_width: tl.int32, weight: tl.tensor, eps: tl.float32, frequencies: tl.tensor, magnitude: tl.float32,
+    HOW: tl.constexpr, KV: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn(True)
     token = tl.program_id(0)
-    position = tl.load(positions + token)
+    position, rope_position = tl.load(positions + token), tl.load(rope_positions + token)
     if (position < 0) | ((position + 1) % KV.every != 0):
         return
     one, cols = tl.zeros((1, 1), tl.int32), tl.arange(0, triton.next_power_of_2(HOW.dim))[None, :]
-    first, live = position + 1 - KV.every, one == 0
+    first, live = rope_position + 1 - KV.every, one == 0
     values = _turned(x + token * STRIDE + one, live, cols, first, weight, eps, frequencies, magnitude, HOW)
     page, line = find_lines(table + tl.load(rows + token) * table_width, position // KV.every, position >= 0, 0, KV)
     mask = cols < HOW.dim
@@ -111,5 +111,5 @@ def _store_line(
 
 
 def store(x: Tensor, batch: Batch, how: Turn, kv: KvPages) -> None:
-    places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    places = batch.positions, batch.rope_positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     _store_line[(len(x),)](x, *places, *_arguments(how, kv.dim), Lines.of(kv), x.stride(0))

@@ -21,10 +21,11 @@ class CpuLines:
     def turn(self, x: Tensor, batch: Batch, how: Turn, out: Tensor) -> None:
         source = x, *x.stride()[:2], x.dtype == torch.bfloat16
         target = out, *out.stride()[:2], out.dtype == torch.bfloat16
-        self._call("turn", *source, batch.positions, _native_turn(how), *target, *x.shape)
+        self._call("turn", *source, batch.rope_positions, _native_turn(how), *target, *x.shape)
 
     def store(self, x: Tensor, batch: Batch, how: Turn, kv: KvPages) -> None:
-        self._call("store", x, x.stride(0), batch.positions, batch.rows, _native_turn(how), native_kv(kv), len(x))
+        tokens = batch.positions, batch.rope_positions, batch.rows
+        self._call("store", x, x.stride(0), *tokens, _native_turn(how), native_kv(kv), len(x))
 
     def pool(self, x: Tensor, batch: Batch, recent: Tensor, how: Pooling) -> Tensor:
         out = x.new_empty(len(x), how.dim)

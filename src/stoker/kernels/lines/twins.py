@@ -54,7 +54,7 @@ def pool(x: Tensor, batch: Batch, recent: Tensor, how: Pooling) -> Tensor:
 
 
 def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
-    size, checkpoints, ends = recent.shape[1], batch.checkpoints.tolist(), set(batch.starts.tolist())
+    size, checkpoints, ends = recent.shape[1], batch.snapshot_rows.tolist(), set(batch.starts.tolist())
     for first, token, position, row in _tokens(batch):
         for target in (checkpoints[token], row if token + 1 in ends else -1):
             if target >= 0:

@@ -11,9 +11,9 @@ class CpuNgrams:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def find_rows(self, batch: Batch, sampled: Tensor, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
+    def find_rows(self, batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
         outs = recent.new_empty(len(batch.ids), 1), batch.ids.new_empty(len(batch.ids), len(how.sizes))
-        self._kernels.in_torch(lambda: list(map(Tensor.copy_, outs, twins.find_rows(batch, sampled, recent, how))))
+        self._kernels.in_torch(lambda: list(map(Tensor.copy_, outs, twins.find_rows(batch, recent, how))))
         return outs
 
     def take_in(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, how: Intake) -> Tensor:

@@ -30,7 +30,7 @@ class Intake:
 
 
 class NgramOps(Protocol):
-    def find_rows(self, batch: Batch, sampled: Tensor, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
+    def find_rows(self, batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
         """The tokens' ids as [T, 1] in float32, which holds them exactly, and their rows as [T, heads]."""
 
     def take_in(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, how: Intake) -> Tensor:

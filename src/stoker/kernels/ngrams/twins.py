@@ -21,8 +21,8 @@ def hashed(history: Sequence[Tensor], how: Hashing) -> Tensor:
     return torch.cat(hashes, 1) % how.sizes + how.offsets
 
 
-def find_rows(batch: Batch, sampled: Tensor, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
-    ids = batch.ids.where(batch.ids >= 0, sampled[(-1 - batch.ids).clamp(min=0)]).float()[:, None]
+def find_rows(batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
+    ids = batch.ids.float()[:, None]
     earlier = (earlier_rows(ids, batch, recent, age, how.end_id) for age in range(1, len(how.multipliers)))
     return ids, hashed([each[:, 0].long() for each in (ids, *earlier)], how).int()
 
