@@ -23,11 +23,11 @@ from stoker.hardware.device import Device
 from stoker.kernels import kernels_for
 from stoker.kernels.table_files import file_names, read_table, to_entry, write_table
 from stoker.kernels.tables import Shape, Table
-from stoker.tune import session
-from stoker.tune.crew import hired
-from stoker.tune.search import Walk
+from stoker.tune import sweep
+from stoker.tune.pool import worker_pool
+from stoker.tune.search import HillClimb
 from stoker.tune.shapes import bare_shape, rank_shapes, shapes_of
-from stoker.tune.worker import Job, Worker
+from stoker.tune.worker import TuneSetup, TuneWorker
 
 Results = Iterator[dict[str, Any]]
 
@@ -51,14 +51,14 @@ def run_case(name: str, arguments: argparse.Namespace) -> Results:
 class Cases:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
-        self._counts = sorted({self._fewer(tokens) for tokens in session.TOKEN_COUNTS})
+        self._counts = sorted({self._fewer(tokens) for tokens in sweep.TOKEN_COUNTS})
         self._target = kernels_for(Device(arguments.device), 1).target
 
     def table(self, name: str) -> Results:
         job, began = self._job(name), time.monotonic()
         seconds = math.inf if name == "olmoe" else self._arguments.time_limit
-        with hired(job, under_ray=False) as crew:
-            report = session.tune(crew, job, self._counts, self._arguments.tables, lambda _: None, seconds)
+        with worker_pool(job, under_ray=False) as pool:
+            report = sweep.tune(pool, job, self._counts, self._arguments.tables, lambda _: None, seconds)
         took, times = time.monotonic() - began, [each.tuned_us for each in report.results]
         for each in report.results:
             figures = {"default_us": each.default_us, "tuned_us": each.tuned_us, "relative_l2": each.error}
@@ -77,16 +77,16 @@ class Cases:
         """On one draw of the routing, since torch's products alone are timed with the routes already sorted."""
         job, gains = self._job("olmoe"), []
         table = self._tuned(job.shape)
-        with closing(Worker(job)) as worker:
+        with closing(TuneWorker(job)) as worker:
             for tokens in self._counts:
-                trials = worker.trials(tokens)
-                trials.problem = replace(trials.problem, draws=trials.problem.draws[:1])
+                trials = worker.evaluator(tokens)
+                trials.workload = replace(trials.workload, draws=trials.workload.draws[:1])
                 choices = {"tuned": table.at(tokens) or worker.default(tokens), "heuristic": worker.default(tokens)}
                 if self._target.has_tiles:
                     choices["vllm_rule"] = vllm_default(job.shape, tokens)
                 if math.inf in trials.screen(list(choices.values()), math.inf):
                     raise RuntimeError(f"At {tokens} tokens: {trials.skipped}")
-                theirs = GroupedMm(job.shape, trials.slots, trials.problem)
+                theirs = GroupedMm(job.shape, trials.slots, trials.workload)
                 works = {name: trials.work(choice) for name, choice in choices.items()}
                 works |= {"grouped_mm": theirs.whole, "grouped_mm_products": theirs.products}
                 times = dict(zip(works, trials.race(list(works.values())), strict=True))
@@ -100,9 +100,9 @@ class Cases:
     def exhaustive(self) -> Results:
         job = self._job("olmoe")
         table = self._tuned(job.shape)
-        with closing(Worker(job)) as worker:
+        with closing(TuneWorker(job)) as worker:
             for tokens in map(self._fewer, _EXHAUSTED):
-                best, trials = worker.search(tokens, reach=Walk.untried), worker.trials(tokens)
+                best, trials = worker.search(tokens, neighbours=HillClimb.untried), worker.evaluator(tokens)
                 assert best
                 choices = [table.at(tokens) or worker.default(tokens), best.choice]
                 trials.screen(choices, math.inf)
@@ -114,7 +114,7 @@ class Cases:
         shape = self._job("olmoe").shape
         tables = {"heuristic": None, "tuned": self._tuned(shape)}
         if self._target.has_tiles:
-            tables["vllm_rule"] = Table({tokens: vllm_default(shape, tokens) for tokens in session.TOKEN_COUNTS})
+            tables["vllm_rule"] = Table({tokens: vllm_default(shape, tokens) for tokens in sweep.TOKEN_COUNTS})
         speeds, scores = {}, {}
         for name, table in tables.items():
             with tempfile.TemporaryDirectory() as folder:
@@ -162,7 +162,7 @@ class Cases:
             raise FileNotFoundError(path)
         return str(path)
 
-    def _job(self, name: str) -> Job:
+    def _job(self, name: str) -> TuneSetup:
         if name == "granite":
             shape = bare_shape(40, 8, max(64, self._fewer(1536)), max(64, self._fewer(512)), "bf16")
         elif name == "flash-next":
@@ -170,7 +170,7 @@ class Cases:
         else:
             [shape] = shapes_of(self._config(name.removesuffix("-tp2")))
         [own] = rank_shapes([shape], 1 + name.endswith("-tp2"))
-        return Job(own, self._arguments.device, self._arguments.threads)
+        return TuneSetup(own, self._arguments.device, self._arguments.threads)
 
     def _tuned(self, shape: Shape) -> Table:
         if not (path := self._arguments.tables / file_names(shape, self._target)[0]).exists():

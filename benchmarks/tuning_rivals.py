@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker.kernels.ops import Slots
 from stoker.kernels.table_files import from_entry
 from stoker.kernels.tables import Choice, Shape
-from stoker.tune.problem import Problem
+from stoker.tune.workload import Workload
 
 _TOLERANCE = 0.02  # torch rounds to BF16 after every op
 
@@ -29,7 +29,7 @@ def vllm_default(shape: Shape, tokens: int) -> Choice:
 class GroupedMm:
     """The same experts and routes through `torch._grouped_mm`."""
 
-    def __init__(self, shape: Shape, slots: Slots, problem: Problem) -> None:
+    def __init__(self, shape: Shape, slots: Slots, problem: Workload) -> None:
         self._gate_up, self._down = _stacked(shape, slots.memory)
         self._problem, self._top_k = problem, shape.top_k
         self._ids = torch.arange(shape.experts, dtype=torch.int32, device=slots.memory.device)

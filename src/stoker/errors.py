@@ -2,15 +2,15 @@
 
 
 class StokerError(Exception):
-    """A mistake that the user can mend. The message names the cause and a way out."""
+    """A mistake that the user can fix. The message names the cause and a way out."""
 
 
 class ContextLengthError(StokerError):
-    """A prompt that leaves no room for an answer."""
+    """The prompt leaves no room in the context for an answer."""
 
     def __init__(self, tokens: int, limit: int, *, at_least: bool = False) -> None:
         super().__init__(
-            "This model's maximum context length is exceeded. "  # clients such as Roo Code compact at these words
+            "This model's maximum context length is exceeded. "  # clients such as Roo Code compact on these words
             f"The prompt has {'at least ' if at_least else ''}{tokens} tokens, but the context holds {limit}, "
             "answer included. Shorten the prompt, or raise --max-model-len and --num-tokens if the model allows."
         )
@@ -19,4 +19,4 @@ class ContextLengthError(StokerError):
 
 
 class EngineError(RuntimeError):
-    """The engine could not finish a request. If it has failed or was closed, it answers no more."""
+    """The engine could not finish a request. An engine that has failed or was closed accepts no further requests."""

@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
 def parse_size(name: str, value: int | str, may_be_zero: bool = False) -> int:
-    """Bytes in a size such as `8GB` or `7.5 GiB`. Both spellings are binary, as on the box of a card."""
+    """Returns the bytes in a size such as `8GB` or `7.5 GiB`. GB also means 2**30 bytes, as on a GPU's box."""
     match = _SIZE.fullmatch(str(value).strip())
     nbytes = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()) if match else 0
     if not (2**20 <= nbytes < 2**60 or (may_be_zero and match and not nbytes)):
@@ -30,7 +30,12 @@ def flag(name: str) -> str:
 
 
 def _option(default: Any, text: str, **rules: Any) -> Any:
-    """`rules` may hold `choices`, a number's `least` and `most`, a true `share` for (0, 1] or `size`, or `path`."""
+    """Declares a field of `Options`, with its help text and the rules that `_checked` applies to it.
+
+    `choices` lists the allowed words. `least` and `most` bound a whole number. `share=True` asks for a number in (0,
+    1], and `size=True` for a size with its unit, which `may_be_zero`. `path` asks for a file name or URL, and is the
+    placeholder that --help shows.
+    """
     return field(default=default, metadata={"help": text, **rules})
 
 
@@ -46,12 +51,12 @@ class Options:
     moe_cache_auto: bool = _option(False, "Give the expert cache all spare GPU memory. This is the default.")
     moe_cache_size: int | None = _option(None, "Expert cache size, in experts.", least=0)
     moe_cache_rate: float | None = _option(None, "Expert cache size, as a share of all experts.", share=True)
-    moe_cache_policy: str = _option("frequency", "Which expert the cache gives up.", choices=("frequency", "lru"))
+    moe_cache_policy: str = _option("frequency", "Which expert the cache evicts.", choices=("frequency", "lru"))
     moe_hybrid_max_fetch: int | None = _option(
         None, "Most experts fetched per layer and decode step. Unset, measured rates decide.", least=0
     )
     moe_overlap: bool = _option(True, "Run the CPU's and the GPU's experts at once. FREETOKEN_HYBRID_OVERLAP=0 is off.")
-    moe_prefetch: bool = _option(True, "Copy experts that the next layer is likely to need, while the link is idle.")
+    moe_prefetch: bool = _option(True, "Copy experts that the next layer is likely to need, while PCIe is idle.")
     moe_cpu_threads: int | None = _option(
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )
@@ -74,7 +79,7 @@ class Options:
     kv_host_memory: int | str | None = _option(
         None,
         "RAM for context that leaves the KV pool, such as 8GiB, or 0. Unset, half of what is spare, up to 16GiB; "
-        "0 with no GPU and a model that needs no checkpoints.",
+        "0 with no GPU and a model that needs no snapshots.",
         size=True,
         may_be_zero=True,
     )
@@ -125,6 +130,7 @@ class Options:
 
 
 def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
+    """Returns the option's value in normal form, or raises an error that names its flag."""
     if "choices" in rules:
         value = str(value).strip().lower()
         if value not in rules["choices"]:

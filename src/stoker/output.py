@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The results of a request."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """One token's log-probability, and the likeliest tokens at its position."""
+    """One token's log-probability, and those of the likeliest tokens at its position."""
 
     token_id: int
     logprob: float
@@ -18,20 +18,21 @@ class Logprob:
 
 @dataclass(kw_only=True)
 class Output:
-    """A whole answer, or, in a stream, what is new since the last piece."""
+    """A whole answer or, in a stream, one piece with what is new since the piece before it."""
 
     text: str = ""  # without the stop string or stop token
-    token_ids: list[int] = field(default_factory=list)  # with them
+    token_ids: list[int] = field(default_factory=list)  # including the tokens of the stop string, or the stop token
     logprobs: list[Logprob] = field(default_factory=list)  # one per token, if asked for
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second prompt token on; in the first piece
+    # from the second prompt token on; only in the first piece
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # set in the last piece
-    stop_text: str | None = None  # the stop string, if it ended at one
+    stop_text: str | None = None  # the stop string that ended the answer, if any
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # prompt tokens that were not computed again
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache or from saved context
 
 
 def join(pieces: Iterable[Output]) -> Output:
-    """The whole answer of a finished stream."""
+    """Joins the pieces of a finished stream into the whole answer."""
     pieces = list(pieces)
     return Output(
         text="".join(piece.text for piece in pieces),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,35 +15,43 @@ MAX_SALT_CHARACTERS = 1024
 USUAL_REPEAT_LAST_N = 64  # the default in llama.cpp and Ollama
 
 
+def _integer(default: int | None, low: int, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (Integral, low, high)})
+
+
+def _real(default: float, low: float, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (Real, low, high)})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Biases and any grammar apply first, then penalties, temperature, top-k, top-p and min-p.
+    """One request's settings. Log-probabilities are the model's own, before any setting has changed the logits.
 
-    Log-probabilities are the model's own, from before any of these.
+    Biases and any grammar apply first, then penalties, temperature, top-k, top-p and min-p.
     """
 
-    max_tokens: int | None = None  # None runs to the end of the context; 0 only scores the prompt
-    min_tokens: int = 0  # no stop token or stop string ends the answer before it has this many
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 and -1 keep every token
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
-    presence_penalty: float = 0.0  # on tokens of the answer
-    frequency_penalty: float = 0.0  # likewise, once per occurrence
-    # As in llama.cpp, all three penalties then apply to the last this many tokens, of the prompt or the answer.
-    repeat_last_n: int | None = None  # 0 turns them off, and -1 is the whole context
-    seed: int | None = None  # -1 is the same as None
+    max_tokens: int | None = _integer(None, 0)  # None runs to the end of the context; 0 only scores the prompt
+    min_tokens: int = _integer(0, 0)  # no stop token or stop string ends the answer before it has this many
+    temperature: float = _real(1.0, 0)  # 0 is greedy
+    top_k: int = _integer(0, -1)  # 0 and -1 keep every token
+    top_p: float = _real(1.0, 0, 1)
+    min_p: float = _real(0.0, 0, 1)
+    repetition_penalty: float = _real(1.0, 0.01, 100)  # for tokens in the prompt or the answer
+    presence_penalty: float = _real(0.0, -2, 2)  # for tokens in the answer
+    frequency_penalty: float = _real(0.0, -2, 2)  # for each time that a token occurs in the answer
+    # If set, all three penalties count only the last N tokens of the prompt and the answer, as in llama.cpp.
+    repeat_last_n: int | None = _integer(None, -1)  # 0 disables the penalties, and -1 is the whole context
+    seed: int | None = _integer(None, -(2**63), 2**64 - 1)  # -1 is the same as None
     stop: str | Sequence[str] = ()  # the text ends before the first of these
-    include_stop_str_in_output: bool = False  # the text ends after it instead
+    include_stop_str_in_output: bool = False  # end the text after the stop string instead
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    logprobs: int | None = None  # report each new token's, and this many alternatives
-    prompt_logprobs: int | None = None  # likewise for the prompt
+    logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)  # report each new token's, and this many alternatives
+    prompt_logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)  # the same for each token of the prompt
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)  # added to logits; -inf bans a token
     keep_special: Sequence[str] = ()  # special tokens that stay in the text
     cache_salt: str = ""  # cached and saved context is shared only between requests with the same salt
-    # The answer matches one of these:
+    # At most one of these three may constrain the answer.
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
     regex: str | None = None
     grammar: str | None = None  # in GBNF, or in llguidance's Lark
@@ -54,23 +62,10 @@ class Sampling:
         object.__setattr__(self, "keep_special", tuple(self.keep_special or ()))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
         object.__setattr__(self, "seed", None if self.seed == -1 else self.seed)
-        self._check("min_tokens", Integral, 0, math.inf)
-        self._check("temperature", Real, 0, math.inf)
-        self._check("top_k", Integral, -1, math.inf)
-        self._check("top_p", Real, 0, 1)
-        self._check("min_p", Real, 0, 1)
-        self._check("repetition_penalty", Real, 0.01, 100)
-        self._check("presence_penalty", Real, -2, 2)
-        self._check("frequency_penalty", Real, -2, 2)
-        for name, low, high in [
-            ("max_tokens", 0, math.inf),
-            ("repeat_last_n", -1, math.inf),
-            ("seed", -(2**63), 2**64 - 1),
-            ("logprobs", 0, MAX_LOGPROBS),
-            ("prompt_logprobs", 0, MAX_LOGPROBS),
-        ]:
-            if getattr(self, name) is not None:
-                self._check(name, Integral, low, high)
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.metadata and value is not setting.default:
+                _check_range(setting.name, value, *setting.metadata["range"])
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise StokerError(f"min_tokens is {self.min_tokens}, which is more than max_tokens, {self.max_tokens}.")
         if not isinstance(self.cache_salt, str) or len(self.cache_salt) > MAX_SALT_CHARACTERS:
@@ -87,13 +82,6 @@ class Sampling:
         if len(forms) + (bool(forms) and self.ignore_eos) > 1:
             raise StokerError("Give only one of json_schema, regex and grammar, and none of them with ignore_eos.")
 
-    def _check(self, name: str, kind: type, low: float, high: float) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, kind) or not low <= value <= high or value == math.inf:  # type: ignore[operator]
-            noun = "a whole number" if kind is Integral else "a number"
-            bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-            raise StokerError(f"{name} must be {noun} {bounds}, not {value!r}.")
-
     @property
     def has_grammar(self) -> bool:
         return (self.json_schema, self.regex, self.grammar) != (None, None, None)
@@ -104,5 +92,13 @@ class Sampling:
         return penalties != (1, 0, 0) and self.repeat_last_n != 0
 
 
+def _check_range(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    if not isinstance(value, kind) or not low <= value <= high or value == math.inf:  # type: ignore[operator]
+        noun = "a whole number" if kind is Integral else "a number"
+        bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise StokerError(f"{name} must be {noun} {bounds}, not {value!r}.")
+
+
 def _is_bias(bias: Any) -> bool:
-    return isinstance(bias, Real) and (abs(float(bias)) <= 100 or bias == -math.inf)
+    # Real covers float and int too, but is several times slower to check, and there may be a bias for every token.
+    return isinstance(bias, (float, int, Real)) and (abs(float(bias)) <= 100 or bias == -math.inf)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stoker.checkpoint import parallel
+from stoker.checkpoint import threads as parallel
 from tests.support.models.hub import serving
 
 

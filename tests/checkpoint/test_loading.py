@@ -10,10 +10,10 @@ import torch
 
 from stoker import StokerError
 from stoker.checkpoint.file_version import FileVersion
-from stoker.checkpoint.parallel import run_tasks
-from stoker.checkpoint.reads import Reads
+from stoker.checkpoint.reads import ReadBatch
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.source import MatrixRef
+from stoker.checkpoint.threads import run_tasks
 from stoker.hardware.device import Device
 from stoker.layers.moe import stacked_experts
 from tests.support.models.loading import load_bank, load_dense
@@ -28,7 +28,7 @@ def file(tmp_path):
 
 
 def read_at(file, offsets, nbytes):
-    (path, data), reads = file, Reads()
+    (path, data), reads = file, ReadBatch()
     found = reads.add([(path, offset, "tensor") for offset in offsets], nbytes)
     reads.run()
     assert np.array_equal(found[:, 0], [data[offset : offset + nbytes] for offset in offsets])
@@ -53,7 +53,7 @@ def test_a_short_read_is_resumed(file, monkeypatch):
 
 
 def test_columns_of_a_tensor_larger_than_a_band(file):
-    (path, data), reads = file, Reads()
+    (path, data), reads = file, ReadBatch()
     found = reads.add([(path, 4000, "tensor")], 96, 1024, 4096)
     reads.run()
     assert np.array_equal(found[0], data.reshape(1024, 4096)[:, 4000:])

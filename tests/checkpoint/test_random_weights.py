@@ -46,9 +46,9 @@ def groups(*targets_and_weights, **rest):
     return {"quant_method": "compressed-tensors", "config_groups": listed} | rest
 
 
-def announced(tmp_path, fields):
+def from_config(tmp_path, fields):
     (tmp_path / "m.json").write_text(json.dumps(fields))
-    return RandomSource(Quantisation.announced(Location(tmp_path / "m.json", None), tiny_config("qwen3_moe")), None)
+    return RandomSource(Quantisation.from_config(Location(tmp_path / "m.json", None), tiny_config("qwen3_moe")), None)
 
 
 def check_model(tmp_path, config, fmt):
@@ -111,7 +111,7 @@ def test_experts_can_have_any_format(tmp_path, fmt):
     ],
 )
 def test_the_config_names_the_formats(tmp_path, settings, expected):
-    source = announced(tmp_path, {"quantization_config": settings})
+    source = from_config(tmp_path, {"quantization_config": settings})
     assert [source.format_of(ref).name for ref in REFS] == expected.split()
     for never in (MatrixRef(f"{LAYER}.mlp.gate", 8, 128), MatrixRef("model.embed_tokens", 8, 128, "embedding")):
         assert source.format_of(never).name == "bf16"
@@ -119,7 +119,7 @@ def test_the_config_names_the_formats(tmp_path, settings, expected):
 
 def test_other_places_where_formats_are_announced(tmp_path):
     def experts(fields):
-        return announced(tmp_path, fields).format_of(REFS[0]).name
+        return from_config(tmp_path, fields).format_of(REFS[0]).name
 
     assert experts({"text_config": {"quantization_config": FP8_BLOCKS}}) == "fp8_block"
     assert experts({"quantization_config": FP8_BLOCKS, "expert_dtype": "fp4"}) == "mxfp4"

@@ -16,7 +16,7 @@ from stoker.kernels.placement import SplitRule
 from stoker.options import Options
 from stoker.planning.preview import preview
 from stoker.planning.ram_cache import ram_classes
-from stoker.startup import settle
+from stoker.startup import final_plan
 from tests.support.models.checkpoints import save_tiny
 from tests.support.models.gguf_files import convert
 from tests.support.models.quantised import DIALECTS, quantise_model
@@ -29,14 +29,14 @@ PROMPTS, SAMPLING = random_prompts(90, 20, 3), scored(8, temperature=1, seed=1)
 @pytest.fixture
 def on_disk(monkeypatch):
     """Opens a model with so many slots in RAM, since a tiny one's experts are smaller than the buffers to read them."""
-    agreed_plan = settle.agreed_plan
+    agreed_plan = final_plan.agreed_plan
 
     def open_model(model, slots=5, **options):
         def planned(options, machine, sizes, seat):
             return replace(agreed_plan(options, machine, sizes, seat), ram_classes=ram_classes(sizes, slots))
 
         with monkeypatch.context() as patch:
-            patch.setattr(settle, "agreed_plan", planned)
+            patch.setattr(final_plan, "agreed_plan", planned)
             return LLM(model, **options)
 
     return open_model
@@ -119,7 +119,7 @@ def test_ram_that_kernels_cannot_read(on_disk, tiny_model, device, monkeypatch, 
         monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", "1")
     else:
         pin = "stoker.startup.disk_backends.partly_pinned_bytes"
-        monkeypatch.setattr(pin, lambda count, device, *_: settle.partly_pinned_bytes(count, device, []))
+        monkeypatch.setattr(pin, lambda count, device, *_: final_plan.partly_pinned_bytes(count, device, []))
     monkeypatch.delattr("stoker.experts.cache.ExpertCache.fetch")
     outputs = answers(on_disk(tiny_model, moe_backend=case.replace("plain", "hybrid"), moe_cache_size=9, **options))
     if case == "hybrid":

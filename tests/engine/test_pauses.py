@@ -26,7 +26,7 @@ PAUSING = f"""
 import itertools, os, signal, sys, torch
 from dataclasses import replace
 from stoker import LLM, Sampling
-from stoker.startup import settle
+from stoker.startup import final_plan
 from stoker.engine import watchdog
 from stoker.planning.ram_cache import ram_classes
 from stoker.engine.stepper import Stepper

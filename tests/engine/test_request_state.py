@@ -15,7 +15,7 @@ from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.models import builder_for
 from stoker.options import Options
-from stoker.planning.advice import Advisor
+from stoker.planning.advice import FitAdvisor
 from stoker.planning.planner import make_plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import KvSpec, StateLayout
@@ -96,7 +96,7 @@ def test_large_state_lowers_the_default_number_of_requests_but_not_one_that_is_a
         assert (plan.fits, plan.max_running_requests, plan.graph_sizes[0]) == (True, requests, requests)
         assert plan.gpu.parts["request state"] == (requests + 2) * 30 * 4 * (32 * 128 * 128 + 3 * 8192)
         assert plan.gpu.parts["KV pool"] == plan.num_tokens * 10 * 2 * 2 * 256 * 2
-    remedies = Advisor(too_many, MACHINE, sizes).remedies(make_plan(too_many, MACHINE, sizes))
+    remedies = FitAdvisor(too_many, MACHINE, sizes).remedies(make_plan(too_many, MACHINE, sizes))
     assert "--max-running-requests 1" in remedies
 
 

@@ -18,9 +18,9 @@ from stoker.kernels.table_files import file_names, to_entry
 from stoker.kernels.table_lookup import find_table
 from stoker.kernels.tables import Table
 from stoker.state.offload.codec import BadEntryError, Codec, EntryInfo, EntryKind
-from stoker.tune.resume import Progress
-from stoker.tune.session import Report
-from stoker.tune.worker import Job
+from stoker.tune.resume import SavedSearch
+from stoker.tune.sweep import SweepReport
+from stoker.tune.worker import TuneSetup
 from tests.fuzz import mutations
 from tests.stored.contents import CPU, GPU, SETUP, SHAPE, STORED
 
@@ -98,12 +98,12 @@ def search(folder):
 
     def attempt(rng):
         change(rng)
-        progress = Progress.of(Job(SHAPE), GPU)
-        results = list(_found(progress.results).values())
+        saved = SavedSearch.of(TuneSetup(SHAPE), GPU)
+        results = list(_found(saved.results).values())
         Table({each.tokens: each.choice for each in results}).edges()
-        assert 0 < (Report(SHAPE, GPU, results, None, []).mean_speedup or 1) < math.inf
+        assert 0 < (SweepReport(SHAPE, GPU, results, None, []).mean_speedup or 1) < math.inf
         json.dumps([asdict(each) | {"choice": to_entry(each.choice)} for each in results], allow_nan=False)
-        progress.save()
+        saved.save()
 
     return attempt
 

@@ -20,8 +20,8 @@ from stoker.hardware.device import Device
 from stoker.options import Options
 from stoker.planning.describe import describe
 from stoker.server.errors import RequestError, describe_for_anthropic
-from stoker.tune.resume import Progress
-from stoker.tune.worker import Job
+from stoker.tune.resume import SavedSearch
+from stoker.tune.worker import TuneSetup
 from tests.fuzz import limits
 from tests.fuzz.limits import limited
 from tests.stored.contents import GPU, SHAPE, STORED
@@ -76,7 +76,7 @@ def test_a_search_with_an_impossible_figure_starts_again(cache_folder, change):
     stored = json.loads(path.read_text())
     stored["results"][1] |= change
     path.write_text(json.dumps(stored))
-    assert not Progress.of(Job(SHAPE), GPU).results
+    assert not SavedSearch.of(TuneSetup(SHAPE), GPU).results
 
 
 @pytest.mark.parametrize("shape", [["text", 2**31], [2**62] * 200_000], ids=["text", "long"])

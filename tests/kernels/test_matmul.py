@@ -9,8 +9,8 @@ from stoker.formats.record import TANH_GELU
 from stoker.kernels import twins
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
-from stoker.tune.problem import Problem, random_experts
 from stoker.tune.shapes import bare_shape
+from stoker.tune.workload import Workload, random_experts
 from tests.support.backends import assert_close, open_target, pack_random_expert, random_matrix, random_stack
 
 ALL_FORMATS = FORMATS | {
@@ -148,7 +148,7 @@ def test_a_long_prompts_products_are_right_every_time(monkeypatch):
     """Without `await_dots`, one run in three has wrong rows on an H100."""
     (kernels, device), shape = open_target("cuda", monkeypatch), bare_shape(512, 10, 2560, 640, "nvfp4")
     slots = random_experts(shape, device)
-    problem = Problem.make(shape, slots, 4096, 1, None)
+    problem = Workload.make(shape, slots, 4096, 1, None)
     groups = kernels.group_routes(problem.routed.routes, shape.layout, shape.experts)
     for _ in range(100):
         problem.reset()

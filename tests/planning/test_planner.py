@@ -13,7 +13,7 @@ from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels.mailbox import Mailbox
 from stoker.models import builder_for
 from stoker.options import Options, parse_size
-from stoker.planning.advice import Advisor
+from stoker.planning.advice import FitAdvisor
 from stoker.planning.planner import make_plan
 from stoker.planning.sizes import ModelSizes
 from stoker.planning.speed import estimate_decode
@@ -46,7 +46,7 @@ def refusal(sizes):
     def explain(where, **options):
         plan = make_plan(Options(**options), where, sizes)
         assert not plan.fits
-        return Advisor(Options(**options), where, sizes).refusal(plan)
+        return FitAdvisor(Options(**options), where, sizes).refusal(plan)
 
     return explain
 

@@ -23,7 +23,7 @@ STOKER = """
 import resource, sys
 from dataclasses import replace
 from stoker.cli import main
-from stoker.startup import settle
+from stoker.startup import final_plan
 from stoker.planning.ram_cache import ram_classes
 from stoker.engine.runner import Runner
 

@@ -67,7 +67,7 @@ def digested(model):
 
 
 @pytest.mark.parametrize("replace", [os.replace, shutil.copy2], ids=["renamed", "rewritten"])
-@pytest.mark.parametrize("moment", ["settle_plan", "_progress_bar"], ids=["before_the_digest", "after_the_digest"])
+@pytest.mark.parametrize("moment", ["finalise_plan", "_progress_bar"], ids=["before_the_digest", "after_the_digest"])
 def test_weights_that_change_before_they_are_read_stop_the_start(old, new, tmp_path, monkeypatch, replace, moment):
     before_calling(monkeypatch, load, moment, lambda: replace(new / WEIGHTS, old / WEIGHTS))
     with pytest.raises(StokerError, match=r"model\.safetensors has been changed or replaced"):
@@ -77,7 +77,7 @@ def test_weights_that_change_before_they_are_read_stop_the_start(old, new, tmp_p
 def test_a_link_that_is_switched_to_another_gguf_stops_the_start(old, new, tmp_path, monkeypatch):
     first, second = (convert(each).write(each / "m.gguf")[0] for each in (old, new))
     (link := tmp_path / "current.gguf").symlink_to(first)
-    before_calling(monkeypatch, load, "settle_plan", lambda: (link.unlink(), link.symlink_to(second)))
+    before_calling(monkeypatch, load, "finalise_plan", lambda: (link.unlink(), link.symlink_to(second)))
     with pytest.raises(StokerError, match=r"current\.gguf has been changed or replaced"):
         start(link)
 
@@ -96,12 +96,12 @@ def test_context_is_the_old_models_if_its_files_are_replaced_once_they_are_read(
 def test_context_is_named_by_the_config_that_the_model_was_built_from(models, old, tmp_path, monkeypatch):
     config = json.loads((old / "config.json").read_text())
     config["rope_parameters"]["rope_theta"] = 123.0
-    before_calling(monkeypatch, load, "settle_plan", lambda: (old / "config.json").write_text(json.dumps(config)))
+    before_calling(monkeypatch, load, "finalise_plan", lambda: (old / "config.json").write_text(json.dumps(config)))
     assert [cached_tokens(model, tmp_path) for model in (old, old, models("qwen3_moe"))] == [0, 0, 128]
 
 
 def test_a_new_mode_or_hard_link_is_no_change(old, tmp_path, monkeypatch):
-    before_calling(monkeypatch, load, "settle_plan", lambda: (old / WEIGHTS).chmod(0o400))
+    before_calling(monkeypatch, load, "finalise_plan", lambda: (old / WEIGHTS).chmod(0o400))
     before_calling(monkeypatch, load, "_progress_bar", lambda: os.link(old / WEIGHTS, tmp_path / "backup"))
     assert [cached_tokens(old, tmp_path) for _ in range(2)] == [0, 128]
 

@@ -16,7 +16,7 @@ from stoker.kernels import table_files
 from stoker.kernels.tables import Blocking, Shape, Table, Target, Tile
 from stoker.state.offload import codec
 from stoker.tune import resume
-from stoker.tune.worker import Job, Result
+from stoker.tune.worker import TuneResult, TuneSetup
 from tests.support.context import ask, start
 from tests.support.models.checkpoints import save_tiny
 
@@ -50,8 +50,8 @@ TABLES = {
     CPU: {1: (Blocking(8, 65536, 3),), 512: (Blocking(192, 1 << 20, 0),)},
 }
 RESULTS = {
-    1: Result(1, TABLES[GPU][1], None, 12.5, 0.002, 31, {}),
-    512: Result(512, TABLES[GPU][512], 410.0, 305.25, 0.003, 88, {"wrong": 2}),
+    1: TuneResult(1, TABLES[GPU][1], None, 12.5, 0.002, 31, {}),
+    512: TuneResult(512, TABLES[GPU][512], 410.0, 305.25, 0.003, 88, {"wrong": 2}),
 }
 BANNED = {(Tile(256, 128, 256), Tile(256, 256, 64))}
 
@@ -78,7 +78,7 @@ def write_tiles(folder):
 
 def write_search(folder):
     os.environ["STOKER_CACHE_DIR"] = str(folder)
-    resume.Progress(resume.Progress.of(Job(SHAPE), GPU).path, RESULTS, BANNED).save()
+    resume.SavedSearch(resume.SavedSearch.of(TuneSetup(SHAPE), GPU).path, RESULTS, BANNED).save()
 
 
 def write_calibration(folder):

@@ -12,8 +12,8 @@ import pytest
 from stoker.experts.calibration import file as calibration_file
 from stoker.experts.trace import read_trace
 from stoker.kernels.table_lookup import find_table
-from stoker.tune.resume import Progress
-from stoker.tune.worker import Job
+from stoker.tune.resume import SavedSearch
+from stoker.tune.worker import TuneSetup
 from tests.stored import contents
 from tests.stored.contents import GPU, MODELS, PROMPT, SHAPE, STORED, TABLES, WRITERS
 from tests.support.context import ask, hits, start
@@ -51,8 +51,8 @@ def test_a_table_of_tiles(target, cache_folder):
 
 def test_an_interrupted_search(cache_folder):
     shutil.copytree(STORED / "search-1", cache_folder)
-    progress = Progress.of(Job(SHAPE), GPU)
-    assert (progress.results, progress.banned) == (contents.RESULTS, contents.BANNED)
+    saved = SavedSearch.of(TuneSetup(SHAPE), GPU)
+    assert (saved.results, saved.banned) == (contents.RESULTS, contents.BANNED)
 
 
 def test_a_calibration(cache_folder):
@@ -74,16 +74,16 @@ def test_the_cache_folder_s_files_of_another_version_are_passed_over(version, ca
         content.get("stoker", content)["version"] = version
         path.write_text(json.dumps(content))
     assert (table_for(GPU), calibration_file.load(contents.SETUP)) == (None, None)
-    assert not Progress.of(Job(SHAPE), GPU).results
+    assert not SavedSearch.of(TuneSetup(SHAPE), GPU).results
     assert f"version is {version}" in caplog.text
 
 
 def test_a_search_of_a_later_version_is_neither_replaced_nor_deleted(cache_folder):
     [path] = shutil.copytree(STORED / "search-1", cache_folder).glob("tuning/*")
     path.write_text(later := json.dumps({"version": 2}))
-    progress = Progress.of(Job(SHAPE), GPU)
-    progress.save()
-    progress.forget([1])
+    saved = SavedSearch.of(TuneSetup(SHAPE), GPU)
+    saved.save()
+    saved.forget([1])
     assert path.read_text() == later
 
 

@@ -14,10 +14,10 @@ import pytest
 from stoker import LLM
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.tables import Blocking
-from stoker.tune.problem import draw_routes
+from stoker.tune.evaluator import DeviceEvaluator
 from stoker.tune.shapes import bare_shape
-from stoker.tune.trials import Trials
-from stoker.tune.worker import Worker
+from stoker.tune.worker import TuneWorker
+from stoker.tune.workload import draw_routes
 from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 SHAPE = "--experts", 8, "--top-k", 2, "--hidden", 64, "--width", 128, "--threads", 2
@@ -114,8 +114,8 @@ def test_an_interrupted_search_resumes(tune, tuned, monkeypatch, cache_folder):
             raise KeyboardInterrupt
         return search(self, tokens, *rest)
 
-    asked, search = [], Worker.search
-    monkeypatch.setattr(Worker, "search", interrupted_once)
+    asked, search = [], TuneWorker.search
+    monkeypatch.setattr(TuneWorker, "search", interrupted_once)
     assert tune(*SHAPE, "--batch", "1,2,3").exit_code == 130
     report = tuned(*SHAPE, "--batch", "1,2,3")
     assert asked == [1, 2, 2, 3]
@@ -140,8 +140,8 @@ def test_a_candidate_that_breaks_the_device_is_left_out_of_the_next_run(tune, tu
     def lost(self):
         raise RuntimeError("illegal memory access")
 
-    is_right = Trials._is_right
-    monkeypatch.setattr(Trials, "_is_right", fatal)
+    is_right = DeviceEvaluator._is_right
+    monkeypatch.setattr(DeviceEvaluator, "_is_right", fatal)
     monkeypatch.setattr("stoker.hardware.device.Device.synchronize", lost)
     result = tune(*SHAPE, "--batch", 1)
     assert result.exit_code == 1 and '"threads": 1' in result.stderr

@@ -7,7 +7,7 @@ import pytest
 from stoker.formats import BF16, ExpertLayout
 from stoker.kernels.tables import Shape, Tile
 from stoker.tune import spaces
-from stoker.tune.search import Family, Walk, search
+from stoker.tune.search import HillClimb, KernelSpace, search
 
 OLMOE = Shape(ExpertLayout(2048, 1024, BF16, BF16, BF16), 64, 8)
 DEFAULT = Tile(64, 64, 64), Tile(64, 128, 64, 8)
@@ -34,13 +34,15 @@ class Bowl:
 
 
 def gemm(*seeds, vendor="nvidia"):
-    return Family([spaces.gemm_tiles(vendor, OLMOE, 4096, which, 227 << 10) for which in range(2)], [DEFAULT, *seeds])
+    return KernelSpace(
+        [spaces.gemm_tiles(vendor, OLMOE, 4096, which, 227 << 10) for which in range(2)], [DEFAULT, *seeds]
+    )
 
 
 def test_stages_find_what_brute_force_does_with_a_fraction_of_the_trials():
     staged, brute = Bowl(), Bowl()
     found = search(staged, DEFAULT, [gemm()], math.inf)
-    assert found == search(brute, DEFAULT, [gemm()], math.inf, Walk.untried)
+    assert found == search(brute, DEFAULT, [gemm()], math.inf, HillClimb.untried)
     assert (found.choice, found.seconds) == (BEST, 2) and found.default_seconds > 2
     assert len(staged.seen) < len(brute.seen) / 4
 
@@ -78,7 +80,7 @@ def test_a_default_that_cannot_run_is_replaced():
 
 def test_a_hopeless_kernel_is_not_searched():
     judge, gemv = Bowl(DEFAULT), (Tile(1, 2, 2048), Tile(1, 8, 1024))
-    slow = Family([spaces.gemv_tiles("nvidia", OLMOE, which) for which in range(2)], [gemv])
+    slow = KernelSpace([spaces.gemv_tiles("nvidia", OLMOE, which) for which in range(2)], [gemv])
     assert search(judge, gemv, [slow, gemm()], math.inf).choice == DEFAULT
     assert {choice for choice in judge.seen if choice[0].tokens == 1} == {gemv}
 

@@ -11,9 +11,9 @@ from stoker.formats import Activation
 from stoker.kernels.table_files import file_names, read_table
 from stoker.kernels.table_lookup import SHIPPED, find_table
 from stoker.kernels.tables import Target
-from stoker.tune.session import TOKEN_COUNTS
 from stoker.tune.shapes import bare_shape
-from stoker.tune.worker import Job, Worker
+from stoker.tune.sweep import TOKEN_COUNTS
+from stoker.tune.worker import TuneSetup, TuneWorker
 
 H100 = Target("NVIDIA H100 80GB HBM3", True)
 KERNELS = SimpleNamespace(target=H100, check_table=lambda shape, table: None)
@@ -44,8 +44,8 @@ def test_a_namesake_is_passed_over_without_a_warning(caplog):
 @pytest.mark.parametrize("model", SHAPES)
 def test_every_entry_gives_the_right_result(model):
     shape = SHAPES[model]
-    with closing(Worker(Job(shape, "cuda", threads=1))) as worker:
+    with closing(TuneWorker(TuneSetup(shape, "cuda", threads=1))) as worker:
         for tokens, choice in read_table(SHIPPED / file_names(shape, H100)[0], shape, H100).entries.items():
-            trials = worker.trials(tokens)
+            trials = worker.evaluator(tokens)
             [seconds] = trials.screen([choice], math.inf)
             assert seconds < math.inf or trials.skipped == {"too much shared memory": 1}, (tokens, trials.skipped)

@@ -13,7 +13,7 @@ from stoker.kernels.table_files import file_names, write_table
 from stoker.kernels.table_lookup import find_table, own_folder
 from stoker.kernels.tables import Blocking, Shape, Table, Tile
 from stoker.tune.shapes import shapes_of
-from stoker.tune.worker import Job, Worker
+from stoker.tune.worker import TuneSetup, TuneWorker
 from tests.kernels.test_matmul import check_experts
 from tests.support.backends import TARGETS, open_target
 from tests.support.oracles.transformers_oracle import random_prompts, scored
@@ -69,7 +69,7 @@ def test_offload_is_bitwise_resident_with_a_table(tiny_model, device):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the Triton kernels run on the GPU here")
 def test_the_search_of_tiles_runs_in_the_interpreter(interpreted_worker):
-    worker = Worker(Job(Shape(ExpertLayout(32, 32, BF16, BF16, BF16), 2, 1), "cpu"))
+    worker = TuneWorker(TuneSetup(Shape(ExpertLayout(32, 32, BF16, BF16, BF16), 2, 1), "cpu"))
     result = worker.search(4)  # where both kernels compete
     assert result.error < 5e-3 and result.tried > 2 and not result.skipped
     assert len({tile.tokens == 1 for tile in result.choice}) == 1
@@ -80,10 +80,10 @@ def test_the_search_of_tiles_runs_in_the_interpreter(interpreted_worker):
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "events"])
 def test_the_search_runs_on_the_gpu(monkeypatch, fmt, graphs):
     monkeypatch.setattr(Device, "has_graphs", graphs)
-    worker = Worker(Job(Shape(ExpertLayout(1024, 512, fmt, fmt, fmt), 16, 4), "cuda"))
+    worker = TuneWorker(TuneSetup(Shape(ExpertLayout(1024, 512, fmt, fmt, fmt), 16, 4), "cuda"))
     try:
         for tokens in (1, 200):
-            result = worker.search(tokens, reach=lambda walk: walk.nearby()[:1] if len(walk.times) == 1 else [])
+            result = worker.search(tokens, neighbours=lambda walk: walk.nearby()[:1] if len(walk.times) == 1 else [])
             assert math.isfinite(result.default_us) and result.tuned_us > 0 and result.error < 1e-2
             assert result.tried > 1 and not any("does not run" in reason for reason in result.skipped)
     finally:

@@ -1,1 +1,1 @@
-"""From a hub id, a folder, a GGUF file or a bare config to a config and named tensors."""
+"""Reads a config and named tensors from a hub id, a folder or a GGUF file, or makes random ones for a bare config."""

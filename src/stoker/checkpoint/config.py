@@ -1,4 +1,4 @@
-"""A model's config, with transformers' defaults and current key names."""
+"""Parses a model's config through transformers, which adds the defaults and renames outdated keys."""
 
 from itertools import product
 from pathlib import Path
@@ -13,11 +13,12 @@ from stoker.errors import StokerError
 
 Config = Any  # a transformers config; each family has its own fields
 
-_BUILT_AS = {"kimi_k2": "deepseek_v3"}  # which transformers does not know by name
+_BUILT_AS = {"kimi_k2": "deepseek_v3"}  # model types that transformers does not know, and what they are built as
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _POSITIVE = (*_SIZES, "rms_norm_eps", "rope_theta")
-_MOST = {"heads": 1 << 10, "head_dim": 1 << 12}  # by a key's end. Layers list their rows before they look at a tensor
-# Other engines, or a checkpoint's own code, apply these. We do only in a family whose config class has the key.
+# Limits for keys with these endings. Layers build tables of these sizes before any tensor's shape can be checked.
+_LIMITS = {"heads": 1 << 10, "head_dim": 1 << 12}
+# Other engines, or a checkpoint's own code, apply these keys. Stoker does only if the family's config class has them.
 _VARIANT_KEYS = {
     "alibi",
     "attention_chunk_size",
@@ -38,22 +39,23 @@ def parse_config(path: Path, fields: dict[str, Any]) -> Config:
         config = AutoConfig.for_model(
             **fields | {"model_type": _BUILT_AS.get(fields["model_type"], fields["model_type"])}
         )
-    except Exception as error:  # its validators share no base class
+    except Exception as error:  # transformers' validators raise errors with no common base class
         raise StokerError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
     numbers = {key: getattr(config, key) for key in _POSITIVE if hasattr(config, key)}
-    numbers |= {key: each for key, each in (getattr(config, "rope_parameters", None) or {}).items() if key in _POSITIVE}
+    rope = getattr(config, "rope_parameters", None) or {}
+    numbers |= {key: value for key, value in rope.items() if key in _POSITIVE}
     for key, number in numbers.items():
         if not isinstance(number, int | float) or not number > 0:
             raise StokerError(f"{path} is not a valid config: {key} is {number!r}.")
-    for (key, number), (end, most) in product(vars(config).items(), _MOST.items()):
-        if key.endswith(end) and isinstance(number, int) and number > most:
-            raise StokerError(f"{path} is not a valid config: {key} is {number}, and the limit is {most}.")
-    _refuse_unapplied_keys(path, fields | (getattr(config, "rope_parameters", None) or {}), config)
+    for (key, number), (ending, limit) in product(vars(config).items(), _LIMITS.items()):
+        if key.endswith(ending) and isinstance(number, int) and number > limit:
+            raise StokerError(f"{path} is not a valid config: {key} is {number}, and the limit is {limit}.")
+    _refuse_unapplied_keys(path, fields | rope, config)
     return config
 
 
 def _refuse_unapplied_keys(path: Path, fields: dict[str, Any], config: Config) -> None:
-    """transformers keeps any key that it is given, so a variant of a family would load as the family itself."""
+    """Refuses a variant of a family. transformers accepts any extra key, so it would load as the family itself."""
     for key, value in fields.items():
         is_variant = value and (key in _VARIANT_KEYS or WEIGHT_TRANSFORM.search(key)) and not hasattr(type(config), key)
         if is_variant or (key == "is_causal" and value is False):

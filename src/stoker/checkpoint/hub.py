@@ -1,4 +1,4 @@
-"""The Hugging Face hub. A file that is not downloaded yet has the path `hub:owner/model@commit/name`."""
+"""Reads from the Hugging Face hub. A file that is not downloaded yet has the path `hub:owner/model@commit/name`."""
 
 import glob
 import io
@@ -28,6 +28,7 @@ def is_on_hub(path: Path | str) -> bool:
 
 @contextmanager
 def asking_hub(repo: str, advice: str = "") -> Iterator[None]:
+    """Turns any failure of the hub client into a `StokerError` that ends with `advice`."""
     try:
         yield
     except StokerError:
@@ -40,7 +41,7 @@ def asking_hub(repo: str, advice: str = "") -> Iterator[None]:
 
 
 def read_start(path: Path, parse: Callable[[BinaryIO, FileVersion], T], chunk_bytes: int) -> T:
-    """`parse` gets the file and its version. From the hub, only the chunks that it reads are fetched."""
+    """Calls `parse` with the open file and its version. From the hub, only the chunks that it reads are fetched."""
     if is_on_hub(path):
         with asking_hub(_split(path)[0]):
             try:
@@ -59,7 +60,7 @@ def read_start(path: Path, parse: Callable[[BinaryIO, FileVersion], T], chunk_by
 
 
 def download(paths: Sequence[Path]) -> Path:
-    """They are of one commit. Returns where the first one now is."""
+    """Downloads hub paths of one commit, and returns the local path of the first."""
     repo, commit, first = _split(paths[0])
     return download_matching(repo, commit, [glob.escape(_split(path)[2]) for path in paths]) / first
 

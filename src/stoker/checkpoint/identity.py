@@ -1,4 +1,4 @@
-"""What tells one model from another, wherever it lies. Saved context is found by it.
+"""Identifies a model by its contents, wherever it is stored. Saved context is looked up by this identity.
 
 Whatever changes the keys and values that a prompt leaves behind belongs here: an option that overrides RoPE, dense
 weights that are quantised as they load, or the files of a vision tower. Add it with `with_input`, and only for the
@@ -26,18 +26,18 @@ log = logging.getLogger("stoker")
 
 _READERS = 4
 _DIGITS = 32
-_CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file system. Two writes within one tick may leave the same times
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest file system's resolution; two writes within it may get the same times
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """It holds what the model was built from, so nothing is read a second time from a file that may have changed."""
+    """Holds what the model was built from, so that nothing is read again from a file that may have changed since."""
 
     inputs: Mapping[str, object]  # JSON, such as the config as it was read
-    files: Sequence[FileVersion] = ()  # of the weights; none if those are random
+    files: Sequence[FileVersion] = ()  # the weight files; none for random weights
 
     def with_input(self, name: str, value: object) -> Self:
-        """An empty value stands for the usual case, and leaves the identity as it is."""
+        """Returns the identity with one more input. An empty value means the usual case, and changes nothing."""
         return replace(self, inputs={**self.inputs, name: value}) if value else self
 
     def is_same_as(self, other: "ModelIdentity") -> bool:
@@ -45,21 +45,21 @@ class ModelIdentity:
         return json.dumps([self.inputs, self.files]) == json.dumps([other.inputs, other.files])
 
     def digested(self) -> dict[str, object]:
-        """The inputs, and a digest of every byte of the weights."""
+        """Returns the inputs together with a digest of every byte of the weights."""
         with ThreadPoolExecutor(_READERS) as pool:
             return dict(self.with_input("files", sorted(pool.map(_file_digest, self.files))).inputs)
 
 
 def _file_digest(version: FileVersion) -> str:
-    """Each version of a file is read once."""
+    """Returns the file's digest. It is cached on disk, so each version of a file is read only once."""
     path = Path(version.path)
     stamp = json.dumps([str(path.resolve()), version.inode, version.size, version.mtime_ns, version.ctime_ns])
-    kept = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(stamp.encode())
+    cached = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(stamp.encode())
     with suppress(OSError, ValueError):
-        if len(digest := kept.read_text()) == _DIGITS:
+        if len(digest := cached.read_text()) == _DIGITS:
             return digest
     log.info("Reading %s for its digest, to tell its stored context from that of other models", path.name)
-    is_settled = time.time_ns() - version.ctime_ns > _CLOCK_TICK_NS
+    is_old_enough_to_cache = time.time_ns() - version.ctime_ns > _CLOCK_TICK_NS
     try:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
@@ -67,7 +67,7 @@ def _file_digest(version: FileVersion) -> str:
                 raise StokerError(version.describe_change())
     except OSError as error:
         raise StokerError(f"{path} cannot be read ({error.strerror}).") from None
-    if is_settled:
+    if is_old_enough_to_cache:
         with suppress(OSError):
-            write_atomically(kept, digest)
+            write_atomically(cached, digest)
     return digest

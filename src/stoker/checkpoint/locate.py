@@ -1,4 +1,4 @@
-"""Finds a model's files, here or on the hub."""
+"""Finds a model's files, on this machine or on the hub."""
 
 import json
 import re
@@ -41,13 +41,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Location:
-    config: Path  # JSON, or a GGUF file, which may still be on the hub
+    config: Path  # a JSON file, or a GGUF file that may still be on the hub
     folder: Path | None  # None for a bare config file, and for GGUF
     repo: str | None = None
 
     @classmethod
     def find(cls, model: str) -> "Location":
-        """Fetches only the config, so that a model can be refused before its weights are downloaded."""
+        """Resolves a path or hub id. Only the config is fetched, so a model can be refused before its weights are."""
         model = model.strip()
         path = Path(model).expanduser()
         if model and path.is_dir():
@@ -74,11 +74,11 @@ class Location:
         return self.config.suffix.lower() == ".gguf"
 
     def fetch_small_files(self) -> None:
-        if self.repo and self.folder:  # the folder's name is the commit that the config came from
+        if self.repo and self.folder:  # in the hub's cache, the folder is named after the config's commit
             download_matching(self.repo, self.folder.name, _SMALL_FILES, tqdm_class=_NoBar)
 
     def weight_files(self) -> list[Path]:
-        """Each is here, or on the hub."""
+        """Returns the weight files' local paths, or hub paths for those that are not downloaded yet."""
         if self.is_gguf:
             return parts_of(self.config)
         if self.folder is None:
@@ -96,7 +96,7 @@ class Location:
 
 
 def _shard_names(folder: Path) -> list[str]:
-    """Only the files that the index names: some repositories hold a second copy in another layout."""
+    """Returns only the files that the index names, since some repositories hold a second copy in another layout."""
     if not (folder / INDEX).exists() and not (folder / SINGLE).exists():
         if shard := min(folder.glob("*.safetensors"), default=None):
             raise StokerError(f"{folder / INDEX} is missing. Download it, or if {shard.name} is all, name it {SINGLE}.")

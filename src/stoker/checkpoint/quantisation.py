@@ -1,4 +1,7 @@
-"""What a config announces of its weights' formats. Random weights follow it; real ones are told by their tensors."""
+"""Reads the weights' formats from a config's `quantization_config`.
+
+Random weights follow the config. For real weights, each matrix's format is detected from its tensors.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +20,7 @@ from stoker.formats.integer import INT4_GROUPS, int4
 
 Settings = Mapping[str, Any]  # a config's quantization_config
 
-# In a key's name, the sign of weights that were changed in a way that the engine would have to undo.
+# A key that matches this signals weights that were transformed in a way that the engine would have to undo.
 WEIGHT_TRANSFORM = re.compile(r"hadamard|rotat|permut|transform(?!er)", re.IGNORECASE)
 
 _MODELOPT = {
@@ -36,7 +39,7 @@ _ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
 
 
 def settings_of(config_path: Path, fields: Mapping[str, Any]) -> Settings:
-    """From a config's fields, or from the file that ModelOpt or an early AutoGPTQ leaves beside the config."""
+    """Finds the settings in the config, or in the file that ModelOpt or early AutoGPTQ leaves beside it."""
     text = fields.get("text_config")
     settings = fields.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
     prefix = "" if config_path.name == "config.json" else f"{config_path.stem}."
@@ -50,7 +53,7 @@ def settings_of(config_path: Path, fields: Mapping[str, Any]) -> Settings:
 
 
 def int4_group(group: int, cols: int) -> int:
-    """Ours for a checkpoint's, in which -1 stands for whole rows. It is 0 if there is none."""
+    """Returns the largest supported group size that divides a checkpoint's, or 0. A `group` of -1 means whole rows."""
     return next((size for size in INT4_GROUPS if cols % size == 0 and (group == -1 or group % size == 0)), 0)
 
 
@@ -62,17 +65,17 @@ class _Int4:
     ordered: bool
 
 
-_Choice = str | _Int4  # a name in FORMATS, or else that of something we cannot run
+_Choice = str | _Int4  # a string is a key of FORMATS, or else the name of a format that we cannot run
 
 
 class _Modules:
-    """Those that a list of names, globs and `re:` patterns covers. A name or a glob covers a module's children too."""
+    """The modules that match a list of names, globs and `re:` patterns. A name or glob also matches the children."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._expressions = [re.compile(each[3:]) for each in patterns if each.startswith("re:")]
-        plain = [self._dotted(each) for each in patterns if not each.startswith("re:")]
-        self._names = [each for each in plain if "*" not in each]
-        self._globs = [f"*{each}*" for each in plain if "*" in each]
+        self._expressions = [re.compile(pattern[3:]) for pattern in patterns if pattern.startswith("re:")]
+        plain = [self._dotted(pattern) for pattern in patterns if not pattern.startswith("re:")]
+        self._names = [pattern for pattern in plain if "*" not in pattern]
+        self._globs = [f"*{pattern}*" for pattern in plain if "*" in pattern]
 
     def __contains__(self, module: str) -> bool:
         dotted = self._dotted(module)
@@ -88,13 +91,15 @@ class _Modules:
 
 
 class Quantisation:
+    """A `FormatSource` that gives each matrix the format that the config names for it."""
+
     def __init__(self, settings: Settings | None = None, fp4_experts: bool = False) -> None:
         self._settings = settings or {}
         self._method = str(self._settings.get("quant_method")).lower()
         self._fp4_experts = fp4_experts
 
     @classmethod
-    def announced(cls, location: Location, config: Any) -> "Quantisation":
+    def from_config(cls, location: Location, config: Any) -> "Quantisation":
         # A text config that was taken out of a multimodal one has lost the settings, so the file comes first.
         fields = vars(config) | (read_json(location.config) if location.config.exists() else {})
         return cls(settings_of(location.config, fields), fields.get("expert_dtype") == "fp4")
@@ -130,7 +135,7 @@ class Quantisation:
         named = next((choice for modules, choice in self._targets if modules and ref.module in modules), None)
         if named and not excluded:
             return named
-        # ModelOpt's exclusions are from its own work, so what it leaves of an FP8 model stays FP8.
+        # ModelOpt's exclusions apply only to its own pass, so the parts of an FP8 model that it skips stay FP8.
         if _ROUTER.search(ref.module) or (excluded and not (self._method == "fp8" and self._targets)):
             return "bf16"
         return next((choice for modules, choice in self._targets if not modules), None) or self._by_method(ref)
@@ -154,18 +159,18 @@ class Quantisation:
 
     @cached_property
     def _excluded(self) -> _Modules:
-        """GPTQModel's exclusions are the keys of `dynamic` that start with `-:`."""
+        """The modules that are not quantised. GPTQModel lists them as the keys of `dynamic` that start with `-:`."""
         patterns = [pattern for key in _EXCLUSIONS for pattern in self._settings.get(key) or ()]
         patterns += [f"re:{key[2:]}" for key in self._settings.get("dynamic") or () if key.startswith("-:")]
         return _Modules(patterns)
 
     @cached_property
     def _targets(self) -> list[tuple[_Modules | None, _Choice]]:
-        """None stands for every linear layer."""
+        """Each set of quantised modules with its format. None stands for every linear layer."""
         return [(None if "Linear" in names else _Modules(names), choice) for names, choice in self._groups()]
 
     def _groups(self) -> Iterator[tuple[list[str], _Choice]]:
-        """ModelOpt repeats its own keys as `config_groups`, less exactly."""
+        """Yields module patterns with their format. ModelOpt's own keys win, as its `config_groups` are less exact."""
         settings = self._settings
         if settings.get("quant_algo") == "MIXED_PRECISION":
             layers = {name: entry["quant_algo"] for name, entry in settings["quantized_layers"].items()}

@@ -1,4 +1,4 @@
-"""Seeded random tensors at any shape, scaled so that activations stay of order one."""
+"""A source of seeded random tensors of any shape, scaled so that activations stay of order one."""
 
 import math
 import re
@@ -9,38 +9,38 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.rows import Rows
-from stoker.checkpoint.source import Catalogue, MatrixRef, Piece
+from stoker.checkpoint.rows import RowReader
+from stoker.checkpoint.source import FormatSource, MatrixRef, ReadRequest
 from stoker.formats import FORMATS, Format, Planes, noise
 
 _NUMBERED = re.compile(r"(.+\.)(\d+)(\.[^.]+)")
 
 
 class RandomSource:
-    def __init__(self, catalogue: Catalogue, expert_format: str | None) -> None:
-        """Formats are those of `catalogue`: a config's `Quantisation`, or a GGUF file's source."""
-        self._catalogue = catalogue
+    def __init__(self, formats: FormatSource, expert_format: str | None) -> None:
+        """`formats` is a config's `Quantisation` or a GGUF file's source. `expert_format` overrides it for experts."""
+        self._format_source = formats
         self._expert_format = FORMATS[expert_format] if expert_format else None
         self._formats: dict[str, Format] = {}
 
     def has(self, module: str) -> bool:
-        return self._catalogue.has(module)
+        return self._format_source.has(module)
 
     def format_of(self, ref: MatrixRef) -> Format:
-        if ref.role == "table" and self._expert_format:  # as in the checkpoints whose experts are quantised
+        if ref.role == "table" and self._expert_format:  # published checkpoints with quantised experts have FP8 tables
             return FORMATS["fp8"]
         if ref.role != "expert":
-            return self._catalogue.format_of(ref)
+            return self._format_source.format_of(ref)
         projection, _ = _projection_of(ref)
         if projection not in self._formats:
-            self._formats[projection] = self._expert_format or self._catalogue.format_of(ref)
+            self._formats[projection] = self._expert_format or self._format_source.format_of(ref)
         return self._formats[projection]
 
-    def read(self, *pieces: Piece) -> Iterator[Planes]:
-        for piece in pieces:
-            ref, rows = piece.refs[0], piece.rows
+    def read(self, *requests: ReadRequest) -> Iterator[Planes]:
+        for request in requests:
+            ref, rows = request.refs[0], request.rows
             fmt, (projection, first) = self.format_of(ref), _projection_of(ref)
-            members = range(first, first + len(piece.refs))
+            members = range(first, first + len(request.refs))
             stacks = noise.random_stacks(fmt, members, ref.rows, ref.cols, ref.cols**-0.5, _seed(projection))
             yield tuple(
                 stack[:, rows.start // plane.rows : -(-rows.stop // plane.rows)]
@@ -55,14 +55,14 @@ class RandomSource:
         return values + (0 if name.endswith(".bias") else 1)
 
     def integers(self, name: str, limit: int, *shape: int) -> Tensor:
-        """Those of a row differ."""
+        """Returns random integers below `limit`, with no repeats within a row."""
         starts = torch.randint(
             limit - shape[-1] + 1, (*shape[:-1], 1), generator=torch.Generator().manual_seed(_seed(name))
         )
         return starts + torch.arange(shape[-1])
 
-    def rows(self, ref: MatrixRef) -> Rows:
-        [stacks] = self.read(Piece([ref], range(ref.rows)))
+    def rows(self, ref: MatrixRef) -> RowReader:
+        [stacks] = self.read(ReadRequest([ref], range(ref.rows)))
         return _RandomRows(self.format_of(ref), tuple(stack[0] for stack in stacks))
 
 
@@ -72,14 +72,14 @@ class _RandomRows:
     planes: Planes
 
     def announce(self, rows: Sequence[int]) -> None:
-        """There is no file."""
+        """Does nothing, since the rows are in memory."""
 
     def read(self, rows: Sequence[int]) -> Tensor:
         return self.format.decode(self.format.take_rows(self.planes, torch.tensor(rows)))
 
 
 def _projection_of(ref: MatrixRef) -> tuple[str, int]:
-    """A name that this matrix of every expert in the layer shares, and the expert."""
+    """Returns a name for this projection that all the layer's experts share, and the expert's index."""
     if ref.stacked:
         return f"{ref.module} {ref.stacked.first_row}", ref.stacked.index
     if ref.role == "expert" and (match := _NUMBERED.fullmatch(ref.module)):

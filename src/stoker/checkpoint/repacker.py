@@ -1,4 +1,4 @@
-"""Runs a rearrangement of a block's bits as one native call.
+"""Runs a rearrangement of a GGUF block's bits as one native call.
 
 As NumPy code it takes dozens of calls, and threads that load in parallel would spend their time queuing for the GIL.
 """
@@ -16,7 +16,7 @@ _LANES = 16  # kRepackLanes in csrc/repack.h
 
 class Repacker:
     def __init__(self, rearrange: Callable[[Bytes], Sequence[Bytes]], block_bytes: int) -> None:
-        """`rearrange` may move and flip bits. It is asked once where each goes, with a block for every bit."""
+        """Learns where `rearrange` sends each bit, by calling it once with one block per bit. It may also flip bits."""
         assert block_bytes >= _LANES
         probes = np.packbits(np.eye(8 * block_bytes + 1, 8 * block_bytes, dtype=bool), axis=1, bitorder="little")
         planes = [plane.reshape(len(probes), -1) for plane in rearrange(probes)]

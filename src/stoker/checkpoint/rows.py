@@ -1,4 +1,4 @@
-"""Scattered rows of a matrix that is too large to load."""
+"""Reads scattered rows of a matrix that is too large to load, such as an n-gram table."""
 
 import os
 import weakref
@@ -8,25 +8,26 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.reads import Place, open_weights
+from stoker.checkpoint.reads import FileLocation, open_weights
 from stoker.errors import EngineError
 
 
-class Rows(Protocol):
+class RowReader(Protocol):
     def announce(self, rows: Sequence[int]) -> None:
-        """Starts to read them, all at once and without waiting."""
+        """Starts to read all these rows in the background, and returns at once."""
 
     def read(self, rows: Sequence[int]) -> Tensor:
-        """In float32."""
+        """Returns the rows in float32."""
 
 
 class FileRows:
-    def __init__(self, place: Place, row_bytes: int, decode: Callable[[Tensor], Tensor]) -> None:
-        """`place` is the first row's. `decode` takes [rows, row_bytes]."""
-        self._version, self._offset, self._name = place
+    def __init__(self, location: FileLocation, row_bytes: int, decode: Callable[[Tensor], Tensor]) -> None:
+        """`location` is that of the first row. `decode` turns bytes of [rows, row_bytes] into float32."""
+        self._version, self._offset, self._name = location
         self._row_bytes = row_bytes
         self._decode = decode
-        self._file = open_weights(self._version)  # now, since clients may have taken every descriptor by the first read
+        # Open it now, since clients may hold every descriptor by the time of the first read.
+        self._file = open_weights(self._version)
         weakref.finalize(self, os.close, self._file)
         os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_RANDOM)
 

@@ -1,4 +1,4 @@
-"""Which part of a model one of several tensor-parallel ranks holds. Every rank works that out alike."""
+"""Decides which part of a model each tensor-parallel rank holds. Every rank computes the same split by itself."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,37 +11,43 @@ from stoker.kernels.tables import Shape
 
 
 class SplitError(StokerError):
-    """So many ranks cannot share this model. The message ends a sentence."""
+    """The model cannot be split over this many ranks. The message is a clause, which `describe` puts in a sentence."""
 
 
 @dataclass(frozen=True)
 class ExpertShare:
-    """These columns of the width, of every `expert_groups`-th expert from `expert_group` on."""
+    """The part of a layer's experts that one rank holds.
+
+    The ranks form `expert_groups` groups, and group g holds experts g, g + expert_groups, and so on. Each rank in a
+    group holds the range `width` of those experts' intermediate size.
+    """
 
     width: range
     expert_group: int = 0
     expert_groups: int = 1
 
     def of(self, whole: Shape) -> Shape:
-        """What the rank's kernels meet. Of a token's routes, that is its group's on average."""
+        """Returns the shape that this rank's kernels see. Its top_k is the group's mean share of a token's routes."""
         layout = replace(whole.layout, width=len(self.width))
         return Shape(layout, whole.experts // self.expert_groups, max(1, whole.top_k // self.expert_groups))
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One tensor-parallel rank. In its methods, `what` names the dimension for a `SplitError`."""
+
     rank: int = 0
     ranks: int = 1
 
     def span(self, size: int, unit: int, what: str) -> range:
-        """Whole units, but for the last. Shares differ by one unit at most."""
+        """Returns this rank's part of range(size), cut at multiples of `unit`. Parts differ by at most one unit."""
         units = -(-size // unit)
         if units < self.ranks:
             raise SplitError(f"{what} of {size} has fewer than {self.ranks} parts of {unit}")
         return range(units * self.rank // self.ranks * unit, min(size, units * (self.rank + 1) // self.ranks * unit))
 
     def even_span(self, size: int, what: str) -> range:
-        """As long as `longest`, but for the last rank's."""
+        """Returns this rank's part of range(size), where every part but the last has the length `longest(size)`."""
         if size <= (self.ranks - 1) * (longest := self.longest(size)):
             raise SplitError(f"{what} of {size} leaves nothing for the last rank")
         return range(self.rank * longest, min(size, (self.rank + 1) * longest))
@@ -55,15 +61,15 @@ class Shard:
         return range(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
 
     def shared_heads(self, count: int, what: str) -> range:
-        """Those that serve this rank's `heads`. Where there are too few, neighbouring ranks each have a copy."""
+        """Returns the KV heads for this rank's query heads. With fewer heads than ranks, neighbours each hold a copy."""
         if self.ranks % count:
             return self.heads(count, what)
         return range(first := count * self.rank // self.ranks, first + 1)
 
     def experts(self, layout: ExpertLayout, count: int, layer: int) -> ExpertShare:
-        """Every expert is cut for as many ranks as its format allows, and groups of so many take experts in turn.
+        """Splits each expert over as many ranks as its format allows, and deals experts out to such groups.
 
-        Where the cut is uneven, the larger parts move on by one rank from each layer to the next.
+        Where the split is uneven, the larger parts move on by one rank from each layer to the next.
         """
         unit = layout.width if layout.down.ordered else max(layout.down.col_multiple, ROW_MULTIPLE)
         parts = max(n for n in range(1, self.ranks + 1) if self.ranks % n == 0 and n <= -(-layout.width // unit))
@@ -79,7 +85,7 @@ WHOLE = Shard()
 
 
 def entries_of(heads: Iterable[int], dim: int, first: int = 0) -> tuple[int, ...]:
-    """The rows or columns of these heads, where head 0 starts at `first`."""
+    """Returns the row or column indices of these heads, where head 0 starts at `first`."""
     return tuple(entry for head in heads for entry in range(first + head * dim, first + (head + 1) * dim))
 
 

@@ -1,4 +1,4 @@
-"""What a model asks of wherever its tensors come from."""
+"""The interface through which a model reads its tensors, whether from safetensors, GGUF or random numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,33 +6,33 @@ from typing import Protocol
 
 from torch import Tensor
 
-from stoker.checkpoint.rows import Rows
+from stoker.checkpoint.rows import RowReader
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """Where a matrix lies in a tensor of [count, rows, cols], whose name may lack ".weight"."""
+    """Where a matrix lies in a stacked tensor of [count, rows, cols], whose name may lack ".weight"."""
 
     index: int
     count: int
     first_row: int
     rows: int
     row_step: int = 1  # 2 where gate and up rows alternate
-    transposed: bool = False  # unless it is quantised, the tensor is [count, cols, rows]
+    transposed: bool = False  # the tensor is [count, cols, rows], unless it is quantised
 
 
 @dataclass(frozen=True)
 class MatrixRef:
-    """A matrix as the config describes it."""
+    """Names a matrix in the checkpoint, with the shape that the config gives it."""
 
     module: str  # its published name, without ".weight"
     rows: int
     cols: int
-    role: str = "linear"  # "expert", "embedding", "table" (of n-grams); "plain" or "float32" if it is never quantised
+    role: str = "linear"  # or "expert", "embedding", "table" (n-grams), or the unquantised "plain" and "float32"
     stacked: Stacked | None = None
-    # Of a dense matrix, the stored rows and columns that are loaded, in their new order. Columns go in whole blocks.
+    # For a dense matrix: the stored rows and columns to load, in their new order. Columns move in whole blocks.
     row_order: Sequence[int] | None = None
     col_order: Sequence[int] | None = None
 
@@ -42,40 +42,41 @@ class MatrixRef:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """The same rows of one dense matrix, or of one projection of consecutive experts."""
+class ReadRequest:
+    """Asks for a range of rows of one dense matrix, or of the same projection in consecutive experts."""
 
     refs: Sequence[MatrixRef]
-    rows: range  # as stored, whatever a ref's `row_order`; they start at a multiple of ROW_MULTIPLE
+    rows: range  # in stored order, ignoring `row_order`; it starts at a multiple of ROW_MULTIPLE
 
 
-class Catalogue(Protocol):
+class FormatSource(Protocol):
     def has(self, module: str) -> bool:
-        """For families that are published under several sets of names. Random weights have every name."""
+        """Whether the module exists, for families published under several sets of names. Random weights have all."""
 
     def format_of(self, ref: MatrixRef) -> Format:
-        """Checks from headers alone that the matrix is there, in the shape asked for."""
+        """Returns the matrix's format, after checking in the headers that it exists with the shape asked for."""
 
 
-class TensorSource(Catalogue, Protocol):
-    """Many threads call it at once."""
+class TensorSource(FormatSource, Protocol):
+    """A checkpoint's tensors. Many threads may call it at once."""
 
-    def read(self, *pieces: Piece) -> Iterator[Planes]:
-        """For each piece, read-only host planes with a first dimension for its matrices."""
+    def read(self, *requests: ReadRequest) -> Iterator[Planes]:
+        """Yields read-only host planes for each request, with a first dimension for its matrices."""
 
     def bias(self, ref: MatrixRef) -> Tensor:
-        """An expert matrix's, in float32."""
+        """Reads the bias of an expert's matrix, in float32."""
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        """A small tensor that is never quantised, in float32."""
+        """Reads a small tensor that is never quantised, in float32."""
 
     def integers(self, name: str, limit: int, *shape: int) -> Tensor:
-        """Likewise in int64. All are below `limit`."""
+        """Reads a small tensor of integers as int64, and checks that all are in range(limit)."""
 
-    def rows(self, ref: MatrixRef) -> Rows: ...
+    def rows(self, ref: MatrixRef) -> RowReader:
+        """Returns a reader of single rows, for a matrix that stays on disk."""
 
 
-def checked_integers(values: Tensor, limit: int, place: str) -> Tensor:
+def checked_integers(values: Tensor, limit: int, name: str) -> Tensor:
     if values.min() < 0 or values.max() >= limit:
-        raise StokerError(f"{place} holds impossible values. Download the model again.")
+        raise StokerError(f"{name} holds impossible values. Download the model again.")
     return values.long()

@@ -1,4 +1,7 @@
-"""What a model is built from. Building it checks every shape and counts every byte, but reads no matrix yet."""
+"""Collects the weights that a model's layers ask for as they are built, and loads the dense ones afterwards.
+
+Asking checks every shape and counts every byte, but reads no matrix.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,11 +11,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.parallel import Progress as Progress
-from stoker.checkpoint.parallel import Task, piece_bytes, run_tasks
 from stoker.checkpoint.shard import WHOLE, ExpertShare, Shard
-from stoker.checkpoint.source import MatrixRef, Piece, TensorSource
-from stoker.checkpoint.stacks import Cut, Stack
+from stoker.checkpoint.source import MatrixRef, ReadRequest, TensorSource
+from stoker.checkpoint.stacks import MatrixStack, Submatrix
+from stoker.checkpoint.threads import Progress as Progress
+from stoker.checkpoint.threads import Task, run_tasks, task_bytes
 from stoker.errors import StokerError
 from stoker.formats import BF16, Activation, ExpertLayout, Format, Matrix, Planes
 from stoker.formats.base import round_up
@@ -28,9 +31,11 @@ ExpertRefs = tuple[MatrixRef, MatrixRef, MatrixRef]  # gate, up, down
 
 @dataclass(frozen=True)
 class ExpertLayer:
+    """One MoE layer's experts. `shape` and `experts` cover only this rank's share."""
+
     index: int  # among the layers that have experts
     share: ExpertShare
-    shape: Shape  # these two are of this rank's share
+    shape: Shape
     experts: Sequence[ExpertRefs]
     top_k: int
 
@@ -47,15 +52,15 @@ class Weights:
         self.expert_layers: list[ExpertLayer] = []
         self._matrices: list[tuple[Matrix, list[MatrixRef]]] = []
         self._tables: list[Matrix] = []
-        self._stacks: list[Stack] = []
-        self._large_tables: list[Stack] = []
-        self.shapes: list[object] = []  # all that kernels depend on, of each matrix and each layer's experts in turn
+        self._stacks: list[MatrixStack] = []
+        self._large_tables: list[MatrixStack] = []
+        self.shapes: list[object] = []  # the format and shape of each matrix and each layer's experts, in build order
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.source.vector(name, *shape).to(self.device.torch)
 
     def matrices(self, *refs: MatrixRef) -> list[Matrix]:
-        """These matrices stacked by rows into as few as their formats allow. Their data is allocated later."""
+        """Concatenates these matrices by rows, into as few as their formats allow. Their data is allocated later."""
         stacks: list[tuple[Matrix, list[MatrixRef]]] = []
         for ref in refs:
             fmt, (rows, cols) = self._format_of([ref]), ref.loaded_shape
@@ -68,18 +73,18 @@ class Weights:
         return [matrix for matrix, _ in stacks]
 
     def table(self, ref: MatrixRef) -> Matrix:
-        """A matrix of which a token reads one row, so that it need not be on the device."""
+        """Adds an embedding table. A token reads only one row of it, so it may stay in host memory."""
         self._tables += self.matrices(ref)
         return self._tables[-1]
 
-    def stack(self, cuts: Sequence[Cut], *, transposed: bool = False) -> Matrix:
-        """A matrix for each cut. Where the format's groups would not survive that, they become BF16."""
-        self._stacks.append(self._stack(cuts, transposed))
+    def stack(self, submatrices: Sequence[Submatrix], *, transposed: bool = False) -> Matrix:
+        """Adds a stack with one matrix per submatrix. It becomes BF16 if it is transposed, or cut inside a block."""
+        self._stacks.append(self._stack(submatrices, transposed))
         return self._stacks[-1].matrix
 
-    def large_table(self, cuts: Sequence[Cut]) -> Matrix:
-        """A stack whose rows run on. It never goes to the device, and is loaded only if it is given memory."""
-        self._large_tables.append(self._stack(cuts, False))
+    def large_table(self, submatrices: Sequence[Submatrix]) -> Matrix:
+        """Adds a table that is stored in shards. It stays off the device, and is loaded only if it is given memory."""
+        self._large_tables.append(self._stack(submatrices, False))
         return self._large_tables[-1].matrix
 
     def experts(
@@ -109,7 +114,7 @@ class Weights:
 
     @property
     def table_bytes(self) -> int:
-        """A part of `dense_bytes`."""
+        """The embedding tables' size, which `dense_bytes` includes."""
         return sum(map(_size, self._tables))
 
     @property
@@ -118,38 +123,44 @@ class Weights:
 
     @property
     def layer_matrices(self) -> list[Matrix]:
-        """The dense ones that every token of a step meets: all but the embedding and the head."""
+        """The dense matrices that every token of a step is multiplied by: all but the embedding and the LM head."""
         return [matrix for matrix, refs in self._matrices if ".layers." in refs[0].module] + [
             stack.matrix.member(index) for stack in self._stacks for index in range(stack.matrix.count)
         ]
 
     def allocate_dense(self, table_memory: Tensor | None = None) -> None:
-        """On the device, but for the tables if they have pinned memory of their own."""
+        """Allocates the dense matrices on the device. The embedding tables go in `table_memory`, if that is given."""
         on_device = [matrix for matrix in self._dense if table_memory is None or matrix not in self._tables]
-        _share_out(device_bytes(sum(map(_size, on_device)), self.device), on_device)
+        _assign_memory(device_bytes(sum(map(_size, on_device)), self.device), on_device)
         if table_memory is not None:
-            _share_out(table_memory, self._tables)
+            _assign_memory(table_memory, self._tables)
 
     def allocate_large_tables(self, memory: Tensor) -> None:
-        _share_out(memory, [stack.matrix for stack in self._large_tables])
+        _assign_memory(memory, [stack.matrix for stack in self._large_tables])
 
     def load_dense(self, progress: Progress) -> None:
-        nbytes = piece_bytes(self.dense_bytes)
+        nbytes = task_bytes(self.dense_bytes)
         stacks = self._stacks + [stack for stack in self._large_tables if len(stack.matrix.data)]
-        tasks = [self._tasks(*each, nbytes) for each in self._matrices] + [s.tasks(self.source, nbytes) for s in stacks]
+        tasks = [self._tasks(matrix, refs, nbytes) for matrix, refs in self._matrices]
+        tasks += [stack.tasks(self.source, nbytes) for stack in stacks]
         run_tasks(chain.from_iterable(tasks), self.device, progress)
 
     @property
     def _dense(self) -> list[Matrix]:
         return [matrix for matrix, _ in self._matrices] + [stack.matrix for stack in self._stacks]
 
-    def _stack(self, cuts: Sequence[Cut], transposed: bool) -> Stack:
-        stored, shape = self._format_of([cut.ref for cut in cuts]), (len(cuts[0].rows), cuts[0].ref.cols)
-        is_kept = not transposed and not any(cut.rows.start % stored.row_multiple for cut in cuts)
+    def _stack(self, submatrices: Sequence[Submatrix], transposed: bool) -> MatrixStack:
+        stored, shape = (
+            self._format_of([submatrix.ref for submatrix in submatrices]),
+            (len(submatrices[0].rows), submatrices[0].ref.cols),
+        )
+        keeps_format = not transposed and not any(
+            submatrix.rows.start % stored.row_multiple for submatrix in submatrices
+        )
         rows, cols = shape[::-1] if transposed else shape
-        matrix = Matrix(stored if is_kept else BF16, rows, cols, torch.empty(0), len(cuts))
-        self.shapes.append((matrix.format, rows, cols, len(cuts)))
-        return Stack(matrix, cuts, stored, transposed)
+        matrix = Matrix(stored if keeps_format else BF16, rows, cols, torch.empty(0), len(submatrices))
+        self.shapes.append((matrix.format, rows, cols, len(submatrices)))
+        return MatrixStack(matrix, submatrices, stored, transposed)
 
     def _tasks(self, matrix: Matrix, refs: Sequence[MatrixRef], nbytes: int) -> Iterator[Task]:
         size, planes, row = len(matrix.data), matrix.planes, 0
@@ -166,7 +177,7 @@ class Weights:
     def _load_rows(self, fmt: Format, ref: MatrixRef, rows: range, views: Planes, nbytes: int) -> int:
         if order := ref.row_order and ref.row_order[rows.start : rows.stop]:
             rows = range(min(order) // ROW_MULTIPLE * ROW_MULTIPLE, max(order) + 1)
-        [stacks] = self.source.read(Piece([ref], rows))
+        [stacks] = self.source.read(ReadRequest([ref], rows))
         planes = tuple(stack[0] for stack in stacks)
         if order:
             planes = _in_order(fmt, ref, planes, torch.tensor(order) - rows.start)
@@ -192,12 +203,13 @@ def _size(matrix: Matrix) -> int:
     return round_up(matrix.count * matrix.stride, ALIGNMENT)
 
 
-def _share_out(memory: Tensor, matrices: Sequence[Matrix]) -> None:
+def _assign_memory(memory: Tensor, matrices: Sequence[Matrix]) -> None:
     for matrix, block in zip(matrices, memory.split([*map(_size, matrices)]), strict=True):
         matrix.data = block
 
 
 def _in_order(fmt: Format, ref: MatrixRef, planes: Planes, order: Tensor) -> Planes:
+    """Reorders the rows. Refuses an order that would put rows with different scales into one block."""
     taken = fmt.take_rows(planes, order)
     for plane, before, after in zip(fmt.planes, planes, taken, strict=True):
         if 1 < plane.rows < ALL and not torch.equal(

@@ -1,4 +1,4 @@
-"""Lists the commands, and gives them all the same log and the same way to fail."""
+"""Lists the commands, and gives them all the same logging and error reporting."""
 
 import logging
 import signal
@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 
 from stoker.errors import EngineError, StokerError
 
-# Each is the function of that name, in the module of that name.
+# Each command is the function of this name, in the module of this name.
 _COMMANDS = {
     "run": "Answer a prompt, or chat in the terminal.",
     "serve": "Run the HTTP server.",
@@ -28,7 +28,7 @@ _COMMANDS = {
 
 
 class _LazyCommands(TyperGroup):
-    """Imports a command once it is chosen: torch takes seconds, and by now Typer answers Ctrl-C."""
+    """Imports a command only once it is chosen. Importing torch takes seconds, and Typer handles Ctrl-C by then."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (name := args[0]) in _COMMANDS:
@@ -46,11 +46,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for name, summary in _COMMANDS.items():
-    app.command(name, help=summary)(lambda: None)  # for the list in --help
+    app.command(name, help=summary)(lambda: None)  # a placeholder, so that --help can list it
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that reports and traces are completed
+    # unwinding the stack completes reports and traces
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="stoker")  # Typer itself ends quietly on Ctrl-C and on a closed pipe
 
 
@@ -71,7 +72,7 @@ def _around_command(
 
 @contextmanager
 def _reporting() -> Iterator[None]:
-    """Sends the engine's log to standard error, and turns a user's mistake into one message there."""
+    """Sends the engine's log to standard error, and prints a user's mistake there as one message."""
     log, handler = logging.getLogger("stoker"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)

@@ -1,4 +1,4 @@
-"""`stoker bench`."""
+"""`stoker bench`: measures decode and prefill speed."""
 
 import json
 import re
@@ -54,7 +54,8 @@ def bench(
 
 def _counts(flag: str, text: str) -> list[int]:
     words = text.replace(",", " ").split()
-    if not words or not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):  # 4,096 is not 4 and 96
+    # refuse 4,096 rather than read it as 4 and 96
+    if not words or not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
         raise StokerError(
             f"{flag} needs whole numbers of 1 or more, with commas only between them, as in 8,1024, not {text!r}."
         )

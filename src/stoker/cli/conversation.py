@@ -1,4 +1,4 @@
-"""Turns with a model, in a terminal: answers go to standard output, and all else to standard error."""
+"""Chats with a model in a terminal. Answers go to standard output, and everything else to standard error."""
 
 import time
 from contextlib import closing, suppress
@@ -18,7 +18,7 @@ from stoker.output import Output
 from stoker.sampling import Sampling
 
 
-class Conversation:
+class TerminalChat:
     def __init__(self, llm: LLM, sampling: Sampling, system: str | None) -> None:
         self._llm = llm
         self._sampling = sampling
@@ -77,8 +77,8 @@ class _Screen:
             _note("\n")
 
 
-def chat_in_terminal(conversation: Conversation) -> None:
-    with suppress(ImportError):  # not every Python is built with it
+def chat_in_terminal(conversation: TerminalChat) -> None:
+    with suppress(ImportError):  # not every Python is built with readline
         import readline  # noqa: F401  (importing it gives `input` line editing and history)
     _note("Ctrl-C stops an answer, /clear forgets the conversation, and /exit or Ctrl-D leaves.")
     while (line := _read_line()) != "/exit":

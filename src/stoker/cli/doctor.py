@@ -1,4 +1,4 @@
-"""`stoker doctor`."""
+"""`stoker doctor`: checks the machine, and says what holds speed back."""
 
 import json
 from collections.abc import Iterator

@@ -28,22 +28,22 @@ def pick_model(argument: str | None, flagged: str | None) -> str:
 
 
 def typed_path(text: str) -> Path:
-    """A shell leaves ~ as it is in quotes, and after the = of --flag=~/file."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own raises for an unknown user)
+    """Parses a path and expands ~, which a shell does not do in quotes or after the = of --flag=~/file."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the engine's flags in place of the command's `options` parameter, and passes them on as one."""
+    """Replaces a command's `options` parameter with one flag per field for Typer, and collects them into `Options`."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
         options = Options(**{option.name: arguments.pop(option.name) for option in fields(Options)})
         command(options=options, **arguments)
 
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
     parameters = own + [_parameter(option) for option in fields(Options)]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 

@@ -1,4 +1,4 @@
-"""`stoker launch`."""
+"""`stoker launch`: starts a coding agent against a running server."""
 
 import os
 import shutil
@@ -37,16 +37,16 @@ def launch(
     url = base_url(url)
     if host := local_host(url):
         _bypass_proxies(host)
-    target = discover(url, api_key)
-    if target.context_tokens < module.LEAST_CONTEXT_TOKENS:
+    server = discover(url, api_key)
+    if server.context_tokens < module.LEAST_CONTEXT_TOKENS:
         typer.echo(
-            f"Warning: the context holds {target.context_tokens} tokens, which leaves {client} little or no room "
+            f"Warning: the context holds {server.context_tokens} tokens, which leaves {client} little or no room "
             f"beside its own prompt. Serve with --max-model-len {module.LEAST_CONTEXT_TOKENS} or more.",
             err=True,
         )
-    settings = module.settings(target)
+    settings = module.settings(server)
     environment = {name: value for name, value in (os.environ | settings.environment).items() if value is not None}
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the client's commands would inherit
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores SIGPIPE, and the client would inherit that
     try:
         os.execve(program, [program, *settings.arguments, *(arguments or [])], environment)
     except OSError as error:
@@ -54,7 +54,7 @@ def launch(
 
 
 def _bypass_proxies(host: str) -> None:
-    """For this process and the client. A proxy would get the key and the prompts, and could not reach the server."""
+    """Exempts the host from proxies, here and in the client. A proxy would see the key and not reach the server."""
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     if exempt != "*":
         os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], f"{exempt},{host}" if exempt else host))

@@ -1,4 +1,4 @@
-"""The picture that `stoker simulate --plot` draws. It alone needs matplotlib."""
+"""Draws the plot for `stoker simulate --plot`. Only this module needs matplotlib."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter
 
 from stoker.errors import StokerError
 
-_SIGNATURE = re.compile(rb"Matplotlib v(ersion)?\d")  # in the metadata of all three formats
+_SIGNATURE = re.compile(rb"Matplotlib v(ersion)?\d")  # matplotlib puts this in the metadata of all three formats
 _MOST_PLOT_BYTES = 1 << 22
 
 
@@ -48,6 +48,7 @@ class MissPlot:
             raise self._refusal(error.strerror) from None
 
     def _check_replaceable(self) -> None:
+        """Refuses to overwrite any file but an earlier plot."""
         path = self._path
         try:
             if not path.exists() or (path.is_file() and not path.stat().st_size):

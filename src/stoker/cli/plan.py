@@ -1,4 +1,4 @@
-"""`stoker plan`."""
+"""`stoker plan`: shows what would go where in memory."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from stoker.planning.advice import disk_notice
 from stoker.planning.budget import gib
 from stoker.planning.plan import Plan
 from stoker.planning.preview import Preview, preview
-from stoker.planning.speed import Estimate
+from stoker.planning.speed import SpeedEstimate
 
 
 @with_engine_flags
@@ -55,11 +55,11 @@ def _as_object(result: Preview) -> dict[str, Any]:
         "max_running_requests": plan.max_running_requests,
         "cpu_threads": plan.cpu_threads,
         "ple_backend": plan.ple_backend,
-        "gpu_bytes": max(each.gpu.used_bytes if each.gpu else 0 for each in result.ranks),
-        "host_bytes": sum(each.host.used_bytes for each in result.ranks),
-        "kv_host_bytes": sum(each.kv_host_bytes for each in result.ranks),
+        "gpu_bytes": max(rank.gpu.used_bytes if rank.gpu else 0 for rank in result.ranks),
+        "host_bytes": sum(rank.host.used_bytes for rank in result.ranks),
+        "kv_host_bytes": sum(rank.kv_host_bytes for rank in result.ranks),
         **_budgets(plan),
-        "ranks": [{"expert_slots": each.expert_slots, **_budgets(each)} for each in result.ranks],
+        "ranks": [{"expert_slots": rank.expert_slots, **_budgets(rank)} for rank in result.ranks],
         "estimate": estimate and asdict(estimate),
         "refusal": result.refusal,
         "remedies": result.remedies,
@@ -75,8 +75,8 @@ def _budgets(plan: Plan) -> dict[str, Any]:
 
 def _print_report(result: Preview) -> None:
     plan, console = result.plan, Console(markup=False, highlight=False, soft_wrap=True)
-    each = f" for each of {len(result.ranks)} ranks" * (len(result.ranks) > 1)
-    console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads{each}")
+    per_rank = f" for each of {len(result.ranks)} ranks" * (len(result.ranks) > 1)
+    console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads{per_rank}")
     if plan.expert_slots:
         share = plan.expert_slots / result.sizes.experts
         more = f", and {plan.spare_slots} more while contexts are short" if plan.spare_slots else ""
@@ -98,14 +98,14 @@ def _memory_table(ranks: Sequence[Plan]) -> Table:
     table = Table("Where", "What", *(Column(header, justify="right") for header in headers))
     for budgets in zip(*(plan.budgets for plan in ranks), strict=True):
         for index, name in enumerate(dict.fromkeys(name for budget in budgets for name in budget.parts)):
-            table.add_row("" if index else budgets[0].name, name, *(gib(each.parts.get(name, 0)) for each in budgets))
-        total = f"total, of {', '.join(dict.fromkeys(gib(each.limit_bytes) for each in budgets))}"
-        style = "bold" if all(each.fits for each in budgets) else "bold red"
-        table.add_row("", total, *(gib(each.used_bytes) for each in budgets), style=style, end_section=True)
+            table.add_row("" if index else budgets[0].name, name, *(gib(rank.parts.get(name, 0)) for rank in budgets))
+        total = f"total, of {', '.join(dict.fromkeys(gib(rank.limit_bytes) for rank in budgets))}"
+        style = "bold" if all(rank.fits for rank in budgets) else "bold red"
+        table.add_row("", total, *(gib(rank.used_bytes) for rank in budgets), style=style, end_section=True)
     return table
 
 
-def _speed(estimate: Estimate, plan: Plan) -> str:
+def _speed(estimate: SpeedEstimate, plan: Plan) -> str:
     rates = estimate.rates
     used = [f"GPU {rates.gpu_gb_s:g} GB/s"] if plan.gpu else []
     if plan.gpu and plan.has_cache:

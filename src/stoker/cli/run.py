@@ -1,4 +1,4 @@
-"""`stoker run`."""
+"""`stoker run`: answers a prompt, or chats in the terminal."""
 
 import io
 import select
@@ -12,14 +12,14 @@ from typing import Annotated, Any
 import psutil
 import typer
 
-from stoker.cli.conversation import Conversation, chat_in_terminal
+from stoker.cli.conversation import TerminalChat, chat_in_terminal
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.errors import StokerError
 from stoker.llm import LLM
 from stoker.options import Options
 from stoker.sampling import Sampling
 
-_PIPE_PATIENCE_S = 1.0
+_PIPE_WAIT_SECONDS = 1.0
 
 
 def _sampling(text: str) -> Any:
@@ -42,7 +42,7 @@ def run(
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
     repetition_penalty: Annotated[float | None, _sampling("On the prompt and the answer.")] = None,
     presence_penalty: Annotated[float | None, _sampling("On tokens already in the answer.")] = None,
-    frequency_penalty: Annotated[float | None, _sampling("Likewise, once per occurrence.")] = None,
+    frequency_penalty: Annotated[float | None, _sampling("On each occurrence in the answer.")] = None,
     seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, _sampling("End the answer before this text. May be repeated.")] = None,
 ) -> None:
@@ -64,10 +64,10 @@ def run(
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     if repetition_penalty is not None:
-        given["repeat_last_n"] = None  # even if the checkpoint's own penalty has a window
-    Sampling(**given)  # a wrong flag is refused before the model loads
+        given["repeat_last_n"] = None  # the flag's penalty has no window, even if the checkpoint's own does
+    Sampling(**given)  # refuse a bad flag before the model loads
     with LLM(model, **asdict(options)) as llm:
-        conversation = Conversation(llm, Sampling(**llm.sampling_defaults | given), system)
+        conversation = TerminalChat(llm, Sampling(**llm.sampling_defaults | given), system)
         if prompt is None and sys.stdin.isatty():
             chat_in_terminal(conversation)
         else:
@@ -84,9 +84,9 @@ def _with_piped_text(prompt: str | None) -> str:
 
 
 def _has_piped_text() -> bool:
-    """A command before us in a pipeline may take any time. But ssh, CI and programs leave a silent pipe open."""
+    """Whether to wait for standard input. A pipeline may be slow, but ssh, CI and programs leave a silent pipe open."""
     try:
-        if select.select([sys.stdin], [], [], _PIPE_PATIENCE_S)[0]:
+        if select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
             return True
     except io.UnsupportedOperation:  # a stream in memory
         return True
@@ -98,10 +98,10 @@ def _has_piped_text() -> bool:
 
 
 def _is_in_a_pipeline() -> bool:
-    """Whether a process that is not our ancestor writes to standard input. Linux shows a writing end by its mode."""
+    """Whether a process other than our ancestors can write to standard input. /proc shows a write end by its mode."""
     pipe = Path("/proc/self/fd/0").readlink()
-    for process in {*psutil.pids()} - {each.pid for each in psutil.Process().parents()}:
-        with suppress(OSError):  # it has ended, or is another user's
+    for process in {*psutil.pids()} - {parent.pid for parent in psutil.Process().parents()}:
+        with suppress(OSError):  # the process has ended, or is another user's
             for end in Path(f"/proc/{process}/fd").iterdir():
                 with suppress(OSError):
                     if str(pipe).startswith("pipe:") and end.readlink() == pipe and end.lstat().st_mode & stat.S_IWUSR:

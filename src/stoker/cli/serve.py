@@ -1,4 +1,4 @@
-"""`stoker serve`."""
+"""`stoker serve`: runs the HTTP server."""
 
 import os
 from contextlib import ExitStack
@@ -59,10 +59,10 @@ def serve(
             "or add --allow-unauthenticated to go without."
         )
     access = Access.of(api_key, allowed_host or (), cors_origin or ())
-    dialect_for(dialect, "")  # refuses a wrong name before the model loads
+    dialect_for(dialect, "")  # refuse an unknown name before the model loads
     follow_under_torchrun(options)
     use_one_arena()
-    # The port comes first: loading can take minutes, and a port in use should not cost them.
+    # Bind the port first, so that a port in use is reported before minutes of loading.
     with listen(host, port) as listener, ExitStack() as stack:
         name = (served_model_name or "").strip() or model
         server: uvicorn.Server
@@ -80,7 +80,7 @@ def serve(
 
 
 def _key(flag: str | None) -> str | None:
-    """An empty key must not open the server to everyone. Typer's `envvar` would take it for none."""
+    """Returns the API key, and refuses an empty one. Typer's `envvar` would read it as none, and open the server."""
     source, key = ("STOKER_API_KEY", os.environ.get("STOKER_API_KEY")) if flag is None else ("--api-key", flag)
     if key is not None and not key.strip():
         raise StokerError(f"{source} is empty. Give a key, or leave it unset.")

@@ -1,4 +1,4 @@
-"""`stoker simulate`."""
+"""`stoker simulate`: replays a routing trace against each cache policy."""
 
 import json
 from functools import partial
@@ -19,7 +19,7 @@ from stoker.hardware.cores import default_threads
 from stoker.options import Options
 
 _CURVE_RATES = 0.05, 0.1, 0.15, 0.25, 0.5, 0.75
-_HEADLINE_RATE = 0.25  # of a curve
+_HEADLINE_RATE = 0.25  # the cache size at the top of the JSON, if none is given
 _LABELS = {"default": "Default (frequency)", "lru": "LRU", "belady": "Belady's rule"}
 
 
@@ -35,8 +35,8 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
 ) -> None:
     """Show a routing trace's miss rates by cache policy and size, counted after its first quarter."""
-    Options(moe_cache_rate=moe_cache_rate, moe_cache_size=moe_cache_size)  # refuses what the engine would
-    figure = _new_figure(plot) if plot else None  # before the minutes that a long trace takes
+    Options(moe_cache_rate=moe_cache_rate, moe_cache_size=moe_cache_size)  # refuse what the engine would
+    figure = _new_figure(plot) if plot else None  # check --plot before the minutes that a long trace takes
     trace = read_trace(path)
     asked = _asked_slots(trace, moe_cache_rate, moe_cache_size)
     sizes = {_curve_slots(trace, rate) for rate in _CURVE_RATES} if asked is None or plot else set()

@@ -1,8 +1,7 @@
-"""`stoker tune`."""
+"""`stoker tune`: searches for the expert kernels' fastest tiles."""
 
 import json
 import math
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
-from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model
+from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, typed_path
 from stoker.errors import StokerError
 from stoker.formats import FORMATS
 from stoker.kernels.placement import MAX_EXPERTS
@@ -24,12 +23,12 @@ from stoker.kernels.table_files import to_entry
 from stoker.kernels.table_lookup import folders, own_folder
 from stoker.kernels.tables import Shape
 from stoker.options import MAX_RANKS, Options
-from stoker.tune import session
-from stoker.tune.crew import hired
+from stoker.tune import sweep as sweep
+from stoker.tune.pool import worker_pool
 from stoker.tune.shapes import bare_shape, rank_shapes, routes_for, shapes_of
-from stoker.tune.worker import Job, Result
+from stoker.tune.worker import TuneResult, TuneSetup
 
-_MOST_TOKENS = 32768  # in a step
+_MOST_TOKENS = 32768  # the most tokens in a step
 _MOST_SIDE = 1 << 16
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:(s|m|h)(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?)?)?", re.IGNORECASE)
 
@@ -42,26 +41,33 @@ def tune(
     model: ModelArgument = None,
     model_flag: ModelFlag = None,
     tp_size: Annotated[
-        int, typer.Option("--tp-size", "--tp", min=1, max=MAX_RANKS, help="Tune the shapes of so many ranks.")
+        int, typer.Option("--tp-size", "--tp", min=1, max=MAX_RANKS, help="Tune the shapes that this many ranks run.")
     ] = 1,
     batch: Annotated[
-        str | None, typer.Option("--batch", "--batch-size", metavar="N,...", help="Token counts. Unset, 18 up to 4096.")
+        str | None,
+        typer.Option("--batch", "--batch-size", metavar="N,...", help="Token counts. Unset, 18 from 1 to 4096."),
     ] = None,
     time_limit: Annotated[str | None, typer.Option(metavar="SECONDS", help="Such as 90 or 5m.")] = None,
-    save_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="Unset, where engines look.")] = None,
+    save_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to save tables. Unset, where engines look.")
+    ] = None,
     search: Annotated[
         bool, typer.Option("--search/--no-search", "--tune", help="Search, or only time what would be used now.")
     ] = True,
     ray: Annotated[bool, typer.Option("--ray/--no-ray", help="Share the work among this machine's GPUs.")] = False,
     device: Annotated[str, typer.Option(help="One of auto, cuda, xpu, cpu.")] = "auto",
     threads: Annotated[
-        int | None, typer.Option("--threads", "--moe-cpu-threads", min=1, max=1024, help="That compute, or compile.")
+        int | None,
+        typer.Option(
+            "--threads", "--moe-cpu-threads", min=1, max=1024, help="Threads that run CPU kernels or compile GPU ones."
+        ),
     ] = None,
     trace: Annotated[
-        Path | None, typer.Option("--trace", "--replay", metavar="TRACE", help="Route as it does.")
+        Path | None, typer.Option("--trace", "--replay", metavar="TRACE", help="Route as this .npz trace does.")
     ] = None,
     format_name: Annotated[
-        str | None, typer.Option("--format", "--random-format", help="The experts'. Unset, the model's, or bf16.")
+        str | None,
+        typer.Option("--format", "--random-format", help="The experts' format. Unset, the model's, or bf16."),
     ] = None,
     experts: Annotated[int | None, _size("--experts", text="Experts in a layer.", most=MAX_EXPERTS)] = None,
     top_k: Annotated[int | None, _size("--top-k", text="Experts for a token.")] = None,
@@ -74,31 +80,31 @@ def tune(
     device, format_name = Options(device=device).device, _format(format_name)
     sizes = {"--experts": experts, "--top-k": top_k, "--hidden": hidden, "--width": width}
     shapes = rank_shapes(_shapes(model, model_flag, sizes, format_name), tp_size)
-    jobs = [Job(shape, device, threads, routes_for(shape, trace) if trace else None) for shape in shapes]
-    folder = Path(os.path.expanduser(save_dir or own_folder()))  # noqa: PTH111
+    setups = [TuneSetup(shape, device, threads, routes_for(shape, trace) if trace else None) for shape in shapes]
+    folder = typed_path(str(save_dir or own_folder()))
     if search:
-        session.check_folder(folder)
+        sweep.check_folder(folder)
     reports = []
-    for index, job in enumerate(jobs):
-        with hired(job, under_ray=ray) as crew, _showing(job.shape, len(counts)) as tell:
+    for index, setup in enumerate(setups):
+        with worker_pool(setup, under_ray=ray) as pool, _showing(setup.shape, len(counts)) as on_result:
             if search:
-                seconds = (deadline - time.monotonic()) / (len(jobs) - index)
-                reports.append(session.tune(crew, job, counts, folder, tell, seconds))
+                seconds = (deadline - time.monotonic()) / (len(setups) - index)
+                reports.append(sweep.tune(pool, setup, counts, folder, on_result, seconds))
             else:
-                reports.append(session.time_in_use(crew, job, counts, tell))
+                reports.append(sweep.time_in_use(pool, setup, counts, on_result))
         if not as_json:
             _print_report(reports[-1], search)
         if left := reports[-1].left:
             typer.echo(f"Time ran out before {', '.join(map(str, left))} tokens. Run it again to go on.", err=True)
     if as_json:
         print(json.dumps({"device": reports[0].target.name, "shapes": [*map(_as_object, reports)]}), flush=True)
-    if search and folder.resolve() not in [each.resolve() for each in folders()]:
+    if search and folder.resolve() not in [known.resolve() for known in folders()]:
         typer.echo(f"To use it, set STOKER_TUNED_CONFIG_FOLDER={folder.resolve()}", err=True)
 
 
 def _counts(text: str | None) -> list[int]:
     if text is None:
-        return list(session.TOKEN_COUNTS)
+        return list(sweep.TOKEN_COUNTS)
     words = text.replace(",", " ").split()
     if not words or not all(word.isdecimal() and len(word) < 9 and 1 <= int(word) <= _MOST_TOKENS for word in words):
         raise StokerError(f"--batch needs whole numbers from 1 to {_MOST_TOKENS}, with commas between, not {text!r}.")
@@ -132,30 +138,29 @@ def _shapes(model: str | None, flagged: str | None, sizes: dict[str, int | None]
 
 
 @contextmanager
-def _showing(shape: Shape, sizes: int) -> Iterator[session.Listener]:
+def _showing(shape: Shape, sizes: int) -> Iterator[sweep.Listener]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     console.print(f"Timing {shape}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Sizes", total=sizes)
 
-        def tell(result: Result) -> None:
+        def on_result(result: TuneResult) -> None:
             bar.advance(task)
             skipped = "".join(f", {count} skipped ({reason})" for reason, count in result.skipped.items())
-            place = f"[{bar.tasks[0].completed:.0f}/{sizes}] {result.tokens} tokens"
-            console.print(f"{place}: {result.tuned_us:.1f} µs, {result.tried} tried{skipped}")
+            label = f"[{bar.tasks[0].completed:.0f}/{sizes}] {result.tokens} tokens"
+            console.print(f"{label}: {result.tuned_us:.1f} µs, {result.tried} tried{skipped}")
 
-        yield tell
+        yield on_result
 
 
-def _print_report(report: session.Report, searched: bool) -> None:
+def _print_report(report: sweep.SweepReport, searched: bool) -> None:
     headers = "Tokens", "Default, µs", "Tuned, µs" if searched else "In use, µs", "Speed-up"
     table = Table(*(Column(header, justify="right") for header in headers))
-    for each in report.results:
-        default, ratio = (
-            ("fails", "-") if each.default_us is None else (f"{each.default_us:.1f}", f"{each.speedup:.2f}x")
-        )
-        table.add_row(str(each.tokens), default, f"{each.tuned_us:.1f}", ratio)
+    for result in report.results:
+        default = "fails" if result.default_us is None else f"{result.default_us:.1f}"
+        speedup = "-" if result.default_us is None else f"{result.speedup:.2f}x"
+        table.add_row(str(result.tokens), default, f"{result.tuned_us:.1f}", speedup)
     console = Console(markup=False, highlight=False)
     console.print(f"{report.target.name}: {report.shape}", soft_wrap=True)
     console.print(table)
@@ -167,7 +172,7 @@ def _print_report(report: session.Report, searched: bool) -> None:
     console.print(where, soft_wrap=True)
 
 
-def _as_object(report: session.Report) -> dict[str, Any]:
+def _as_object(report: sweep.SweepReport) -> dict[str, Any]:
     shape = report.shape
     return {
         "experts": shape.experts,
@@ -176,7 +181,7 @@ def _as_object(report: session.Report) -> dict[str, Any]:
         "width": shape.layout.width,
         "format": shape.format_name,
         "results": [
-            asdict(each) | {"choice": to_entry(each.choice), "speedup": each.speedup} for each in report.results
+            asdict(result) | {"choice": to_entry(result.choice), "speedup": result.speedup} for result in report.results
         ],
         "mean_speedup": report.mean_speedup,
         "table": report.table,

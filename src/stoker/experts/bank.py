@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.parallel import Progress, Task, piece_bytes, run_tasks
-from stoker.checkpoint.source import Piece, TensorSource
+from stoker.checkpoint.source import ReadRequest, TensorSource
+from stoker.checkpoint.threads import Progress, Task, run_tasks, task_bytes
 from stoker.checkpoint.weights import ExpertLayer, ExpertRefs
 from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Planes
-from stoker.formats.record import Part
+from stoker.formats.record import ExpertPart
 from stoker.hardware.device import Device
 from stoker.kernels.ops import Kernels, Slots
 
@@ -56,7 +56,7 @@ class ExpertBank:
 
     def load(self, layers: Sequence[ExpertLayer], source: TensorSource, progress: Progress) -> None:
         """Reads many small experts at a time, or a part of a large one, so that memory never holds a second copy."""
-        nbytes = piece_bytes(self.experts * sum(layout.record_bytes for layout in self.layouts))
+        nbytes = task_bytes(self.experts * sum(layout.record_bytes for layout in self.layouts))
         tasks = (task for layer in layers for task in self._tasks(layer, source, nbytes))
         run_tasks(tasks, Device(self.records.memory.device.type), progress)
 
@@ -74,14 +74,14 @@ def load_part(
     source: TensorSource,
     layer: ExpertLayer,
     which: slice,
-    part: Part,
+    part: ExpertPart,
     records: Tensor,
     packing: AbstractContextManager[object] | None = None,
 ) -> int:
     layout, experts, width = layer.layout, layer.experts[which], layer.share.width
     gates, ups, downs = zip(*experts, strict=True)
     rows = width[part.rows.start : part.rows.stop]
-    gate, up, down = source.read(Piece(gates, rows), Piece(ups, rows), Piece(downs, part.down_rows))
+    gate, up, down = source.read(ReadRequest(gates, rows), ReadRequest(ups, rows), ReadRequest(downs, part.down_rows))
     if len(width) < downs[0].cols:
         down = layout.down.take_cols(down, width)
     if layout.gate.ordered or layout.up.ordered:

@@ -16,7 +16,7 @@ from torch import Tensor
 from stoker.formats.field import ALL, FLOAT_KINDS, Field, Kind, Plane, Planes
 
 PLANE_ALIGNMENT = 64
-CHUNK_COLS = 32  # kernels decode this many columns at a time, unless weights are plain floats
+CHUNK_COLS = 32  # kernels decode this many columns at a time, unless the weights are plain floats
 
 _STACK_ALIGNMENT = 256
 _ORDER = Plane(torch.int16, ALL, 1)
@@ -28,10 +28,10 @@ def round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """weight = code * sign * the product of `scales` - the product of `offsets`.
+    """A weight format, in which weight = code * sign * (product of `scales`) - (product of `offsets`).
 
-    Scales and offsets cover 16 columns or more, and E4M3 ones are not negative. A scale may cover ALL columns only
-    where there are no offsets.
+    Each scale and offset covers 16 columns or more, and E4M3 ones are not negative. A scale may cover ALL columns only
+    in a format without offsets.
     """
 
     name: str
@@ -39,12 +39,12 @@ class Format:
     scales: tuple[Field, ...] = ()
     offsets: tuple[Field, ...] = ()
     signs: Field | None = None
-    zero_point: bool = False  # the offset is taken from the code, before it is scaled
-    ordered: bool = False  # a last plane gives the input column that each stored column belongs to
+    zero_point: bool = False  # the offset is subtracted from the code before scaling
+    ordered: bool = False  # columns are permuted (act-order), and a last plane gives each one's input column
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:
-        """In the order of their planes."""
+        """All the fields, in the order of their planes."""
         return self.codes, *([self.signs] if self.signs else []), *self.scales, *self.offsets
 
     @cached_property
@@ -63,11 +63,11 @@ class Format:
         return max(plane.rows for plane in self.planes)
 
     def pack(self, *entries: Tensor) -> Planes:
-        """From each field's entries."""
-        return tuple(plane for field, each in zip(self.fields, entries, strict=True) for plane in field.pack(each))
+        """Packs one tensor of entries for each field into planes."""
+        return tuple(plane for field, own in zip(self.fields, entries, strict=True) for plane in field.pack(own))
 
     def decode(self, planes: Planes) -> Tensor:
-        """The weights in float32. This is the reference for the kernels; the engine never expands a weight."""
+        """Returns the weights in float32. This is the kernels' reference; they never expand a whole matrix."""
         rest, rows, cols = iter(planes), len(planes[0]), planes[0].shape[1] * self.planes[0].cols
 
         def times(start: Tensor | float, *fields: Field | None) -> Tensor:
@@ -80,7 +80,7 @@ class Format:
         return weights[:, planes[-1][0].argsort()] if self.ordered else weights
 
     def plane_offsets(self, rows: int, cols: int) -> list[int]:
-        """Where each plane of a packed matrix starts, and then where the matrix ends."""
+        """Returns where each plane of a packed matrix starts, followed by where the matrix ends."""
         offsets = [0]
         for plane in self.planes:
             offsets.append(offsets[-1] + round_up(plane.nbytes(rows, cols), PLANE_ALIGNMENT))
@@ -90,7 +90,7 @@ class Format:
         return self.plane_offsets(rows, cols)[-1]
 
     def views(self, packed: Tensor, rows: int, cols: int) -> Planes:
-        """The planes inside `packed`, whose last dimension is a matrix's bytes. Other dimensions are kept."""
+        """Returns the planes in `packed`, whose last dimension is a matrix's bytes. Other dimensions are kept."""
         return tuple(
             packed[..., start : start + plane.nbytes(rows, cols)]
             .view(plane.dtype)
@@ -105,16 +105,16 @@ class Format:
         )
 
     def take_rows(self, planes: Planes, rows: Tensor) -> Planes:
-        """Rows that come to share an entry must have had equal ones."""
+        """Selects rows. Rows that end up in one block must have equal scales, as only the first row's are kept."""
         return tuple(data[rows[:: plane.rows] // plane.rows] for plane, data in zip(self.planes, planes, strict=True))
 
     def covering_cols(self, wanted: Sequence[int], cols: int) -> Sequence[int]:
-        """The fewest of a matrix's `cols` columns that hold `wanted`, and can be cut out."""
+        """Returns the smallest set of whole column blocks that contains `wanted`, in a matrix of `cols` columns."""
         step = cols if self.ordered else self.col_multiple
         return tuple(block * step + col for block in sorted({col // step for col in wanted}) for col in range(step))
 
     def take_cols(self, planes: Planes, cols: Sequence[int]) -> Planes:
-        """They are whole blocks of `col_multiple`. Other dimensions are kept."""
+        """Selects columns, which must come in whole blocks of `col_multiple`. Other dimensions are kept."""
         index = torch.tensor(cols)
         return tuple(
             data if plane.cols == ALL else data.index_select(-1, index[:: plane.cols] // plane.cols)
@@ -128,7 +128,7 @@ def floats(kind: Kind, cols: int = 1, rows: int = 1) -> Field:
 
 @dataclass(eq=False)
 class Matrix:
-    """A packed dense matrix, or a stack of `count` that are each packed alone."""
+    """A packed dense matrix, or a stack of `count` matrices that are packed one after another."""
 
     format: Format
     rows: int
@@ -138,7 +138,7 @@ class Matrix:
 
     @property
     def stride(self) -> int:
-        """In bytes, from one of a stack to the next."""
+        """The bytes from one matrix of a stack to the next."""
         return round_up(self.format.nbytes(self.rows, self.cols), _STACK_ALIGNMENT)
 
     def member(self, index: int) -> "Matrix":

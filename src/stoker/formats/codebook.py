@@ -1,4 +1,4 @@
-"""GGUF's IQ types, whose codes pick rows of a table. The tables are the `gguf` package's."""
+"""GGUF's IQ types, whose codes index the rows of a codebook. The codebooks come from the `gguf` package."""
 
 from typing import Any
 

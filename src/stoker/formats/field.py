@@ -1,4 +1,4 @@
-"""The numbers that weights are made of: codes, signs, scales and offsets. Each is a field, held in planes."""
+"""Fields are the numbers that weights are made of: codes, signs, scales and offsets. Each is stored in planes."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 Planes = tuple[Tensor, ...]
-ALL = 1 << 30  # as a number of rows or columns: as many as the matrix has
+ALL = 1 << 30  # as a number of rows or columns, this means all that the matrix has
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -30,11 +30,11 @@ class Plane:
 
 
 class Kind(IntEnum):
-    """What an entry n stands for. csrc/matmul.h has the same list."""
+    """What a field's entry n means. csrc/matmul.h has the same list."""
 
-    INT = 0  # step * (n - zero); n has no sign
+    INT = 0  # step * (n - zero), where n is unsigned
     TABLE = 1  # row n of the field's table: a value for each column that the entry covers
-    SIGNS = 2  # of 8 columns; bit i set negates column i. With 7 bits, the eighth makes the number of set bits even
+    SIGNS = 2  # bit i negates column i of 8. With 7 bits, the eighth is whatever makes the parity even
     E2M1 = 3
     E4M3 = 4
     E8M0 = 5  # 2^(n - 127)
@@ -48,7 +48,7 @@ FLOAT_KINDS = {Kind.BF16: torch.bfloat16, Kind.F16: torch.float16, Kind.F32: tor
 
 @dataclass(frozen=True)
 class Field:
-    """One entry of `bits` bits covers `rows` by `cols` weights.
+    """One component of a format. Each entry has `bits` bits, and covers `rows` by `cols` weights.
 
     A float fills a plane of its own type. Other entries are cut into parts of 8, 4, 2 and 1 bits, the widest part
     taking the lowest bits, with a plane of bytes for each part. Within a byte, the first entry has the lowest bits.
@@ -64,7 +64,7 @@ class Field:
 
     @cached_property
     def parts(self) -> tuple[int, ...]:
-        """The bits of an entry in each of its planes."""
+        """How many bits of an entry each of its planes holds."""
         return (self.bits,) if self.kind in FLOAT_KINDS else tuple(part for part in (8, 4, 2, 1) if self.bits & part)
 
     @cached_property
@@ -74,7 +74,7 @@ class Field:
         return tuple(Plane(torch.uint8, self.rows, self.cols * 8 // part) for part in self.parts)
 
     def pack(self, entries: Tensor) -> Planes:
-        """From a tensor with an element for each entry."""
+        """Packs a tensor that has one element per entry into planes."""
         if self.kind in FLOAT_KINDS:
             return (entries.to(FLOAT_KINDS[self.kind]),)
         planes = []
@@ -85,7 +85,7 @@ class Field:
         return tuple(planes)
 
     def entries(self, planes: Planes) -> Tensor:
-        """The reverse of `pack`."""
+        """Unpacks planes into one element per entry. This is the reverse of `pack`."""
         if self.kind in FLOAT_KINDS:
             return planes[0]
         entries = torch.tensor(0, dtype=torch.int32)
@@ -94,7 +94,7 @@ class Field:
         return entries
 
     def decode(self, planes: Planes, rows: int, cols: int) -> Tensor:
-        """This field's value at every weight, in float32."""
+        """Returns this field's value for every weight, in float32."""
         values = self.values(self.entries(planes))
         span = 1 if self.kind in (Kind.TABLE, Kind.SIGNS) else self.cols
         return values.repeat_interleave(min(self.rows, rows), 0).repeat_interleave(min(span, cols), 1)[:rows, :cols]

@@ -15,6 +15,6 @@ FP8 = Format("fp8", Field(Kind.E4M3, 8), (floats(Kind.F32, ALL),))  # a scale pe
 FP8_BLOCK = Format("fp8_block", Field(Kind.E4M3, 8), (floats(Kind.F32, 64, rows=16),))
 
 NVFP4 = Format("nvfp4", Field(Kind.E2M1, 4), (Field(Kind.E4M3, 8, 16), floats(Kind.F32, ALL, rows=16)))
-MXFP4 = Format("mxfp4", Field(Kind.E2M1, 4), (Field(Kind.E8M0, 8, 32),))  # also DS-FP4
+MXFP4 = Format("mxfp4", Field(Kind.E2M1, 4), (Field(Kind.E8M0, 8, 32),))  # DeepSeek-V4's FP4 is the same format
 
 FLOATING = BF16, F16, F32, FP8, FP8_BLOCK, NVFP4, MXFP4

@@ -28,15 +28,15 @@ Q4_K = Format("q4_k", _unsigned(4), (_unsigned(6, 32), _PER_256), (_unsigned(6, 
 Q5_K = Format("q5_k", _unsigned(5), (_unsigned(6, 32), _PER_256), (_unsigned(6, 32), _PER_256))
 Q6_K = Format("q6_k", centred(6), (centred(8, 16), _PER_256))
 
-INT4_GROUPS = (128, 64, 32, 16)  # the scale of a larger group is repeated
+INT4_GROUPS = (128, 64, 32, 16)  # a larger group is stored as several of these, with its scale repeated
 
 
 def int4(group: int, scale: Kind, *, zero_point: bool, ordered: bool = False) -> Format:
-    """Without a zero point, code 8 is zero. A zero point takes a byte, because GPTQ's can be 16."""
+    """Returns an int4 format. Without a zero point, code 8 is zero. A zero point takes a byte, as GPTQ's can be 16."""
     return _int4(group, scale, zero_point, ordered)
 
 
-@cache  # formats are compared by identity
+@cache  # formats are compared by identity, so equal arguments must give the same object
 def _int4(group: int, scale: Kind, zero_point: bool, ordered: bool) -> Format:
     name = f"int4_g{group}_{scale.name.lower()}{'_zp' * zero_point}{'_ordered' * ordered}"
     codes, offsets = (_unsigned(4), (_unsigned(8, group),)) if zero_point else (centred(4), ())

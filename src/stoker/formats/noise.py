@@ -1,4 +1,4 @@
-"""Random matrices at no cost: overlapping windows on seeded pools of numbers."""
+"""Makes random matrices without generating or storing them, as overlapping views of seeded pools of numbers."""
 
 import math
 from functools import cache
@@ -10,25 +10,25 @@ from torch import Tensor
 from stoker.formats.base import Format
 from stoker.formats.field import FLOAT_KINDS, Field, Kind, Planes
 
-_POOL = 1 << 22  # a quarter for seeds, a quarter for the members of a stack, and half for a matrix
+_POOL = 1 << 22  # the seed shifts a view by up to a quarter, its index in a stack by a quarter, and it spans half
 _ROW_STEP = 13  # rows are shifted copies of white noise, and so nearly orthogonal
 _MEMBER_STEP = 251
 _SAMPLE = 64, 1024
-_FILLING = Lock()  # or each of the loading threads would fill the same pools
+_FILLING = Lock()  # without it, each loading thread would fill the same pools
 
 
 def normal(rows: int, cols: int, std: float, seed: int) -> Tensor:
-    """A read-only BF16 view."""
+    """Returns a read-only BF16 matrix of normal random numbers."""
     return _windows(_normal_pool(std, torch.bfloat16), range(1), rows, cols, seed)[0]
 
 
 def random_planes(fmt: Format, rows: int, cols: int, std: float, seed: int) -> Planes:
-    """Read-only planes of weights of about this deviation. Columns of an ordered format stay in order."""
+    """Returns read-only planes of weights with about this standard deviation. An ordered format's order is trivial."""
     return tuple(stack[0] for stack in random_stacks(fmt, range(1), rows, cols, std, seed))
 
 
 def random_stacks(fmt: Format, members: range, rows: int, cols: int, std: float, seed: int) -> Planes:
-    """The same for consecutive matrices, along a first dimension. Each is the same in whatever range it is asked."""
+    """Like `random_planes`, for a range of matrices along a first dimension. A matrix is the same in any range."""
     with _FILLING:
         pools = _pools(fmt, std)
     windows = (
@@ -45,7 +45,7 @@ def _windows(pool: Tensor, members: range, rows: int, cols: int, seed: int) -> T
 
 @cache
 def _pools(fmt: Format, std: float) -> list[Tensor]:
-    """A pool for each plane. The last scale sets the deviation, and the last offset takes away the mean."""
+    """Returns a pool for each plane. The last scale sets the deviation, and the last offset cancels the mean."""
     if not fmt.scales:
         return [_normal_pool(std, fmt.planes[0].dtype)]
     codes, scales = _sample(fmt.codes, fmt.signs, is_code=True), _sample(*fmt.scales).flip(1)
@@ -78,13 +78,13 @@ def _sample(*fields: Field | None, is_code: bool = False) -> Tensor:
 
 @cache
 def _pool(kind: Kind, is_code: bool, size: float) -> Tensor:
-    """Only a scale that is a float takes notice of `size`."""
-    if kind in FLOAT_KINDS:  # within a narrow range, since a matrix may have only a few
+    """Returns a pool of entries of this kind. `size` is the typical magnitude of a float or E8M0 scale."""
+    if kind in FLOAT_KINDS:  # keep the range narrow, since a matrix may have only a few such scales
         return (_uniform_pool(112, 144) * (size / 128)).to(FLOAT_KINDS[kind])
     if kind == Kind.E8M0:
         exponent = 127 + round(math.log2(size))
         return _uniform_pool(exponent, exponent + 2)
-    if kind == Kind.E4M3:  # for a scale, the bytes of 0.5 and 2
+    if kind == Kind.E4M3:  # 0x30 and 0x40 are 0.5 and 2
         return _normal_pool(64, torch.float8_e4m3fn).view(torch.uint8) if is_code else _uniform_pool(0x30, 0x40)
     return _uniform_pool(0, 256)
 

@@ -1,10 +1,10 @@
-"""An expert's record: the bytes that the CPU reads in place and that one copy puts in a GPU slot.
+"""The layout of an expert's record: the bytes that the CPU reads in place, and that one copy puts in a GPU slot.
 
     record = slice 0 | slice 1 | ...        slice = gate [W, H] | up [W, H] | down [H, W] | biases, if any
 
-H is the hidden size and W a part of the expert's width. Each slice is a whole small expert, and their outputs add
-up, so one expert can be shared out between the link and the CPU, or between ranks. Biases are float32, [W + W + H];
-the down bias is the first slice's, and zero in the others.
+H is the hidden size and W a part of the expert's width. Each slice is a whole small expert, and their outputs add up,
+so one expert can be divided between the GPU and the CPU, or between ranks. Biases are float32, [W + W + H]. The first
+slice has the down bias, and the others have zeros there.
 """
 
 import math
@@ -29,16 +29,16 @@ Biases = tuple[Tensor, Tensor, Tensor]  # of gate, up and down
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some of an expert's rows, to be packed on their own."""
+class ExpertPart:
+    """Some of an expert's rows, which can be read and packed independently of the rest."""
 
-    rows: range  # of gate and up: whole slices, or a part of one
+    rows: range  # rows of gate and up: whole slices, or a part of one slice
     down_rows: range  # neighbouring parts may share a few
 
 
 @dataclass(frozen=True)
 class Activation:
-    """g * sigmoid(steepness * g + cubic * g³) * (u + up_shift), after clamping g to at most `limit` and u to within."""
+    """Computes g * sigmoid(steepness * g + cubic * g³) * (u + up_shift), with g and |u| clamped to `limit`."""
 
     limit: float = math.inf
     steepness: float = 1.0
@@ -97,8 +97,8 @@ class ExpertLayout:
     def record_bytes(self) -> int:
         return self.slices * self.slice_bytes
 
-    def parts(self, nbytes: int) -> list[Part]:
-        """Cuts an expert into parts of about this size."""
+    def parts(self, nbytes: int) -> list[ExpertPart]:
+        """Cuts an expert into parts of about `nbytes` each."""
         whole, width = nbytes // self.slice_bytes, self.slice_width
         if whole:
             starts = list(range(0, self.width, whole * width))
@@ -110,31 +110,32 @@ class ExpertLayout:
             first = self.hidden * start // self.width // ROW_MULTIPLE * ROW_MULTIPLE
             return range(first, min(round_up(-(-self.hidden * stop // self.width), ROW_MULTIPLE), self.hidden))
 
-        return [Part(range(*ends), down_rows(*ends)) for ends in pairwise([*starts, self.width])]
+        return [ExpertPart(range(*ends), down_rows(*ends)) for ends in pairwise([*starts, self.width])]
 
     def pack(self, record: Tensor, gate: Planes, up: Planes, down: Planes, biases: Biases | None = None) -> None:
-        gate, up, down, stacked = (tuple(each[None] for each in group) for group in (gate, up, down, biases or ()))
-        self.pack_part(record[None], Part(range(self.width), range(self.hidden)), gate, up, down, stacked)
+        gate, up, down, stacked = (tuple(tensor[None] for tensor in group) for group in (gate, up, down, biases or ()))
+        self.pack_part(record[None], ExpertPart(range(self.width), range(self.hidden)), gate, up, down, stacked)
 
     def pack_part(
-        self, records: Tensor, part: Part, gate: Planes, up: Planes, down: Planes, biases: Sequence[Tensor] | None
+        self, records: Tensor, part: ExpertPart, gate: Planes, up: Planes, down: Planes, biases: Sequence[Tensor] | None
     ) -> None:
-        """Every tensor has a first dimension for experts. Planes hold the part's rows, and biases are whole.
+        """Packs one part of several experts into their records.
 
-        An ordered down matrix is stored without its order: the gate's and the up's rows are put in that order.
+        Every tensor has a first dimension for experts. Planes hold only the part's rows, while biases are whole. An
+        ordered down matrix loses its permutation, which is applied to the rows of gate and up instead.
         """
         order = down[-1][:, 0].long() if self.down.ordered else None
-        places = None if order is None else order.argsort()[:, part.rows.start : part.rows.stop]
+        targets = None if order is None else order.argsort()[:, part.rows.start : part.rows.stop]
         if order is not None:
             down = *down[:-1], torch.arange(self.slice_width, dtype=torch.int16).repeat(1, 1, self.slices)
         gate_views, up_views, down_views = self._views(records)
         for view, data, plane in zip(gate_views + up_views, gate + up, self.gate.planes + self.up.planes, strict=True):
             if plane.rows == ALL:
                 view.copy_(data[:, None])
-            elif places is None:
+            elif targets is None:
                 self._put_rows(view, data, plane, part.rows)
             else:
-                self._scatter_rows(view, data, plane, places)
+                self._scatter_rows(view, data, plane, targets)
         for view, data, plane in zip(down_views, down, self.down.planes, strict=True):
             sliced = data[:, None] if plane.cols == ALL else data.unflatten(2, (self.slices, -1)).transpose(1, 2)
             _copy(view.narrow(2, part.down_rows.start // plane.rows, data.shape[1]), sliced)
@@ -150,13 +151,13 @@ class ExpertLayout:
         top = row // plane.rows
         _copy(view[:, first : first + count, top : top + data.shape[1] // count], data.unflatten(1, (count, -1)))
 
-    def _scatter_rows(self, view: Tensor, data: Tensor, plane: Plane, places: Tensor) -> None:
-        rows = data.repeat_interleave(plane.rows, 1)[:, : places.shape[1]] if plane.rows > 1 else data
-        experts, slices = torch.arange(len(view))[:, None], places // self.slice_width
-        view[experts, slices, places % self.slice_width // plane.rows] = rows.to(view.device)
+    def _scatter_rows(self, view: Tensor, data: Tensor, plane: Plane, targets: Tensor) -> None:
+        rows = data.repeat_interleave(plane.rows, 1)[:, : targets.shape[1]] if plane.rows > 1 else data
+        experts, slices = torch.arange(len(view))[:, None], targets // self.slice_width
+        view[experts, slices, targets % self.slice_width // plane.rows] = rows.to(view.device)
 
     def decode(self, record: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Gate, up and down in float32."""
+        """Returns the gate, up and down matrices in float32."""
 
         def joined(fmt: Format, views: Planes, dim: int) -> Tensor:
             return torch.cat([fmt.decode(planes) for planes in zip(*views, strict=True)], dim)
@@ -169,7 +170,7 @@ class ExpertLayout:
         return gate.flatten(), up.flatten(), down[0]
 
     def _views(self, record: Tensor) -> tuple[Planes, Planes, Planes]:
-        """Each plane is [..., slices, height, width]."""
+        """Returns the planes of gate, up and down, each of [..., slices, height, width]."""
         slices = self._slices(record)
         return (
             self.gate.views(slices, self.slice_width, self.hidden),
@@ -186,7 +187,7 @@ class ExpertLayout:
 
 
 def _copy(view: Tensor, data: Tensor) -> None:
-    """A slice's row may be a few bytes. As one wide element, it is spared an inner loop that costs more than it."""
+    """Copies `data` to `view`. A row of a few bytes is copied as one wide element, which avoids a slow inner loop."""
     nbytes = data.shape[-1] * data.itemsize
     if nbytes in _WORDS and data.stride(-1) == 1:
         count = data.shape[-1]

@@ -12,7 +12,7 @@ from torch import Tensor
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.shard import entries_of
 from stoker.checkpoint.source import MatrixRef
-from stoker.checkpoint.stacks import Cut
+from stoker.checkpoint.stacks import Submatrix
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.lines.ops import SCORE_BYTES, Keys, Pooling, Turn
@@ -62,7 +62,7 @@ class CompressedAttention:
         self._widths = [rank, dim, *(each.pooling.width for each in self._compressors), indexed * config.index_n_heads]
         low = MatrixRef(f"{module}.wo_a", groups * config.o_lora_rank, heads * dim // groups)
         starts = [group * config.o_lora_rank for group in own_groups]
-        self._groups = weights.stack([Cut(low, range(start, start + config.o_lora_rank)) for start in starts])
+        self._groups = weights.stack([Submatrix(low, range(start, start + config.o_lora_rank)) for start in starts])
         self._out = Linear.of_columns(
             weights, f"{module}.wo_b", hidden, low.rows, entries_of(own_groups, config.o_lora_rank)
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.shard import entries_of
 from stoker.checkpoint.source import MatrixRef, Stacked
-from stoker.checkpoint.stacks import Cut
+from stoker.checkpoint.stacks import Submatrix
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.formats import Matrix
@@ -90,12 +90,14 @@ def _head_matrices(weights: Weights, module: str, config: Config, own: range) ->
         both = MatrixRef(f"{module}.kv_b_proj", heads * (still + value), rank)
         starts = [head * (still + value) for head in own]
         return (
-            weights.stack([Cut(both, range(start, start + still)) for start in starts], transposed=True),
-            weights.stack([Cut(both, range(start + still, start + still + value)) for start in starts]),
+            weights.stack([Submatrix(both, range(start, start + still)) for start in starts], transposed=True),
+            weights.stack([Submatrix(both, range(start + still, start + still + value)) for start in starts]),
         )
 
     def stack(name: str, rows: int, cols: int) -> Matrix:
         members = (Stacked(head, heads, 0, rows) for head in own)
-        return weights.stack([Cut.whole(MatrixRef(f"{module}.{name}", rows, cols, stacked=each)) for each in members])
+        return weights.stack(
+            [Submatrix.whole(MatrixRef(f"{module}.{name}", rows, cols, stacked=each)) for each in members]
+        )
 
     return stack("k_b_proj", rank, still), stack("v_b_proj", value, rank)

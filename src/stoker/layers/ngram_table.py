@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.rows import Rows
+from stoker.checkpoint.rows import RowReader
 from stoker.checkpoint.source import MatrixRef
-from stoker.checkpoint.stacks import Cut
+from stoker.checkpoint.stacks import Submatrix
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.formats.base import round_up
@@ -42,7 +42,7 @@ class NgramTable:
         self.period = len(self._cuts[0].rows)
         self.own = weights.shard.span(self.period, ROW_MULTIPLE, "a part of an n-gram table")
         self.matrix = weights.large_table(
-            [Cut(cut.ref, cut.rows[self.own.start : self.own.stop]) for cut in self._cuts]
+            [Submatrix(cut.ref, cut.rows[self.own.start : self.own.stop]) for cut in self._cuts]
         )
         self.staged: Tensor | None = None  # on disk: [a step's most tokens, width], which the runner fills
         self._source = weights.source
@@ -64,7 +64,7 @@ class NgramTable:
         return out.view(len(rows), -1)
 
     @cached_property
-    def _readers(self) -> list[Rows]:
+    def _readers(self) -> list[RowReader]:
         by_ref = {ref: self._source.rows(ref) for ref in {cut.ref for cut in self._cuts}}
         return [by_ref[cut.ref] for cut in self._cuts]
 
@@ -72,20 +72,20 @@ class NgramTable:
         """Refuses a format whose rows cannot be read one by one."""
         assert self._readers
 
-    def _by_shard(self, rows: Tensor) -> Iterator[tuple[Rows, Tensor, list[int]]]:
+    def _by_shard(self, rows: Tensor) -> Iterator[tuple[RowReader, Tensor, list[int]]]:
         ordered, places = rows.flatten().sort()
         shards, counts = (each.tolist() for each in (ordered // self.period).unique_consecutive(return_counts=True))
         for shard, own, at in zip(shards, ordered.split(counts), places.split(counts), strict=True):
             yield self._readers[shard], at, (own % self.period + self._cuts[shard].rows.start).tolist()
 
 
-def _shards(weights: Weights, module: str, rows: int, cols: int, parts: int) -> list[Cut]:
+def _shards(weights: Weights, module: str, rows: int, cols: int, parts: int) -> list[Submatrix]:
     """A table that is stored whole is cut as well, since kernels count a matrix's entries in 32 bits."""
     size = -(-rows // max(1, parts))
     spans = [range(first, min(first + size, rows)) for first in range(0, rows, size)]
     if not weights.source.has(f"{module}.shard_0"):
-        return [Cut(MatrixRef(module, rows, cols, "table"), span) for span in spans]
-    return [Cut.whole(MatrixRef(f"{module}.shard_{n}", len(span), cols, "table")) for n, span in enumerate(spans)]
+        return [Submatrix(MatrixRef(module, rows, cols, "table"), span) for span in spans]
+    return [Submatrix.whole(MatrixRef(f"{module}.shard_{n}", len(span), cols, "table")) for n, span in enumerate(spans)]
 
 
 def _primes(least: int) -> Iterator[int]:

@@ -1,1 +1,1 @@
-"""Decides what goes on the GPU, in RAM and on disk. It is arithmetic over sizes, and allocates nothing."""
+"""Decides what goes on the GPU, in RAM and on disk. Planning is arithmetic over sizes, and allocates nothing."""

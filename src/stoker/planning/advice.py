@@ -1,4 +1,4 @@
-"""What to tell the user of a plan that does not fit. Every flag that we suggest has been planned with, and fits."""
+"""Explains why a plan does not fit, and suggests flags. Each suggestion has been planned in full and found to fit."""
 
 import math
 from bisect import bisect_left
@@ -18,18 +18,21 @@ from stoker.planning.plan import Plan
 from stoker.planning.planner import MIN_STEP_TOKENS, TOKEN_STEP, make_plan
 from stoker.planning.sizes import ModelSizes
 
-Changes = dict[str, Any]  # to the options
+Changes = dict[str, Any]  # new values for fields of `Options`
 
 _MAX_MEMORY_RATIO = 0.98
 
 
 @dataclass(frozen=True)
-class Advisor:
+class FitAdvisor:
+    """Searches for options with which the model would fit on this machine."""
+
     options: Options
     machine: Machine
     sizes: ModelSizes
 
     def refusal(self, plan: Plan) -> str:
+        """Returns the error message for a plan that does not fit."""
         lines = [f"The model does not fit, with the {plan.backend} backend and a KV pool of {plan.num_tokens} tokens."]
         for budget in plan.budgets:
             if not budget.fits:
@@ -40,18 +43,21 @@ class Advisor:
                 )
         if remedies := self.remedies(plan):
             lines += ["It would fit with any one of these:", *(f"  {flags}" for flags in remedies)]
-        return "\n".join([*lines, *self._beyond_flags(plan)])
+        return "\n".join([*lines, *self._other_advice(plan)])
 
     def remedies(self, plan: Plan) -> list[str]:
-        """Command-line flags that make it fit. A smaller pool is added to the others only if none is enough alone."""
-        changes = list(self._changes(plan))
+        """Returns sets of flags, each of which makes the model fit.
+
+        A smaller KV pool is combined with another change only if no change is enough by itself.
+        """
+        changes = list(self._candidate_changes(plan))
         found = [self._with_smaller_pool({}, plan), *filter(self._fits, changes)]
         if not any(found):
-            found = [self._with_smaller_pool(each, plan) for each in changes]
+            found = [self._with_smaller_pool(change, plan) for change in changes]
         found.append(larger if self._fits(larger := self._larger_budgets(plan)) else {})
-        return [" ".join(f"{flag(name)} {value}" for name, value in each.items()) for each in found if each]
+        return [" ".join(f"{flag(name)} {value}" for name, value in remedy.items()) for remedy in found if remedy]
 
-    def _changes(self, plan: Plan) -> Iterator[Changes]:
+    def _candidate_changes(self, plan: Plan) -> Iterator[Changes]:
         options = self.options
         if plan.has_cache and (options.moe_cache_size or options.moe_cache_rate):
             slots = self._plan(
@@ -74,7 +80,7 @@ class Advisor:
             yield {"memory_ratio": _MAX_MEMORY_RATIO}
 
     def _with_smaller_pool(self, changes: Changes, plan: Plan) -> Changes:
-        """`changes` and the largest pool that then fits, or nothing."""
+        """Returns `changes` together with the largest KV pool that then fits, or an empty dict if none does."""
 
         def with_pool(tokens: int) -> Changes:
             shorter = {"max_model_len": tokens} if (self.options.max_model_len or 0) > tokens else {}
@@ -85,6 +91,7 @@ class Advisor:
         return with_pool(pools[fitting - 1]) if fitting else {}
 
     def _larger_budgets(self, plan: Plan) -> Changes:
+        """Returns the --gpu-memory and --host-memory that the plan needs, where the user gave smaller ones."""
         budgets = {"gpu_memory": (plan.gpu, 1), "host_memory": (plan.host, self.options.tp_size)}
         return {
             name: f"{math.ceil(shares * budget.used_bytes / 2**30)}GiB"
@@ -92,7 +99,8 @@ class Advisor:
             if budget and not budget.fits and getattr(self.options, name)
         }
 
-    def _beyond_flags(self, plan: Plan) -> Iterator[str]:
+    def _other_advice(self, plan: Plan) -> Iterator[str]:
+        """Yields hints about the model and the machine, which planning cannot try out."""
         if plan.gpu and not plan.gpu.fits:
             yield "The GPU must hold the dense weights and the KV pool; --device cpu runs without it."
         if plan.host.fits:
@@ -125,12 +133,12 @@ class Advisor:
 def fitting_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     plan = make_plan(options, machine, sizes)
     if not plan.fits:
-        raise StokerError(Advisor(options, machine, sizes).refusal(plan))
+        raise StokerError(FitAdvisor(options, machine, sizes).refusal(plan))
     return plan
 
 
 def disk_notice(plan: Plan, sizes: ModelSizes) -> str:
-    """For a plan whose experts stay on disk."""
+    """Tells the user how many experts RAM holds, for a plan whose experts stay on disk."""
     return (
         f"The experts' {gib(sizes.expert_bytes)} do not fit in RAM. It keeps {plan.ram_slots} of {sizes.experts} "
         f"({plan.ram_slots / sizes.experts:.1%}), and the others are read from disk as needed, which is slower."
@@ -138,6 +146,7 @@ def disk_notice(plan: Plan, sizes: ModelSizes) -> str:
 
 
 def loading_warning(name: str, options: Options, machine: Machine) -> str | None:
+    """Returns a warning if the model would load slowly from where it is stored."""
     path = Path(name.strip()).expanduser()
     path = path if path.exists() else Path(constants.HF_HUB_CACHE)
     if machine.is_wsl and not options.random_weights and is_on_windows_drive(path):

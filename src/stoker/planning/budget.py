@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from stoker.hardware.machine import Gpu, Machine
 from stoker.options import Options
 
-_CONTEXT_BYTES = 600 << 20  # the driver's own, which --gpu-memory counts and "free" does not
-DRIVER_BYTES = _CONTEXT_BYTES + (256 << 20)  # with compiled kernels and graphs
+_CONTEXT_BYTES = 600 << 20  # the CUDA context, which --gpu-memory includes and the driver's free memory does not
+DRIVER_BYTES = _CONTEXT_BYTES + (256 << 20)  # the context, compiled kernels and CUDA graphs
 COLLECTIVE_BYTES = 512 << 20  # NCCL's kernels and buffers; assumed, not measured
 
 
@@ -15,7 +15,7 @@ COLLECTIVE_BYTES = 512 << 20  # NCCL's kernels and buffers; assumed, not measure
 class Budget:
     name: str
     limit_bytes: int
-    parts: Mapping[str, int]  # bytes, by the names that users see
+    parts: Mapping[str, int]  # bytes for each use, under the name that users see
 
     @property
     def used_bytes(self) -> int:
@@ -37,7 +37,7 @@ def gpu_budget(options: Options, gpu: Gpu, parts: Mapping[str, int]) -> Budget:
 
 
 def host_budget(options: Options, machine: Machine, parts: Mapping[str, int]) -> Budget:
-    """Ranks have equal shares."""
+    """Returns one rank's budget. Ranks get equal shares of the host's memory."""
     return Budget(
         "Host", min(machine.host_bytes, int(options.host_memory or machine.host_bytes)) // options.tp_size, parts
     )

@@ -1,4 +1,4 @@
-"""From a model's name to its blocks, with every shape checked and no matrix read."""
+"""Builds a model's layers from its config and file headers. Every shape is checked, and no matrix is read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,18 +28,18 @@ from stoker.options import MAX_RANKS, Options
 
 @dataclass(frozen=True)
 class ModelDescription:
-    name: str  # by which it was found
+    name: str  # the hub id or path that was asked for
     model: Decoder
     weights: Weights
     tokenizer: Tokenizer
     location: Location
     identity: ModelIdentity
     gguf: Metadata | None = None
-    needs_download: bool = False  # weights are still on the hub, so this model cannot be loaded
+    needs_download: bool = False  # the weights are still on the hub, so the model cannot be loaded yet
 
 
 def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) -> ModelDescription:
-    """No weights are downloaded."""
+    """Builds one rank's share of the model, without downloading or loading its weights."""
     location = Location.find(name)
     build = partial(_describe_gguf if location.is_gguf else _describe_safetensors, name, location, options, device)
     try:
@@ -73,7 +73,7 @@ def _describe_safetensors(
         end_ids |= end_token_ids(location, outer)
     tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
     if options.random_weights:
-        weights = Weights(RandomSource(Quantisation.announced(location, outer), options.random_format), device, shard)
+        weights = Weights(RandomSource(Quantisation.from_config(location, outer), options.random_format), device, shard)
         inputs = {"random": options.random_format or "", "config": fields}
         identity = ModelIdentity(inputs | {"quantisation": settings_of(location.config, fields)})
         return ModelDescription(name, build_model(config, weights), weights, tokenizer, location, identity)
@@ -86,7 +86,7 @@ def _describe_safetensors(
 
 
 def _text_config(location: Location, outer: Config) -> Config:
-    """A model that also reads images nests it, though the head belongs to the outer one."""
+    """Returns the language model's config. A multimodal config nests it, but keeps `tie_word_embeddings` outside."""
     text = outer.get_text_config()
     if text is outer:
         return outer
@@ -101,7 +101,7 @@ def _describe_gguf(name: str, location: Location, options: Options, device: Devi
     source = GgufSource(file, family, config)
     weights = Weights(RandomSource(source, options.random_format) if options.random_weights else source, device, shard)
     model = builder_for(model_type)(config, weights)
-    if options.random_weights:  # the file may be on the hub
+    if options.random_weights:  # the file may still be on the hub, so only its name identifies it
         identity = ModelIdentity({"random": options.random_format or "", "files": [location.config.name]})
     else:
         source.refuse_unused()

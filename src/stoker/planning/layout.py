@@ -1,4 +1,4 @@
-"""The memory that one choice of backend, slots and tokens takes, part by part. `plan.py` makes the choice."""
+"""Adds up the memory for one choice of backend, expert slots and KV pool. `planner.py` makes the choice."""
 
 from stoker.hardware.machine import Machine, process_bytes
 from stoker.kernels.placement import MAX_SLOTS
@@ -12,9 +12,11 @@ from stoker.state.lending import block_pages, lendable_blocks
 from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
 DEFAULT_REQUESTS = 8
-_STATE_SHARE = 1 / 32  # of the device's memory, for the default requests' state: one user gains more from experts
-_PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # a longer prompt's work hides its launches
-_SPARE_ROWS = 2  # for checkpoints, even while every request runs
+# The default number of running requests is lowered until their fixed state takes at most this share of the device's
+# memory, because a single user gains more from cached experts.
+_STATE_SHARE = 1 / 32
+_PROMPT_GRAPH_SIZES = (256, 128, 64, 32, 16)  # longer prompts compute for long enough to hide the kernel launches
+_SPARE_ROWS = 2  # state rows that are left for snapshots even when the batch is full
 
 
 def lay_out(
@@ -27,6 +29,7 @@ def lay_out(
     slots: int,
     tokens: int,
 ) -> Plan:
+    """Returns the plan with `slots` expert slots and a KV pool of `tokens` tokens, whether or not it fits."""
     requests = _running_requests(options, machine, sizes)
     graph_sizes = _graph_sizes(options, machine, requests)
     prompt_sizes = _prompt_graph_sizes(machine, step_tokens) if graph_sizes else ()
@@ -56,7 +59,7 @@ def lay_out(
         on_host["expert bank"] = sizes.expert_bytes
         if backend == "hybrid" or (backend == "cpu" and machine.gpu):
             on_host["mailbox"] = sizes.mailbox_bytes(posted_tokens)
-    if asks_for_tiers(options):
+    if asks_for_saved_context(options):
         on_host["saved context"] = kv_host_bytes + OFFLOAD_STAGING_BYTES
     on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
     return Plan(
@@ -83,7 +86,7 @@ def lay_out(
     )
 
 
-def asks_for_tiers(options: Options) -> bool:
+def asks_for_saved_context(options: Options) -> bool:
     return bool(options.kv_store or options.kv_host_memory)
 
 
@@ -94,7 +97,7 @@ def _running_requests(options: Options, machine: Machine, sizes: ModelSizes) -> 
 
 
 def _spare_slots(options: Options, sizes: ModelSizes, slots: int, tokens: int) -> int:
-    """A cache whose size was given keeps it."""
+    """Returns how many slots the expert cache can borrow from an idle KV pool. A cache of a given size borrows none."""
     if options.moe_cache_size is not None or options.moe_cache_rate is not None or not tokens:
         return 0
     in_block = block_pages(pages_for(tokens)) * sizes.state.page_bytes // max(sizes.record_bytes)
@@ -102,7 +105,10 @@ def _spare_slots(options: Options, sizes: ModelSizes, slots: int, tokens: int) -
 
 
 def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int, ...]:
-    """The largest first, so that the others fit in its memory. Padding is free on a GPU, and real work on the CPU."""
+    """Returns the decode batch sizes to capture, largest first so that the others can reuse its memory.
+
+    A GPU pads a batch to the next size at no cost. On the CPU padding is real work, so every size gets a graph.
+    """
     largest = 0 if machine.is_plain else requests
     largest = min(largest, 64 if options.cuda_graph_max_bs is None else options.cuda_graph_max_bs)
     return tuple(n for n in range(largest, 0, -1) if not machine.gpu or n in (1, 2, 4, largest) or n % 8 == 0)

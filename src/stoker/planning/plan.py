@@ -1,4 +1,4 @@
-"""What goes where, once `plan.py` has decided it."""
+"""The result of planning: what goes where. `planner.py` decides it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,32 +7,32 @@ from stoker.planning.budget import Budget
 from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
 CACHED_BACKENDS = ("offload", "hybrid")
-_STAGING_BYTES = 32 << 20  # pinned, for batches and results on their way
+_STAGING_BYTES = 32 << 20  # pinned memory for copying batches to the device and results back
 
 
 @dataclass(frozen=True)
 class Plan:
     backend: str
     expert_slots: int
-    slot_classes: Mapping[int, int]
+    slot_classes: Mapping[int, int]  # the number of expert slots of each size in bytes
     num_tokens: int
     max_model_len: int
     max_step_tokens: int
     max_running_requests: int
-    spare_rows: int  # 0 if the model needs no checkpoints, or there is no room for them
-    graph_sizes: tuple[int, ...]  # in sequences
-    prompt_graph_sizes: tuple[int, ...]  # in tokens
+    spare_rows: int  # state rows for snapshots; 0 if the model needs none, or they do not fit
+    graph_sizes: tuple[int, ...]  # batch sizes of the decode graphs
+    prompt_graph_sizes: tuple[int, ...]  # token counts of the prefill graphs
     cpu_threads: int
-    arena_bytes: int
-    weight_bytes: int  # that start-up loads
-    host_table_bytes: int
+    arena_bytes: int  # the one allocation that holds the KV pool, the requests' state and the expert slots
+    weight_bytes: int  # the weights that are loaded at start-up
+    host_table_bytes: int  # the embedding table, if it stays in host memory
     gpu: Budget | None
     host: Budget
-    kv_host_bytes: int = 0
-    spare_slots: int = 0  # more that the cache has in the KV pool, while contexts are short
-    is_plain: bool = False
-    ple_backend: str | None = None  # if the model has n-gram tables
-    ram_classes: Mapping[int, int] = field(default_factory=dict)  # slots by size, if the experts stay on disk
+    kv_host_bytes: int = 0  # RAM for saved context
+    spare_slots: int = 0  # extra expert slots that the cache borrows from the KV pool while contexts are short
+    is_plain: bool = False  # the plain schedule, with no graphs and no mailbox (docs/hardware.md)
+    ple_backend: str | None = None  # where the n-gram tables are, if the model has any
+    ram_classes: Mapping[int, int] = field(default_factory=dict)  # like `slot_classes`, for RAM's cache over a disk
 
     @property
     def ram_slots(self) -> int:
@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def spare_pinned_bytes(self) -> int:
-        """What must still be pinned after the weights."""
+        """The memory that still has to be pinned after the weights have been."""
         return self.host.parts.get("mailbox", 0) + _STAGING_BYTES + OFFLOAD_STAGING_BYTES
 
     @property

@@ -1,4 +1,9 @@
-"""Resolves the options once, before any matrix is read, into what goes where. docs/memory.md gives the rules."""
+"""Turns the options into a plan, before any matrix is read. docs/memory.md gives the rules.
+
+Each function from `make_plan` down to `_divide_memory` makes one decision, by trying the next function with each
+alternative: where the n-gram tables go, whether the experts stay on disk, whether snapshots are kept, where the
+embedding table goes, how long a step is, and how the KV pool and the expert cache share what is left.
+"""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -10,26 +15,26 @@ from stoker.kernels.ops import PAGE_TOKENS
 from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
 from stoker.options import Options
 from stoker.planning import ram_cache
-from stoker.planning.layout import DEFAULT_REQUESTS, asks_for_tiers, lay_out
+from stoker.planning.layout import DEFAULT_REQUESTS, asks_for_saved_context, lay_out
 from stoker.planning.plan import CACHED_BACKENDS, Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import pages_for
 from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
-TOKEN_STEP = 1024  # sizes that we choose are multiples of this
+TOKEN_STEP = 1024  # default KV pool sizes are multiples of this many tokens
 MIN_STEP_TOKENS = 512
 _LONG_STEP_TOKENS = 8192
 _DEFAULT_TOKENS = 65536
-_USEFUL_TOKENS = 24576  # a coding agent's first prompt, and an answer
-_MIN_TOKENS = 2048  # a smaller context has to be asked for
-_STEP_SHARE = 1 / 20  # likewise, for a long step's activations
-_POOL_SHARE_OVER_DISK = 1 / 4  # of a CPU's spare memory: the rest saves reads
-_DEFAULT_CPU_CACHE_RATE = 0.25  # where the CPU stands in for a GPU, it has no spare memory to fill
-_HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # by default
+_USEFUL_TOKENS = 24576  # enough for a coding agent's first prompt and an answer
+_MIN_TOKENS = 2048  # a smaller context is used only if the user asks for it
+_STEP_SHARE = 1 / 20  # the most of the GPU's budget that a long step's activations may take
+_POOL_SHARE_OVER_DISK = 1 / 4  # the KV pool's share of spare RAM with no GPU; the rest caches experts from disk
+_DEFAULT_CPU_CACHE_RATE = 0.25  # without a GPU, there is no spare device memory to size the cache by
+_HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # bounds on the default RAM for saved context
 
 
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
-    """Raises for options that no machine could serve. A plan that only lacks memory is returned, and does not fit."""
+    """Returns the best plan, which may not fit. Raises only for options that no amount of memory could satisfy."""
     _check_context(options, sizes)
     if sizes.ngram_bytes and options.ple_backend != "disk":
         pinned = _place_experts(options, machine, sizes)
@@ -41,25 +46,31 @@ def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
 
 
 def _place_experts(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
-    plan = _place_checkpoints(options, machine, sizes, on_disk=False)
+    """Keeps all experts in memory if they fit, and otherwise leaves them on disk."""
+    plan = _place_snapshots(options, machine, sizes, on_disk=False)
     if plan.fits:
         return plan
-    least = _place_checkpoints(options, machine, sizes, on_disk=True)
-    if least.fits:
-        return ram_cache.grown(sizes, least) if least.ram_slots else least
-    return plan if plan.host.fits else min(plan, least, key=lambda each: each.host.used_bytes)
+    disk_plan = _place_snapshots(options, machine, sizes, on_disk=True)
+    if disk_plan.fits:
+        return ram_cache.with_largest_cache(sizes, disk_plan) if disk_plan.ram_slots else disk_plan
+    return plan if plan.host.fits else min(plan, disk_plan, key=lambda candidate: candidate.host.used_bytes)
 
 
-def _place_checkpoints(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
-    plan = _place_tables(options, machine, sizes, on_disk)
-    if plan.spare_rows and not plan.fits and not asks_for_tiers(options):
-        without = _place_tables(options, machine, replace(sizes, keeps_snapshots=False), on_disk)
+def _place_snapshots(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    """Gives up the state rows for snapshots if the model fits only without them."""
+    plan = _place_embedding(options, machine, sizes, on_disk)
+    if plan.spare_rows and not plan.fits and not asks_for_saved_context(options):
+        without = _place_embedding(options, machine, replace(sizes, keeps_snapshots=False), on_disk)
         return without if without.fits else plan
-    return plan if on_disk else _with_default_tier(options, plan)
+    return plan if on_disk else _with_default_saved_context(options, plan)
 
 
-def _with_default_tier(options: Options, plan: Plan) -> Plan:
-    """With no GPU the KV pool is in RAM already, but a few side requests would still evict every checkpoint."""
+def _with_default_saved_context(options: Options, plan: Plan) -> Plan:
+    """Gives saved context half of the spare RAM, unless the user has set its size.
+
+    Without a GPU the KV pool is in RAM already, so only a model with snapshots gets any: a few unrelated requests would
+    evict all of its snapshots.
+    """
     nbytes = min(plan.host.spare_bytes // 2, _HOST_TIER_BYTES.stop // options.tp_size)
     if options.kv_host_memory is not None or not (plan.gpu or plan.spare_rows) or nbytes < _HOST_TIER_BYTES.start:
         return plan
@@ -67,17 +78,19 @@ def _with_default_tier(options: Options, plan: Plan) -> Plan:
     return replace(plan, host=replace(plan.host, parts=parts), kv_host_bytes=nbytes)
 
 
-def _place_tables(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+def _place_embedding(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    """Leaves the embedding table in host memory if that has room, and otherwise puts it on the device."""
     if machine.gpu and sizes.table_bytes and (plan := _plan_steps(options, machine, sizes, on_disk)).host.fits:
         return plan
     return _plan_steps(options, machine, sizes.with_tables_on_device(), on_disk)
 
 
 def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
+    """Picks the longest step that leaves room for a useful KV pool."""
     useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
     for step_tokens in _step_sizes(options, machine, on_disk):
-        plan = _share_out(options, machine, sizes, step_tokens, on_disk)
-        # Where the host is short, moving its table costs less than smaller steps do.
+        plan = _divide_memory(options, machine, sizes, step_tokens, on_disk)
+        # If only the host is short of memory, stop here: moving the embedding to the GPU costs less than shorter steps.
         if (plan.fits or (sizes.table_bytes and plan.gpu and plan.gpu.fits)) and plan.num_tokens >= useful_tokens:
             break
     if plan.has_cache and sizes.experts_per_layer > MAX_EXPERTS:
@@ -86,7 +99,7 @@ def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes, on_disk: 
 
 
 def _check_context(options: Options, sizes: ModelSizes) -> None:
-    """One sequence always fits the pool, so the oldest can always finish."""
+    """Checks that one sequence of full length fits in the KV pool, so that the oldest request can always finish."""
     if (options.max_model_len or 0) > sizes.max_positions:
         raise StokerError(
             f"--max-model-len is {options.max_model_len}, but this model reads at most {sizes.max_positions} tokens."
@@ -96,52 +109,57 @@ def _check_context(options: Options, sizes: ModelSizes) -> None:
 
 
 def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:
-    """The KV pool, if memory were no object."""
+    """Returns the size that the KV pool would have with unlimited memory."""
     usable = (options.max_running_requests or DEFAULT_REQUESTS) * (options.max_model_len or sizes.max_positions)
     return options.num_tokens or max(options.max_model_len or 0, min(_DEFAULT_TOKENS, usable))
 
 
 def _step_sizes(options: Options, machine: Machine, on_disk: bool) -> tuple[int, ...]:
-    """The best first: an expert crosses the link, or is read, once per step, however many tokens that has."""
+    """Returns the step lengths to try, best first.
+
+    Longer is better where experts are copied over PCIe or read from disk, since that happens once per step however many
+    tokens it has.
+    """
     if options.max_step_tokens:
         return (options.max_step_tokens,)
-    streams_experts = on_disk or (machine.gpu and options.moe_backend != "cpu")
-    return (4096, 2048, 1024, MIN_STEP_TOKENS) if streams_experts else (1024, MIN_STEP_TOKENS)
+    moves_experts = on_disk or (machine.gpu and options.moe_backend != "cpu")
+    return (4096, 2048, 1024, MIN_STEP_TOKENS) if moves_experts else (1024, MIN_STEP_TOKENS)
 
 
 def _with_long_steps(options: Options, machine: Machine, sizes: ModelSizes, plan: Plan) -> Plan:
-    """The cache pays for them, and never the context."""
+    """Lengthens the steps further if that is cheap. The memory comes from the expert cache, never from the KV pool."""
     if options.max_step_tokens or not plan.gpu or not plan.has_cache:
         return plan
     if _LONG_STEP_TOKENS * sizes.activation_bytes > _STEP_SHARE * plan.gpu.limit_bytes:
         return plan
     same_pool = replace(options, num_tokens=plan.num_tokens)
-    longer = _share_out(same_pool, machine, sizes, _LONG_STEP_TOKENS, on_disk=plan.ram_slots > 0)
+    longer = _divide_memory(same_pool, machine, sizes, _LONG_STEP_TOKENS, on_disk=plan.ram_slots > 0)
     return longer if longer.fits else plan
 
 
-def _share_out(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool) -> Plan:
-    """What was asked for comes first, then the context. A cache of no given size takes the rest."""
+def _divide_memory(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool) -> Plan:
+    """Divides the device's memory: first the sizes that the user gave, then the KV pool, and the rest to the cache."""
     laid_out = partial(lay_out, options, machine, sizes, on_disk, min(step_tokens, _wanted_tokens(options, sizes)))
     backend, slots, grows = _fewest_experts(options, machine, sizes)
     bare = laid_out(backend, slots, 0)
-    room = (bare.gpu or bare.host).spare_bytes
+    free_bytes = (bare.gpu or bare.host).spare_bytes
     if on_disk and not machine.gpu:
-        room = int(room * _POOL_SHARE_OVER_DISK)
+        free_bytes = int(free_bytes * _POOL_SHARE_OVER_DISK)
     uncached_bytes = sizes.expert_bytes - sizes.cache_bytes(slots) if grows else 0
-    # On the CPU, all the memory that the pool leaves is of use to the rest of the machine.
-    tokens = options.num_tokens or _default_tokens(options, sizes, room, uncached_bytes if machine.gpu else room)
+    # Without a GPU, all free memory is contested, because the rest of the machine can use whatever the pool leaves.
+    contested_bytes = uncached_bytes if machine.gpu else free_bytes
+    tokens = options.num_tokens or _default_tokens(options, sizes, free_bytes, contested_bytes)
     if grows:
-        room -= pages_for(tokens) * sizes.state.page_bytes
-        if options.moe_backend == "auto" and room >= uncached_bytes:
+        free_bytes -= pages_for(tokens) * sizes.state.page_bytes
+        if options.moe_backend == "auto" and free_bytes >= uncached_bytes:
             return laid_out("resident", sizes.experts, tokens)
         more = range(slots + 1, min(sizes.experts, MAX_SLOTS) + 1)
-        slots += bisect_right(more, sizes.cache_bytes(slots) + room, key=sizes.cache_bytes)
+        slots += bisect_right(more, sizes.cache_bytes(slots) + free_bytes, key=sizes.cache_bytes)
     return laid_out(backend, slots, tokens)
 
 
 def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tuple[str, int, bool]:
-    """The backend, the experts that the device must hold, and whether it takes more if there is room."""
+    """Returns the backend, the fewest experts that the device must hold, and whether the cache may grow beyond that."""
     asked = options.moe_cache_size if options.moe_cache_rate is None else round(options.moe_cache_rate * sizes.experts)
     backend = options.moe_backend
     if backend == "auto":
@@ -165,13 +183,13 @@ def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tu
     return backend, min(asked, sizes.experts, MAX_SLOTS), False
 
 
-def _default_tokens(options: Options, sizes: ModelSizes, room_bytes: int, contested_bytes: int) -> int:
-    """The pool's part of `room_bytes`, of which `contested_bytes` have another use."""
+def _default_tokens(options: Options, sizes: ModelSizes, free_bytes: int, contested_bytes: int) -> int:
+    """Returns the KV pool's default size in tokens. Of the `free_bytes`, `contested_bytes` have another use."""
 
     def tokens_in(nbytes: int) -> int:
         return nbytes // sizes.state.page_bytes * PAGE_TOKENS // TOKEN_STEP * TOKEN_STEP
 
-    one_sequence = min(options.max_model_len or sizes.max_positions, tokens_in(room_bytes // 2))
-    fair = max(_USEFUL_TOKENS, one_sequence, tokens_in(room_bytes - contested_bytes))
-    affordable = max(options.max_model_len or _MIN_TOKENS, min(fair, tokens_in(room_bytes)))
+    one_sequence = min(options.max_model_len or sizes.max_positions, tokens_in(free_bytes // 2))
+    fair = max(_USEFUL_TOKENS, one_sequence, tokens_in(free_bytes - contested_bytes))
+    affordable = max(options.max_model_len or _MIN_TOKENS, min(fair, tokens_in(free_bytes)))
     return min(_wanted_tokens(options, sizes), affordable)

@@ -1,4 +1,4 @@
-"""The plan for a model that may not be downloaded, on a machine that may not be this one."""
+"""Plans for `stoker plan`, where the model need not be downloaded and the machine need not be this one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,20 +17,22 @@ from stoker.planning.describe import describe
 from stoker.planning.plan import Plan
 from stoker.planning.ranks import plan_ranks
 from stoker.planning.sizes import ModelSizes
-from stoker.planning.speed import Estimate, estimate_decode
+from stoker.planning.speed import SpeedEstimate, estimate_decode
 
 _OTHER_MACHINE_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Preview:
+    """What `stoker plan` shows. `machine`, `sizes` and `plan` belong to the first rank that does not fit, or rank 0."""
+
     machine: Machine
     sizes: ModelSizes
-    sized_from_config: bool  # and not from the checkpoint's headers
-    plan: Plan  # this, the machine and the sizes are of rank 0, or of the first that does not fit
+    sized_from_config: bool  # rather than from the checkpoint's headers
+    plan: Plan
     ranks: Sequence[Plan]
-    estimate: Estimate | None  # if it fits
-    refusal: str | None  # if it does not
+    estimate: SpeedEstimate | None  # None if the model does not fit
+    refusal: str | None  # None if the model fits
     remedies: list[str]
     warning: str | None
 
@@ -40,11 +42,12 @@ def preview(name: str, options: Options) -> Preview:
     from_config = options.random_weights or options.random_format is not None or _has_no_weights(name)
     shards = (Shard(rank, options.tp_size) for rank in range(options.tp_size))
     shares = [describe(name, replace(options, random_weights=from_config), Device("cpu"), shard) for shard in shards]
-    planned = plan_ranks(options, machines, [ModelSizes.of(x.model, x.weights, options.kv_cache_dtype) for x in shares])
-    plan, advisor = planned.plans[planned.tightest], planned.advisors[planned.tightest]
+    sizes = [ModelSizes.of(share.model, share.weights, options.kv_cache_dtype) for share in shares]
+    planned = plan_ranks(options, machines, sizes)
+    plan, advisor = planned.plans[planned.reported_rank], planned.advisors[planned.reported_rank]
     estimates = (
-        estimate_decode(own, each.machine, each.sizes, _calibration(options, each.machine, own, share.weights))
-        for own, each, share in zip(planned.plans, planned.advisors, shares, strict=True)
+        estimate_decode(own, rank.machine, rank.sizes, _calibration(options, rank.machine, own, share.weights))
+        for own, rank, share in zip(planned.plans, planned.advisors, shares, strict=True)
     )
     return Preview(
         machine=advisor.machine,
@@ -52,7 +55,7 @@ def preview(name: str, options: Options) -> Preview:
         sized_from_config=from_config,
         plan=plan,
         ranks=planned.plans,
-        estimate=min(estimates, key=lambda each: each.tok_s) if plan.fits else None,
+        estimate=min(estimates, key=lambda estimate: estimate.tok_s) if plan.fits else None,
         refusal=planned.refusal,
         remedies=[] if plan.fits else advisor.remedies(plan),
         warning=loading_warning(name, options, advisor.machine),
@@ -60,7 +63,7 @@ def preview(name: str, options: Options) -> Preview:
 
 
 def _machines_asked_about(options: Options) -> list[Machine]:
-    """For each rank. Where a budget is given, it alone bounds that memory, and what is free here does not matter."""
+    """Returns each rank's machine. A given --gpu-memory or --host-memory replaces what is free on this one."""
     ranks = options.tp_size
     if options.gpu_memory is None or options.device == "cpu":
         first = Device(options.device)
@@ -81,7 +84,7 @@ def _machines_asked_about(options: Options) -> list[Machine]:
 
 
 def _calibration(options: Options, machine: Machine, plan: Plan, weights: Weights) -> Calibration | None:
-    """The one that an earlier run has kept, unless the question is about another GPU."""
+    """Returns the calibration that an earlier run saved, unless the plan is for another GPU."""
     if machine.gpu and options.gpu_memory is not None:
         return None
     layouts = [layer.layout for layer in weights.expert_layers]
@@ -89,7 +92,7 @@ def _calibration(options: Options, machine: Machine, plan: Plan, weights: Weight
 
 
 def _has_no_weights(name: str) -> bool:
-    """A folder that has only some of its shards is refused, as at start-up."""
+    """Whether the model is only a config. A folder with some of its shards counts as having weights, and is refused."""
     location = Location.find(name)
     if location.is_gguf or location.repo:
         return False

@@ -1,4 +1,4 @@
-"""A plan for each rank. They differ in their caches and tables, and agree on all that a step depends on."""
+"""Plans each tensor-parallel rank. Their caches and tables may differ, but all that a step depends on is equal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,58 +6,60 @@ from dataclasses import dataclass, replace
 from stoker.errors import StokerError
 from stoker.hardware.machine import Machine
 from stoker.options import Options
-from stoker.planning.advice import Advisor
+from stoker.planning.advice import FitAdvisor
 from stoker.planning.plan import Plan
 from stoker.planning.planner import make_plan
 from stoker.planning.sizes import ModelSizes
 
-_LEAST_OF = "num_tokens", "max_model_len", "max_step_tokens", "max_running_requests"
+_SHARED_LIMITS = "num_tokens", "max_model_len", "max_step_tokens", "max_running_requests"
 
 
 @dataclass(frozen=True)
-class Plans:
+class RankPlans:
     plans: Sequence[Plan]
-    advisors: Sequence[Advisor]
+    advisors: Sequence[FitAdvisor]
 
     @property
-    def tightest(self) -> int:
-        """The first rank that does not fit, or else 0."""
+    def reported_rank(self) -> int:
+        """The rank whose figures the user sees: the first that does not fit, or else 0."""
         return next((rank for rank, plan in enumerate(self.plans) if not plan.fits), 0)
 
     @property
     def refusal(self) -> str | None:
-        rank, count = self.tightest, len(self.plans)
+        rank, count = self.reported_rank, len(self.plans)
         if self.plans[rank].fits:
             return None
         share = f"\nThose figures are for rank {rank}, which has 1/{count} of the host's memory." * (count > 1)
         return self.advisors[rank].refusal(self.plans[rank]) + share
 
     def fitting(self, rank: int) -> Plan:
+        """Returns the rank's plan. Raises if any rank does not fit."""
         if self.refusal:
             raise StokerError(self.refusal)
         return self.plans[rank]
 
 
-def plan_ranks(options: Options, machines: Sequence[Machine], sizes: Sequence[ModelSizes]) -> Plans:
-    """Each rank plans for itself. Where they differ, all take the least, and give what that frees to their caches."""
+def plan_ranks(options: Options, machines: Sequence[Machine], sizes: Sequence[ModelSizes]) -> RankPlans:
+    """Plans each rank alone. Where they differ, all plan again with the smallest values, which enlarges some caches."""
     host_bytes = machines[0].host_bytes + sum(machine.held_bytes for machine in machines[1:])
     distrusted = len(machines) > 1 and any(machine.is_plain for machine in machines)
-    machines = [replace(each, host_bytes=host_bytes, distrusted=each.distrusted or distrusted) for each in machines]
+    machines = [replace(m, host_bytes=host_bytes, distrusted=m.distrusted or distrusted) for m in machines]
     while True:
-        plans = [make_plan(options, *each) for each in zip(machines, sizes, strict=True)]
+        plans = [make_plan(options, *rank) for rank in zip(machines, sizes, strict=True)]
         if not all(plan.fits for plan in plans) or len(set(map(_shared_settings, plans))) == 1:
-            return Plans(plans, [Advisor(options, *each) for each in zip(machines, sizes, strict=True)])
-        options = _least(options, plans)
-        sizes = [replace(each, keeps_snapshots=all(plan.spare_rows for plan in plans)) for each in sizes]
+            return RankPlans(plans, [FitAdvisor(options, *rank) for rank in zip(machines, sizes, strict=True)])
+        options = _common_options(options, plans)
+        sizes = [replace(own, keeps_snapshots=all(plan.spare_rows for plan in plans)) for own in sizes]
 
 
 def _shared_settings(plan: Plan) -> tuple[object, ...]:
-    numbers = (getattr(plan, name) for name in _LEAST_OF)
+    numbers = (getattr(plan, name) for name in _SHARED_LIMITS)
     return *numbers, plan.backend, plan.ple_backend, plan.spare_rows, plan.kv_host_bytes
 
 
-def _least(options: Options, plans: Sequence[Plan]) -> Options:
-    options = replace(options, **{name: min(getattr(plan, name) for plan in plans) for name in _LEAST_OF})
+def _common_options(options: Options, plans: Sequence[Plan]) -> Options:
+    """Returns options that fix each shared setting at a value that every rank can afford."""
+    options = replace(options, **{name: min(getattr(plan, name) for plan in plans) for name in _SHARED_LIMITS})
     if len(backends := {plan.backend for plan in plans}) > 1:
         options = replace(options, moe_backend=min(backends - {"resident"}))
     if any(plan.ple_backend == "disk" for plan in plans):

@@ -1,4 +1,4 @@
-"""All that planning needs to know of a model."""
+"""The sizes that planning needs to know of a model."""
 
 from dataclasses import dataclass, replace
 
@@ -7,15 +7,17 @@ from stoker.experts.slots import slot_classes
 from stoker.layers.decoder import Decoder
 from stoker.state.layout import StateLayout
 
-SCORED_ROWS = 64  # prompt positions whose logits exist at once
-_LOGIT_COPIES = 8  # that sampling or scoring holds at once
+SCORED_ROWS = 64  # the most prompt positions whose logits are in memory at once
+_LOGIT_COPIES = 8  # copies of the logits that sampling or scoring holds at once
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    dense_bytes: int
-    table_bytes: int  # of dense weights that may stay in host memory, and are not among those
-    record_bytes: tuple[int, ...]  # of one expert in each layer that has them
+    """The sizes of one rank's share of a model."""
+
+    dense_bytes: int  # without `table_bytes`
+    table_bytes: int  # the embedding table, if it may stay in host memory
+    record_bytes: tuple[int, ...]  # the size of one expert, for each MoE layer
     state: StateLayout
     activation_bytes: int  # per token of a step
     experts_per_layer: int
@@ -23,11 +25,11 @@ class ModelSizes:
     hidden_size: int
     vocab_size: int
     max_positions: int
-    keeps_snapshots: bool = True  # if it needs them
-    ngram_bytes: int = 0  # of the n-gram tables, unless they stay on disk
-    ngram_width: int = 0  # of the rows that a token takes from them
-    ranks: int = 1  # all else is of one of them
-    expert_groups: int = 1  # groups of ranks that each hold some of a layer's experts
+    keeps_snapshots: bool = True  # False if a model that needs snapshots must do without them
+    ngram_bytes: int = 0  # the n-gram tables; 0 if they stay on disk
+    ngram_width: int = 0  # the total width of the rows that one token reads from the n-gram tables
+    ranks: int = 1
+    expert_groups: int = 1  # a layer's experts are divided among this many groups of ranks
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":
@@ -66,7 +68,7 @@ class ModelSizes:
 
     @property
     def routed_share(self) -> float:
-        """Of the experts, that one token uses."""
+        """The share of this rank's experts that one token uses, on average."""
         return self.top_k / (self.experts_per_layer * self.expert_groups)
 
     def slot_classes(self, slots: int) -> dict[int, int]:
@@ -80,5 +82,5 @@ class ModelSizes:
         return step_tokens * (self.activation_bytes + 2 * self.ngram_width) + 2 * logit_bytes
 
     def mailbox_bytes(self, tokens: int) -> int:
-        """Each token's input, and each of its routes' id, weight and output."""
+        """The mailbox holds each token's input, and an expert id, a weight and an output for each of its routes."""
         return tokens * (2 * self.hidden_size + self.top_k * (8 + 2 * self.hidden_size))

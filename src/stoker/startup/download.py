@@ -1,4 +1,4 @@
-"""A model's weights are downloaded only once its headers have shown that it runs, and fits, on this machine."""
+"""Downloads a model's weights, but only once their headers have shown that it will run and fit on this machine."""
 
 from stoker.checkpoint.shard import Shard
 from stoker.hardware.device import Device
@@ -10,7 +10,7 @@ from stoker.planning.sizes import ModelSizes
 
 
 def describe_downloaded(name: str, options: Options, device: Device) -> ModelDescription:
-    """Rank 0's share."""
+    """Describes rank 0's share of the model, after downloading any weights that are still on the hub."""
     described = describe(name, options, device, shard := Shard(0, options.tp_size))
     if not described.needs_download:
         return described

@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from stoker.checkpoint.parallel import keep_torch_to_one_thread
 from stoker.checkpoint.shard import Shard
+from stoker.checkpoint.threads import keep_torch_to_one_thread
 from stoker.engine.batch import Orders
 from stoker.errors import EngineError, StokerError
 from stoker.hardware.collectives import Collectives

@@ -39,8 +39,8 @@ from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.startup.backends import empty_bank, make_backend
 from stoker.startup.disk_backends import make_disk_backend
+from stoker.startup.final_plan import finalise_plan
 from stoker.startup.recording import make_recorder
-from stoker.startup.settle import settle_plan
 from stoker.startup.tiers import agreed_codec, make_tiers
 from stoker.startup.warm_up import check_kernels, load_tables, run_every_sampler, run_every_shape
 from stoker.state.layout import StateLayout
@@ -96,7 +96,7 @@ def load_rank(
     options, model, weights, is_first = job.options, described.model, described.weights, seat.shard.rank == 0
     trace = None if job.trace is None else _fitted_trace(job.trace, weights)
     device, sizes = weights.device, ModelSizes.of(model, weights, options.kv_cache_dtype)
-    plan, machine, table_memory = settle_plan(options, weights, sizes, seat)
+    plan, machine, table_memory = finalise_plan(options, weights, sizes, seat)
     if is_first:
         _log_plan(plan, machine, sizes, loading_warning(job.name, options, machine))
     collectives = seat.join(device)

@@ -22,7 +22,7 @@ _GGUF_KEYS = {
 
 
 class _Published(NamedTuple):
-    """A model card's settings, and how to tell a GGUF of that model."""
+    """The sampling settings on a model card, and how to recognise a GGUF file of that model."""
 
     model: str
     architectures: tuple[str, ...]
@@ -33,8 +33,8 @@ class _Published(NamedTuple):
 
 _QWEN3 = "qwen3moe", "qwen3next"
 _QWEN3_INSTRUCT = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
-# The first that fits is used. Where a card has settings for several modes, these are for its default mode. Penalties
-# that a card only suggests against loops are left out, as they are from its generation_config.json.
+# The first entry that matches is used. Where a model card has settings for several modes, these are for its default
+# mode. Penalties that a card only suggests against loops are left out, as they are in its generation_config.json.
 _PUBLISHED = (
     _Published("Flash-Next", ("qwen4exp",), {"temperature": 1.0, "top_k": 20, "top_p": 0.95}),
     _Published("Qwen3.5", ("qwen35moe",), {"temperature": 1.0, "top_k": 20, "top_p": 0.95}),
@@ -55,7 +55,7 @@ _PUBLISHED = (
 
 
 def sampling_defaults(described: ModelDescription) -> dict[str, Any]:
-    """By `Sampling`'s names, which are also those of generation_config.json."""
+    """Returns the recommended settings as keywords for `Sampling`. generation_config.json uses the same names."""
     folder, defaults = described.location.folder, {}
     if described.gguf:
         defaults = gguf_sampling_defaults(described.gguf)
@@ -71,20 +71,20 @@ def sampling_defaults(described: ModelDescription) -> dict[str, Any]:
 
 
 def gguf_sampling_defaults(metadata: Metadata) -> dict[str, Any]:
-    """The file's own or, since older converters wrote none, its family's."""
+    """Returns the file's own settings. Older converters wrote none, so it falls back to the model card's."""
     stored = {name: metadata.values.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
     if defaults := {name: value for name, value in stored.items() if value is not None}:
-        if defaults.get("repetition_penalty", 1) != 1:  # the file means llama.cpp's penalty
+        if defaults.get("repetition_penalty", 1) != 1:  # in a GGUF file this is llama.cpp's penalty, which has a window
             defaults["repeat_last_n"] = metadata.values.get("general.sampling.penalty_last_n", USUAL_REPEAT_LAST_N)
         return defaults
-    if not (published := next((each for each in _PUBLISHED if _describes(each, metadata)), None)):
+    if not (published := next((card for card in _PUBLISHED if _matches(card, metadata)), None)):
         return {}
     listed = ", ".join(f"{name} {value}" for name, value in published.settings.items())
     log.info("The GGUF has no sampling settings, so those published for %s are used: %s.", published.model, listed)
     return dict(published.settings)
 
 
-def _describes(published: _Published, metadata: Metadata) -> bool:
+def _matches(published: _Published, metadata: Metadata) -> bool:
     name = f"{metadata.values.get('general.name', '')} {metadata.path.name}"
     return (
         metadata.architecture in published.architectures

@@ -1,1 +1,1 @@
-"""The search for the expert kernels' fastest tiles. docs/tuning.md describes it."""
+"""`stoker tune`: searches for the expert kernels' fastest tiles. docs/tuning.md describes the method."""

@@ -1,4 +1,4 @@
-"""The shapes to tune: a model's, from its config or headers, or one given by its sizes."""
+"""The layer shapes to tune: those of a model, from its config or headers, or one that is given by its sizes."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ from stoker.planning.describe import describe
 
 
 def shapes_of(model: str, format_name: str | None = None) -> list[Shape]:
-    """More than one if layers differ in format. Headers of weights that are here overrule the config."""
+    """Returns the model's distinct expert shapes. Formats come from local weights if there are any, else the config."""
     folder = Location.find(model).folder
     has_weights = folder is not None and any(folder.glob("*.safetensors"))
     options = Options(random_weights=bool(format_name) or not has_weights, random_format=format_name)
@@ -36,7 +36,7 @@ def bare_shape(experts: int, top_k: int, hidden: int, width: int, format_name: s
 
 
 def rank_shapes(shapes: Iterable[Shape], ranks: int) -> list[Shape]:
-    """What that many tensor-parallel ranks run. There are two for a width that they cannot cut evenly."""
+    """Returns the shapes that tensor-parallel ranks run. A width that does not split evenly gives two."""
     try:
         shares = [(x, Shard(rank, ranks).experts(x.layout, x.experts, 0)) for x in shapes for rank in range(ranks)]
     except SplitError as error:

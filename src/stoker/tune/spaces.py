@@ -1,4 +1,4 @@
-"""What the search may try on each vendor's device, and what is not worth compiling."""
+"""The tiles that the search may try on each vendor's device, without those that are not worth compiling."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,15 +11,15 @@ from stoker.kernels.tables import LEAST_QUANTISED_GEMV_COLS, Blocking, Shape, Ti
 
 GATE_UP, DOWN = range(2)
 
-_BUSY = 4  # routing is skewed, so a busy expert gets this many times the mean
-_LANES = 32  # of a warp
-_MOST_SUMS = 256  # in one thread's registers
-_GEMV_WEIGHTS = range(8, 257)  # that one thread holds
+_BUSY = 4  # routing is skewed, so a busy expert gets this many times the mean number of tokens
+_LANES = 32  # threads in a warp
+_MOST_SUMS = 256  # accumulators that fit in one thread's registers
+_GEMV_WEIGHTS = range(8, 257)  # how many weights one thread of the GEMV may hold
 
 
 @dataclass(frozen=True)
-class Space:
-    """The values of each of `Tile`'s fields."""
+class TileSpace:
+    """The values to try for each of `Tile`'s fields."""
 
     tokens: tuple[int, ...]
     rows: tuple[int, ...]
@@ -46,19 +46,19 @@ _WAVES, _GRF = {"waves_per_eu": (0, 1, 2, 4)}, {"grf_mode": ("256",)}
 _MATRIX_CORES = {"matrix_instr_nonkdim": (16, 32), "kpack": (1, 2)}
 
 GEMM_SPACES = {
-    "nvidia": Space(_powers(16, 256), _powers(32, 256), _powers(64, 256), (4, 8), (2, 3, 4, 5), (1, 8)),
-    "amd": Space(_SIDES, _SIDES, _SIDES, _powers(1, 8), (2,), (1, 4, 8, 16, 32), _WAVES | _MATRIX_CORES),
-    "intel": Space(_powers(16, 256), (64, 128), (32, 64), (4, 8, 16), (3, 4), (1, 8, 16), _GRF, most_sums=512),
+    "nvidia": TileSpace(_powers(16, 256), _powers(32, 256), _powers(64, 256), (4, 8), (2, 3, 4, 5), (1, 8)),
+    "amd": TileSpace(_SIDES, _SIDES, _SIDES, _powers(1, 8), (2,), (1, 4, 8, 16, 32), _WAVES | _MATRIX_CORES),
+    "intel": TileSpace(_powers(16, 256), (64, 128), (32, 64), (4, 8, 16), (3, 4), (1, 8, 16), _GRF, most_sums=512),
 }
 GEMV_SPACES = {
-    "nvidia": Space((1,), _powers(1, 64), _powers(64, 4096), _powers(2, 8), (3,), (1,)),
-    "amd": Space((1,), _powers(1, 64), _powers(64, 4096), _powers(1, 8), (3,), (1,), _WAVES),
-    "intel": Space((1,), _powers(1, 64), _powers(64, 4096), _powers(4, 16), (3,), (1,), _GRF),
+    "nvidia": TileSpace((1,), _powers(1, 64), _powers(64, 4096), _powers(2, 8), (3,), (1,)),
+    "amd": TileSpace((1,), _powers(1, 64), _powers(64, 4096), _powers(1, 8), (3,), (1,), _WAVES),
+    "intel": TileSpace((1,), _powers(1, 64), _powers(64, 4096), _powers(4, 16), (3,), (1,), _GRF),
 }
 
 
 def least_shared_bytes(tile: Tile, fmt: Format, gated: bool) -> int:
-    """A low estimate: the inputs and codes that a pipeline has in flight. The compiler has the last word."""
+    """Returns a lower bound on a tile's shared memory: the inputs and codes in its pipeline."""
     codes = (1 + gated) * tile.rows * tile.cols * fmt.codes.bits // fmt.codes.cols // 8
     return max(1, tile.stages - 1) * (2 * tile.tokens * tile.cols + codes)
 
@@ -84,7 +84,7 @@ def gemm_tiles(vendor: str, shape: Shape, tokens: int, which: int, shared_bytes:
 def gemv_tiles(vendor: str, shape: Shape, which: int) -> list[Tile]:
     space, (fmt, rows, cols) = GEMV_SPACES[vendor], _matrix(shape, which)
     matrices = 2 if which == GATE_UP else 1
-    widths = [each for each in space.cols if fmt.codes.kind in FLOAT_KINDS or each >= LEAST_QUANTISED_GEMV_COLS]
+    widths = [n for n in space.cols if fmt.codes.kind in FLOAT_KINDS or n >= LEAST_QUANTISED_GEMV_COLS]
     return [
         tile
         for tile in space.tiles()
@@ -97,12 +97,15 @@ def gemv_tiles(vendor: str, shape: Shape, which: int) -> list[Tile]:
 
 
 def blockings(tokens: int, threads: int) -> list[Blocking]:
-    """Blocks that hold all the tokens are alike, so one stands for them: the default, where it is among them."""
+    """Returns the CPU's candidates. Blocks that hold all the tokens behave alike, so only one is kept, by preference
+    the default.
+    """
     default = Blocking()
     sizes = (16, 32, 48, default.tokens, 192)
     blocks = [size for size in sizes if size < tokens or size == default.tokens or default.tokens < min(size, tokens)]
     fewer = sorted({threads * quarters // 4 for quarters in (1, 2, 3)} | {0})
-    return [Blocking(*each) for each in product(blocks, [default.task_weights * 4**n // 16 for n in range(5)], fewer)]
+    task_weights = [default.task_weights * 4**n // 16 for n in range(5)]
+    return [Blocking(*values) for values in product(blocks, task_weights, fewer)]
 
 
 def _matrix(shape: Shape, which: int) -> tuple[Format, int, int]:
@@ -113,5 +116,5 @@ def _matrix(shape: Shape, which: int) -> tuple[Format, int, int]:
 
 
 def _within(value: int, needed: float, values: tuple[int, ...]) -> bool:
-    """No more than the least of `values` that covers what is needed. So the smallest always stays."""
-    return value <= next((each for each in values if each >= needed), values[-1])
+    """Whether `value` is at most the smallest of `values` that covers `needed`. The smallest value always passes."""
+    return value <= next((size for size in values if size >= needed), values[-1])

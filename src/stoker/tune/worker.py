@@ -1,4 +1,4 @@
-"""Tunes one shape on one device, a token count at a time. The same class runs in this process or as a Ray actor."""
+"""Tunes one shape on one device, one token count at a time. The same class runs in this process or as a Ray actor."""
 
 import math
 import time
@@ -24,33 +24,33 @@ from stoker.kernels.table_lookup import find_table
 from stoker.kernels.tables import MAX_GEMV_TOKENS, Blocking, Choice, Shape, Table, Target, is_gemv
 from stoker.planning.budget import gib
 from stoker.tune import spaces
-from stoker.tune.problem import Problem, random_experts
-from stoker.tune.search import Family, Reach, Walk, search
-from stoker.tune.trials import Trials
+from stoker.tune.evaluator import DeviceEvaluator
+from stoker.tune.search import HillClimb, KernelSpace, Neighbourhood, search
+from stoker.tune.workload import Workload, random_experts
 
-if TYPE_CHECKING:  # it needs Triton
-    from stoker.tune.compiler import Compiler
+if TYPE_CHECKING:  # importing it needs Triton
+    from stoker.tune.compiler import TileCompiler
 
-_DRAWS = 4
-_LEAST_GEMM_TOKENS = 4  # with fewer, it pays that the CPU can share an expert's slices with the GEMV
-_ONE_DRAW_TOKENS = 64  # on the CPU, more tokens take long, and their routing averages itself out
+_DRAWS = 4  # routings that each timing is averaged over
+_LEAST_GEMM_TOKENS = 4  # below this the GEMV is kept, because only it can share an expert's slices with the CPU
+_ONE_DRAW_TOKENS = 64  # on the CPU, longer batches get one draw: they are slow, and their routing averages out
 
 
 @dataclass(frozen=True)
-class Job:
+class TuneSetup:
     shape: Shape
     device: str = "auto"
-    threads: int | None = None  # that run the CPU's kernels, or compile a GPU's
-    trace: np.ndarray | None = None  # [tokens, layers, K]
+    threads: int | None = None  # threads that run the CPU's kernels, or processes that compile a GPU's
+    trace: np.ndarray | None = None  # routes of [tokens, layers, top_k]
 
 
 @dataclass(frozen=True)
-class Result:
+class TuneResult:
     tokens: int
     choice: Choice
     default_us: float | None  # None if the default is wrong here, or cannot run
     tuned_us: float
-    error: float  # against float32
+    error: float  # relative to the float32 reference
     tried: int
     skipped: Mapping[str, int]  # by reason
 
@@ -59,22 +59,22 @@ class Result:
         return self.default_us and self.default_us / self.tuned_us
 
 
-class Worker:
-    def __init__(self, job: Job) -> None:
-        self._job, self._device = job, Device(job.device)
-        self._threads = job.threads or default_threads(beside_gpu=self._device.is_gpu)
+class TuneWorker:
+    def __init__(self, setup: TuneSetup) -> None:
+        self._setup, self._device = setup, Device(setup.device)
+        self._threads = setup.threads or default_threads(beside_gpu=self._device.is_gpu)
         self._kernels = kernels_for(self._device, self._threads)
         self._winners: dict[int, Choice] = {}
-        self._compiler: Compiler | None = None
+        self._compiler: TileCompiler | None = None
         if self._kernels.target.has_tiles:
             self._gpu = import_module("stoker.kernels.gpu")
             self._shared_bytes = self._gpu.ahead.shared_bytes(self._device)
-            aim = self._gpu.ahead.current_target(), job.shape, self._shared_bytes, self._threads
-            self._compiler = import_module("stoker.tune.compiler").Compiler(*aim)
+            arguments = self._gpu.ahead.current_target(), setup.shape, self._shared_bytes, self._threads
+            self._compiler = import_module("stoker.tune.compiler").TileCompiler(*arguments)
 
     def target(self, most_tokens: int) -> Target:
-        """Also refuses a job that the device has no room for."""
-        shape, machine = self._job.shape, Machine.here(self._device)
+        """Returns the device that tiles are tuned for, after checking that it has the memory for `most_tokens`."""
+        shape, machine = self._setup.shape, Machine.here(self._device)
         layout, free = shape.layout, machine.gpu.free_bytes if machine.gpu else machine.host_bytes
         reference = 24 * layout.hidden * layout.width + most_tokens * shape.top_k * (
             14 * layout.hidden + 8 * layout.width
@@ -97,41 +97,45 @@ class Worker:
         seconds: float = math.inf,
         known: Mapping[int, Choice] | None = None,
         banned: Set[Choice] = frozenset(),
-        reach: Reach = Walk.nearby,
-    ) -> Result | None:
-        """`known` are winners at other token counts. None if there are no `seconds` to spend."""
+        neighbours: Neighbourhood = HillClimb.nearby,
+    ) -> TuneResult | None:
+        """Searches at one token count, or returns None if `seconds` is used up. `known` has winners at other counts."""
         if seconds <= 0:
             return None
-        trials, default = self.trials(tokens, banned), self.default(tokens)
-        trials.screen([default], math.inf)  # before the clock starts, or setting up would take the first size's time
+        evaluator, default = self.evaluator(tokens, banned), self.default(tokens)
+        evaluator.screen(
+            [default], math.inf
+        )  # warm up before the clock starts, or set-up would use the first size's time
         self._winners = dict(known or {}) | self._winners
-        found = search(trials, default, self._families(tokens), time.monotonic() + seconds, reach)
+        found = search(evaluator, default, self._kernel_spaces(tokens), time.monotonic() + seconds, neighbours)
         if found is None:
-            raise StokerError(f"No candidate gives the right result at {tokens} tokens: {_reasons(trials)}.")
+            raise StokerError(f"No candidate gives the right result at {tokens} tokens: {_reasons(evaluator)}.")
         self._winners[tokens] = found.choice
-        return _result(tokens, trials, found.choice, found.default_seconds, found.seconds)
+        return _result(tokens, evaluator, found.choice, found.default_seconds, found.seconds)
 
-    def time_in_use(self, tokens: int) -> Result:
-        """Times what an engine would run now."""
-        trials, default = self.trials(tokens), self.default(tokens)
-        in_use = (self._found and self._found[1].at(tokens)) or default
-        rough = dict(zip((default, in_use), trials.screen([default, in_use], math.inf), strict=True))
+    def time_in_use(self, tokens: int) -> TuneResult:
+        """Times the tiles that an engine would use now, beside the defaults."""
+        evaluator, default = self.evaluator(tokens), self.default(tokens)
+        in_use = (self._table and self._table[1].at(tokens)) or default
+        rough = dict(zip((default, in_use), evaluator.screen([default, in_use], math.inf), strict=True))
         if rough[in_use] == math.inf:
-            raise StokerError(f"The tiles for {tokens} tokens fail: {_reasons(trials)}. Tune without --no-search.")
+            raise StokerError(f"The tiles for {tokens} tokens fail: {_reasons(evaluator)}. Tune without --no-search.")
         working = [choice for choice in rough if math.isfinite(rough[choice])]
-        times = dict(zip(working, trials.compare(working), strict=True))
-        return _result(tokens, trials, in_use, times.get(default, math.inf), times[in_use])
+        times = dict(zip(working, evaluator.compare(working), strict=True))
+        return _result(tokens, evaluator, in_use, times.get(default, math.inf), times[in_use])
 
     def table_in_use(self) -> str | None:
-        return str(self._found[0]) if self._found else None
+        return str(self._table[0]) if self._table else None
 
-    def trials(self, tokens: int, banned: Set[Choice] = frozenset()) -> Trials:
-        shape, draws = self._job.shape, _DRAWS if self._device.is_gpu or tokens <= _ONE_DRAW_TOKENS else 1
+    def evaluator(self, tokens: int, banned: Set[Choice] = frozenset()) -> DeviceEvaluator:
+        shape, draws = self._setup.shape, _DRAWS if self._device.is_gpu or tokens <= _ONE_DRAW_TOKENS else 1
         try:
-            problem = Problem.make(shape, self._slots, tokens, draws, self._job.trace)
+            workload = Workload.make(shape, self._slots, tokens, draws, self._setup.trace)
         except torch.OutOfMemoryError:
             raise StokerError(f"The GPU has no room for {tokens} tokens. Leave that size out of --batch.") from None
-        return Trials(self._device, self._kernels, self._stopwatch, self._compiler, shape, self._slots, problem, banned)
+        return DeviceEvaluator(
+            self._device, self._kernels, self._stopwatch, self._compiler, shape, self._slots, workload, banned
+        )
 
     def default(self, tokens: int) -> Choice:
         if not self._kernels.target.has_tiles:
@@ -140,45 +144,53 @@ class Worker:
 
     @cached_property
     def _slots(self) -> Slots:
-        return random_experts(self._job.shape, self._device)
+        return random_experts(self._setup.shape, self._device)
 
     @cached_property
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self._device, self._kernels.read_memory if isinstance(self._kernels, CpuKernels) else None)
 
     @cached_property
-    def _found(self) -> tuple[Path, Table] | None:
-        return find_table(self._kernels, self._job.shape)
+    def _table(self) -> tuple[Path, Table] | None:
+        return find_table(self._kernels, self._setup.shape)
 
     def _heuristic(self, tokens: int, *, gemv: bool) -> Choice:
-        shape = self._job.shape
+        shape = self._setup.shape
         return self._gpu.tiles.expert_tiles(shape.layout, tokens * shape.top_k, None if gemv else shape.experts)
 
-    def _families(self, tokens: int) -> list[Family]:
-        shape, vendor, both = self._job.shape, self._device.vendor, (spaces.GATE_UP, spaces.DOWN)
+    def _kernel_spaces(self, tokens: int) -> list[KernelSpace]:
+        shape, vendor, both = self._setup.shape, self._device.vendor, (spaces.GATE_UP, spaces.DOWN)
         if not self._kernels.target.has_tiles:
-            return [Family([spaces.blockings(tokens, self._threads)], self._seeds(tokens, self.default(tokens)))]
-        families = []
+            return [KernelSpace([spaces.blockings(tokens, self._threads)], self._seeds(tokens, self.default(tokens)))]
+        kernels = []
         if tokens <= MAX_GEMV_TOKENS:
             tiles = [spaces.gemv_tiles(vendor, shape, which) for which in both]
-            families.append(Family(tiles, self._seeds(tokens, self._heuristic(tokens, gemv=True))))
+            kernels.append(KernelSpace(tiles, self._seeds(tokens, self._heuristic(tokens, gemv=True))))
         if tokens >= _LEAST_GEMM_TOKENS:
             tiles = [spaces.gemm_tiles(vendor, shape, tokens, which, self._shared_bytes) for which in both]
-            families.append(Family(tiles, self._seeds(tokens, self._heuristic(tokens, gemv=False))))
-        return families
+            kernels.append(KernelSpace(tiles, self._seeds(tokens, self._heuristic(tokens, gemv=False))))
+        return kernels
 
     def _seeds(self, tokens: int, heuristic: Choice) -> list[Choice]:
-        """That, and the same kernel's winner at the nearest size."""
+        """Returns where to start: the heuristic's choice, and the same kernel's winner at the nearest token count."""
         alike = [count for count, choice in self._winners.items() if is_gemv(choice) == is_gemv(heuristic)]
         return [heuristic, *([self._winners[min(alike, key=lambda count: abs(count - tokens))]] if alike else [])]
 
 
-def _result(tokens: int, trials: Trials, choice: Choice, default_seconds: float, seconds: float) -> Result:
+def _result(
+    tokens: int, evaluator: DeviceEvaluator, choice: Choice, default_seconds: float, seconds: float
+) -> TuneResult:
     default_us = default_seconds * 1e6 if math.isfinite(default_seconds) else None
-    return Result(
-        tokens, choice, default_us, seconds * 1e6, trials.errors[choice], len(trials.times), dict(trials.skipped)
+    return TuneResult(
+        tokens,
+        choice,
+        default_us,
+        seconds * 1e6,
+        evaluator.errors[choice],
+        len(evaluator.times),
+        dict(evaluator.skipped),
     )
 
 
-def _reasons(trials: Trials) -> str:
-    return "; ".join(reason for reason, _ in trials.skipped.most_common(3))
+def _reasons(evaluator: DeviceEvaluator) -> str:
+    return "; ".join(reason for reason, _ in evaluator.skipped.most_common(3))

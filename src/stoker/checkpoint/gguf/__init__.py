@@ -1,1 +1,1 @@
-"""GGUF: config, tokenizer and tensors in one file, under llama.cpp's names."""
+"""Reads GGUF files, which hold the config, the tokenizer and the tensors under llama.cpp's names."""

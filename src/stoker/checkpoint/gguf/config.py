@@ -1,4 +1,4 @@
-"""The config that a GGUF file's metadata stands for."""
+"""Translates a GGUF file's metadata into a transformers config."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,12 +8,15 @@ from stoker.checkpoint.gguf.family import DOWN, GgufFamily
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.rope import rope_base, rope_scaling
 
-# What saved context of version 1 was computed with where a file lacked these keys. Never change an entry.
+# The values that saved context of version 1 was computed with, where a file lacked these keys. Never change an entry.
 _FIRST_DEFAULTS = {"expert_group_count": 1, "expert_group_used_count": 1, "rope.freq_base": 1e4}
 
 
 def with_implied_keys(file: GgufFile, family: GgufFamily) -> tuple[GgufFile, dict[str, Any]]:
-    """Adds the keys that the file lacks and its family knows. It also returns those that belong in the fingerprint."""
+    """Adds the keys that the file lacks and its family can supply.
+
+    Also returns those that differ from `_FIRST_DEFAULTS`, since they belong in the fingerprint of saved context.
+    """
     added = {key: value for key, value in family.implied_keys(file.metadata).items() if not file.metadata.has(key)}
     corrected = {key: value for key, value in added.items() if value != _FIRST_DEFAULTS.get(key)}
     return replace(file, metadata=file.metadata.with_keys(added)), corrected
@@ -43,7 +46,7 @@ def gguf_config(file: GgufFile, model_type: str, family: GgufFamily) -> Config:
         "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
         "attention_bias": file.has_kind("attn_q.bias"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
-        # The tokenizer reads these for itself. Left out, they would be the family's defaults.
+        # The tokenizer reads these ids itself. If they were left out, transformers would use the family's defaults.
         "bos_token_id": None,
         "eos_token_id": None,
         "pad_token_id": None,
@@ -52,7 +55,7 @@ def gguf_config(file: GgufFile, model_type: str, family: GgufFamily) -> Config:
 
 
 def _check_expert_count(file: GgufFile) -> None:
-    """A model lists all its experts before it asks for one, which a damaged count would make endless."""
+    """Checks expert_count early: a model lists all its experts before it asks for one, so a huge count would hang."""
     if not file.metadata.get(f"{file.metadata.architecture}.expert_count", int, 0):
         raise file.metadata.invalid("it has no experts, and Stoker runs only MoE models")
     count = file.metadata.size("expert_count")
@@ -64,7 +67,7 @@ def _check_expert_count(file: GgufFile) -> None:
 
 
 def _check_layer_count(file: GgufFile) -> None:
-    """Likewise, a config lists the type of every layer."""
+    """Checks block_count early: a config lists the type of every layer, so a huge count would hang."""
     blocks = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
     for index in range(file.metadata.layers):
         if str(index) not in blocks:

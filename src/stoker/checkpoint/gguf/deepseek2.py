@@ -1,7 +1,7 @@
-"""What older `deepseek2` files leave out. DeepSeek-V3, Kimi and GLM-4.7-Flash share that architecture.
+"""Supplies the keys that older `deepseek2` files lack. DeepSeek-V3, Kimi and GLM-4.7-Flash share that architecture.
 
 llama.cpp's converter did not always write the routing groups or YaRN's beta_fast, and these models disagree on both.
-Each is told by constants that every file has, and that fine-tuning and quantising leave alone.
+Each model is recognised by constants that every file has, and that fine-tuning and quantising leave alone.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ _NO_GROUPS = {"expert_group_count": 1, "expert_group_used_count": 1}
 
 
 def implied_keys(metadata: Metadata) -> dict[str, Any]:
-    """From the published configs. Any other model's file must give its groups itself."""
+    """Returns the values in the model's published config. An unknown model's file must state its groups itself."""
     constants = round(metadata.number("expert_weights_scale"), 3), metadata.number("rope.freq_base")
     experts, factor = metadata.size("expert_count"), metadata.setting("rope.scaling.factor", 0.0)
     common = implied_yarn(metadata) | {"expert_weights_norm": True}

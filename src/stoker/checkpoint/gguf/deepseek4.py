@@ -1,4 +1,4 @@
-"""DeepSeek-V4's GGUF files. Every tensor is as published, under another name."""
+"""DeepSeek-V4's GGUF files. They rename the published tensors, but change none of them."""
 
 from typing import Any
 
@@ -41,7 +41,10 @@ def _fields(metadata: Metadata) -> dict[str, Any]:
 
 
 def _layer_fields(file: GgufFile) -> dict[str, Any]:
-    """Some files set nextn_predict_layers without counting such a block. Their last is the model's own."""
+    """Returns the per-layer fields, and the true number of layers.
+
+    Some files set nextn_predict_layers although they have no MTP block. Their last block is an ordinary layer.
+    """
     metadata, layers = file.metadata, file.metadata.layers
     while f"blk.{layers}.attn_norm.weight" in file.tensors and not file.has_kind("nextn.eh_proj.weight"):
         layers += 1
@@ -92,5 +95,5 @@ GGUF = GgufFamily(
     },
     partial_rope=True,
     implied_keys=lambda metadata: implied_yarn(metadata) | {"rope.freq_base": 1e4},
-    spare=[".exp_probs_b_vl.bias"],  # routes the tokens of images
+    spare=[".exp_probs_b_vl.bias"],  # the router's bias for image tokens
 )

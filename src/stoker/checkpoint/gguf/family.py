@@ -1,4 +1,4 @@
-"""What a family says of its GGUF files, and the tensor names that all families share."""
+"""Describes how a model family is stored in GGUF, and lists the tensor names that all families share."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +12,7 @@ from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
 
 GATE, UP, DOWN, GATE_UP = "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_gate_up_exps"
-NGRAM_TABLE = "per_layer_token_embd"  # one layer reads it, but its name has no block
+NGRAM_TABLE = "per_layer_token_embd"  # one layer reads this table, but its name has no "blk.N." prefix
 
 _COMMON_TENSORS = {
     "model.embed_tokens": "token_embd",
@@ -41,32 +41,38 @@ _MODULE = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<head>.+?)(?:\.(?P
 class GgufName:
     prefix: str  # such as "blk.7."
     kind: str  # such as "attn_q"
-    expert: int  # 0 unless the module's name numbers one
+    expert: int  # the expert's index, if the module's name has one, or else 0
 
 
 @dataclass(frozen=True)
 class GgufFamily:
+    """A family's GGUF names and quirks. A tensor's "kind" is its GGUF name without the block, such as "attn_q".
+
+    Metadata keys are given without the architecture's prefix.
+    """
+
     architecture: str
-    # Config fields beyond the common ones, or in their place.
+    # Returns config fields that add to the common ones, or replace them.
     fields: Callable[[Metadata], dict[str, Any]]
-    # Kinds beyond the common ones, by the module's name within its layer and without an expert's number.
-    # For a parameter that is neither a weight nor a bias, or that the file keeps elsewhere, both names are whole.
+    # Maps module names to kinds, beyond `_COMMON_TENSORS`. Names leave out the layer's prefix and the expert's index.
+    # For a parameter that is neither a weight nor a bias, or that the file keeps elsewhere, both names include their
+    # suffix.
     tensors: Mapping[str, str] = field(default_factory=dict)
-    # By kind, what turns a vector's values back into the published ones.
+    # For each kind, a function that turns a vector's stored values back into the published ones.
     conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    # By kind, what puts rows back in their published order. Moving whole rows is safe for every tensor type.
+    # For each kind, a function that restores the published order of rows. Moving whole rows is safe for every type.
     row_orders: Mapping[str, Callable[[Tensor, Config], Tensor]] = field(default_factory=dict)
     partial_rope: bool = False  # whether only part of a head may rotate
-    yarn_truncates: bool = True  # whether YaRN's ramp starts and ends at whole pairs, where the file does not say
-    # Config fields that depend on which tensors the file has, or on what they hold.
+    yarn_truncates: bool = True  # the default for whether YaRN's ramp starts and ends at whole pairs
+    # Returns config fields that depend on which tensors the file has, or on what they hold.
     tensor_fields: Callable[[GgufFile], dict[str, Any]] = lambda file: {}
-    # How the names end of tensors that no layer asks for, and that it does no harm to leave.
+    # Suffixes of tensors that no layer asks for, and that are safe to ignore.
     spare: Collection[str] = ()
-    # Integer parameters that are in the metadata, by name. Their keys follow the architecture's name.
+    # Maps the names of integer parameters to the metadata keys that hold them.
     constants: Mapping[str, str] = field(default_factory=dict)
-    # The published model's values for keys that a file may lack. They follow the architecture's name.
+    # Returns the published model's values for keys that a file may lack.
     implied_keys: Callable[[Metadata], Mapping[str, Any]] = lambda metadata: {}
-    # Kinds that some files have in place of two dense matrices, whose rows follow each other.
+    # Maps a kind that some files have to the two dense matrices whose rows it concatenates.
     merged: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     def knows(self, module: str) -> bool:
@@ -90,7 +96,10 @@ def _parse(module: str) -> tuple[str, str, int]:
 
 
 def layer_types(metadata: Metadata, kind: str, flags_key: str, period_key: str, period: int) -> list[str]:
-    """A flag for each block says whether it is of `kind`. Without flags, all are but the last of each period."""
+    """Returns each layer's type: `kind` or full attention.
+
+    The file may have a flag for each block, set for `kind`. Without flags, the last layer of each period is full.
+    """
     key, layers = f"{metadata.architecture}.{flags_key}", metadata.layers
     if isinstance(metadata.values.get(key), list):
         flags = metadata.listed(flags_key, int, layers)
@@ -100,5 +109,5 @@ def layer_types(metadata: Metadata, kind: str, flags_key: str, period_key: str, 
 
 
 def pairs_to_halves(rows: Tensor, config: Config) -> Tensor:
-    """The two rows that rotate together are neighbours in the file, and half a head apart for our kernels."""
+    """Reorders rows for RoPE. The two that rotate together are neighbours in the file, and half a head apart for us."""
     return rows.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)

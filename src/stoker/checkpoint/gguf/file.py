@@ -1,4 +1,4 @@
-"""A GGUF model as one table of tensors, however many parts it is split into."""
+"""Presents a GGUF model as one table of tensors, however many parts it is split into."""
 
 import re
 from dataclasses import dataclass
@@ -20,13 +20,14 @@ class GgufFile:
 
     @classmethod
     def open(cls, path: Path) -> "GgufFile":
-        """`path` is any of the parts. Only headers are read."""
+        """Reads the headers of all the parts. `path` may be any one of them."""
         paths = parts_of(path)
         headers = [read_header(part) for part in paths]
         tensors: dict[str, StoredTensor] = {}
         for index, (part, header) in enumerate(zip(paths, headers, strict=True)):
             split = Metadata(part, header.values)
-            number, count = split.get("split.no", int, 0), split.get("split.count", int, 0) or 1  # 0 once merged
+            # a merged file has a count of 0
+            number, count = split.get("split.no", int, 0), split.get("split.count", int, 0) or 1
             if (number, count) != (index, len(paths)):
                 raise StokerError(
                     f"{part} is part {number + 1} of {count}, which its name does not say. "
@@ -38,7 +39,7 @@ class GgufFile:
         return cls(Metadata(paths[0], headers[0].values), tensors, [header.version for header in headers])
 
     def has_kind(self, ending: str) -> bool:
-        """Whether any block has such a tensor."""
+        """Whether any block has a tensor whose name ends with `ending`."""
         return any(name.endswith(f".{ending}") for name in self.tensors)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4's GGUF files. Plain keys describe the full layers, and those that end in _swa the sliding ones."""
+"""Gemma 4's GGUF files. Keys that end in _swa describe the sliding-window layers, and the others the full layers."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from stoker.checkpoint.gguf.types import VECTOR_TYPES
 
 _PATTERN = "attention.sliding_window_pattern"
 _DIVISORS = "rope_freqs.weight"
-_STILL = 1e20  # files divide the frequency of a pair that does not turn by 1e30
+_UNROTATED = 1e20  # files divide the frequency of a pair that does not rotate by 1e30
 
 
 def _fields(metadata: Metadata) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def _tensor_fields(file: GgufFile) -> dict[str, Any]:
     metadata = file.metadata
     if (scaling := rope_scaling(metadata)["rope_type"]) != "default":
         raise metadata.invalid(f"it asks for {scaling!r} RoPE scaling, which we do not have for Gemma")
-    full = {"rope_theta": metadata.number("rope.freq_base"), "partial_rotary_factor": _turned_share(file)}
+    full = {"rope_theta": metadata.number("rope.freq_base"), "partial_rotary_factor": _rotated_share(file)}
     return {
         "attention_k_eq_v": f"blk.{metadata.layers - 1}.attn_v.weight" not in file.tensors,
         "rope_parameters": {
@@ -59,18 +59,18 @@ def _tensor_fields(file: GgufFile) -> dict[str, Any]:
     }
 
 
-def _turned_share(file: GgufFile) -> float:
-    """Of a full layer's head. No key holds it."""
+def _rotated_share(file: GgufFile) -> float:
+    """Returns the share of a full layer's head that RoPE rotates. No key holds it, so it is read from the divisors."""
     pairs, tensor = file.metadata.size("attention.key_length") // 2, file.tensors.get(_DIVISORS)
     if tensor is None or tensor.shape != (pairs,) or tensor.type not in VECTOR_TYPES:
         raise file.metadata.invalid(f"it has no tensor {_DIVISORS} of {pairs} floats, which its metadata needs")
     divisors = read_floats(tensor, 0, 1)
-    if not divisors.any():  # it is still on the hub, and no size depends on it
+    if not divisors.any():  # a file on the hub reads as zeros, and no size depends on this share
         return 1.0
-    turned = int((divisors == 1).sum())
-    if not turned or not (divisors[turned:] > _STILL).all():
-        raise file.metadata.invalid(f"{_DIVISORS} does more than stop the last pairs of a head from turning")
-    return turned / pairs
+    rotated = int((divisors == 1).sum())
+    if not rotated or not (divisors[rotated:] > _UNROTATED).all():
+        raise file.metadata.invalid(f"{_DIVISORS} does more than stop the last pairs of a head from rotating")
+    return rotated / pairs
 
 
 GGUF = GgufFamily(

@@ -1,7 +1,7 @@
-"""The metadata and the tensor table at the start of one GGUF file.
+"""Parses the metadata and the tensor table at the start of one GGUF file.
 
-The `gguf` package's reader makes several NumPy views for each string, which for a large vocabulary costs more time
-than the rest of start-up, and it trusts every count. Here a count is checked before anything is read on its word.
+The `gguf` package's reader makes several NumPy views for each string, which for a large vocabulary takes longer than
+the rest of start-up. It also trusts every count, whereas this parser checks a count before reading that many items.
 """
 
 import math
@@ -15,11 +15,11 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from stoker.checkpoint.file_version import FileVersion
 from stoker.checkpoint.hub import read_start
 from stoker.checkpoint.lfs import refuse_lfs_pointer
-from stoker.checkpoint.reads import Place
+from stoker.checkpoint.reads import FileLocation
 from stoker.errors import StokerError
 from stoker.formats.base import round_up
 
-# Both are several times what a vocabulary of 262,144 tokens needs.
+# These two limits are several times what a vocabulary of 262,144 tokens needs.
 _MAX_HEADER_BYTES = 128 << 20
 _MAX_COUNT = 1 << 21
 _MAX_DIMENSIONS = 4
@@ -56,7 +56,7 @@ class StoredTensor:
     def end(self) -> int:
         return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
 
-    def place(self, row: int) -> Place:
+    def location(self, row: int) -> FileLocation:
         return self.file, self.offset + row * self.row_bytes, self.name
 
 
@@ -68,7 +68,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Also checks that the file holds all that its header promises."""
+    """Parses a file's header, and checks that the file holds every tensor that the header lists."""
     return read_start(path, lambda file, version: _Parser(file, version).header(), _CHUNK_BYTES)
 
 
@@ -78,7 +78,7 @@ class _Parser:
         self._file = file
         self._file_bytes = version.size
         self._bytes_left = min(self._file_bytes, _MAX_HEADER_BYTES)
-        self._place = "its header"
+        self._last_name = "its header"  # tells an error message how far parsing got
 
     def header(self) -> Header:
         if self._bytes(4) != b"GGUF":
@@ -108,7 +108,7 @@ class _Parser:
         if kind == GGUFValueType.STRING:
             return [self._string() for _ in range(count)]
         if kind not in _STRUCT_CODES:
-            raise self._damaged(f"{self._place} has the value type {kind}")
+            raise self._damaged(f"{self._last_name} has the value type {kind}")
         layout = struct.Struct(f"<{count}{_STRUCT_CODES[kind]}")
         return list(layout.unpack(self._bytes(layout.size)))
 
@@ -125,7 +125,7 @@ class _Parser:
         return name, type_, shape, self._number("Q")
 
     def _check_extents(self, tensors: list[StoredTensor], start: int, alignment: int) -> None:
-        """Tensors lie end to end, so a damaged offset, shape or type shows as a gap or an overlap."""
+        """Checks that tensors lie end to end. A damaged offset, shape or type shows as a gap or an overlap."""
         previous = "the header"
         for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
             if tensor.offset != start:
@@ -137,8 +137,8 @@ class _Parser:
     def _name(self) -> str:
         name = self._string()
         if not name or len(name) > 256 or not name.isprintable():
-            raise self._damaged(f"there is no name after {self._place}")
-        self._place = name
+            raise self._damaged(f"there is no name after {self._last_name}")
+        self._last_name = name
         return name
 
     def _string(self) -> str:
@@ -146,7 +146,7 @@ class _Parser:
 
     def _count(self) -> int:
         if (count := self._number("Q")) > _MAX_COUNT:
-            raise self._damaged(f"{self._place} claims {count} entries")
+            raise self._damaged(f"{self._last_name} claims {count} entries")
         return count
 
     def _number(self, code: str) -> int:
@@ -155,7 +155,7 @@ class _Parser:
     def _bytes(self, count: int) -> bytes:
         self._bytes_left -= count
         if self._bytes_left < 0:
-            raise self._damaged(f"it cannot be read past {self._place}")
+            raise self._damaged(f"it cannot be read past {self._last_name}")
         return self._file.read(count)
 
     def _damaged(self, reason: str) -> StokerError:

@@ -1,4 +1,4 @@
-"""A GGUF file's keys, each checked for its type as it is read."""
+"""Typed access to a GGUF file's metadata."""
 
 import re
 from collections.abc import Mapping
@@ -10,22 +10,25 @@ from stoker.errors import StokerError
 
 T = TypeVar("T")
 
-# What a number must be above, and at most, by its key. Layers make tables from these before they look at a tensor.
+# Bounds (exclusive, inclusive) for numbers by their key. Layers build tables from them before any tensor is checked.
 _RANGES = (
     (re.compile("head_count"), 0, 1 << 10),
     (re.compile("key_length|value_length|dimension_count"), 0, 1 << 12),
     (re.compile("freq_base"), 1, 1e38),  # YaRN divides by its logarithm
-    (re.compile(""), 1e-38, 1e38),  # as float32 holds
+    (re.compile(""), 1e-38, 1e38),  # the range of float32
 )
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """A key without a default is required."""
+    """A GGUF file's keys. Each value's type is checked as it is read, and a key without a default is required.
+
+    `get` and `array` take whole keys. The other methods take keys without the architecture's prefix.
+    """
 
     path: Path
     values: Mapping[str, Any]
-    read_keys: set[str] = field(default_factory=set, compare=False)  # those asked for so far
+    read_keys: set[str] = field(default_factory=set, compare=False)  # the keys that have been asked for so far
 
     @property
     def architecture(self) -> str:
@@ -33,18 +36,16 @@ class Metadata:
 
     @property
     def layers(self) -> int:
-        """Without the blocks at the end that draft further tokens (MTP), which we leave out."""
+        """The number of layers, without the multi-token prediction (MTP) blocks at the end, which we do not run."""
         blocks, drafting = self.size("block_count"), self.get(f"{self.architecture}.nextn_predict_layers", int, 0)
         if not 0 <= drafting < blocks:
             raise self.invalid(f"nextn_predict_layers is {drafting}, but block_count is {blocks}")
         return blocks - drafting
 
     def has(self, key: str) -> bool:
-        """`key` follows the architecture's name."""
         return f"{self.architecture}.{key}" in self.values
 
     def with_keys(self, added: Mapping[str, Any]) -> Self:
-        """The keys follow the architecture's name."""
         return replace(self, values={**self.values, **{f"{self.architecture}.{key}": added[key] for key in added}})
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -63,19 +64,19 @@ class Metadata:
         return values
 
     def size(self, key: str, default: int | None = None) -> int:
-        """A positive integer. `key` follows the architecture's name."""
+        """Returns a positive integer."""
         return self._positive(key, int, default)
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive real number. `key` follows the architecture's name."""
+        """Returns a positive real number."""
         return self._positive(key, float, default)
 
     def setting(self, key: str, default: T) -> T:
-        """Any value of the default's type. `key` follows the architecture's name."""
+        """Returns any value of the default's type."""
         return self.get(f"{self.architecture}.{key}", type(default), default)
 
     def listed(self, key: str, kind: type[T], count: int) -> list[T]:
-        """One for each of `count` layers. A single value stands for all. `key` follows the architecture's name."""
+        """Returns a value for each of `count` layers. A single value in the file applies to all of them."""
         key = f"{self.architecture}.{key}"
         if not isinstance(self.values.get(key), list):
             return [self.get(key, kind)] * count
@@ -84,7 +85,7 @@ class Metadata:
         return values[:count]
 
     def require(self, key: str, only: object) -> None:
-        """Refuses a variant. `key` follows the architecture's name, and may be missing."""
+        """Refuses the file if it has this key with any value but `only`."""
         if (value := self.setting(key, only)) != only:
             raise self.invalid(f"{self.architecture}.{key} is {value}, and we can follow only {only}")
 

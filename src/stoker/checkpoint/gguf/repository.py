@@ -1,4 +1,4 @@
-"""Picks one model from a repository that holds a GGUF of each type."""
+"""Picks one model from a hub repository that holds GGUF files of several quantisations."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,10 @@ _QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)F
 
 
 def find_gguf(repo: str, quant: str) -> Path:
-    """The first part of the model that `quant` names, by its type or its file's name: here if all parts are."""
+    """Returns the first part of the model that `quant` names, by its quantisation or its file name.
+
+    The path is local if all the parts are downloaded, and otherwise a hub path.
+    """
     with asking_hub(repo, "Offline, name a downloaded .gguf file by its path."):
         listing = model_info(repo)
     models: dict[str, list[str]] = defaultdict(list)
@@ -23,7 +26,7 @@ def find_gguf(repo: str, quant: str) -> Path:
             models[_model_of(name)].append(name)
     parts, commit = sorted(models[_pick(repo, quant, sorted(models))]), listing.sha or "main"
     cached = [try_to_load_from_cache(repo, part, revision=commit) for part in parts]
-    here = [Path(each) for each in cached if isinstance(each, str)]
+    here = [Path(path) for path in cached if isinstance(path, str)]
     return here[0] if len(here) == len(parts) else hub_path(repo, commit, parts[0])
 
 
@@ -41,10 +44,10 @@ def _pick(repo: str, quant: str, models: list[str]) -> str:
 
 
 def _model_of(name: str) -> str:
-    """What all the parts of a model have in common."""
+    """Returns a file's name without its part number and extension, which is the same for all parts of a model."""
     return re.sub(r"(?i)\.gguf$", "", PART_SUFFIX.sub("", name))
 
 
 def _quant_of(model: str) -> str:
-    """The last type that its path mentions, else the whole path."""
+    """Returns the last quantisation that the model's path mentions, or else the whole path."""
     return (_QUANT.findall(model) or [model])[-1]

@@ -1,4 +1,4 @@
-"""The rotary positions that a GGUF file's metadata asks for, as transformers' `rope_parameters`."""
+"""Translates a GGUF file's RoPE keys into transformers' `rope_parameters`."""
 
 from collections.abc import Collection
 from typing import Any
@@ -17,23 +17,25 @@ _SCALING_KEYS = (
 
 
 def rope_base(metadata: Metadata, head_dim: int, partial: bool = False) -> dict[str, Any]:
-    """No base suits all families, and no share of a head suits those that rotate only a part, so files must say."""
+    """Returns RoPE's base and, if `partial`, the share of a head that rotates. Neither has a safe default."""
     theta = metadata.number("rope.freq_base")
-    turned = metadata.size("rope.dimension_count", None if partial else head_dim)
+    rotated = metadata.size("rope.dimension_count", None if partial else head_dim)
     if metadata.number("rope.freq_base_swa", theta) != theta:
         raise metadata.invalid("we cannot follow a rope.freq_base_swa that differs from rope.freq_base")
-    if turned % 2 or turned > head_dim or (turned < head_dim and not partial):
-        raise metadata.invalid(f"rope.dimension_count is {turned}, but a head has {head_dim} dimensions")
-    return {"rope_theta": theta} | ({"partial_rotary_factor": turned / head_dim} if partial else {})
+    if rotated % 2 or rotated > head_dim or (rotated < head_dim and not partial):
+        raise metadata.invalid(f"rope.dimension_count is {rotated}, but a head has {head_dim} dimensions")
+    return {"rope_theta": theta} | ({"partial_rotary_factor": rotated / head_dim} if partial else {})
 
 
 def implied_yarn(metadata: Metadata) -> dict[str, Any]:
-    """For a family that is published only with YaRN. Some converters write its factor and not its type."""
+    """Supplies the scaling type for a family that is published only with YaRN. Some files have just its factor."""
     return {"rope.scaling.type": "yarn"} if metadata.setting("rope.scaling.factor", 0.0) else {}
 
 
 def rope_scaling(metadata: Metadata, truncates: bool = True, own_keys: Collection[str] = ()) -> dict[str, Any]:
-    """`own_keys` are those under rope.scaling that the caller follows itself."""
+    """Returns the scaling parameters. Unknown keys under rope.scaling are refused, unless the caller reads them itself
+    and lists them in `own_keys`.
+    """
     prefix = f"{metadata.architecture}.rope.scaling."
     # A factor without a type is linear, and a factor of 0 is how files say that there is none.
     kind, factor = metadata.get(f"{prefix}type", str, "linear"), metadata.get(f"{prefix}factor", float, 0.0)

@@ -1,4 +1,4 @@
-"""Tensors from a GGUF file, asked for by their published names. Each tensor has its own type."""
+"""Reads tensors from a GGUF file by their Hugging Face names. Each tensor may have a different type."""
 
 import math
 import re
@@ -15,9 +15,9 @@ from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
 from stoker.checkpoint.gguf.unused_keys import refuse_unused_keys
-from stoker.checkpoint.reads import Reads, read_bytes
+from stoker.checkpoint.reads import ReadBatch, read_bytes
 from stoker.checkpoint.rows import FileRows
-from stoker.checkpoint.source import MatrixRef, Piece, checked_integers
+from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
@@ -32,7 +32,8 @@ class GgufSource:
         self._config = config
         self._experts = file.metadata.size("expert_count")
         self._used: set[str] = set()
-        self._merged_rows: dict[str, dict[str, int]] = {}  # by tensor, those of each kind asked for so far
+        # for each merged tensor, the row count of each kind asked for
+        self._merged_rows: dict[str, dict[str, int]] = {}
 
     def has(self, module: str) -> bool:
         if not self._family.knows(module):
@@ -45,11 +46,11 @@ class GgufSource:
         tensor, _ = self._locate(ref, self._family.name_of(ref.module))
         return format_of(tensor.type)
 
-    def read(self, *pieces: Piece) -> Iterator[Planes]:
-        reads = Reads()
-        requested = [self._request(piece, reads) for piece in pieces]
+    def read(self, *requests: ReadRequest) -> Iterator[Planes]:
+        reads = ReadBatch()
+        queued = [self._queue(request, reads) for request in requests]
         reads.run()
-        for type_, rows, order in requested:
+        for type_, rows, order in queued:
             yield to_planes(type_, rows if order is None else rows[:, order])
 
     def bias(self, ref: MatrixRef) -> Tensor:
@@ -60,7 +61,7 @@ class GgufSource:
     def vector(self, name: str, *shape: int) -> Tensor:
         module = name if self._family.knows(name) else name.removesuffix(".weight").removesuffix(".bias")
         stored = self._family.name_of(module)
-        types = MATRIX_TYPES if len(_squeezed(shape)) > 1 else VECTOR_TYPES  # a quantiser may take it for a matrix
+        types = MATRIX_TYPES if len(_squeezed(shape)) > 1 else VECTOR_TYPES  # a quantiser may treat it as a matrix
         tensor = self._checked(stored.prefix + stored.kind + name.removeprefix(module), types, shape)
         values = read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape)
         if convert := self._family.conversions.get(stored.kind):
@@ -74,15 +75,15 @@ class GgufSource:
             return self._constant(f"{self._metadata.architecture}.{key}", limit, shape)
         stored = self._family.name_of(name)
         tensor = self._checked(stored.prefix + stored.kind, [GGMLQuantizationType.I32], shape)
-        values = torch.from_numpy(read_bytes(tensor.place(0), 4 * math.prod(shape))).view(torch.int32).view(shape)
+        values = torch.from_numpy(read_bytes(tensor.location(0), 4 * math.prod(shape))).view(torch.int32).view(shape)
         return checked_integers(values, limit, f"{tensor.file}: {tensor.name}")
 
     def rows(self, ref: MatrixRef) -> FileRows:
         tensor, _ = self._locate(ref, self._family.name_of(ref.module))
-        return FileRows(tensor.place(0), tensor.row_bytes, partial(_decode, tensor.type))
+        return FileRows(tensor.location(0), tensor.row_bytes, partial(_decode, tensor.type))
 
     def refuse_unused(self) -> None:
-        """Call once the model is built. A variant with a shared expert, say, may show only in its extra tensors."""
+        """Refuses tensors and keys that the built model did not ask for: they may be the only sign of a variant."""
         drafting = range(self._config.num_hidden_layers, self._metadata.size("block_count"))
         for name, tensor in self._tensors.items():
             block = _BLOCK.match(name)
@@ -100,20 +101,20 @@ class GgufSource:
             raise self._metadata.invalid(f"{key} must be {math.prod(shape)} integers below {limit}")
         return torch.tensor(values).view(shape)
 
-    def _request(self, piece: Piece, reads: Reads) -> tuple[GGMLQuantizationType, Tensor, Tensor | None]:
-        """A type, the rows that `reads` will fill, and those of them to take if the file has another order."""
-        names = [self._family.name_of(ref.module) for ref in piece.refs]
-        located = list(map(self._locate, piece.refs, names))
-        tensor, first, count, order = located[0][0], piece.rows.start, len(piece.rows), None
+    def _queue(self, request: ReadRequest, reads: ReadBatch) -> tuple[GGMLQuantizationType, Tensor, Tensor | None]:
+        """Adds a request to `reads`. Returns its type, the buffer, and the order in which to take its rows, if any."""
+        names = [self._family.name_of(ref.module) for ref in request.refs]
+        located = list(map(self._locate, request.refs, names))
+        tensor, first, count, order = located[0][0], request.rows.start, len(request.rows), None
         if names[0].kind in self._family.row_orders:
-            order = self._in_order(names[0], torch.arange(piece.refs[0].rows))[first : first + count]
+            order = self._in_order(names[0], torch.arange(request.refs[0].rows))[first : first + count]
             first = int(order.min())
             order, count = order - first, int(order.max()) + 1 - first
-        places = [each.place(row + first) for each, row in located]
-        return tensor.type, torch.from_numpy(reads.add(places, tensor.row_bytes, count, tensor.row_bytes)), order
+        locations = [stored.location(row + first) for stored, row in located]
+        return tensor.type, torch.from_numpy(reads.add(locations, tensor.row_bytes, count, tensor.row_bytes)), order
 
     def _locate(self, ref: MatrixRef, name: GgufName) -> tuple[StoredTensor, int]:
-        """The tensor that holds a matrix, and the matrix's first row in it."""
+        """Returns the tensor that holds a matrix, and the matrix's first row in it."""
         for kind, parts in self._family.merged.items():
             if name.kind in parts and (merged := self._tensors.get(f"{name.prefix}{kind}.weight")):
                 asked = self._merged_rows.setdefault(merged.name, {})
@@ -130,7 +131,7 @@ class GgufSource:
         return tensor, expert * rows + first_row
 
     def _stack_of(self, ref: MatrixRef, name: GgufName) -> tuple[str, int, int, int]:
-        """The stack that holds an expert's matrix, the expert, the rows that it has there, and the matrix's first."""
+        """Locates an expert's matrix: its stack's name, the expert's index, the rows per expert, and its first row."""
         expert, kind = name.expert, name.kind
         if ref.stacked:
             expert = ref.stacked.index
@@ -147,7 +148,7 @@ class GgufSource:
         if tensor.type not in types:
             raise StokerError(
                 f"{tensor.file}: {name} is {tensor.type.name}, which we cannot run there. "
-                f"Pick a GGUF file of {', '.join(each.name for each in types)}."
+                f"Pick a GGUF file of {', '.join(type_.name for type_ in types)}."
             )
         if _squeezed(tensor.shape) != (needed := _squeezed(shape)):
             raise StokerError(f"{tensor.file}: {name} is {list(tensor.shape)}, but the metadata needs {needed or [1]}.")
@@ -160,13 +161,13 @@ class GgufSource:
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """llama.cpp drops dimensions of size 1."""
+    """Drops dimensions of size 1, as llama.cpp does."""
     return [size for size in shape if size != 1]
 
 
 def read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
-    """Those rows, end to end."""
-    data = torch.from_numpy(read_bytes(tensor.place(first_row), rows * tensor.row_bytes))
+    """Reads and decodes these rows into one flat float32 tensor."""
+    data = torch.from_numpy(read_bytes(tensor.location(first_row), rows * tensor.row_bytes))
     if tensor.type in VECTOR_TYPES:
         return data.view(VECTOR_TYPES[tensor.type]).float()
     return _decode(tensor.type, data.view(rows, -1)).flatten()

@@ -1,7 +1,7 @@
-"""The GGUF tensor types that we can run. A new type is an entry in `MATRIX_TYPES`.
+"""Repacks each supported GGUF tensor type into its format's planes. Add a new type to `MATRIX_TYPES`.
 
-Each function takes [blocks, bytes in a block] and returns the bytes of its format's planes, in their order.
-It may only move bits and flip them.
+Each function takes [blocks, bytes in a block] and returns the bytes of the planes, in their order. It may only move
+bits and flip them.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from stoker.checkpoint.bits import Bytes, join, split, squeeze, unstride
 from stoker.checkpoint.repacker import Repacker
 from stoker.formats import FORMATS, Format, Planes
 
-_TOP_BIT = 0x80  # flipped, it turns a signed byte into one whose zero is 128
+_TOP_BIT = 0x80  # flipping it turns a signed byte into an unsigned one whose zero is 128
 
 
 def _floats(blocks: Bytes) -> Sequence[Bytes]:
@@ -112,7 +112,11 @@ def _negated(halves: Bytes) -> Bytes:
 
 
 def _scales_and_offsets(blocks: Bytes) -> Sequence[Bytes]:
-    """Eight of each, of six bits. The last four keep their top two bits above the first four, and the rest apart."""
+    """Unpacks a K-quant's eight scales and eight offsets, of six bits each.
+
+    The first four of each take the low bits of four bytes. The last four have their top two bits in the high bits of
+    those bytes, and their low four bits in `rest`.
+    """
     scale, offset, scales, offsets, rest = split(blocks, 2, 2, 4, 4, 4)
 
     def six_bits(first: Bytes, shift: int) -> tuple[Bytes, Bytes]:
@@ -122,7 +126,7 @@ def _scales_and_offsets(blocks: Bytes) -> Sequence[Bytes]:
 
 
 def _signs_and_scales(data: Bytes) -> Sequence[Bytes]:
-    """A word has four entries of seven signs, and then a scale."""
+    """Unpacks 32-bit words that each hold four entries of seven sign bits, and then a 4-bit scale."""
     words = data.view("<u4")
     pairs = words & 0x3FFF | words << 2 & 0x3FFF0000
     signs = pairs & 0x007F007F | pairs << 1 & 0x7F007F00
@@ -171,7 +175,7 @@ def _repacker(type_: Type) -> Callable[[Bytes], Sequence[Bytes]]:
 
 
 def to_planes(type_: Type, rows: Tensor) -> Planes:
-    """From bytes of [..., rows, bytes in a row]."""
+    """Repacks stored bytes of [..., rows, bytes in a row] into planes."""
     pieces = _repacker(type_)(rows.numpy().reshape(-1, GGML_QUANT_SIZES[type_][1]))
     return tuple(
         torch.from_numpy(piece.reshape(*rows.shape[:-1], -1)).view(plane.dtype)

@@ -1,7 +1,7 @@
-"""Refuses a GGUF file with a key that would change the arithmetic, and that nothing has read.
+"""Refuses a GGUF file that has an unread key which might change the arithmetic.
 
-Forks of llama.cpp extend an architecture with keys of their own, and keep its name and tensors. Such a file loads and
-answers wrongly, so a key that we do not know is refused unless it can only be a note.
+Forks of llama.cpp extend an architecture with keys of their own, and keep its name and tensors. Such a file would load
+and answer wrongly, so an unknown key is refused unless it can only be descriptive.
 """
 
 import math
@@ -17,7 +17,7 @@ from stoker.errors import StokerError
 
 # Prefixes that describe the file and its origin. Keys of another architecture are ignored, as llama.cpp does.
 _DESCRIPTIVE = {"general", "tokenizer", "split", "quantize", "imatrix", "training", *MODEL_ARCH_NAMES.values()}
-# These follow the architecture's name.
+# Keys that are safe to ignore, without the architecture's prefix.
 _HARMLESS = re.compile(
     r"""
     # Sizes and layouts that the tensors' names and shapes are checked for.
@@ -38,7 +38,7 @@ _SOFTMAX_OF_CHOSEN = 3  # an expert_gating_func that equals a softmax over all e
 
 
 def refuse_unused_keys(metadata: Metadata, config: Config) -> None:
-    """Call once the model is built."""
+    """Call this once the model is built, when every key that it needs has been read."""
     neutral, architecture = _neutral_values(config), metadata.architecture
     for key, value in metadata.values.items():
         prefix, _, name = key.partition(".")
@@ -56,14 +56,14 @@ def refuse_unused_keys(metadata: Metadata, config: Config) -> None:
 
 
 def _neutral_values(config: Config) -> Mapping[str, Sequence[object]]:
-    """For keys that a family does not read, the values that ask for what it does anyway. Mostly, 0 stands for unset."""
+    """Returns the values at which each key changes nothing for this family. For most keys, 0 means unset."""
     renormalises = bool(getattr(config, "norm_topk_prob", True))
     is_gemma = config.model_type == "gemma4_text"
     attention = "max_alibi_bias", "clamp_kqv", "shared_kv_layers", "temperature_scale"
     scales = "logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"
     return {
         **{f"attention.{name}": [0] for name in attention},
-        **{f"{place}_logit_softcapping": [0] for place in ("attn", "router", "final")},
+        **{f"{stage}_logit_softcapping": [0] for stage in ("attn", "router", "final")},
         **dict.fromkeys((*scales, "rope.scale_linear", "expert_group_count", "expert_group_used_count"), (0, 1)),
         **dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), (getattr(config, "swiglu_limit", 0),)),
         "attention.causal": [True],
@@ -80,9 +80,9 @@ def _neutral_values(config: Config) -> Mapping[str, Sequence[object]]:
 
 
 def _is_among(value: object, allowed: Sequence[object]) -> bool:
-    """A list has a value for each layer. Real numbers are stored in float32."""
+    """Whether the value, or each layer's value in a list, is allowed. Real numbers are compared as float32."""
     if isinstance(value, list):
-        return all(_is_among(each, allowed) for each in value)
+        return all(_is_among(item, allowed) for item in value)
     if isinstance(value, float):
-        return any(isinstance(each, int | float) and math.isclose(value, each, rel_tol=1e-6) for each in allowed)
+        return any(isinstance(one, int | float) and math.isclose(value, one, rel_tol=1e-6) for one in allowed)
     return value in allowed

@@ -1,4 +1,4 @@
-"""Safetensors: a table of tensors, and a module for each way in which matrices are quantised there."""
+"""Reads safetensors checkpoints. Each quantisation scheme has a module here, and `detect.py` picks among them."""
 
 from stoker.checkpoint.safetensors.source import SafetensorsSource
 

@@ -1,9 +1,9 @@
-"""E4M3 codes with a scale for each tensor, row or block. However it is spelt, the scale multiplies."""
+"""FP8: E4M3 codes with a scale per tensor, row or block. The scale multiplies, even when named `weight_scale_inv`."""
 
 import torch
 from torch import Tensor
 
-from stoker.checkpoint.safetensors.scheme import Array, Module, Scheme
+from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme, StoredArray
 from stoker.checkpoint.safetensors.table import FLOATS
 from stoker.formats import Planes
 from stoker.formats.floating import FP8, FP8_BLOCK
@@ -11,10 +11,10 @@ from stoker.formats.floating import FP8, FP8_BLOCK
 SCALE_KEYS = "weight_scale_inv", "weight_scale", "scale"  # DeepSeek-V3; compressed-tensors and ModelOpt; DeepSeek-V4
 
 _SCALE_TYPES = *FLOATS, "F8_E8M0", "U8"
-_OURS = FP8_BLOCK.planes[-1]
+_SCALE_PLANE = FP8_BLOCK.planes[-1]
 
 
-def scheme(module: Module) -> Scheme | None:
+def scheme(module: ModuleTensors) -> Scheme | None:
     key = next((key for key in SCALE_KEYS if key in module.entries), None)
     if module.dtype("weight") != "F8_E4M3" or key is None:
         return None
@@ -32,22 +32,24 @@ def _per_row(codes: Tensor, scales: Tensor) -> Planes:
     return codes, _floats(scales).expand(-1, codes.shape[1], 1)
 
 
-def _per_block(module: Module, codes: Array, key: str) -> Scheme:
-    """Blocks at the edges may be partial, so their size is the config's and cannot be told from shapes."""
-    match module.announced("weight_block_size") + module.announced("block_structure"):
+def _per_block(module: ModuleTensors, codes: StoredArray, key: str) -> Scheme:
+    """Reads block-scaled FP8. Edge blocks may be partial, so the block size comes from the config, not the shapes."""
+    match module.setting_values("weight_block_size") + module.setting_values("block_structure"):
         case [[int(height), int(width)], *_] if height > 0 and width > 0:
             pass
         case _:
             height = width = 128
-    if height % (2 * _OURS.rows) or width % _OURS.cols:  # twice, for stacks whose gate and up rows alternate
+    # The height must be twice ours, because gate and up rows alternate in some stacks.
+    if height % (2 * _SCALE_PLANE.rows) or width % _SCALE_PLANE.cols:
         raise module.entry(key).refusal(f"scales FP8 in blocks of {height} by {width}, which we cannot run")
     down, across = -(-module.rows // height), -(-module.cols // width)
-    shape = (down, 1, across, 1) if len(module.shape(key)) == 4 else (down, across)  # ModelOpt keeps the ones
+    shape = (down, 1, across, 1) if len(module.shape(key)) == 4 else (down, across)  # ModelOpt keeps the 1s
     array = module.array(key, _SCALE_TYPES, shape, f"FP8 in blocks of {height} by {width}", rows=height)
 
     def to_planes(codes: Tensor, scales: Tensor) -> Planes:
-        rows, cols = _OURS.shape(*codes.shape[1:])
-        spread = _floats(scales).repeat_interleave(height // _OURS.rows, 1).repeat_interleave(width // _OURS.cols, 2)
+        rows, cols = _SCALE_PLANE.shape(*codes.shape[1:])
+        spread = _floats(scales).repeat_interleave(height // _SCALE_PLANE.rows, 1)
+        spread = spread.repeat_interleave(width // _SCALE_PLANE.cols, 2)
         return codes, spread[:, :rows, :cols]
 
     return Scheme(FP8_BLOCK, (codes, array), to_planes)

@@ -1,26 +1,26 @@
-"""GPTQ: everything is transposed, and a word holds eight columns of one row."""
+"""GPTQ. Everything is transposed, and an int32 holds eight columns of one row."""
 
 from torch import Tensor
 
 from stoker.checkpoint.safetensors.awq import scales_and_zeros
-from stoker.checkpoint.safetensors.int4 import Rows, int4_scheme, nibbles
-from stoker.checkpoint.safetensors.scheme import Module, Scheme
+from stoker.checkpoint.safetensors.int4 import UnpackedRows, int4_scheme, nibbles
+from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme
 
 
-def scheme(module: Module) -> Scheme | None:
+def scheme(module: ModuleTensors) -> Scheme | None:
     settings = module.settings
     if "qweight" not in module.entries or str(settings.get("quant_method")).lower() != "gptq":
         return None
     codes = module.array("qweight", ["I32"], (module.cols // 8, module.rows), "4-bit GPTQ", transposed=True)
     group, arrays = scales_and_zeros(module, "4-bit GPTQ")
-    # The first version stores each zero point less one.
+    # Version 1 of the format stores each zero point minus one.
     shift = 0 if str(settings.get("checkpoint_format") or settings.get("format")).lower() == "gptq_v2" else 1
 
-    def to_rows(words: Tensor, scales: Tensor, zeros: Tensor) -> Rows:
+    def to_rows(words: Tensor, scales: Tensor, zeros: Tensor) -> UnpackedRows:
         return words.mT, scales.mT, (nibbles(zeros) + shift).mT
 
-    # Most files have a g_idx that changes nothing. To find that out here would take a read for each matrix, so the
-    # config is believed, and loading checks it.
+    # Most files have a g_idx that changes nothing. Finding that out here would take a read for each matrix, so we trust
+    # the config's desc_act, and loading checks it.
     index_key = "g_idx" if "g_idx" in module.entries or settings.get("desc_act") else None
     ordered = index_key is not None and bool(settings.get("desc_act", True))
     return int4_scheme(module, group, [codes, *arrays], to_rows, index_key, ordered)

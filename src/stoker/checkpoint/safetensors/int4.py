@@ -1,4 +1,4 @@
-"""What the int4 dialects share. Each brings its codes, scales and zero points into rows, and this does the rest."""
+"""What the int4 schemes share. Each one unpacks its codes, scales and zero points into rows, and this does the rest."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,44 +6,47 @@ import torch
 from torch import Tensor
 
 from stoker.checkpoint.quantisation import int4_group
-from stoker.checkpoint.safetensors.scheme import Array, Module, Scheme
+from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme, StoredArray
 from stoker.formats import Planes
 from stoker.formats.field import ALL, FLOAT_KINDS
 from stoker.formats.integer import int4
 
-# Of [matrices, rows, ...]: int32 words of eight codes, the first lowest; scales; bytes of zero points, if any.
-Rows = tuple[Tensor, Tensor, Tensor | None]
+# Three tensors of [matrices, rows, ...]: int32 words of eight codes with the first lowest, scales, and zero points as
+# bytes (or None).
+UnpackedRows = tuple[Tensor, Tensor, Tensor | None]
 
 _KINDS = {dtype: kind for kind, dtype in FLOAT_KINDS.items()}
 _MAX_ORDERED_COLS = 1 << 15
 
 
-def group_of(module: Module, key: str, axis: int) -> int:
-    """The columns that share a scale. A last group may be partial, so shapes settle it only if the config is silent."""
+def group_of(module: ModuleTensors, key: str, axis: int) -> int:
+    """Returns how many columns share a scale. The last group may be partial, so the config's size is tried first."""
     shape, cols = module.shape(key), module.cols
     count = shape[axis] if len(shape) == 2 else 0
-    announced = [size for size in module.announced("group_size") if isinstance(size, int) and size > 0]
-    for size in (cols, *announced, *(1 << power for power in range(4, 12) if cols % (1 << power) == 0)):
+    stated = [size for size in module.setting_values("group_size") if isinstance(size, int) and size > 0]
+    for size in (cols, *stated, *(1 << power for power in range(4, 12) if cols % (1 << power) == 0)):
         if -(-cols // size) == count and int4_group(size, cols):
             return size
     raise module.entry(key).refusal(f"is {list(shape)}, which fits no groups of 16 or more of the {cols} columns")
 
 
 def nibbles(words: Tensor) -> Tensor:
-    """A byte for each, along the last dimension."""
+    """Unpacks 4-bit values along the last dimension, into one byte each."""
     pairs = words.contiguous().view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
 def int4_scheme(
-    module: Module,
+    module: ModuleTensors,
     group: int,
-    arrays: Sequence[Array],
-    to_rows: Callable[..., Rows],
+    arrays: Sequence[StoredArray],
+    to_rows: Callable[..., UnpackedRows],
     index_key: str | None = None,
     ordered: bool = False,
 ) -> Scheme:
-    """`arrays` are codes, scales and perhaps zero points. The tensor `index_key` gives each column's group."""
+    """Builds a scheme from `arrays`: codes, scales and optional zero points. Tensor `index_key` has each column's
+    group.
+    """
     cols, ours = module.cols, int4_group(group, module.cols)
     if index_key and ordered and cols > _MAX_ORDERED_COLS:
         raise module.entry(index_key).refusal(f"orders more than {_MAX_ORDERED_COLS} columns")
@@ -65,9 +68,10 @@ def int4_scheme(
 
 
 def _order(groups: Tensor, size: int, ordered: bool) -> Tensor | None:
-    """The columns, sorted by group."""
+    """Returns the columns sorted by group, or None if not `ordered`. Raises if the groups contradict the config."""
     natural = torch.arange(groups.shape[1]) // size
-    groups = torch.where((groups == -1).all(1, keepdim=True), natural, groups)  # compressed-tensors' mark for no order
+    # compressed-tensors writes -1 for no order
+    groups = torch.where((groups == -1).all(1, keepdim=True), natural, groups)
     groups, order = groups.sort(stable=True) if ordered else (groups, None)
     if not (groups == natural).all():
         raise ValueError(
@@ -79,10 +83,10 @@ def _order(groups: Tensor, size: int, ordered: bool) -> Tensor | None:
 def _take_columns(words: Tensor, order: Tensor) -> Tensor:
     by_column = words.T.contiguous()  # a column's codes are then one nibble of each word in a row
     taken = torch.zeros_like(by_column)
-    for place, columns in enumerate(order.view(-1, 8).T):
+    for nibble, columns in enumerate(order.view(-1, 8).T):
         codes = by_column.index_select(0, columns // 8)
         codes >>= (columns % 8 * 4).int()[:, None]
         codes &= 15
-        codes <<= 4 * place
+        codes <<= 4 * nibble
         taken |= codes
     return taken.T

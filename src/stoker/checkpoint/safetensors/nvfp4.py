@@ -1,12 +1,12 @@
-"""NVFP4. ModelOpt's global scale multiplies, and compressed-tensors' divides."""
+"""NVFP4. ModelOpt's global scale multiplies the weights, while that of compressed-tensors divides them."""
 
 from torch import Tensor
 
-from stoker.checkpoint.safetensors.scheme import Module, Scheme
+from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme
 from stoker.formats import NVFP4, Planes
 
 
-def scheme(module: Module) -> Scheme | None:
+def scheme(module: ModuleTensors) -> Scheme | None:
     divides = "weight_global_scale" in module.entries
     if not divides and "weight_scale_2" not in module.entries:
         return None

@@ -1,17 +1,17 @@
-"""compressed-tensors' `pack-quantized` int4. Codes and zero points are both stored with 8 added."""
+"""The `pack-quantized` int4 of compressed-tensors. Codes and zero points are both stored with 8 added."""
 
 from torch import Tensor
 
-from stoker.checkpoint.safetensors.int4 import Rows, group_of, int4_scheme, nibbles
-from stoker.checkpoint.safetensors.scheme import Module, Scheme
+from stoker.checkpoint.safetensors.int4 import UnpackedRows, group_of, int4_scheme, nibbles
+from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme
 from stoker.checkpoint.safetensors.table import FLOATS
 
 
-def scheme(module: Module) -> Scheme | None:
+def scheme(module: ModuleTensors) -> Scheme | None:
     if module.dtype("weight_packed") != "I32":
         return None
     rows, cols = module.rows, module.cols
-    for bits in module.announced("num_bits"):
+    for bits in module.setting_values("num_bits"):
         if isinstance(bits, int) and bits != 4 and module.shape("weight_packed") == (rows, cols * bits // 32):
             raise module.entry("weight_packed").refusal(f"holds {bits}-bit integers, and we read 4-bit ones")
     codes = module.array("weight_packed", ["I32"], (rows, cols // 8), "int4")
@@ -24,5 +24,5 @@ def scheme(module: Module) -> Scheme | None:
     return int4_scheme(module, group, arrays, _to_rows, "weight_g_idx" if ordered else None, ordered)
 
 
-def _to_rows(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Rows:
+def _to_rows(words: Tensor, scales: Tensor, zeros: Tensor | None = None) -> UnpackedRows:
     return words, scales, None if zeros is None else nibbles(zeros.mT).mT[:, : words.shape[1]]

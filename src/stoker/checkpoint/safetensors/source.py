@@ -1,4 +1,4 @@
-"""Tensors from safetensors files. A matrix's format is told by the tensors that it has, so a model may mix them."""
+"""Reads safetensors files. Each matrix's format is detected from its tensors, so a model may mix formats."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,21 +10,22 @@ from torch import Tensor
 
 from stoker.checkpoint.locate import read_json
 from stoker.checkpoint.quantisation import settings_of
-from stoker.checkpoint.reads import Reads, read_bytes
+from stoker.checkpoint.reads import ReadBatch, read_bytes
 from stoker.checkpoint.rows import FileRows
-from stoker.checkpoint.safetensors.dialects import check_settings, scheme_of
-from stoker.checkpoint.safetensors.scheme import Array, Module, Scheme
-from stoker.checkpoint.safetensors.table import DTYPES, Entry, TensorTable
-from stoker.checkpoint.source import MatrixRef, Piece, checked_integers
+from stoker.checkpoint.safetensors.detect import check_settings, scheme_of
+from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme, StoredArray
+from stoker.checkpoint.safetensors.table import DTYPES, TensorEntry, TensorTable
+from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 from stoker.formats.base import round_up
 from stoker.formats.field import ALL
 from stoker.formats.record import ROW_MULTIPLE
 
-# A stack is often a parameter and not a module. These are the ends of its tensors' names, and the keys they stand for.
+# Stacked experts are often a parameter rather than a module. This maps their tensors' suffixes to a module's keys.
 _STACK_KEYS = {"": "weight", "_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv"}
-# Vision towers and drafting layers have other prefixes, and what quantisers leave for activations has other ends.
+# Matches the weights that the model must use. Vision towers and draft layers have other prefixes, and quantisers'
+# activation scales have other suffixes.
 _LAYER_WEIGHT = re.compile(r"(model\.(?:language_model\.)?layers\..+)\.(?:q?weight|weight_packed)")
 
 
@@ -32,13 +33,13 @@ class SafetensorsSource:
     def __init__(
         self, config: Path, paths: Sequence[Path], rename: Callable[[str], list[str]] = lambda name: [name]
     ) -> None:
-        """The config settles what tensors leave open, such as GPTQ's version. `rename` gives a tensor our names."""
+        """The config decides what tensors cannot show, such as GPTQ's version. `rename` maps stored names to ours."""
         self.settings = settings_of(config, read_json(config))
         check_settings(config, self.settings)
         self._table = TensorTable(config.parent, paths, rename)
         self.files = self._table.files
         self._schemes: dict[tuple[object, ...], Scheme] = {}
-        self._found: dict[tuple[str, int, int], tuple[Scheme, Mapping[str, Entry]]] = {}
+        self._found: dict[tuple[str, int, int], tuple[Scheme, Mapping[str, TensorEntry]]] = {}
         self._used: set[str] = set()
 
     def has(self, module: str) -> bool:
@@ -51,14 +52,14 @@ class SafetensorsSource:
             raise entries["weight"].refusal(f"cannot be cut at row {stacked.first_row}, inside a block of scales")
         return scheme.format
 
-    def read(self, *pieces: Piece) -> Iterator[Planes]:
-        reads = Reads()
-        requested = [
-            [self._request(list(alike), piece.rows, reads) for _, alike in groupby(piece.refs, self._scheme)]
-            for piece in pieces
+    def read(self, *requests: ReadRequest) -> Iterator[Planes]:
+        reads = ReadBatch()
+        queued = [
+            [self._queue(list(alike), request.rows, reads) for _, alike in groupby(request.refs, self._scheme)]
+            for request in requests
         ]
         reads.run()
-        for finishers in requested:
+        for finishers in queued:
             runs = [finish() for finish in finishers]
             yield runs[0] if len(runs) == 1 else tuple(map(torch.cat, zip(*runs, strict=True)))
 
@@ -85,8 +86,8 @@ class SafetensorsSource:
         codes, *scales = scheme.arrays
         if codes.transposed or any(array.rows != ALL for array in scales):
             raise entries[codes.key].refusal(f"is {scheme.format.name}, whose rows cannot be read from disk one by one")
-        reads, entry = Reads(), entries[codes.key]
-        shared = [_request_array(array, [(entries, 0)], range(ref.rows), reads) for array in scales]
+        reads, entry = ReadBatch(), entries[codes.key]
+        shared = [_queue_array(array, [(entries, 0)], range(ref.rows), reads) for array in scales]
         reads.run()
 
         def decode(rows: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ class SafetensorsSource:
         return FileRows((entry.file, entry.offset, entry.name), codes.width * codes.dtype.itemsize, decode)
 
     def refuse_unused(self) -> None:
-        """Call once the model is built. Another model's config may show only in the layers that it leaves out."""
+        """Refuses weights that the built model did not ask for, which may be the only sign of a wrong config."""
         for name, entry in self._table.entries.items():
             if (match := _LAYER_WEIGHT.fullmatch(name)) and match[1] not in self._used:
                 raise StokerError(
@@ -107,8 +108,8 @@ class SafetensorsSource:
     def _scheme(self, ref: MatrixRef) -> Scheme:
         return self._find(ref)[0]
 
-    def _find(self, ref: MatrixRef) -> tuple[Scheme, Mapping[str, Entry]]:
-        """A model may have 100,000 matrices but has few kinds, so each kind is checked once."""
+    def _find(self, ref: MatrixRef) -> tuple[Scheme, Mapping[str, TensorEntry]]:
+        """Returns a matrix's scheme and tensors. Each kind of matrix is checked only once, as there may be 100,000."""
         if found := self._found.get((ref.module, ref.rows, ref.cols)):
             return found
         entries, stacked = self._table.modules.get(ref.module, {}), ref.stacked
@@ -119,20 +120,22 @@ class SafetensorsSource:
         shape = stack, rows, ref.cols, bool(stacked and stacked.transposed)
         kind = shape, *[(key, entry.dtype, entry.shape) for key, entry in entries.items()]
         if (scheme := self._schemes.get(kind)) is None:
-            scheme = self._schemes[kind] = scheme_of(Module(ref.module, entries, *shape, self.settings, self._table))
+            scheme = self._schemes[kind] = scheme_of(
+                ModuleTensors(ref.module, entries, *shape, self.settings, self._table)
+            )
         self._found[ref.module, ref.rows, ref.cols] = scheme, entries
         self._used.add(ref.module)
         return scheme, entries
 
-    def _request(self, refs: Sequence[MatrixRef], rows: range, reads: Reads) -> Callable[[], Planes]:
-        """What it returns gives the planes once `reads` has run."""
+    def _queue(self, refs: Sequence[MatrixRef], rows: range, reads: ReadBatch) -> Callable[[], Planes]:
+        """Adds the matrices' rows to `reads`. Returns a function that gives their planes once `reads` has run."""
         scheme, stacked = self._scheme(refs[0]), refs[0].stacked
         offset, step, total = (stacked.first_row, stacked.row_step, stacked.rows) if stacked else (0, 1, refs[0].rows)
         first, multiple = offset + rows.start * step, round_up(ROW_MULTIPLE, scheme.row_multiple)
         start = first // multiple * multiple
         window = range(start, min(round_up(first + (len(rows) - 1) * step + 1, multiple), total))
         members = [(self._find(ref)[1], ref.stacked.index if ref.stacked else 0) for ref in refs]
-        tensors = [_request_array(array, members, window, reads) for array in scheme.arrays]
+        tensors = [_queue_array(array, members, window, reads) for array in scheme.arrays]
 
         def finish() -> Planes:
             try:
@@ -149,10 +152,10 @@ class SafetensorsSource:
         return finish
 
 
-def _request_array(
-    array: Array, members: Sequence[tuple[Mapping[str, Entry], int]], window: range, reads: Reads
+def _queue_array(
+    array: StoredArray, members: Sequence[tuple[Mapping[str, TensorEntry], int]], window: range, reads: ReadBatch
 ) -> Tensor:
-    """`members` gives each matrix's tensors, and its index in them."""
+    """Adds one array of each matrix to `reads`. `members` has each matrix's tensors, and its index in their stack."""
     item_bytes = array.dtype.itemsize
     pitch = array.width * item_bytes
     first = window.start // array.rows
@@ -161,13 +164,13 @@ def _request_array(
         (first * item_bytes, count * item_bytes, array.height) if array.transposed else (first * pitch, pitch, count)
     )
     stride = 0 if array.shared else array.height * pitch
-    entries = [(each[array.key], index) for each, index in members]
-    places = [(entry.file, entry.offset + index * stride + skip, entry.name) for entry, index in entries]
-    return torch.from_numpy(reads.add(places, nbytes, runs, pitch)).view(array.dtype)
+    entries = [(tensors[array.key], index) for tensors, index in members]
+    locations = [(entry.file, entry.offset + index * stride + skip, entry.name) for entry, index in entries]
+    return torch.from_numpy(reads.add(locations, nbytes, runs, pitch)).view(array.dtype)
 
 
-def _culprit(scheme: Scheme, tensors: Sequence[Tensor], members: Sequence[Mapping[str, Entry]]) -> Entry:
-    """Of matrices that could not be converted together, the tensor at fault."""
+def _culprit(scheme: Scheme, tensors: Sequence[Tensor], members: Sequence[Mapping[str, TensorEntry]]) -> TensorEntry:
+    """Finds the tensor at fault, after converting several matrices together has failed."""
     for index, entries in enumerate(members[:-1]):
         try:
             scheme.to_planes(*(tensor[index : index + 1] for tensor in tensors))
@@ -176,7 +179,7 @@ def _culprit(scheme: Scheme, tensors: Sequence[Tensor], members: Sequence[Mappin
     return members[-1][scheme.arrays[-1].key]
 
 
-def _read_floats(entry: Entry, skip: int, nbytes: int) -> Tensor:
+def _read_floats(entry: TensorEntry, skip: int, nbytes: int) -> Tensor:
     data = read_bytes((entry.file, entry.offset + skip, entry.name), nbytes)
     values = torch.from_numpy(data).view(DTYPES[entry.dtype]).float()
     if values.isnan().any():

@@ -1,7 +1,7 @@
-"""Where each tensor of a checkpoint lies, from the files' headers alone.
+"""Finds where each tensor of a checkpoint is stored, from the files' headers alone.
 
-The `safetensors` package does not tell offsets, which reading parts of tensors and runs of them needs, and its errors
-do not name the tensor at fault.
+The `safetensors` package does not expose offsets, which we need to read parts of tensors and runs of several, and its
+errors do not name the tensor at fault.
 """
 
 import json
@@ -30,10 +30,10 @@ _ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_DIMENSIONS = 64  # NumPy's limit
 _CHUNK_BYTES = 256 << 10  # most shards' headers then take one request to the hub
-_READERS = 16  # a model may have a hundred shards there
+_READERS = 16  # a model on the hub may have a hundred shards
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     file: FileVersion
     name: str
     dtype: str
@@ -61,7 +61,7 @@ class TensorTable:
         self.files = [version for version, _ in headers]
         self.entries = {name: entry for _, entries in headers for entry in entries for name in rename(entry.name)}
         self._names = sorted(self.entries)
-        self.modules: dict[str, dict[str, Entry]] = defaultdict(dict)  # by what comes before and after the last dot
+        self.modules: dict[str, dict[str, TensorEntry]] = defaultdict(dict)  # names are split at the last dot
         for name in self._names:
             module, _, key = name.rpartition(".")
             self.modules[module][key] = self.entries[name]
@@ -70,7 +70,7 @@ class TensorTable:
         index = bisect_left(self._names, prefix)
         return index < len(self._names) and self._names[index].startswith(prefix)
 
-    def checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Entry:
+    def checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> TensorEntry:
         if name not in self.entries:
             raise self.missing(name)
         self.entries[name].check(dtypes, [shape])
@@ -80,8 +80,8 @@ class TensorTable:
         return StokerError(f"{self.folder} has no tensor {name}, which its config needs. Download the model again.")
 
 
-def _read_header(file: BinaryIO, version: FileVersion) -> tuple[FileVersion, list[Entry]]:
-    """Also checks that the file holds all that its header promises."""
+def _read_header(file: BinaryIO, version: FileVersion) -> tuple[FileVersion, list[TensorEntry]]:
+    """Parses a file's header, and checks that the file holds every tensor that the header lists."""
     path, file_bytes = Path(version.path), version.size
     try:
         start = 8 + int.from_bytes(file.read(8), "little")
@@ -97,12 +97,12 @@ def _read_header(file: BinaryIO, version: FileVersion) -> tuple[FileVersion, lis
         raise StokerError(f"{path} is truncated or damaged: {error}. Download it again.") from None
 
 
-def _entries(file: FileVersion, header: dict[str, Any], start: int) -> list[Entry]:
+def _entries(file: FileVersion, header: dict[str, Any], start: int) -> list[TensorEntry]:
     entries = []
     for name, fields in header.items():
         try:
             dtype, shape, (first, last) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
-            # First, since the product of a text and a number is a long text, and that of many numbers takes minutes.
+            # Check this before math.prod, which would repeat a string, and take minutes over very many numbers.
             if type(sum(shape, first + last)) is not int or len(shape) > _MAX_DIMENSIONS:
                 raise ValueError
             # A type that we do not know is refused only if the model needs that tensor.
@@ -110,7 +110,7 @@ def _entries(file: FileVersion, header: dict[str, Any], start: int) -> list[Entr
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             raise ValueError(f"the type, shape and offsets of {name!r} do not agree") from None
-        entries.append(Entry(file, name, dtype, shape, start + first, start + last))
+        entries.append(TensorEntry(file, name, dtype, shape, start + first, start + last))
     for entry in sorted(entries, key=attrgetter("offset", "end")):
         if entry.offset != start:
             raise ValueError(f"{entry.name} does not start where the one before it ends")

@@ -1,5 +1,5 @@
-"""What each coding agent must be told to use a server.
+"""The settings that point each coding agent at a Stoker server.
 
-A module is named after its client's command. It has `PACKAGE`, the client's name on npm; `LEAST_CONTEXT_TOKENS`,
-below which the client has next to no room for work; and `settings`.
+Each module is named after its client's command. It has `PACKAGE`, the client's name on npm; `LEAST_CONTEXT_TOKENS`,
+below which the client has next to no room for work; and the function `settings`.
 """

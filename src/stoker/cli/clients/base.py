@@ -1,12 +1,12 @@
-"""What a client's module is given, and what it gives back."""
+"""The argument and the result of each client module's `settings`."""
 
 from dataclasses import dataclass
 
-PATIENCE_MS = 4 * 60 * 60 * 1000  # a CPU can take hours over a long prompt
+TIMEOUT_MS = 4 * 60 * 60 * 1000  # a CPU can take hours over a long prompt
 
 
 @dataclass(frozen=True)
-class Target:
+class ServerInfo:
     url: str  # without /v1
     api_key: str
     model: str
@@ -14,11 +14,11 @@ class Target:
 
     @property
     def output_tokens(self) -> int:
-        """Clients keep this much of the context free, so their usual 32,000 would leave a small one no room."""
+        """The longest answer. Clients reserve this much context, so their usual 32,000 would fill a small one."""
         return min(self.context_tokens // 4, 32_000)
 
 
 @dataclass(frozen=True)
-class Settings:
-    arguments: list[str]  # other users of the machine can read these, so the key belongs in the environment
+class LaunchSettings:
+    arguments: list[str]  # other users of the machine can read these, so never put the key here
     environment: dict[str, str | None]  # None removes a variable

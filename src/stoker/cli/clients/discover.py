@@ -9,17 +9,17 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-from stoker.cli.clients.base import Target
+from stoker.cli.clients.base import ServerInfo
 from stoker.errors import StokerError
 
 log = logging.getLogger(__name__)
 
-_NO_KEY = "none"  # given no key, a client asks the user to log in, or sends the one it has
-_PROMPT_SECONDS = 3.0
+_NO_KEY = "none"  # without a key, a client asks the user to log in, or sends the key that it already has
+_FIRST_TRY_SECONDS = 3.0
 
 
 def base_url(typed: str) -> str:
-    """Without /v1, which each client adds or expects in its own way."""
+    """Normalises the --url that the user typed. It drops /v1, which each client adds or expects in its own way."""
     url = typed.strip() if "://" in typed else f"http://{typed.strip()}"
     with suppress(ValueError):
         parts = urlsplit(url)
@@ -30,7 +30,7 @@ def base_url(typed: str) -> str:
 
 
 def local_host(url: str) -> str | None:
-    """The URL's host, if that is this machine."""
+    """Returns the URL's host if that is this machine, and otherwise None."""
     host = urlsplit(url).hostname or ""
     with suppress(ValueError):
         address = ipaddress.ip_address(host)
@@ -38,13 +38,13 @@ def local_host(url: str) -> str | None:
     return host if host == "localhost" else None
 
 
-def discover(url: str, api_key: str | None) -> Target:
+def discover(url: str, api_key: str | None) -> ServerInfo:
     key = (api_key or "").strip() or _NO_KEY
     if not (key.isascii() and key.isprintable()):
         raise StokerError("The API key has characters that cannot go in an HTTP header. Check --api-key.")
     try:
         card = json.loads(_fetch(Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"})))["data"][0]
-        return Target(url, key, str(card["id"]), int(card["max_model_len"]))
+        return ServerInfo(url, key, str(card["id"]), int(card["max_model_len"]))
     except HTTPError as error:
         raise StokerError(_explain(error, url, has_key=key != _NO_KEY)) from error
     except OSError as error:
@@ -59,8 +59,9 @@ def discover(url: str, api_key: str | None) -> Target:
 
 
 def _fetch(request: Request) -> bytes:
-    # A server takes its port before it loads the model. One that cannot be reached raises URLError, and not this.
-    with suppress(TimeoutError), urlopen(request, timeout=_PROMPT_SECONDS) as response:
+    # A server binds its port before it loads the model, so a timeout means that it is loading. A server that cannot be
+    # reached raises URLError instead.
+    with suppress(TimeoutError), urlopen(request, timeout=_FIRST_TRY_SECONDS) as response:
         return bytes(response.read())
     log.info("Waiting for the server, which may still be loading its model.")
     with urlopen(request) as response:

@@ -1,43 +1,43 @@
-"""opencode."""
+"""Settings for opencode."""
 
 import json
 import os
 from contextlib import suppress
 from typing import Any
 
-from stoker.cli.clients.base import PATIENCE_MS, Settings, Target
+from stoker.cli.clients.base import TIMEOUT_MS, LaunchSettings, ServerInfo
 from stoker.errors import StokerError
 
 PACKAGE = "opencode-ai"
 LEAST_CONTEXT_TOKENS = 24_576
 
-_INLINE = "OPENCODE_CONFIG_CONTENT"  # read after the user's and the project's files
+_INLINE = "OPENCODE_CONFIG_CONTENT"  # opencode reads this after the user's and the project's files
 
 
-def settings(target: Target) -> Settings:
+def settings(server: ServerInfo) -> LaunchSettings:
     provider = {
         "name": "Stoker",
         "npm": "@ai-sdk/openai-compatible",
         "options": {
-            "baseURL": f"{target.url}/v1",
-            "apiKey": target.api_key,
-            "headerTimeout": PATIENCE_MS,
-            "chunkTimeout": PATIENCE_MS,
+            "baseURL": f"{server.url}/v1",
+            "apiKey": server.api_key,
+            "headerTimeout": TIMEOUT_MS,
+            "chunkTimeout": TIMEOUT_MS,
         },
-        "models": {target.model: {"limit": {"context": target.context_tokens, "output": target.output_tokens}}},
+        "models": {server.model: {"limit": {"context": server.context_tokens, "output": server.output_tokens}}},
     }
     config = {
         "provider": {"stoker": provider},
-        "enabled_providers": ["stoker"],  # or an agent that names another's model would send the conversation there
-        "model": f"stoker/{target.model}",
-        "small_model": f"stoker/{target.model}",
+        "enabled_providers": ["stoker"],  # or an agent set to another provider's model would send the chat there
+        "model": f"stoker/{server.model}",
+        "small_model": f"stoker/{server.model}",
         "autoupdate": False,
     }
-    return Settings([], {_INLINE: json.dumps(_users_own() | config), "OPENCODE_DISABLE_MODELS_FETCH": "1"})
+    return LaunchSettings([], {_INLINE: json.dumps(_existing_config() | config), "OPENCODE_DISABLE_MODELS_FETCH": "1"})
 
 
-def _users_own() -> dict[str, Any]:
-    """It may hold permissions, which must not be lost."""
+def _existing_config() -> dict[str, Any]:
+    """Returns the inline config that the user has set. It may hold permissions, which must not be lost."""
     with suppress(ValueError):
         if isinstance(config := json.loads(os.environ.get(_INLINE) or "{}"), dict):
             return config

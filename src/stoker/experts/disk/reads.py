@@ -6,8 +6,8 @@ from threading import Barrier, Lock, Thread, current_thread
 
 import torch
 
-from stoker.checkpoint.parallel import keep_torch_to_one_thread
 from stoker.checkpoint.source import TensorSource
+from stoker.checkpoint.threads import keep_torch_to_one_thread
 from stoker.checkpoint.weights import ExpertLayer
 from stoker.errors import StokerError
 from stoker.experts.bank import load_part

@@ -1,4 +1,4 @@
-"""Checks and times candidates on one problem, through the same calls that a layer makes."""
+"""Checks and times candidates on one workload, through the same calls that a layer makes."""
 
 import math
 import statistics
@@ -15,28 +15,30 @@ from stoker.hardware.device import Device
 from stoker.hardware.timing import Stopwatch, Work
 from stoker.kernels.ops import Kernels, Routed, Slots
 from stoker.kernels.tables import Choice, Shape, Table, Tile, is_gemv
-from stoker.tune.problem import Problem
+from stoker.tune.workload import Workload
 
-if TYPE_CHECKING:  # it needs Triton
-    from stoker.tune.compiler import Compiler
+if TYPE_CHECKING:  # importing it needs Triton
+    from stoker.tune.compiler import TileCompiler
 
 _ROUNDS, _ROUNDS_IF_LONG = 9, 2
 _LONG_SECONDS = 0.02
 
 
 class DeviceLost(Exception):
-    """A candidate has left the device unable to run anything in this process. Its argument is that choice."""
+    """A candidate has left the device unusable for this process. The exception's argument is that choice."""
 
 
 @dataclass
-class Trials:
+class DeviceEvaluator:
+    """The `Evaluator` that runs candidates on a device. It remembers each one's time and error."""
+
     device: Device
     kernels: Kernels
     stopwatch: Stopwatch
-    compiler: "Compiler | None"
+    compiler: "TileCompiler | None"
     shape: Shape
     slots: Slots
-    problem: Problem
+    workload: Workload
     banned: Set[Choice] = frozenset()
     times: dict[Choice, float] = field(default_factory=dict)
     errors: dict[Choice, float] = field(default_factory=dict)
@@ -45,7 +47,7 @@ class Trials:
     def screen(self, choices: Sequence[Choice], deadline: float) -> list[float]:
         fresh = [choice for choice in choices if choice not in self.times]
         if self.compiler:
-            self.compiler.start(job for choice in fresh for job in _jobs(choice))
+            self.compiler.start(matmul for choice in fresh for matmul in _matmul_tiles(choice))
         try:
             for choice in fresh:
                 if time.monotonic() < deadline:
@@ -61,36 +63,37 @@ class Trials:
         return self.race([self.work(choice) for choice in choices], _ROUNDS_IF_LONG if is_long else _ROUNDS)
 
     def race(self, works: Sequence[Work], rounds: int = _ROUNDS) -> list[float]:
-        """The mean over the draws of each one's median. They take turns, so that a drifting clock favours none."""
-        replays, draws = [self.stopwatch.ready(work) for work in works], self.problem.draws
+        """Returns each work's median time, averaged over the draws. They alternate, so clock drift favours none."""
+        replays, draws = [self.stopwatch.ready(work) for work in works], self.workload.draws
         readings: list[list[list[Callable[[], float]]]] = [[[] for _ in draws] for _ in works]
         with _no_torch_threads():
             for _ in range(rounds):
                 for index, draw in enumerate(draws):
-                    self.problem.routed.routes.copy_(draw)
+                    self.workload.routed.routes.copy_(draw)
                     for replay, mine in zip(replays, readings, strict=True):
                         mine[index].append(self.stopwatch.start(replay))
         return [statistics.mean(statistics.median(read() for read in draw) for draw in mine) for mine in readings]
 
     def work(self, choice: Choice, routed: Routed | None = None) -> Work:
-        layout, given = self.shape.layout, routed or self.problem.routed
+        """Returns a function that runs the layer once with this choice."""
+        layout, given = self.shape.layout, routed or self.workload.routed
         table = Table({len(given.x): choice})
 
         def run() -> None:
             self.kernels.tables[layout] = table
             groups = self.kernels.group_routes(given.routes, layout, self.shape.experts)
-            self.kernels.experts(given, layout, self.slots, groups, self.problem.out)
+            self.kernels.experts(given, layout, self.slots, groups, self.workload.out)
 
         return run
 
     def _try(self, choice: Choice, deadline: float) -> float:
         reason = "it broke the device before" if choice in self.banned else None
-        for job in _jobs(choice):
-            reason = reason or (self.compiler.problem(job, deadline) if self.compiler else None)
+        for matmul in _matmul_tiles(choice):
+            reason = reason or (self.compiler.failure(matmul, deadline) if self.compiler else None)
         try:
             if not reason and self._is_right(choice):
                 return self.race([self.work(choice)], 1)[0]
-        except Exception as error:  # whatever a driver or a compiler raises
+        except Exception as error:  # drivers and compilers raise many exception types
             is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
             reason = "out of memory" if is_memory else f"does not run: {repr(error)[:200]}"
             try:
@@ -101,25 +104,27 @@ class Trials:
         return math.inf
 
     def _is_right(self, choice: Choice) -> bool:
-        """The GEMV is compiled a second time for experts that the CPU shares, and that may go wrong on its own."""
-        routed, errors = self.problem.routed, []
+        """Compares a choice with the reference. The GEMV has a second variant for experts shared with the CPU, so both
+        are checked.
+        """
+        routed, errors = self.workload.routed, []
         nobody_shared = replace(routed, share=routed.routes.new_tensor([-1, 0, 0]))
         with _no_torch_threads():
-            for each in (routed, nobody_shared) if is_gemv(choice) else (routed,):
-                self.problem.reset()
-                self.work(choice, each)()
-                errors.append(self.problem.error())
+            for variant in (routed, nobody_shared) if is_gemv(choice) else (routed,):
+                self.workload.reset()
+                self.work(choice, variant)()
+                errors.append(self.workload.error())
         self.errors[choice] = max(errors)
-        return all(error < self.problem.tolerance for error in errors)
+        return all(error < self.workload.tolerance for error in errors)
 
 
-def _jobs(choice: Choice) -> list[tuple[int, Tile]]:
+def _matmul_tiles(choice: Choice) -> list[tuple[int, Tile]]:
     return [(which, part) for which, part in enumerate(choice) if isinstance(part, Tile)]
 
 
 @contextmanager
 def _no_torch_threads() -> Iterator[None]:
-    """After an op they spin, on the cores that the native kernels are timed on."""
+    """Keeps torch to one thread, since its others spin after an op on the cores where native kernels are timed."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

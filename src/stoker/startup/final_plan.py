@@ -1,4 +1,4 @@
-"""Settles a rank's plan. Some things are known only once the driver has been tried, and then all ranks plan again."""
+"""Finalises a rank's plan by trying it on the driver. If a self-test or pinning memory fails, all ranks plan again."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,18 +18,18 @@ from stoker.planning.sizes import ModelSizes
 from stoker.startup.backends import tested_machine
 
 
-class Settled(NamedTuple):
+class FinalPlan(NamedTuple):
     plan: Plan
     machine: Machine
-    table_memory: Tensor | None  # pinned, for the embedding
+    table_memory: Tensor | None  # pinned memory for the embedding table, if that stays on the host
 
 
-def settle_plan(options: Options, weights: Weights, sizes: ModelSizes, seat: Seat) -> Settled:
-    """It also gives the n-gram tables their memory, if they get any."""
+def finalise_plan(options: Options, weights: Weights, sizes: ModelSizes, seat: Seat) -> FinalPlan:
+    """Returns a plan that every rank can carry out, and pins the memory for the embedding and n-gram tables."""
     device = weights.device
     machine = tested_machine(device, options)
     plan = agreed_plan(options, machine, sizes, seat)
-    # Over a disk, offload stages through the mailbox.
+    # With experts on disk, even `offload` uses the mailbox, so the mailbox has to pass its self-test too.
     if any(seat.gather(plan.ram_slots and options.moe_backend == "offload" and not plan.is_plain)):
         machine = tested_machine(device, options, on_disk=True)
         plan = agreed_plan(options, machine, sizes, seat)
@@ -39,7 +39,7 @@ def settle_plan(options: Options, weights: Weights, sizes: ModelSizes, seat: Sea
     tables = _pinned(plan.host_table_bytes, device, plan) if plan.host_table_bytes else None
     if any(seat.gather(plan.host_table_bytes and tables is None)):
         plan, tables = agreed_plan(options, machine, sizes.with_tables_on_device(), seat), None
-    return Settled(plan, machine, tables)
+    return FinalPlan(plan, machine, tables)
 
 
 def agreed_plan(options: Options, machine: Machine, sizes: ModelSizes, seat: Seat) -> Plan:
@@ -58,5 +58,6 @@ def _pin_ngram_tables(weights: Weights, plan: Plan, options: Options, seat: Seat
 
 
 def _pinned(count: int, device: Device, plan: Plan) -> Tensor | None:
+    """Returns `count` bytes of pinned memory, or None if the driver cannot pin them and what the plan pins later."""
     memory, pinned = partly_pinned_bytes(count, device, [count], plan.spare_pinned_bytes)
     return memory if pinned else None

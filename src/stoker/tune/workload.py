@@ -1,4 +1,4 @@
-"""One layer of random experts on the device, routing for it, and the right answer."""
+"""What candidates are timed on: one layer of random experts, routing for it, and the reference result."""
 
 from dataclasses import dataclass, replace
 
@@ -14,14 +14,14 @@ from stoker.kernels.check.inputs import random_record
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import Shape
 
-_DISTINCT_EXPERTS = 7  # the others are copies, so that the reference has few to decode
-_SKEW = 0.8  # the deviation of the logarithm of an expert's popularity
-_BF16_TOLERANCE, _TOLERANCE = 5e-3, 1e-2  # tensor cores round the weights of other formats
-_ROW_SLACK = 4  # one wrong row among thousands hardly moves the whole error
+_DISTINCT_EXPERTS = 7  # the others are copies, so that the reference has few experts to decode
+_SKEW = 0.8  # the standard deviation of the logarithm of an expert's popularity
+_BF16_TOLERANCE, _TOLERANCE = 5e-3, 1e-2  # tensor cores round the weights of formats other than BF16
+_ROW_SLACK = 4  # a single row may be this many times as wrong; it would hardly show in the overall error
 
 
 def draw_routes(shape: Shape, tokens: int, draw: int, trace: np.ndarray | None = None) -> Tensor:
-    """[tokens, K]. A draw's routes for fewer tokens are the start of those for more, so that times rise evenly."""
+    """Returns routes of [tokens, top_k]. Fewer tokens get a prefix of the same draw, so that times rise smoothly."""
     rng = np.random.default_rng(draw)
     if trace is not None:
         first, layer = rng.integers(len(trace)), rng.integers(trace.shape[1])
@@ -40,17 +40,17 @@ def random_experts(shape: Shape, device: Device) -> Slots:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """So many tokens on their way through the layer."""
+class Workload:
+    """The layer's inputs and expected output for one token count."""
 
-    routed: Routed  # a graph holds these tensors, so each of `draws` is copied into its routes in turn
-    draws: list[Tensor]
+    routed: Routed  # a CUDA graph holds these tensors, so each draw is copied into their routes
+    draws: list[Tensor]  # alternative routings
     out: Tensor
     expected: Tensor  # in float32, for the first draw
     tolerance: float
 
     @classmethod
-    def make(cls, shape: Shape, slots: Slots, tokens: int, draws: int, trace: np.ndarray | None) -> "Problem":
+    def make(cls, shape: Shape, slots: Slots, tokens: int, draws: int, trace: np.ndarray | None) -> "Workload":
         device, layout, generator = slots.memory.device, shape.layout, torch.Generator().manual_seed(0)
         x = torch.randn(tokens, layout.hidden, generator=generator).bfloat16().to(device)
         weights = (0.5 + torch.rand(tokens, shape.top_k, generator=generator)).to(device)
@@ -66,7 +66,9 @@ class Problem:
         self.out.fill_(torch.nan)
 
     def error(self) -> float:
-        """The relative L2 error of `out`, or a share of its worst row's if that is more. NaN if a row is missing."""
+        """Returns the relative L2 error of `out`, or its worst row's over `_ROW_SLACK` if larger. NaN if a row is
+        unset.
+        """
         errors, sizes = (self.expected - self.out).norm(dim=-1), self.expected.norm(dim=-1)
         worst = (errors / sizes.clamp(min=sizes.mean())).max()
         return float(torch.maximum(errors.norm() / sizes.norm(), worst / _ROW_SLACK))

@@ -1,4 +1,4 @@
-"""The threads that load a model. Reading, repacking and copying all release the GIL."""
+"""The thread pool that loads weights. Reading, repacking and copying all release the GIL."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,28 +10,28 @@ import torch
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 
-Progress = Callable[[int], None]  # told of each piece of bytes that is loaded
+Progress = Callable[[int], None]  # called with the number of bytes that each task loaded
 Task = Callable[[], int]  # returns the bytes that it loaded
 
 _THREADS_PER_CORE = 2  # the disk needs requests in flight while the cores repack
-_MAX_THREADS = 12  # each holds a few times its piece in temporaries
+_MAX_THREADS = 12  # each needs temporaries of a few times its task's size
 _HEAP_BLOCK_BYTES = 31 << 20
-_PIECE_BYTES = range(8 << 20, 32 << 20)
+_TASK_BYTES = range(8 << 20, 32 << 20)
 
 
-def piece_bytes(total_bytes: int) -> int:
-    """How much a task should load. Threads queue for the GIL some milliseconds per task, whatever its size."""
-    return min(max(total_bytes // 128, _PIECE_BYTES.start), _PIECE_BYTES.stop)
+def task_bytes(total_bytes: int) -> int:
+    """Returns how much one task should load. Each task waits some milliseconds for the GIL, whatever its size."""
+    return min(max(total_bytes // 128, _TASK_BYTES.start), _TASK_BYTES.stop)
 
 
 def keep_torch_to_one_thread() -> None:
-    """For the calling thread, and for those that start before another sets its own count again."""
+    """Limits torch to one thread in the calling thread, and in threads that start before the count is set again."""
     torch.get_num_threads()  # a thread's first use of torch resets its count
     torch.set_num_threads(1)
 
 
 def run_tasks(tasks: Iterable[Task], device: Device, progress: Progress) -> None:
-    """`progress` is called on this thread. After an error or an interrupt, only tasks that have begun are finished."""
+    """Runs tasks in parallel, and calls `progress` on this thread. An error or interrupt cancels the queued ones."""
 
     def prepare() -> None:
         device.make_current()
