@@ -38,8 +38,8 @@ watchdog.HANG_SECONDS = {WATCHDOG_SECONDS}
 _native.ReadQueue = lambda _, make=_native.ReadQueue: make({WATCHDOG_SECONDS})
 _native.MailboxWatchdog = lambda control, _, make=_native.MailboxWatchdog: make(control, {WATCHDOG_SECONDS})
 if int(ram_slots):
-    plan = settle.agreed_plan
-    settle.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], int(ram_slots)))
+    plan = final_plan.agreed_plan
+    final_plan.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], int(ram_slots)))
 reads = replays = itertools.repeat(None)
 
 def read(*given, read=DiskReads._read):

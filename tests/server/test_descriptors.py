@@ -28,8 +28,8 @@ from stoker.planning.ram_cache import ram_classes
 from stoker.engine.runner import Runner
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-plan, launch = settle.agreed_plan, Runner.launch
-settle.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], 5))
+plan, launch = final_plan.agreed_plan, Runner.launch
+final_plan.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], 5))
 Runner.launch = lambda *given: (sys.stdin.read(), launch(*given))[1]
 main()
 """
