@@ -50,7 +50,7 @@ def prefetch(workload: Workload, engines: Engines) -> Iterator[Result]:
 def _decode(bench: Bench, tokens: int, guesses: bool) -> tuple[float, float]:
     for executor in filter(None, (bench.engine.backend.decode, bench.engine.backend.clocked_decode)):
         assert isinstance(executor, HybridDecodeExecutor)
-        executor._idle = replace(executor._idle, guesses=guesses)
+        executor.idle = replace(executor.idle, router_prefetch=guesses)
     bench.engine.device.synchronize()
     bench.engine.runner.stepper.capture(1)
     speed, miss_rate = bench.decode(1, tokens, 1)

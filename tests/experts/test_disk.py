@@ -56,8 +56,7 @@ class Rig:
         self.bank = DiskBank(self.kernels, self.device, [self.layout] * LAYERS, EXPERTS, classes, memory, True)
         reads = DiskReads(self.bank, layers, self.source, 4, stall_seconds)
         self.disk = DiskExperts(self.device, self.bank, reads, policy, TOP_K, 300, 2, patience)
-        nowhere = torch.full_like(self.disk.mailbox.routes, -1, device=self.device.torch)
-        self.on_host = HostSchedule(self.kernels, self.disk, nowhere)
+        self.on_host = HostSchedule(self.kernels, self.disk, self.device)
 
     def routed(self, ids):
         routes = torch.as_tensor(ids, dtype=torch.int32)

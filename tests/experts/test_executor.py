@@ -138,7 +138,7 @@ def run_step(rig, inputs, guesses=(None, None, None)):
     outputs, before = [torch.zeros(each.x.shape, device=rig.device.torch) for each in inputs], rig.counters.clone()
     for layer, (routed, ids) in enumerate(zip(inputs, guesses, strict=True)):
         guess = ids and (lambda ids=ids: rig.routed(ids).routes)
-        rig.executor.run(layer, routed, replace(rig.callback(layer), guess=guess), outputs[layer], 1.0)
+        rig.executor.run(layer, routed, replace(rig.callback(layer), predict_next_routes=guess), outputs[layer], 1.0)
     rig.executor.end_step()
     for output, wanted in zip(outputs, expected, strict=True):
         assert_close(output.cpu(), wanted, 5e-3)
@@ -154,7 +154,7 @@ def test_a_link_too_slow_to_fetch_still_fills_the_cache_while_it_is_idle(machine
 
 @pytest.mark.parametrize("threads", [0, 2], ids=["offload", "hybrid"])
 def test_a_right_guess_is_a_hit_and_a_wrong_one_changes_no_answer(machine, threads):
-    idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes, promotes=False, guesses=True)
+    idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes, promotes=False, router_prefetch=True)
     rig = Rig(*machine, SplitRule(max_fetches=0 if threads else 8), threads=threads, idle=idle)
     assert run_step(rig, [rig.routed([[0, 1]]) for _ in LAYOUTS], [[[1, 7]], [[0, 1]], None]) == [2, 1, 2]
     assert run_step(rig, [rig.routed([[4, 5]]) for _ in LAYOUTS], [[[7, 4]], None, None]) == [2, 2, 2]

@@ -26,11 +26,13 @@ class Tables:
         self.cache = ExpertCache(kernels, bank, memory, [0] * size, policy)
         self.counters = memory.new_zeros(layers, COUNTERS, dtype=torch.int64)
 
-    def assign(self, layer, ids, rule=None, scored_tokens=None, slices=1, idle_bytes=0, is_guess=False):
+    def assign(self, layer, ids, rule=None, scored_tokens=None, slices=1, idle_bytes=0, is_prefetch=False):
         routes, everyone = self.counters.new_tensor(ids, dtype=torch.int32), range(self.cache.bank.experts)
         rule = (rule or SplitRule()).tensor(routes.device)
-        scoring = 0 if is_guess else scored_tokens or len(ids), self.counters[layer]
-        return self.cache.assign(Demand(layer, routes, routes, everyone, rule, slices, *scoring, idle_bytes, is_guess))
+        scoring = 0 if is_prefetch else scored_tokens or len(ids), self.counters[layer]
+        return self.cache.assign(
+            Demand(layer, routes, routes, everyone, rule, slices, *scoring, idle_bytes, is_prefetch)
+        )
 
     @property
     def misses(self):
@@ -62,7 +64,7 @@ def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy
         layer, record, idle = call % layers, LAYOUT.record_bytes, rng.choice([0, 1, 2, 9]) * COPY_UNIT
         if call % 4 == 3:
             guessed = skewed_ids(rng, 3, experts, 4)
-            transfers = tables.assign(layer, guessed, idle_bytes=3 * record, is_guess=True).transfers.tolist()
+            transfers = tables.assign(layer, guessed, idle_bytes=3 * record, is_prefetch=True).transfers.tolist()
             copies = reference.place(layer, guessed, None, idle=3 * record, record=record, guess=True)[1]
             assert transfers[PAIRS:][: 2 * transfers[FETCHED_SLICES]] == [number for copy in copies for number in copy]
         placement = tables.assign(layer, ids, rule, scored_tokens, slices, idle)

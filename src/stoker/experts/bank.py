@@ -14,7 +14,8 @@ from stoker.errors import StokerError
 from stoker.formats import ExpertLayout, Planes
 from stoker.formats.record import ExpertPart
 from stoker.hardware.device import Device
-from stoker.kernels.ops import Kernels, Slots
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Slots
 
 
 class ExpertBank:

@@ -10,7 +10,8 @@ from torch import Tensor
 from stoker.experts.bank import ExpertBank
 from stoker.experts.policy import score_tables
 from stoker.experts.slots import fitting_slots
-from stoker.kernels.ops import Kernels, Slots
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Slots
 from stoker.kernels.placement import (
     EMPTY,
     FETCHED_SLICES,
@@ -96,10 +97,10 @@ class ExpertCache:
         """The caller must see every copy that it lists through before the next step."""
         return self._kernels.assign(self._tables_of[demand.layer], demand, self.bank.layouts[demand.layer].record_bytes)
 
-    def guess(self, layer: int, ids: Tensor | None, nbytes: int, counters: Tensor | None) -> Placement:
+    def assign_prefetch(self, layer: int, ids: Tensor | None, nbytes: int, counters: Tensor | None) -> Placement:
         """Places up to `nbytes` of the experts that `ids` routes to, or of any. They count as hits from now on."""
         ids, every = self._every_id if ids is None else ids, range(self.bank.experts)
-        return self.assign(Demand(layer, ids, ids, every, self._free_link, 1, 0, counters, nbytes, is_guess=True))
+        return self.assign(Demand(layer, ids, ids, every, self._free_link, 1, 0, counters, nbytes, is_prefetch=True))
 
     def fetch(self, layer: int, placement: Placement) -> None:
         self._kernels.fetch(placement, self._addresses[layer], self.slots, self.bank.layouts[layer].record_bytes)

@@ -1,4 +1,9 @@
-"""What the link does while the GPU is busy with something other than misses: it promotes, and it copies guesses."""
+"""Budgets what the PCIe link copies while the GPU runs a layer's dense part and the link has no misses to fetch.
+
+- *Router prefetch*, in decode, copies the experts that the next layer's router picks from this layer's hidden state.
+- *Layer prefetch*, in long prompts, copies any of the next layer's experts, since such a step needs nearly all of them.
+- *Promotion* finishes copying an expert that the CPU ran, so that it is a hit in later steps.
+"""
 
 from dataclasses import dataclass
 
@@ -7,47 +12,58 @@ from stoker.experts.bank import ExpertBank
 from stoker.experts.calibration.costs import Calibration
 from stoker.kernels.placement import ANY_BYTES
 
-# From one layer's experts to the next one's, a decode step takes this long, and reads its weights this much slower
-# than the GPU can. A prompt's layer takes this many times as long as its multiplications would in one large GEMM.
-_LAYER_SECONDS, _DECODE_SLOWDOWN, _PREFILL_SLOWDOWN = 20e-6, 1.5, 3.5
-_OVERRUN = 0.25  # of an expert, by which guesses may outlast the idle time
-_PROMOTED_SHARE = 0.75  # of the idle time: a promotion that runs late holds up the next post to the CPU
-_STREAMED_ROUTES = 16  # per expert, on average: with fewer, too many would be copied in vain
-_STREAMED_LAYERS = 3  # a cache must hold this many layers' experts, or streaming would empty it
+# These three estimate the time from one layer's experts to the next layer's.
+_LAYER_SECONDS = 20e-6  # the fixed part in decode
+_DECODE_SLOWDOWN = 1.5  # decode reads its dense weights this much slower than the GPU can
+_PREFILL_SLOWDOWN = 3.5  # a prompt's layer takes this many times as long as its FLOPs would in one large GEMM
+
+_PREFETCH_OVERRUN = 0.25  # router prefetch may outlast the idle time by this share of an expert
+_PROMOTED_SHARE = 0.75  # of the idle time, since a promotion that runs late holds up the next post to the CPU
+_LAYER_PREFETCH_ROUTES = 16  # with fewer routes per expert on average, too many experts would be copied in vain
+_LAYER_PREFETCH_LAYERS = 3  # the cache must hold this many layers' experts, or layer prefetch would empty it
 
 
 @dataclass(frozen=True)
-class Spending:
-    """Of the idle link after one layer, in bytes."""
+class IdleBudget:
+    """How the link's idle time after one layer is divided."""
 
-    promotion: int = 0
-    guess: int = 0  # for what the next router picks from this layer's hidden state
-    stream: int = 0  # for any of the next layer's experts, since a long step needs nearly all
+    promotion_bytes: int = 0
+    router_prefetch_bytes: int = 0
+    layer_prefetch_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class IdleLink:
-    """The bytes that the link can copy in the time that the GPU takes over a layer."""
+    """How much the link can copy while the GPU runs one layer's dense part, and what it is allowed to copy."""
 
-    decode_bytes: int = 0
-    bytes_per_prompt_token: int = 0
+    decode_bytes: int = 0  # in a decode step
+    bytes_per_prompt_token: int = 0  # in prefill; 0 turns layer prefetch off
     promotes: bool = True
-    guesses: bool = False
+    router_prefetch: bool = False
 
-    def spend(self, bank: ExpertBank, slots: int, layer: int, tokens: int, top_k: int, can_guess: bool) -> Spending:
+    def budget(self, bank: ExpertBank, slots: int, layer: int, tokens: int, top_k: int, predicts: bool) -> IdleBudget:
+        """Divides the idle time after `layer`. `predicts` says whether the next layer's routes can be predicted."""
         promotes = self.promotes and self.decode_bytes > 0
-        if layer >= bank.pinned_layers - 1:  # the last promotion ends while the head runs
-            return Spending(promotion=ANY_BYTES * (promotes and layer < bank.pinned_layers))
-        record, streamed = bank.layouts[layer + 1].record_bytes, tokens * self.bytes_per_prompt_token
-        is_long = tokens * top_k >= _STREAMED_ROUTES * bank.experts
-        if is_long and streamed >= record and slots >= _STREAMED_LAYERS * bank.experts:
-            return Spending(stream=streamed)
-        guess = record * int(self.decode_bytes / record + _OVERRUN) * (self.guesses and can_guess)
-        return Spending(promotion=max(0, int(_PROMOTED_SHARE * self.decode_bytes) - guess) * promotes, guess=guess)
+        if layer >= bank.pinned_layers - 1:  # no layer is left to prefetch for, and the LM head hides a whole promotion
+            return IdleBudget(promotion_bytes=ANY_BYTES * (promotes and layer < bank.pinned_layers))
+        record_bytes, prompt_bytes = bank.layouts[layer + 1].record_bytes, tokens * self.bytes_per_prompt_token
+        is_long = tokens * top_k >= _LAYER_PREFETCH_ROUTES * bank.experts
+        if is_long and prompt_bytes >= record_bytes and slots >= _LAYER_PREFETCH_LAYERS * bank.experts:
+            return IdleBudget(layer_prefetch_bytes=prompt_bytes)
+        whole_experts = int(self.decode_bytes / record_bytes + _PREFETCH_OVERRUN)
+        prefetch_bytes = whole_experts * record_bytes if self.router_prefetch and predicts else 0
+        promotion_bytes = max(0, int(_PROMOTED_SHARE * self.decode_bytes) - prefetch_bytes) if promotes else 0
+        return IdleBudget(promotion_bytes, prefetch_bytes)
+
+
+NO_IDLE_COPIES = IdleLink()
 
 
 def idle_bytes(weights: Weights, calibration: Calibration | None) -> tuple[int, int]:
-    """`IdleLink`'s two figures. None is for the CPU in a GPU's place, which only has to run the same schedule."""
+    """Estimates `IdleLink.decode_bytes` and `IdleLink.bytes_per_prompt_token`.
+
+    There is no calibration when the CPU stands in for a GPU. Fixed values then let it run the same schedule.
+    """
     layers, matrices = weights.expert_layers, weights.layer_matrices
     layout = layers[0].layout
     if calibration is None:

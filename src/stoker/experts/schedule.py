@@ -1,4 +1,4 @@
-"""The boundary between an MoE layer and whatever runs its experts, and the two schedules that need no cache."""
+"""The interface between an MoE layer and whatever runs its experts, and the two schedules that need no cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,60 +9,67 @@ from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
 from stoker.experts.host import HostExperts
-from stoker.kernels.ops import Kernels, Routed, Slots
+from stoker.hardware.device import Device
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Routed, Slots
 
 
 @dataclass(frozen=True)
 class DeviceExperts:
-    """The layer's one callback. It runs routes that have been rewritten to slots, writing `out`, [T, K, H].
+    """The callbacks that an MoE layer gives its schedule.
 
-    Formats and kernels are the layer's business; a schedule knows only whether the kernel can skip slot -1,
-    and whether it honours `Routed.share`.
+    Weight formats and kernels are the layer's business. A schedule knows only the two flags below.
     """
 
-    run: Callable[[Routed, Slots, Tensor], None]
-    skips_inactive: bool = True
-    runs_slices: bool = False
-    shared: Callable[[], None] = lambda: None  # adds a shared expert to the residual, while misses are on their way
-    guess: Callable[[], Tensor] | None = None  # the next layer's routes, were the residual to stay as it is
+    run: Callable[[Routed, Slots, Tensor], None]  # runs routes that name slots, and writes their outputs, [T, K, H]
+    skips_inactive: bool = True  # whether `run` accepts a route of -1
+    runs_slices: bool = False  # whether `run` honours `Routed.share`, and so can run a part of an expert
+    shared: Callable[[], None] = lambda: None  # work that needs no routed expert, such as a shared expert
+    predict_next_routes: Callable[[], Tensor] | None = None  # runs the next layer's router on this layer's state
 
     def __call__(self, routed: Routed, slots: Slots, out: Tensor) -> None:
-        """Either way, the rows of routes that are -1 keep what they held."""
+        """Runs the routes, and leaves `out` unchanged where a route is -1.
+
+        A kernel that cannot skip such routes gets slot 0 and a weight of 0 for them.
+        """
         if self.skips_inactive:
             self.run(routed, slots, out)
             return
-        active, rows = routed.routes >= 0, torch.empty_like(out)
-        self.run(replace(routed, routes=routed.routes * active, weights=routed.weights * active), slots, rows)
-        torch.where(active[..., None], rows, out, out=out)
+        active, outputs = routed.routes >= 0, torch.empty_like(out)
+        self.run(replace(routed, routes=routed.routes * active, weights=routed.weights * active), slots, outputs)
+        torch.where(active[..., None], outputs, out, out=out)
 
 
 class ExpertSchedule(Protocol):
+    """Decides where and when a layer's routed experts run."""
+
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Adds scale * the experts' weighted sum to `residual`. It may overwrite `routed.routes`."""
 
     def end_step(self) -> None:
-        """Called after the last layer, inside the step's graph."""
+        """Finishes a step. The caller calls it after the last layer, inside the step's graph."""
 
     def abandon_step(self) -> None:
-        """Called instead, if the step broke off part of the way."""
+        """Cleans up after a step that failed part of the way through. The caller calls it in place of `end_step`."""
 
 
-def new_rows(routed: Routed) -> Tensor:
+def empty_outputs(routed: Routed) -> Tensor:
+    """Allocates an output vector for each route: [T, K, H]."""
     return routed.x.new_empty(*routed.routes.shape, routed.x.shape[1])
 
 
 @dataclass(frozen=True)
 class ResidentSchedule:
-    """The whole bank is in the device's memory, so an expert's id is its slot."""
+    """Runs experts where the whole bank is in the device's memory, so that an expert's id is its slot."""
 
     kernels: Kernels
     bank: ExpertBank
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
-        rows = new_rows(routed)
+        outputs = empty_outputs(routed)
         experts.shared()
-        experts(routed, self.bank.layer(layer), rows)
-        self.kernels.combine(rows, routed.routes, None, residual, scale)
+        experts(routed, self.bank.layer(layer), outputs)
+        self.kernels.combine(outputs, routed.routes, None, residual, scale)
 
     def end_step(self) -> None:
         pass
@@ -71,22 +78,21 @@ class ResidentSchedule:
         pass
 
 
-@dataclass(frozen=True)
 class HostSchedule:
-    """The device holds no expert: every route goes to the CPU."""
+    """Runs every routed expert on the CPU's threads, for a device that holds none."""
 
-    kernels: Kernels
-    host: HostExperts
-    nowhere: Tensor  # [most tokens, K] of -1: the routes that the device runs
+    def __init__(self, kernels: Kernels, host: HostExperts, device: Device) -> None:
+        self._kernels, self._host = kernels, host
+        self._no_routes = torch.full_like(host.mailbox.routes, -1, device=device.torch)  # the device's share
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
-        self.kernels.post(self.host.mailbox, layer, routed, None)
+        self._kernels.post(self._host.mailbox, layer, routed, None)
         experts.shared()
-        host = self.host.mailbox, routed.routes
-        self.kernels.combine(new_rows(routed), self.nowhere[: len(residual)], host, residual, scale)
+        from_cpu = self._host.mailbox, routed.routes
+        self._kernels.combine(empty_outputs(routed), self._no_routes[: len(residual)], from_cpu, residual, scale)
 
     def end_step(self) -> None:
         pass
 
     def abandon_step(self) -> None:
-        self.kernels.await_answer(self.host.mailbox)
+        self._kernels.await_answer(self._host.mailbox)

@@ -10,9 +10,10 @@ from stoker.experts.host import HostExperts
 from stoker.experts.schedule import DeviceExperts, HostSchedule
 from stoker.formats import BF16, ExpertLayout
 from stoker.hardware.device import Device
-from stoker.kernels import twins
+from stoker.kernels import reference
+from stoker.kernels.interface import Kernels
 from stoker.kernels.mailbox import TRIAL_WAIT_SECONDS
-from stoker.kernels.ops import Kernels, Routed
+from stoker.kernels.ops import Routed
 
 _LAYOUT = ExpertLayout(64, 64, BF16, BF16, BF16)
 _TOLERANCE = 0.05  # a stale or missing answer is off by about 1
@@ -57,7 +58,7 @@ def _shakes_hands(device: Device, kernels: Kernels, graphs: bool) -> bool:
     total = routed.weights.new_zeros(1, _LAYOUT.hidden)
     host = HostExperts(device, bank, 1, 1, 1, longest_wait_seconds=TRIAL_WAIT_SECONDS)
     try:
-        schedule = HostSchedule(kernels, host, torch.full_like(routed.routes, -1))
+        schedule = HostSchedule(kernels, host, device)
         work = partial(schedule.run, 0, routed, DeviceExperts(lambda *_: None), total, 1.0)
         step = _captured(device, kernels, work) if graphs else work
         for x in inputs[1:]:
@@ -65,7 +66,7 @@ def _shakes_hands(device: Device, kernels: Kernels, graphs: bool) -> bool:
             total.zero_()
             host.wake()
             step()
-            expected = twins.experts(Routed(x, routes, ones), _LAYOUT, bank.layer(0))[0]
+            expected = reference.experts(Routed(x, routes, ones), _LAYOUT, bank.layer(0))[0]
             if not (total.cpu() - expected).norm() <= _TOLERANCE * expected.norm() or host.mailbox.failed:
                 return False
     finally:

@@ -36,11 +36,13 @@ def stacked_experts(
     gate_up: str, down: str, count: int, hidden: int, width: int, *, alternating: bool = False, transposed: bool = False
 ) -> list[ExpertRefs]:
     """Experts stored in two tensors. An expert's up rows follow its gate rows, or alternate with them."""
-    first_up, step = (1, 2) if alternating else (width, 1)
+    first_up, row_step = (1, 2) if alternating else (width, 1)
     return [
         (
-            MatrixRef(gate_up, width, hidden, "expert", Stacked(expert, count, 0, 2 * width, step, transposed)),
-            MatrixRef(gate_up, width, hidden, "expert", Stacked(expert, count, first_up, 2 * width, step, transposed)),
+            MatrixRef(gate_up, width, hidden, "expert", Stacked(expert, count, 0, 2 * width, row_step, transposed)),
+            MatrixRef(
+                gate_up, width, hidden, "expert", Stacked(expert, count, first_up, 2 * width, row_step, transposed)
+            ),
             MatrixRef(down, hidden, width, "expert", Stacked(expert, count, 0, hidden, 1, transposed)),
         )
         for expert in range(count)
@@ -95,25 +97,25 @@ class Moe:
         routes = 2 * self._layer.top_k * (self._layer.layout.width + self.hidden)
         return routes + 8 * self._router.rows + (self._shared.activation_bytes if self._shared else 0)
 
-    def guess(self, step: ForwardContext, x: Tensor) -> Tensor:
+    def predict_routes(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """The routes alone."""
-        return self._route(step, self._router(step.kernels, x), None, None)[0]
+        return self._route(ctx, self._router(ctx.kernels, x), None, None)[0]
 
     def __call__(
         self,
-        step: ForwardContext,
+        ctx: ForwardContext,
         x: Tensor,
         residual: Tensor,
         scale: float,
-        guess: Callable[[], Tensor] | None,
+        predict_next_routes: Callable[[], Tensor] | None,
         *,
         for_router: Tensor | None = None,  # if it has an input of its own
         meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, for while misses are on their way
     ) -> None:
-        kernels, layer, count = step.kernels, self._layer, self._count
-        forced, log = (None if each is None else each[layer.index] for each in (step.forced_routes, step.route_log))
+        kernels, layer, count = ctx.kernels, self._layer, self._count
+        forced, log = (None if each is None else each[layer.index] for each in (ctx.forced_routes, ctx.route_log))
         logits = self._router(kernels, x if for_router is None else for_router)
-        routes, weights = self._route(step, logits, forced, log)
+        routes, weights = self._route(ctx, logits, forced, log)
         groups = kernels.group_routes(routes, layer.layout, len(layer.experts))
 
         def run(placed: Routed, slots: Slots, out: Tensor) -> None:
@@ -124,18 +126,20 @@ class Moe:
             if self._shared:
                 self._shared(kernels, x, residual, scale, logits[:, count] if self._router.rows > count else None)
 
-        experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared, guess=guess)
-        step.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
+        experts = DeviceExperts(
+            run, runs_slices=groups is None, shared=run_shared, predict_next_routes=predict_next_routes
+        )
+        ctx.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
 
     def _route(
-        self, step: ForwardContext, logits: Tensor, forced: Tensor | None, log: Tensor | None
+        self, ctx: ForwardContext, logits: Tensor, forced: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Routes number this rank's experts. Those to another group's go nowhere."""
-        kernels, logits, top_k, share = step.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
+        kernels, logits, top_k, share = ctx.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
         if self._scoring:
-            routes, weights = kernels.route_scored(logits, step.batch, top_k, self._scoring, forced, log)
+            routes, weights = kernels.route_scored(logits, ctx.batch, top_k, self._scoring, forced, log)
         else:
-            routes, weights = kernels.route(logits, step.batch, top_k, self._renormalise, forced, log)
+            routes, weights = kernels.route(logits, ctx.batch, top_k, self._renormalise, forced, log)
         if share.expert_groups > 1:
             kernels.in_torch(
                 lambda: routes.copy_(

@@ -1,11 +1,10 @@
-"""Allocates the bank and wires up the backend that the plan names."""
+"""Allocates the expert bank, and builds the backend that the plan names."""
 
 import logging
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
-import torch
 from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
@@ -13,10 +12,14 @@ from stoker.engine.cache_resizer import CacheResizer
 from stoker.experts.backend import CLOCKED_ONE_IN, Backend
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
+from stoker.experts.calibration.calibrated import Calibrated
 from stoker.experts.calibration.costs import Calibration, split_rule
+from stoker.experts.clock import MissClock
+from stoker.experts.disk.staging import rule_for_staging
+from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.host import HostExperts
-from stoker.experts.idle import IdleLink, idle_bytes
+from stoker.experts.idle import NO_IDLE_COPIES, IdleLink, idle_bytes
 from stoker.experts.schedule import HostSchedule, ResidentSchedule
 from stoker.experts.self_test import self_test
 from stoker.hardware.arena import Arena
@@ -24,7 +27,7 @@ from stoker.hardware.device import Device, SideStream
 from stoker.hardware.machine import Machine, asks_for_plain
 from stoker.hardware.memory import host_bytes, partly_pinned_bytes
 from stoker.kernels import kernels_for
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.kernels.placement import NO_CAP, SplitRule
 from stoker.options import Options
 from stoker.planning.budget import gib
@@ -33,12 +36,12 @@ from stoker.startup.calibrate import calibrate
 
 log = logging.getLogger("stoker")
 
-# About the weight that the frequency policy gives to all of a decode's history.
-PREFILL_SCORED_TOKENS = 16
+# A prompt counts as this many tokens for the cache policy, which is about the weight of all of decode's history.
+_PREFILL_SCORED_TOKENS = 16
 
 
 def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -> Machine:
-    """This machine, held to the plain schedule if its GPU fails at what the options would need of it."""
+    """Describes this machine. If its GPU fails the self-test, the description allows only the plain schedule."""
     failure = None
     if device.is_gpu and device.has_graphs and not asks_for_plain():
         graphs = options.cuda_graph_max_bs != 0
@@ -54,6 +57,7 @@ def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -
 
 
 def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
+    """Allocates the bank: in the arena for `resident`, and otherwise in host RAM, pinned if the GPU fetches from it."""
     layouts, experts = [layer.layout for layer in weights.expert_layers], len(weights.expert_layers[0].experts)
     if plan.backend == "resident":
         return ExpertBank(layouts, experts, arena.memory, arena.take(1, weights.expert_bytes).start)
@@ -62,7 +66,7 @@ def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
 
     starts = [0, *accumulate(experts * layout.record_bytes for layout in layouts)]
     lengths, count = [], len(layouts)
-    while count:  # a failed attempt can take seconds, so each gives up a fifth
+    while count:  # a failed attempt to pin can take seconds, so each retry asks for a fifth fewer layers
         lengths.append(starts[count])
         count = count * 4 // 5
     memory, pinned = partly_pinned_bytes(weights.expert_bytes, weights.device, lengths, plan.spare_pinned_bytes)
@@ -81,55 +85,79 @@ def make_backend(
     weights: Weights,
     kernels: Kernels,
     bank: ExpertBank,
-    room: CacheResizer,
+    resizer: CacheResizer,
     counters: Tensor | None,
 ) -> Backend:
-    device, top_k = weights.device, weights.expert_layers[0].top_k
-    if plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu):
-        resident = ResidentSchedule(kernels, bank)
-        return Backend(resident, resident, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch()))
+    """Builds the backend over a bank that holds every expert. With `counters`, decode counts and times its misses."""
+    device, host = weights.device, None
+    is_resident = plan.backend == "resident" or (plan.backend == "cpu" and not device.is_gpu)
+    if not is_resident and plan.backend != "offload":
+        max_tokens = max((plan.max_step_tokens, *plan.graph_sizes))
+        host = HostExperts(device, bank, weights.expert_layers[0].top_k, max_tokens, plan.cpu_threads)
+    cache, calibrated = make_cache_and_calibrate(plan, options, device, kernels, bank, resizer)
+    if cache:
+        return cached_backend(options, weights, kernels, cache, counters, calibrated, host)
+    schedule = HostSchedule(kernels, host, device) if host else ResidentSchedule(kernels, bank)
+    return Backend(schedule, schedule, host=host, calibrated=calibrated)
 
-    host = (
-        None
-        if plan.backend == "offload"
-        else HostExperts(device, bank, top_k, max(plan.max_step_tokens, *plan.graph_sizes, 0), plan.cpu_threads)
-    )
-    if host and plan.backend == "cpu":
-        on_host = HostSchedule(kernels, host, torch.full_like(host.mailbox.routes, -1, device=device.torch))
-        return Backend(
-            on_host, on_host, host=host, calibrated=calibrate(plan, device, kernels, bank, None, room.scratch())
-        )
 
-    cache = make_cache(options, kernels, bank, room)
-    calibrated = calibrate(plan, device, kernels, bank, cache, room.scratch())
-    found = calibrated.initial if calibrated else None
-    decode_rule, prefill_rule = (rule_for_decode(options, found), split_rule(found)) if host else (SplitRule(),) * 2
-    executor = partial(HybridDecodeExecutor, kernels, cache, SideStream(device), host=host, overlap=options.moe_overlap)
+def make_cache_and_calibrate(
+    plan: Plan, options: Options, device: Device, kernels: Kernels, bank: ExpertBank, resizer: CacheResizer
+) -> tuple[ExpertCache | None, Calibrated | None]:
+    """Makes the expert cache if the plan has one, and calibrates the machine while that cache is still empty."""
+    cache = None
+    if plan.has_cache:
+        slots = resizer.take_slots()
+        cache = ExpertCache(kernels, bank, resizer.arena.memory, slots, options.moe_cache_policy, resizer.classes)
+    return cache, calibrate(plan, device, kernels, bank, cache, resizer.scratch())
+
+
+def cached_backend(
+    options: Options,
+    weights: Weights,
+    kernels: Kernels,
+    cache: ExpertCache,
+    counters: Tensor | None,
+    calibrated: Calibrated | None,
+    host: HostExperts | None,
+    disk: DiskExperts | None = None,
+) -> Backend:
+    """Builds `hybrid`, or `offload` if there is no `host`. All its executors share one cache and one copy stream."""
+    device, bank, calibration = weights.device, cache.bank, calibrated.initial if calibrated else None
+    decode_rule = prefill_rule = SplitRule()
+    if host:
+        decode_rule, prefill_rule = _decode_rule(options, calibration), split_rule(calibration)
+    if host and disk:
+        decode_rule, prefill_rule = rule_for_staging(decode_rule, disk), rule_for_staging(prefill_rule, disk)
+
+    decode_idle = prefill_idle = NO_IDLE_COPIES  # on disk, a prefetch would take the disk's time from a miss
+    if not disk:
+        decode_bytes, bytes_per_prompt_token = idle_bytes(weights, calibration)
+        # --moe-hybrid-max-fetch caps all that the link copies in decode, so it turns router prefetch off.
+        router_prefetch = options.moe_prefetch and options.moe_hybrid_max_fetch is None
+        decode_idle = IdleLink(decode_bytes, promotes=decode_rule.shares, router_prefetch=router_prefetch)
+        prefill_idle = IdleLink(bytes_per_prompt_token=bytes_per_prompt_token if options.moe_prefetch else 0)
+
+    # With no CPU to run the misses of unpinned layers, decode has to wait for the host to copy them.
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)
-    decode_bytes, bytes_per_prompt_token = idle_bytes(weights, found)
-    # A fixed cap is the most that the link may copy.
-    guesses = options.moe_prefetch and options.moe_hybrid_max_fetch is None
-    idle = IdleLink(decode_bytes, promotes=decode_rule.shares, guesses=guesses)
-    decoder = partial(executor, decode_rule, idle=idle, may_wait=decode_waits, counters=counters)
-    decode = decoder()
-    clocked = decoder(wait_weight=CLOCKED_ONE_IN) if options.moe_collect_stats and device.has_clock else None
-    idle = IdleLink(bytes_per_prompt_token=bytes_per_prompt_token * options.moe_prefetch)
-    prefill = executor(prefill_rule, idle=idle, may_wait=True, scored_tokens=PREFILL_SCORED_TOKENS)
+    link = SideStream(device)
+    executor = partial(HybridDecodeExecutor, kernels, cache, link, host=host, disk=disk, overlap=options.moe_overlap)
+    decoder = partial(executor, decode_rule, idle=decode_idle, may_wait=decode_waits, counters=counters)
+    decode, clocked = decoder(), None
+    if counters is not None and device.has_clock:
+        clocked = decoder(clock=MissClock(kernels, counters, CLOCKED_ONE_IN))
+    prefill = executor(prefill_rule, idle=prefill_idle, may_wait=True, scored_tokens=_PREFILL_SCORED_TOKENS)
 
-    def apply(for_decode: Calibration, for_prefill: Calibration) -> None:
+    def set_rules(for_decode: Calibration, for_prefill: Calibration) -> None:
         for each in filter(None, (decode, clocked)):
-            each.set_rule(rule_for_decode(options, for_decode))
+            each.set_rule(_decode_rule(options, for_decode))
         prefill.set_rule(split_rule(for_prefill))
 
-    if calibrated and host:
-        calibrated.correct_from(host, apply)
-    return Backend(decode, prefill, clocked, host, not decode_waits, calibrated, cache)
+    if calibrated and host and not disk:  # on disk, the CPU's measured times would include the reads
+        calibrated.correct_from(host, set_rules)
+    return Backend(decode, prefill, clocked, host or disk, not decode_waits, calibrated, cache)
 
 
-def make_cache(options: Options, kernels: Kernels, bank: ExpertBank, room: CacheResizer) -> ExpertCache:
-    return ExpertCache(kernels, bank, room.arena.memory, room.take_slots(), options.moe_cache_policy, room.classes)
-
-
-def rule_for_decode(options: Options, calibration: Calibration | None) -> SplitRule:
+def _decode_rule(options: Options, calibration: Calibration | None) -> SplitRule:
     cap = options.moe_hybrid_max_fetch
     return split_rule(calibration) if cap is None else SplitRule(max_fetches=min(cap, NO_CAP))

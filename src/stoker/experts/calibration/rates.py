@@ -13,11 +13,12 @@ from torch import Tensor
 from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration.costs import Calibration
-from stoker.experts.schedule import new_rows
+from stoker.experts.schedule import empty_outputs
 from stoker.formats import BF16, Matrix
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
-from stoker.kernels.ops import Kernels, Routed, Slots
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.placement import PAIRS, Placement
 
 _PASSES = 5
@@ -154,7 +155,7 @@ def _expert_timer(cpu: CpuKernels, bank: ExpertBank, tokens: int, experts: int) 
     slots = Slots(bank.records.memory, torch.cat(alike).flip(0))
     x, routes = torch.ones(tokens, layout.hidden, dtype=torch.bfloat16), torch.zeros(tokens, experts, dtype=torch.int32)
     routed = Routed(x, routes, torch.ones_like(routes, dtype=torch.float32))
-    replay = cpu.capture(lambda: cpu.experts(routed, layout, slots, None, new_rows(routed)))
+    replay = cpu.capture(lambda: cpu.experts(routed, layout, slots, None, empty_outputs(routed)))
 
     def seconds(first: int) -> float:
         routes[:] = (first + torch.arange(experts)) % len(slots.offsets)

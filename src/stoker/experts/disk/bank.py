@@ -11,7 +11,7 @@ from stoker.experts.slots import fitting_slots
 from stoker.formats import ExpertLayout
 from stoker.hardware.device import Device
 from stoker.hardware.memory import host_bytes
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 
 
 def ram_cache_bytes(classes: Mapping[int, int]) -> int:

@@ -13,7 +13,8 @@ from stoker.experts.host import PATIENCE_SECONDS, HostExperts
 from stoker.experts.policy import score_tables
 from stoker.hardware.device import Device
 from stoker.kernels import _native
-from stoker.kernels.ops import Kernels, Routed
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Routed
 from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Placement
 
 _STAGE, _STAGE_UNSCORED = 1, 2  # a post's layer is this many times the layers higher: Errand in csrc/mailbox.cpp
