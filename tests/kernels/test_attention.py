@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.hardware.device import Device
-from stoker.kernels import kernels_for, twins
+from stoker.kernels import kernels_for, reference
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, KvPages, QkNorm, Rotary
 from tests.support.backends import assert_close, make_batch
 
@@ -28,24 +28,24 @@ def fill(kv, row, length):
 
 @SHAPES
 @pytest.mark.parametrize(
-    ("norm_kind", "turned"), [(None, 1), ("head", 1), ("projection", 1), ("head", 0.25), ("all", 1)]
+    ("norm_kind", "rotated"), [(None, 1), ("head", 1), ("projection", 1), ("head", 0.25), ("all", 1)]
 )
-def test_rope_store_matches_its_twin(target, heads, kv_heads, dim, norm_kind, turned):
+def test_rope_store_matches_reference(target, heads, kv_heads, dim, norm_kind, rotated):
     kernels, device = target
     kv = scattered_pages(3, 2, kv_heads, dim, device)
     batch = make_batch([(-1, 1), (40, 1), (30, 4)], device, padding=1)
     qkv = torch.randn(7, 16 + (heads + 2 * kv_heads) * dim).to(device)[:, 16:]
-    pairs = int(dim * turned) // 2
+    pairs = int(dim * rotated) // 2
     rotary = Rotary((3000 * 1e4 ** -torch.linspace(0, 1, pairs)).to(device), 1.1)  # angles of a 100k context
     per_head, values = norm_kind != "projection", torch.randn(dim).to(device) if norm_kind == "all" else None
     sizes = (dim, dim) if per_head else (heads * dim, kv_heads * dim)
     norm = norm_kind and QkNorm(*(torch.randn(size).to(device) for size in sizes), per_head, 1e-6, values)
 
     queries = kernels.rope_store(qkv, batch, kv, rotary, norm)
-    expected = twins.rope(qkv, batch.rope_positions, kv_heads, dim, rotary, norm)
+    expected = reference.rope(qkv, batch.rope_positions, kv_heads, dim, rotary, norm)
     assert_close(queries[1:6], expected[0][1:6], 4e-4)
     for row, first, tokens in ((1, 40, slice(1, 2)), (2, 30, slice(2, 6))):
-        keys, values = twins.read_pages(kv, row, first + tokens.stop - tokens.start)
+        keys, values = reference.read_pages(kv, row, first + tokens.stop - tokens.start)
         assert_close(keys[first:], expected[1][tokens], 4e-4)
         assert_close(values[first:], expected[2][tokens], 4e-4)
     assert (~kv.memory.isnan()).sum() == 5 * 2 * kv_heads * dim
@@ -57,7 +57,7 @@ def test_stored_values_round_as_torchs_do_and_saturate(target):
     qkv = (torch.randn(32, 72) * torch.logspace(-9, 6, 32)[:, None]).to(device)
     queries = kernels.rope_store(qkv, batch, kv, Rotary(torch.zeros(12, device=device)), None)
     expected = qkv[:, 48:].clamp(-65504, 65504).half().float()
-    assert torch.equal(twins.read_pages(kv, 0, 32)[1][:, 0], expected)
+    assert torch.equal(reference.read_pages(kv, 0, 32)[1][:, 0], expected)
     assert_close(
         kernels.attention(queries * 0, batch, kv, 1.0)[:8],
         expected[:8].cumsum(0) / (1 + batch.positions[:8, None]),
@@ -69,13 +69,15 @@ def test_stored_values_round_as_torchs_do_and_saturate(target):
 @pytest.mark.parametrize(
     "spans", [[(0, 1), (1100, 1), (-1, 1)], [(63, 1), (0, 70), (150, 33)]], ids=["decode", "mixed"]
 )
-def test_attention_matches_its_twin(target, heads, kv_heads, dim, spans):
+def test_attention_matches_reference(target, heads, kv_heads, dim, spans):
     kernels, device = target
     kv, batch = scattered_pages(3, 35, kv_heads, dim, device), make_batch(spans, device)
     for row, (first, count) in enumerate(spans):
         fill(kv, row, first + count)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
-    assert_close(kernels.attention(queries, batch, kv, dim**-0.5), twins.attention(queries, batch, kv, dim**-0.5), 4e-3)
+    assert_close(
+        kernels.attention(queries, batch, kv, dim**-0.5), reference.attention(queries, batch, kv, dim**-0.5), 4e-3
+    )
 
 
 def test_attention_ignores_padding_after_a_prompt(target):
@@ -84,7 +86,9 @@ def test_attention_ignores_padding_after_a_prompt(target):
     fill(kv, 0, 50)
     queries = torch.randn(128, 4, 32).to(device, KV_DTYPE)
     queries[30:] = torch.nan
-    assert_close(kernels.attention(queries, batch, kv, 0.2)[:30], twins.attention(queries, batch, kv, 0.2)[:30], 4e-3)
+    assert_close(
+        kernels.attention(queries, batch, kv, 0.2)[:30], reference.attention(queries, batch, kv, 0.2)[:30], 4e-3
+    )
 
 
 def check_with_sinks_and_gates(kernels, device, heads, kv_heads, dim, window, spans):
@@ -99,11 +103,11 @@ def check_with_sinks_and_gates(kernels, device, heads, kv_heads, dim, window, sp
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
     sinks, gates = 4 + 3 * torch.randn(heads), torch.randn(len(queries), heads * dim + 16).to(device)[:, :-16]
     arguments = queries, batch, kv, dim**-0.5, sinks.to(device), gates
-    assert_close(kernels.attention(*arguments), twins.attention(*arguments), 4e-3)
+    assert_close(kernels.attention(*arguments), reference.attention(*arguments), 4e-3)
 
 
 @pytest.mark.parametrize("window", [0, 1, 40, 600])
-def test_windows_sinks_and_gates_match_the_twin(target, window):
+def test_windows_sinks_and_gates_match_reference(target, window):
     check_with_sinks_and_gates(*target, 4, 1, 32, window, [(5, 1), (700, 1), (-1, 1), (0, 70), (650, 45)])
 
 
@@ -116,14 +120,14 @@ def stored_in_fp8(kernels, device, qkv, lengths, kv_heads, dim):
 
 @pytest.mark.parametrize("dim", [24, 64])
 def test_fp8_rounds_as_torchs_does_under_a_scale_for_each_line(target, dim):
-    lines = torch.randn(32, 3, 2, dim) * torch.logspace(-3, 4, 32)[:, None, None, None]
-    lines[:, :, :, :4] *= torch.tensor([0, 1e-5, 1e-4, 1e-3])  # zeros and subnormals
-    kv = stored_in_fp8(*target, lines.flatten(1), [32], 2, dim)
-    scales = (lines[:, 1:].abs().amax(-1, keepdim=True) * (256 / 448)).half().float()
-    expected = (lines[:, 1:] * (256 / scales)).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 256 * scales
-    actual = torch.stack(twins.read_pages(kv, 0, 32), 1).cpu()
+    entries = torch.randn(32, 3, 2, dim) * torch.logspace(-3, 4, 32)[:, None, None, None]
+    entries[:, :, :, :4] *= torch.tensor([0, 1e-5, 1e-4, 1e-3])  # zeros and subnormals
+    kv = stored_in_fp8(*target, entries.flatten(1), [32], 2, dim)
+    scales = (entries[:, 1:].abs().amax(-1, keepdim=True) * (256 / 448)).half().float()
+    expected = (entries[:, 1:] * (256 / scales)).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 256 * scales
+    actual = torch.stack(reference.read_pages(kv, 0, 32), 1).cpu()
     assert (actual != expected).float().mean() < 1e-3  # a GPU's division is not exact
-    assert_close(actual, lines[:, 1:], 0.03)
+    assert_close(actual, entries[:, 1:], 0.03)
 
 
 def check_in_fp8(kernels, device, heads, kv_heads, dim, spans):
@@ -131,11 +135,13 @@ def check_in_fp8(kernels, device, heads, kv_heads, dim, spans):
     kv = stored_in_fp8(kernels, device, torch.randn(sum(lengths), 3 * kv_heads * dim), lengths, kv_heads, dim)
     batch = make_batch(spans, device)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
-    assert_close(kernels.attention(queries, batch, kv, dim**-0.5), twins.attention(queries, batch, kv, dim**-0.5), 4e-3)
+    assert_close(
+        kernels.attention(queries, batch, kv, dim**-0.5), reference.attention(queries, batch, kv, dim**-0.5), 4e-3
+    )
 
 
 @SHAPES
-def test_attention_over_fp8_matches_its_twin(target, heads, kv_heads, dim):
+def test_attention_over_fp8_matches_reference(target, heads, kv_heads, dim):
     check_in_fp8(*target, heads, kv_heads, dim, [(40, 1), (20, 18)])
 
 

@@ -9,13 +9,14 @@ import torch
 from stoker.errors import StokerError
 from stoker.formats import BF16, FORMATS, NVFP4, Activation, ExpertLayout
 from stoker.hardware.device import Device
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.check import record as records
 from stoker.kernels.check.cases import CASES
-from stoker.kernels.lines.ops import LineOps
+from stoker.kernels.hyper_connections.ops import HyperConnectionOps
+from stoker.kernels.interface import Kernels
+from stoker.kernels.latent.ops import LatentOps
 from stoker.kernels.ngrams.ops import NgramOps
-from stoker.kernels.ops import Kernels, Routed, Slots, Workspace
-from stoker.kernels.streams.ops import StreamOps
+from stoker.kernels.ops import Routed, Slots, Workspace
 from stoker.kernels.tables import Table, Tile
 from tests.support.backends import assert_close, random_matrix
 
@@ -61,7 +62,7 @@ class Card:
     def assert_linear_is_right(self, kernels, tokens):
         x, out = torch.randn(tokens, 64).bfloat16().to(self.device.torch), self.empty(tokens, 40)
         kernels.linear(x, self.matrix, out, None, 1.0, False)
-        assert_close(out, twins.linear(x, self.matrix, None), 3e-3)
+        assert_close(out, reference.linear(x, self.matrix, None), 3e-3)
 
     @property
     def record_path(self):
@@ -83,7 +84,7 @@ def plant_in_products(monkeypatch, is_wrong):
 
 
 def test_every_op_that_launches_a_kernel_has_a_case():
-    protocols = {"": Kernels, "lines.": LineOps, "streams.": StreamOps, "ngrams.": NgramOps}
+    protocols = {"": Kernels, "latent.": LatentOps, "hyper_connections.": HyperConnectionOps, "ngrams.": NgramOps}
     ops = {
         prefix + name
         for prefix, protocol in protocols.items()
@@ -149,7 +150,7 @@ def test_a_wrong_tile_is_replaced_on_this_start_and_on_later_ones(card, monkeypa
 
 
 def test_a_wrong_tile_of_a_table_is_replaced_and_so_are_wrong_fallbacks(card, monkeypatch):
-    plant_in_products(monkeypatch, lambda name, arguments: arguments["num_stages"] > 1 and not arguments["JOB"].up)
+    plant_in_products(monkeypatch, lambda name, arguments: arguments["num_stages"] > 1 and not arguments["SPEC"].up)
     card.start(card.experts(20), table=Table({20: (Tile(16, 64, 64, stages=4),) * 2}))
     assert {tile.stages for tile in records.load(records.Setup.here(card.device)).replaced.values()} == {1}
 
@@ -168,7 +169,7 @@ def test_a_kernel_with_no_right_tile_fails_every_start_with_a_report(card, monke
         setup.triton,
         "op: linear",
         "fault: out[0, 5] is",
-        "gemm(JOB=",
+        "gemm(SPEC=",
         "BLOCK_M=32",
     ):
         assert part in str(error.value)

@@ -67,10 +67,10 @@ def compiled(tmp_path, pytestconfig, cache_folder):
         ("qwen3_5", ALWAYS | DELTA_NET),
         ("gpt_oss", ALWAYS),
         ("bf16", ALWAYS),
-        pytest.param("deepseek_v4", {"_attend_lines", "_list_best", "_blend"}, marks=pytest.mark.exhaustive),
+        pytest.param("deepseek_v4", {"_attend_latent", "_list_best", "_blend"}, marks=pytest.mark.exhaustive),
         pytest.param(
             "flash_next",
-            DELTA_NET | {"_attend_lines", "_list_best", "_gate", "_mix_up", "_hash_ngrams"},
+            DELTA_NET | {"_attend_latent", "_list_best", "_gate", "_mix_up", "_hash_ngrams"},
             marks=pytest.mark.exhaustive,
         ),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.hardware.device import Device
-from stoker.kernels import kernels_for, twins
+from stoker.kernels import kernels_for, reference
 from stoker.kernels.ops import DeltaRule, DeltaShape
 from tests.support.backends import assert_close, make_batch
 
@@ -39,7 +39,7 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=(), padding
     tokens = len(rows) - padding
     projected[tokens:] = torch.nan
     out = kernels.delta_net(projected, batch, memory[:, :-64], rule)
-    assert_close(out[:tokens], twins.delta_net(projected, batch, expected_memory[:, :-64], rule)[:tokens], 4e-3)
+    assert_close(out[:tokens], reference.delta_net(projected, batch, expected_memory[:, :-64], rule)[:tokens], 4e-3)
     states, rest = slice(shape.state_floats), slice(shape.state_floats, None)
     assert_close(
         *(each[:, states].reshape(len(memory), shape.value_heads, -1) for each in (memory, expected_memory)), 2e-3
@@ -57,7 +57,7 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=(), padding
     ],
     ids=["decode", "mixed", "tiled", "two_chunks"],
 )
-def test_delta_net_matches_its_twin(target, shape, spans):
+def test_delta_net_matches_reference(target, shape, spans):
     check(*target, shape, spans)
 
 

@@ -6,7 +6,7 @@ from stoker.formats.base import round_up
 from stoker.formats.field import Kind
 from stoker.formats.integer import int4
 from stoker.formats.record import TANH_GELU
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Routed, Slots
 from stoker.tune.shapes import bare_shape
@@ -28,13 +28,13 @@ def tolerance(tokens):
 
 @EACH_FORMAT
 @pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 67, 1312), (7, 67, 352), (130, 20, 128)])
-def test_linear_matches_its_twin(target, fmt, tokens, rows, cols):
+def test_linear_matches_reference(target, fmt, tokens, rows, cols):
     kernels, device = target
     cols = round_up(cols, fmt.col_multiple)
     matrix, x = random_matrix(fmt, rows, cols, device), torch.randn(tokens, cols).bfloat16().to(device)
     out = torch.full((tokens, rows), torch.nan, device=device)
     kernels.linear(x, matrix, out, None, 1.0, False)
-    assert_close(out, twins.linear(x, matrix, None), tolerance(tokens))
+    assert_close(out, reference.linear(x, matrix, None), tolerance(tokens))
 
 
 @EACH_FORMAT
@@ -42,17 +42,17 @@ def test_embeddings_may_be_of_any_format(target, fmt):
     kernels, device = target
     table = random_matrix(fmt, 50, round_up(736, fmt.col_multiple), device)
     ids = torch.tensor([49, 0, 33, 17], dtype=torch.int32, device=device)
-    assert_close(kernels.embed(table, ids, 1.5), twins.embed(table, ids, 1.5), 1e-6)
+    assert_close(kernels.embed(table, ids, 1.5), reference.embed(table, ids, 1.5), 1e-6)
 
 
 @pytest.mark.parametrize(("gate", "up"), [("bf16", "bf16"), ("nvfp4", "nvfp4"), ("q4_k", "q8_0")])
 @pytest.mark.parametrize(("tokens", "weighed"), [(1, True), (1, False), (9, True)])
-def test_gated_matches_its_twin(target, gate, up, tokens, weighed):
+def test_gated_matches_reference(target, gate, up, tokens, weighed):
     kernels, device = target
     gate, up = (random_matrix(FORMATS[name], 72, 256, device) for name in (gate, up))
     x = torch.randn(tokens, 256).bfloat16().to(device)
     logits = torch.randn(tokens, 5).to(device)[:, 3] if weighed else None
-    assert_close(kernels.gated(x, gate, up, logits), twins.gated(x, gate, up, logits), 5e-3)
+    assert_close(kernels.gated(x, gate, up, logits), reference.gated(x, gate, up, logits), 5e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -61,7 +61,7 @@ def test_linear_adds_to_its_own_columns_only(target, tokens):
     matrix, x = random_matrix(BF16, 20, 37, device), torch.randn(tokens, 37).bfloat16().to(device)
     bias, out = torch.randn(20).to(device), torch.randn(tokens, 50).to(device)
     expected = out.clone()
-    expected[:, 9:29] += 0.5 * twins.linear(x, matrix, bias)
+    expected[:, 9:29] += 0.5 * reference.linear(x, matrix, bias)
     kernels.linear(x, matrix, out[:, 9:29], bias, 0.5, True)
     assert_close(out, expected, 1e-5)
 
@@ -80,7 +80,7 @@ def check_experts(kernels, device, layout, tokens, weight_on_input, experts=4, t
     out = torch.full((tokens, top_k, layout.hidden), torch.nan, dtype=torch.bfloat16, device=device)
     kernels.experts(routed, layout, slots, groups, out)
     assert out[routes < 0].isnan().all()
-    assert_close(out[routes >= 0], twins.experts(routed, layout, slots)[routes >= 0], 6e-3)
+    assert_close(out[routes >= 0], reference.experts(routed, layout, slots)[routes >= 0], 6e-3)
 
 
 @EACH_FORMAT
@@ -99,7 +99,7 @@ def test_experts_with_biases_and_a_clamped_activation(target, tokens, weight_on_
 @SOME_FORMATS
 @pytest.mark.parametrize(("hidden", "width"), [(128, 256), (96, 160), (64, 192)])  # 2, 1 and 3 slices
 @pytest.mark.parametrize(("tokens", "weight_on_input"), [(2, False), (3, True), (20, True), (210, False)])
-def test_experts_match_their_twin(target, fmt, hidden, width, tokens, weight_on_input):
+def test_experts_match_reference(target, fmt, hidden, width, tokens, weight_on_input):
     check_experts(*target, ExpertLayout(hidden, width, fmt, fmt, fmt), tokens, weight_on_input)
 
 
@@ -131,7 +131,7 @@ def test_a_shared_expert_runs_only_its_slices_whatever_the_others_hold(target, f
     routed = Routed(torch.randn(2, 64).bfloat16().to(device), routes, torch.rand(2, 2).to(device), share=share)
     out = routed.x.new_empty(2, 2, 64)
     kernels.experts(routed, layout, slots, None, out)
-    assert_close(out, twins.experts(routed, layout, slots), 4e-3)
+    assert_close(out, reference.experts(routed, layout, slots), 4e-3)
 
 
 @pytest.mark.gpu
@@ -162,7 +162,7 @@ def test_a_stack_multiplies_each_part_of_a_token_by_its_own_matrix(target, name,
     stack, x = random_stack(FORMATS[name], 3, 48, 128, device), torch.randn(tokens, 3, 144).bfloat16().to(device)
     wide = torch.zeros(tokens, 3, 64, dtype=dtype, device=device)
     kernels.stacked_linear(x[..., :128], stack, wide[..., :48])
-    assert_close(wide[..., :48], twins.stacked_linear(x[..., :128], stack), 5e-3)
+    assert_close(wide[..., :48], reference.stacked_linear(x[..., :128], stack), 5e-3)
     assert not wide[..., 48:].any()
 
 
@@ -170,5 +170,7 @@ def test_the_gelu_is_torchs(target):
     kernels, device = target
     gate, up = (random_matrix(FORMATS["bf16"], 40, 64, device) for _ in range(2))
     x = 2 * torch.randn(3, 64).bfloat16().to(device)
-    expected = torch.nn.functional.gelu(twins.linear(x, gate, None), approximate="tanh") * twins.linear(x, up, None)
+    expected = torch.nn.functional.gelu(reference.linear(x, gate, None), approximate="tanh") * reference.linear(
+        x, up, None
+    )
     assert_close(kernels.gated(x, gate, up, None, TANH_GELU), expected, 2.5e-3)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stoker.formats import BF16, FORMATS
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Score, Scoring
 from tests.support.backends import assert_close, make_batch, random_matrix, random_stack
@@ -23,7 +23,7 @@ def test_resolve_batch_fills_in_pending_tokens_and_advances_lengths(target, capt
     resolve = partial(kernels.resolve_batch, batch, last_tokens, lengths)
     kernels.resolve_batch(make_batch([(-1, 1)], device), last_tokens, lengths)  # a capture cannot compile it
     (kernels.capture(resolve) if captured else resolve)()
-    twins.resolve_batch(reference_batch, last_tokens, reference_lengths)
+    reference.resolve_batch(reference_batch, last_tokens, reference_lengths)
 
     expected = make_batch([(9, 1), (4, 1), (-1, 1), (0, 0), (17, 35), (7, 50)], device, padding=2)
     for resolved in (batch, reference_batch):
@@ -36,24 +36,24 @@ def test_resolve_batch_fills_in_pending_tokens_and_advances_lengths(target, capt
 def test_embed_matches_reference(target):
     kernels, device = target
     table, ids = random_matrix(BF16, 30, 72, device), torch.tensor([3, 11, 29, 7, 0]).int().to(device)
-    assert torch.equal(kernels.embed(table, ids, 12.0), twins.embed(table, ids, 12.0))
+    assert torch.equal(kernels.embed(table, ids, 12.0), reference.embed(table, ids, 12.0))
 
 
-def test_rms_norm_matches_its_twin(target):
+def test_rms_norm_matches_reference(target):
     kernels, device = target
     x, weight = (torch.randn(9, 200) * torch.logspace(-4, 3, 9)[:, None]).to(device), torch.randn(200).to(device)
-    assert_close(kernels.rms_norm(x, weight, 1e-6), twins.rms_norm(x, weight, 1e-6), 2e-3)
+    assert_close(kernels.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6), 2e-3)
 
 
 @pytest.mark.parametrize(("experts", "top_k", "renormalise"), [(128, 8, True), (40, 6, False), (2, 2, True)])
-def test_route_matches_its_twin(target, experts, top_k, renormalise):
+def test_route_matches_reference(target, experts, top_k, renormalise):
     kernels, device = target
     logits, batch = 3 * torch.randn(7, experts).to(device), make_batch([(0, 6), (-1, 1)], device)
     logits[0] -= 20  # none is positive
     log = torch.full((8, top_k), 999, dtype=torch.int32, device=device)
     routes, weights = kernels.route(logits, batch, top_k, renormalise, None, log)
     assert torch.equal(log[:7], routes) and (log[7] == 999).all()
-    expected_routes, expected_weights = twins.route(logits, top_k, renormalise)
+    expected_routes, expected_weights = reference.route(logits, top_k, renormalise)
     assert torch.equal(routes[:6], expected_routes[:6])
     assert (routes[6] == -1).all()
     assert_close(weights, expected_weights, 1e-5)
@@ -62,15 +62,15 @@ def test_route_matches_its_twin(target, experts, top_k, renormalise):
 def test_embed_runs_on_through_a_stack(target):
     kernels, device = target
     table, ids = random_stack(FORMATS["fp8"], 3, 11, 160, device), torch.tensor([32, 0, 11, 10, 23]).int().to(device)
-    assert_close(kernels.embed(table, ids, 1.0), twins.embed(table, ids, 1.0), 1e-6)
+    assert_close(kernels.embed(table, ids, 1.0), reference.embed(table, ids, 1.0), 1e-6)
 
 
 def test_norms_of_streams_and_in_place(target):
     kernels, device = target
     x, weight, plus = torch.randn(3, 4, 200).to(device), torch.randn(4, 200).to(device), torch.randn(4, 200).to(device)
-    assert_close(kernels.rms_norm(x, weight, 1e-6), twins.rms_norm(x, weight, 1e-6), 2e-3)
+    assert_close(kernels.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6), 2e-3)
     for rows, more in ((x[0], plus), (x[1], None)):
-        expected = 0.7 * (twins.rms_norm(rows, weight[0], 1e-6) + (0 if more is None else more))
+        expected = 0.7 * (reference.rms_norm(rows, weight[0], 1e-6) + (0 if more is None else more))
         kernels.add_normed(rows, weight[0], 1e-6, more, 0.7)
         assert_close(rows, expected, 1e-5)
 
@@ -84,20 +84,20 @@ def test_norms_of_streams_and_in_place(target):
         (Score.SQRT_SOFTPLUS, True, (1, 1), True),
     ],
 )
-def test_scored_routes_match_their_twin(target, score, renormalise, groups, by_token):
+def test_scored_routes_match_reference(target, score, renormalise, groups, by_token):
     kernels, device = target
     logits, batch = 3 * torch.randn(5, 49).to(device)[:, :48], make_batch([(0, 4), (-1, 1)], device)
     batch.ids.copy_(torch.tensor([3, 5, 8, 0, 0]))
     table = torch.rand(9, 48).topk(6).indices.int().to(device) if by_token else None
-    how = Scoring(score, renormalise, *torch.randn(2, 48).to(device) * 0.1, *groups, table)
+    scoring = Scoring(score, renormalise, *torch.randn(2, 48).to(device) * 0.1, *groups, table)
     log = torch.zeros(5, 6).int().to(device)
-    routes, weights = kernels.route_scored(logits, batch, 6, how, None, log)
-    expected = twins.route_scored(logits, torch.tensor([3, 5, 8, 0, 0], device=device), 6, how)
+    routes, weights = kernels.route_scored(logits, batch, 6, scoring, None, log)
+    expected = reference.route_scored(logits, torch.tensor([3, 5, 8, 0, 0], device=device), 6, scoring)
     assert torch.equal(routes[:4], expected[0][:4]) and (routes[4] == -1).all() and torch.equal(log, routes)
     assert_close(weights, expected[1], 1e-4)
     forced = torch.randint(0, 48, (5, 6)).int().to(device)
-    assert torch.equal(kernels.route_scored(logits, batch, 6, how, forced, None)[0][:4], forced[:4])
-    routes, _ = kernels.route_scored(logits * torch.nan, batch, 6, how, None, None)
+    assert torch.equal(kernels.route_scored(logits, batch, 6, scoring, forced, None)[0][:4], forced[:4])
+    routes, _ = kernels.route_scored(logits * torch.nan, batch, 6, scoring, None, None)
     assert ((routes[:4] >= 0) & (routes[:4] < 48)).all()
 
 
@@ -121,6 +121,6 @@ def test_combine_skips_routes_that_go_nowhere(target):
     routes = torch.randint(-1, 2, (6, 3)).int().to(device)
     rows, residual = torch.randn(6, 3, 1100).bfloat16().to(device), torch.randn(6, 1100).to(device)
     rows[routes < 0] = torch.nan
-    expected = twins.combine(rows, routes, residual, 0.22)
+    expected = reference.combine(rows, routes, residual, 0.22)
     kernels.combine(rows, routes, None, residual, 0.22)
     assert_close(residual, expected, 1e-6)

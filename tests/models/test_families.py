@@ -116,7 +116,7 @@ def test_gpt_oss_clamps_its_activations(tmp_path):
         ("qwen3_5_moe", {"linear_num_value_heads": 3}, "3 value heads"),
         ("qwen3_5_moe", {"vocab_size": 0}, "vocab_size is 0"),
         ("qwen3_next", {"layer_types": ["sliding_attention"] * 3}, "layer_types must be"),
-        ("qwen3_next", {"partial_rotary_factor": 0.02}, "turns 1 of"),
+        ("qwen3_next", {"partial_rotary_factor": 0.02}, "rotates 1 of"),
         ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
         ("gpt_oss", {"sliding_window": None}, "no sliding_window"),
         ("deepseek_v3", {"n_group": 3}, "of 3 groups"),

@@ -23,7 +23,7 @@ def test_the_triton_kernels_match_transformers(tmp_path, monkeypatch, family):
     kernels, _ = open_target("interpreter", monkeypatch)
     monkeypatch.setattr("stoker.startup.load.kernels_for", lambda *_: kernels)
     monkeypatch.setattr(kernels, "compiling", lambda rehearsal: monkeypatch.context())
-    monkeypatch.setattr("stoker.kernels.gpu.line_attention._PROGRAMS", 2)
+    monkeypatch.setattr("stoker.kernels.gpu.latent_attention._PROGRAMS", 2)
     monkeypatch.setattr("stoker.kernels.gpu.selection._PROGRAMS", 1)
     prompts, model = random_prompts(26), save_tiny(tmp_path, family, **SMALLER[family])
     with LLM(model, device="cpu", cuda_graph_max_bs=0, max_step_tokens=17, kv_host_memory=0) as llm:

@@ -38,13 +38,17 @@ def largest(launches):
     """One for each kernel and kind of lines, and for the products one for each format, gated or not."""
 
     def kind(launch):
-        job = named(launch).get("JOB")
-        return launch.function, named(launch).get("KV"), job and (job.view.codes.kind, job.up is None, not job.stack)
+        spec = named(launch).get("SPEC")
+        return (
+            launch.function,
+            named(launch).get("KV"),
+            spec and (spec.view.codes.kind, spec.up is None, not spec.stack),
+        )
 
     def size(launch):
         keys = named(launch)
         if "GROUP_M" in keys:
-            rows = keys["BLOCK_N"] * (1 if keys["JOB"].up is None else 2)
+            rows = keys["BLOCK_N"] * (1 if keys["SPEC"].up is None else 2)
             return (rows + keys["BLOCK_M"]) * keys["BLOCK_K"] * (keys["num_stages"] - 1)
         return math.prod(value for key, value in keys.items() if key.startswith("BLOCK"))
 
@@ -71,7 +75,7 @@ def main(architecture, model, kv_dtype="auto", variants="all"):
     def compile_only(self, *arguments, warmup, **keywords):
         kernel = run(self, *arguments, warmup=True, **keywords)
         compiled[kernel.hash] = kernel
-        if not warmup and "JOB" in self.arg_names:
+        if not warmup and "SPEC" in self.arg_names:
             keys = dict(zip(self.arg_names, arguments, strict=True))
             tiles.add((keys.get("BLOCK_M", 1), keys["BLOCK_N"], keys["BLOCK_K"], keys.get("GROUP_M", 1)))
         return SimpleNamespace(run=None)

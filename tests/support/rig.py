@@ -13,7 +13,7 @@ from stoker.formats import BF16, NVFP4, ExpertLayout
 from stoker.hardware.arena import Arena
 from stoker.hardware.device import SideStream
 from stoker.hardware.memory import host_bytes
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.ops import Routed
 from stoker.kernels.placement import COUNTERS
 from tests.support.backends import pack_random_expert
@@ -71,4 +71,4 @@ class Rig:
     def expected(self, layer, routed):
         """In float32, from the bank. Call it before the routes are rewritten."""
         on_cpu = Routed(routed.x.cpu(), routed.routes.cpu(), routed.weights.cpu(), routed.weight_on_input)
-        return twins.experts(on_cpu, LAYOUTS[layer], self.bank.layer(layer)).sum(1)
+        return reference.experts(on_cpu, LAYOUTS[layer], self.bank.layer(layer)).sum(1)

@@ -23,7 +23,7 @@ from stoker.hardware.memory import device_bytes, host_bytes, partly_pinned_bytes
 from stoker.kernels import _native, kernels_for
 from stoker.kernels.check.record import Record, Setup, load
 from stoker.kernels.cpu import pick_isa
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 
 _LAYOUT = ExpertLayout(2048, 512, NVFP4, NVFP4, NVFP4)  # Qwen3.6-35B-A3B's
 _LAYER_EXPERTS = 64

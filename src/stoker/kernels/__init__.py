@@ -1,11 +1,11 @@
-"""Every op three times: in Triton (`gpu/`), in C++ (`cpu.py` over `csrc/`) and in plain PyTorch (`twins.py`)."""
+"""Every op three times: in Triton (`gpu/`), in C++ (`cpu.py` over `csrc/`) and in plain PyTorch (`reference.py`)."""
 
 from importlib import import_module
 
 from stoker.errors import StokerError
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 
 
 def kernels_for(device: Device, threads: int) -> Kernels:

@@ -14,16 +14,16 @@ from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.hardware.cores import on_compute_cpus
 from stoker.hardware.host import cpu_name
 from stoker.kernels import _native
-from stoker.kernels.lines.cpu import CpuLines
-from stoker.kernels.lines.ops import LineOps
+from stoker.kernels.hyper_connections.cpu import CpuHyperConnectionOps
+from stoker.kernels.hyper_connections.ops import HyperConnectionOps
+from stoker.kernels.latent.cpu import CpuLatentOps
+from stoker.kernels.latent.ops import LatentOps
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.native_formats import native_blocking, native_format, native_kv, native_layout
-from stoker.kernels.ngrams.cpu import CpuNgrams
+from stoker.kernels.ngrams.cpu import CpuNgramOps
 from stoker.kernels.ngrams.ops import NgramOps
 from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Scoring, Slots, Workspace
 from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, assign_arguments
-from stoker.kernels.streams.cpu import CpuStreams
-from stoker.kernels.streams.ops import StreamOps
 from stoker.kernels.tables import Blocking, Shape, Table, Target
 
 
@@ -66,16 +66,16 @@ class CpuKernels:
         self.tables: dict[ExpertLayout, Table] = {}
 
     @property
-    def lines(self) -> LineOps:
-        return CpuLines(self, self._call)
+    def latent(self) -> LatentOps:
+        return CpuLatentOps(self, self._call)
 
     @property
-    def streams(self) -> StreamOps:
-        return CpuStreams(self._call)
+    def hyper_connections(self) -> HyperConnectionOps:
+        return CpuHyperConnectionOps(self._call)
 
     @property
     def ngrams(self) -> NgramOps:
-        return CpuNgrams(self)
+        return CpuNgramOps(self)
 
     def heartbeat(self) -> int:
         """A number that changes as ops advance, even within a long one. Any thread may ask."""
@@ -152,7 +152,7 @@ class CpuKernels:
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
         queries = torch.empty(len(qkv), qkv.shape[1] // kv.dim - 2 * kv.heads, kv.dim, dtype=KV_DTYPE)
-        turn = (
+        rope = (
             batch.positions,
             batch.rope_positions,
             batch.rows,
@@ -161,7 +161,7 @@ class CpuKernels:
             rotary.magnitude,
         )
         norms = (norm.q, norm.k, norm.v, norm.per_head, norm.eps) if norm else (None, None, None, False, 0.0)
-        self._call("rope_store", qkv, qkv.stride(0), *turn, *norms, native_kv(kv), queries, *queries.shape[:2])
+        self._call("rope_store", qkv, qkv.stride(0), *rope, *norms, native_kv(kv), queries, *queries.shape[:2])
         return queries
 
     def attention(
@@ -174,16 +174,16 @@ class CpuKernels:
         gates: Tensor | None = None,
     ) -> Tensor:
         out = torch.empty_like(queries, dtype=torch.bfloat16)
-        places = batch.positions, batch.rows, batch.starts
+        tokens = batch.positions, batch.rows, batch.starts
         weighing = scale, sinks, gates, 0 if gates is None else gates.stride(0)
-        self._call("attention", queries, *places, native_kv(kv), *weighing, out, batch.sequences, queries.shape[1])
+        self._call("attention", queries, *tokens, native_kv(kv), *weighing, out, batch.sequences, queries.shape[1])
         return out.flatten(1)
 
-    def delta_net(self, projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+    def delta_net(self, projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
         out = torch.empty(len(projected), rule.shape.value_width, dtype=torch.bfloat16)
-        places = batch.positions, batch.rows, batch.starts, batch.snapshot_rows, slots, slots.stride(0)
+        tokens = batch.positions, batch.rows, batch.starts, batch.snapshot_rows, recurrent, recurrent.stride(0)
         weights = _native.DeltaShape(*astuple(rule.shape)), rule.filters, rule.rates, rule.biases, rule.norm, rule.eps
-        self._call("delta_net", projected, *places, *weights, out, batch.sequences)
+        self._call("delta_net", projected, *tokens, *weights, out, batch.sequences)
         return out
 
     def route(
@@ -200,14 +200,22 @@ class CpuKernels:
         logits: Tensor,
         batch: Batch,
         top_k: int,
-        how: Scoring,
+        scoring: Scoring,
         forced: Tensor | None,
         log: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         routes = torch.empty(len(logits), top_k, dtype=torch.int32)
         weights = torch.empty_like(routes, dtype=torch.float32)
         tokens = batch.positions, batch.ids, forced
-        rule = int(how.score), how.renormalise, how.scales, how.bias, how.groups, how.kept_groups, how.by_token
+        rule = (
+            int(scoring.score),
+            scoring.renormalise,
+            scoring.scales,
+            scoring.bias,
+            scoring.groups,
+            scoring.kept_groups,
+            scoring.by_token,
+        )
         self._call("route_scored", logits, logits.stride(0), *tokens, *rule, routes, log, weights, *logits.shape, top_k)
         return routes, weights
 

@@ -32,7 +32,7 @@ def native_blocking(blocking: Part) -> _native.Blocking:
 
 def native_kv(kv: KvPages) -> _native.KvLayer:
     places = kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1]
-    return _native.KvLayer(*places, kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.every)
+    return _native.KvLayer(*places, kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.tokens_per_entry)
 
 
 def _field(field: Field) -> _native.Field:

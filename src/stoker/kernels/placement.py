@@ -114,12 +114,12 @@ class Demand:
     scored_tokens: int
     counters: Tensor | None  # the layer's row
     idle_bytes: int = 0  # that the link can copy before it is needed again
-    is_guess: bool = False
+    is_prefetch: bool = False
 
 
 def assign_arguments(tables: CacheTables, demand: Demand, record_bytes: int) -> tuple[Placement, tuple[object, ...]]:
     """The result, yet to be filled, and the arguments that both implementations take."""
-    ids, transfers = demand.ids, tables.transfers[demand.layer, int(demand.is_guess)]
+    ids, transfers = demand.ids, tables.transfers[demand.layer, int(demand.is_prefetch)]
     placement = Placement.empty(demand.routes, transfers, demand.slices)
     places = ids, demand.routes, placement.hits, placement.fetched, placement.host
     state = tables.slot_of, tables.scores, tables.owners, tables.slot_scores, tables.clock, tables.promotion
@@ -128,4 +128,4 @@ def assign_arguments(tables: CacheTables, demand: Demand, record_bytes: int) -> 
     scope = demand.layer, ids.numel(), scored_from, demand.experts.start, demand.experts.stop
     units = min(demand.idle_bytes, ANY_BYTES) // COPY_UNIT, record_bytes // COPY_UNIT
     sizes = ids.shape[1], tables.slot_of.shape[1], len(tables.owners), len(tables.gain), len(tables.lift), demand.slices
-    return placement, (*places, *state, *rules, transfers, demand.counters, *scope, *units, *sizes, demand.is_guess)
+    return placement, (*places, *state, *rules, transfers, demand.counters, *scope, *units, *sizes, demand.is_prefetch)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stoker.hardware.host import cache_folder
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.kernels.table_files import file_names, read_table
 from stoker.kernels.tables import Shape, Table
 

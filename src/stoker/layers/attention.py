@@ -82,24 +82,24 @@ class Attention:
         return 8 * self._qkv.rows - 4 * self._gates + (self._indexer.activation_bytes if self._indexer else 0)
 
     def __call__(
-        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+        self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
     ) -> Tensor:
-        kernels, projected, kv = step.kernels, self._qkv(step.kernels, x), state[0]
+        kernels, projected, kv = ctx.kernels, self._qkv(ctx.kernels, x), state[0]
         gates = projected[:, : self._gates] if self._gates else None
         qkv, norm = projected[:, self._gates :], self._norm
-        if norm and not norm.per_head and not step.ranks.is_alone:
-            _normalise_over_ranks(step, qkv, norm)
+        if norm and not norm.per_head and not ctx.ranks.is_alone:
+            _normalise_over_ranks(ctx, qkv, norm)
             norm = None
-        queries = kernels.rope_store(qkv, step.batch, kv, self._rotary, norm)
+        queries = kernels.rope_store(qkv, ctx.batch, kv, self._rotary, norm)
         if self._indexer:
-            keys = self._indexer(step, x, state[1:], kv)
-            mixed = kernels.lines.attend(queries, step.batch, [keys], self._scale, kv.dim, self._sinks, gates)
+            keys = self._indexer(ctx, x, state[1:], kv)
+            mixed = kernels.latent.attend(queries, ctx.batch, [keys], self._scale, kv.dim, self._sinks, gates)
         else:
-            mixed = kernels.attention(queries, step.batch, kv, self._scale, self._sinks, gates)
+            mixed = kernels.attention(queries, ctx.batch, kv, self._scale, self._sinks, gates)
         return self._out(kernels, mixed.flatten(1), scale, add_to=add_to)
 
 
-def _normalise_over_ranks(step: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:
+def _normalise_over_ranks(ctx: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:
     """A norm over the whole projection takes one more reduction. Every head is on equally many ranks."""
     parts, squares = (
         qkv[:, : len(norm.q) + len(norm.k)].split([len(norm.q), len(norm.k)], 1),
@@ -107,10 +107,10 @@ def _normalise_over_ranks(step: ForwardContext, qkv: Tensor, norm: QkNorm) -> No
     )
 
     def scale() -> None:
-        factors = (squares / step.ranks.count + norm.eps).rsqrt().split(1, 1)
+        factors = (squares / ctx.ranks.count + norm.eps).rsqrt().split(1, 1)
         for part, factor, weight in zip(parts, factors, (norm.q, norm.k), strict=True):
             part.mul_(factor).mul_(weight)
 
-    step.kernels.in_torch(lambda: torch.stack([part.square().mean(1) for part in parts], 1, out=squares))
-    step.ranks.add_up(squares, exact=True)
-    step.kernels.in_torch(scale)
+    ctx.kernels.in_torch(lambda: torch.stack([part.square().mean(1) for part in parts], 1, out=squares))
+    ctx.ranks.add_up(squares, exact=True)
+    ctx.kernels.in_torch(scale)

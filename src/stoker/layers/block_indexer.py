@@ -7,11 +7,11 @@ from torch import Tensor
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
-from stoker.kernels.lines.ops import SCORE_BYTES, Keys, Pooling, Turn
+from stoker.kernels.latent.ops import SCORE_BYTES, KeySet, NormRope, Pooling
 from stoker.kernels.ops import KV_DTYPE, KvPages, Rotary
 from stoker.layers.compressor import Compressor
 from stoker.layers.forward_context import ForwardContext
-from stoker.layers.linear import Linear, turned
+from stoker.layers.linear import Linear, norm_rope
 
 
 class BlockIndexer:
@@ -23,16 +23,16 @@ class BlockIndexer:
             modules = {f"{module}.q_proj": rows - dim, f"{module}.k_proj": dim}
         self._project = Linear.load(weights, modules, config.hidden_size)
         self._query, key = (
-            Turn(dim, weights.vector(f"{module}.{side}_layernorm.weight", dim) + 1, config.rms_norm_eps, rotary)
+            NormRope(dim, weights.vector(f"{module}.{side}_layernorm.weight", dim) + 1, config.rms_norm_eps, rotary)
             for side in "qk"
         )
         self._compressor = Compressor(Pooling(dim, self._block), key)
-        self._most = config.indexer_budget // self._block
+        self._top_k = config.indexer_budget // self._block
         self.state_specs = self._compressor.state_specs
-        self.activation_bytes = 8 * rows + SCORE_BYTES + 4 * self._most
+        self.activation_bytes = 8 * rows + SCORE_BYTES + 4 * self._top_k
 
-    def __call__(self, step: ForwardContext, x: Tensor, state: Sequence[Any], kv: KvPages) -> Keys:
-        heads = self._project(step.kernels, x).unflatten(1, (-1, self._compressor.pooling.dim))
-        blocks = self._compressor(step, heads[:, -1], state)
-        queries = turned(step, heads[:, :-1], self._query, KV_DTYPE)
-        return Keys(kv, step.kernels.lines.select(queries, None, step.batch, blocks, self._most), self._block)
+    def __call__(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], kv: KvPages) -> KeySet:
+        heads = self._project(ctx.kernels, x).unflatten(1, (-1, self._compressor.pooling.dim))
+        blocks = self._compressor(ctx, heads[:, -1], state)
+        queries = norm_rope(ctx, heads[:, :-1], self._query, KV_DTYPE)
+        return KeySet(kv, ctx.kernels.latent.select(queries, None, ctx.batch, blocks, self._top_k), self._block)

@@ -15,44 +15,51 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.stacks import Submatrix
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
-from stoker.kernels.lines.ops import SCORE_BYTES, Keys, Pooling, Turn
+from stoker.kernels.latent.ops import SCORE_BYTES, KeySet, NormRope, Pooling
 from stoker.kernels.ops import KV_DTYPE, MAX_HEAD_DIM
 from stoker.layers.attention import checked_window
 from stoker.layers.compressor import Compressor
 from stoker.layers.forward_context import ForwardContext
-from stoker.layers.linear import Linear, stacked_product, turned
+from stoker.layers.linear import Linear, norm_rope, stacked_product
 from stoker.layers.rotary import rotary_of
 from stoker.state.layout import KvSpec
 
 
 class CompressedAttention:
-    def __init__(self, weights: Weights, module: str, config: Config, every: int = 0, indexed: bool = False) -> None:
-        """Unless `every` is 0, that many tokens make a compressed line. If `indexed`, a token sees only the best."""
+    def __init__(
+        self, weights: Weights, module: str, config: Config, tokens_per_entry: int = 0, indexed: bool = False
+    ) -> None:
+        """Unless `tokens_per_entry` is 0, that many tokens make a compressed line. If `indexed`, a token sees only the best."""
         hidden, heads, dim, rank = config.hidden_size, config.num_attention_heads, config.head_dim, config.q_lora_rank
         groups, eps = config.o_groups, config.rms_norm_eps
         if dim > MAX_HEAD_DIM or groups < 1 or heads % groups:
             raise StokerError(f"The config has {heads} heads of {dim} in {groups} groups, which we cannot run.")
-        rotary = rotary_of(config, dim, weights.device.torch, "compress" if every else "main")
+        rotary = rotary_of(config, dim, weights.device.torch, "compress" if tokens_per_entry else "main")
 
-        def turn(size: int, norm: str | None = None) -> Turn:
+        def transform(size: int, norm: str | None = None) -> NormRope:
             if (first := size - 2 * len(rotary.inverse_frequencies)) < 0:
                 raise StokerError(f"The config turns more columns than the {size} of a head.")
             weight = weights.vector(f"{norm}.weight", size) if norm else None
-            return Turn(size if norm else 0, weight, eps, rotary, first, interleaved=True)
+            return NormRope(size if norm else 0, weight, eps, rotary, first, interleaved=True)
 
-        self._dim, self._most = dim, config.index_topk
-        self._query_norm = Turn(rank, weights.vector(f"{module}.q_norm.weight", rank), eps)
-        self._turn_query, self._turn_line = replace(turn(dim), normed=dim), turn(dim, f"{module}.kv_norm")
-        self._turn_back = replace(turn(dim), rotary=replace(rotary, inverse_frequencies=-rotary.inverse_frequencies))
+        self._dim, self._top_k = dim, config.index_topk
+        self._query_norm = NormRope(rank, weights.vector(f"{module}.q_norm.weight", rank), eps)
+        self._query_transform, self._entry_transform = (
+            replace(transform(dim), normed=dim),
+            transform(dim, f"{module}.kv_norm"),
+        )
+        self._inverse_rope = replace(
+            transform(dim), rotary=replace(rotary, inverse_frequencies=-rotary.inverse_frequencies)
+        )
         first = [MatrixRef(f"{module}.wq_a", rank, hidden), MatrixRef(f"{module}.wkv", dim, hidden)]
         second, self._compressors = {f"{module}.wq_b": heads * dim}, []
         compressed = {f"{module}.compressor": dim, f"{module}.indexer.compressor": config.index_head_dim}
-        for name, size in list(compressed.items())[: bool(every) + indexed]:
+        for name, size in list(compressed.items())[: bool(tokens_per_entry) + indexed]:
             width = size * (1 + indexed)
-            pooling = Pooling(size, every, indexed, weights.vector(f"{name}.ape", every, width))
-            self._compressors.append(Compressor(pooling, turn(size, f"{name}.norm")))
+            pooling = Pooling(size, tokens_per_entry, indexed, weights.vector(f"{name}.ape", tokens_per_entry, width))
+            self._compressors.append(Compressor(pooling, transform(size, f"{name}.norm")))
             first += [MatrixRef(f"{name}.{part}", width, hidden, "plain") for part in ("wkv", "wgate")]
-        self._turn_index = turn(config.index_head_dim) if indexed else None
+        self._index_transform = transform(config.index_head_dim) if indexed else None
         if indexed:
             first.append(MatrixRef(f"{module}.indexer.weights_proj", config.index_n_heads, hidden, "plain"))
             second[f"{module}.indexer.wq_b"] = config.index_n_heads * config.index_head_dim
@@ -69,31 +76,31 @@ class CompressedAttention:
         self._sinks = weights.vector(f"{module}.attn_sink", heads)[list(own)]
         window = KvSpec(1, dim, checked_window(config, config.sliding_window), latent=True)
         self.state_specs = window, *(spec for each in self._compressors for spec in each.state_specs)
-        self.activation_bytes = 6 * self._in.rows + 6 * self._expand.rows + indexed * (SCORE_BYTES + 4 * self._most)
+        self.activation_bytes = 6 * self._in.rows + 6 * self._expand.rows + indexed * (SCORE_BYTES + 4 * self._top_k)
 
     def __call__(
-        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+        self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
     ) -> Tensor:
-        kernels = step.kernels
-        low, line, *pooled, head_weights = self._in(kernels, x).split(self._widths, 1)
-        kernels.lines.store(line, step.batch, self._turn_line, state[0])
-        far = [each(step, pooled[n], state[1 + 2 * n :]) for n, each in enumerate(self._compressors)]
-        read = self._read(step, turned(step, low[:, None], self._query_norm)[:, 0], head_weights, [state[0], *far])
-        grouped = turned(step, read, self._turn_back).view(len(x), self._groups.count, -1)
+        kernels = ctx.kernels
+        low, entry, *pooled, head_weights = self._in(kernels, x).split(self._widths, 1)
+        kernels.latent.store(entry, ctx.batch, self._entry_transform, state[0])
+        far = [each(ctx, pooled[n], state[1 + 2 * n :]) for n, each in enumerate(self._compressors)]
+        read = self._read(ctx, norm_rope(ctx, low[:, None], self._query_norm)[:, 0], head_weights, [state[0], *far])
+        grouped = norm_rope(ctx, read, self._inverse_rope).view(len(x), self._groups.count, -1)
         return self._out(kernels, stacked_product(kernels, grouped, self._groups), scale, add_to=add_to)
 
-    def _read(self, step: ForwardContext, low: Tensor, head_weights: Tensor, pages: Sequence[Any]) -> Tensor:
-        queries, listed = self._queries(step, low, head_weights, pages[-1])
-        keys = [Keys(pages[0]), *(Keys(each, listed) for each in pages[1:2])]
-        return step.kernels.lines.attend(queries, step.batch, keys, self._dim**-0.5, self._dim, self._sinks)
+    def _read(self, ctx: ForwardContext, low: Tensor, head_weights: Tensor, pages: Sequence[Any]) -> Tensor:
+        queries, selected = self._queries(ctx, low, head_weights, pages[-1])
+        keys = [KeySet(pages[0]), *(KeySet(each, selected) for each in pages[1:2])]
+        return ctx.kernels.latent.attend(queries, ctx.batch, keys, self._dim**-0.5, self._dim, self._sinks)
 
     def _queries(
-        self, step: ForwardContext, low: Tensor, head_weights: Tensor, index: Any
+        self, ctx: ForwardContext, low: Tensor, head_weights: Tensor, index: Any
     ) -> tuple[Tensor, Tensor | None]:
         """The float32 projections are large, and end with this call."""
-        expanded, width = self._expand(step.kernels, low), len(self._sinks) * self._dim
-        queries = turned(step, expanded[:, :width].unflatten(1, (-1, self._dim)), self._turn_query, KV_DTYPE)
-        if not self._turn_index:
+        expanded, width = self._expand(ctx.kernels, low), len(self._sinks) * self._dim
+        queries = norm_rope(ctx, expanded[:, :width].unflatten(1, (-1, self._dim)), self._query_transform, KV_DTYPE)
+        if not self._index_transform:
             return queries, None
-        small = turned(step, expanded[:, width:].unflatten(1, (-1, index.dim)), self._turn_index, KV_DTYPE)
-        return queries, step.kernels.lines.select(small, head_weights, step.batch, index, self._most)
+        small = norm_rope(ctx, expanded[:, width:].unflatten(1, (-1, index.dim)), self._index_transform, KV_DTYPE)
+        return queries, ctx.kernels.latent.select(small, head_weights, ctx.batch, index, self._top_k)

@@ -11,7 +11,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, with_rows, zeros
 from stoker.layers.ngram_table import NgramTable
@@ -41,14 +41,14 @@ class Mixer(Block, Protocol):
     """The block through which a token sees those before it."""
 
     def __call__(
-        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float, /
+        self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float, /
     ) -> Tensor:
         """Returns scale * its output, or adds that to `add_to`."""
 
 
 class Layer(Block, Protocol):
-    def __call__(self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: Any, /) -> Tensor:
-        """The new residual stream. `following` is the next layer, if it is worth guessing that one's routes."""
+    def __call__(self, ctx: ForwardContext, residual: Tensor, state: Sequence[Any], next_layer: Any, /) -> Tensor:
+        """The new residual stream. `next_layer` is the next layer, if it is worth guessing that one's routes."""
 
 
 def require(config: Config, **expected: object) -> None:
@@ -121,13 +121,13 @@ class Decoder:
         around = 4 * (self.residual_size + self.hidden_size) + 6 * self.hidden_size * (self._shard.ranks > 1)
         return around + max(layer.activation_bytes for layer in self._layers)
 
-    def forward(self, step: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
+    def forward(self, ctx: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
         """The residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
-        residual = self._embed(step)
+        residual = self._embed(ctx)
         for index in layers or range(len(self._layers)):
-            can_guess = index + 1 < len(self._layers) and step.forced_routes is None
-            following = self._layers[index + 1] if can_guess else None
-            residual = self._layers[index](step, residual, step.state[self._states[index]], following)
+            can_prefetch = index + 1 < len(self._layers) and ctx.forced_routes is None
+            next_layer = self._layers[index + 1] if can_prefetch else None
+            residual = self._layers[index](ctx, residual, ctx.state[self._states[index]], next_layer)
         return residual
 
     def logits(self, ranks: Ranks, residual: Tensor) -> Tensor:
@@ -143,11 +143,11 @@ class Decoder:
             kernels.in_torch(lambda: logits.tanh_().mul_(cap))
         return logits
 
-    def _embed(self, step: ForwardContext) -> Tensor:
+    def _embed(self, ctx: ForwardContext) -> Tensor:
         table = self._embedding, self._words, self.vocab_size
-        rows = step.ranks.embed(*table, step.batch.ids, self._scales.embedding)
+        rows = ctx.ranks.embed(*table, ctx.batch.ids, self._scales.embedding)
         if self.residual_size == self.hidden_size:
             return rows
         streams = rows.new_empty(len(rows), self.residual_size // self.hidden_size, self.hidden_size)
-        step.kernels.in_torch(lambda: streams.copy_(rows[:, None]))
+        ctx.kernels.in_torch(lambda: streams.copy_(rows[:, None]))
         return streams.flatten(1)

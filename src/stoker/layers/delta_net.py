@@ -61,10 +61,10 @@ class DeltaNet:
         return 4 * self._in.rows + self._rule.shape.scratch_bytes
 
     def __call__(
-        self, step: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
+        self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
     ) -> Tensor:
-        mixed = step.kernels.delta_net(self._in(step.kernels, x), step.batch, state[0], self._rule)
-        return self._out(step.kernels, mixed, scale, add_to=add_to)
+        mixed = ctx.kernels.delta_net(self._in(ctx.kernels, x), ctx.batch, state[0], self._rule)
+        return self._out(ctx.kernels, mixed, scale, add_to=add_to)
 
 
 def _own_heads(shard: Shard, shape: DeltaShape) -> tuple[range, tuple[int, ...]]:

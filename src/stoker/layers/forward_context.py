@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stoker.experts.schedule import ExpertSchedule
-from stoker.kernels.ops import Batch, Kernels
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Batch
 from stoker.layers.ranks import Ranks
 from stoker.state.pool import LayerState
 

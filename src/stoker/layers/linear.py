@@ -10,8 +10,8 @@ from stoker.checkpoint.shard import is_whole
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.formats import Matrix
-from stoker.kernels.lines.ops import Turn
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
+from stoker.kernels.latent.ops import NormRope
 from stoker.layers.forward_context import ForwardContext
 
 
@@ -110,9 +110,9 @@ def zeros(kernels: Kernels, like: Tensor) -> Tensor:
     return out
 
 
-def turned(step: ForwardContext, heads: Tensor, how: Turn, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def norm_rope(ctx: ForwardContext, heads: Tensor, transform: NormRope, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     out = heads.new_empty(heads.shape, dtype=dtype)
-    step.kernels.lines.turn(heads, step.batch, how, out)
+    ctx.kernels.latent.norm_rope(heads, ctx.batch, transform, out)
     return out
 
 

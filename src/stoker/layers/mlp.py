@@ -8,7 +8,7 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
 from stoker.formats import Activation
 from stoker.formats.record import ROW_MULTIPLE
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.layers.linear import Linear, with_rows
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
-from stoker.kernels.ngrams.ops import Intake
+from stoker.kernels.ngrams.ops import Injection
 from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear
 from stoker.layers.ngram_table import NgramTable
@@ -26,26 +26,26 @@ class NgramEmbedding:
             for name in ("key", "query", "conv")
         )
         filters = weights.vector(f"{module}.conv1d.weight", count * hidden, 1, taps)[:, 0].T.flip(0).contiguous()
-        self._intake = Intake(key * query * hidden**-0.5, norm, filters, self.table.length, config.rms_norm_eps)
+        self._injection = Injection(key * query * hidden**-0.5, norm, filters, self.table.length, config.rms_norm_eps)
         self._reach = max(1, (taps - 1) * self.table.length)
         # Token ids, and the convolution's inputs.
         self.state_specs = RecurrentSpec(self.table.length - 1), RecurrentSpec(self._reach * count * hidden)
         self.activation_bytes = 28 * count * hidden  # as the twin needs
 
-    def __call__(self, step: ForwardContext, streams: Tensor, state: Sequence[Any]) -> None:
-        kernels, recent = step.kernels, state[1].unflatten(1, (self._reach, -1))
-        found = self._look_up(step, state[0][..., None])
+    def __call__(self, ctx: ForwardContext, streams: Tensor, state: Sequence[Any]) -> None:
+        kernels, recent = ctx.kernels, state[1].unflatten(1, (self._reach, -1))
+        found = self._look_up(ctx, state[0][..., None])
         projected = self._project(kernels, found).unflatten(1, (-1, streams.shape[2]))
-        inputs = kernels.ngrams.take_in(streams, projected, step.batch, recent, self._intake)
-        kernels.lines.keep_recent(inputs, step.batch, recent)
+        inputs = kernels.ngrams.inject(streams, projected, ctx.batch, recent, self._injection)
+        kernels.latent.keep_recent(inputs, ctx.batch, recent)
 
-    def _look_up(self, step: ForwardContext, recent_ids: Tensor) -> Tensor:
-        kernels, table = step.kernels, self.table
-        ids, rows = kernels.ngrams.find_rows(step.batch, recent_ids, table.hashing)
-        kernels.lines.keep_recent(ids, step.batch, recent_ids)  # always, so that saved context suits both backends
+    def _look_up(self, ctx: ForwardContext, recent_ids: Tensor) -> Tensor:
+        kernels, table = ctx.kernels, self.table
+        ids, rows = kernels.ngrams.find_rows(ctx.batch, recent_ids, table.hashing)
+        kernels.latent.keep_recent(ids, ctx.batch, recent_ids)  # always, so that saved context suits both backends
         if table.staged is not None:
             return table.staged[: len(ids)]
-        found = step.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), 1.0)
+        found = ctx.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), 1.0)
         narrow = found.new_empty(len(ids), table.width, dtype=torch.bfloat16)
         kernels.in_torch(lambda: narrow.copy_(found.view_as(narrow)))
         return narrow

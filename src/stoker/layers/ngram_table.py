@@ -17,7 +17,7 @@ from stoker.errors import StokerError
 from stoker.formats.base import round_up
 from stoker.formats.record import ROW_MULTIPLE
 from stoker.kernels.ngrams.ops import Hashing
-from stoker.kernels.ngrams.twins import hashed
+from stoker.kernels.ngrams.reference import hashed
 
 _MOST_ROWS = 2**31 - 1
 

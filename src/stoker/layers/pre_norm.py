@@ -34,22 +34,26 @@ class _Layer:
         return max(self.mixer.activation_bytes, self.mlp.activation_bytes)
 
     def __call__(
-        self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: "_Layer | None"
+        self, ctx: ForwardContext, residual: Tensor, state: Sequence[Any], next_layer: "_Layer | None"
     ) -> Tensor:
-        with step.ranks.adding_to(residual) as out:
-            self.mixer(step, self.mixer_norm(step.kernels, residual), state, out, self.scale)
-        x = self.mlp_norm(step.kernels, residual)
-        guess = partial(following._guess, step, residual) if following and isinstance(following.mlp, Moe) else None
-        with step.ranks.adding_to(residual) as out:
+        with ctx.ranks.adding_to(residual) as out:
+            self.mixer(ctx, self.mixer_norm(ctx.kernels, residual), state, out, self.scale)
+        x = self.mlp_norm(ctx.kernels, residual)
+        predict = (
+            partial(next_layer._predict_routes, ctx, residual)
+            if next_layer and isinstance(next_layer.mlp, Moe)
+            else None
+        )
+        with ctx.ranks.adding_to(residual) as out:
             if isinstance(self.mlp, Mlp):
-                self.mlp(step.kernels, x, out, self.scale)
+                self.mlp(ctx.kernels, x, out, self.scale)
             else:
-                self.mlp(step, x, out, self.scale, guess)
+                self.mlp(ctx, x, out, self.scale, predict)
         return residual
 
-    def _guess(self, step: ForwardContext, residual: Tensor) -> Tensor:
+    def _predict_routes(self, ctx: ForwardContext, residual: Tensor) -> Tensor:
         assert isinstance(self.mlp, Moe)
-        return self.mlp.guess(step, self.mlp_norm(step.kernels, residual))
+        return self.mlp.predict_routes(ctx, self.mlp_norm(ctx.kernels, residual))
 
 
 def pre_norm_decoder(

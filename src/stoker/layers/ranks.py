@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stoker.formats import Matrix
 from stoker.hardware.collectives import NO_COLLECTIVES, Collectives
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 
 _MOST_EXACT_TOKENS = 64  # beyond that, bytes cost the link more than latency does, so they cross it in BF16
 

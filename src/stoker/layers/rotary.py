@@ -14,13 +14,13 @@ def rotary_of(config: Config, dim: int, device: torch.device, kind: str | None =
     """For heads of `dim` columns. `kind` names a set of parameters, where the config has several."""
     parameters = config.rope_parameters[kind] if kind else config.rope_parameters
     scaling = parameters.get("rope_type", "default")
-    turned = int(dim * (parameters.get("partial_rotary_factor") or 1))
-    if turned % 2 or not 0 < turned <= dim:
+    rotated = int(dim * (parameters.get("partial_rotary_factor") or 1))
+    if rotated % 2 or not 0 < rotated <= dim:
         raise StokerError(
-            f"The config's partial_rotary_factor turns {turned} of a head's {dim} columns, which cannot be."
+            f"The config's partial_rotary_factor rotates {rotated} of a head's {dim} columns, which cannot be."
         )
     if scaling == "default":
-        frequencies, magnitude = 1 / parameters["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
+        frequencies, magnitude = 1 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
     elif scaling in _FIXED_SCALINGS:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[scaling](config, layer_type=kind)
     else:

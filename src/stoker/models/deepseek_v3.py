@@ -54,20 +54,20 @@ def _latent_fields(metadata: Metadata) -> dict[str, Any]:
     """Files with attn_k_b describe the cache's line as one large head, and give a real head's sizes in other keys."""
     metadata.require("attention.temperature_scale", 0.0)
     suffix = "_mla" if metadata.setting("attention.key_length_mla", 0) else ""
-    turned, scaling = metadata.size("rope.dimension_count"), rope_scaling(metadata, own_keys=["yarn_log_multiplier"])
+    rope_dim, scaling = metadata.size("rope.dimension_count"), rope_scaling(metadata, own_keys=["yarn_log_multiplier"])
     if scaling["rope_type"] == "yarn" and metadata.setting("rope.scaling.yarn_log_multiplier", 0.0):
         # A tenth of mscale_all_dim, in float32. No key holds mscale, which every published config sets to the same.
         magnitude = round(10 * metadata.number("rope.scaling.yarn_log_multiplier"), 6)
         scaling |= {"mscale": magnitude, "mscale_all_dim": magnitude}
     return {
         "num_key_value_heads": metadata.size("attention.head_count"),
-        "head_dim": turned,
+        "head_dim": rope_dim,
         "q_lora_rank": metadata.setting("attention.q_lora_rank", 0) or None,
         "kv_lora_rank": metadata.size("attention.kv_lora_rank"),
-        "qk_rope_head_dim": turned,
-        "qk_nope_head_dim": metadata.size(f"attention.key_length{suffix}") - turned,
+        "qk_rope_head_dim": rope_dim,
+        "qk_nope_head_dim": metadata.size(f"attention.key_length{suffix}") - rope_dim,
         "v_head_dim": metadata.size(f"attention.value_length{suffix}"),
-        "rope_parameters": rope_base(metadata, turned) | scaling,
+        "rope_parameters": rope_base(metadata, rope_dim) | scaling,
     }
 
 

@@ -13,9 +13,9 @@ from stoker.formats import Activation
 from stoker.kernels.ops import Score
 from stoker.layers.compressed_attention import CompressedAttention
 from stoker.layers.decoder import Decoder, layer_kinds, require
+from stoker.layers.hyper_connections import BlendedMix, HyperConnectionLayer
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, scoring_of, separate_experts
-from stoker.layers.streams import BlendedMix, StreamsLayer
 
 __all__ = ["GGUF", "build", "rename"]
 
@@ -58,16 +58,16 @@ def build(config: Config, weights: Weights) -> Decoder:
         top_k = config.num_experts_per_tok
         return Moe(weights, f"{module}.gate", experts, top_k, scoring=scoring, shared=shared, activation=activation)
 
-    def layer(module: str, index: int) -> StreamsLayer:
-        every = config.compress_rates.get(kinds[index], 0)
-        return StreamsLayer(
+    def layer(module: str, index: int) -> HyperConnectionLayer:
+        tokens_per_entry = config.compress_rates.get(kinds[index], 0)
+        return HyperConnectionLayer(
             BlendedMix(weights, f"{module}.hc_attn", f"{module}.attn_norm", config),
-            CompressedAttention(weights, f"{module}.attn", config, every, indexed=kinds[index] == _SPARSE),
+            CompressedAttention(weights, f"{module}.attn", config, tokens_per_entry, indexed=kinds[index] == _SPARSE),
             BlendedMix(weights, f"{module}.hc_ffn", f"{module}.ffn_norm", config),
             moe(f"{module}.ffn", routers[index] == "hash_moe"),
         )
 
-    last = BlendedMix(weights, "model.hc_head", "model.norm", config, writes=False)
+    last = BlendedMix(weights, "model.hc_head", "model.norm", config, writes_back=False)
     return Decoder(weights, config, layer, lambda kernels, residual: last(kernels, residual)[0], streams=config.hc_mult)
 
 

@@ -72,22 +72,22 @@ class _Layer:
         self.activation_bytes = 4 * hidden + max(self._attention.activation_bytes, both)
 
     def __call__(
-        self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: "_Layer | None"
+        self, ctx: ForwardContext, residual: Tensor, state: Sequence[Any], next_layer: "_Layer | None"
     ) -> Tensor:
-        kernels = step.kernels
-        mixed = step.ranks.add_up(self._attention(step, self._before_attention(kernels, residual), state, None, 1.0))
+        kernels = ctx.kernels
+        mixed = ctx.ranks.add_up(self._attention(ctx, self._before_attention(kernels, residual), state, None, 1.0))
         residual = self._after_attention.in_place(kernels, mixed, residual)
         sparse, dense = outputs = zeros(kernels, residual.expand(2, -1, -1))  # one tensor, for one reduction
 
         def run_mlp() -> None:
             self._mlp(kernels, self._before_mlp(kernels, residual), dense)
 
-        guess = partial(following._guess, step, residual) if following else None
+        predict = partial(next_layer._predict_routes, ctx, residual) if next_layer else None
         x, for_router = self._before_moe(kernels, residual), kernels.rms_norm(residual, self._router_norm, self._eps)
-        self._moe(step, x, sparse, 1.0, guess, for_router=for_router, meanwhile=run_mlp)
-        step.ranks.add_up(outputs)
+        self._moe(ctx, x, sparse, 1.0, predict, for_router=for_router, meanwhile=run_mlp)
+        ctx.ranks.add_up(outputs)
         both = self._after_moe.in_place(kernels, sparse, self._after_mlp.in_place(kernels, dense))
         return self._after_both.in_place(kernels, both, residual, self._scale)
 
-    def _guess(self, step: ForwardContext, residual: Tensor) -> Tensor:
-        return self._moe.guess(step, step.kernels.rms_norm(residual, self._router_norm, self._eps))
+    def _predict_routes(self, ctx: ForwardContext, residual: Tensor) -> Tensor:
+        return self._moe.predict_routes(ctx, ctx.kernels.rms_norm(residual, self._router_norm, self._eps))

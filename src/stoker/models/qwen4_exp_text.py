@@ -13,9 +13,9 @@ from stoker.errors import StokerError
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Mixer, layer_kinds, require
 from stoker.layers.delta_net import DeltaNet
+from stoker.layers.hyper_connections import GatedMix, HyperConnectionLayer
 from stoker.layers.ngram_embedding import NgramEmbedding
 from stoker.layers.ngram_table import NgramTable
-from stoker.layers.streams import GatedMix, StreamsLayer
 from stoker.models import qwen3_5_moe_text
 from stoker.models.qwen3_next import moe_with_shared
 
@@ -129,12 +129,12 @@ def build(config: Config, weights: Weights) -> Decoder:
             weights, f"{module}.self_attn", config, qk_norm="head", norm_offset=1, gated=True, indexed=True
         )
 
-    def layer(module: str, index: int) -> StreamsLayer:
+    def layer(module: str, index: int) -> HyperConnectionLayer:
         ngrams = None
         if index + 1 in config.ple_layer_ids:
             ngrams = NgramEmbedding(weights, f"{module}.ple", config, len(tables))
             tables.append(ngrams.table)
-        return StreamsLayer(
+        return HyperConnectionLayer(
             GatedMix(weights, f"{module}.attn_hyper_connection", config),
             mixer(module, index),
             GatedMix(weights, f"{module}.mlp_hyper_connection", config),
@@ -142,7 +142,7 @@ def build(config: Config, weights: Weights) -> Decoder:
             ngrams,
         )
 
-    last = GatedMix(weights, f"{root}.hyper_connection_mixer", config, writes=False)
+    last = GatedMix(weights, f"{root}.hyper_connection_mixer", config, writes_back=False)
     model = Decoder(weights, config, layer, lambda kernels, x: last(kernels, x)[0], root=root, streams=config.hc_count)
     model.ngram_tables = tables
     return model

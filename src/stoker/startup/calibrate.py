@@ -12,7 +12,7 @@ from stoker.experts.calibration.file import Setup, load, save
 from stoker.experts.calibration.rates import measure
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.planning.plan import Plan
 
 log = logging.getLogger("stoker")

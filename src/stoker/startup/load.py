@@ -27,7 +27,7 @@ from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.memory import release_heap
 from stoker.kernels import kernels_for
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.kernels.placement import COUNTERS
 from stoker.layers.ranks import Ranks
 from stoker.options import Options

@@ -10,7 +10,8 @@ from stoker.checkpoint.weights import Weights
 from stoker.engine.request import Request
 from stoker.engine.runner import Runner
 from stoker.engine.stepper import Stepper
-from stoker.kernels.ops import Kernels, Workspace
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Workspace
 from stoker.kernels.table_lookup import use_tables
 from stoker.kernels.tables import MAX_GEMV_TOKENS
 from stoker.options import Options

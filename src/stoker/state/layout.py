@@ -32,14 +32,14 @@ class KvSpec:
     window: int = 0
     fp8: bool = False
     latent: bool = False  # these two are as in `KvPages`
-    every: int = 1
+    tokens_per_entry: int = 1
 
     @property
     def nbytes(self) -> int:
         """Of a page."""
         line_bytes = self.dim + KV_DTYPE.itemsize if self.fp8 else self.dim * KV_DTYPE.itemsize
         if self.latent:
-            return round_up(max(1, PAGE_TOKENS // self.every) * line_bytes, _LINES_ALIGNMENT)
+            return round_up(max(1, PAGE_TOKENS // self.tokens_per_entry) * line_bytes, _LINES_ALIGNMENT)
         return 2 * self.heads * PAGE_TOKENS * line_bytes
 
 

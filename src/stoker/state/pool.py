@@ -56,7 +56,9 @@ class StatePool:
                 kind, table = ("window", self._window_table) if spec.window else ("page", self._table)
                 memory = arena.memory[used[kind] :].view(KV_DTYPE)
                 self.layers.append(
-                    KvPages(memory, table, spec.heads, spec.dim, spec.window, spec.fp8, spec.latent, spec.every)
+                    KvPages(
+                        memory, table, spec.heads, spec.dim, spec.window, spec.fp8, spec.latent, spec.tokens_per_entry
+                    )
                 )
             used[kind] += spec.nbytes
 

@@ -13,7 +13,8 @@ import torch
 
 from stoker.hardware.device import Device
 from stoker.hardware.timing import Stopwatch, Work
-from stoker.kernels.ops import Kernels, Routed, Slots
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import Choice, Shape, Table, Tile, is_gemv
 from stoker.tune.workload import Workload
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from stoker.formats.field import Kind
 from stoker.hardware.device import Device
 from stoker.hardware.memory import device_bytes
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.check.inputs import random_record
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import Shape
@@ -56,7 +56,7 @@ class Workload:
         weights = (0.5 + torch.rand(tokens, shape.top_k, generator=generator)).to(device)
         routes = [draw_routes(shape, tokens, draw, trace).to(device) for draw in range(draws)]
         routed = Routed(x, routes[0].clone(), weights)
-        expected = twins.experts(replace(routed, routes=routes[0] % _DISTINCT_EXPERTS), layout, slots)
+        expected = reference.experts(replace(routed, routes=routes[0] % _DISTINCT_EXPERTS), layout, slots)
         is_bf16 = all(fmt.codes.kind == Kind.BF16 for fmt in (layout.gate, layout.up, layout.down))
         out = torch.empty_like(expected, dtype=torch.bfloat16)
         return cls(routed, routes, out, expected, _BF16_TOLERANCE if is_bf16 else _TOLERANCE)

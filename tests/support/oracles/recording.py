@@ -74,14 +74,14 @@ class _RecordingStepper(Stepper):
         step, selections = super()._step(batch, experts), []
 
         def select(*arguments):
-            selections.append(step.kernels.lines.select(*arguments))
+            selections.append(step.kernels.latent.select(*arguments))
             return selections[-1]
 
         log = step.route_log
         if log is None:
             log = batch.ids.new_empty(self.room._sizes.layers, len(batch.ids), self.room._sizes.top_k)
         self.latest = batch, log, selections
-        kernels = _Overlay(step.kernels, lines=_Overlay(step.kernels.lines, select=select))
+        kernels = _Overlay(step.kernels, latent=_Overlay(step.kernels.latent, select=select))
         return replace(step, kernels=kernels, route_log=log)
 
     def _capture(self, packed, step):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 TOLERANCE = 0.02  # rounding to BF16 moves a value by up to 0.004 of itself
-CHUNK_ENTRIES = 1 << 21  # the most that a temporary tensor should hold, since the plan leaves little memory free
+CHUNK_ELEMENTS = 1 << 21  # the most that a temporary tensor should hold, since the plan leaves little memory free
 _NEGLIGIBLE = 1e-3  # beside inputs of about 1; real checkpoints have dead rows, whose products are only rounding
 
 
@@ -16,7 +16,7 @@ class Mismatch(Exception):
 
 def row_chunks(tensor: Tensor) -> Iterator[slice]:
     """Cuts the first dimension into parts of about CHUNK_ENTRIES entries."""
-    step = max(1, CHUNK_ENTRIES // max(1, tensor.shape[1:].numel()))
+    step = max(1, CHUNK_ELEMENTS // max(1, tensor.shape[1:].numel()))
     return (slice(first, min(first + step, len(tensor))) for first in range(0, len(tensor), step))
 
 

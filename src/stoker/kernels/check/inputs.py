@@ -26,11 +26,11 @@ _DISTINCT_EXPERTS = 4
 
 
 @dataclass(frozen=True)
-class Span:
+class _Sequence:
     """A sequence's tokens in a batch."""
 
     first_position: int
-    tokens: int
+    query_len: int
 
 
 class Inputs:
@@ -58,8 +58,8 @@ class Inputs:
     def like(self, tensor: Tensor) -> Tensor:
         """Zeros on the device, with the same strides and alignment."""
         offset = tensor.data_ptr() % 16 // tensor.itemsize
-        span = 1 + sum(max(0, size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        memory = torch.zeros(offset + span, dtype=tensor.dtype, device=self.device)
+        extent = 1 + sum(max(0, size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        memory = torch.zeros(offset + extent, dtype=tensor.dtype, device=self.device)
         return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
     def random_like(self, tensor: Tensor, deviation: float = 1.0) -> Tensor:
@@ -81,17 +81,17 @@ class Inputs:
         context = min(context, _CONTEXT)
         if model.max_query_len == 1:
             starts = [_late_start(1, context), *self.integers(0, min(context, 300), tokens - 1).tolist()]
-            spans = [Span(start, 1) for start in starts]
+            sequences = [_Sequence(start, 1) for start in starts]
         else:
-            spans = _prompts(tokens, context, may_split=state_rows != 1)
-        counts = [span.tokens for span in spans]
-        positions = [span.first_position + index for span in spans for index in range(span.tokens)]
+            sequences = _prompts(tokens, context, may_split=state_rows != 1)
+        counts = [sequence.query_len for sequence in sequences]
+        positions = [sequence.first_position + index for sequence in sequences for index in range(sequence.query_len)]
         rows = [row for row, count in enumerate(counts) for _ in range(count)]
         snapshots = [-1] * tokens
-        if state_rows and state_rows > len(spans) and model.max_query_len > 1:
+        if state_rows and state_rows > len(sequences) and model.max_query_len > 1:
             inside = range(tokens - counts[-1], tokens - 1)
             for token in [each for each in inside if (positions[each] + 1) % DELTA_CHUNK_TOKENS == 0][:1]:
-                snapshots[token] = len(spans)
+                snapshots[token] = len(sequences)
         rope_positions = [position + _ROPE_OFFSET for position in positions]
         columns = [0] * tokens, positions, rope_positions, rows, [0, *accumulate(counts)], snapshots
         ids, at, rope_at, row_of, sequence_starts, snapshot_rows = (
@@ -126,7 +126,7 @@ class Inputs:
         return made
 
     def _fill_pages(self, pages: Tensor, kv: KvPages, integers: bool) -> None:
-        count = kv.page_lines * kv.dim
+        count = kv.page_entries * kv.dim
         entries = pages.new_empty(len(pages), count) if kv.fp8 else pages[:, :count]
         if integers:
             self.fill_integers(entries, -8, 9)
@@ -134,7 +134,7 @@ class Inputs:
             self.fill(entries)
         if kv.fp8:
             pages.view(torch.uint8)[:, :count] = entries.to(torch.float8_e4m3fn).view(torch.uint8)
-            scales = pages[:, count // 2 :][:, : kv.page_lines]
+            scales = pages[:, count // 2 :][:, : kv.page_entries]
             self.fill_integers(scales, 1, 3).mul_(256 if integers else 160)
 
     def routes(self, tokens: int, top_k: int, experts: int) -> Tensor:
@@ -182,13 +182,15 @@ def random_record(layout: ExpertLayout, expert: int) -> Tensor:
     return record
 
 
-def _prompts(tokens: int, context: int, may_split: bool) -> list[Span]:
+def _prompts(tokens: int, context: int, may_split: bool) -> list[_Sequence]:
     """A short prompt from its start, and then the rest of the tokens as late in the context as they can be."""
     short = min(tokens // 5, context) if may_split and tokens >= 10 else 0
     whole, rest = divmod(tokens - short, context)
     counts = sorted(count for count in (rest, *[context] * whole) if count)
-    spans = [Span(0, short)] * bool(short) + [Span(_late_start(count, context), count) for count in counts]
-    return sorted(spans, key=lambda span: span.tokens > 1)  # a batch lists sequences of one token first
+    sequences = [_Sequence(0, short)] * bool(short) + [
+        _Sequence(_late_start(count, context), count) for count in counts
+    ]
+    return sorted(sequences, key=lambda sequence: sequence.query_len > 1)  # a batch lists sequences of one token first
 
 
 def _late_start(tokens: int, context: int) -> int:
@@ -198,4 +200,4 @@ def _late_start(tokens: int, context: int) -> int:
 
 
 def _page_elements(kv: KvPages) -> int:
-    return kv.page_lines * (kv.dim // 2 + 1 if kv.fp8 else kv.dim)
+    return kv.page_entries * (kv.dim // 2 + 1 if kv.fp8 else kv.dim)

@@ -16,7 +16,7 @@ from torch import Tensor
 from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.formats.base import round_up
 from stoker.formats.field import ALL
-from stoker.kernels.check.compare import CHUNK_ENTRIES, assert_equal, assert_within, row_chunks
+from stoker.kernels.check.compare import CHUNK_ELEMENTS, assert_equal, assert_within, row_chunks
 from stoker.kernels.check.inputs import Inputs, Op
 from stoker.kernels.check.routing import grouped
 from stoker.kernels.ops import Routed, Slots
@@ -135,7 +135,7 @@ def _multiply(x: Tensor, matrix: Matrix, x_size: Tensor | None = None) -> _Refer
     """x · matrixᵀ. `x_size` is for an input that is itself a rounded result."""
     fmt, planes = matrix.format, matrix.planes
     multiple = max(plane.rows for plane in fmt.planes if plane.rows != ALL)
-    step = round_up(max(1, CHUNK_ENTRIES // matrix.cols), multiple)
+    step = round_up(max(1, CHUNK_ELEMENTS // matrix.cols), multiple)
     squares = torch.ones_like(x) if x_size is None else x_size.square()
     values, size = x.new_empty(2, len(x), matrix.rows)
     for first in range(0, matrix.rows, step):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.check.compare import assert_close, assert_equal
 from stoker.kernels.check.inputs import ROW_TOKENS, Inputs, Op
 from stoker.kernels.check.transfers import await_answer
@@ -31,7 +31,7 @@ def route(
     logits.copy_(inputs.floats(*logits.shape).argsort() * (6 / logits.shape[1]) - 3)  # no two are close
     batch = inputs.batch(batch, len(logits))
     _assert_routes(
-        op(logits, batch, top_k, renormalise, forced, log), twins.route(logits, top_k, renormalise), forced, log
+        op(logits, batch, top_k, renormalise, forced, log), reference.route(logits, top_k, renormalise), forced, log
     )
 
 
@@ -41,26 +41,30 @@ def route_scored(
     logits: Tensor,
     batch: Batch,
     top_k: int,
-    how: Scoring,
+    scoring: Scoring,
     forced: Tensor | None,
     log: Tensor | None,
 ) -> None:
     logits, log = logits[:ROW_TOKENS], None if log is None else inputs.like(log)
     forced = None if forced is None else inputs.fill_integers(inputs.like(forced[: len(logits)]), 0, logits.shape[1])
-    how = replace(how, scales=inputs.random_like(how.scales, 0.25).add_(1), bias=inputs.optional_like(how.bias, 0.3))
-    logits.copy_(_clear_logits(inputs, logits.shape[1], top_k, how)[: len(logits)])
-    ids = inputs.token_ids(len(logits), 2 if how.by_token is None else len(how.by_token))
+    scoring = replace(
+        scoring, scales=inputs.random_like(scoring.scales, 0.25).add_(1), bias=inputs.optional_like(scoring.bias, 0.3)
+    )
+    logits.copy_(_clear_logits(inputs, logits.shape[1], top_k, scoring)[: len(logits)])
+    ids = inputs.token_ids(len(logits), 2 if scoring.by_token is None else len(scoring.by_token))
     batch = replace(inputs.batch(batch, len(logits)), ids=ids)
-    expected = twins.route_scored(logits, ids, top_k, how)
-    _assert_routes(op(logits, batch, top_k, how, forced, log), expected, forced, log)
+    expected = reference.route_scored(logits, ids, top_k, scoring)
+    _assert_routes(op(logits, batch, top_k, scoring, forced, log), expected, forced, log)
 
 
-def _clear_logits(inputs: Inputs, experts: int, top_k: int, how: Scoring) -> Tensor:
+def _clear_logits(inputs: Inputs, experts: int, top_k: int, scoring: Scoring) -> Tensor:
     """Random rows, starting with those whose choice survives a tilt of the scores towards either end."""
     logits, ids = inputs.floats(_CANDIDATES, experts), inputs.integers(0, 1, _CANDIDATES)
     tilt = _LEAST_MARGIN * torch.arange(experts, device=inputs.device)
-    bias = 0 if how.bias is None else how.bias
-    one, other = (twins.route_scored(logits, ids, top_k, replace(how, bias=bias + each))[0] for each in (tilt, -tilt))
+    bias = 0 if scoring.bias is None else scoring.bias
+    one, other = (
+        reference.route_scored(logits, ids, top_k, replace(scoring, bias=bias + each))[0] for each in (tilt, -tilt)
+    )
     return logits[(one != other).sum(1).argsort(stable=True)]
 
 
@@ -104,11 +108,11 @@ def combine(
 ) -> None:
     rows, residual = inputs.fill(rows[:ROW_TOKENS]), inputs.fill(residual[:ROW_TOKENS])
     routes = inputs.fill_integers(inputs.like(routes[:ROW_TOKENS]), -1, 3)
-    expected = twins.combine(rows, routes, residual, scale)
+    expected = reference.combine(rows, routes, residual, scale)
     if host:
         host_rows, host_routes = inputs.random_like(rows), inputs.fill_integers(inputs.like(routes), -1, 1)
         host[0].out[: len(rows)].copy_(host_rows)
-        expected = twins.combine(host_rows, host_routes, expected, scale)
+        expected = reference.combine(host_rows, host_routes, expected, scale)
         await_answer(lambda mailbox: op(rows, routes, (mailbox, host_routes), residual, scale), inputs, host[0])
     else:
         op(rows, routes, None, residual, scale)

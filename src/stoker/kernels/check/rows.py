@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from stoker.formats import Matrix
-from stoker.kernels import twins
+from stoker.kernels import reference
 from stoker.kernels.check.compare import assert_close, assert_equal, assert_within
 from stoker.kernels.check.inputs import ROW_TOKENS, Inputs, Op
+from stoker.kernels.hyper_connections import reference as hyper_reference
+from stoker.kernels.hyper_connections.ops import Blending
 from stoker.kernels.ops import Batch
-from stoker.kernels.streams import twins as stream_twins
-from stoker.kernels.streams.ops import Blending
 
 _EMBEDDED_TOKENS = 12
 
@@ -25,7 +25,7 @@ def resolve_batch(op: Op, inputs: Inputs, batch: Batch, last_tokens: Tensor, len
     last_tokens, lengths = (inputs.fill_integers(inputs.like(tensor), 1, 5000) for tensor in (last_tokens, lengths))
     written = {name: getattr(batch, name).clone() for name in ("ids", "positions", "rope_positions")}
     expected_lengths = lengths.clone()
-    twins.resolve_batch(replace(batch, **written), last_tokens, expected_lengths)
+    reference.resolve_batch(replace(batch, **written), last_tokens, expected_lengths)
     op(batch, last_tokens, lengths)
     for name, expected in written.items():
         assert_equal(name, getattr(batch, name), expected)
@@ -45,7 +45,7 @@ def embed(op: Op, inputs: Inputs, table: Matrix, ids: Tensor, scale: float) -> N
 
 def rms_norm(op: Op, inputs: Inputs, x: Tensor, weight: Tensor, eps: float) -> None:
     arguments = inputs.fill(x[:ROW_TOKENS], 3.0), inputs.random_like(weight), eps
-    assert_close("out", op(*arguments), twins.rms_norm(*arguments))
+    assert_close("out", op(*arguments), reference.rms_norm(*arguments))
 
 
 def add_normed(
@@ -53,15 +53,15 @@ def add_normed(
 ) -> None:
     x, weight = inputs.fill(x[:ROW_TOKENS], 3.0), inputs.random_like(weight)
     plus = None if plus is None else inputs.fill(plus[:ROW_TOKENS])
-    expected = 0.7 * (twins.rms_norm(x, weight, eps) + (0 if plus is None else plus))
+    expected = 0.7 * (reference.rms_norm(x, weight, eps) + (0 if plus is None else plus))
     op(x, weight, eps, plus, 0.7)  # the model's scale is a weight, which may be anything
     assert_close("x", x, expected)
 
 
-def blend(op: Op, inputs: Inputs, streams: Tensor, logits: Tensor, how: Blending) -> None:
-    how = replace(how, scales=inputs.random_like(how.scales), biases=inputs.random_like(how.biases))
-    arguments = inputs.fill(streams[:ROW_TOKENS]), inputs.fill(logits[:ROW_TOKENS]), how
-    actual, expected = op(*arguments), stream_twins.blend(*arguments)
+def blend(op: Op, inputs: Inputs, streams: Tensor, logits: Tensor, blending: Blending) -> None:
+    blending = replace(blending, scales=inputs.random_like(blending.scales), biases=inputs.random_like(blending.biases))
+    arguments = inputs.fill(streams[:ROW_TOKENS]), inputs.fill(logits[:ROW_TOKENS]), blending
+    actual, expected = op(*arguments), hyper_reference.blend(*arguments)
     assert_close("out", actual[0], expected[0])
     if logits.shape[1] > streams.shape[1]:
         assert_close("weights", actual[1], expected[1])
@@ -70,14 +70,14 @@ def blend(op: Op, inputs: Inputs, streams: Tensor, logits: Tensor, how: Blending
 def squeeze(op: Op, inputs: Inputs, projected: Tensor, rank: int, count: int) -> None:
     arguments = inputs.fill(projected[:ROW_TOKENS], count), rank, count
     for name, actual, expected in zip(
-        ("out", "weights"), op(*arguments), stream_twins.squeeze(*arguments), strict=True
+        ("out", "weights"), op(*arguments), hyper_reference.squeeze(*arguments), strict=True
     ):
         assert_close(name, actual, expected)
 
 
 def gate(op: Op, inputs: Inputs, normed: Tensor, logits: Tensor) -> None:
     arguments = inputs.fill(normed[:ROW_TOKENS]), inputs.fill(logits[:ROW_TOKENS])
-    assert_close("out", op(*arguments), stream_twins.gate(*arguments))
+    assert_close("out", op(*arguments), hyper_reference.gate(*arguments))
 
 
 def mix_token(op: Op, inputs: Inputs, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]) -> None:
@@ -85,9 +85,9 @@ def mix_token(op: Op, inputs: Inputs, streams: Tensor, norm: Tensor, eps: float,
     (down, up), count = matrices, len(norm)
     gain = down.planes[0].norm(dim=1).max().clamp(min=1e-3)
     streams, norm = inputs.fill(streams), inputs.random_like(norm, count).div_(gain)
-    normed = twins.rms_norm(streams, norm, eps).bfloat16()
-    low, weights = stream_twins.squeeze(twins.linear(normed.flatten(1), down, None), up.cols, count)
-    mixed = stream_twins.gate(normed, twins.linear(low.bfloat16(), up, None).view(normed.shape))
+    normed = reference.rms_norm(streams, norm, eps).bfloat16()
+    low, weights = hyper_reference.squeeze(reference.linear(normed.flatten(1), down, None), up.cols, count)
+    mixed = hyper_reference.gate(normed, reference.linear(low.bfloat16(), up, None).view(normed.shape))
     actual = op(streams, norm, eps, matrices)
     assert_close("out", actual[0], mixed)
     assert_close("weights", actual[1], weights)
@@ -95,7 +95,7 @@ def mix_token(op: Op, inputs: Inputs, streams: Tensor, norm: Tensor, eps: float,
 
 def update(op: Op, inputs: Inputs, streams: Tensor, out: Tensor, weights: Tensor) -> None:
     streams, out, weights = (inputs.fill(each[:ROW_TOKENS]) for each in (streams, out, weights))
-    expected = stream_twins.update(streams, out, weights)
+    expected = hyper_reference.update(streams, out, weights)
     op(streams, out, weights)
     assert_close("streams", streams, expected)
     assert_equal("out", out, torch.zeros_like(out))

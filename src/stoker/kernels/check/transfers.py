@@ -44,7 +44,7 @@ def assign(op: Op, inputs: Inputs, tables: CacheTables, demand: Demand, record_b
     copies = -(-int(expected.transfers[FETCHED_SLICES]) // expected.slices)
     listed = [FETCHED_SLICES, *range(PAIRS, PAIRS + 2 * copies)]
     assert_equal("the list of fetches", actual.transfers[listed], expected.transfers[listed])
-    if not demand.is_guess:
+    if not demand.is_prefetch:
         assert_equal("routes", demand.routes, host_demand.routes)
         for name in ("hits", "fetched", "host"):
             assert_equal(name, getattr(actual, name), getattr(expected, name))

@@ -15,20 +15,20 @@ from stoker.kernels.gpu import (
     clock,
     copies,
     delta_net,
+    hyper_connections,
+    latent_attention,
     launch,
-    line_attention,
     mailbox,
     matmul,
     ngrams,
+    norm_rope,
     pooling,
     rotary,
     routing,
     rows,
     scoring,
     selection,
-    streams,
     token_mix,
-    turns,
 )
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import MAX_GEMV_TOKENS, Choice, Table, Target, is_gemv
@@ -36,31 +36,31 @@ from stoker.kernels.tables import MAX_GEMV_TOKENS, Choice, Table, Target, is_gem
 launch.settle_cache_keys()
 
 
-class _Lines:
-    turn = staticmethod(turns.turn)
-    store = staticmethod(turns.store)
+class _LatentOps:
+    store = staticmethod(norm_rope.store)
+    norm_rope = staticmethod(norm_rope.norm_rope)
     pool = staticmethod(pooling.pool)
     keep_recent = staticmethod(pooling.keep_recent)
     select = staticmethod(selection.select)
-    attend = staticmethod(line_attention.attend)
+    attend = staticmethod(latent_attention.attend)
 
 
-class _Streams:
-    blend = staticmethod(streams.blend)
-    squeeze = staticmethod(streams.squeeze)
-    gate = staticmethod(streams.gate)
+class _HyperConnectionOps:
+    blend = staticmethod(hyper_connections.blend)
+    squeeze = staticmethod(hyper_connections.squeeze)
+    gate = staticmethod(hyper_connections.gate)
     mix_token = staticmethod(token_mix.mix_token)
-    update = staticmethod(streams.update)
+    update = staticmethod(hyper_connections.update)
 
 
-class _Ngrams:
+class _NgramOps:
     find_rows = staticmethod(ngrams.find_rows)
-    take_in = staticmethod(ngrams.take_in)
+    inject = staticmethod(ngrams.inject)
 
 
 class GpuKernels:
     def __init__(self, device: Device) -> None:
-        self.lines, self.streams, self.ngrams = _Lines(), _Streams(), _Ngrams()
+        self.latent, self.hyper_connections, self.ngrams = _LatentOps(), _HyperConnectionOps(), _NgramOps()
         self.capture = device.capture
         self.compiling = partial(launch.compiling, device)
         self.address_of = lambda host: copies.address_of(host, device.torch)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.gpu.kv import read_lines
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.kv import read_entries
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.tiles import is_turing
 from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
@@ -22,7 +22,7 @@ MASKED = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 256
 _UNSPLIT_WINDOW = 256  # so few keys take less time than a second launch
-_MERGED_ENTRIES = 4096  # by one program
+_MERGED_ELEMENTS = 4096  # by one program
 
 
 @ChainedKernel
@@ -35,7 +35,7 @@ def _attend(
     first_sequence: tl.int32, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D] and `log_totals` weighs its parts."""
-    take_turn(True)
+    wait_for_previous(True)
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
     if PARTS > 1:
         token, count, part = sequence, 1, tl.program_id(0)
@@ -59,21 +59,21 @@ def _attend(
     if sinks is not None:
         peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * LOG2_E, total + 1.0
     result = tl.zeros(q.shape, tl.float32)
-    LINES: tl.constexpr = 2 * KV_HEADS * _PAGE_TOKENS
+    ENTRIES: tl.constexpr = 2 * KV_HEADS * _PAGE_TOKENS
     for first in range(oldest + part * span, end, BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
         page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64) * _PAGE_UNIT
-        lines = head * _PAGE_TOKENS + keys % _PAGE_TOKENS
-        scores = tl.dot(q, tl.trans(read_lines(memory, page, lines, keys < end, cols, LINES, D, FP8))) * scale
+        entries = head * _PAGE_TOKENS + keys % _PAGE_TOKENS
+        scores = tl.dot(q, tl.trans(read_entries(memory, page, entries, keys < end, cols, ENTRIES, D, FP8))) * scale
         seen = keys[None, :] <= (position + lanes // GROUP)[:, None]
         if WINDOW > 0:
             seen &= keys[None, :] > (position + lanes // GROUP - WINDOW)[:, None]
         scores = tl.where(seen, scores, MASKED)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = read_lines(memory, page, lines + LINES // 2, keys < end, cols, LINES, D, FP8)
-        result = tl.dot(weights.to(tl.float16), values, result * fade[:, None])
-        total, peak = total * fade + tl.sum(weights, 1), new_peak
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        values = read_entries(memory, page, entries + ENTRIES // 2, keys < end, cols, ENTRIES, D, FP8)
+        result = tl.dot(weights.to(tl.float16), values, result * decay[:, None])
+        total, peak = total * decay + tl.sum(weights, 1), new_peak
     total = tl.maximum(total, 1.0)  # only a part without keys is below 1
     result /= total[:, None]
     if PARTS > 1:
@@ -92,7 +92,7 @@ def _merge(
     parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,
     GATE_STRIDE: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, head, cols = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     row = token * tl.num_programs(1) + head
     at = row * PARTS + tl.arange(0, PARTS)
@@ -114,7 +114,7 @@ def _merge(
 
 def merge_parts(results: Tensor, log_totals: Tensor, out: Tensor, sinks: Tensor | None, gates: Tensor | None) -> None:
     tokens, heads, parts, dim = results.shape
-    block = min(triton.next_power_of_2(dim), _MERGED_ENTRIES // parts)
+    block = min(triton.next_power_of_2(dim), _MERGED_ELEMENTS // parts)
     finish = sinks, gates, 0 if gates is None else gates.stride(0)
     _merge[tokens, heads, triton.cdiv(dim, block)](results, log_totals, out, *finish, dim, parts, block)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.ops import Batch
 
 
@@ -15,7 +15,7 @@ def _resolve_batch(
     last_tokens: tl.tensor, lengths: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program handles one sequence."""
-    take_turn(True)
+    wait_for_previous(True)
     start, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
     if start >= end:
         return

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from stoker.kernels import placement as rules
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous, warm_l2
 from stoker.kernels.placement import CacheTables, Demand, Placement, assign_arguments
 
 _EMPTY, _UNAVAILABLE = tl.constexpr(rules.EMPTY), tl.constexpr(rules.UNAVAILABLE)
@@ -94,25 +94,25 @@ def _assign(
     layer: tl.int32, count: tl.int32, scored_from: tl.int32, first_expert: tl.int32, end_expert: tl.int32,
     idle_units: tl.int32, RECORD_UNITS: tl.constexpr, K: tl.constexpr,
     E: tl.constexpr, SLOTS: tl.constexpr, GAINS: tl.constexpr, LIFTS: tl.constexpr, SLICES: tl.constexpr,
-    IS_GUESS: tl.constexpr, BLOCK: tl.constexpr,
+    IS_PREFETCH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program. Its barriers order the threads' reads and writes of the tables."""
-    warm(slot_of + layer * E, 4 * E)
-    warm(all_scores + layer * E, 8 * E)
-    warm(slot_scores, 8 * SLOTS)
-    warm(owners, 4 * SLOTS)
-    warm(lift, 4 * LIFTS)
-    take_turn(True)
+    warm_l2(slot_of + layer * E, 4 * E)
+    warm_l2(all_scores + layer * E, 8 * E)
+    warm_l2(slot_scores, 8 * SLOTS)
+    warm_l2(owners, 4 * SLOTS)
+    warm_l2(lift, 4 * LIFTS)
+    wait_for_previous(True)
     BLOCK_E: tl.constexpr = max(64, triton.next_power_of_2(E))
     experts = tl.arange(0, BLOCK_E)
     keys = layer * E + experts
     slots, old = tl.load(slot_of + keys, experts < E, -1), tl.load(all_scores + keys, experts < E, 0)
-    now = tl.load(clock) + (0 if IS_GUESS else 1)
-    max_fetches = idle_units // RECORD_UNITS if IS_GUESS else tl.load(rule)
+    now = tl.load(clock) + (0 if IS_PREFETCH else 1)
+    max_fetches = idle_units // RECORD_UNITS if IS_PREFETCH else tl.load(rule)
     owner, slot, done, end = tl.load(promotion), tl.load(promotion + 1), tl.load(promotion + 2), tl.load(promotion + 3)
-    promotes = (done >= end) & (idle_units * (0 if IS_GUESS else 1) > 0)
+    promotes = (done >= end) & (idle_units * (0 if IS_PREFETCH else 1) > 0)
     uses = _count(ids, scored_from, count, first_expert, end_expert, BLOCK_E, BLOCK, 1)
-    tokens = uses + _count(ids, 0, scored_from, first_expert, end_expert, BLOCK_E, BLOCK, K if IS_GUESS else 1)
+    tokens = uses + _count(ids, 0, scored_from, first_expert, end_expert, BLOCK_E, BLOCK, K if IS_PREFETCH else 1)
     fresh = now + tl.load(gain + tl.minimum(uses, GAINS - 1))
     scores = tl.where(
         uses > 0, tl.maximum(old, fresh) + tl.load(lift + tl.minimum(tl.abs(old - fresh), LIFTS - 1)), old
@@ -126,12 +126,12 @@ def _assign(
 
     order, fetched_slices, short, short_slot = tl.full((BLOCK_E,), -1, tl.int32), 0, -1, -1
     if misses > 0:
-        every = tl.arange(0, triton.next_power_of_2(SLOTS))
-        free = (every < SLOTS) & (every != tl.where(done < end, slot, -1))
-        if IS_GUESS:
-            held = tl.load(owners + every, free, -1)
+        all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
+        free = (all_slots < SLOTS) & (all_slots != tl.where(done < end, slot, -1))
+        if IS_PREFETCH:
+            held = tl.load(owners + all_slots, free, -1)
             free &= (held < 0) | (held // E != layer - 1)
-        victims = tl.load(slot_scores + every, free, _UNAVAILABLE) * _MAX_SLOTS + every
+        victims = tl.load(slot_scores + all_slots, free, _UNAVAILABLE) * _MAX_SLOTS + all_slots
         order, taken, fetched_slices, short, short_slot = _admit(
             missing, misses, tokens, scores, victims, rule, max_fetches, promotes, SLICES
         )
@@ -152,7 +152,7 @@ def _assign(
     _store_fields(transfers + _FETCHED_SLICES, (fetched_slices, misses - whole))
     if counters is not None:
         tl.atomic_add(counters + _COPIED, tl.cast(fetched_slices, tl.int64) * (RECORD_UNITS // SLICES), sem="relaxed")
-    if IS_GUESS:
+    if IS_PREFETCH:
         return
     if SLICES > 1:
         _store_fields(transfers + _DEVICE_SHARE, (tl.where(part > 0, short_slot, -1), 0, part))
@@ -186,6 +186,6 @@ def _assign(
 def assign(tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
     placement, arguments = assign_arguments(tables, demand, record_bytes)
     count, warps = demand.ids.numel(), 4 if len(tables.owners) <= 2048 else 8
-    block = _SMALL_BLOCK.value if count <= 16 or demand.is_guess else 128 if count <= 512 else 2048
+    block = _SMALL_BLOCK.value if count <= 16 or demand.is_prefetch else 128 if count <= 512 else 2048
     _assign[(1,)](*arguments, block, num_warps=warps)
     return placement

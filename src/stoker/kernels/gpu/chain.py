@@ -1,7 +1,7 @@
 """Starting a kernel while the one before it still runs, on the cards that can (NVIDIA's, from Hopper on).
 
 A decode step is hundreds of kernels of a few microseconds, so their launches and first loads cost as much as their
-work. A `ChainedKernel` is placed on the GPU early, and every one of its programs must call `take_turn` before it
+work. A `ChainedKernel` is placed on the GPU early, and every one of its programs must call `wait_for_previous` before it
 reads what another kernel of this step writes, writes anything, or returns.
 """
 
@@ -28,7 +28,7 @@ class ChainedKernel(Kernel):
 
 
 @triton.jit
-def take_turn(SMALL: tl.constexpr) -> None:
+def wait_for_previous(SMALL: tl.constexpr) -> None:
     """Waits for all earlier kernels. A small one lets the next be placed even before that.
 
     Large ones do not, since programs that only wait would fill the GPU and keep the other stream's copies off it.
@@ -42,7 +42,7 @@ def take_turn(SMALL: tl.constexpr) -> None:
 
 
 @triton.jit
-def warm(start: tl.tensor, BYTES: tl.constexpr) -> None:
+def warm_l2(start: tl.tensor, BYTES: tl.constexpr) -> None:
     """Asks for these bytes to be brought into L2, which is safe out of turn."""
     if _chains():
         LINES: tl.constexpr = (BYTES + _LINE_BYTES - 1) // _LINE_BYTES
@@ -52,7 +52,7 @@ def warm(start: tl.tensor, BYTES: tl.constexpr) -> None:
 
 
 @triton.jit
-def let_next_be_placed() -> None:
+def launch_next_early() -> None:
     """For a small kernel that may take long before its turn."""
     if _chains():
         tl.extra.cuda.gdc_launch_dependents()

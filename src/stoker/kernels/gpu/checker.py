@@ -25,7 +25,7 @@ from stoker.kernels.check.inputs import Inputs, Op
 from stoker.kernels.gpu import launch, tiles
 from stoker.kernels.gpu.ahead import last_line
 from stoker.kernels.gpu.launch import Launch
-from stoker.kernels.gpu.products import Job
+from stoker.kernels.gpu.products import GemmSpec
 from stoker.kernels.ops import Workspace
 from stoker.kernels.tables import Tile
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("stoker")
 
-Product = tuple[Job, Tile]  # a matrix product, and the tile that the defaults or a table give it
+Product = tuple[GemmSpec, Tile]  # a matrix product, and the tile that the defaults or a table give it
 
 
 def check(kernels: "GpuKernels", device: Device, rehearsal: Callable[[], None], workspace: Workspace) -> None:
@@ -54,8 +54,8 @@ def check(kernels: "GpuKernels", device: Device, rehearsal: Callable[[], None], 
     if record.replaced:
 
         @cache
-        def pick_tile(job: Job, tile: Tile) -> Tile:
-            return record.replaced.get(_product_key(job, tile), tile)
+        def pick_tile(spec: GemmSpec, tile: Tile) -> Tile:
+            return record.replaced.get(_product_key(spec, tile), tile)
 
         kernels.pick_tile = pick_tile
 
@@ -93,9 +93,9 @@ class _Checker:
             for owner, attribute, original in originals:
                 setattr(owner, attribute, original)
 
-    def _pick_tile(self, job: Job, tile: Tile) -> Tile:
-        self._products.append((job, tile))
-        return self._record.replaced.get(self._product_key(job, tile), tile)
+    def _pick_tile(self, spec: GemmSpec, tile: Tile) -> Tile:
+        self._products.append((spec, tile))
+        return self._record.replaced.get(self._product_key(spec, tile), tile)
 
     def _on_call(self, name: str, op: Op, *arguments: Any) -> Any:
         results: list[Any] = []
@@ -150,8 +150,8 @@ class _Checker:
         """
         replaced, keys = self._record.replaced, [self._product_key(*product) for product in products]
         before, ladders = dict(replaced), []
-        for key, (job, tile) in zip(keys, products, strict=True):
-            ladder = tiles.fallback_tiles(job.view, job.up is not None, tile)
+        for key, (spec, tile) in zip(keys, products, strict=True):
+            ladder = tiles.fallback_tiles(spec.view, spec.up is not None, tile)
             ladders.append(ladder[ladder.index(replaced[key]) + 1 :] if key in replaced else ladder)
         for choice in zip(*ladders, strict=False):
             replaced.update(zip(keys, choice, strict=True))
@@ -173,8 +173,8 @@ def _poison(result: object) -> None:
             output.fill_(torch.nan if output.is_floating_point() else -7)
 
 
-def _product_key(job: Job, tile: Tile) -> str:
-    return records.digest(repr((job, tile)))
+def _product_key(spec: GemmSpec, tile: Tile) -> str:
+    return records.digest(repr((spec, tile)))
 
 
 def _variant_key(variant: Launch) -> str:

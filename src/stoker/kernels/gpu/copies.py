@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels import placement as rules
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.ops import Slots
 from stoker.kernels.placement import Placement
@@ -37,7 +37,7 @@ def _fetch(
     transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
     SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(False)
+    wait_for_previous(False)
     fetched = tl.load(transfers + _FETCHED_SLICES)
     for copy in range(tl.cdiv(fetched, SLICES)):
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
@@ -53,7 +53,7 @@ def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: i
 @ChainedKernel
 @triton.jit
 def _promote(transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor) -> None:
-    take_turn(False)
+    wait_for_previous(False)
     part = transfers + _PROMOTION
     start, stop = tl.load(part + 2) * _UNIT_WORDS, tl.load(part + 3) * _UNIT_WORDS
     _copy(tl.load(addresses + tl.load(part)), memory, tl.load(offsets + tl.load(part + 1)), start, stop)

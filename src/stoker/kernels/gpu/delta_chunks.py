@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
+from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, silu, unit
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_f16
 from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
@@ -31,7 +31,7 @@ _SCAN_COLS = 32  # of a state per program: 128 programs for one sequence of 32 h
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_convolve(
     projected: tl.tensor, mixed: tl.tensor, filters: tl.tensor,
-    positions: tl.tensor, rows: tl.tensor, checkpoints: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
+    positions: tl.tensor, rows: tl.tensor, snapshot_rows: tl.tensor, recurrent: tl.tensor, ROW_STRIDE: tl.constexpr,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A head's worth of channels for BLOCK tokens, and checkpoints' tails. Queries and keys get length one."""
@@ -45,9 +45,9 @@ def _delta_convolve(
     channels = tl.program_id(0) * K + tl.arange(0, K)[None, :]
     live = (start + index < end) & (channels < SHAPE.channels)
     position = tl.load(positions + start)
-    tail = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
-    checkpoint = tl.load(checkpoints + start + index, start + index < end, -1)
-    copy = slots + checkpoint.to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
+    tail = recurrent + tl.load(rows + start).to(tl.int64) * ROW_STRIDE + SHAPE.state_floats
+    snapshot_row = tl.load(snapshot_rows + start + index, start + index < end, -1)
+    copy = recurrent + snapshot_row.to(tl.int64) * ROW_STRIDE + SHAPE.state_floats
     total = tl.zeros((BLOCK, K), tl.float32)
     for tap in tl.static_range(KEPT + 1):
         source = index + (tap - KEPT)
@@ -56,7 +56,7 @@ def _delta_convolve(
         if tap < KEPT:
             x += tl.load(tail + in_tail, live & (source < 0) & (position + source >= 0), 0.0)
         if tap > 0:
-            tl.store(copy + in_tail, x, live & (checkpoint >= 0))
+            tl.store(copy + in_tail, x, live & (snapshot_row >= 0))
         total += x * tl.load(filters + tap * SHAPE.channels + channels, channels < SHAPE.channels, 0.0)
     total = silu(total)
     if tl.program_id(0) < 2 * SHAPE.key_heads:
@@ -84,7 +84,7 @@ def _inverse(lower: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_solve(
     projected: tl.tensor, mixed: tl.tensor, rates: tl.tensor, biases: tl.tensor,
-    solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor, positions: tl.tensor,
+    solved: tl.tensor, scores: tl.tensor, log_decays: tl.tensor, positions: tl.tensor,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head's two matrices for one chunk, a row per token, and log f[i, start]."""
@@ -99,24 +99,24 @@ def _delta_solve(
     live = (start <= tokens) & (tokens < end)
     queries = mixed + tokens[:, None] * SHAPE.channels + key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     q, k = tl.load(queries, live[:, None], 0.0), tl.load(queries + SHAPE.key_width, live[:, None], 0.0)
-    write, log_fade = write_and_log_fade(projected + tokens * SHAPE.projections, live, head, rates, biases, SHAPE)
+    beta, log_decay = beta_and_log_decay(projected + tokens * SHAPE.projections, live, head, rates, biases, SHAPE)
     # Nothing is left either way, and the sum keeps its digits for the tokens that follow.
-    log_fade = tl.cumsum(tl.maximum(log_fade, -30.0), 0)
-    fades = tl.exp(tl.where(lanes[:, None] >= lanes[None, :], log_fade[:, None] - log_fade[None, :], -float("inf")))
+    log_decay = tl.cumsum(tl.maximum(log_decay, -30.0), 0)
+    decays = tl.exp(tl.where(lanes[:, None] >= lanes[None, :], log_decay[:, None] - log_decay[None, :], -float("inf")))
 
     at = tokens * SHAPE.value_heads + head
     entries = at[:, None] * _CHUNK + lanes[None, :]
-    tl.store(log_fades + at, log_fade, live)
-    tl.store(scores + entries, (tl.dot(q, tl.trans(k)) * fades).to(tl.float16), live[:, None])
-    inverse = _inverse(tl.dot(k, tl.trans(k)) * fades * write[:, None])
-    tl.store(solved + entries, (inverse * write[None, :]).to(tl.float16), live[:, None])
+    tl.store(log_decays + at, log_decay, live)
+    tl.store(scores + entries, (tl.dot(q, tl.trans(k)) * decays).to(tl.float16), live[:, None])
+    inverse = _inverse(tl.dot(k, tl.trans(k)) * decays * beta[:, None])
+    tl.store(solved + entries, (inverse * beta[None, :]).to(tl.float16), live[:, None])
 
 
 @Kernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _delta_scan(
-    mixed: tl.tensor, readings: tl.tensor, solved: tl.tensor, scores: tl.tensor, log_fades: tl.tensor,
-    positions: tl.tensor, rows: tl.tensor, checkpoints: tl.tensor, slots: tl.tensor, SLOT_STRIDE: tl.constexpr,
+    mixed: tl.tensor, readouts: tl.tensor, solved: tl.tensor, scores: tl.tensor, log_decays: tl.tensor,
+    positions: tl.tensor, rows: tl.tensor, snapshot_rows: tl.tensor, recurrent: tl.tensor, ROW_STRIDE: tl.constexpr,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK columns of one head's state go through a sequence's chunks, in registers."""
@@ -125,9 +125,9 @@ def _delta_scan(
     K: tl.constexpr = SHAPE.key_dim
     lanes, key_cols = tl.arange(0, _CHUNK), key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     cols = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    slot, in_slot = slots + tl.load(rows + start).to(tl.int64) * SLOT_STRIDE, cols * K + tl.arange(0, K)[:, None]
+    own_state, in_row = recurrent + tl.load(rows + start).to(tl.int64) * ROW_STRIDE, cols * K + tl.arange(0, K)[:, None]
     position = tl.maximum(tl.load(positions + start), 0)
-    state = tl.where(position > 0, tl.load(slot + in_slot), 0.0)
+    state = tl.where(position > 0, tl.load(own_state + in_row), 0.0)
     for first in range(start - position % _CHUNK, end, _CHUNK):
         tokens, last = first + lanes, tl.minimum(first + _CHUNK, end) - 1
         is_live = (start <= tokens) & (tokens < end)
@@ -136,27 +136,27 @@ def _delta_scan(
         q, k = tl.load(channels + key_cols, live, 0.0), tl.load(channels + SHAPE.key_width + key_cols, live, 0.0)
         v = tl.load(channels + 2 * SHAPE.key_width + cols, live, 0.0)
         inverse, score = tl.load(solved + entries, live, 0.0), tl.load(scores + entries, live, 0.0)
-        log_fade, whole = tl.load(log_fades + at, is_live, 0.0), tl.load(log_fades + last * SHAPE.value_heads + head)
-        checkpoint = tl.load(checkpoints + last)
+        log_decay, whole = tl.load(log_decays + at, is_live, 0.0), tl.load(log_decays + last * SHAPE.value_heads + head)
+        snapshot_row = tl.load(snapshot_rows + last)
 
-        before, fade = to_f16(state), tl.exp(log_fade)[:, None]
-        changes = tl.dot(inverse, to_f16(v.to(tl.float32) - fade * tl.dot(k, before)))
-        reading = tl.dot(score, to_f16(changes), fade * tl.dot(q, before))
-        state = tl.dot(tl.trans(k), to_f16(changes * tl.exp(whole - log_fade)[:, None]), state * tl.exp(whole))
-        tl.store(readings + tokens[:, None] * SHAPE.value_width + cols, to_f16(reading), live)
-        if checkpoint >= 0:
-            tl.store(slots + checkpoint.to(tl.int64) * SLOT_STRIDE + in_slot, state)
+        before, decay = to_f16(state), tl.exp(log_decay)[:, None]
+        changes = tl.dot(inverse, to_f16(v.to(tl.float32) - decay * tl.dot(k, before)))
+        readout = tl.dot(score, to_f16(changes), decay * tl.dot(q, before))
+        state = tl.dot(tl.trans(k), to_f16(changes * tl.exp(whole - log_decay)[:, None]), state * tl.exp(whole))
+        tl.store(readouts + tokens[:, None] * SHAPE.value_width + cols, to_f16(readout), live)
+        if snapshot_row >= 0:
+            tl.store(recurrent + snapshot_row.to(tl.int64) * ROW_STRIDE + in_row, state)
     tl.debug_barrier()
-    tl.store(slot + in_slot, state)
+    tl.store(own_state + in_row, state)
 
 
-def read_prompts(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule, readings: Tensor) -> None:
-    """Advances the states of the sequences that have several tokens, and fills their rows of `readings`."""
+def run_prompts(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule, readouts: Tensor) -> None:
+    """Advances the states of the sequences that have several tokens, and fills their rows of `readouts`."""
     shape, tokens, prompts = rule.shape, len(projected), batch.sequences - batch.single_token_sequences
-    mixed = readings.new_empty(tokens, shape.channels)
-    solved, scores = readings.new_empty(2, tokens, shape.value_heads, DELTA_CHUNK_TOKENS)
+    mixed = readouts.new_empty(tokens, shape.channels)
+    solved, scores = readouts.new_empty(2, tokens, shape.value_heads, DELTA_CHUNK_TOKENS)
     chunks = solved, scores, projected.new_empty(tokens, shape.value_heads)
-    state = batch.positions, batch.rows, batch.snapshot_rows, slots, slots.stride(0)
+    state = batch.positions, batch.rows, batch.snapshot_rows, recurrent, recurrent.stride(0)
     sequences = batch.starts, batch.single_token_sequences, shape
 
     grid = triton.cdiv(shape.channels, shape.key_dim), triton.cdiv(batch.max_query_len, _CONVOLVED_TOKENS), prompts
@@ -165,4 +165,4 @@ def read_prompts(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule
     _delta_solve[grid](projected, mixed, rule.rates, rule.biases, *chunks, batch.positions, *sequences)
     cols = min(_SCAN_COLS, shape.value_dim)
     grid = shape.value_dim // cols, shape.value_heads, prompts
-    _delta_scan[grid](mixed, readings, *chunks, *state, *sequences, cols, num_stages=2)
+    _delta_scan[grid](mixed, readouts, *chunks, *state, *sequences, cols, num_stages=2)

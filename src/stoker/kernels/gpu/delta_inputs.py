@@ -20,14 +20,14 @@ def unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def write_and_log_fade(
+def beta_and_log_decay(
     projected: tl.tensor, live: tl.tensor, head: tl.tensor, rates: tl.tensor, biases: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`projected` points at each token's row. A token that is not live leaves the state as it is."""
     logits = projected + (SHAPE.channels + SHAPE.value_width) + head
-    write = tl.sigmoid(tl.load(logits, live, 0.0))
+    beta = tl.sigmoid(tl.load(logits, live, 0.0))
     forget = tl.load(logits + SHAPE.value_heads, live, 0.0) + tl.load(biases + head)
     small = tl.exp(-tl.abs(forget))
     # Heads with long memories live on the digits that 1 + small would round away.
     softplus = tl.maximum(forget, 0.0) + tl.where(small < 0.01, small - 0.5 * small * small, tl.log(1.0 + small))
-    return tl.where(live, write, 0.0), tl.where(live, -tl.load(rates + head) * softplus, 0.0)
+    return tl.where(live, beta, 0.0), tl.where(live, -tl.load(rates + head) * softplus, 0.0)

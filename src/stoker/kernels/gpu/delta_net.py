@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.gpu.delta_chunks import read_prompts
-from stoker.kernels.gpu.delta_inputs import key_head_of, silu, unit, write_and_log_fade
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.delta_chunks import run_prompts
+from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, silu, unit
 from stoker.kernels.gpu.numerics import to_bf16, to_f16
 from stoker.kernels.ops import Batch, DeltaRule
 
@@ -36,49 +36,49 @@ def _convolve_tail(
 @ChainedKernel
 @triton.jit
 def _delta_step(
-    projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    projected: tl.tensor, readouts: tl.tensor, positions: tl.tensor, rows: tl.tensor, recurrent: tl.tensor,
     filters: tl.tensor, rates: tl.tensor, biases: tl.tensor,
-    SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+    ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK rows of one head's state take one token. What earlier steps wrote is read out of turn."""
     head, token = tl.program_id(1), tl.program_id(2)
     position, row = tl.load(positions + token), tl.load(rows + token)
     if position < 0:
-        take_turn(True)
+        wait_for_previous(True)
         return
     K: tl.constexpr = SHAPE.key_dim
     cols = tl.arange(0, K)[None, :]
     lanes = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    x, slot = projected + token * SHAPE.projections, slots + row.to(tl.int64) * SLOT_STRIDE
-    state = tl.load(slot + lanes * K + cols)
-    tail, q_at = slot + SHAPE.state_floats, key_head_of(head, SHAPE) * K + cols
+    x, own_state = projected + token * SHAPE.projections, recurrent + row.to(tl.int64) * ROW_STRIDE
+    state = tl.load(own_state + lanes * K + cols)
+    tail, q_at = own_state + SHAPE.state_floats, key_head_of(head, SHAPE) * K + cols
     k_at, v_at = q_at + SHAPE.key_width, lanes + 2 * SHAPE.key_width
     q, q_filter = _convolve_tail(tail, filters, position, q_at, SHAPE)
     k, k_filter = _convolve_tail(tail, filters, position, k_at, SHAPE)
     v, v_filter = _convolve_tail(tail, filters, position, v_at, SHAPE)
 
-    take_turn(True)
+    wait_for_previous(True)
     q, k = silu(q + q_filter * tl.load(x + q_at)), silu(k + k_filter * tl.load(x + k_at))
     v = silu(v + v_filter * tl.load(x + v_at))
-    write, log_fade = write_and_log_fade(x, position >= 0, head, rates, biases, SHAPE)
+    beta, log_decay = beta_and_log_decay(x, position >= 0, head, rates, biases, SHAPE)
     q, k = unit(q), unit(k)
 
-    state = tl.where(position > 0, state * tl.exp(log_fade), 0.0)
-    state += (v - tl.sum(state * k, 1, keep_dims=True)) * write * k
+    state = tl.where(position > 0, state * tl.exp(log_decay), 0.0)
+    state += (v - tl.sum(state * k, 1, keep_dims=True)) * beta * k
     tl.debug_barrier()  # where a tile is small, several threads load each entry
-    tl.store(slot + lanes * K + cols, state)
-    tl.store(readings + token * SHAPE.value_width + lanes, to_f16(tl.sum(state * q, 1, keep_dims=True)))
+    tl.store(own_state + lanes * K + cols, state)
+    tl.store(readouts + token * SHAPE.value_width + lanes, to_f16(tl.sum(state * q, 1, keep_dims=True)))
 
 
 @ChainedKernel
 @triton.jit
 def _delta_finish(
-    projected: tl.tensor, readings: tl.tensor, positions: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    projected: tl.tensor, readouts: tl.tensor, positions: tl.tensor, rows: tl.tensor, recurrent: tl.tensor,
     norm: tl.tensor, eps: tl.float32, scale: tl.float32, out: tl.tensor,
-    SLOT_STRIDE: tl.constexpr, SHAPE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalises and gates HEADS of a token's readings, and keeps CHANNELS of its inputs if they end a sequence."""
-    take_turn(True)
+    wait_for_previous(True)
     token, part = tl.program_id(0), tl.program_id(1)
     position, row = tl.load(positions + token), tl.load(rows + token)
     V: tl.constexpr = SHAPE.value_dim
@@ -86,7 +86,7 @@ def _delta_finish(
     at = (part * HEADS + tl.arange(0, HEADS)[:, None]) * V + cols
     x, mask = projected + token * SHAPE.projections, at < SHAPE.value_width
     gates = tl.load(x + SHAPE.channels + at, mask, 0.0)
-    reading = tl.load(readings + token * SHAPE.value_width + at, mask, 0.0).to(tl.float32) * scale
+    readout = tl.load(readouts + token * SHAPE.value_width + at, mask, 0.0).to(tl.float32) * scale
 
     KEPT: tl.constexpr = SHAPE.taps - 1
     later = tl.minimum(token + KEPT, tl.num_programs(0) - 1)
@@ -95,23 +95,23 @@ def _delta_finish(
     keeps = channels < tl.where(ends & (position >= 0), SHAPE.channels, 0)
     inputs = tl.load(x + channels, keeps)
 
-    reading *= tl.rsqrt(tl.sum(reading * reading, 1, keep_dims=True) / V + eps) * tl.load(norm + cols)
-    reading *= tl.sigmoid(gates) if SHAPE.sigmoid_gate else silu(gates)
-    tl.store(out + token * SHAPE.value_width + at, to_bf16(tl.where(position >= 0, reading, 0.0)), mask)
-    tail = slots + row.to(tl.int64) * SLOT_STRIDE + SHAPE.state_floats
+    readout *= tl.rsqrt(tl.sum(readout * readout, 1, keep_dims=True) / V + eps) * tl.load(norm + cols)
+    readout *= tl.sigmoid(gates) if SHAPE.sigmoid_gate else silu(gates)
+    tl.store(out + token * SHAPE.value_width + at, to_bf16(tl.where(position >= 0, readout, 0.0)), mask)
+    tail = recurrent + row.to(tl.int64) * ROW_STRIDE + SHAPE.state_floats
     tl.store(tail + position % KEPT * SHAPE.channels + channels, inputs, keeps)
 
 
-def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+def delta_net(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
     shape, singles = rule.shape, batch.single_token_sequences
-    readings = projected.new_empty(len(projected), shape.value_width, dtype=torch.float16)
-    tensors, layout = (projected, readings, batch.positions, batch.rows, slots), (slots.stride(0), shape)
+    readouts = projected.new_empty(len(projected), shape.value_width, dtype=torch.float16)
+    tensors, layout = (projected, readouts, batch.positions, batch.rows, recurrent), (recurrent.stride(0), shape)
     if singles:
         grid = shape.value_dim // _STEP_ROWS, shape.value_heads, singles
         _delta_step[grid](*tensors, rule.filters, rule.rates, rule.biases, *layout, _STEP_ROWS, num_warps=1)
     if singles < batch.sequences:
-        read_prompts(projected, batch, slots, rule, readings)
-    out = torch.empty_like(readings, dtype=torch.bfloat16)
+        run_prompts(projected, batch, recurrent, rule, readouts)
+    out = torch.empty_like(readouts, dtype=torch.bfloat16)
     parts = triton.cdiv(shape.value_heads, _NORM_HEADS)
     block = _NORM_HEADS, triton.next_power_of_2(triton.cdiv(shape.channels, parts))
     _delta_finish[len(out), parts](*tensors, rule.norm, rule.eps, shape.key_dim**-0.5, out, *layout, *block)

@@ -17,7 +17,7 @@ _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 
 
 @dataclass(frozen=True)
-class Lines:
+class KvShape:
     """`KvPages` without its memory, as a kernel's constant."""
 
     heads: int
@@ -25,20 +25,22 @@ class Lines:
     window: int
     fp8: bool
     latent: bool
-    every: int
-    head_lines: int
-    page_lines: int
+    tokens_per_entry: int
+    head_entries: int
+    page_entries: int
 
     @classmethod
-    def of(cls, kv: KvPages) -> "Lines":
-        return cls(kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.every, kv.head_lines, kv.page_lines)
+    def of(cls, kv: KvPages) -> "KvShape":
+        return cls(
+            kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.tokens_per_entry, kv.head_entries, kv.page_entries
+        )
 
 
 @triton.jit
-def find_lines(pages: tl.tensor, at: tl.tensor, live: tl.tensor, head: tl.tensor, KV: tl.constexpr) -> tl.tuple:
+def locate_entries(pages: tl.tensor, at: tl.tensor, live: tl.tensor, head: tl.tensor, KV: tl.constexpr) -> tl.tuple:
     """For a sequence's lines of these numbers: their pages' offsets, and their places in them."""
-    page = tl.load(pages + ((at + 1) * KV.every - 1) // _PAGE_TOKENS, live, 0).to(tl.int64) * _PAGE_UNIT
-    return page, head * KV.head_lines + at % KV.head_lines
+    page = tl.load(pages + ((at + 1) * KV.tokens_per_entry - 1) // _PAGE_TOKENS, live, 0).to(tl.int64) * _PAGE_UNIT
+    return page, head * KV.head_entries + at % KV.head_entries
 
 
 @triton.jit
@@ -52,35 +54,35 @@ def _to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def write_lines(
-    page: tl.tensor, lines: tl.tensor, live: tl.tensor, left: tl.tensor, a: tl.tensor, right: tl.tensor, b: tl.tensor,
-    mask: tl.tensor, LINES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
+def write_entries(
+    page: tl.tensor, entries: tl.tensor, live: tl.tensor, left: tl.tensor, a: tl.tensor, right: tl.tensor, b: tl.tensor,
+    mask: tl.tensor, ENTRIES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of `a` and one of `b` make up a line, at the columns `left` and `right`. They are zero outside `mask`."""
     if FP8:
         peak = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1, keep_dims=True)
         scale = tl.clamp(peak * (256 / 448), _LEAST_SCALE, _GREATEST_SCALE).to(tl.float16)
-        tl.store(page + LINES * D // 2 + lines, scale, live)
-        codes, factor = page.to(tl.pointer_type(tl.uint8)) + lines * D, 256.0 / scale.to(tl.float32)
+        tl.store(page + ENTRIES * D // 2 + entries, scale, live)
+        codes, factor = page.to(tl.pointer_type(tl.uint8)) + entries * D, 256.0 / scale.to(tl.float32)
         tl.store(codes + left, _to_e4m3(a * factor), mask)
         tl.store(codes + right, _to_e4m3(b * factor), mask)
     else:
-        tl.store(page + lines * D + left, to_f16(a), mask)
-        tl.store(page + lines * D + right, to_f16(b), mask)
+        tl.store(page + entries * D + left, to_f16(a), mask)
+        tl.store(page + entries * D + right, to_f16(b), mask)
 
 
 @triton.jit
-def read_lines(
-    memory: tl.tensor, pages: tl.tensor, lines: tl.tensor, live: tl.tensor, cols: tl.tensor,
-    LINES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
+def read_entries(
+    memory: tl.tensor, pages: tl.tensor, entries: tl.tensor, live: tl.tensor, cols: tl.tensor,
+    ENTRIES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """In FP16, a row for each line. `pages` are offsets in `memory`."""
     mask = live[:, None] & (cols < D)
     if FP8:
-        codes = memory.to(tl.pointer_type(tl.uint8)) + (2 * pages + lines * D)[:, None] + cols
+        codes = memory.to(tl.pointer_type(tl.uint8)) + (2 * pages + entries * D)[:, None] + cols
         bits = tl.load(codes, mask, 0).to(tl.int8, bitcast=True).to(tl.int16)
-        scales = tl.load(memory + pages + LINES * D // 2 + lines, live, 0.0)
-        entries = ((bits << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * scales[:, None]
+        scales = tl.load(memory + pages + ENTRIES * D // 2 + entries, live, 0.0)
+        loaded = ((bits << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * scales[:, None]
     else:
-        entries = tl.load(memory + (pages + lines * D)[:, None] + cols, mask, 0.0)
-    return entries
+        loaded = tl.load(memory + (pages + entries * D)[:, None] + cols, mask, 0.0)
+    return loaded

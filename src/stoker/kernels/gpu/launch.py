@@ -120,9 +120,9 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
     threads = min(default_threads(beside_gpu=False), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "stoker-compile", device.make_current)
     try:
-        jobs = [pool.submit(each.load) for each in rehearse(rehearsal)]
+        futures = [pool.submit(each.load) for each in rehearse(rehearsal)]
         yield
-        for job in jobs:
-            job.result()
+        for future in futures:
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)

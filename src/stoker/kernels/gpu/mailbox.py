@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels import mailbox as words
-from stoker.kernels.gpu.chain import ChainedKernel, let_next_be_placed, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Routed
 
@@ -26,7 +26,7 @@ def _post(
     control: tl.tensor, shadow: tl.tensor, box_x: tl.tensor, box_routes: tl.tensor, box_weights: tl.tensor,
     layer: tl.int32, WEIGHT_ON_INPUT: tl.constexpr, H: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, tokens = tl.program_id(0), tl.num_programs(0)
     cols, ranks = tl.arange(0, triton.next_power_of_2(H)), tl.arange(0, triton.next_power_of_2(K))
     row = tl.load(x + token * H + cols, cols < H)
@@ -81,9 +81,9 @@ def _await_answer(control: tl.tensor, shadow: tl.tensor, looks: tl.int32) -> Non
 
     It starts out of turn, which hides the trip. If the post was not made by then, the second wait is the real one.
     """
-    let_next_be_placed()
+    launch_next_early()
     answered, alive = _poll(control, shadow, tl.load(shadow + _ANSWERED, volatile=True), looks > 0, looks)
-    take_turn(True)
+    wait_for_previous(True)
     answered, alive = _poll(control, shadow, answered, alive, looks)
     tl.store(shadow + _ANSWERED, answered)
     if not alive:

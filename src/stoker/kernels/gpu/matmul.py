@@ -8,15 +8,17 @@ from torch import Tensor
 
 from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.kernels.gpu import tiles
-from stoker.kernels.gpu.products import Job, Stack, gemm, gemv
+from stoker.kernels.gpu.products import GemmSpec, Stack, gemm, gemv
 from stoker.kernels.gpu.views import View, code_table, dense_view, expert_views
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import Choice, Tile
 
-PickTile = Callable[[Job, Tile], Tile]  # has the last word on a product's tile, so that a wrong one can be replaced
+PickTile = Callable[
+    [GemmSpec, Tile], Tile
+]  # has the last word on a product's tile, so that a wrong one can be replaced
 
 
-def keep_tile(job: Job, tile: Tile) -> Tile:
+def keep_tile(spec: GemmSpec, tile: Tile) -> Tile:
     return tile
 
 
@@ -24,22 +26,22 @@ def linear(
     pick: PickTile, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
 ) -> None:
     weights = matrix.data, None, code_table(matrix.format, x.device), None
-    job = Job(_view_of(matrix), out.stride(0), accumulate=accumulate)
-    _launch_dense(pick, (x, *weights, None, None, None, bias, scale, out), job, len(x))
+    spec = GemmSpec(_view_of(matrix), out.stride(0), accumulate=accumulate)
+    _launch_dense(pick, (x, *weights, None, None, None, bias, scale, out), spec, len(x))
 
 
 def stacked_linear(pick: PickTile, x: Tensor, stack: Matrix, out: Tensor) -> None:
     weights = stack.data, None, code_table(stack.format, x.device), None
-    job = Job(_view_of(stack), out.stride(0), stack=Stack(stack.count, x.stride(1), stack.stride, out.stride(1)))
-    _launch_dense(pick, (x, *weights, None, None, None, None, 1.0, out), job, len(x))
+    spec = GemmSpec(_view_of(stack), out.stride(0), stack=Stack(stack.count, x.stride(1), stack.stride, out.stride(1)))
+    _launch_dense(pick, (x, *weights, None, None, None, None, 1.0, out), spec, len(x))
 
 
 def gated(pick: PickTile, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation: Activation) -> Tensor:
     out = x.new_empty(len(x), gate.rows)
     weights = gate.data, up.data, code_table(gate.format, x.device), code_table(up.format, x.device)
     stride = 0 if logits is None else logits.stride(0)
-    job = Job(_view_of(gate), gate.rows, _view_of(up), activation, logit_stride=stride)
-    _launch_dense(pick, (x, *weights, None, None, logits, None, 1.0, out), job, len(x))
+    spec = GemmSpec(_view_of(gate), gate.rows, _view_of(up), activation, logit_stride=stride)
+    _launch_dense(pick, (x, *weights, None, None, logits, None, 1.0, out), spec, len(x))
     return out
 
 
@@ -59,18 +61,18 @@ def experts(
     activations = out.new_empty(count, layout.width)
     gate, up, down = expert_views(layout)
     tables = [code_table(fmt, out.device) for fmt in (layout.gate, layout.up, layout.down)]
-    for x, job, tile, two_tables, to in (
-        (routed.x, Job(gate, gate.rows, up, layout.activation, top_k), up_tile, tables[:2], activations),
-        (activations, Job(down, down.rows), down_tile, (tables[2], None), out),
+    for x, spec, tile, two_tables, to in (
+        (routed.x, GemmSpec(gate, gate.rows, up, layout.activation, top_k), up_tile, tables[:2], activations),
+        (activations, GemmSpec(down, down.rows), down_tile, (tables[2], None), out),
     ):
-        is_gated, tile = job.up is not None, pick(job, tile)
+        is_gated, tile = spec.up is not None, pick(spec, tile)
         weights = routed.weights if routed.weight_on_input == is_gated else None
         arguments = x, slots.memory, None, *two_tables, slots.offsets, routed.routes, weights, None, 1.0, to
         if num_experts is None:
-            _launch_gemv(arguments, job, tile, count, None if is_gated else routed.share)
+            _launch_gemv(arguments, spec, tile, count, None if is_gated else routed.share)
         else:
             _launch_gemm(
-                arguments, job, tile, count // tile.tokens + min(count, num_experts), groups, tokens, num_experts
+                arguments, spec, tile, count // tile.tokens + min(count, num_experts), groups, tokens, num_experts
             )
 
 
@@ -78,24 +80,24 @@ def _view_of(matrix: Matrix) -> View:
     return dense_view(matrix.format, matrix.rows, matrix.cols)
 
 
-def _launch_dense(pick: PickTile, arguments: tuple[object, ...], job: Job, tokens: int) -> None:
+def _launch_dense(pick: PickTile, arguments: tuple[object, ...], spec: GemmSpec, tokens: int) -> None:
     if tokens == 1:
-        _launch_gemv(arguments, job, pick(job, tiles.gemv_tile(job.view, job.up is not None)), 1, None)
+        _launch_gemv(arguments, spec, pick(spec, tiles.gemv_tile(spec.view, spec.up is not None)), 1, None)
     else:
-        tile = pick(job, tiles.gemm_tile(job.view, triton.next_power_of_2(tokens), job.up is not None, False))
-        _launch_gemm(arguments, job, tile, triton.cdiv(tokens, tile.tokens), None, tokens, 0)
+        tile = pick(spec, tiles.gemm_tile(spec.view, triton.next_power_of_2(tokens), spec.up is not None, False))
+        _launch_gemm(arguments, spec, tile, triton.cdiv(tokens, tile.tokens), None, tokens, 0)
 
 
-def _launch_gemv(arguments: tuple[object, ...], job: Job, tile: Tile, routes: int, share: Tensor | None) -> None:
-    gemv[triton.cdiv(job.view.rows, tile.rows), routes, job.stack.count if job.stack else 1](
-        *arguments, job, tile.rows, tile.cols, share, num_warps=tile.warps, **dict(tile.vendor)
+def _launch_gemv(arguments: tuple[object, ...], spec: GemmSpec, tile: Tile, routes: int, share: Tensor | None) -> None:
+    gemv[triton.cdiv(spec.view.rows, tile.rows), routes, spec.stack.count if spec.stack else 1](
+        *arguments, spec, tile.rows, tile.cols, share, num_warps=tile.warps, **dict(tile.vendor)
     )
 
 
 def _launch_gemm(
-    arguments: tuple[object, ...], job: Job, tile: Tile, blocks: int, groups: Tensor | None, *sizes: int
+    arguments: tuple[object, ...], spec: GemmSpec, tile: Tile, blocks: int, groups: Tensor | None, *sizes: int
 ) -> None:
     options = dict(tile.vendor, num_warps=tile.warps, num_stages=tile.stages)
-    gemm[triton.cdiv(job.view.rows, tile.rows), blocks, job.stack.count if job.stack else 1](
-        *arguments, job, tile.rows, tile.cols, tile.tokens, groups, *sizes, tile.group, **options
+    gemm[triton.cdiv(spec.view.rows, tile.rows), blocks, spec.stack.count if spec.stack else 1](
+        *arguments, spec, tile.rows, tile.cols, tile.tokens, groups, *sizes, tile.group, **options
     )

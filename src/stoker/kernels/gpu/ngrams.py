@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.pooling import earlier
-from stoker.kernels.ngrams.ops import Hashing, Intake
+from stoker.kernels.ngrams.ops import Hashing, Injection
 from stoker.kernels.ops import Batch
 
 _COLS = 512  # that one program convolves
@@ -19,7 +19,7 @@ def _hash_ngrams(
     multipliers: tl.tensor, sizes: tl.tensor, offsets: tl.tensor, known: tl.tensor, out: tl.tensor,
     END: tl.constexpr, ROW_STRIDE: tl.constexpr, LENGTH: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, heads = tl.program_id(0), tl.arange(0, triton.next_power_of_2(HEADS))
     position, mixed, has_ended = tl.load(positions + token), tl.zeros(heads.shape, tl.int64), False
     for age in tl.static_range(LENGTH):
@@ -38,11 +38,13 @@ def _hash_ngrams(
     tl.store(out + token * HEADS + heads, place.to(tl.int32), heads < HEADS)
 
 
-def find_rows(batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
-    tokens, heads = len(batch.ids), len(how.sizes)
+def find_rows(batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
+    tokens, heads = len(batch.ids), len(hashing.sizes)
     outs = recent.new_empty(tokens, 1), batch.ids.new_empty(tokens, heads)
-    inputs = batch.ids, recent, batch.positions, batch.rows, how.multipliers, how.sizes, how.offsets
-    _hash_ngrams[(tokens,)](*inputs, *outs, how.end_id, recent.stride(0), len(how.multipliers), heads, num_warps=1)
+    inputs = batch.ids, recent, batch.positions, batch.rows, hashing.multipliers, hashing.sizes, hashing.offsets
+    _hash_ngrams[(tokens,)](
+        *inputs, *outs, hashing.end_id, recent.stride(0), len(hashing.multipliers), heads, num_warps=1
+    )
     return outs
 
 
@@ -57,7 +59,7 @@ def _take_value(
     streams: tl.tensor, projected: tl.tensor, agreement: tl.tensor, norm: tl.tensor, eps: tl.float32, inputs: tl.tensor,
     N: tl.constexpr, H: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.arange(0, triton.next_power_of_2(H))
     own, live = tl.program_id(1) * H + cols, cols < H
     at, projected = token * N * H + own, projected + token * (N + 1) * H
@@ -76,7 +78,7 @@ def _add_convolved(
     ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, SPACING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     position, total, to = tl.load(positions + token), tl.zeros((BLOCK,), tl.float32), streams + token * WIDTH + cols
     for tap in tl.static_range(TAPS):
@@ -86,12 +88,14 @@ def _add_convolved(
     tl.store(to, tl.load(to, cols < WIDTH) + total * tl.sigmoid(total), cols < WIDTH)
 
 
-def take_in(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, how: Intake) -> Tensor:
+def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
     (tokens, count, hidden), (_, size, width) = streams.shape, recent.shape
     inputs = streams.new_empty(tokens, width)
-    _take_value[tokens, count](streams, projected, how.agreement, how.norm, how.eps, inputs, count, hidden, num_warps=8)
-    sizes = recent.stride(0), size, width, len(how.filters), how.spacing, _COLS
+    _take_value[tokens, count](
+        streams, projected, injection.agreement, injection.norm, injection.eps, inputs, count, hidden, num_warps=8
+    )
+    sizes = recent.stride(0), size, width, len(injection.filters), injection.spacing, _COLS
     _add_convolved[tokens, triton.cdiv(width, _COLS)](
-        streams, inputs, recent, batch.positions, batch.rows, how.filters, *sizes
+        streams, inputs, recent, batch.positions, batch.rows, injection.filters, *sizes
     )
     return inputs

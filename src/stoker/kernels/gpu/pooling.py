@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.lines.ops import Pooling
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.latent.ops import Pooling
 from stoker.kernels.ops import Batch
 
-_ENTRIES = 2048  # of one program
+_PROGRAM_ELEMENTS = 2048  # of one program
 
 
 @triton.jit
@@ -29,43 +29,46 @@ def earlier(
 def _pool(
     x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, bias: tl.tensor, out: tl.tensor,
     STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr,
-    EVERY: tl.constexpr, BLOCK: tl.constexpr,
+    ENTRY_TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token = tl.program_id(0)
     position = tl.load(positions + token)
-    if (position < 0) | ((position + 1) % EVERY != 0):
+    if (position < 0) | ((position + 1) % ENTRY_TOKENS != 0):
         return
     lanes, ages = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(R))[None, :]
     counts = (ages < R) & (ages <= position)
-    mask, cols = counts & (lanes < D)[:, None], lanes[:, None] + tl.where(ages < EVERY, D if R > EVERY else 0, 0)
+    mask, cols = (
+        counts & (lanes < D)[:, None],
+        lanes[:, None] + tl.where(ages < ENTRY_TOKENS, D if R > ENTRY_TOKENS else 0, 0),
+    )
     values = earlier(x, recent, positions, rows, ages, cols, mask, STRIDE, ROW_STRIDE, R, WIDTH)
     if bias is None:
         pooled = tl.sum(values, 1) / R
     else:
         logits = earlier(x, recent, positions, rows, ages, cols + WIDTH // 2, mask, STRIDE, ROW_STRIDE, R, WIDTH)
-        logits += tl.load(bias + (position - ages) % EVERY * (WIDTH // 2) + cols, mask, 0.0)
+        logits += tl.load(bias + (position - ages) % ENTRY_TOKENS * (WIDTH // 2) + cols, mask, 0.0)
         logits = tl.where(counts, logits, -float("inf"))
         odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         pooled = tl.sum(values * odds, 1) / tl.sum(odds, 1)
     tl.store(out + token * D + lanes, pooled, lanes < D)
 
 
-def pool(x: Tensor, batch: Batch, recent: Tensor, how: Pooling) -> Tensor:
-    out, block = x.new_empty(len(x), how.dim), _block(how.dim, how.tokens)
-    sizes = x.stride(0), recent.stride(0), how.tokens, how.width, how.dim, how.every, block
-    _pool[len(x), triton.cdiv(how.dim, block)](x, recent, batch.positions, batch.rows, how.bias, out, *sizes)
+def pool(x: Tensor, batch: Batch, recent: Tensor, pooling: Pooling) -> Tensor:
+    out, block = x.new_empty(len(x), pooling.dim), _block(pooling.dim, pooling.tokens)
+    sizes = x.stride(0), recent.stride(0), pooling.tokens, pooling.width, pooling.dim, pooling.tokens_per_entry, block
+    _pool[len(x), triton.cdiv(pooling.dim, block)](x, recent, batch.positions, batch.rows, pooling.bias, out, *sizes)
     return out
 
 
 @ChainedKernel
 @triton.jit
-def _keep_checkpoint(
-    x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, checkpoints: tl.tensor,
+def _keep_snapshot(
+    x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, snapshot_rows: tl.tensor,
     STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
-    target, position = tl.load(checkpoints + tl.program_id(0)), tl.load(positions + tl.program_id(0))
+    wait_for_previous(True)
+    target, position = tl.load(snapshot_rows + tl.program_id(0)), tl.load(positions + tl.program_id(0))
     if target < 0:
         return
     ages = tl.arange(0, triton.next_power_of_2(R))[:, None]
@@ -82,7 +85,7 @@ def _keep_last(
     x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr,
     ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     position, row = tl.load(positions + token), tl.load(rows + token)
     later = tl.minimum(token + R, tl.num_programs(0) - 1)
@@ -97,9 +100,9 @@ def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
     _, size, width = recent.shape
     tensors, sizes = (x, recent, batch.positions, batch.rows), (x.stride(0), recent.stride(0), size, width)
     if batch.max_query_len > 1:
-        _keep_checkpoint[(len(x),)](*tensors, batch.snapshot_rows, *sizes, _block(width, size))
+        _keep_snapshot[(len(x),)](*tensors, batch.snapshot_rows, *sizes, _block(width, size))
     _keep_last[len(x), triton.cdiv(width, _block(width, 1))](*tensors, *sizes, _block(width, 1))
 
 
 def _block(cols: int, rows: int) -> int:
-    return min(triton.next_power_of_2(cols), max(1, _ENTRIES // triton.next_power_of_2(rows)))
+    return min(triton.next_power_of_2(cols), max(1, _PROGRAM_ELEMENTS // triton.next_power_of_2(rows)))

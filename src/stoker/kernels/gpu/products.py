@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from stoker.formats import Activation
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous, warm_l2
 from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
 from stoker.kernels.gpu.fields import BF16, constant
 from stoker.kernels.gpu.numerics import await_dots, dot, to_bf16, to_f16
@@ -19,7 +19,7 @@ _WARMED_BYTES, _FEW_PROGRAMS = tl.constexpr(2 << 20), tl.constexpr(32)
 
 
 @dataclass(frozen=True)
-class Job:
+class GemmSpec:
     """With `up`, the matrix is a gate, and the result is the activation of the two."""
 
     view: View
@@ -61,54 +61,54 @@ def _warm_rows(data: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> No
     ROW_BYTES: tl.constexpr = VIEW.cols // VIEW.codes.cols * VIEW.codes.parts[0] // 8
     ROWS: tl.constexpr = min(BLOCK_N, VIEW.rows)
     if VIEW.rows * ROW_BYTES <= _WARMED_BYTES:
-        warm(data + tl.minimum(tl.program_id(0) * BLOCK_N, VIEW.rows - ROWS) * ROW_BYTES, ROWS * ROW_BYTES)
+        warm_l2(data + tl.minimum(tl.program_id(0) * BLOCK_N, VIEW.rows - ROWS) * ROW_BYTES, ROWS * ROW_BYTES)
 
 
 @triton.jit
-def _activate(gate: tl.tensor, up: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
-    if HOW.limit < 1e30:
-        gate, up = tl.minimum(gate, HOW.limit), tl.clamp(up, -HOW.limit, HOW.limit)
-    slope = HOW.steepness + HOW.cubic * gate * gate if HOW.cubic > 0 else HOW.steepness
-    return gate * tl.sigmoid(slope * gate) * (up + HOW.up_shift)
+def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.limit < 1e30:
+        gate, up = tl.minimum(gate, ACTIVATION.limit), tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
+    slope = ACTIVATION.steepness + ACTIVATION.cubic * gate * gate if ACTIVATION.cubic > 0 else ACTIVATION.steepness
+    return gate * tl.sigmoid(slope * gate) * (up + ACTIVATION.up_shift)
 
 
 @triton.jit
-def _row_terms(data: tl.tensor, up_data: tl.tensor, read: tl.tensor, bias: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
+def _row_terms(data: tl.tensor, up_data: tl.tensor, read: tl.tensor, bias: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """Each row's multiplier and bias, then the same of the up matrix, if there is one."""
-    biases = row_biases(data, read, constant(JOB.view)) if bias is None else tl.load(bias + read)
-    terms = row_multipliers(data, read, constant(JOB.view)), biases  # type: tuple
-    if JOB.up is not None:
-        terms += row_multipliers(up_data, read, constant(JOB.up)), row_biases(up_data, read, constant(JOB.up))
+    biases = row_biases(data, read, constant(SPEC.view)) if bias is None else tl.load(bias + read)
+    terms = row_multipliers(data, read, constant(SPEC.view)), biases  # type: tuple
+    if SPEC.up is not None:
+        terms += row_multipliers(up_data, read, constant(SPEC.up)), row_biases(up_data, read, constant(SPEC.up))
     return terms
 
 
 @triton.jit
 def _target(
     rows: tl.tensor, routes: tl.tensor, live: tl.tensor, weights: tl.tensor, scale: tl.tensor, out: tl.tensor,
-    JOB: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Where results go, their mask, what they are added to, and each route's scale."""
     if weights is not None:
-        scale = tl.load(weights + routes * max(1, JOB.logit_stride), live, 0.0)[None, :]
-    to = out + routes.to(tl.int64)[None, :] * JOB.out_stride + rows[:, None]
-    mask = (rows < JOB.view.rows)[:, None] & live[None, :]
-    return to, mask, tl.load(to, mask) if JOB.accumulate else 0.0, scale
+        scale = tl.load(weights + routes * max(1, SPEC.logit_stride), live, 0.0)[None, :]
+    to = out + routes.to(tl.int64)[None, :] * SPEC.out_stride + rows[:, None]
+    mask = (rows < SPEC.view.rows)[:, None] & live[None, :]
+    return to, mask, tl.load(to, mask) if SPEC.accumulate else 0.0, scale
 
 
 @triton.jit
-def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, JOB: tl.constexpr) -> None:
+def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, SPEC: tl.constexpr) -> None:
     """`total` and `up` are [rows, routes]."""
     to, mask, before, scale = target
     total, biases = total * terms[0][:, None], terms[1][:, None]
-    if JOB.up is None:
+    if SPEC.up is None:
         total = (total + biases) * scale
     else:
         up *= terms[2][:, None]
-        if JOB.logit_stride > 0:
-            total = _activate(total, up, constant(JOB.activation)) * tl.sigmoid(scale)
+        if SPEC.logit_stride > 0:
+            total = _activate(total, up, constant(SPEC.activation)) * tl.sigmoid(scale)
         else:
-            total = _activate(total * scale + biases, up * scale + terms[3][:, None], constant(JOB.activation))
-    if JOB.accumulate:
+            total = _activate(total * scale + biases, up * scale + terms[3][:, None], constant(SPEC.activation))
+    if SPEC.accumulate:
         total += before
     if to.dtype.element_ty == tl.bfloat16:
         total = to_bf16(total)
@@ -121,20 +121,20 @@ def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, 
 @triton.jit
 def gemv(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
-    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, JOB: tl.constexpr,
+    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, SPEC: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
 ) -> None:  # fmt: skip
     """A thread sums only what it holds; the sum across threads is done once, after the loop."""
-    if JOB.stack is not None:
-        x, data, out = _member(x, data, out, constant(JOB.stack))
+    if SPEC.stack is not None:
+        x, data, out = _member(x, data, out, constant(SPEC.stack))
     if slots is None:
-        _warm_rows(data, constant(JOB.view), BLOCK_N)
+        _warm_rows(data, constant(SPEC.view), BLOCK_N)
         if up_data is not None:
-            _warm_rows(up_data, constant(JOB.up), BLOCK_N)
-    VIEW: tl.constexpr = JOB.view
+            _warm_rows(up_data, constant(SPEC.up), BLOCK_N)
+    VIEW: tl.constexpr = SPEC.view
     route = tl.program_id(1)
     if slots is not None:
-        take_turn(False)
+        wait_for_previous(False)
         slot = tl.load(slots + route)
         if slot < 0:
             return
@@ -142,14 +142,14 @@ def gemv(
     if up_data is None:
         up_data = data
     rows, read = _row_block(tl.program_id(0), VIEW, BLOCK_N)
-    terms = _row_terms(data, up_data, read, bias, JOB)  # before the loop, so that its loads hide these
+    terms = _row_terms(data, up_data, read, bias, SPEC)  # before the loop, so that its loads hide these
     if slots is None:
-        take_turn(VIEW.rows <= _FEW_PROGRAMS * BLOCK_N)
+        wait_for_previous(VIEW.rows <= _FEW_PROGRAMS * BLOCK_N)
     routes = tl.full((1,), route, tl.int32)
-    target = _target(rows, routes, routes >= 0, weights, scale, out, JOB)
-    x += route // JOB.fan_out * VIEW.cols
+    target = _target(rows, routes, routes >= 0, weights, scale, out, SPEC)
+    x += route // SPEC.fan_out * VIEW.cols
     total = tl.zeros((BLOCK_N, BLOCK_K // VIEW.group), tl.float32)
-    up = tl.zeros((BLOCK_N, 1 if JOB.up is None else BLOCK_K // JOB.up.group), tl.float32)
+    up = tl.zeros((BLOCK_N, 1 if SPEC.up is None else BLOCK_K // SPEC.up.group), tl.float32)
     if share is not None:
         arrived = tl.where(tl.load(share) == slot, tl.load(share + 2) * VIEW.slice_cols, VIEW.cols)
     for first in tl.range(0, VIEW.cols, BLOCK_K, loop_unroll_factor=2):
@@ -157,9 +157,9 @@ def gemv(
         if share is not None:  # the other slices have not arrived: what they and their activations hold may be NaN
             dots = tl.where(first + VIEW.group * tl.arange(0, BLOCK_K // VIEW.group)[None, :] < arrived, dots, 0.0)
         total += dots
-        if JOB.up is not None:
-            up += group_dots(up_data, up_table, read, first, x, constant(JOB.up), BLOCK_K)
-    _finish(tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True), terms, target, JOB)
+        if SPEC.up is not None:
+            up += group_dots(up_data, up_table, read, first, x, constant(SPEC.up), BLOCK_K)
+    _finish(tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True), terms, target, SPEC)
 
 
 @triton.jit
@@ -189,16 +189,16 @@ def _input_tile(
 @triton.jit(do_not_specialize=["tokens"])
 def gemm(
     x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
-    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, JOB: tl.constexpr,
+    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, SPEC: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, groups: tl.tensor, tokens: tl.int32,
     E: tl.constexpr, GROUP_M: tl.constexpr,
 ) -> None:  # fmt: skip
-    if JOB.stack is not None:
-        x, data, out = _member(x, data, out, constant(JOB.stack))
+    if SPEC.stack is not None:
+        x, data, out = _member(x, data, out, constant(SPEC.stack))
     if slots is None and BLOCK_M <= 32:
-        _warm_rows(data, constant(JOB.view), BLOCK_N)
-    take_turn(False)
-    VIEW: tl.constexpr = JOB.view
+        _warm_rows(data, constant(SPEC.view), BLOCK_N)
+    wait_for_previous(False)
+    VIEW: tl.constexpr = SPEC.view
     tile, row_block = tl.program_id(1), tl.program_id(0)
     if GROUP_M > 1:
         tile, row_block = tl.swizzle2d(tile, row_block, tl.num_programs(1), tl.num_programs(0), GROUP_M)
@@ -219,22 +219,22 @@ def gemm(
     if up_data is None:
         up_data = data
     rows, read = _row_block(row_block, VIEW, BLOCK_N)
-    if JOB.stack is None:
-        starts = x + routes // JOB.fan_out * VIEW.cols
+    if SPEC.stack is None:
+        starts = x + routes // SPEC.fan_out * VIEW.cols
     else:
-        starts = x + routes.to(tl.int64) * (JOB.stack.count * JOB.stack.x_step)
+        starts = x + routes.to(tl.int64) * (SPEC.stack.count * SPEC.stack.x_step)
     # Weights are the left operand: tensor cores take that from registers, where a decoder leaves it.
-    DECODES: tl.constexpr = VIEW.codes.kind != BF16 or (JOB.up is not None and JOB.up.codes.kind != BF16)
+    DECODES: tl.constexpr = VIEW.codes.kind != BF16 or (SPEC.up is not None and SPEC.up.codes.kind != BF16)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros_like(total)
     for first in range(0, VIEW.cols, BLOCK_K):
         inputs = _input_tile(starts, data, first, VIEW, BLOCK_K)
         total = dot(to_bf16(decode_tile(data, table, read, first, VIEW, BLOCK_K)), inputs, total)
-        if JOB.up is not None:
-            if VIEW.order_start is not None or JOB.up.order_start is not None:
-                inputs = _input_tile(starts, up_data, first, constant(JOB.up), BLOCK_K)
-            up = dot(to_bf16(decode_tile(up_data, up_table, read, first, constant(JOB.up), BLOCK_K)), inputs, up)
+        if SPEC.up is not None:
+            if VIEW.order_start is not None or SPEC.up.order_start is not None:
+                inputs = _input_tile(starts, up_data, first, constant(SPEC.up), BLOCK_K)
+            up = dot(to_bf16(decode_tile(up_data, up_table, read, first, constant(SPEC.up), BLOCK_K)), inputs, up)
         if DECODES and BLOCK_N >= 64:
             await_dots()
-    terms = _row_terms(data, up_data, read, bias, JOB)
-    _finish(total, up, terms, _target(rows, routes, live, weights, scale, out, JOB), JOB)
+    terms = _row_terms(data, up_data, read, bias, SPEC)
+    _finish(total, up, terms, _target(rows, routes, live, weights, scale, out, SPEC), SPEC)

@@ -4,15 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.gpu.kv import write_lines
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.kv import write_entries
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
 
 _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 
 
 @triton.jit
-def _turn(
+def _norm_rope_write(
     x: tl.tensor, out: tl.tensor, first: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, PER_HEAD: tl.constexpr,
     STEP: tl.constexpr, FP8: tl.constexpr,
@@ -34,8 +34,8 @@ def _turn(
         weights = norm + heads * (0 if PER_HEAD else D)
         a *= inverse * tl.load(weights + left, mask, 0.0)
         b *= inverse * tl.load(weights + right, mask, 0.0)
-    lines, live = first + heads * STEP, heads < HEADS
-    write_lines(out, lines, live, left, a * cos - b * sin, right, b * cos + a * sin, mask, 2 * HEADS * STEP, D, FP8)
+    entries, live = first + heads * STEP, heads < HEADS
+    write_entries(out, entries, live, left, a * cos - b * sin, right, b * cos + a * sin, mask, 2 * HEADS * STEP, D, FP8)
 
 
 @ChainedKernel
@@ -48,7 +48,7 @@ def _rope_store(
     STRIDE: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token has three programs: for its queries, its keys and its values."""
-    take_turn(True)
+    wait_for_previous(True)
     token, part = tl.program_id(0), tl.program_id(1)
     position, rope_position, row = tl.load(positions + token), tl.load(rope_positions + token), tl.load(rows + token)
     if position < 0:
@@ -57,22 +57,24 @@ def _rope_store(
     angles = rope_position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < PAIRS, 0.0)
     page = memory + tl.load(table + row * table_width + position // _PAGE_TOKENS).to(tl.int64) * _PAGE_UNIT
     cos, sin = tl.where(cols < PAIRS, tl.cos(angles) * magnitude, 1.0), tl.sin(angles) * magnitude
-    x, line = qkv + token * STRIDE, position % _PAGE_TOKENS
+    x, entry = qkv + token * STRIDE, position % _PAGE_TOKENS
     if part == 0:
-        _turn(x, queries, token * HEADS, cos, sin, q_norm, eps, HEADS, D, PAIRS, PER_HEAD, 1, False)
+        _norm_rope_write(x, queries, token * HEADS, cos, sin, q_norm, eps, HEADS, D, PAIRS, PER_HEAD, 1, False)
     elif part == 1:
-        _turn(x + HEADS * D, page, line, cos, sin, k_norm, eps, KV_HEADS, D, PAIRS, PER_HEAD, _PAGE_TOKENS, FP8)
+        _norm_rope_write(
+            x + HEADS * D, page, entry, cos, sin, k_norm, eps, KV_HEADS, D, PAIRS, PER_HEAD, _PAGE_TOKENS, FP8
+        )
     else:
-        values, first = x + (HEADS + KV_HEADS) * D, line + KV_HEADS * _PAGE_TOKENS
-        _turn(values, page, first, 1.0, 0.0, v_norm, eps, KV_HEADS, D, D // 2, PER_HEAD, _PAGE_TOKENS, FP8)
+        values, first = x + (HEADS + KV_HEADS) * D, entry + KV_HEADS * _PAGE_TOKENS
+        _norm_rope_write(values, page, first, 1.0, 0.0, v_norm, eps, KV_HEADS, D, D // 2, PER_HEAD, _PAGE_TOKENS, FP8)
 
 
 def rope_store(qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
     heads = qkv.shape[1] // kv.dim - 2 * kv.heads
     queries = qkv.new_empty(len(qkv), heads, kv.dim, dtype=KV_DTYPE)
-    places = batch.positions, batch.rope_positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    addressing = batch.positions, batch.rope_positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     norms = (norm.q, norm.k, norm.v, norm.eps, norm.per_head) if norm else (None, None, None, 0.0, False)
-    turn = rotary.inverse_frequencies, rotary.magnitude
+    rope = rotary.inverse_frequencies, rotary.magnitude
     shape = heads, kv.heads, kv.dim, len(rotary.inverse_frequencies), qkv.stride(0), kv.fp8
-    _rope_store[len(qkv), 3](qkv, queries, *places, *turn, *norms, *shape, num_warps=8)
+    _rope_store[len(qkv), 3](qkv, queries, *addressing, *rope, *norms, *shape, num_warps=8)
     return queries

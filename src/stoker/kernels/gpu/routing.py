@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.mailbox import await_answer
 from stoker.kernels.mailbox import Mailbox
@@ -26,7 +26,7 @@ def _route(
     log: tl.tensor, weights: tl.tensor, STRIDE: tl.constexpr, E: tl.constexpr, K: tl.constexpr,
     RENORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token = tl.program_id(0)
     experts, ranks = tl.arange(0, triton.next_power_of_2(E)), tl.arange(0, triton.next_power_of_2(K))
     row = tl.load(logits + token * STRIDE + experts, experts < E, -float("inf"))
@@ -94,7 +94,7 @@ def _combine(
     host_rows: tl.tensor, host_routes: tl.tensor, H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Loads come before the sums, so that they are in flight together: a trip over the link takes microseconds."""
-    take_turn(True)
+    wait_for_previous(True)
     first = tl.program_id(0).to(tl.int64) * K
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     to = residual + tl.program_id(0) * H + cols

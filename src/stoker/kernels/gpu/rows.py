@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.formats import Matrix
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn, warm
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous, warm_l2
 from stoker.kernels.gpu.decoders import decode_tile, input_cols, row_multipliers
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_bf16
@@ -46,8 +46,8 @@ def _rms_norm(
 ) -> None:  # fmt: skip
     if N > 1:
         weight += tl.program_id(0) % N * H
-    warm(weight, 4 * H)
-    take_turn(True)
+    warm_l2(weight, 4 * H)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.load(x + token * H + cols, cols < H, 0.0)
     scaled = row * tl.load(weight + cols, cols < H)
@@ -66,8 +66,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _add_normed(
     x: tl.tensor, weight: tl.tensor, eps: tl.float32, plus: tl.tensor, scale: tl.float32, H: tl.constexpr
 ) -> None:
-    warm(weight, 4 * H)
-    take_turn(True)
+    warm_l2(weight, 4 * H)
+    wait_for_previous(True)
     cols = tl.arange(0, triton.next_power_of_2(H))
     at = tl.program_id(0) * H + cols
     row = tl.load(x + at, cols < H, 0.0)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.gpu.kv import Lines, find_lines, read_lines
-from stoker.kernels.lines.ops import SCORE_BYTES
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
+from stoker.kernels.latent.ops import SCORE_BYTES
 from stoker.kernels.ops import PAGE_TOKENS, Batch, KvPages
 
 _LEAST_TOKENS = 32  # at once, so that a decode step takes one turn
@@ -19,12 +19,12 @@ _PROGRAMS = 512
 def _score(
     queries: tl.tensor, weights: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
     table_width: tl.int32, scores: tl.tensor, stride: tl.int32, first_token: tl.int32, WEIGHT_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, MOST: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, TOP_K: tl.constexpr, KV: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token = first_token + tl.program_id(0)
-    seen = (tl.load(positions + token) + 1) // KV.every
-    if seen <= MOST:
+    seen = (tl.load(positions + token) + 1) // KV.tokens_per_entry
+    if seen <= TOP_K:
         return
     heads = tl.arange(0, max(16, triton.next_power_of_2(HEADS)))
     cols = tl.arange(0, max(16, triton.next_power_of_2(KV.dim)))[None, :]
@@ -34,8 +34,8 @@ def _score(
     pages, to = table + tl.load(rows + token) * table_width, scores + tl.program_id(0) * stride
     for first in range(tl.program_id(1) * BLOCK, seen, tl.num_programs(1) * BLOCK):
         at = first + tl.arange(0, BLOCK)
-        page, lines = find_lines(pages, at, at < seen, 0, KV)
-        keys = read_lines(memory, page, lines, at < seen, cols, KV.page_lines, KV.dim, KV.fp8)
+        page, entries = locate_entries(pages, at, at < seen, 0, KV)
+        keys = read_entries(memory, page, entries, at < seen, cols, KV.page_entries, KV.dim, KV.fp8)
         products = tl.maximum(tl.dot(keys, tl.trans(q)), 0.0)
         if weights is not None:
             products *= tl.load(weights + token * WEIGHT_STRIDE + heads, heads < HEADS, 0.0)[None, :]
@@ -53,19 +53,19 @@ def _ordered(scores: tl.tensor, at: tl.tensor, seen: tl.tensor) -> tl.tensor:
 @ChainedKernel
 @triton.jit(do_not_specialize=["first_token"])
 def _list_best(
-    scores: tl.tensor, stride: tl.int32, positions: tl.tensor, listed: tl.tensor, first_token: tl.int32,
-    EVERY: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
+    scores: tl.tensor, stride: tl.int32, positions: tl.tensor, selected: tl.tensor, first_token: tl.int32,
+    ENTRY_TOKENS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finds the least score that is taken a byte at a time, and then takes all down to that."""
-    take_turn(True)
+    wait_for_previous(True)
     token, lanes, digits = first_token + tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
-    seen = (tl.load(positions + token) + 1) // EVERY
-    row, to = scores + tl.program_id(0) * stride, listed + token * (MOST + 1)
-    if seen <= MOST:
-        for first in range(0, MOST + 1, BLOCK):
-            tl.store(to + first + lanes, first + lanes, first + lanes <= MOST)
+    seen = (tl.load(positions + token) + 1) // ENTRY_TOKENS
+    row, to = scores + tl.program_id(0) * stride, selected + token * (TOP_K + 1)
+    if seen <= TOP_K:
+        for first in range(0, TOP_K + 1, BLOCK):
+            tl.store(to + first + lanes, first + lanes, first + lanes <= TOP_K)
         return
-    least, wanted = tl.full((), 0, tl.int32), tl.full((), MOST, tl.int32)
+    least, wanted = tl.full((), 0, tl.int32), tl.full((), TOP_K, tl.int32)
     for byte in tl.static_range(4):
         counts = tl.zeros((256,), tl.int32)
         for first in range(0, seen, BLOCK):
@@ -85,17 +85,19 @@ def _list_best(
         takes = (inside & (keys > least) | (ties > 0) & (tl.cumsum(ties, 0) <= wanted)).to(tl.int32)
         tl.store(to + taken + tl.cumsum(takes, 0) - 1, first + lanes, takes > 0)
         taken, wanted = taken + tl.sum(takes), wanted - tl.sum(ties)
-    tl.store(to + MOST, seen)
+    tl.store(to + TOP_K, seen)
 
 
-def select(queries: Tensor, weights: Tensor | None, batch: Batch, kv: KvPages, most: int) -> Tensor:
-    (tokens, heads, _), lines = queries.shape, max(1, kv.table.shape[1] * PAGE_TOKENS // kv.every)
-    at_once = min(tokens, max(_LEAST_TOKENS, tokens * SCORE_BYTES // (4 * lines)))
-    scores, listed = queries.new_empty(at_once, lines, dtype=torch.float32), batch.rows.new_empty(tokens, most + 1)
+def select(queries: Tensor, weights: Tensor | None, batch: Batch, kv: KvPages, top_k: int) -> Tensor:
+    (tokens, heads, _), entries = queries.shape, max(1, kv.table.shape[1] * PAGE_TOKENS // kv.tokens_per_entry)
+    at_once = min(tokens, max(_LEAST_TOKENS, tokens * SCORE_BYTES // (4 * entries)))
+    scores, selected = queries.new_empty(at_once, entries, dtype=torch.float32), batch.rows.new_empty(tokens, top_k + 1)
     places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
-    sizes = 0 if weights is None else weights.stride(0), heads, most, Lines.of(kv), 64
+    sizes = 0 if weights is None else weights.stride(0), heads, top_k, KvShape.of(kv), 64
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
-        _score[count, triton.cdiv(_PROGRAMS, count)](queries, weights, *places, scores, lines, first, *sizes)
-        _list_best[(count,)](scores, lines, batch.positions, listed, first, kv.every, most, 2048, num_warps=8)
-    return listed
+        _score[count, triton.cdiv(_PROGRAMS, count)](queries, weights, *places, scores, entries, first, *sizes)
+        _list_best[(count,)](
+            scores, entries, batch.positions, selected, first, kv.tokens_per_entry, top_k, 2048, num_warps=8
+        )
+    return selected

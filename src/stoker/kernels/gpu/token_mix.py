@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.formats import BF16, Matrix
-from stoker.kernels.gpu.chain import ChainedKernel, let_next_be_placed, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
 from stoker.kernels.gpu.numerics import to_bf16
 
-_ENTRIES = 16384  # of a matrix, in one program
+_PROGRAM_ELEMENTS = 16384  # of a matrix, in one program
 
 
 @ChainedKernel
@@ -24,13 +24,13 @@ def _mix_down(
     N: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK rows' products with the norm of one stream, which each program works out for itself."""
-    let_next_be_placed()
+    launch_next_early()
     stream, rows = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     cols = tl.arange(0, triton.next_power_of_2(H))[None, :]
     at = stream * H + cols
     matrix = tl.load(down + rows * (N * H) + at, (rows < ROWS) & (cols < H), 0.0)
     scales = tl.load(norm + at, cols < H, 0.0)
-    take_turn(False)
+    wait_for_previous(False)
     row = tl.load(streams + at, cols < H, 0.0)
     row = to_bf16(row * scales * tl.rsqrt(tl.sum(row * row) / H + eps))
     products = matrix.to(tl.float32) * row.to(tl.float32)
@@ -54,12 +54,12 @@ def _mix_up(
     N: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """BLOCK columns of the output, from their gates in every stream."""
-    let_next_be_placed()
+    launch_next_early()
     cols, ranks = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(RANK))
     streams = tl.arange(0, triton.next_power_of_2(N))
     at, live = streams[None, :] * H + cols[:, None], (streams < N)[None, :] & (cols < H)[:, None]
     matrix = tl.load(up + at[:, :, None] * RANK + ranks, live[:, :, None] & (ranks < RANK), 0.0)
-    take_turn(False)
+    wait_for_previous(False)
     inputs, low = tl.load(normed + at, live, 0.0).to(tl.float32), _mean(sums, ranks, ranks < RANK, N, ROWS)
     logits = tl.sum(matrix.to(tl.float32) * to_bf16(low * tl.sigmoid(low)).to(tl.float32), 2)
     tl.store(out + cols, to_bf16(tl.sum(inputs * tl.sigmoid(logits), 1) / N), cols < H)
@@ -86,4 +86,4 @@ def mix_token(streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matr
 
 
 def _block(entries_each: int) -> int:
-    return max(1, _ENTRIES // triton.next_power_of_2(entries_each))
+    return max(1, _PROGRAM_ELEMENTS // triton.next_power_of_2(entries_each))

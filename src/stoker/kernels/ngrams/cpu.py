@@ -2,21 +2,22 @@
 
 from torch import Tensor
 
-from stoker.kernels.ngrams import twins
-from stoker.kernels.ngrams.ops import Hashing, Intake
-from stoker.kernels.ops import Batch, Kernels
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ngrams import reference
+from stoker.kernels.ngrams.ops import Hashing, Injection
+from stoker.kernels.ops import Batch
 
 
-class CpuNgrams:
+class CpuNgramOps:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def find_rows(self, batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
-        outs = recent.new_empty(len(batch.ids), 1), batch.ids.new_empty(len(batch.ids), len(how.sizes))
-        self._kernels.in_torch(lambda: list(map(Tensor.copy_, outs, twins.find_rows(batch, recent, how))))
+    def find_rows(self, batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
+        outs = recent.new_empty(len(batch.ids), 1), batch.ids.new_empty(len(batch.ids), len(hashing.sizes))
+        self._kernels.in_torch(lambda: list(map(Tensor.copy_, outs, reference.find_rows(batch, recent, hashing))))
         return outs
 
-    def take_in(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, how: Intake) -> Tensor:
+    def inject(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
         inputs = streams.new_empty(len(streams), recent.shape[2])
-        self._kernels.in_torch(lambda: inputs.copy_(twins.take_in(streams, projected, batch, recent, how)))
+        self._kernels.in_torch(lambda: inputs.copy_(reference.inject(streams, projected, batch, recent, injection)))
         return inputs

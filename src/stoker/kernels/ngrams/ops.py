@@ -1,4 +1,4 @@
-"""What those ops compute. `recent` is what `LineOps.keep_recent` has kept of the first tensor that an op returns."""
+"""What those ops compute. `recent` is what `LatentOps.keep_recent` has kept of the first tensor that an op returns."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,7 +19,7 @@ class Hashing:
 
 
 @dataclass(frozen=True)
-class Intake:
+class Injection:
     """A stream takes as much of the value as it agrees with its key, and then the silu of a convolution over that."""
 
     agreement: Tensor  # [N, H]: weighs the products of a normed stream and its normed key
@@ -30,8 +30,8 @@ class Intake:
 
 
 class NgramOps(Protocol):
-    def find_rows(self, batch: Batch, recent: Tensor, how: Hashing) -> tuple[Tensor, Tensor]:
+    def find_rows(self, batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
         """The tokens' ids as [T, 1] in float32, which holds them exactly, and their rows as [T, heads]."""
 
-    def take_in(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, how: Intake) -> Tensor:
+    def inject(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
         """Adds to the streams, and returns the convolution's inputs. `projected` is N keys and a value for a token."""

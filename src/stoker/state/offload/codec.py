@@ -51,7 +51,7 @@ class NewerEntryError(BadEntryError):
 def fingerprint(model: object, state_layout: StateLayout, rank: int = 0, ranks: int = 1) -> bytes:
     """`model` is `ModelIdentity.digested()`. Options that change only the state's layout enter through that."""
     layers = [
-        ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16", *[spec.every] * spec.latent]
+        ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16", *[spec.tokens_per_entry] * spec.latent]
         if isinstance(spec, KvSpec)
         else ["slot", spec.floats]
         for spec in state_layout.specs

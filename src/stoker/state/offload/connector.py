@@ -9,7 +9,7 @@ from stoker.hardware.arena import Arena
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.threads import DaemonExecutor
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.state.layout import StateLayout
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.dense import DenseWorker

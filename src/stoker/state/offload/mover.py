@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from stoker.hardware.device import Device
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.state.offload.staging import STAGE_EXTENTS, Stage, StagingPool
 from stoker.state.pool import Extent
 

@@ -64,14 +64,14 @@ def rope(
     angles = positions[:, None, None] * rotary.inverse_frequencies
     cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
 
-    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+    def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
         if norm and weight is not None:
             x = rms_norm(x if norm.per_head else x.flatten(1), weight, norm.eps).view(x.shape)
-        a, b, still = x.split([pairs, pairs, dim - 2 * pairs], dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1)
+        a, b, unrotated = x.split([pairs, pairs, dim - 2 * pairs], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1)
 
     v = rms_norm(v, norm.v, norm.eps) if norm and norm.v is not None else v
-    return turned(q, norm.q if norm else None), turned(k, norm.k if norm else None), v
+    return rotated(q, norm.q if norm else None), rotated(k, norm.k if norm else None), v
 
 
 def read_pages(kv: KvPages, row: int, length: int) -> tuple[Tensor, Tensor]:
@@ -113,30 +113,30 @@ def attention(
     return out.flatten(1) * (1 if gates is None else gates.sigmoid())
 
 
-def delta_net(projected: Tensor, batch: Batch, slots: Tensor, rule: DeltaRule) -> Tensor:
+def delta_net(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
     shape, kept = rule.shape, rule.shape.taps - 1
     inputs, gates, writes, forgets = projected.split([shape.channels, shape.value_width, *[shape.value_heads] * 2], 1)
-    fades = torch.exp(-rule.rates * softplus(forgets + rule.biases))
+    decays = torch.exp(-rule.rates * softplus(forgets + rule.biases))
     heads = torch.arange(shape.value_heads, device=projected.device)
     key_heads = heads % shape.key_heads if shape.tiled else heads // (shape.value_heads // shape.key_heads)
-    readings = projected.new_zeros(len(projected), shape.value_heads, shape.value_dim)
+    readouts = projected.new_zeros(len(projected), shape.value_heads, shape.value_dim)
     for token, (position, row) in enumerate(zip(batch.positions.tolist(), batch.rows.tolist(), strict=True)):
         if position < 0:
             continue
-        state = slots[row, : shape.state_floats].view(-1, shape.value_dim, shape.key_dim)
-        tail = slots[row, shape.state_floats :].view(kept, -1)
+        state = recurrent[row, : shape.state_floats].view(-1, shape.value_dim, shape.key_dim)
+        tail = recurrent[row, shape.state_floats :].view(kept, -1)
         earlier = (rule.filters[-1 - age] * tail[(position - age) % kept] for age in range(1, 1 + min(kept, position)))
         qk, v = silu(sum(earlier, rule.filters[-1] * inputs[token])).split([2 * shape.key_width, shape.value_width])
         tail[position % kept] = inputs[token]
         qk = qk.view(2, -1, shape.key_dim)[:, key_heads]
         q, k = (qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6))[:, :, None]
-        state[:] = state * fades[token, :, None, None] if position else 0
+        state[:] = state * decays[token, :, None, None] if position else 0
         change = (v.view(-1, shape.value_dim) - (state * k).sum(-1)) * writes[token, :, None].sigmoid()
         state += change[..., None] * k
-        readings[token] = (state * q).sum(-1) * shape.key_dim**-0.5
+        readouts[token] = (state * q).sum(-1) * shape.key_dim**-0.5
         if batch.snapshot_rows[token] >= 0:
-            slots[batch.snapshot_rows[token]] = slots[row]
-    return rms_norm(readings, rule.norm, rule.eps).flatten(1) * (gates.sigmoid() if shape.sigmoid_gate else silu(gates))
+            recurrent[batch.snapshot_rows[token]] = recurrent[row]
+    return rms_norm(readouts, rule.norm, rule.eps).flatten(1) * (gates.sigmoid() if shape.sigmoid_gate else silu(gates))
 
 
 def route(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
@@ -144,18 +144,22 @@ def route(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor
     return routes.int(), weights / weights.sum(-1, keepdim=True) if renormalise else weights
 
 
-def route_scored(logits: Tensor, ids: Tensor, top_k: int, how: Scoring) -> tuple[Tensor, Tensor]:
+def route_scored(logits: Tensor, ids: Tensor, top_k: int, scoring: Scoring) -> tuple[Tensor, Tensor]:
     scores = {
         Score.SOFTMAX: logits.softmax(-1),
         Score.SIGMOID: logits.sigmoid(),
         Score.SQRT_SOFTPLUS: softplus(logits).sqrt(),
-    }[how.score]
-    merits = (scores if how.bias is None else scores + how.bias).unflatten(1, (how.groups, -1))
-    dropped = merits.topk(2).values.sum(-1).argsort(descending=True)[:, how.kept_groups :]
-    merits = merits.scatter(1, dropped[..., None].expand(-1, -1, merits.shape[2]), -torch.inf).flatten(1)
-    routes = merits.topk(top_k).indices if how.by_token is None else how.by_token[ids].long()
+    }[scoring.score]
+    choice_scores = (scores if scoring.bias is None else scores + scoring.bias).unflatten(1, (scoring.groups, -1))
+    dropped = choice_scores.topk(2).values.sum(-1).argsort(descending=True)[:, scoring.kept_groups :]
+    choice_scores = choice_scores.scatter(
+        1, dropped[..., None].expand(-1, -1, choice_scores.shape[2]), -torch.inf
+    ).flatten(1)
+    routes = choice_scores.topk(top_k).indices if scoring.by_token is None else scoring.by_token[ids].long()
     weights = scores.gather(1, routes)
-    return routes.int(), (weights / weights.sum(-1, keepdim=True) if how.renormalise else weights) * how.scales[routes]
+    return routes.int(), (weights / weights.sum(-1, keepdim=True) if scoring.renormalise else weights) * scoring.scales[
+        routes
+    ]
 
 
 def experts(routed: Routed, layout: ExpertLayout, slots: Slots) -> Tensor:

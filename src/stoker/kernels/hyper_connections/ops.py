@@ -23,8 +23,8 @@ class Blending:
     eps: float
 
 
-class StreamOps(Protocol):
-    def blend(self, streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tensor]:
+class HyperConnectionOps(Protocol):
+    def blend(self, streams: Tensor, logits: Tensor, blending: Blending) -> tuple[Tensor, Tensor]:
         """The streams' sum by sigmoid(logit) + eps, in float32, and the weights, which are not written at the end."""
 
     def squeeze(self, projected: Tensor, rank: int, count: int) -> tuple[Tensor, Tensor]:

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from stoker.kernels.streams.ops import Blending
+from stoker.kernels.hyper_connections.ops import Blending
 
 
-def blend(streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tensor]:
-    count, logits = streams.shape[1], logits * how.scales + how.biases
-    read = ((logits[:, :count].sigmoid() + how.eps)[..., None] * streams).sum(1)
+def blend(streams: Tensor, logits: Tensor, blending: Blending) -> tuple[Tensor, Tensor]:
+    count, logits = streams.shape[1], logits * blending.scales + blending.biases
+    read = ((logits[:, :count].sigmoid() + blending.eps)[..., None] * streams).sum(1)
     if logits.shape[1] == count:
         return read, logits.new_zeros(len(logits), 1 + count, count)
-    mixing = logits[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + how.eps
-    for axis in [1] + [2, 1] * (how.rounds - 1):
-        mixing /= mixing.sum(axis, keepdim=True) + how.eps
+    mixing = logits[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + blending.eps
+    for axis in [1] + [2, 1] * (blending.rounds - 1):
+        mixing /= mixing.sum(axis, keepdim=True) + blending.eps
     return read, torch.cat([2 * logits[:, None, count : 2 * count].sigmoid(), mixing], 1)
 
 

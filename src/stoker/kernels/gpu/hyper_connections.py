@@ -1,13 +1,13 @@
-"""Reading and writing several residual streams. `kernels/streams/ops.py` says what each op computes."""
+"""Reading and writing several residual streams. `kernels/hyper_connections/ops.py` says what each op computes."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.numerics import to_bf16
-from stoker.kernels.streams.ops import Blending
+from stoker.kernels.hyper_connections.ops import Blending
 
 _COLS = 512  # of one program
 
@@ -31,10 +31,10 @@ def _write_weights(
         logits = tl.where(live, _logits(row, scales, biases, (2 + source) * N + lanes, live), -float("inf"))
         odds = tl.exp(logits - tl.max(logits))
         mixing += (tl.where(live, odds / tl.sum(odds) + eps, 0.0),)
-    for turn in tl.static_range(ROUNDS):
+    for iteration in tl.static_range(ROUNDS):
         rows, sums = (), tl.zeros(lanes.shape, tl.float32)  # type: (tuple, tl.tensor)
         for source in tl.static_range(N):
-            rows += (mixing[source] / (tl.sum(mixing[source]) + eps) if turn > 0 else mixing[source],)
+            rows += (mixing[source] / (tl.sum(mixing[source]) + eps) if iteration > 0 else mixing[source],)
             sums += rows[source]
         mixing = ()
         for source in tl.static_range(N):
@@ -51,7 +51,7 @@ def _blend(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program beyond the last columns works out the weights."""
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = logits + token * LOGITS
     if LOGITS > N:  # noqa: SIM102 (the compiler decides this one)
@@ -64,11 +64,11 @@ def _blend(
     tl.store(out + token * H + cols, total, cols < H)
 
 
-def blend(streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tensor]:
+def blend(streams: Tensor, logits: Tensor, blending: Blending) -> tuple[Tensor, Tensor]:
     tokens, count, hidden = streams.shape
     outs = streams.new_empty(tokens, hidden), streams.new_empty(tokens, 1 + count, count)
-    grid, sizes = (tokens, triton.cdiv(hidden, _COLS) + 1), (logits.shape[1], count, hidden, how.rounds, _COLS)
-    _blend[grid](streams, logits, how.scales, how.biases, how.eps, *outs, *sizes)
+    grid, sizes = (tokens, triton.cdiv(hidden, _COLS) + 1), (logits.shape[1], count, hidden, blending.rounds, _COLS)
+    _blend[grid](streams, logits, blending.scales, blending.biases, blending.eps, *outs, *sizes)
     return outs
 
 
@@ -77,7 +77,7 @@ def blend(streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tenso
 def _squeeze(
     projected: tl.tensor, out: tl.tensor, weights: tl.tensor, WIDTH: tl.constexpr, RANK: tl.constexpr, N: tl.constexpr
 ) -> None:
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
     row = tl.load(projected + token * WIDTH + cols, cols < WIDTH, 0.0) / N
     tl.store(out + token * RANK + cols, to_bf16(row * tl.sigmoid(row)), cols < RANK)
@@ -97,7 +97,7 @@ def squeeze(projected: Tensor, rank: int, count: int) -> tuple[Tensor, Tensor]:
 def _gate(
     normed: tl.tensor, logits: tl.tensor, out: tl.tensor, N: tl.constexpr, H: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for stream in tl.static_range(N):
@@ -119,7 +119,7 @@ def _update(
     streams: tl.tensor, out: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr, H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(True)
+    wait_for_previous(True)
     token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     first, weights = streams + token * N * H + cols, weights + token * ROWS * N
     added, before = tl.load(out + token * H + cols, cols < H, 0.0), ()  # type: (tl.tensor, tuple)

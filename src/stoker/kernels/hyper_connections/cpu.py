@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from stoker.formats import Matrix
-from stoker.kernels.streams.ops import Blending
+from stoker.kernels.hyper_connections.ops import Blending
 
 
-class CpuStreams:
+class CpuHyperConnectionOps:
     def __init__(self, call: Callable[..., None]) -> None:
         self._call = call
 
-    def blend(self, streams: Tensor, logits: Tensor, how: Blending) -> tuple[Tensor, Tensor]:
+    def blend(self, streams: Tensor, logits: Tensor, blending: Blending) -> tuple[Tensor, Tensor]:
         tokens, count, hidden = streams.shape
         outs = streams.new_empty(tokens, hidden), streams.new_empty(tokens, 1 + count, count)
-        rule = how.scales, how.biases, how.rounds, how.eps
+        rule = blending.scales, blending.biases, blending.rounds, blending.eps
         self._call("blend_streams", streams, logits, logits.shape[1], *rule, *outs, *streams.shape)
         return outs
 

@@ -2,40 +2,45 @@ import pytest
 import torch
 
 from stoker.formats import BF16, FORMATS
-from stoker.kernels.streams import twins
-from stoker.kernels.streams.ops import Blending
+from stoker.kernels.hyper_connections import reference
+from stoker.kernels.hyper_connections.ops import Blending
 from tests.support.backends import assert_close, open_target, random_matrix
 
 
 @pytest.mark.parametrize(("count", "writes"), [(4, True), (3, True), (4, False)])
-def test_blended_streams_match_their_twins(target, count, writes):
+def test_blended_streams_match_reference(target, count, writes):
     kernels, device = target
     width = (2 + count) * count if writes else count
     streams, logits, out, scales, biases = (
         torch.randn(shape).to(device) for shape in ((2, count, 600), (2, width), (2, 600), width, width)
     )
-    how = Blending(scales, biases, 5, 1e-3)
-    (read, weights), expected = kernels.streams.blend(streams, logits, how), twins.blend(streams, logits, how)
+    blending = Blending(scales, biases, 5, 1e-3)
+    (read, weights), expected = (
+        kernels.hyper_connections.blend(streams, logits, blending),
+        reference.blend(streams, logits, blending),
+    )
     assert_close(read, expected[0], 1e-5)
     if writes:
         assert_close(weights, expected[1], 1e-5)
-        updated = twins.update(streams, out, weights)
-        kernels.streams.update(streams, out, weights)
+        updated = reference.update(streams, out, weights)
+        kernels.hyper_connections.update(streams, out, weights)
         assert_close(streams, updated, 1e-5)
         assert not out.any()
 
 
 @pytest.mark.parametrize("writes", [True, False])
-def test_gated_streams_match_their_twins(target, writes):
+def test_gated_streams_match_reference(target, writes):
     kernels, device = target
     streams, logits, out = (torch.randn(shape).to(device) for shape in ((2, 4, 600), (2, 4, 600), (2, 600)))
-    assert_close(kernels.streams.gate(streams.bfloat16(), logits), twins.gate(streams.bfloat16(), logits), 3e-3)
+    assert_close(
+        kernels.hyper_connections.gate(streams.bfloat16(), logits), reference.gate(streams.bfloat16(), logits), 3e-3
+    )
     projected = 4 * torch.randn(2, 40 + 4 * writes).to(device)
-    (low, weights), expected = kernels.streams.squeeze(projected, 40, 4), twins.squeeze(projected, 40, 4)
+    (low, weights), expected = kernels.hyper_connections.squeeze(projected, 40, 4), reference.squeeze(projected, 40, 4)
     assert_close(low, expected[0], 3e-3)
     if writes:
-        updated = twins.update(streams, out, expected[1])
-        kernels.streams.update(streams, out, weights)
+        updated = reference.update(streams, out, expected[1])
+        kernels.hyper_connections.update(streams, out, weights)
         assert_close(streams, updated, 1e-5)
         assert not out.any()
 
@@ -54,11 +59,11 @@ def test_one_token_is_mixed_as_by_the_separate_ops(monkeypatch, name, count, hid
     streams = torch.randn(1, count, hidden, device=device.torch) * torch.arange(1, 1 + count).to(device.torch)[:, None]
     norm = torch.randn(count, hidden, device=device.torch)
     normed = (torch.nn.functional.rms_norm(streams, (hidden,), eps=1e-6) * norm).bfloat16().float()
-    low, expected = twins.squeeze(normed.flatten(1) @ down.T, rank, count)
+    low, expected = reference.squeeze(normed.flatten(1) @ down.T, rank, count)
 
-    mixed, weights = kernels.streams.mix_token(streams, norm, 1e-6, matrices)
-    assert_close(mixed, twins.gate(normed, (low.bfloat16().float() @ up.T).view_as(normed)), 5e-3)
+    mixed, weights = kernels.hyper_connections.mix_token(streams, norm, 1e-6, matrices)
+    assert_close(mixed, reference.gate(normed, (low.bfloat16().float() @ up.T).view_as(normed)), 5e-3)
     torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-3)
-    assert kernels.streams.mix_token(streams.expand(2, -1, -1), norm, 1e-6, matrices) is None
+    assert kernels.hyper_connections.mix_token(streams.expand(2, -1, -1), norm, 1e-6, matrices) is None
     quantised = random_matrix(FORMATS["q8_0"], *shapes[1], device.torch)
-    assert kernels.streams.mix_token(streams, norm, 1e-6, [matrices[0], quantised]) is None
+    assert kernels.hyper_connections.mix_token(streams, norm, 1e-6, [matrices[0], quantised]) is None

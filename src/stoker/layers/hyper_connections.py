@@ -11,8 +11,8 @@ from torch import Tensor
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.weights import Weights
-from stoker.kernels.ops import Kernels
-from stoker.kernels.streams.ops import Blending
+from stoker.kernels.hyper_connections.ops import Blending
+from stoker.kernels.interface import Kernels
 from stoker.layers.decoder import Mixer
 from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear, RmsNorm
@@ -22,14 +22,14 @@ from stoker.state.layout import StateSpec
 
 
 class GatedMix:
-    """Flash-Next's: a low-rank gate for every entry. The one before the head `writes` nothing back."""
+    """Flash-Next's: a low-rank gate for every entry. The one before the head `writes_back` nothing back."""
 
-    def __init__(self, weights: Weights, module: str, config: Config, *, writes: bool = True) -> None:
+    def __init__(self, weights: Weights, module: str, config: Config, *, writes_back: bool = True) -> None:
         count, self._rank = config.hc_count, config.hc_lowrank
         width, self._eps = count * config.hidden_size, config.rms_norm_eps
         self._norm = (weights.vector(f"{module}.hc_norm.weight", width) + 1).view(count, -1)
         rows = {f"{module}.input_mix_weight_down": self._rank} | (
-            {f"{module}.block_inject_weight": count} if writes else {}
+            {f"{module}.block_inject_weight": count} if writes_back else {}
         )
         self._down = Linear.load(weights, rows, width, role="plain")
         self._up = Linear.load(weights, {f"{module}.input_mix_weight_up": width}, self._rank, role="plain")
@@ -38,35 +38,41 @@ class GatedMix:
     def __call__(self, kernels: Kernels, residual: Tensor) -> tuple[Tensor, Tensor]:
         """A block's input, and the weights by which its output goes back."""
         streams = residual.unflatten(1, self._norm.shape)
-        if mixed := kernels.streams.mix_token(streams, self._norm, self._eps, self._down.matrices + self._up.matrices):
+        if mixed := kernels.hyper_connections.mix_token(
+            streams, self._norm, self._eps, self._down.matrices + self._up.matrices
+        ):
             return mixed
         normed = kernels.rms_norm(streams, self._norm, self._eps)
-        low, weights = kernels.streams.squeeze(self._down(kernels, normed.flatten(1)), self._rank, len(self._norm))
-        return kernels.streams.gate(normed, self._up(kernels, low).view(normed.shape)), weights
+        low, weights = kernels.hyper_connections.squeeze(
+            self._down(kernels, normed.flatten(1)), self._rank, len(self._norm)
+        )
+        return kernels.hyper_connections.gate(normed, self._up(kernels, low).view(normed.shape)), weights
 
 
 class BlendedMix:
     """DeepSeek-V4's: a weight for each stream, and the streams mix with each other as the output goes back."""
 
-    def __init__(self, weights: Weights, prefix: str, norm: str, config: Config, *, writes: bool = True) -> None:
+    def __init__(self, weights: Weights, prefix: str, norm: str, config: Config, *, writes_back: bool = True) -> None:
         count, device = config.hc_mult, weights.device.torch
-        parts, width = [count, count, count**2] if writes else [count], count * config.hidden_size
+        parts, width = [count, count, count**2] if writes_back else [count], count * config.hidden_size
         self._project = Linear(weights.matrices(MatrixRef(f"{prefix}_fn", sum(parts), width, "float32")))
         scales = weights.vector(f"{prefix}_scale", len(parts)).repeat_interleave(torch.tensor(parts, device=device))
         biases = weights.vector(f"{prefix}_base", sum(parts))
-        self._how = Blending(scales, biases, max(1, config.hc_sinkhorn_iters), config.hc_eps)
+        self._blending = Blending(scales, biases, max(1, config.hc_sinkhorn_iters), config.hc_eps)
         self._ones, self._count, self._eps = torch.ones(width, device=device), count, config.rms_norm_eps
         self._norm = RmsNorm(weights, norm, config.hidden_size, config.rms_norm_eps)
         self.activation_bytes = 2 * width + 4 * config.hidden_size
 
     def __call__(self, kernels: Kernels, residual: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._project(kernels, kernels.rms_norm(residual, self._ones, self._eps))
-        read, weights = kernels.streams.blend(residual.unflatten(1, (self._count, -1)), logits, self._how)
+        read, weights = kernels.hyper_connections.blend(
+            residual.unflatten(1, (self._count, -1)), logits, self._blending
+        )
         return self._norm(kernels, read), weights
 
 
 @dataclass(frozen=True)
-class StreamsLayer:
+class HyperConnectionLayer:
     mixer_mix: GatedMix | BlendedMix
     mixer: Mixer
     moe_mix: GatedMix | BlendedMix
@@ -84,20 +90,20 @@ class StreamsLayer:
         return 4 * self.moe.hidden + max(block.activation_bytes for block in blocks if block)
 
     def __call__(
-        self, step: ForwardContext, residual: Tensor, state: Sequence[Any], following: "StreamsLayer | None"
+        self, ctx: ForwardContext, residual: Tensor, state: Sequence[Any], next_layer: "HyperConnectionLayer | None"
     ) -> Tensor:
         kernels, streams, count = (
-            step.kernels,
+            ctx.kernels,
             residual.unflatten(1, (-1, self.moe.hidden)),
             len(self.mixer.state_specs),
         )
         if self.ngrams:
-            self.ngrams(step, streams, state[count:])
+            self.ngrams(ctx, streams, state[count:])
         x, weights = self.mixer_mix(kernels, residual)
-        out = self.mixer(step, x, state[:count], None, 1.0)
-        kernels.streams.update(streams, step.ranks.add_up(out), weights)
+        out = self.mixer(ctx, x, state[:count], None, 1.0)
+        kernels.hyper_connections.update(streams, ctx.ranks.add_up(out), weights)
         x, weights = self.moe_mix(kernels, residual)
         # The next layer's own mix would cost as much as a wrong guess, so its router gets this one's.
-        self.moe(step, x, out, 1.0, partial(following.moe.guess, step, x) if following else None)
-        kernels.streams.update(streams, step.ranks.add_up(out), weights)
+        self.moe(ctx, x, out, 1.0, partial(next_layer.moe.predict_routes, ctx, x) if next_layer else None)
+        kernels.hyper_connections.update(streams, ctx.ranks.add_up(out), weights)
         return residual

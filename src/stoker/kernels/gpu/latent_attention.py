@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker.kernels.gpu.attention import LOG2_E, MASKED, merge_parts
-from stoker.kernels.gpu.chain import ChainedKernel, take_turn
-from stoker.kernels.gpu.kv import Lines, find_lines, read_lines
+from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.tiles import has_little_shared_memory
-from stoker.kernels.lines.ops import Keys
+from stoker.kernels.latent.ops import KeySet
 from stoker.kernels.ops import Batch
 
 _PROGRAMS, _MOST_PARTS = 256, 64
@@ -26,53 +26,58 @@ _PROGRAMS, _MOST_PARTS = 256, 64
 @triton.jit
 def _scan(
     sums: tl.tuple, q: tl.tensor, q_rest: tl.tensor, cols: tl.tensor, rest: tl.tensor, scale: tl.tensor,
-    position: tl.tensor, head: tl.tensor, memory: tl.tensor, pages: tl.tensor, listed: tl.tensor, KV: tl.constexpr,
-    MOST: tl.constexpr, LINES: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    position: tl.tensor, head: tl.tensor, memory: tl.tensor, pages: tl.tensor, selected: tl.tensor, KV: tl.constexpr,
+    TOP_K: tl.constexpr, KEY_BLOCK: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Adds this program's part of one set of keys to a running softmax. `rest` are the columns beyond the value."""
     peak, total, result = sums
-    seen = (position + 1) // KV.every
-    if listed is None:
+    seen = (position + 1) // KV.tokens_per_entry
+    if selected is None:
         count = tl.minimum(seen, KV.window) if KV.window > 0 else seen
     else:
-        count = tl.minimum(seen // LINES, MOST) * LINES + seen % LINES
+        count = tl.minimum(seen // KEY_BLOCK, TOP_K) * KEY_BLOCK + seen % KEY_BLOCK
     span = tl.cdiv(count, BLOCK_N * PARTS) * BLOCK_N
     end = tl.minimum((tl.program_id(2) + 1) * span, count)
     for first in range(tl.program_id(2) * span, end, BLOCK_N):
         at = first + tl.arange(0, BLOCK_N)
         live = at < end
-        if listed is None:
+        if selected is None:
             at += seen - count
         else:
-            at = tl.load(listed + tl.program_id(0) * (MOST + 1) + at // LINES, live, 0) * LINES + at % LINES
-        page, lines = find_lines(pages, at, live, head, KV)
-        keys = read_lines(memory, page, lines, live, cols, KV.page_lines, KV.dim, KV.fp8)
+            at = (
+                tl.load(selected + tl.program_id(0) * (TOP_K + 1) + at // KEY_BLOCK, live, 0) * KEY_BLOCK
+                + at % KEY_BLOCK
+            )
+        page, entries = locate_entries(pages, at, live, head, KV)
+        keys = read_entries(memory, page, entries, live, cols, KV.page_entries, KV.dim, KV.fp8)
         scores = tl.dot(q, tl.trans(keys))
         if KV.dim > V:
-            more = read_lines(memory, page, lines, live, rest, KV.page_lines, KV.dim, KV.fp8)
+            more = read_entries(memory, page, entries, live, rest, KV.page_entries, KV.dim, KV.fp8)
             scores = tl.dot(q_rest, tl.trans(more), scores)
         scores = tl.where(live[None, :], scores * scale, MASKED)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         if not KV.latent:
-            keys = read_lines(memory, page, lines + KV.page_lines // 2, live, cols, KV.page_lines, KV.dim, KV.fp8)
-        result = tl.dot(weights.to(tl.float16), keys, result * fade[:, None])
-        total, peak = total * fade + tl.sum(weights, 1), new_peak
+            keys = read_entries(
+                memory, page, entries + KV.page_entries // 2, live, cols, KV.page_entries, KV.dim, KV.fp8
+            )
+        result = tl.dot(weights.to(tl.float16), keys, result * decay[:, None])
+        total, peak = total * decay + tl.sum(weights, 1), new_peak
     return peak, total, result
 
 
 @ChainedKernel
 @triton.jit
-def _attend_lines(
+def _attend_latent(
     out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
     queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, table_width: tl.int32, scale: tl.float32,
-    memory: tl.tensor, table: tl.tensor, listed: tl.tensor, KV: tl.constexpr, MOST: tl.constexpr, LINES: tl.constexpr,
-    memory_2: tl.tensor, table_2: tl.tensor, listed_2: tl.tensor, KV_2: tl.constexpr, MOST_2: tl.constexpr,
-    LINES_2: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    memory: tl.tensor, table: tl.tensor, selected: tl.tensor, KV: tl.constexpr, TOP_K: tl.constexpr, KEY_BLOCK: tl.constexpr,
+    memory_2: tl.tensor, table_2: tl.tensor, selected_2: tl.tensor, KV_2: tl.constexpr, TOP_K_2: tl.constexpr,
+    KEY_BLOCK_2: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """With PARTS > 1, `out` is [T, heads, PARTS, V] and `log_totals` weighs its parts."""
-    take_turn(True)
+    wait_for_previous(True)
     TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
     token, head = tl.program_id(0), tl.program_id(1) // TILES
     lanes = tl.program_id(1) % TILES * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -90,13 +95,13 @@ def _attend_lines(
         peak, total = tl.load(sinks + heads, live, 0.0) * LOG2_E, total + 1.0
     sums = peak, total, tl.zeros(q.shape, tl.float32)
     sums = _scan(
-        sums, q, q_rest, cols, rest, scale, position, head, memory, table + row, listed, KV, MOST, LINES, V, PARTS,
+        sums, q, q_rest, cols, rest, scale, position, head, memory, table + row, selected, KV, TOP_K, KEY_BLOCK, V, PARTS,
         BLOCK_N,
     )  # fmt: skip
     if memory_2 is not None:
         sums = _scan(
-            sums, q, q_rest, cols, rest, scale, position, head, memory_2, table_2 + row, listed_2, KV_2, MOST_2,
-            LINES_2, V, PARTS, BLOCK_N,
+            sums, q, q_rest, cols, rest, scale, position, head, memory_2, table_2 + row, selected_2, KV_2, TOP_K_2,
+            KEY_BLOCK_2, V, PARTS, BLOCK_N,
         )  # fmt: skip
     peak, total, result = sums
     total = tl.maximum(total, 1.0)  # only a part without keys is below 1
@@ -113,7 +118,7 @@ def _attend_lines(
 def attend(
     queries: Tensor,
     batch: Batch,
-    keys: Sequence[Keys],
+    keys: Sequence[KeySet],
     scale: float,
     value_dim: int,
     sinks: Tensor | None = None,
@@ -128,7 +133,7 @@ def attend(
     sets = [*map(_arguments, keys), (None,) * 6][:2]
     inputs = queries, batch.positions, batch.rows, kv.table.shape[1], scale * math.log2(math.e), *sets[0], *sets[1]
     sizes = group, value_dim, parts, lanes, 16 if is_tight else 32
-    launch, options = _attend_lines[tokens, tiles, parts], {"num_warps": 8 if value_dim > 256 else 4, "num_stages": 2}
+    launch, options = _attend_latent[tokens, tiles, parts], {"num_warps": 8 if value_dim > 256 else 4, "num_stages": 2}
     if parts == 1:
         launch(out, None, sinks, gates, 0 if gates is None else gates.stride(0), *inputs, *sizes, **options)
     else:
@@ -139,6 +144,6 @@ def attend(
     return out
 
 
-def _arguments(keys: Keys) -> tuple[object, ...]:
-    most = 0 if keys.listed is None else keys.listed.shape[1] - 1
-    return keys.kv.memory, keys.kv.table, keys.listed, Lines.of(keys.kv), most, keys.block
+def _arguments(keys: KeySet) -> tuple[object, ...]:
+    top_k = 0 if keys.selected is None else keys.selected.shape[1] - 1
+    return keys.kv.memory, keys.kv.table, keys.selected, KvShape.of(keys.kv), top_k, keys.block

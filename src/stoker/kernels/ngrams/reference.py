@@ -1,0 +1,52 @@
+"""The n-gram ops in plain PyTorch. They are the reference, and the CPU runs them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu
+
+from stoker.kernels.ngrams.ops import Hashing, Injection
+from stoker.kernels.ops import Batch
+
+
+def hashed(history: Sequence[Tensor], hashing: Hashing) -> Tensor:
+    """[T, heads], from the tokens and then those one, two, … before them."""
+    mixed, hashes, earlier = history[0] * hashing.multipliers[0], [], None
+    for age in range(1, len(history)):
+        earlier = (
+            history[age] if earlier is None else history[age].masked_fill(earlier == hashing.end_id, hashing.end_id)
+        )
+        mixed = mixed ^ earlier * hashing.multipliers[age]
+        hashes.append(mixed[:, None].expand(-1, len(hashing.sizes) // (len(history) - 1)))
+    return torch.cat(hashes, 1) % hashing.sizes + hashing.offsets
+
+
+def find_rows(batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
+    ids = batch.ids.float()[:, None]
+    earlier = (earlier_rows(ids, batch, recent, age, hashing.end_id) for age in range(1, len(hashing.multipliers)))
+    return ids, hashed([each[:, 0].long() for each in (ids, *earlier)], hashing).int()
+
+
+def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
+    keys, value = projected[:, :-1], projected[:, -1:]
+    normed = partial(rms_norm, normalized_shape=streams.shape[-1:], eps=injection.eps)
+    logits = normed(keys).mul_(normed(streams)).mul_(injection.agreement).sum(-1, keepdim=True)
+    gated = (logits.abs().clamp(min=1e-6).sqrt() * logits.sign()).sigmoid() * value
+    streams += gated
+    inputs = normed(gated).mul_(injection.norm).flatten(1)
+    del gated
+    total = inputs * injection.filters[0]
+    for tap in range(1, len(injection.filters)):
+        total.addcmul_(earlier_rows(inputs, batch, recent, tap * injection.spacing), injection.filters[tap])
+    streams += silu(total, inplace=True).view_as(streams)
+    return inputs
+
+
+def earlier_rows(x: Tensor, batch: Batch, recent: Tensor, age: int, before_start: float = 0.0) -> Tensor:
+    """For each token, the row of `x` that its sequence had `age` positions before."""
+    tokens, positions = (torch.arange(len(x), device=x.device) - age).clamp(min=0), batch.positions - age
+    in_step = (batch.rows[tokens] == batch.rows) & (batch.positions[tokens] == positions)
+    rows = torch.where(in_step[:, None], x[tokens], recent[batch.rows, positions % recent.shape[1]])
+    return rows.masked_fill_(positions[:, None] < 0, before_start)
