@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from stoker import StokerError
-from stoker.server import bridge
+from stoker.server import generation
 from stoker.server.access import Access
 
 BODY = {"prompt": "Hi", "max_tokens": 1}
@@ -51,7 +51,7 @@ def test_anthropics_errors_have_their_own_shape(serve, tiny_chat_model):
 
 
 def test_a_full_queue_is_a_429(client, monkeypatch):
-    monkeypatch.setattr(bridge, "MAX_EXTRA_CHOICES", 1)
+    monkeypatch.setattr(generation, "MAX_EXTRA_CHOICES", 1)
     assert len(client.chat.completions.create(**HELLO, n=2).choices) == 2
     with pytest.raises(openai.RateLimitError, match="limit of 1 choices"):
         client.chat.completions.create(**HELLO, n=3)

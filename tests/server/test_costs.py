@@ -15,7 +15,7 @@ from stoker.server import body
 from stoker.server.apis.chat_fields import ChatFields
 from stoker.server.errors import RequestError
 from stoker.server.limits import admission, cost, json_size
-from stoker.server.limits.admission import Admission, ticket
+from stoker.server.limits.admission import Admission, current_reservation
 from stoker.server.replicas.affinity import Affinity
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
@@ -156,7 +156,7 @@ async def dispatch(scope, receive, send):
     await scope["work"]()
 
 
-def with_ticket(work, middleware):
+def with_reservation(work, middleware):
     """Runs `work` as the handler of a request whose client stays."""
     return middleware({"work": work}, asyncio.Event().wait, None)
 
@@ -165,9 +165,9 @@ def admitted(tokens, n=1, streams=False, **settings):
     result = []
 
     async def work():
-        result.append(cost.admitted([[9] * tokens], Sampling(**settings), n, 262_145, streams))
+        result.append(cost.admit([[9] * tokens], Sampling(**settings), n, 262_145, streams))
 
-    asyncio.run(with_ticket(work, Admission(dispatch)))
+    asyncio.run(with_reservation(work, Admission(dispatch)))
     return result[0]
 
 
@@ -194,10 +194,10 @@ def test_large_requests_share_a_budget_that_leaves_room_for_small_ones():
 
         async def start(nbytes):
             async def work():
-                ticket().reserve(nbytes)
+                current_reservation().reserve(nbytes)
                 await done.wait()
 
-            task = asyncio.create_task(with_ticket(work, middleware))
+            task = asyncio.create_task(with_reservation(work, middleware))
             await asyncio.sleep(0)
             return task
 
@@ -216,11 +216,11 @@ def test_large_requests_take_turns_and_smaller_ones_pass_them():
 
         def start(size):
             async def work():
-                await ticket().take_turn(size)
+                await current_reservation().start_preparing(size)
                 started.append(size)
                 await done.wait()
 
-            return asyncio.create_task(with_ticket(work, middleware))
+            return asyncio.create_task(with_reservation(work, middleware))
 
         tasks = list(map(start, [30 * MIB] * 3 + [500 * KIB] * 3 + [KIB] * 3))
         await asyncio.sleep(0)

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stoker import EngineError, Sampling
 from stoker.output import Output
-from stoker.server import traffic
+from stoker.server import request_metrics
 
 PATIENCE_S = 60  # reached only by a test that fails
 CACHED = {"moe_collect_stats": True, "moe_cache_size": 3}
@@ -77,11 +77,11 @@ def test_counts_agree_with_the_replies(serve, tiny_chat_model):
 
 
 def test_latencies_by_a_known_clock(monkeypatch):
-    counts, ticks = traffic.Traffic("tiny"), iter([12.0, 12.5, 14.0])
-    meter = traffic.Meter(counts, arrived=10.0)
-    monkeypatch.setattr(traffic, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
+    counts, ticks = request_metrics.RequestMetrics("tiny"), iter([12.0, 12.5, 14.0])
+    choice_metrics = request_metrics.ChoiceMetrics(counts, arrived=10.0)
+    monkeypatch.setattr(request_metrics, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
     for reason in (None, None, "length"):
-        meter.add(Output(token_ids=[1], finish_reason=reason))
+        choice_metrics.add(Output(token_ids=[1], finish_reason=reason))
     names = "time_to_first_token", "inter_token_latency", "request_time_per_output_token", "e2e_request_latency"
     sums = [counts.registry.get_sample_value(f"vllm:{name}_seconds_sum", counts.labels) for name in names]
     assert sums == [2, 2, 1, 4]
@@ -188,6 +188,6 @@ def test_waiting_for_the_statistics_holds_up_nobody_else(running, monkeypatch, p
 
 def test_the_manual_lists_every_metric(serve, tiny_chat_model):
     text = serve(tiny_chat_model, **CACHED).http.get("/metrics").text
-    offered = {name for name in re.findall(r"^# TYPE (\S+)", text, re.M) if not name.endswith("_created")}
+    callable_tools = {name for name in re.findall(r"^# TYPE (\S+)", text, re.M) if not name.endswith("_created")}
     manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
-    assert set(re.findall(r"^\| `(\w+:\w+)`", manual, re.M)) == offered
+    assert set(re.findall(r"^\| `(\w+:\w+)`", manual, re.M)) == callable_tools

@@ -15,8 +15,8 @@ from stoker.chat.answer import Answer
 from stoker.engine import group
 from stoker.engine.runner import Runner
 from stoker.output import join
-from stoker.server import bridge
-from stoker.server.apis.completions import Transcript
+from stoker.server import generation
+from stoker.server.apis.completions import ChoiceBuilder
 from stoker.server.apis.response_store import ResponseStore
 from stoker.server.limits import unread
 from tests.server.conftest import serving
@@ -188,7 +188,7 @@ def test_closing_a_paused_python_stream_frees_its_pages(running):
 
 
 def test_choices_that_fill_their_limit_leave_room_for_plain_requests(running, monkeypatch):
-    monkeypatch.setattr(bridge, "MAX_EXTRA_CHOICES", 15)
+    monkeypatch.setattr(generation, "MAX_EXTRA_CHOICES", 15)
     with open_stream(running, HEAVY | {"n": 16}):
         assert running.http.post("/v1/completions", json=SHORT | {"n": 2}).status_code == 429
         assert running.http.post("/v1/completions", json=SHORT).status_code == 200
@@ -197,7 +197,7 @@ def test_choices_that_fill_their_limit_leave_room_for_plain_requests(running, mo
 
 
 def test_the_limit_on_requests_holds_when_they_arrive_at_once(running, monkeypatch):
-    monkeypatch.setattr(bridge, "MAX_OPEN_REQUESTS", 2)
+    monkeypatch.setattr(generation, "MAX_OPEN_REQUESTS", 2)
     gate, submit = threading.Event(), running.llm.submit
     monkeypatch.setattr(running.llm, "submit", lambda *given: gate.wait(PATIENCE_S) and submit(*given))
     with ThreadPoolExecutor(8) as pool:
@@ -210,7 +210,7 @@ def test_the_limit_on_requests_holds_when_they_arrive_at_once(running, monkeypat
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompts_scores_and_a_stored_response_are_built_off_the_event_loop(running, monkeypatch, stream):
     places, scored = [], SHORT | {"prompt": [5, 6, 7], "max_tokens": 2, "echo": True, "logprobs": 5}
-    for holder in (Transcript, ResponseStore):
+    for holder in (ChoiceBuilder, ResponseStore):
         monkeypatch.setattr(
             holder, "add", lambda *given, add=holder.add: places.append(is_on_event_loop()) or add(*given)
         )

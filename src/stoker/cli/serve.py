@@ -68,9 +68,9 @@ def serve(
         server: uvicorn.Server
         if replicas:
             import_ray("--replicas", "ray.serve")
-            from stoker.server.replicas.local import Settings, replicated
+            from stoker.server.replicas.local import ReplicaSettings, replicated
 
-            server = stack.enter_context(replicated(Settings(model, options, name, access, dialect), replicas))
+            server = stack.enter_context(replicated(ReplicaSettings(model, options, name, access, dialect), replicas))
         else:
             server = Server(stack.enter_context(LLM(model, **asdict(options))), name, access, dialect)
         stack.enter_context(tended_heap())

@@ -25,10 +25,10 @@ class Access:
     @classmethod
     def of(cls, api_key: str | None, hosts: Sequence[str], origins: Sequence[str]) -> "Access":
         """From flags, as they are typed."""
-        names = frozenset(_name(host) for each in hosts for host in each.split(","))
+        names = frozenset(_hostname(host) for flag in hosts for host in flag.split(","))
         if "" in names:
             raise StokerError("--allowed-host needs a name, such as llm.example.org, or * for any.")
-        return cls(api_key, names, frozenset(_origin(origin) for each in origins for origin in each.split(",")))
+        return cls(api_key, names, frozenset(_origin(origin) for flag in origins for origin in flag.split(",")))
 
     async def check_key(self, request: Request) -> None:
         if self.api_key is None:
@@ -42,22 +42,22 @@ class Access:
     async def check_source(self, request: Request) -> None:
         """A page can point a name of its own at this machine, but an address is nobody's name."""
         host, origin = request.headers.get("host", "localhost").lower(), request.headers.get("origin")
-        if not self._is_ours(_name(host)):
+        if not self._is_allowed_host(_hostname(host)):
             message = f"This server does not answer to the name {host[:80]!r}. Start it with --allowed-host NAME."
             raise RequestError(message, status=403, code="host_not_allowed")
-        is_own = origin is None or origin.lower().partition("://")[2] == host or _name(origin) in self.hosts
+        is_own = origin is None or origin.lower().partition("://")[2] == host or _hostname(origin) in self.hosts
         if not (is_own or origin in self.origins or "*" in self.origins):
             message = f"Pages at {str(origin)[:80]!r} may not call this server. Start it with --cors-origin ORIGIN."
             raise RequestError(message, status=403, code="origin_not_allowed")
 
-    def _is_ours(self, name: str) -> bool:
+    def _is_allowed_host(self, name: str) -> bool:
         with suppress(ValueError):
             return bool(ipaddress.ip_address(name))
         own = "localhost", "host.docker.internal", socket.gethostname().lower()
         return name in own or name.endswith(".localhost") or name in self.hosts or "*" in self.hosts
 
 
-def _name(address: str) -> str:
+def _hostname(address: str) -> str:
     """The host in a URL, or before a port."""
     address = address.strip()
     with suppress(ValueError):

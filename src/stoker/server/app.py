@@ -12,11 +12,11 @@ from stoker.server.access import Access
 from stoker.server.apis import chat, completions, messages, models, responses, tokenize
 from stoker.server.errors import add_error_handlers
 from stoker.server.limits.admission import Admission
-from stoker.server.served import Served
-from stoker.server.traffic import Traffic
+from stoker.server.request_metrics import RequestMetrics
+from stoker.server.served_model import ServedModel
 
 _STOPPING = "The server is stopping, and takes no new requests."
-_GUARDED = (chat, completions, messages, responses, tokenize, models, gpu_memory, metrics, page, schema)
+_ROUTES_WITH_KEY = (chat, completions, messages, responses, tokenize, models, gpu_memory, metrics, page, schema)
 
 
 def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastAPI:
@@ -28,10 +28,10 @@ def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastA
         app.add_middleware(CORSMiddleware, allow_origins=[*access.origins], allow_methods=["*"], allow_headers=["*"])
     add_error_handlers(app)
 
-    served = Served(llm, model_name, Traffic(model_name), chat_format(llm, dialect))
-    served.format.tokenizer.grammars.warm_up()
-    for api in _GUARDED:
-        app.include_router(api.routes(served), dependencies=[Depends(access.check_key), Depends(_check_open)])
+    served = ServedModel(llm, model_name, RequestMetrics(model_name), chat_format(llm, dialect))
+    served.chat_format.tokenizer.grammars.warm_up()
+    for api in _ROUTES_WITH_KEY:
+        app.include_router(api.routes(served), dependencies=[Depends(access.check_key), Depends(_refuse_if_stopping)])
     app.include_router(page.files(), include_in_schema=False)
 
     @app.get("/health")
@@ -44,7 +44,7 @@ def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastA
     return app
 
 
-async def _check_open(request: Request) -> None:
+async def _refuse_if_stopping(request: Request) -> None:
     """Figures and stored responses can be read until the end."""
     if request.app.state.is_stopping and request.method == "POST":
         raise EngineError(_STOPPING)

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from stoker.chat.cancellation import stop_if_cancelled
 from stoker.server.errors import RequestError
-from stoker.server.limits.admission import ticket
+from stoker.server.limits.admission import current_reservation
 from stoker.server.limits.json_size import MAX_STRUCTURE, MAX_VALUES, check_values
 
 MAX_BODY_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as text or as ids
@@ -100,11 +100,11 @@ async def read_body(request: Request) -> bytes:
         size += len(chunk)
         if size > MAX_BODY_BYTES:
             raise RequestError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
-        ticket().reserve(len(chunk) * CHARACTER_BYTES)
+        current_reservation().reserve(len(chunk) * CHARACTER_BYTES)
         chunks.append(chunk)
         colons, commas = colons + chunk.count(b":"), commas + chunk.count(b",")
-    await ticket().take_turn(size)
-    ticket().reserve(min(colons, MAX_STRUCTURE) * _KEY_BYTES + min(commas, MAX_VALUES) * _VALUE_BYTES)
+    await current_reservation().start_preparing(size)
+    current_reservation().reserve(min(colons, MAX_STRUCTURE) * _KEY_BYTES + min(commas, MAX_VALUES) * _VALUE_BYTES)
     return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
 
 

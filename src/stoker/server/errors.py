@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from stoker.chat.cancellation import PreparationCancelledError
 from stoker.errors import ContextLengthError, EngineError, StokerError
 
-OUR_FAULT = "Stoker failed on this request. The server's log has the details."
+INTERNAL_ERROR = "Stoker failed on this request. The server's log has the details."
 _KEPT_CHARACTERS = 500
 _HEADERS = {429: {"Retry-After": "5"}, 500: {"Connection": "close"}}  # uvicorn hangs up after an exception
 _ANTHROPIC_TYPES = {
@@ -45,7 +45,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case EngineError():
             status = 503
         case _:
-            status, message = 500, OUR_FAULT
+            status, message = 500, INTERNAL_ERROR
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

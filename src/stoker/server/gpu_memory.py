@@ -6,14 +6,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from stoker.server.body import Fields
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 
 class BudgetFields(Fields):
     gpu_memory: int | str
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
 
     @router.get("/gpu-memory")

@@ -10,16 +10,16 @@ from stoker.chat.grammar.compiler import GrammarError
 from stoker.chat.grammar.spec import GrammarSpec
 from stoker.sampling import Sampling
 from stoker.server.errors import RequestError
-from stoker.server.limits.admission import ticket
-from stoker.server.served import Served
+from stoker.server.limits.admission import current_reservation
+from stoker.server.served_model import ServedModel
 
 
-async def with_grammar(served: Served, sampling: Sampling, grammar_spec: GrammarSpec | None) -> Sampling:
+async def with_grammar(served: ServedModel, sampling: Sampling, grammar_spec: GrammarSpec | None) -> Sampling:
     """All of the request's choices share the compiled grammar. The work on it stops if the client leaves."""
     if grammar_spec is None:
         return sampling
-    compiled = asyncio.wrap_future(served.format.tokenizer.grammars.compile(grammar_spec))
-    left = asyncio.ensure_future(ticket().receive())  # after the body, the only message is the disconnect
+    compiled = asyncio.wrap_future(served.chat_format.tokenizer.grammars.compile(grammar_spec))
+    left = asyncio.ensure_future(current_reservation().receive())  # after the body, the only message is the disconnect
     try:
         either: list[asyncio.Future[Any]] = [compiled, left]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

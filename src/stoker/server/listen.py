@@ -28,7 +28,7 @@ log = logging.getLogger("stoker")
 
 DRAIN_SECONDS = 60.0  # for the open requests, after SIGTERM
 CLOSING_SECONDS = 80.0  # for the saves after that, which have a limit of their own
-HURRIED_SECONDS = 5.0  # for all that, after Ctrl-C
+INTERRUPT_SECONDS = 5.0  # for all that, after Ctrl-C
 FAILED_SECONDS = 2.0  # for which /health tells of a failure
 
 
@@ -101,7 +101,7 @@ class Server(LimitedServer, UnreadClosingServer):
             self._exit_within(DRAIN_SECONDS + CLOSING_SECONDS, 128 + sig)
         else:
             self._state.is_stopping = self.should_exit = True
-            self._exit_within(HURRIED_SECONDS, 128 + sig)
+            self._exit_within(INTERRUPT_SECONDS, 128 + sig)
 
     async def on_tick(self, counter: int) -> bool:
         if self._has_failed:
@@ -116,7 +116,7 @@ class Server(LimitedServer, UnreadClosingServer):
         await asyncio.to_thread(self._llm.close)
         await super().shutdown(sockets)
         if isinstance(self._llm.error, HungError) and threading.current_thread() is threading.main_thread():
-            self._give_up(1)  # an orderly exit would wait for the device
+            self._exit_now(1)  # an orderly exit would wait for the device
         if self._has_failed:
             raise EngineError(str(self._llm.error))
 
@@ -132,10 +132,10 @@ class Server(LimitedServer, UnreadClosingServer):
     def _exit_within(self, seconds: float, status: int) -> None:
         """Whatever a device or a store is doing. Only the main thread's server owns the process."""
         if threading.current_thread() is threading.main_thread():
-            self._timers.append(timer := threading.Timer(seconds, self._give_up, [status]))
+            self._timers.append(timer := threading.Timer(seconds, self._exit_now, [status]))
             timer.daemon = True
             timer.start()
 
-    def _give_up(self, status: int) -> None:
+    def _exit_now(self, status: int) -> None:
         log.warning("%sExiting without waiting for a step or a save.", f"{self._llm.error} " * self._has_failed)
         os._exit(status)  # Python would abort if it exited under a thread in native code

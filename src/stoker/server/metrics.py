@@ -11,7 +11,7 @@ from prometheus_client.core import HistogramMetricFamily as Histogram
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 _EXPERT_COUNTERS = {  # by their keys in the run's totals
     "steps": ("stoker:decode_steps", "Decode steps."),
@@ -32,9 +32,9 @@ _TIER_METRICS: dict[str, tuple[type[Counter | Gauge], str]] = {  # by their keys
 
 
 class EngineCollector(Collector):
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedModel) -> None:
         self._served = served
-        self._labels = served.traffic.labels
+        self._labels = served.metrics.labels
 
     def collect(self) -> Iterator[Metric]:
         status = self._served.llm.status()
@@ -46,10 +46,12 @@ class EngineCollector(Collector):
 
     def _requests(self, status: Mapping[str, Any]) -> Iterator[Metric]:
         used = status["kv_tokens_used"] / status["kv_tokens"]
-        yield self._one(Gauge, "vllm:num_requests_running", "Answers in the batch.", status["running"])
-        yield self._one(Gauge, "vllm:num_requests_waiting", "Answers in the queue.", status["waiting"])
-        yield self._one(Gauge, "vllm:kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1.", used)
-        yield self._one(Counter, "vllm:num_preemptions", "Returns to the queue.", status["preemptions"])
+        yield self._single_sample(Gauge, "vllm:num_requests_running", "Answers in the batch.", status["running"])
+        yield self._single_sample(Gauge, "vllm:num_requests_waiting", "Answers in the queue.", status["waiting"])
+        yield self._single_sample(
+            Gauge, "vllm:kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1.", used
+        )
+        yield self._single_sample(Counter, "vllm:num_preemptions", "Returns to the queue.", status["preemptions"])
         waits = Histogram("vllm:request_queue_time_seconds", "The wait for a first step.", labels=[*self._labels])
         buckets = [(floatToGoString(bound), count) for bound, count in status["admitted_within"].items()]
         waits.add_metric([*self._labels.values()], buckets, status["queue_seconds"])
@@ -65,33 +67,37 @@ class EngineCollector(Collector):
         yield from (limits, parts)
 
     def _context(self, status: Mapping[str, Any]) -> Iterator[Metric]:
-        for key, (kind, meaning) in _TIER_METRICS.items():
-            family = kind(f"stoker:kv_{key}", meaning, labels=[*self._labels, "tier"])
+        for key, (kind, help_text) in _TIER_METRICS.items():
+            family = kind(f"stoker:kv_{key}", help_text, labels=[*self._labels, "tier"])
             for tier, figures in status["kv_tiers"].items():
                 if figures.get(key) is not None:
                     family.add_metric([*self._labels.values(), tier], figures[key])
             yield family
-        yield self._one(Counter, "stoker:kv_faults", "Bad entries and failed calls to a store.", status["kv_faults"])
-        yield self._one(Counter, "stoker:kv_saves_skipped", "Saves beyond the cap.", status["kv_saves_skipped"])
+        yield self._single_sample(
+            Counter, "stoker:kv_faults", "Bad entries and failed calls to a store.", status["kv_faults"]
+        )
+        yield self._single_sample(
+            Counter, "stoker:kv_saves_skipped", "Saves beyond the cap.", status["kv_saves_skipped"]
+        )
 
     def _experts(self, routing: Mapping[str, Any]) -> Iterator[Metric]:
-        yield self._one(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])
-        for key, (name, meaning) in _EXPERT_COUNTERS.items():
+        yield self._single_sample(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])
+        for key, (name, help_text) in _EXPERT_COUNTERS.items():
             if (total := routing["totals"][key]) is not None:
-                yield self._one(Counter, name, meaning, total)
+                yield self._single_sample(Counter, name, help_text, total)
 
-    def _one(self, kind: type[Counter | Gauge], name: str, meaning: str, value: float) -> Metric:
-        family = kind(name, meaning, labels=[*self._labels])
+    def _single_sample(self, kind: type[Counter | Gauge], name: str, help_text: str, value: float) -> Metric:
+        family = kind(name, help_text, labels=[*self._labels])
         family.add_metric([*self._labels.values()], value)
         return family
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
-    served.traffic.registry.register(EngineCollector(served))
+    served.metrics.registry.register(EngineCollector(served))
 
     @router.get("/metrics")
     def metrics() -> Response:  # not async, so that it runs on a worker thread
-        return Response(generate_latest(served.traffic.registry), media_type="text/plain; version=0.0.4")
+        return Response(generate_latest(served.metrics.registry), media_type="text/plain; version=0.0.4")
 
     return router

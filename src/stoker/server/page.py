@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 from pydantic_core import to_json
 
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 _FOLDER = Path(__file__).with_name("static")
 _HEADERS = {
@@ -38,9 +38,9 @@ def files() -> APIRouter:
     return router
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
-    llm, traffic = served.llm, served.traffic
+    llm, metrics = served.llm, served.metrics
 
     @router.get("/page/figures", include_in_schema=False)
     def figures() -> Response:  # not async, so that it runs on a worker thread
@@ -50,9 +50,9 @@ def routes(served: Served) -> APIRouter:
             "routing": served.routing(),
             "status": llm.status(),
             "clock_s": time.perf_counter(),
-            "tokens": traffic.tokens,
-            "last_first_token_s": traffic.last_first_token_s,
-            "last_tok_s": traffic.last_tok_s,
+            "tokens": metrics.tokens,
+            "last_first_token_s": metrics.last_first_token_s,
+            "last_tok_s": metrics.last_tok_s,
         }
         return Response(to_json(body), media_type="application/json", headers={"Cache-Control": "no-store"})
 

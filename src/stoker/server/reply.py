@@ -13,9 +13,9 @@ from pydantic_core import to_json
 from stoker.chat.conversation import Json
 from stoker.errors import EngineError
 from stoker.output import Output
-from stoker.server.bridge import Generation
-from stoker.server.connection import EventStream, wait_for_outputs
-from stoker.server.errors import OUR_FAULT
+from stoker.server.disconnect import EventStream, wait_for_outputs
+from stoker.server.errors import INTERNAL_ERROR
+from stoker.server.generation import Generation
 
 log = logging.getLogger("stoker")
 
@@ -27,56 +27,58 @@ class Reply(ABC):
         self._generation = generation
 
     @abstractmethod
-    def whole(self, answers: list[list[Output]]) -> Json:
+    def full_body(self, answers: list[list[Output]]) -> Json:
         """From each answer's pieces."""
 
     @abstractmethod
-    def opening(self) -> Iterator[bytes]:
+    def start_events(self) -> Iterator[bytes]:
         """The events that go out at once."""
 
     @abstractmethod
-    def add(self, index: int, piece: Output) -> Iterator[bytes]: ...
+    def piece_events(self, index: int, piece: Output) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def keep_alive(self) -> Iterator[bytes]:
+    def keep_alive_events(self) -> Iterator[bytes]:
         """What this API's clients count as a sign of life."""
 
     @abstractmethod
-    def closing(self) -> Iterator[bytes]: ...
+    def end_events(self) -> Iterator[bytes]: ...
 
     @abstractmethod
-    def failure(self, error: EngineError) -> Iterator[bytes]: ...
+    def error_events(self, error: EngineError) -> Iterator[bytes]: ...
 
     async def respond(self, request: Request, stream: bool) -> Response:
         if stream:
             return EventStream(self._generation, self._events())
         answers = await wait_for_outputs(request, self._generation)
         # A batch of scored prompts runs to megabytes.
-        return Response(await run_in_threadpool(lambda: _encode(self.whole(answers))), media_type="application/json")
+        return Response(
+            await run_in_threadpool(lambda: _encode(self.full_body(answers))), media_type="application/json"
+        )
 
     async def _events(self) -> AsyncIterator[bytes]:
         """Pieces may come and yet give nothing to send, as while a call inside a thought is held back."""
-        yield await _join_on_thread(self.opening())
+        yield await _join_on_thread(self.start_events())
         sent = time.monotonic()
         try:
             async for item in self._generation.pieces(KEEP_ALIVE_SECONDS):
                 data = await self._events_for(*item) if item else b""
                 if not data and (item is None or time.monotonic() >= sent + KEEP_ALIVE_SECONDS):
-                    data = b"".join(self.keep_alive())
+                    data = b"".join(self.keep_alive_events())
                 if data:
                     sent = time.monotonic()
                     yield data
                     await asyncio.sleep(0)  # or a backlog would hold the loop, which must notice a client leaving
-            yield await _join_on_thread(self.closing())
+            yield await _join_on_thread(self.end_events())
         except EngineError as error:
-            yield b"".join(self.failure(error))
+            yield b"".join(self.error_events(error))
         except Exception:  # the status has gone out, so only an event can tell the client
             log.exception("A request has failed")
-            yield b"".join(self.failure(EngineError(OUR_FAULT)))
+            yield b"".join(self.error_events(EngineError(INTERNAL_ERROR)))
 
     async def _events_for(self, index: int, piece: Output) -> bytes:
         """A first piece may bring a whole prompt's scores, and at the last one an API may store the whole response."""
-        events = self.add(index, piece)
+        events = self.piece_events(index, piece)
         return await _join_on_thread(events) if piece.prompt_logprobs or piece.finish_reason else b"".join(events)
 
 

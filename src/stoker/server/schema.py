@@ -16,7 +16,7 @@ from stoker.server.apis.completions import CompletionFields
 from stoker.server.apis.messages_fields import CountFields, MessagesFields
 from stoker.server.apis.responses_fields import ResponsesFields
 from stoker.server.body import Fields
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 _BODIES: dict[str, list[type[Fields]]] = {
     "/v1/chat/completions": [ChatFields],
@@ -46,7 +46,7 @@ _ERROR = {
 _NOTE = "Unknown fields are ignored, and null means unset. Replies are those of OpenAI's and Anthropic's APIs."
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
 
     @router.get("/openapi.json", include_in_schema=False)

@@ -20,7 +20,7 @@ from stoker.server.apis.chat_fields import ChatFields
 from stoker.server.apis.completions import CompletionFields
 from stoker.server.apis.messages_fields import MessagesFields
 from stoker.server.apis.responses_fields import ResponsesFields, TextOptions
-from stoker.server.fields.thinking import Reasoning
+from stoker.server.fields.thinking import ReasoningOptions
 from tests.server.test_any_body import VALUES
 from tests.support.models.chat_models import THOUGHT, WEATHER
 
@@ -91,7 +91,7 @@ def unaccounted(fields, names):
         (MessagesFields, anthropic_beta_params.MessageCreateParamsStreaming),
         (ResponsesFields, response_params.ResponseCreateParamsStreaming),
         (TextOptions, ResponseTextConfigParam),
-        (Reasoning, ReasoningParam),
+        (ReasoningOptions, ReasoningParam),
     ],
 )
 def test_every_parameter_of_the_sdks_is_accounted_for(fields, parameters):
@@ -111,7 +111,7 @@ def checked(path, **given):
 
 def ask(path, defaults=(), **given):
     fields = checked(path, **given)
-    return fields.ask(*([fields.history((), None)] if path == RESPONSES else []), dict(defaults))
+    return fields.chat_request(*([fields.history((), None)] if path == RESPONSES else []), dict(defaults))
 
 
 def sampling(path, defaults=(), **given):

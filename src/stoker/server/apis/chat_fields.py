@@ -11,16 +11,16 @@ from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
 from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_MESSAGES, MAX_TOOLS
 from stoker.sampling import MAX_LOGPROBS
-from stoker.server.apis.openai import CommonFields, or_word
-from stoker.server.asking import Ask, message_of, with_instructions
+from stoker.server.apis.openai import CommonFields, or_mode_string
 from stoker.server.body import Fields, Items, at_most, or_text
+from stoker.server.chat_request import ChatRequest, message_of, with_instructions
 from stoker.server.errors import RequestError
 from stoker.server.fields import unsupported
-from stoker.server.fields.content import Part, left_out, text_of
+from stoker.server.fields.content import ContentPart, attachment_note, text_of
 from stoker.server.fields.thinking import VERBOSITY_INSTRUCTIONS, ThinkingFields, Verbosity
 
 
-class ChatPart(Part):
+class ChatPart(ContentPart):
     thinking: Any = None  # of a part of that type, in vLLM's and Mistral's APIs
 
 
@@ -72,12 +72,12 @@ class ChatMessage(Fields):
                 thoughts.append(text_of(part.thinking))
             else:
                 texts.append(part.value())
-        texts += [*filter(None, [self.refusal]), *(left_out("image") for _ in self.images)]
+        texts += [*filter(None, [self.refusal]), *(attachment_note("image") for _ in self.images)]
         message = message_of("system" if self.role == "developer" else self.role, texts)
         if self.role != "assistant":
             return replace(message, call_id=self.tool_call_id)
         reasoning = "\n".join(dict.fromkeys(filter(None, thoughts)))  # some clients send it under two names
-        return replace(message, reasoning=reasoning, calls=[each.call() for each in self.tool_calls])
+        return replace(message, reasoning=reasoning, calls=[tool_call.call() for tool_call in self.tool_calls])
 
 
 class Function(Fields):
@@ -106,7 +106,7 @@ class ToolChoice(Fields):
     allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="after")
-    def _has_its_details(self) -> Self:
+    def _has_details(self) -> Self:
         if self.type in ("function", "allowed_tools") and not getattr(self, self.type):
             raise ValueError(f"It needs the field {self.type}")
         return self
@@ -116,7 +116,7 @@ class ToolChoice(Fields):
             return AnswerConstraints("required", self.function.name if self.function else None, False)
         if self.type == "allowed_tools":
             assert self.allowed_tools
-            names = frozenset(each.function.name for each in self.allowed_tools.tools)
+            names = frozenset(tool.function.name for tool in self.allowed_tools.tools)
             return AnswerConstraints(self.allowed_tools.mode, None, parallel_calls, allowed_tools=names)
         return AnswerConstraints(self.type, None, parallel_calls)
 
@@ -134,7 +134,7 @@ class ConversationFields(ThinkingFields):
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.messages[-1].role != "assistant":
             raise RequestError("continue_final_message needs the last message to be the assistant's.")
-        conversation = self.conversation_of(list(self._with_names()), [each.tool() for each in self.tools])
+        conversation = self.conversation_of(list(self._with_names()), [tool.tool() for tool in self.tools])
         variables = {"documents": self.documents} if self.documents else {}
         return replace(
             conversation, variables=variables | self.chat_template_kwargs, continues=self.continue_final_message
@@ -145,18 +145,18 @@ class ConversationFields(ThinkingFields):
 
         A lone assistant's name does not, and the model would copy it into its answers.
         """
-        assistants = {each.name for each in self.messages if each.role == "assistant" and each.name}
-        calls = {call.id for each in self.messages for call in each.tool_calls}
-        for each in self.messages:
-            message, name = each.message(), each.name or each.tool_name
-            is_known = {"assistant": len(assistants) < 2, "tool": each.tool_call_id in calls}.get(each.role, False)
-            yield message if is_known or name in ("", each.role) else replace(message, text=f"{name}: {message.text}")
+        assistants = {sent.name for sent in self.messages if sent.role == "assistant" and sent.name}
+        calls = {call.id for sent in self.messages for call in sent.tool_calls}
+        for sent in self.messages:
+            message, name = sent.message(), sent.name or sent.tool_name
+            is_known = {"assistant": len(assistants) < 2, "tool": sent.tool_call_id in calls}.get(sent.role, False)
+            yield message if is_known or name in ("", sent.role) else replace(message, text=f"{name}: {message.text}")
 
 
 class ChatFields(CommonFields, ConversationFields):
     unsupported: ClassVar = unsupported.CHAT_COMPLETIONS
 
-    tool_choice: Annotated[ToolChoice, or_word(ToolChoice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, or_mode_string(ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     verbosity: Verbosity = "medium"
@@ -164,7 +164,7 @@ class ChatFields(CommonFields, ConversationFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     @model_validator(mode="after")
-    def _fields_agree(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         if not self.add_generation_prompt and not self.continue_final_message:
@@ -175,10 +175,10 @@ class ChatFields(CommonFields, ConversationFields):
                 raise RequestError(f"{name} must be 1 or more, or -1 for no limit.", param=name)
         return self
 
-    def ask(self, defaults: Mapping[str, Any]) -> Ask:
+    def chat_request(self, defaults: Mapping[str, Any]) -> ChatRequest:
         conversation = self.conversation()
         instructions = VERBOSITY_INSTRUCTIONS[self.verbosity], self.response_format.instruction()
-        return Ask(
+        return ChatRequest(
             replace(conversation, messages=with_instructions(conversation.messages, *instructions)),
             self.sampling(defaults, logprobs=self.top_logprobs if self.logprobs else None),
             replace(self.tool_choice.constraints(self.parallel_tool_calls), **self.answer_format()),

@@ -12,17 +12,17 @@ from stoker.chat.conversation import Json
 from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec
 from stoker.output import Logprob, Output
 from stoker.sampling import MAX_LOGPROBS, Sampling
-from stoker.server import bridge
 from stoker.server.apis.openai import ChoicesReply, CommonFields, finite
-from stoker.server.apis.tokens import Offsets, Spelling
+from stoker.server.apis.token_text import TextOffsets, TokenText
 from stoker.server.errors import RequestError
 from stoker.server.fields import unsupported
+from stoker.server.generation import Generation, start_generation
 from stoker.server.grammar import with_grammar
 from stoker.server.limits import cost
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 MAX_CHOICES = 4096  # prompts times n
-_MAX_TOKENS = 16  # OpenAI's default
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's default
 
 
 class CompletionFields(CommonFields):
@@ -42,7 +42,7 @@ class CompletionFields(CommonFields):
         raise ValueError("Input should be a string, a list of token ids, or a list of either")
 
     @model_validator(mode="after")
-    def _few_enough(self) -> Self:
+    def _check_choice_count(self) -> Self:
         if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
             raise RequestError(
                 f"The prompts times n make {choices} choices; the limit is {MAX_CHOICES}.", param="prompt"
@@ -54,15 +54,15 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
-class Transcript:
+class ChoiceBuilder:
     """One choice's text and log-probabilities, piece by piece. The first piece carries the echo, if there is one."""
 
-    def __init__(self, spelling: Spelling, echo: str | None, prompt: list[int], with_logprobs: bool) -> None:
-        self._spelling = spelling
+    def __init__(self, token_text: TokenText, echo: str | None, prompt: list[int], with_logprobs: bool) -> None:
+        self._token_text = token_text
         self._echo = echo
         self._prompt = prompt
         self._with_logprobs = with_logprobs
-        self._offsets = Offsets(spelling, start=len(echo or ""))
+        self._offsets = TextOffsets(token_text, start=len(echo or ""))
 
     def add(self, piece: Output) -> Json:
         echo, self._echo = self._echo, None
@@ -81,14 +81,14 @@ class Transcript:
             scores = [None, *piece.prompt_logprobs, *scores]  # nothing predicts the first token
             offsets = self._prompt_offsets(echo) + offsets
         return {
-            "tokens": [self._spelling.text(token) for token in tokens],
+            "tokens": [self._token_text.text(token) for token in tokens],
             "token_logprobs": [score and finite(score.logprob) for score in scores],
             "top_logprobs": [score and self._top(score) for score in scores],
             "text_offset": offsets,
         }
 
     def _prompt_offsets(self, echo: str) -> list[int]:
-        offsets = Offsets(self._spelling)
+        offsets = TextOffsets(self._token_text)
         starts = [offsets.advance(token) for token in self._prompt]
         added = max(offsets.end - len(echo), 0)  # a BOS token is in the prompt's tokens but not in its text
         return [max(start - added, 0) for start in starts]
@@ -97,38 +97,38 @@ class Transcript:
         """The likeliest tokens and the chosen one. Where two read alike the likelier stays, so the maximum is true."""
         top: dict[str, float] = {}
         for token, logprob in [*score.top.items(), (score.token_id, score.logprob)]:
-            top.setdefault(self._spelling.text(token), finite(logprob))
+            top.setdefault(self._token_text.text(token), finite(logprob))
         return top
 
 
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
     def __init__(
-        self, generation: bridge.Generation, model_name: str, fields: CompletionFields, transcripts: list[Transcript]
+        self, generation: Generation, model_name: str, fields: CompletionFields, builders: list[ChoiceBuilder]
     ) -> None:
         super().__init__(generation, model_name, fields)
-        self._transcripts = transcripts
+        self._builders = builders
 
-    def whole_choice(self, index: int, output: Output) -> Json:
-        return self._transcripts[index].add(output)
+    def full_choice(self, index: int, output: Output) -> Json:
+        return self._builders[index].add(output)
 
     def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
-        yield self._transcripts[index].add(piece)
+        yield self._builders[index].add(piece)
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
-    spelling = Spelling(served.llm)
+    token_text = TokenText(served.llm)
 
     def prepare(fields: CompletionFields) -> tuple[list[list[int]], list[str | None], Sampling]:
         sampling = fields.sampling(
-            {**served.llm.sampling_defaults, "max_tokens": _MAX_TOKENS},
+            {**served.llm.sampling_defaults, "max_tokens": _DEFAULT_MAX_TOKENS},
             logprobs=fields.logprobs,
             prompt_logprobs=fields.logprobs if fields.echo else None,
         )
-        return cost.tokenized(served.llm, fields.prompt), echoes(fields), sampling
+        return cost.tokenize_prompts(served.llm, fields.prompt), echoes(fields), sampling
 
     def echoes(fields: CompletionFields) -> list[str | None]:
         if not fields.echo:
@@ -141,15 +141,15 @@ def routes(served: Served) -> APIRouter:
         arrived = time.perf_counter()
         prompts, texts, sampling = await asyncio.to_thread(prepare, fields)
         cost.reserve_echoes(texts, fields.n)
-        sampling = cost.admitted(prompts, sampling, fields.n, served.llm.max_model_len, fields.stream)
+        sampling = cost.admit(prompts, sampling, fields.n, served.llm.max_model_len, fields.stream)
         constraints = AnswerConstraints(**fields.answer_format())
         sampling = await with_grammar(served, sampling, GrammarSpec(constraints) if constraints.has_format else None)
-        generation = await bridge.start(served, prompts, sampling, fields.n, arrived)
-        transcripts = [
-            Transcript(spelling, echo, prompt, with_logprobs=fields.logprobs is not None)
+        generation = await start_generation(served, prompts, sampling, fields.n, arrived)
+        builders = [
+            ChoiceBuilder(token_text, echo, prompt, with_logprobs=fields.logprobs is not None)
             for echo, prompt in zip(texts, generation.prompts, strict=True)
             for _ in range(fields.n)
         ]
-        return await CompletionReply(generation, served.name, fields, transcripts).respond(request, fields.stream)
+        return await CompletionReply(generation, served.name, fields, builders).respond(request, fields.stream)
 
     return router

@@ -12,13 +12,14 @@ from stoker.chat.conversation import Call, Json
 from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
 from stoker.errors import EngineError
 from stoker.output import Output, join
-from stoker.server import answering, asking
 from stoker.server.apis.messages_fields import CountFields, MessagesFields
 from stoker.server.apis.tokenize import chat_tokens
-from stoker.server.bridge import Generation
+from stoker.server.chat_generation import broken_call_error, start_chat
+from stoker.server.chat_request import encode_reasoning
 from stoker.server.errors import describe_for_anthropic
+from stoker.server.generation import Generation
 from stoker.server.reply import Reply, data_event, discard, named_event
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 
 class MessagesReply(Reply):
@@ -34,14 +35,14 @@ class MessagesReply(Reply):
         self._thinks = fields.thinking.type != "disabled"
         self._shows_thinking = fields.thinking.display != "omitted"
 
-    def whole(self, answers: list[list[Output]]) -> Json:
-        discard(self.add(0, join(answers[0])))
+    def full_body(self, answers: list[list[Output]]) -> Json:
+        discard(self.piece_events(0, join(answers[0])))
         return self._message()
 
-    def opening(self) -> Iterator[bytes]:
+    def start_events(self) -> Iterator[bytes]:
         yield named_event("message_start", message=self._message())
 
-    def add(self, index: int, piece: Output) -> Iterator[bytes]:
+    def piece_events(self, index: int, piece: Output) -> Iterator[bytes]:
         for event in self._answer.take_events():
             match event:
                 case Text():
@@ -61,12 +62,12 @@ class MessagesReply(Reply):
                     self._blocks.pop()
                     self._open = None
                 case CallBroken():
-                    raise answering.failure_of(event)
+                    raise broken_call_error(event)
         if piece.finish_reason:
             yield from self._close()
             self._end = {"stop_reason": self._stop_reason(piece), "stop_sequence": piece.stop_text}
 
-    def keep_alive(self) -> Iterator[bytes]:
+    def keep_alive_events(self) -> Iterator[bytes]:
         """Claude Code gives up on pings after ten minutes, but not on a model that seems to think."""
         if self._open == "tool_use":
             yield self._delta("input_json_delta", partial_json="")
@@ -76,11 +77,11 @@ class MessagesReply(Reply):
         else:
             yield named_event("ping")
 
-    def closing(self) -> Iterator[bytes]:
+    def end_events(self) -> Iterator[bytes]:
         yield named_event("message_delta", delta=self._end, usage=self._usage())
         yield named_event("message_stop")
 
-    def failure(self, error: EngineError) -> Iterator[bytes]:
+    def error_events(self, error: EngineError) -> Iterator[bytes]:
         yield b"event: error\n" + data_event(describe_for_anthropic(error)[1])
 
     def _extend(self, kind: str, text: str) -> Iterator[bytes]:
@@ -101,8 +102,8 @@ class MessagesReply(Reply):
         if self._open == "text":
             self._blocks[-1]["text"] = text
         elif self._open == "thinking":
-            shown, sealed = (text, "") if self._shows_thinking else ("", text)
-            self._blocks[-1] |= {"thinking": shown, "signature": asking.seal(sealed)}
+            shown, encoded = (text, "") if self._shows_thinking else ("", text)
+            self._blocks[-1] |= {"thinking": shown, "signature": encode_reasoning(encoded)}
             yield self._delta("signature_delta", signature=self._blocks[-1]["signature"])
         if self._open:
             yield named_event("content_block_stop", index=len(self._blocks) - 1)
@@ -131,14 +132,14 @@ class MessagesReply(Reply):
         }
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/messages")
     async def create(request: Request) -> Response:
         fields = await MessagesFields.read(request)
-        ask = await asyncio.to_thread(fields.ask, served.llm.sampling_defaults)
-        generation, [answer] = await answering.start(served, ask, fields.stream)
+        chat_request = await asyncio.to_thread(fields.chat_request, served.llm.sampling_defaults)
+        generation, [answer] = await start_chat(served, chat_request, fields.stream)
         return await MessagesReply(generation, served.name, fields, answer).respond(request, fields.stream)
 
     def count(fields: CountFields) -> int:

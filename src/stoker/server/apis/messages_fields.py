@@ -10,12 +10,18 @@ from pydantic import Field, field_validator, model_validator
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
 from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_CHARACTERS, MAX_MESSAGES, MAX_TOOLS, check_limit
-from stoker.server.asking import Ask, message_of, unseal, with_instructions, without_reasoning_before
 from stoker.server.body import Fields, Items, at_most, or_text
+from stoker.server.chat_request import (
+    ChatRequest,
+    decode_reasoning,
+    message_of,
+    with_instructions,
+    without_reasoning_before,
+)
 from stoker.server.errors import RequestError
 from stoker.server.fields import unsupported
-from stoker.server.fields.content import Part, are_parts, now_callable, text_of
-from stoker.server.fields.format import Format, FormatFields
+from stoker.server.fields.content import ContentPart, are_parts, text_of, tool_loaded_note
+from stoker.server.fields.format import FormatFields, ResponseFormat
 from stoker.server.fields.sampling import SamplingFields
 from stoker.server.fields.thinking import Effort, Thinking
 
@@ -33,7 +39,7 @@ class AnthropicTool(Fields):
     defer_loading: bool = False
 
     def tool(self) -> Tool:
-        examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
+        examples = (f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples)
         description = "\n".join(filter(None, [self.description, *examples]))
         return Tool(self.name, description, self.input_schema, self.strict, self.defer_loading)
 
@@ -45,21 +51,21 @@ class ChangedTool(Fields):
     definition: AnthropicTool | None = None
 
 
-class ReferredTools:
+class ToolReferences:
     """Each reference to a tool shows all of it, so what they add up to is bounded."""
 
     def __init__(self, tools: list[Tool]) -> None:
         self._tools = {tool.name: tool for tool in tools}
         self._characters = 0
 
-    def shown(self, name: str) -> str:
-        text = now_callable(self._tools.get(name, Tool(name)))
+    def rendered(self, name: str) -> str:
+        text = tool_loaded_note(self._tools.get(name, Tool(name)))
         self._characters += len(text)
         check_limit("The number of characters that tool_reference blocks stand for", self._characters, MAX_CHARACTERS)
         return text
 
 
-class Block(Part):
+class ContentBlock(ContentPart):
     """Any of them: each type uses its own few fields."""
 
     thinking: str = ""
@@ -74,30 +80,30 @@ class Block(Part):
     tool_name: str = ""
     tool: ChangedTool = ChangedTool()
 
-    def shown(self, tools: ReferredTools) -> str:
+    def rendered(self, tools: ToolReferences) -> str:
         name = self.tool_name or (self.tool.definition or self.tool).name
         if self.type in ("tool_reference", "tool_addition"):
-            return tools.shown(name)
+            return tools.rendered(name)
         return f"This tool can no longer be called: {name}" if self.type == "tool_removal" else self.value()
 
-    def result(self, tools: ReferredTools) -> Message:
+    def tool_message(self, tools: ToolReferences) -> Message:
         """Of a `tool_result`."""
         texts = [text_of(self.content)]
         if are_parts(self.content) and any(part["type"] == "tool_reference" for part in self.content):
-            texts = [Block.checked(part).shown(tools) for part in self.content]
+            texts = [ContentBlock.checked(part).rendered(tools) for part in self.content]
         note = _STATUS_NOTES.get("failed" if self.is_error else self.status, "")
         return Message("tool", "\n".join(filter(None, [note, *texts])), call_id=self.tool_use_id)
 
 
-Blocks = Annotated[Items[Block], or_text(Block)]
+Blocks = Annotated[Items[ContentBlock], or_text(ContentBlock)]
 
 
 class OutputConfig(Fields):
     effort: Effort | None = None
-    format: Format = Format()
+    format: ResponseFormat = ResponseFormat()
 
 
-class Entry(Fields):
+class AnthropicMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
     # Of a system message:
@@ -110,12 +116,18 @@ class Entry(Fields):
             raise ValueError("A message needs content")
         return self
 
-    def messages(self, tools: ReferredTools) -> Iterator[Message]:
-        yield from (block.result(tools) for block in self.content if block.type == "tool_result")
-        apart = ("tool_result", *(_ASSISTANT_BLOCKS if self.role == "assistant" else ()))
-        message = message_of(self.role, (block.shown(tools) for block in self.content if block.type not in apart))
+    def messages(self, tools: ToolReferences) -> Iterator[Message]:
+        yield from (block.tool_message(tools) for block in self.content if block.type == "tool_result")
+        handled_separately = ("tool_result", *(_ASSISTANT_BLOCKS if self.role == "assistant" else ()))
+        message = message_of(
+            self.role, (block.rendered(tools) for block in self.content if block.type not in handled_separately)
+        )
         if self.role == "assistant":
-            thoughts = [block.thinking or unseal(block.signature) for block in self.content if block.type == "thinking"]
+            thoughts = [
+                block.thinking or decode_reasoning(block.signature)
+                for block in self.content
+                if block.type == "thinking"
+            ]
             uses = [block for block in self.content if block.type == "tool_use"]
             calls = [Call(block.name, json.dumps(block.input), block.id) for block in uses]
             yield replace(message, reasoning="\n".join(filter(None, thoughts)), calls=calls)
@@ -129,7 +141,7 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
     @model_validator(mode="after")
-    def _names_one(self) -> Self:
+    def _has_name(self) -> Self:
         if self.type == "tool" and self.name is None:
             raise ValueError("It needs a name")
         return self
@@ -146,7 +158,7 @@ class ContextEdit(Fields):
     type: Literal["clear_thinking_20251015"]
     keep: Literal["all"] | KeptTurns = KeptTurns(type="thinking_turns", value=1)
 
-    def applied(self, messages: list[Message]) -> list[Message]:
+    def apply(self, messages: list[Message]) -> list[Message]:
         """A turn runs from one question to the next, through any calls."""
         if self.keep == "all" or self.keep.type == "all":
             return messages
@@ -167,12 +179,12 @@ class CountFields(Fields):
 
     unsupported: ClassVar = unsupported.MESSAGES_PROMPT
 
-    messages: Annotated[Items[Entry], at_most(MAX_MESSAGES)] = Field(min_length=1)
+    messages: Annotated[Items[AnthropicMessage], at_most(MAX_MESSAGES)] = Field(min_length=1)
     system: Blocks = Field(default_factory=list)
     tools: Annotated[Items[AnthropicTool], at_most(MAX_TOOLS)] = Field(default_factory=list)
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
-    output_format: Format = Format()  # the earlier name of `output_config.format`
+    output_format: ResponseFormat = ResponseFormat()  # the earlier name of `output_config.format`
     context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -183,10 +195,10 @@ class CountFields(Fields):
 
     def conversation(self) -> Conversation:
         tools = self._tools()
-        messages = list(self._messages(ReferredTools(tools)))
+        messages = list(self._messages(ToolReferences(tools)))
         continues = len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls
         for edit in self.context_management.edits:
-            messages = edit.applied(messages)
+            messages = edit.apply(messages)
         instruction = self.output_config.format.instruction() or self.output_format.instruction()
         if not (messages := with_instructions(messages, instruction)):
             raise RequestError("The request needs messages with content.", param="messages")
@@ -195,14 +207,14 @@ class CountFields(Fields):
         return Conversation(messages, tools, self.thinking.is_on, effort, self.chat_template_kwargs, continues)
 
     def _tools(self) -> list[Tool]:
-        tools = [each.tool() for each in self.tools if each.type == "custom"]
+        tools = [tool.tool() for tool in self.tools if tool.type == "custom"]
         if self.tools and not tools:
             raise RequestError(f"Stoker does not support tools of type {self.tools[0].type[:40]!r}.", param="tools")
         added = (block.tool.definition for entry in self.messages for block in entry.content)
-        return tools + [replace(each.tool(), deferred=True) for each in added if each and each.type == "custom"]
+        return tools + [replace(tool.tool(), deferred=True) for tool in added if tool and tool.type == "custom"]
 
-    def _messages(self, tools: ReferredTools) -> Iterator[Message]:
-        if (system := message_of("system", (block.shown(tools) for block in self.system), "\n\n")).text:
+    def _messages(self, tools: ToolReferences) -> Iterator[Message]:
+        if (system := message_of("system", (block.rendered(tools) for block in self.system), "\n\n")).text:
             yield system
         last_question = max((index for index, entry in enumerate(self.messages) if entry.role == "user"), default=0)
         for index, entry in enumerate(self.messages):
@@ -218,14 +230,14 @@ class MessagesFields(CountFields, SamplingFields, FormatFields):
     stop_sequences: Items[str] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
 
-    def own_formats(self) -> dict[str, Format]:
+    def format_fields(self) -> dict[str, ResponseFormat]:
         own = {"output_config.format": self.output_config.format, "output_format": self.output_format}
-        return own | super().own_formats()
+        return own | super().format_fields()
 
     def settings(self) -> Json:
         return super().settings() | ({"stop": self.stop_sequences + (self.stop or [])} if self.stop_sequences else {})
 
-    def ask(self, defaults: Mapping[str, Any]) -> Ask:
+    def chat_request(self, defaults: Mapping[str, Any]) -> ChatRequest:
         choice = self.tool_choice
         constraints = AnswerConstraints(
             tool_choice=choice.type if choice.type == "auto" or choice.type == "none" else "required",
@@ -233,4 +245,4 @@ class MessagesFields(CountFields, SamplingFields, FormatFields):
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             **self.answer_format(),
         )
-        return Ask(self.conversation(), self.sampling(defaults), constraints)
+        return ChatRequest(self.conversation(), self.sampling(defaults), constraints)

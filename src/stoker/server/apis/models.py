@@ -5,10 +5,10 @@ import time
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
     card = {
         "id": served.name,

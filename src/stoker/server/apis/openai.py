@@ -12,17 +12,17 @@ from stoker.chat.conversation import Json
 from stoker.errors import EngineError
 from stoker.output import Output, join
 from stoker.server.body import Fields
-from stoker.server.bridge import Generation
 from stoker.server.errors import describe
 from stoker.server.fields.format import FormatFields
 from stoker.server.fields.sampling import SamplingFields
+from stoker.server.generation import Generation
 from stoker.server.reply import Reply, data_event
 
 MAX_N = 128
-LEAST_LOGPROB = -9999.0  # the specification's stand-in for minus infinity, which JSON lacks
+MIN_LOGPROB = -9999.0  # the specification's stand-in for minus infinity, which JSON lacks
 
 
-def or_word(choice: type[Fields]) -> BeforeValidator:
+def or_mode_string(choice: type[Fields]) -> BeforeValidator:
     """For `tool_choice`, which is a word or an object."""
     return BeforeValidator(
         lambda given: {"type": given} if isinstance(given, str) else given,
@@ -44,7 +44,7 @@ class CommonFields(SamplingFields, FormatFields):
 
 class ChoicesReply(Reply):
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, generation: Generation, model_name: str, fields: CommonFields) -> None:
@@ -53,38 +53,38 @@ class ChoicesReply(Reply):
         self._include_usage = fields.stream_options.include_usage
 
     @abstractmethod
-    def whole_choice(self, index: int, output: Output) -> Json:
+    def full_choice(self, index: int, output: Output) -> Json:
         """A finished answer's own fields: all but `index`."""
 
     @abstractmethod
     def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
         """Likewise for one piece of a stream."""
 
-    def opening_choice(self) -> Json | None:
+    def first_chunk_choice(self) -> Json | None:
         """Likewise for a chunk that goes out before an answer's first piece, if the API has one."""
         return None
 
-    def whole(self, answers: list[list[Output]]) -> Json:
-        choices = ({"index": index, **self.whole_choice(index, join(pieces))} for index, pieces in enumerate(answers))
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+    def full_body(self, answers: list[list[Output]]) -> Json:
+        choices = ({"index": index, **self.full_choice(index, join(pieces))} for index, pieces in enumerate(answers))
+        return {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage()}
 
-    def opening(self) -> Iterator[bytes]:
-        if choice := self.opening_choice():
+    def start_events(self) -> Iterator[bytes]:
+        if choice := self.first_chunk_choice():
             yield from (self._chunk([{"index": index, **choice}]) for index in range(self._generation.count))
 
-    def add(self, index: int, piece: Output) -> Iterator[bytes]:
+    def piece_events(self, index: int, piece: Output) -> Iterator[bytes]:
         for choice in self.chunk_choices(index, piece):
             yield self._chunk([{"index": index, **choice}])
 
-    def keep_alive(self) -> Iterator[bytes]:
+    def keep_alive_events(self) -> Iterator[bytes]:
         yield b": working\n\n"
 
-    def closing(self) -> Iterator[bytes]:
+    def end_events(self) -> Iterator[bytes]:
         if self._include_usage:
             yield self._chunk([], self._usage())
         yield b"data: [DONE]\n\n"
 
-    def failure(self, error: EngineError) -> Iterator[bytes]:
+    def error_events(self, error: EngineError) -> Iterator[bytes]:
         yield data_event(describe(error)[1])
 
     def _chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
@@ -102,4 +102,4 @@ class ChoicesReply(Reply):
 
 
 def finite(logprob: float) -> float:
-    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB  # NaN fails the comparison too
+    return logprob if logprob > MIN_LOGPROB else MIN_LOGPROB  # NaN fails the comparison too

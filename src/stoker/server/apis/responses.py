@@ -14,15 +14,16 @@ from stoker.chat.conversation import Call, Json
 from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
 from stoker.errors import EngineError
 from stoker.output import Output, join
-from stoker.server import answering, asking
 from stoker.server.apis.custom_input import CustomInput, input_of
 from stoker.server.apis.response_store import ResponseStore
-from stoker.server.apis.responses_fields import Item, ResponsesFields
+from stoker.server.apis.responses_fields import InputItem, ResponsesFields
 from stoker.server.apis.responses_tools import full_name
-from stoker.server.bridge import Generation
+from stoker.server.chat_generation import broken_call_error, start_chat
+from stoker.server.chat_request import ChatRequest, encode_reasoning
+from stoker.server.generation import Generation
 from stoker.server.limits import cost
 from stoker.server.reply import Reply, discard, named_event
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
@@ -35,15 +36,15 @@ class ResponsesReply(Reply):
         head: Json,
         fields: ResponsesFields,
         answer: Answer,
-        keep: Callable[[Json], None],
+        store_response: Callable[[Json], None],
     ) -> None:
         super().__init__(generation)
         self._answer = answer
-        self._keep = keep
+        self._store_response = store_response
         self._tools = {
             full_name(namespace, tool.name): (namespace, tool.name, tool.type) for namespace, tool in fields.functions()
         }
-        self._seals = "reasoning.encrypted_content" in fields.include
+        self._encodes_reasoning = "reasoning.encrypted_content" in fields.include
         self._items: list[Json] = []
         self._response: Json = head | {"status": "in_progress", "output": self._items}
         self._open: str | None = None  # the last item's type, until it is closed
@@ -51,15 +52,15 @@ class ResponsesReply(Reply):
         self._numbers = itertools.count()
         self._input: CustomInput | None = None  # if that item is a custom tool's call
 
-    def whole(self, answers: list[list[Output]]) -> Json:
-        discard(self.add(0, join(answers[0])))
+    def full_body(self, answers: list[list[Output]]) -> Json:
+        discard(self.piece_events(0, join(answers[0])))
         return self._response
 
-    def opening(self) -> Iterator[bytes]:
+    def start_events(self) -> Iterator[bytes]:
         yield self._event("created", response=self._response)
-        yield from self.keep_alive()
+        yield from self.keep_alive_events()
 
-    def add(self, index: int, piece: Output) -> Iterator[bytes]:
+    def piece_events(self, index: int, piece: Output) -> Iterator[bytes]:
         for event in self._answer.take_events():
             match event:
                 case Text() | Reasoning():
@@ -73,34 +74,34 @@ class ResponsesReply(Reply):
                 case CallCut():
                     self._abandon()
                 case CallBroken():
-                    raise answering.failure_of(event)
+                    raise broken_call_error(event)
         if piece.finish_reason:
             is_cut = piece.finish_reason == "length"
             status = "incomplete" if is_cut else "completed"
             yield from self._close(status)
             details = {"reason": "max_output_tokens"} if is_cut else None
             self._response |= {"status": status, "incomplete_details": details, "usage": self._usage()}
-            self._keep(self._response)
+            self._store_response(self._response)
 
-    def keep_alive(self) -> Iterator[bytes]:
+    def keep_alive_events(self) -> Iterator[bytes]:
         """Codex does not count comments."""
         yield self._event("in_progress", response=self._response)
 
-    def closing(self) -> Iterator[bytes]:
+    def end_events(self) -> Iterator[bytes]:
         yield self._event(self._response["status"], response=self._response)
 
-    def failure(self, error: EngineError) -> Iterator[bytes]:
+    def error_events(self, error: EngineError) -> Iterator[bytes]:
         self._abandon()
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        return self.closing()
+        return self.end_events()
 
     def _extend(self, kind: str, text: str) -> Iterator[bytes]:
         if self._open != kind:
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield from self._begin("msg" if kind == "message" else "rs", {"type": kind, "content": [], **own})
-            yield self._about_part("content_part.added", part=self._part(""))
+            yield self._part_event("content_part.added", part=self._part(""))
         self._parts.append(text)
-        yield self._about_part(f"{_PART_TYPES[kind]}.delta", delta=text, logprobs=[])
+        yield self._part_event(f"{_PART_TYPES[kind]}.delta", delta=text, logprobs=[])
 
     def _begin_call(self, start: CallStart) -> Iterator[bytes]:
         namespace, name, kind = self._tools.get(start.name, ("", start.name, "function"))
@@ -112,15 +113,15 @@ class ResponsesReply(Reply):
     def _extend_call(self, piece: str) -> Iterator[bytes]:
         if delta := self._input.add(piece) if self._input else piece:
             self._parts.append(delta)
-            yield self._about_call("delta", delta=delta)
+            yield self._call_event("delta", delta=delta)
 
     def _close_call(self, call: Call) -> Iterator[bytes]:
         item = self._items[-1]
-        field, whole = _CALL_FIELDS[item["type"]], input_of(call) if self._input else call.arguments
-        if whole and not self._parts:
-            yield self._about_call("delta", delta=whole)
-        item[field] = whole
-        yield self._about_call("done", **{field: whole}, **({} if self._input else {"name": item["name"]}))
+        field, value = _CALL_FIELDS[item["type"]], input_of(call) if self._input else call.arguments
+        if value and not self._parts:
+            yield self._call_event("delta", delta=value)
+        item[field] = value
+        yield self._call_event("done", **{field: value}, **({} if self._input else {"name": item["name"]}))
         yield from self._close()
 
     def _abandon(self) -> None:
@@ -142,10 +143,10 @@ class ResponsesReply(Reply):
         item, text = self._items[-1], "".join(self._parts)
         if self._open in _PART_TYPES:
             item["content"] = [self._part(text)]
-            yield self._about_part(f"{_PART_TYPES[self._open]}.done", text=text, logprobs=[])
-            yield self._about_part("content_part.done", part=item["content"][0])
-        if self._open == "reasoning" and self._seals:
-            item["encrypted_content"] = asking.seal(text)
+            yield self._part_event(f"{_PART_TYPES[self._open]}.done", text=text, logprobs=[])
+            yield self._part_event("content_part.done", part=item["content"][0])
+        if self._open == "reasoning" and self._encodes_reasoning:
+            item["encrypted_content"] = encode_reasoning(text)
         item["status"], self._open = status, None
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
@@ -154,14 +155,14 @@ class ResponsesReply(Reply):
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": []}
 
-    def _about_call(self, kind: str, **fields: object) -> bytes:
+    def _call_event(self, kind: str, **fields: object) -> bytes:
         call = self._items[-1]["type"]
-        return self._about_item(f"{call}_{_CALL_FIELDS[call]}.{kind}", **fields)
+        return self._item_event(f"{call}_{_CALL_FIELDS[call]}.{kind}", **fields)
 
-    def _about_part(self, kind: str, **fields: object) -> bytes:
-        return self._about_item(kind, content_index=0, **fields)
+    def _part_event(self, kind: str, **fields: object) -> bytes:
+        return self._item_event(kind, content_index=0, **fields)
 
-    def _about_item(self, kind: str, **fields: object) -> bytes:
+    def _item_event(self, kind: str, **fields: object) -> bytes:
         return self._event(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
     def _event(self, kind: str, **fields: object) -> bytes:
@@ -178,7 +179,7 @@ class ResponsesReply(Reply):
         }
 
 
-def _head(name: str, fields: ResponsesFields, ask: asking.Ask) -> Json:
+def _head(name: str, fields: ResponsesFields, chat_request: ChatRequest) -> Json:
     """A response repeats its request's settings."""
     echoed = {"instructions", "previous_response_id", "store", "max_output_tokens", "parallel_tool_calls", "metadata"}
     return fields.model_dump(include=echoed | {"reasoning"}) | {
@@ -186,11 +187,11 @@ def _head(name: str, fields: ResponsesFields, ask: asking.Ask) -> Json:
         "object": "response",
         "created_at": int(time.time()),
         "model": name,
-        "temperature": ask.sampling.temperature,
-        "top_p": ask.sampling.top_p,
+        "temperature": chat_request.sampling.temperature,
+        "top_p": chat_request.sampling.top_p,
         "tools": [
             tool.for_template()["function"] | {"type": "function", "strict": tool.strict}
-            for tool in ask.conversation.tools
+            for tool in chat_request.conversation.tools
         ],
         "tool_choice": fields.tool_choice.echo(),
         "error": None,
@@ -204,7 +205,7 @@ def _is_cut_call(item: Json) -> bool:
     return item["type"] in _CALL_FIELDS and item["status"] == "incomplete"
 
 
-def routes(served: Served) -> APIRouter:
+def routes(served: ServedModel) -> APIRouter:
     router, store = APIRouter(), ResponseStore()
 
     @router.post("/v1/responses")
@@ -214,16 +215,16 @@ def routes(served: Served) -> APIRouter:
         history = await asyncio.to_thread(fields.history, store.history(previous) if previous else (), store.item)
         if previous or any(item.is_reference for item in fields.input):  # then the body's size says little
             await cost.admit_history(history)
-        ask = await asyncio.to_thread(fields.ask, history, served.llm.sampling_defaults)
+        chat_request = await asyncio.to_thread(fields.chat_request, history, served.llm.sampling_defaults)
 
-        def keep(response: Json) -> None:
+        def store_response(response: Json) -> None:
             if fields.store:
-                items = (Item.checked(item) for item in response["output"] if not _is_cut_call(item))
+                items = (InputItem.checked(item) for item in response["output"] if not _is_cut_call(item))
                 store.add(response, [*history, *(item.message() for item in items)])
 
-        head = await asyncio.to_thread(_head, served.name, fields, ask)
-        generation, [answer] = await answering.start(served, ask, fields.stream)
-        reply = ResponsesReply(generation, head, fields, answer, keep)
+        head = await asyncio.to_thread(_head, served.name, fields, chat_request)
+        generation, [answer] = await start_chat(served, chat_request, fields.stream)
+        reply = ResponsesReply(generation, head, fields, answer, store_response)
         return await reply.respond(request, fields.stream)
 
     @router.get("/v1/responses/{id_}")

@@ -11,21 +11,21 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from stoker.chat.conversation import Call, Json, Message
 from stoker.chat.size import MAX_MESSAGES, MAX_TOOLS, limited
-from stoker.server.apis.openai import or_word
-from stoker.server.apis.responses_tools import ResponsesTool, ToolChoice, full_name, offered, tools_of
-from stoker.server.asking import Ask, message_of, unseal, with_instructions
+from stoker.server.apis.openai import or_mode_string
+from stoker.server.apis.responses_tools import ResponsesTool, ToolChoice, callable_tools, full_name, template_tools
 from stoker.server.body import Fields, Items, at_most, or_text
+from stoker.server.chat_request import ChatRequest, decode_reasoning, message_of, with_instructions
 from stoker.server.errors import RequestError
 from stoker.server.fields import unsupported
-from stoker.server.fields.content import Part, as_json, now_callable, text_of
-from stoker.server.fields.format import Format, FormatFields
+from stoker.server.fields.content import ContentPart, as_json, text_of, tool_loaded_note
+from stoker.server.fields.format import FormatFields, ResponseFormat
 from stoker.server.fields.sampling import SamplingFields
 from stoker.server.fields.thinking import VERBOSITY_INSTRUCTIONS, ThinkingFields, Verbosity
 
 MAX_METADATA_CHARACTERS = 65_536  # a stream repeats it in each sign of life
 _TOOL_LISTS = ("additional_tools", "tool_search_output")  # items that declare more tools
 
-Parts = Annotated[Items[Part], or_text(Part)]
+Parts = Annotated[Items[ContentPart], or_text(ContentPart)]
 Tools = Annotated[Items[ResponsesTool], at_most(MAX_TOOLS)]
 
 
@@ -33,7 +33,7 @@ class ToolList(Fields):
     tools: Tools = Field(default_factory=list)
 
 
-class Item(Fields):
+class InputItem(Fields):
     """Any of them: each type uses its own few fields."""
 
     model_config = ConfigDict(extra="allow")
@@ -65,12 +65,14 @@ class Item(Fields):
         name = full_name(self.namespace, self.name)
         match self.type:
             case "message" if self.role:
-                return message_of("system" if self.role == "developer" else self.role, map(Part.value, self.content))
+                return message_of(
+                    "system" if self.role == "developer" else self.role, map(ContentPart.value, self.content)
+                )
             case "message":
                 raise RequestError("Each message in input needs a role and its content.", param="input")
             case "reasoning":
-                text = "\n".join(map(Part.value, self.content or self.summary))
-                return Message("assistant", reasoning=unseal(self.encrypted_content) or text)
+                text = "\n".join(map(ContentPart.value, self.content or self.summary))
+                return Message("assistant", reasoning=decode_reasoning(self.encrypted_content) or text)
             case "function_call":
                 arguments = self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments)
                 return Message("assistant", calls=[Call(name, arguments, self.call_id)])
@@ -82,26 +84,26 @@ class Item(Fields):
             case "configuration_update" | "compaction_trigger":
                 raise RequestError(f"Stoker does not support input items of type {self.type}.", param="input")
         if self.type in _TOOL_LISTS:
-            return Message("system", "\n".join(map(now_callable, tools_of(self.declared_tools))))
+            return Message("system", "\n".join(map(tool_loaded_note, template_tools(self.declared_tools))))
         # Mostly what another server's own tools did and found, which must not gain a system message's authority.
         return Message("tool", as_json(self.model_dump(exclude_unset=True, exclude={"id"})))
 
 
-def joined(messages: Iterable[Message]) -> list[Message]:
+def merge_assistant_items(messages: Iterable[Message]) -> list[Message]:
     """An answer comes back as several items, and a template wants one message."""
     result: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
         if role == "assistant" and len(run) > 1:
-            text = "\n".join(each.text for each in run if each.text)
-            reasoning = "\n".join(each.reasoning for each in run if each.reasoning)
-            run = [Message(role, text, reasoning, [call for each in run for call in each.calls])]
+            text = "\n".join(item.text for item in run if item.text)
+            reasoning = "\n".join(item.reasoning for item in run if item.reasoning)
+            run = [Message(role, text, reasoning, [call for item in run for call in item.calls])]
         result += run
     return result
 
 
 class TextOptions(Fields):
-    format: Format = Format()
+    format: ResponseFormat = ResponseFormat()
     verbosity: Verbosity = "medium"
 
 
@@ -112,7 +114,7 @@ class CacheOptions(Fields):
 class ResponsesFields(SamplingFields, FormatFields, ThinkingFields):
     unsupported: ClassVar = unsupported.RESPONSES
 
-    input: Annotated[Items[Item], at_most(MAX_MESSAGES)] = Field(default_factory=list)
+    input: Annotated[Items[InputItem], at_most(MAX_MESSAGES)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -120,20 +122,20 @@ class ResponsesFields(SamplingFields, FormatFields, ThinkingFields):
     include: Items[str] = Field(default_factory=list)
     max_output_tokens: int | None = Field(None, ge=-1)
     tools: Tools = Field(default_factory=list)
-    tool_choice: Annotated[ToolChoice, or_word(ToolChoice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, or_mode_string(ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     prompt_cache_options: CacheOptions = CacheOptions()
     metadata: Json = Field(default_factory=dict)
 
-    @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
+    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
     def _text_as_item(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
     @field_validator("metadata")
     @classmethod
-    def _is_short(cls, metadata: Json) -> Json:
+    def _check_metadata_size(cls, metadata: Json) -> Json:
         if len(json.dumps(metadata, ensure_ascii=False)) > MAX_METADATA_CHARACTERS:
             raise ValueError(f"It is over the limit of {MAX_METADATA_CHARACTERS:,} characters")
         return metadata
@@ -144,27 +146,30 @@ class ResponsesFields(SamplingFields, FormatFields, ThinkingFields):
             raise RequestError("Stoker gives logprobs only in Chat Completions and Completions.", param="include")
         return self
 
-    def own_formats(self) -> dict[str, Format]:
-        return {"text.format": self.text.format} | super().own_formats()
+    def format_fields(self) -> dict[str, ResponseFormat]:
+        return {"text.format": self.text.format} | super().format_fields()
 
     def functions(self) -> Iterator[tuple[str, ResponsesTool]]:
         """The function and custom tools that the model may call, each with its namespace's name."""
-        return offered([*self.tools, *self._tools_in_input()])
+        return callable_tools([*self.tools, *self._tools_in_input()])
 
     def history(self, earlier: Sequence[Message], stored_item: Callable[[str], Json]) -> list[Message]:
-        items = (Item.checked(stored_item(item.id)) if item.is_reference else item for item in self.input)
-        messages = limited(chain(earlier, map(Item.message, items)), "input, with what it refers to,")
-        if not (history := joined(messages)):
+        items = (InputItem.checked(stored_item(item.id)) if item.is_reference else item for item in self.input)
+        messages = limited(chain(earlier, map(InputItem.message, items)), "input, with what it refers to,")
+        if not (history := merge_assistant_items(messages)):
             raise RequestError("The request needs input.", param="input")
         return history
 
-    def ask(self, history: list[Message], defaults: Mapping[str, Any]) -> Ask:
-        tools = [*tools_of(self.tools), *(replace(tool, deferred=True) for tool in tools_of(self._tools_in_input()))]
+    def chat_request(self, history: list[Message], defaults: Mapping[str, Any]) -> ChatRequest:
+        tools = [
+            *template_tools(self.tools),
+            *(replace(tool, deferred=True) for tool in template_tools(self._tools_in_input())),
+        ]
         system = message_of("system", [self.instructions or ""])
         instructions = VERBOSITY_INSTRUCTIONS[self.text.verbosity], self.text.format.instruction()
         messages = with_instructions([system, *history] if system.text else history, *instructions)
         constraints = self.tool_choice.constraints(list(self.functions()), self.parallel_tool_calls)
-        return Ask(
+        return ChatRequest(
             self.conversation_of(messages, tools), self.sampling(defaults), replace(constraints, **self.answer_format())
         )
 

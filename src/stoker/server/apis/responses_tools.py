@@ -56,17 +56,17 @@ class ResponsesTool(Fields):
         return Tool(full_name(namespace, self.name), "\n\n".join(filter(None, notes)), parameters, self.strict)
 
 
-def offered(tools: Iterable[ResponsesTool]) -> Iterator[tuple[str, ResponsesTool]]:
+def callable_tools(tools: Iterable[ResponsesTool]) -> Iterator[tuple[str, ResponsesTool]]:
     """The function and custom tools among these, each with its namespace's name."""
     for tool in tools:
         namespace, members = (tool.name, tool.tools) if tool.type == "namespace" else ("", [tool])
-        yield from ((namespace, each) for each in members if each.type in _CLIENT_TYPES)
+        yield from ((namespace, member) for member in members if member.type in _CLIENT_TYPES)
 
 
-def tools_of(declared: Iterable[ResponsesTool]) -> Iterator[Tool]:
+def template_tools(declared: Iterable[ResponsesTool]) -> Iterator[Tool]:
     """As the model sees them. Templates have no namespaces, so a namespace's description goes with its first tool."""
     for outer in declared:
-        for index, (namespace, member) in enumerate(offered([outer])):
+        for index, (namespace, member) in enumerate(callable_tools([outer])):
             tool = member.tool(namespace)
             if namespace and outer.description and index == 0:
                 about = f"About all tools named {full_name(namespace, '*')}: {outer.description}"
@@ -85,8 +85,8 @@ class NamedTool(Fields):
             return [full_name(namespace, tool.name) for namespace, tool in functions if namespace == self.name]
         if self.type not in _CLIENT_TYPES:
             return []
-        homes = [namespace for namespace, tool in functions if tool.name == self.name]
-        return [full_name(self.namespace or min(homes, default=""), self.name)]
+        namespaces = [namespace for namespace, tool in functions if tool.name == self.name]
+        return [full_name(self.namespace or min(namespaces, default=""), self.name)]
 
 
 class ToolChoice(NamedTool):
@@ -103,6 +103,6 @@ class ToolChoice(NamedTool):
             return AnswerConstraints("required", self.full_names(functions)[0], False)
         if self.type == "allowed_tools":
             check_limit("The number of tools", len(functions), MAX_TOOLS)  # each choice is looked up among them
-            names = frozenset(name for each in self.tools for name in each.full_names(functions))
+            names = frozenset(name for tool in self.tools for name in tool.full_names(functions))
             return AnswerConstraints(self.mode, None, parallel_calls, allowed_tools=names)
         return AnswerConstraints(self.type, None, parallel_calls)

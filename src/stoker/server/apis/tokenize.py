@@ -16,7 +16,7 @@ from stoker.errors import ContextLengthError
 from stoker.server.apis.chat_fields import ConversationFields
 from stoker.server.body import Fields, Items, at_most, parsed, read_body
 from stoker.server.errors import RequestError
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 MAX_COUNTED_TOKENS = 1 << 20  # text is counted even if it is beyond the context, which is why one asks
 MAX_COUNTED_CHARACTERS = 8_000_000
@@ -38,10 +38,10 @@ class TokensFields(Fields):
     tokens: Annotated[Items[int], at_most(MAX_COUNTED_TOKENS)]
 
 
-def chat_tokens(served: Served, conversation: Conversation, opens_answer: bool = True) -> list[int]:
+def chat_tokens(served: ServedModel, conversation: Conversation, opens_answer: bool = True) -> list[int]:
     """Of its prompt, whether or not that fits the context."""
-    prompt = served.format.render(conversation, opens_answer=opens_answer)
-    return _counted(prompt, "messages", served.format.tokenizer.encode_rendered)
+    prompt = served.chat_format.render(conversation, opens_answer=opens_answer)
+    return _counted(prompt, "messages", served.chat_format.tokenizer.encode_rendered)
 
 
 def _counted(text: str, field: str, encode: Callable[[str, int], list[int]]) -> list[int]:
@@ -52,8 +52,8 @@ def _counted(text: str, field: str, encode: Callable[[str, int], list[int]]) -> 
     raise RequestError(f"The number of tokens in {field} is over the limit of {MAX_COUNTED_TOKENS:,}.", param=field)
 
 
-def routes(served: Served) -> APIRouter:
-    router, tokenizer = APIRouter(), served.format.tokenizer
+def routes(served: ServedModel) -> APIRouter:
+    router, tokenizer = APIRouter(), served.chat_format.tokenizer
 
     def encode(body: bytes) -> bytes:
         data = parsed(body)

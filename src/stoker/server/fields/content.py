@@ -18,11 +18,11 @@ from stoker.server.errors import RequestError
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _MEDIA_TYPES = ("image_url", "audio_url", "video_url", "input_image", "input_audio", "input_video", "image_embeds")
-_NOT_FOR_THE_MODEL = ("cache_control", "prompt_cache_breakpoint", "encrypted_content")
+_HIDDEN_KEYS = ("cache_control", "prompt_cache_breakpoint", "encrypted_content")
 _BINARY = re.compile(r"data:[^,]{0,100};base64,|[A-Za-z0-9+/=]{1000}")
 
 
-class Part(Fields):
+class ContentPart(Fields):
     model_config = ConfigDict(extra="allow")
 
     type: str
@@ -48,21 +48,21 @@ def text_of(content: Any) -> str:
 
 
 def are_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(each, dict) and "type" in each for each in content)
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def left_out(what: str) -> str:
+def attachment_note(what: str) -> str:
     return f"[An attachment ({what[:200]}) is left out here. You read only text, so you cannot see it.]"
 
 
-def now_callable(tool: Tool) -> str:
+def tool_loaded_note(tool: Tool) -> str:
     """Shows a deferred tool at the place in the conversation where it is loaded."""
     return f"This tool can now be called: {json.dumps(tool.for_template()['function'], ensure_ascii=False)}"
 
 
 def as_json(part: Any) -> str:
     """For a type that has no text of its own, such as what another server's hosted tool has left in the history."""
-    return json.dumps(_readable(part), ensure_ascii=False)
+    return json.dumps(_without_binary(part), ensure_ascii=False)
 
 
 def _part_text(part: Any) -> str:
@@ -74,15 +74,15 @@ def _part_text(part: Any) -> str:
         case {"type": "document" | "search_result", "citations": {"enabled": True}}:
             raise RequestError("Stoker does not support citations. Leave them out of the request.", param="citations")
         case {"type": "document", "source": dict(source)}:
-            return _headed(_document_text(source), Title=part.get("title"), Context=part.get("context"))
+            return _with_headings(_document_text(source), Title=part.get("title"), Context=part.get("context"))
         case {"type": "search_result", "content": content}:
-            return _headed(text_of(content), Title=part.get("title"), Source=part.get("source"))
+            return _with_headings(text_of(content), Title=part.get("title"), Source=part.get("source"))
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
-            return _headed(_decoded(file.get("file_data")) or left_out("file"), File=file.get("filename"))
+            return _with_headings(_decoded(file.get("file_data")) or attachment_note("file"), File=file.get("filename"))
         case {"type": "image", "source": _} | {"type": "image", "data": _}:
-            return left_out("image")
+            return attachment_note("image")
         case {"type": str(kind)} if kind in _MEDIA_TYPES:
-            return left_out(kind)
+            return attachment_note(kind)
     return as_json(part)
 
 
@@ -90,10 +90,10 @@ def _document_text(source: dict[str, Any]) -> str:
     match source:
         case {"type": "text", "data": content} | {"type": "content", "content": content}:
             return text_of(content)
-    return _decoded(source.get("data")) or left_out("document")
+    return _decoded(source.get("data")) or attachment_note("document")
 
 
-def _headed(text: str, **headings: Any) -> str:
+def _with_headings(text: str, **headings: Any) -> str:
     return "\n".join([*(f"{name}: {value}" for name, value in headings.items() if value), text])
 
 
@@ -105,9 +105,9 @@ def _decoded(data: Any) -> str:
     return ""
 
 
-def _readable(value: Any) -> Any:
+def _without_binary(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _readable(each) for key, each in value.items() if key not in _NOT_FOR_THE_MODEL}
+        return {key: _without_binary(member) for key, member in value.items() if key not in _HIDDEN_KEYS}
     if isinstance(value, list):
-        return list(map(_readable, value))
-    return left_out("binary data") if isinstance(value, str) and _BINARY.match(value) else value
+        return list(map(_without_binary, value))
+    return attachment_note("binary data") if isinstance(value, str) and _BINARY.match(value) else value

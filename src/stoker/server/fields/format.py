@@ -26,7 +26,7 @@ Schema = Annotated[
 Choices = Annotated[Items[str], Field(min_length=1, max_length=MAX_CHOICES)]
 
 
-class Format(Fields):
+class ResponseFormat(Fields):
     """As Responses and Messages write it. llama-server has this form in Chat Completions too."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -48,12 +48,12 @@ class Format(Fields):
             raise ValueError("It needs json_schema or schema")
         return self
 
-    def wanted(self) -> Json | None:
+    def effective_schema(self) -> Json | None:
         return {"text": None, "json_object": self.schema_ or _ANY_OBJECT, "json_schema": self.schema_}[self.type]
 
     def instruction(self) -> str:
         """A grammar cannot convey descriptions, so the model is shown a format that has any."""
-        schema = json.dumps(self.wanted(), ensure_ascii=False)
+        schema = json.dumps(self.effective_schema(), ensure_ascii=False)
         if self.type == "text" or not (self.description or '"description": "' in schema):
             return ""
         return "\n".join(filter(None, ["Answer in JSON that matches this schema.", self.description, schema]))
@@ -79,7 +79,7 @@ class StructuredOutputs(Fields):
 
 
 class FormatFields(Fields):
-    response_format: Format = Format()
+    response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
     # llama-server's
     json_schema: Schema | None = None
@@ -92,7 +92,7 @@ class FormatFields(Fields):
     # Ollama's
     format: Literal["", "json"] | Json = ""
 
-    def own_formats(self) -> dict[str, Format]:
+    def format_fields(self) -> dict[str, ResponseFormat]:
         """The API's own fields for a format, by their names."""
         return {"response_format": self.response_format}
 
@@ -100,7 +100,7 @@ class FormatFields(Fields):
         """`json_schema`, `regex` or `grammar`, and its field name, for `AnswerConstraints`. Empty for free text."""
         vllm = self.structured_outputs
         candidates: list[tuple[str, str, Any]] = [
-            *((name, "json_schema", each.wanted()) for name, each in self.own_formats().items()),
+            *((name, "json_schema", format_.effective_schema()) for name, format_ in self.format_fields().items()),
             ("structured_outputs.json", "json_schema", vllm.json_),
             ("structured_outputs.json_object", "json_schema", _ANY_OBJECT if vllm.json_object else None),
             ("structured_outputs.regex", "regex", vllm.regex),
@@ -117,11 +117,11 @@ class FormatFields(Fields):
         given = {name: {kind: value} for name, kind, value in candidates if value is not None}
         first: Json = next(iter(given.values()), {})
         # Clients that are made for many servers send the same format under several names.
-        if any(each != first for each in given.values()):
+        if any(other != first for other in given.values()):
             raise RequestError(f"Give only one of {' and '.join(given)}.", param=next(iter(given)))
         return first | {"format_field": next(iter(given))} if given else {}
 
 
 def _grammar_of(choices: list[str] | None) -> str | None:
     """In GBNF."""
-    return "root ::= " + " | ".join(f'"{each.translate(_GBNF_ESCAPES)}"' for each in choices) if choices else None
+    return "root ::= " + " | ".join(f'"{choice.translate(_GBNF_ESCAPES)}"' for choice in choices) if choices else None

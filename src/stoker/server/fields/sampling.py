@@ -17,32 +17,38 @@ from stoker.server.fields import unsupported
 
 MAX_STOP_TOKENS = 4096
 MAX_BIASES = 2**18  # a whole vocabulary
-_LENGTHS = "n_predict", "num_predict", "max_output_tokens", "max_completion_tokens", "max_tokens"  # the first one wins
+_LENGTH_FIELDS = (
+    "n_predict",
+    "num_predict",
+    "max_output_tokens",
+    "max_completion_tokens",
+    "max_tokens",
+)  # the first one wins
 
 
-def between(least: float, most: float | None = None) -> Any:
+def documented_range(minimum: float, maximum: float | None = None) -> Any:
     """A range that the schema states, and `Sampling` checks."""
-    ends: Json = {"minimum": least} if most is None else {"minimum": least, "maximum": most}
-    return Field(json_schema_extra=ends)
+    bounds: Json = {"minimum": minimum} if maximum is None else {"minimum": minimum, "maximum": maximum}
+    return Field(json_schema_extra=bounds)
 
 
-class Options(Fields):
+class SamplingOptions(Fields):
     """They stand at the top level of a request, or in Ollama's `options`."""
 
     unsupported: ClassVar[Unsupported] = unsupported.SAMPLERS
 
     # As in `Sampling`, which checks their ranges:
-    temperature: Annotated[float | None, between(0)] = None
-    top_k: Annotated[int | None, between(-1)] = None
-    top_p: Annotated[float | None, between(0, 1)] = None
-    min_p: Annotated[float | None, between(0, 1)] = None
-    repetition_penalty: Annotated[float | None, between(0.01, 100)] = None
-    presence_penalty: Annotated[float | None, between(-2, 2)] = None
-    frequency_penalty: Annotated[float | None, between(-2, 2)] = None
-    repeat_last_n: Annotated[int | None, between(-1)] = None
+    temperature: Annotated[float | None, documented_range(0)] = None
+    top_k: Annotated[int | None, documented_range(-1)] = None
+    top_p: Annotated[float | None, documented_range(0, 1)] = None
+    min_p: Annotated[float | None, documented_range(0, 1)] = None
+    repetition_penalty: Annotated[float | None, documented_range(0.01, 100)] = None
+    presence_penalty: Annotated[float | None, documented_range(-2, 2)] = None
+    frequency_penalty: Annotated[float | None, documented_range(-2, 2)] = None
+    repeat_last_n: Annotated[int | None, documented_range(-1)] = None
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
-    min_tokens: Annotated[int | None, between(0)] = None
+    min_tokens: Annotated[int | None, documented_range(0)] = None
     stop: Items[str] | None = None
     include_stop_str_in_output: bool | None = None
     stop_token_ids: Annotated[Items[int], at_most(MAX_STOP_TOKENS)] | None = None
@@ -63,7 +69,7 @@ class Options(Fields):
     def _stop_list(cls, stop: Any) -> Any:
         """Settings pages send an empty string for none."""
         stops = [stop] if isinstance(stop, str) else stop
-        return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+        return [text for text in stops if text != ""] if isinstance(stops, list) else stops
 
     @field_validator("logit_bias", mode="plain", json_schema_input_type=dict[int, float] | list[tuple[int, float]])
     @classmethod
@@ -83,7 +89,7 @@ class Options(Fields):
         """Those that were given, by `Sampling`'s names."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         settings = {name: value for name, value in given.items() if name in _SAME_IN_SAMPLING}
-        if lengths := [given[name] for name in _LENGTHS if name in given]:
+        if lengths := [given[name] for name in _LENGTH_FIELDS if name in given]:
             settings["max_tokens"] = None if lengths[0] < 0 else lengths[0]
         if self.repeat_penalty is not None:
             if settings.setdefault("repetition_penalty", self.repeat_penalty) != self.repeat_penalty:
@@ -96,11 +102,11 @@ class Options(Fields):
         return settings
 
 
-_SAME_IN_SAMPLING = Options.model_fields.keys() & {each.name for each in fields(Sampling)}
+_SAME_IN_SAMPLING = SamplingOptions.model_fields.keys() & {field.name for field in fields(Sampling)}
 
 
-class SamplingFields(Options):
-    options: Options = Options()
+class SamplingFields(SamplingOptions):
+    options: SamplingOptions = SamplingOptions()
 
-    def sampling(self, defaults: Mapping[str, Any], **more: Any) -> Sampling:
-        return Sampling(**{**defaults, **self.options.settings(), **self.settings(), **more})
+    def sampling(self, defaults: Mapping[str, Any], **overrides: Any) -> Sampling:
+        return Sampling(**{**defaults, **self.options.settings(), **self.settings(), **overrides})

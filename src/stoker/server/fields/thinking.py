@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from stoker.chat.conversation import Conversation, Json, Message, Tool
-from stoker.server.asking import without_reasoning_before
 from stoker.server.body import Fields
+from stoker.server.chat_request import without_reasoning_before
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -16,7 +16,7 @@ Verbosity = Literal["low", "medium", "high"]
 VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
 
-class Reasoning(Fields):
+class ReasoningOptions(Fields):
     unsupported: ClassVar = {"mode": ["standard"], "experimental": [{}], "exclude": [False]}
 
     effort: Effort | None = None
@@ -43,7 +43,7 @@ class Thinking(Fields):
 
 class ThinkingFields(Fields):
     reasoning_effort: Effort | None = None
-    reasoning: Reasoning = Reasoning()
+    reasoning: ReasoningOptions = ReasoningOptions()
     think: bool | Effort | None = None  # Ollama's
     thinking: Thinking | None = None
     enable_thinking: bool | None = None  # as in Qwen's API
@@ -54,6 +54,6 @@ class ThinkingFields(Fields):
         thinking = next((switch for switch in switches if isinstance(switch, bool)), None)
         effort = self.reasoning.effort or self.reasoning_effort or (self.think if isinstance(self.think, str) else None)
         if self.reasoning.context == "current_turn":
-            question = max((index for index, each in enumerate(messages) if each.role == "user"), default=0)
+            question = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
             messages = without_reasoning_before(question, messages)
         return Conversation(messages, tools, thinking, effort, self.chat_template_kwargs)

@@ -1,8 +1,8 @@
 """Shares the server's memory and threads between requests that arrive at once.
 
-Each request has a `Ticket` from its first byte to the end of its response. With it the request reserves memory before
-using it, and takes its turn to be prepared: parsed, rendered and tokenized. Both go by the request's size, so that
-large requests wait for, or are refused because of, each other, and never hold up small ones.
+Each request has a `Reservation` from its first byte to the end of its response. Through it the request reserves memory
+before using it, and waits until it may be *prepared*: parsed, rendered and tokenized. Both limits depend on the
+request's size, so large requests compete only with each other and never hold up small ones.
 """
 
 import asyncio
@@ -18,14 +18,14 @@ _KIB, _MIB = 2**10, 2**20
 # A request that reserves more than the first figure is refused if all requests together would pass the second.
 MEMORY_LIMITS = ((32 * _MIB, 1024 * _MIB), (_MIB, 1536 * _MIB))
 # Of the requests that are larger than the first figure, so many are prepared at a time. Smaller ones never wait.
-_TURNS = ((2 * _MIB, 1), (64 * _KIB, 2))
+_PREPARED_AT_ONCE = ((2 * _MIB, 1), (64 * _KIB, 2))
 
-_ticket: ContextVar["Ticket"] = ContextVar("ticket")
+_reservation: ContextVar["Reservation"] = ContextVar("reservation")
 
 
-def ticket() -> "Ticket":
+def current_reservation() -> "Reservation":
     """That of the request which is being handled."""
-    return _ticket.get()
+    return _reservation.get()
 
 
 class Admission:
@@ -34,11 +34,11 @@ class Admission:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self.reserved_bytes = 0
-        self.turns = [(size, asyncio.Semaphore(count)) for size, count in _TURNS]
+        self.semaphores = [(size, asyncio.Semaphore(count)) for size, count in _PREPARED_AT_ONCE]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        own = Ticket(self, receive)
-        _ticket.set(own)
+        own = Reservation(self, receive)
+        _reservation.set(own)
         cancelled.set(own.has_left)
         try:
             await self._app(scope, own.receive, send)
@@ -46,12 +46,12 @@ class Admission:
             own.close()
 
 
-class Ticket:
+class Reservation:
     def __init__(self, admission: Admission, receive: Receive) -> None:
         self.has_left = threading.Event()
         self._admission, self._receive = admission, receive
         self._reserved_bytes = 0
-        self._turn: asyncio.Semaphore | None = None
+        self._held_semaphore: asyncio.Semaphore | None = None
         self._watcher: asyncio.Task[Message] | None = None
 
     def reserve(self, nbytes: int) -> None:
@@ -63,23 +63,23 @@ class Ticket:
                 raise RequestError(message, status=429)
         self._reserved_bytes, self._admission.reserved_bytes = own, total
 
-    async def take_turn(self, size: int) -> None:
+    async def start_preparing(self, size: int) -> None:
         """Waits until a request of this many bytes may be prepared. Its body must have been read."""
         self._watcher = self._watcher or asyncio.create_task(self._watch())
-        turn = next((turn for least, turn in self._admission.turns if size > least), None)
-        if turn and turn is not self._turn:
-            self.end_turn()
-            await turn.acquire()
-            self._turn = turn
+        semaphore = next((semaphore for threshold, semaphore in self._admission.semaphores if size > threshold), None)
+        if semaphore and semaphore is not self._held_semaphore:
+            self.finish_preparing()
+            await semaphore.acquire()
+            self._held_semaphore = semaphore
         stop_if_cancelled()
 
-    def end_turn(self) -> None:
-        if self._turn:
-            self._turn.release()
-            self._turn = None
+    def finish_preparing(self) -> None:
+        if self._held_semaphore:
+            self._held_semaphore.release()
+            self._held_semaphore = None
 
     def close(self) -> None:
-        self.end_turn()
+        self.finish_preparing()
         self._admission.reserved_bytes -= self._reserved_bytes
         if self._watcher:
             self._watcher.cancel()

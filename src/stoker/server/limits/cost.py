@@ -10,7 +10,7 @@ from stoker.llm import LLM, Prompt
 from stoker.sampling import Sampling
 from stoker.server.body import CHARACTER_BYTES
 from stoker.server.errors import RequestError
-from stoker.server.limits.admission import ticket
+from stoker.server.limits.admission import current_reservation
 
 MAX_PROMPT_TOKENS = 2**21  # of all prompts
 MAX_CHOICE_TOKENS = 2**24  # those times n, since each choice has its own list of them
@@ -22,7 +22,7 @@ MAX_TOKEN_SETTINGS = 2**19  # the entries of logit_bias and stop_token_ids, for 
 _TOKEN_BYTES, _CHOICE_TOKEN_BYTES, _LOGPROB_BYTES, _SETTING_BYTES = 40, 8, 400, 100
 
 
-def tokenized(llm: LLM, prompts: Sequence[Prompt]) -> list[list[int]]:
+def tokenize_prompts(llm: LLM, prompts: Sequence[Prompt]) -> list[list[int]]:
     """It takes time in proportion to the prompts, so keep it off the event loop."""
     result, tokens = [], 0
     for prompt in prompts:
@@ -36,17 +36,17 @@ def tokenized(llm: LLM, prompts: Sequence[Prompt]) -> list[list[int]]:
 async def admit_history(history: Sequence[Message]) -> None:
     """A conversation that a request only refers to costs as much as one that it sends."""
     size = sum(map(characters, history))
-    ticket().reserve(size * CHARACTER_BYTES)
-    await ticket().take_turn(size)
+    current_reservation().reserve(size * CHARACTER_BYTES)
+    await current_reservation().start_preparing(size)
 
 
 def reserve_echoes(echoes: Sequence[str | None], n: int) -> None:
     size = n * sum(len(echo) for echo in echoes if echo)
     _check("With echo, the number of characters in the prompts times n", size, MAX_ECHOED_CHARACTERS, "echo")
-    ticket().reserve(size * CHARACTER_BYTES)
+    current_reservation().reserve(size * CHARACTER_BYTES)
 
 
-def admitted(prompts: Sequence[list[int]], sampling: Sampling, n: int, context: int, streams: bool) -> Sampling:
+def admit(prompts: Sequence[list[int]], sampling: Sampling, n: int, context: int, streams: bool) -> Sampling:
     """Refuses the request, or reserves its memory, ends its turn to be prepared, and returns what to submit."""
     stop_if_cancelled()
     tokens, choices = sum(map(len, prompts)), len(prompts) * n
@@ -59,17 +59,17 @@ def admitted(prompts: Sequence[list[int]], sampling: Sampling, n: int, context: 
 
     if sampling.logprobs is not None and not streams:  # a stream sends them as they come
         per_token = choices * (sampling.logprobs + 1)
-        room = context - min(map(len, prompts))
-        if sampling.max_tokens is None and room * per_token > MAX_LOGPROBS_HELD:
+        free_tokens = context - min(map(len, prompts))
+        if sampling.max_tokens is None and free_tokens * per_token > MAX_LOGPROBS_HELD:
             # Most answers end long before this, so a request that names no length is not refused.
             sampling = replace(sampling, max_tokens=max(MAX_LOGPROBS_HELD // per_token, sampling.min_tokens))
-        longest = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        longest = free_tokens if sampling.max_tokens is None else min(free_tokens, sampling.max_tokens)
         what = "Without stream, max_tokens times the number of choices times (logprobs + 1)"
         _check(what, longest * per_token, MAX_LOGPROBS_HELD, "max_tokens")
 
     token_bytes = tokens * (_TOKEN_BYTES + n * _CHOICE_TOKEN_BYTES)
-    ticket().reserve(token_bytes + scores * _LOGPROB_BYTES + settings * _SETTING_BYTES)
-    ticket().end_turn()
+    current_reservation().reserve(token_bytes + scores * _LOGPROB_BYTES + settings * _SETTING_BYTES)
+    current_reservation().finish_preparing()
     return sampling
 
 

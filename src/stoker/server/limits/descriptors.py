@@ -15,7 +15,7 @@ from stoker.server.errors import RequestError, describe, describe_for_anthropic
 log = logging.getLogger("stoker")
 
 _RESERVED = 128  # descriptors for reads of the checkpoint, stores, traces, imports and child processes
-_FOR_READING = 16  # connections that POSTs cannot keep, so that /health and /metrics are answered
+_RESERVED_FOR_GET = 16  # connections that POSTs cannot keep, so that /health and /metrics are answered
 _RETRY_SECONDS = 0.02
 
 
@@ -31,9 +31,11 @@ class LimitedServer(uvicorn.Server):
     """Accepts up to `connection_limit` connections. Further clients wait in the listener's backlog."""
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._most = connection_limit()
+        self._limit = connection_limit()
         self._connecting: set[asyncio.Task[object]] = set()
-        self.config.loaded_app = _RefuseExcess(self.config.loaded_app, max(self._most - _FOR_READING, self._most // 2))
+        self.config.loaded_app = _RefuseExcess(
+            self.config.loaded_app, max(self._limit - _RESERVED_FOR_GET, self._limit // 2)
+        )
         await super().startup([])  # asyncio's own server would accept until no descriptor is left
         self._accepting = [asyncio.create_task(self._accept(listener)) for listener in sockets or ()]
 
@@ -48,7 +50,7 @@ class LimitedServer(uvicorn.Server):
         listener.listen(self.config.backlog)
         loop, is_failing = asyncio.get_running_loop(), False
         while True:
-            while len(self.server_state.connections) + len(self._connecting) >= self._most:
+            while len(self.server_state.connections) + len(self._connecting) >= self._limit:
                 await asyncio.sleep(_RETRY_SECONDS)
             try:
                 connection, _ = await loop.sock_accept(listener)
@@ -68,14 +70,14 @@ class LimitedServer(uvicorn.Server):
 
 
 class _RefuseExcess:
-    """Answers a POST with 429 while `most` others are open, and hangs up so that its descriptor is free at once."""
+    """Answers a POST with 429 while `limit` others are open, and hangs up so that its descriptor is free at once."""
 
-    def __init__(self, app: ASGIApp, most: int) -> None:
-        self._app, self._most, self._open = app, most, 0
+    def __init__(self, app: ASGIApp, limit: int) -> None:
+        self._app, self._limit, self._open = app, limit, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope.get("method") == "POST"
-        if is_post and self._open >= self._most:
+        if is_post and self._open >= self._limit:
             await self._refuse(scope, receive, send)
             return
         self._open += is_post
@@ -88,7 +90,7 @@ class _RefuseExcess:
         while (await receive()).get("more_body"):  # closing on unread bytes would reset the connection
             continue
         error = RequestError(
-            f"{self._most} requests are open, which is all that the server's limit on file descriptors allows. "
+            f"{self._limit} requests are open, which is all that the server's limit on file descriptors allows. "
             "Try again later, or raise that limit with `ulimit -n` or systemd's LimitNOFILE.",
             status=429,
         )

@@ -18,7 +18,7 @@ _NAME_BYTES = 80
 def check_values(body: bytes) -> None:
     if len(body) <= 2 * MAX_STRUCTURE:  # then it cannot pass any of the limits
         return
-    spare = {
+    remaining = {
         f"{MAX_VALUES:,} JSON values": MAX_VALUES,
         f"{MAX_STRUCTURE:,} JSON arrays, objects and keys": MAX_STRUCTURE,
         f"{MAX_DIGITS:,} digits in JSON numbers": MAX_DIGITS,
@@ -42,11 +42,11 @@ def check_values(body: bytes) -> None:
         depths = depth + np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
         in_string, depth = bool(quoted[-1]), int(depths[-1])
         field_ends = np.append(field_ends[-1], start + np.flatnonzero(colons & (depths == 1)))
-        for limit, marks in zip(spare, (opens | commas, opens | colons, digits), strict=True):
-            places = start + np.flatnonzero(marks)
-            if len(places) > spare[limit]:
-                raise _refusal(limit, body, int(field_ends[field_ends <= places[spare[limit]]][-1]))
-            spare[limit] -= len(places)
+        for limit, matches in zip(remaining, (opens | commas, opens | colons, digits), strict=True):
+            offsets = start + np.flatnonzero(matches)
+            if len(offsets) > remaining[limit]:
+                raise _refusal(limit, body, int(field_ends[field_ends <= offsets[remaining[limit]]][-1]))
+            remaining[limit] -= len(offsets)
 
 
 def _refusal(limit: str, body: bytes, field_end: int) -> RequestError:

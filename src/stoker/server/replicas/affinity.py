@@ -29,26 +29,27 @@ class Affinity:
             return cls()
         if not isinstance(fields, dict):
             return cls()
-        mark, previous = (
-            session or fields.get("prompt_cache_key") or _opening(fields),
+        identity, previous = (
+            session or fields.get("prompt_cache_key") or _conversation_start(fields),
             fields.get("previous_response_id"),
         )
         return cls(
-            xxhash.xxh3_64_hexdigest(to_json(mark)) if mark else "", previous if isinstance(previous, str) else ""
+            xxhash.xxh3_64_hexdigest(to_json(identity)) if identity else "",
+            previous if isinstance(previous, str) else "",
         )
 
 
-def _opening(fields: dict[str, Any]) -> Any:
+def _conversation_start(fields: dict[str, Any]) -> Any:
     """The text before the first answer. Not the field `system`, in which Claude Code numbers its requests."""
     if isinstance(prompt := fields.get("prompt"), str | list):
         return prompt[:_PROMPT_START]
     messages = fields.get("messages") or fields.get("input")
     if not isinstance(messages, list):
         return _texts(messages)
-    return [text for message in takewhile(_is_asked, messages) for text in _texts(message.get("content"))]
+    return [text for message in takewhile(_is_prompt_message, messages) for text in _texts(message.get("content"))]
 
 
-def _is_asked(message: Any) -> bool:
+def _is_prompt_message(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") in ("system", "developer", "user")
 
 

@@ -15,12 +15,12 @@ from stoker.options import Options
 from stoker.server.access import Access
 from stoker.server.listen import is_loopback
 from stoker.server.replicas.front import Front
-from stoker.server.replicas.replica import Replica, Settings
-from stoker.server.replicas.router import Router
+from stoker.server.replicas.replica import Replica, ReplicaSettings
+from stoker.server.replicas.router import ReplicaRouter
 
 _UNLIMITED = 1 << 20  # requests wait in an engine's queue, which has a limit and keeps their streams alive
-_USUAL_BATCH = 8
-_MOST_ON_A_MACHINE = 100  # that Ray allows
+_DEFAULT_BATCH = 8
+_MAX_PER_MACHINE = 100  # that Ray allows
 _CLOSING_SECONDS = 90  # an engine waits up to a minute for its store
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -67,10 +67,10 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     except ValidationError as error:
         raise StokerError(f"Invalid {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
     options = Options.from_keywords({name: _typed(name, value) for name, value in (given.model_extra or {}).items()})
-    hosts, origins = ([each] if isinstance(each, str) else each for each in (given.allowed_host, given.cors_origin))
+    hosts, origins = ([arg] if isinstance(arg, str) else arg for arg in (given.allowed_host, given.cors_origin))
     access = Access.of(given.api_key or None, hosts, origins)
     dialect_for(given.dialect, "")
-    settings = Settings(given.model, options, given.served_model_name or given.model, access, given.dialect)
+    settings = ReplicaSettings(given.model, options, given.served_model_name or given.model, access, given.dialect)
     front = serve.deployment(
         serve.ingress()(_Ingress),
         name="Front",
@@ -81,7 +81,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     return front.bind(engines(settings, given.replicas), access, given.allow_unauthenticated)
 
 
-def engines(settings: Settings, count: int) -> serve.Application:
+def engines(settings: ReplicaSettings, count: int) -> serve.Application:
     options = settings.options
     if options.moe_record_trace:
         raise StokerError("Replicas would overwrite each other's --moe-record-trace. Record it with a single server.")
@@ -90,8 +90,8 @@ def engines(settings: Settings, count: int) -> serve.Application:
         Replica,
         name="Engine",
         num_replicas=count,
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus_each(options)},
-        max_replicas_per_node=_MOST_ON_A_MACHINE if takes_a_share else 1,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus_per_replica(options)},
+        max_replicas_per_node=_MAX_PER_MACHINE if takes_a_share else 1,
         max_ongoing_requests=_UNLIMITED,
         max_constructor_retry_count=count,
         health_check_period_s=2,
@@ -99,15 +99,15 @@ def engines(settings: Settings, count: int) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=_CLOSING_SECONDS,
         request_router_config={
-            "request_router_class": Router,
-            "request_router_kwargs": {"batch": options.max_running_requests or _USUAL_BATCH},
+            "request_router_class": ReplicaRouter,
+            "request_router_kwargs": {"batch": options.max_running_requests or _DEFAULT_BATCH},
         },
         logging_config=_LOGGING,
     )
     return deployment.bind(settings)
 
 
-def gpus_each(options: Options) -> int:
+def gpus_per_replica(options: Options) -> int:
     return 0 if options.device == "cpu" else options.tp_size
 
 

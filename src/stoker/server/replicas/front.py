@@ -22,18 +22,18 @@ from stoker.server.access import Access
 from stoker.server.body import MAX_BODY_BYTES
 from stoker.server.errors import RequestError, describe, describe_for_anthropic
 from stoker.server.replicas.affinity import Affinity
-from stoker.server.replicas.call import CONFIRM_EVERY_BYTES, Call, Whole
+from stoker.server.replicas.protocol import CONFIRM_EVERY_BYTES, BufferedResponse, ForwardedRequest
 
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
-_ASK_ALL_SECONDS = 10
+_BROADCAST_SECONDS = 10
 _TRIES = 2  # a request that is itself the cause must not bring down every replica
 _STOPPED = "The replica that had this request has stopped. Send it again."
 _NONE_READY = "No replica is ready. The server's log says why."
 
 
-class _Client:
-    def __init__(self, call: Call, send: Send) -> None:
-        self._call, self._send = call, send
+class _ClientConnection:
+    def __init__(self, forwarded: ForwardedRequest, send: Send) -> None:
+        self._forwarded, self._send = forwarded, send
         self.has_started = self.has_ended = False
         self.sent_bytes = 0
 
@@ -43,7 +43,7 @@ class _Client:
         self.sent_bytes += len(message.get("body", b""))
 
     async def fail_if_open(self) -> None:
-        failure = _failure(self._call, _STOPPED)
+        failure = _failure(self._forwarded, _STOPPED)
         if not self.has_started:
             await self.send({"type": "http.response.start", "status": 503, "headers": failure.raw_headers})
             await self.send({"type": "http.response.body", "body": failure.body})
@@ -62,20 +62,23 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        request, call = Request(scope, receive), Call({key: scope[key] for key in _SCOPE if key in scope})
+        request, forwarded = (
+            Request(scope, receive),
+            ForwardedRequest({key: scope[key] for key in _SCOPE if key in scope}),
+        )
         if request.method != "POST":
-            await (await self._best_response(call))(scope, receive, send)
+            await (await self._broadcast_response(forwarded))(scope, receive, send)
             return
         try:
-            call = replace(call, body=await self._body(request))
+            forwarded = replace(forwarded, body=await self._body(request))
         except ClientDisconnect:
             return
-        if _route(call) == "/gpu-memory":  # it is for every replica
-            await (await self._best_response(call))(scope, receive, send)
+        if _route(forwarded) == "/gpu-memory":  # it is for every replica
+            await (await self._broadcast_response(forwarded))(scope, receive, send)
             return
-        affinity = await asyncio.to_thread(Affinity.of, call.body, request.headers.get("x-session-id", ""))
-        client = _Client(call, send)
-        relay = asyncio.ensure_future(self._relay(call, affinity, client))
+        affinity = await asyncio.to_thread(Affinity.of, forwarded.body, request.headers.get("x-session-id", ""))
+        client = _ClientConnection(forwarded, send)
+        relay = asyncio.ensure_future(self._relay(forwarded, affinity, client))
         ends = asyncio.ensure_future(receive()), asyncio.ensure_future(self.stopping.wait())  # the first is its leaving
         try:
             await asyncio.wait([relay, *ends], return_when=asyncio.FIRST_COMPLETED)
@@ -98,11 +101,13 @@ class Front:
                 body += chunk
         return bytes(body)
 
-    async def _relay(self, call: Call, affinity: Affinity, client: _Client) -> None:
-        session = await self._holder(call, affinity.previous_response) or affinity.key
-        call, confirmed = replace(call, id=uuid.uuid4().hex), 0
+    async def _relay(self, forwarded: ForwardedRequest, affinity: Affinity, client: _ClientConnection) -> None:
+        session = await self._replica_with_response(forwarded, affinity.previous_response) or affinity.key
+        forwarded, confirmed = replace(forwarded, id=uuid.uuid4().hex), 0
         for _ in range(_TRIES):
-            response: Any = self._replicas.options(method_name="stream", stream=True, session_id=session).remote(call)
+            response: Any = self._replicas.options(method_name="stream", stream=True, session_id=session).remote(
+                forwarded
+            )
             try:
                 with suppress(RayError, RayServeException):
                     async for messages in response:
@@ -110,7 +115,7 @@ class Front:
                             await client.send(message)
                         if client.sent_bytes >= confirmed + CONFIRM_EVERY_BYTES and not client.has_ended:
                             confirmed = client.sent_bytes
-                            self._confirming.add(task := asyncio.create_task(self._confirm(call, confirmed)))
+                            self._confirming.add(task := asyncio.create_task(self._confirm(forwarded, confirmed)))
                             task.add_done_callback(self._confirming.discard)
             finally:
                 if not client.has_ended:
@@ -118,46 +123,46 @@ class Front:
             if client.has_started:
                 return
 
-    async def _confirm(self, call: Call, total_bytes: int) -> None:
+    async def _confirm(self, forwarded: ForwardedRequest, total_bytes: int) -> None:
         """It runs beside the stream, which should not wait for another replica's reply."""
         with suppress(TimeoutError, RayServeException):
-            told = self._replicas.broadcast("confirm", call.id, total_bytes)
-            await told.results_async(timeout_s=_ASK_ALL_SECONDS, return_exceptions=True)
+            replies = self._replicas.broadcast("confirm", forwarded.id, total_bytes)
+            await replies.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)
 
-    async def _holder(self, call: Call, response_id: str) -> str:
+    async def _replica_with_response(self, forwarded: ForwardedRequest, response_id: str) -> str:
         """The replica that has stored this response."""
         if not response_id:
             return ""
-        path = f"{call.scope.get('root_path', '')}/v1/responses/{response_id}"
-        wholes = await self._ask_all(Call(call.scope | {"method": "GET", "path": path}))
-        return next((whole.replica_id for whole in wholes if whole.status == 200), "")
+        path = f"{forwarded.scope.get('root_path', '')}/v1/responses/{response_id}"
+        responses = await self._broadcast(ForwardedRequest(forwarded.scope | {"method": "GET", "path": path}))
+        return next((reply.replica_id for reply in responses if reply.status == 200), "")
 
-    async def _best_response(self, call: Call) -> Response:
+    async def _broadcast_response(self, forwarded: ForwardedRequest) -> Response:
         """Any replica may be the one that holds a response, or the one that is healthy."""
-        if not (wholes := await self._ask_all(call)):
-            return _failure(call, _NONE_READY)
-        best = min(wholes, key=lambda whole: (whole.status, whole.number))
+        if not (responses := await self._broadcast(forwarded)):
+            return _failure(forwarded, _NONE_READY)
+        best = min(responses, key=lambda reply: (reply.status, reply.replica_index))
         response = Response(best.body, best.status)
         response.raw_headers = best.headers
-        if best.status == 200 and call.scope["method"] == "GET" and _route(call) == "/metrics":
-            response.body = _merged_metrics([whole for whole in wholes if whole.status == 200])
+        if best.status == 200 and forwarded.scope["method"] == "GET" and _route(forwarded) == "/metrics":
+            response.body = _merged_metrics([reply for reply in responses if reply.status == 200])
             response.headers["content-length"] = str(len(response.body))
         return response
 
-    async def _ask_all(self, call: Call) -> list[Whole]:
+    async def _broadcast(self, forwarded: ForwardedRequest) -> list[BufferedResponse]:
         with suppress(TimeoutError, RayServeException):
-            asked = self._replicas.broadcast("whole", call)
-            results = await asked.results_async(timeout_s=_ASK_ALL_SECONDS, return_exceptions=True)
-            return [result for result in results if isinstance(result, Whole)]
+            replies = self._replicas.broadcast("buffered", forwarded)
+            results = await replies.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)
+            return [result for result in results if isinstance(result, BufferedResponse)]
         return []
 
 
-def _route(call: Call) -> str:
-    return call.scope["path"].removeprefix(call.scope.get("root_path", "")).rstrip("/")
+def _route(forwarded: ForwardedRequest) -> str:
+    return forwarded.scope["path"].removeprefix(forwarded.scope.get("root_path", "")).rstrip("/")
 
 
-def _failure(call: Call, message: str) -> Response:
-    status, body = (describe_for_anthropic if _route(call).startswith("/v1/messages") else describe)(
+def _failure(forwarded: ForwardedRequest, message: str) -> Response:
+    status, body = (describe_for_anthropic if _route(forwarded).startswith("/v1/messages") else describe)(
         EngineError(message)
     )
     return JSONResponse(body, status)
@@ -168,11 +173,11 @@ class _Families(dict[str, Metric], Collector):
         return list(self.values())
 
 
-def _merged_metrics(wholes: list[Whole]) -> bytes:
+def _merged_metrics(responses: list[BufferedResponse]) -> bytes:
     families = _Families()
-    for whole in wholes:
-        for family in text_string_to_metric_families(whole.body.decode()):
+    for reply in responses:
+        for family in text_string_to_metric_families(reply.body.decode()):
             merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
             for sample in family.samples:
-                merged.add_sample(sample.name, sample.labels | {"engine": str(whole.number)}, sample.value)
+                merged.add_sample(sample.name, sample.labels | {"engine": str(reply.replica_index)}, sample.value)
     return generate_latest(families)

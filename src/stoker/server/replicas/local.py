@@ -25,9 +25,9 @@ from stoker.options import Options
 from stoker.server.limits.descriptors import LimitedServer
 from stoker.server.limits.unread import UnreadClosingServer
 from stoker.server.listen import DRAIN_SECONDS
-from stoker.server.replicas.application import engines, gpus_each
+from stoker.server.replicas.application import engines, gpus_per_replica
 from stoker.server.replicas.front import Front
-from stoker.server.replicas.replica import Settings
+from stoker.server.replicas.replica import ReplicaSettings
 
 _RAY_BYTES = 2**30  # its own processes
 _NAME = "stoker"
@@ -35,13 +35,13 @@ _FAILURE = re.compile(r"Error:\n(?:.*^stoker\.errors\.\w+: )?(.*)", re.MULTILINE
 
 
 @contextmanager
-def replicated(settings: Settings, count: int) -> Iterator[uvicorn.Server]:
+def replicated(settings: ReplicaSettings, count: int) -> Iterator[uvicorn.Server]:
     """The server, once every replica is ready."""
     options = _share(settings.options, count)
     application = engines(replace(settings, options=options), count)
     Location.find(settings.model)  # a wrong name should not wait for Ray
     with local_ray("--replicas") as ray:
-        needed, found = count * gpus_each(options), int(ray.cluster_resources().get("GPU", 0))
+        needed, found = count * gpus_per_replica(options), int(ray.cluster_resources().get("GPU", 0))
         if needed > found:
             raise StokerError(f"{count} replicas need {needed} GPUs, but there are {found}. Lower --replicas.")
         logging.getLogger("ray.serve").setLevel(logging.WARNING)

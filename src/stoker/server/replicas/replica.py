@@ -16,13 +16,13 @@ from stoker.llm import LLM
 from stoker.options import Options
 from stoker.server.access import Access
 from stoker.server.app import create_app
-from stoker.server.replicas.call import MAX_UNCONFIRMED_BYTES, REPLICA_HEADER, Call, Whole
+from stoker.server.replicas.protocol import MAX_UNCONFIRMED_BYTES, REPLICA_HEADER, BufferedResponse, ForwardedRequest
 
 log = logging.getLogger("stoker")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReplicaSettings:
     model: str
     options: Options
     name: str
@@ -30,46 +30,46 @@ class Settings:
     dialect: str
 
 
-class _Window:
+class _FlowControl:
     """Holds a stream back while its client is far behind, as a full socket does on a single server."""
 
     def __init__(self) -> None:
         self._sent = self._confirmed = 0
-        self._has_moved = asyncio.Event()
+        self._has_advanced = asyncio.Event()
 
     def confirm(self, total_bytes: int) -> None:
         self._confirmed = max(self._confirmed, total_bytes)
-        self._has_moved.set()
+        self._has_advanced.set()
 
-    async def take(self, nbytes: int) -> None:
+    async def wait_to_send(self, nbytes: int) -> None:
         while self._sent - self._confirmed > MAX_UNCONFIRMED_BYTES:
-            self._has_moved.clear()
-            await self._has_moved.wait()
+            self._has_advanced.clear()
+            await self._has_advanced.wait()
         self._sent += nbytes
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ReplicaSettings) -> None:
         log.setLevel(logging.INFO)
         log.addHandler(logging.StreamHandler())
         log.propagate = False
-        _listen_as_the_node_does()
+        _keep_grpc_on_loopback()
         try:
             self._llm = LLM(settings.model, **asdict(settings.options))
         except Exception as error:
-            log.error("Replica %d cannot start: %s", _number(), str(error).partition("\n")[0])
+            log.error("Replica %d cannot start: %s", _replica_index(), str(error).partition("\n")[0])
             raise
         self._app = create_app(self._llm, settings.name, settings.access, settings.dialect)
         self._running: set[asyncio.Task[None]] = set()
-        self._windows: dict[str, _Window] = {}  # by the ids of their calls
-        log.info("Replica %d is ready, as process %d", _number(), os.getpid())
+        self._flow_controls: dict[str, _FlowControl] = {}  # by the ids of their calls
+        log.info("Replica %d is ready, as process %d", _replica_index(), os.getpid())
 
-    async def stream(self, call: Call) -> AsyncIterator[list[Message]]:
+    async def stream(self, forwarded: ForwardedRequest) -> AsyncIterator[list[Message]]:
         """The response's ASGI messages, with those that are waiting sent together."""
         outbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": call.body})
-        task = asyncio.create_task(self._run(call, inbox, outbox))
+        inbox.put_nowait({"type": "http.request", "body": forwarded.body})
+        task = asyncio.create_task(self._run(forwarded, inbox, outbox))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         try:
@@ -81,19 +81,19 @@ class Replica:
         finally:
             inbox.put_nowait({"type": "http.disconnect"})  # Ray cancels us when the client leaves
 
-    async def confirm(self, call_id: str, total_bytes: int) -> None:
+    async def confirm(self, request_id: str, total_bytes: int) -> None:
         """The front has passed on so much of this call's response. Every replica is told."""
-        if window := self._windows.get(call_id):
-            window.confirm(total_bytes)
+        if flow_control := self._flow_controls.get(request_id):
+            flow_control.confirm(total_bytes)
 
-    async def whole(self, call: Call) -> Whole:
-        start, *parts = [message async for messages in self.stream(call) for message in messages]
+    async def buffered(self, forwarded: ForwardedRequest) -> BufferedResponse:
+        start, *parts = [message async for messages in self.stream(forwarded) for message in messages]
         body, id_ = b"".join(part["body"] for part in parts), serve.get_replica_context().replica_id.unique_id
-        return Whole(start["status"], _number(), id_, start["headers"], body)
+        return BufferedResponse(start["status"], _replica_index(), id_, start["headers"], body)
 
     async def check_health(self) -> None:
         if self._llm.error:
-            log.error("Replica %d has failed: %s", _number(), self._llm.error)
+            log.error("Replica %d has failed: %s", _replica_index(), self._llm.error)
             raise EngineError(str(self._llm.error))
 
     def __del__(self) -> None:
@@ -101,32 +101,34 @@ class Replica:
         if hasattr(self, "_llm"):
             self._llm.close()
 
-    async def _run(self, call: Call, inbox: asyncio.Queue[Message], outbox: asyncio.Queue[Message]) -> None:
-        window = _Window()
-        if call.id:
-            self._windows[call.id] = window
+    async def _run(
+        self, forwarded: ForwardedRequest, inbox: asyncio.Queue[Message], outbox: asyncio.Queue[Message]
+    ) -> None:
+        flow_control = _FlowControl()
+        if forwarded.id:
+            self._flow_controls[forwarded.id] = flow_control
 
         async def send(message: Message) -> None:
-            if call.id and message.get("more_body"):
-                await window.take(len(message["body"]))
+            if forwarded.id and message.get("more_body"):
+                await flow_control.wait_to_send(len(message["body"]))
             if "headers" in message:
-                message["headers"] = [*message["headers"], (REPLICA_HEADER.encode(), b"%d" % _number())]
+                message["headers"] = [*message["headers"], (REPLICA_HEADER.encode(), b"%d" % _replica_index())]
             outbox.put_nowait(message)
 
         try:
-            await self._app(call.scope, inbox.get, send)
+            await self._app(forwarded.scope, inbox.get, send)
         except Exception:
             log.exception("A request failed.")
         finally:
-            self._windows.pop(call.id, None)
+            self._flow_controls.pop(forwarded.id, None)
             outbox.put_nowait({})
 
 
-def _number() -> int:
+def _replica_index() -> int:
     return serve.get_replica_context().rank.rank
 
 
-def _listen_as_the_node_does() -> None:
+def _keep_grpc_on_loopback() -> None:
     """Once we are built, Serve opens a gRPC port on every interface, even in a Ray that is on loopback."""
     if ray.util.get_node_ip_address() == "127.0.0.1":
         add_port = serve_replica.add_port_to_grpc_server

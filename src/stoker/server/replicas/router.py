@@ -6,7 +6,7 @@ from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.request_router import PendingRequest, RunningReplica
 
 
-class Router(ConsistentHashRouter):
+class ReplicaRouter(ConsistentHashRouter):
     """Ray's hash of the session, unless the session is a replica's id, or its replica is far busier than another."""
 
     def initialize_state(self, **settings: Any) -> None:

@@ -8,32 +8,32 @@ from stoker.chat.format import PreparedTurn
 from stoker.chat.parsing.events import CallBroken
 from stoker.errors import EngineError
 from stoker.sampling import Sampling
-from stoker.server import bridge
-from stoker.server.asking import Ask
+from stoker.server.chat_request import ChatRequest
+from stoker.server.generation import Generation, start_generation
 from stoker.server.grammar import with_grammar
 from stoker.server.limits import cost
-from stoker.server.served import Served
+from stoker.server.served_model import ServedModel
 
 
-async def start(served: Served, ask: Ask, streams: bool) -> tuple[bridge.Generation, list[Answer]]:
+async def start_chat(served: ServedModel, chat_request: ChatRequest, streams: bool) -> tuple[Generation, list[Answer]]:
     """Each piece that the generation gives has been added to its answer."""
     arrived = time.perf_counter()
     context = served.llm.max_model_len
 
     def prepare() -> tuple[PreparedTurn, Sampling]:
-        turn = served.format.prepare(ask.conversation, ask.constraints, context)
-        return turn, engine_sampling(turn, ask.sampling)
+        turn = served.chat_format.prepare(chat_request.conversation, chat_request.constraints, context)
+        return turn, engine_sampling(turn, chat_request.sampling)
 
     turn, sampling = await asyncio.to_thread(prepare)
-    answers = [Answer(turn, ask.sampling, streams=streams) for _ in range(ask.n)]
-    sampling = cost.admitted([turn.prompt], sampling, ask.n, context, streams)
+    answers = [Answer(turn, chat_request.sampling, streams=streams) for _ in range(chat_request.n)]
+    sampling = cost.admit([turn.prompt], sampling, chat_request.n, context, streams)
     sampling = await with_grammar(served, sampling, turn.grammar_spec)
-    generation = await bridge.start(served, [turn.prompt], sampling, ask.n, arrived)
+    generation = await start_generation(served, [turn.prompt], sampling, chat_request.n, arrived)
     generation.answers = answers
     return generation, answers
 
 
-def failure_of(event: CallBroken) -> EngineError:
+def broken_call_error(event: CallBroken) -> EngineError:
     """A stream that has sent a part of the call cannot take it back, so it fails, and clients ask again."""
     return EngineError(
         f"The model's call of {event.name[:80]!r} is unfinished or can be read in more than one way, so it is not "

@@ -10,18 +10,18 @@ MAX_UNCONFIRMED_BYTES = 4 * CONFIRM_EVERY_BYTES
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardedRequest:
     scope: dict[str, Any]  # ASGI's
     body: bytes = b""
     id: str = ""  # by which the front confirms. A call without one is never made to wait
 
 
 @dataclass(frozen=True)
-class Whole:
+class BufferedResponse:
     """A response that was not streamed."""
 
     status: int
-    number: int  # its replica's, from 0
+    replica_index: int  # its replica's, from 0
     replica_id: str
     headers: list[tuple[bytes, bytes]]
     body: bytes

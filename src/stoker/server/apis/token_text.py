@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from stoker.llm import LLM
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"  # what part of a character decodes to
-_MAX_OPEN_TOKENS = 16  # a run this long that never ends on a whole character is not text
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what part of a character decodes to
+_MAX_PENDING_TOKENS = 16  # a run this long that never ends on a whole character is not text
 
 
-class Spelling:
+class TokenText:
     """How tokens read in the middle of a text."""
 
     def __init__(self, llm: LLM) -> None:
@@ -17,33 +17,33 @@ class Spelling:
 
     def text(self, token_id: int) -> str:
         if token_id not in self._known:
-            self._known[token_id] = self.run([token_id])
+            self._known[token_id] = self.decode([token_id])
         return self._known[token_id]
 
     def utf8(self, token_id: int) -> list[int] | None:
         """The token's bytes, or None if it holds part of a character."""
         text = self.text(token_id)
-        return None if _BROKEN in text else list(text.encode())
+        return None if _REPLACEMENT in text else list(text.encode())
 
-    def run(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int]) -> str:
         # SentencePiece drops the space at the start of a text, so read the second of two copies.
         return self._llm.detokenize([*token_ids, *token_ids])[len(self._llm.detokenize(token_ids)) :]
 
 
-class Offsets:
+class TextOffsets:
     """Follows a text token by token, counting characters. Tokens that share a character share an offset."""
 
-    def __init__(self, spelling: Spelling, start: int = 0) -> None:
+    def __init__(self, token_text: TokenText, start: int = 0) -> None:
         self.end = start
-        self._spelling = spelling
-        self._open: list[int] = []
+        self._token_text = token_text
+        self._pending: list[int] = []
 
     def advance(self, token_id: int) -> int:
         """Where this token starts."""
         start = self.end
-        self._open.append(token_id)
-        text = self._spelling.run(self._open) if len(self._open) > 1 else self._spelling.text(token_id)
-        if not text.endswith(_BROKEN) or len(self._open) == _MAX_OPEN_TOKENS:
+        self._pending.append(token_id)
+        text = self._token_text.decode(self._pending) if len(self._pending) > 1 else self._token_text.text(token_id)
+        if not text.endswith(_REPLACEMENT) or len(self._pending) == _MAX_PENDING_TOKENS:
             self.end += len(text)
-            self._open.clear()
+            self._pending.clear()
         return start

@@ -10,13 +10,13 @@ from stoker.chat.conversation import Conversation, Message, Role
 from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.sampling import Sampling
 
-_SEAL = "stoker:"
+_REASONING_PREFIX = "stoker:"
 # Claude Code's first line, which differs between conversations. Proxies carry it into the other APIs.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Ask:
+class ChatRequest:
     conversation: Conversation
     sampling: Sampling
     constraints: AnswerConstraints = field(default_factory=AnswerConstraints)
@@ -42,13 +42,17 @@ def without_reasoning_before(index: int, messages: Sequence[Message]) -> list[Me
     return [*(replace(message, reasoning="") for message in messages[:index]), *messages[index:]]
 
 
-def seal(reasoning: str) -> str:
+def encode_reasoning(reasoning: str) -> str:
     """Reasoning that a client does not want to see, in a field that it will send back. It is not secret."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+    return _REASONING_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def unseal(sealed: str) -> str:
+def decode_reasoning(encoded: str) -> str:
     """Another server's is nothing to us."""
     with suppress(ValueError):
-        return base64.b64decode(sealed.removeprefix(_SEAL)).decode() if sealed.startswith(_SEAL) else ""
+        return (
+            base64.b64decode(encoded.removeprefix(_REASONING_PREFIX)).decode()
+            if encoded.startswith(_REASONING_PREFIX)
+            else ""
+        )
     return ""

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from stoker.output import Output
-from stoker.server.bridge import Generation
+from stoker.server.generation import Generation
 
 
 class EventStream(StreamingResponse):

@@ -6,15 +6,15 @@ from typing import Any
 from stoker.chat.format import ChatFormat
 from stoker.errors import StokerError
 from stoker.llm import LLM
-from stoker.server.traffic import Traffic
+from stoker.server.request_metrics import RequestMetrics
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     llm: LLM
     name: str
-    traffic: Traffic
-    format: ChatFormat
+    metrics: RequestMetrics
+    chat_format: ChatFormat
 
     def routing(self) -> dict[str, Any] | None:
         """None without --moe-collect-stats. It waits for the statistics' thread, so keep it off the event loop."""

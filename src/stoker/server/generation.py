@@ -14,8 +14,8 @@ from stoker.llm import Prompt, new_group, share_prompts
 from stoker.output import Output
 from stoker.sampling import Sampling
 from stoker.server.errors import RequestError
-from stoker.server.served import Served
-from stoker.server.traffic import Meter
+from stoker.server.request_metrics import ChoiceMetrics
+from stoker.server.served_model import ServedModel
 
 MAX_OPEN_REQUESTS = 4096
 # Choices beyond each request's first have a limit of their own, so that they never cause a plain request's refusal.
@@ -32,7 +32,7 @@ class Usage:
 class Generation:
     """`n` running answers to each prompt; answer `i` belongs to prompt `i // n`. Its owner must call `cancel`."""
 
-    def __init__(self, served: Served, prompt_count: int, n: int) -> None:
+    def __init__(self, served: ServedModel, prompt_count: int, n: int) -> None:
         """Takes its place in the queue at once, so that the limits hold for requests that arrive together."""
         self.prompts: Sequence[list[int]] = ()  # set by `submit`
         self.n = n
@@ -44,15 +44,15 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[tuple[int, Output | EngineError]] = asyncio.Queue()
         self._cancels: list[Callable[[], None]] = []
-        self._meters: list[Meter] = []
+        self._choice_metrics: list[ChoiceMetrics] = []
         self._is_cancelled = False
         self._extra_choices = max(0, self.count - 1)
-        if served.traffic.open_requests >= MAX_OPEN_REQUESTS:
+        if served.metrics.open_requests >= MAX_OPEN_REQUESTS:
             raise _queue_is_full(f"{MAX_OPEN_REQUESTS} requests")
-        if served.traffic.extra_choices + self._extra_choices > MAX_EXTRA_CHOICES:
+        if served.metrics.extra_choices + self._extra_choices > MAX_EXTRA_CHOICES:
             raise _queue_is_full(f"{MAX_EXTRA_CHOICES} choices beyond the first of each request")
-        served.traffic.open_requests += 1
-        served.traffic.extra_choices += self._extra_choices
+        served.metrics.open_requests += 1
+        served.metrics.extra_choices += self._extra_choices
 
     def submit(self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float) -> None:
         """It takes time in proportion to the prompts, so it runs on a thread, and `cancel` may come meanwhile."""
@@ -62,19 +62,19 @@ class Generation:
         samplings = [_for_choice(sampling, choice) for choice in range(self.n)]
         for index in range(self.count):
             prompt, choice = divmod(index, self.n)
-            self._meters.append(Meter(self._served.traffic, arrived))
+            self._choice_metrics.append(ChoiceMetrics(self._served.metrics, arrived))
             deliver = functools.partial(self._deliver, index)
             self._cancels.append(llm.submit(self.prompts[prompt], samplings[choice], deliver))
             if self._is_cancelled:
                 self._cancels[index]()
                 return
 
-    async def pieces(self, patience_seconds: float | None = None) -> AsyncIterator[tuple[int, Output] | None]:
+    async def pieces(self, keep_alive_seconds: float | None = None) -> AsyncIterator[tuple[int, Output] | None]:
         """Every answer's pieces, as they are made, each with the answer's index. None stands for a long wait."""
         running = set(range(self.count))
         while running:
             try:
-                async with asyncio.timeout(patience_seconds):
+                async with asyncio.timeout(keep_alive_seconds):
                     index, piece = await self._inbox.get()
             except TimeoutError:
                 yield None
@@ -85,7 +85,7 @@ class Generation:
             if isinstance(piece, EngineError):
                 raise EngineError(str(piece))
             if self.answers and (piece := await _parse(self.answers[index], piece)).stop_text is not None:
-                self._meters[index].stop(piece)
+                self._choice_metrics[index].stop(piece)
                 self._cancels[index]()
             self.usage.answer_tokens += len(piece.token_ids)
             if piece.finish_reason:
@@ -108,8 +108,8 @@ class Generation:
         if self._is_cancelled:
             return
         self._is_cancelled = True
-        self._served.traffic.open_requests -= 1
-        self._served.traffic.extra_choices -= self._extra_choices
+        self._served.metrics.open_requests -= 1
+        self._served.metrics.extra_choices -= self._extra_choices
         for cancel in self._cancels:
             cancel()
 
@@ -120,10 +120,12 @@ class Generation:
     def _receive(self, index: int, piece: Output | EngineError) -> None:
         """Counted here and not in `pieces`, which a slow client delays and one that has left never reads."""
         self._inbox.put_nowait((index, piece))
-        self._meters[index].add(piece)
+        self._choice_metrics[index].add(piece)
 
 
-async def start(served: Served, prompts: Sequence[Prompt], sampling: Sampling, n: int, arrived: float) -> Generation:
+async def start_generation(
+    served: ServedModel, prompts: Sequence[Prompt], sampling: Sampling, n: int, arrived: float
+) -> Generation:
     """Every mistake in a request is raised here, while the response can still have a status of its own."""
     generation = Generation(served, len(prompts), n)
     try:
