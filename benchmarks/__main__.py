@@ -5,6 +5,10 @@ from importlib import import_module
 
 # Each name has a module in this package and a summary. Only the chosen module is imported, since most need torch.
 COMMANDS = {
+    "inputs": ("workloads.inputs", "write the model configs and workload A's synthetic trace"),
+    "recorded-trace": ("workloads.recorded", "convert a published routing trace, such as workload B's"),
+    "random-gguf": ("workloads.random_gguf", "write workload G, a GGUF file of random weights"),
+    "grammar": ("grammar", "decode speed under a regex, a JSON schema and a strict tool"),
     "chart": ("chart", "draw the README's chart from the logs of speed and freetoken"),
 }
 

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from synthetic_trace import synthetic_trace
 from torch import Tensor
 
+from benchmarks.workloads.synthetic import trace_with_miss_rate
 from stoker.bench.protocol import Bench
 from stoker.checkpoint.locate import read_json
 from stoker.experts.trace import Trace, read_trace
@@ -103,7 +103,7 @@ class Engines:
         layers = describe(str(config), options, Device("cpu")).weights.expert_layers
         experts = len(layers[0].experts)
         slots = options.moe_cache_size or round((options.moe_cache_rate or 0) * len(layers) * experts)
-        return synthetic_trace(len(layers), experts, layers[0].top_k, slots, workload.miss_rate)
+        return trace_with_miss_rate(len(layers), experts, layers[0].top_k, slots, workload.miss_rate)
 
     def _options(self, asked: Options) -> Options:
         threads = min(asked.moe_cpu_threads or self._threads, self._threads)

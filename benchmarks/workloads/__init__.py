@@ -1,0 +1,1 @@
+"""The benchmarks' inputs: model configs, routing traces and GGUF files."""
