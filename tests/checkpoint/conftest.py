@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stoker.checkpoint import threads as parallel
+from stoker.checkpoint import threads
 from tests.support.models.hub import serving
 
 
@@ -11,15 +11,14 @@ def seeded():
 
 
 @pytest.fixture
-def cut_into(monkeypatch):
-    """Sets the size of a piece, so that tiny matrices are cut as large ones are."""
-
-    return lambda nbytes: monkeypatch.setattr(parallel, "_PIECE_BYTES", range(nbytes, nbytes))
+def set_task_bytes(monkeypatch):
+    """Sets the bytes in a loading task, so that tiny matrices are split into several tasks as large ones are."""
+    return lambda nbytes: monkeypatch.setattr(threads, "_TASK_BYTES", range(nbytes, nbytes))
 
 
 @pytest.fixture
 def hub(tmp_path):
-    """Its repository is the folder `hub.folder`, which starts empty, as does the client's cache."""
+    """A local stand-in for the hub. It serves `hub.folder`, which starts empty, as does the client's cache."""
     (tmp_path / "repository").mkdir()
     with serving(tmp_path / "repository", tmp_path / "cache") as hub:
         yield hub

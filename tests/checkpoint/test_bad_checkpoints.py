@@ -41,26 +41,26 @@ def refused(model, message):
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-def test_a_missing_file(folder, name):
+def test_a_missing_file_is_named(folder, name):
     (folder / name).unlink()
     refused(folder, f"{name} is missing")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 @pytest.mark.parametrize("keep", [0, 40, -2])
-def test_a_truncated_file(folder, name, keep):
+def test_a_truncated_file_is_named(folder, name, keep):
     (folder / name).write_bytes((folder / name).read_bytes()[:keep])
     refused(folder, f"{name} (is truncated|cannot be read)")
 
 
-def test_a_truncated_tokenizer(tiny_chat_model, tmp_path):
+def test_a_truncated_tokenizer_is_refused(tiny_chat_model, tmp_path):
     folder = shutil.copytree(tiny_chat_model, tmp_path / "model")
     (folder / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes()[:5000])
     refused(folder, "tokenizer")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"])
-def test_a_git_lfs_pointer(tiny_chat_model, tmp_path, name):
+def test_a_git_lfs_pointer_is_recognised(tiny_chat_model, tmp_path, name):
     folder = shutil.copytree(tiny_chat_model, tmp_path / "model")
     (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n")
     refused(folder, f"{name} is a git-lfs pointer")
@@ -77,7 +77,7 @@ def test_shards_load_through_their_index_and_a_missing_one_is_named(tiny_model, 
 
 
 @pytest.mark.parametrize("shards", [None, {}, {"a": None}, {"a": "pytorch_model.bin"}, {"a": "a\0.safetensors"}])
-def test_a_damaged_index(folder, shards):
+def test_a_damaged_shard_index_is_refused(folder, shards):
     (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
     refused(folder, f"{INDEX} has no weight_map")
 
@@ -89,7 +89,7 @@ def test_a_pickle_is_not_opened(folder):
 
 
 @pytest.mark.parametrize("ids", ["</s>", [[1]]])
-def test_end_tokens_that_are_not_ids(folder, ids):
+def test_end_tokens_that_are_not_ids_are_refused(folder, ids):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
     refused(folder, r"generation_config\.json .* eos_token_id")
 
@@ -114,7 +114,7 @@ def test_end_tokens_that_are_not_ids(folder, ids):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' RoPE"),
     ],
 )
-def test_a_config_that_we_cannot_follow(folder, changes, message):
+def test_an_invalid_or_unsupported_config_is_refused(folder, changes, message):
     edit_config(folder, **changes)
     refused(folder, message)
 
@@ -130,7 +130,7 @@ def test_a_config_that_we_cannot_follow(folder, changes, message):
         ({"data_offsets": [2, 2 + 2 * 128 * 128]}, "does not start"),
     ],
 )
-def test_a_damaged_entry_in_the_header(folder, changes, message):
+def test_a_damaged_header_entry_is_named(folder, changes, message):
     data = (folder / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
@@ -152,29 +152,30 @@ def test_code_in_a_checkpoint_is_never_run(tiny_chat_model, tmp_path, monkeypatc
     edit_config(folder, model_type=model_type, auto_map=classes, trust_remote_code=True)
     tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"auto_map": classes, "tokenizer_class": "C"}))
-    monkeypatch.setattr("builtins.input", lambda prompt: "y")  # transformers asks, unless it is told not to run it
+    # transformers asks before it runs code, unless told not to
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")
     with suppress(StokerError):
         answer(folder)
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_missing_tensor(folder):
+def test_a_missing_tensor_is_named(folder):
     edit_tensors(folder, lambda tensors: tensors.pop(EXPERT))
     refused(folder, f"no tensor {EXPERT}")
 
 
-def test_a_matrix_that_the_config_does_not_know(folder):
+def test_a_matrix_that_the_config_does_not_use_is_refused(folder):
     name = "model.layers.0.mlp.shared_expert.up_proj.weight"
     edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(128, 128)}))
     refused(folder, f"{name} has no place")
 
 
-def test_a_norm_of_nans(folder):
+def test_a_norm_with_nans_is_refused(folder):
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"][5:].fill_(torch.nan))
     refused(folder, r"model\.safetensors: model\.norm\.weight holds impossible values")
 
 
-def test_a_tensor_of_another_format(folder):
+def test_an_fp8_tensor_without_scales_is_refused(folder):
     edit_tensors(folder, lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}))
     refused(folder, f"{EXPERT} is F8_E4M3")
 
@@ -183,7 +184,7 @@ def test_a_tensor_of_another_format(folder):
     ("name", "message"),
     [("./nowhere", "no folder or file"), ("", "no folder or file"), ("a/b.safetensors", "weight file")],
 )
-def test_a_name_that_is_no_model(name, message):
+def test_a_name_that_is_not_a_model_is_refused(name, message):
     refused(name, message)
 
 
@@ -196,7 +197,7 @@ def test_text_needs_a_tokenizer(tiny_model):
         llm.generate(["Hello"])
 
 
-def test_a_tokenizers_files_as_people_save_them(tiny_chat_model, tmp_path):
+def test_tokenizer_files_may_have_a_bom_and_crlf(tiny_chat_model, tmp_path):
     original, messages = AutoTokenizer.from_pretrained(tiny_chat_model), [{"role": "user", "content": "Hello"}]
     original.save_pretrained(shutil.copytree(tiny_chat_model, tmp_path / "model"))
     for name in ("config.json", "tokenizer_config.json", "chat_template.jinja"):
@@ -206,7 +207,7 @@ def test_a_tokenizers_files_as_people_save_them(tiny_chat_model, tmp_path):
     assert Tokenizer(tmp_path / "model", len(original), set(), False).encode_chat(messages, 1000) == expected
 
 
-def test_a_checkpoint_as_people_save_and_name_it(folder, tiny_model):
+def test_a_checkpoint_loads_despite_a_bom_unused_tensors_and_other_spellings_of_its_path(folder, tiny_model):
     config = (folder / "config.json").read_text()
     (folder / "config.json").write_text(config.replace("\n", "\r\n"), encoding="utf-8-sig")
     edit_tensors(folder, lambda tensors: tensors.update({"model.norm.weight": tensors["model.norm.weight"].float()}))

@@ -38,7 +38,7 @@ def overwrite(path, after, skip, code, value):
     path.write_bytes(data)
 
 
-def test_a_missing_file(tmp_path):
+def test_a_missing_file_is_named(tmp_path):
     refused(tmp_path / "nowhere.gguf", "is missing")
 
 
@@ -50,7 +50,7 @@ def test_a_folder_of_gguf_files_suggests_one(path):
     ("keep", "message"),
     [(0, "its header"), (20, "its header"), (2000, "tokenizer.ggml.tokens"), (-1, r"blk\.\d\.\w+\.weight ends at")],
 )
-def test_a_truncated_file(path, keep, message):
+def test_a_truncated_file_is_refused_with_where_it_ends(path, keep, message):
     path.write_bytes(path.read_bytes()[:keep])
     refused(path, f"truncated or damaged.*{message}")
 
@@ -59,7 +59,7 @@ def test_a_truncated_file(path, keep, message):
     ("text", "message"),
     [("<!DOCTYPE html>", "not a GGUF file"), ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull")],
 )
-def test_a_file_that_is_something_else(path, text, message):
+def test_a_file_that_is_not_gguf_is_refused(path, text, message):
     path.write_text(text)
     refused(path, message)
 
@@ -79,12 +79,12 @@ def test_a_file_that_is_something_else(path, text, message):
         (DOWN, 32, "<Q", 64, f"{DOWN} does not start"),
     ],
 )
-def test_a_damaged_header(path, after, skip, code, value, message):
+def test_a_damaged_header_is_refused_with_the_field(path, after, skip, code, value, message):
     overwrite(path, after, skip, code, value)
     refused(path, message)
 
 
-def test_no_damaged_byte_in_a_header_escapes_as_another_error(path):
+def test_random_damage_to_a_header_raises_only_stoker_errors(path):
     data, generator, refusals = path.read_bytes(), random.Random(0), 0
     with path.open("r+b", buffering=0) as file:
         for at in generator.sample(range(data.rindex(b".weight", 0, 10_000)), 300):
@@ -101,7 +101,7 @@ def test_no_damaged_byte_in_a_header_escapes_as_another_error(path):
 
 @pytest.mark.parametrize("type_", [Type.TQ1_0, Type.TQ2_0], ids=lambda type_: type_.name)
 @pytest.mark.parametrize("name", [DOWN, "token_embd.weight"])
-def test_a_type_without_kernels(contents, tmp_path, name, type_):
+def test_a_tensor_type_without_kernels_is_refused(contents, tmp_path, name, type_):
     contents.tensors[name] = torch.ones(*contents.tensors[name].shape[:-1], 256)
     [path] = contents.write(tmp_path / "m.gguf", lambda each: type_ if each == name else Type.F16)
     refused(path, f"{name} is {type_.name}")
@@ -133,7 +133,7 @@ def test_a_type_without_kernels(contents, tmp_path, name, type_):
         ({"tokenizer.ggml.eos_token_id": 256}, "eos_token_id is 256"),
     ],
 )
-def test_metadata_that_we_cannot_follow(contents, tmp_path, changes, message):
+def test_invalid_or_unsupported_metadata_is_refused(contents, tmp_path, changes, message):
     contents.values = {key: value for key, value in (contents.values | changes).items() if value is not None}
     refused(contents.write(tmp_path / "m.gguf")[0], message)
 
@@ -150,29 +150,29 @@ def test_metadata_that_we_cannot_follow(contents, tmp_path, changes, message):
         ({}, {"blk.3.nextn.enorm.weight": torch.ones(128)}, "enorm.weight has no place"),
     ],
 )
-def test_a_hybrid_that_contradicts_itself(tmp_path, values, tensors, message):
+def test_a_hybrid_model_whose_keys_and_tensors_disagree_is_refused(tmp_path, values, tensors, message):
     contents = convert(save_tiny(tmp_path, "qwen3_5_moe_text"))
     contents.values |= values
     contents.tensors |= tensors
     refused(contents.write(tmp_path / "m.gguf")[0], message)
 
 
-def test_an_unknown_architecture(contents, tmp_path):
+def test_an_unknown_architecture_is_refused_with_the_known_ones(contents, tmp_path):
     contents.architecture = "clip"
     refused(contents.write(tmp_path / "m.gguf")[0], "'clip', and we have .*llama, olmoe")
 
 
-def test_a_missing_tensor(contents, tmp_path):
+def test_a_missing_tensor_is_named(contents, tmp_path):
     del contents.tensors[DOWN]
     refused(contents.write(tmp_path / "m.gguf")[0], f"no tensor {DOWN}")
 
 
-def test_a_tensor_that_the_family_does_not_use(contents, tmp_path):
+def test_a_tensor_that_the_family_does_not_use_is_refused(contents, tmp_path):
     contents.tensors["rope_freqs.weight"] = torch.ones(32)
     refused(contents.write(tmp_path / "m.gguf")[0], "rope_freqs.weight has no place")
 
 
-def test_the_part_at_fault_is_named(contents, tmp_path):
+def test_the_faulty_part_of_a_split_model_is_named(contents, tmp_path):
     first, second, third = contents.write(tmp_path / "m.gguf", split_max_tensors=15)
     third.write_bytes(third.read_bytes()[:-100])
     refused(first, "truncated", third)
@@ -181,7 +181,7 @@ def test_the_part_at_fault_is_named(contents, tmp_path):
     refused(first.rename(tmp_path / "renamed.gguf"), "part 1 of 3")
 
 
-def test_a_file_that_shrinks_while_it_loads(path):
+def test_a_file_that_shrinks_while_loading_is_reported(path):
     weights = describe(str(path), Options(), Device("cpu")).weights
     path.write_bytes(b"")
     with pytest.raises(StokerError, match=r"model\.gguf: token_embd\.weight could not be read"):

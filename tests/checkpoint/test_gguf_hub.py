@@ -55,13 +55,13 @@ def test_only_the_named_model_is_fetched(hub, quant, files):
         ("owner/absent:BF16", "could not be downloaded"),
     ],
 )
-def test_a_name_that_picks_no_one_model_fetches_nothing(hub, name, message):
+def test_an_unknown_or_ambiguous_name_downloads_nothing(hub, name, message):
     with pytest.raises(StokerError, match=message):
         Location.find(name)
     assert not hub.sent
 
 
-def test_a_repository_without_gguf_files(hub):
+def test_a_repository_without_gguf_files_is_refused(hub):
     for name in FILES[1:]:
         (hub.folder / name).unlink()
     with pytest.raises(StokerError, match="holds no GGUF"):

@@ -1,4 +1,4 @@
-"""A key that changes the arithmetic is applied or refused, and one that is missing is never guessed."""
+"""A GGUF key that changes the arithmetic is applied or refused, and a missing one never gets a made-up value."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ from tests.support.models.gguf_files import convert
 from tests.support.oracles.transformers_oracle import random_prompts, scored
 
 GROUPS = {"{arch}.expert_group_count": None, "{arch}.expert_group_used_count": None}
-# Those of Stoker 0.1.0 for each family's tiny GGUF file, with "ab" in place of the file's digest.
+# The fingerprints that Stoker 0.1.0 gave each family's tiny GGUF file, with "ab" in place of the file's digest.
 FIRST_FINGERPRINTS = {
     "gpt_oss": "d60b02261f6ede2586cfb65ade6db12a",
     "granitemoe": "177ef2332091ea6a0c40c8dbb6bbda84",
@@ -60,7 +60,7 @@ def converted(tmp_path_factory):
 
 @pytest.fixture
 def written(converted, tmp_path):
-    """A file of this family with other keys. None leaves one out."""
+    """Writes a family's GGUF file with some keys changed. A value of None removes the key."""
 
     def write(family, changes):
         contents = copy.copy(converted(family) if isinstance(family, str) else family)
@@ -127,7 +127,7 @@ def test_a_key_that_we_do_not_apply_is_refused(written, family, key, value):
         described(written(family, {key: value}))
 
 
-def test_notes_and_neutral_values_change_nothing(written):
+def test_descriptive_keys_and_neutral_values_change_nothing(written):
     expected = answer(written("qwen3_moe", {}))
     notes = {
         "general.quantized_by": "Unsloth",
@@ -164,7 +164,7 @@ def test_notes_and_neutral_values_change_nothing(written):
         ("deepseek_v4", Keys.LLM.EXPERT_GROUP_COUNT, 0),
     ],
 )
-def test_a_key_may_spell_out_what_the_family_does(written, family, key, value):
+def test_a_key_that_restates_the_familys_behaviour_is_accepted(written, family, key, value):
     assert described(written(family, {key: value})).weights.expert_layers
 
 
@@ -177,7 +177,7 @@ def test_a_key_may_spell_out_what_the_family_does(written, family, key, value):
     ],
     ids=["deepseek_v3", "kimi_k2", "deepseek_v4"],
 )
-def test_a_published_model_that_lacks_keys_answers_as_its_safetensors_under_a_new_fingerprint(
+def test_implied_keys_match_safetensors_and_change_the_fingerprint(
     written, fingerprint_of, tmp_path, family, overrides, missing
 ):
     path = written(convert(save_tiny(tmp_path, family, **overrides)), missing)
@@ -212,7 +212,7 @@ def test_a_missing_key_whose_value_we_cannot_know_is_refused(written, family, ch
         ("deepseek_v3", KIMI_K25 | GROUPS | {Keys.Rope.SCALING_YARN_BETA_FAST: 32.0}),
     ],
 )
-def test_a_file_that_was_read_rightly_keeps_its_fingerprint(written, fingerprint_of, family, changes):
+def test_a_file_whose_arithmetic_is_unchanged_keeps_its_fingerprint(written, fingerprint_of, family, changes):
     assert fingerprint_of(written(family, changes)) == FIRST_FINGERPRINTS[family]
 
 
@@ -230,7 +230,7 @@ def test_random_weights_keep_their_fingerprint(written, fingerprint_of):
         ({"is_causal": False}, "is_causal"),
     ],
 )
-def test_config_json_is_held_to_the_same_rule(tiny_model, tmp_path, changes, named):
+def test_an_unapplied_key_in_config_json_is_refused(tiny_model, tmp_path, changes, named):
     path = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     harmless = json.loads(path.read_text()) | {"unsloth_fixed": True, "attn_logit_softcapping": None}
     path.write_text(json.dumps(harmless))

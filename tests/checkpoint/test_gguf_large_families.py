@@ -1,4 +1,6 @@
-"""tests/llama_cpp shows that the converters here are faithful, but for qwen4exp and deepseek4, which it cannot load."""
+"""GGUF files of the large families. tests/llama_cpp checks our test converters, except for qwen4exp and deepseek4,
+which llama.cpp cannot load.
+"""
 
 import gguf
 import numpy as np
@@ -22,7 +24,7 @@ from tests.support.oracles.transformers_oracle import (
     scored,
 )
 
-PROMPTS = random_prompts(140)  # beyond every window, sparse budget and compressed block
+PROMPTS = random_prompts(140)  # longer than every sliding window, sparse budget and compressed block
 TABLE = "per_layer_token_embd.weight"
 GEMMA_ROPE = {
     "full_attention": {"rope_type": "proportional", "rope_theta": 5e4, "partial_rotary_factor": 0.5},
@@ -76,7 +78,7 @@ def test_each_family_in_mixed_types_matches_transformers(saved, tmp_path, family
     ],
     ids=["early_kv_b", "whole_queries", "plain_glm", "gemma_with_values", "other_v4_constants"],
 )
-def test_variants_in_their_own_types_answer_exactly_as_their_safetensors(tmp_path, family, overrides, variant):
+def test_variants_match_their_safetensors_bitwise(tmp_path, family, overrides, variant):
     contents = convert(save_tiny(tmp_path, family, **overrides), **variant)
     wide = {name for name, tensor in contents.tensors.items() if tensor.dtype == torch.float32}
     [path] = contents.write(tmp_path / "m.gguf", lambda name: Type.F32 if name in wide else Type.BF16)
@@ -100,8 +102,8 @@ def test_a_quantised_table_gives_the_same_rows_pinned_and_on_disk(tmp_path):
     [("qwen4_exp_text", Type.Q5_1, {"indexer_budget": 256}), ("deepseek_v4", Type.MXFP4, {"index_topk": 64})],
     ids=["qwen4_exp_text", "deepseek_v4"],
 )
-def test_a_quantised_file_answers_as_the_values_that_it_holds(tmp_path, family, expert_type, every_key):
-    """Tokens use every expert and every key, so rounding cannot flip a choice between the two runs."""
+def test_a_quantised_file_matches_its_dequantised_copy(tmp_path, family, expert_type, every_key):
+    """Every token uses every expert and every key, so rounding cannot flip a choice between the two runs."""
 
     def type_of(name):
         return expert_type if "_exps" in name else Type.Q8_0
@@ -115,7 +117,7 @@ def test_a_quantised_file_answers_as_the_values_that_it_holds(tmp_path, family, 
     assert_within_rounding(*outputs_of(packed), *outputs_of(expanded), 0.1)
 
 
-def test_flash_next_may_merge_projections_of_one_input(saved, tmp_path):
+def test_flash_next_loads_merged_projections(saved, tmp_path):
     contents = convert(saved("qwen4_exp_text"))
     [apart] = contents.write(tmp_path / "apart.gguf")
     merge_projections(contents.tensors)
@@ -125,7 +127,7 @@ def test_flash_next_may_merge_projections_of_one_input(saved, tmp_path):
         described(contents.write(tmp_path / "long.gguf")[0])
 
 
-def test_the_rows_of_each_ngram_head_are_the_files(saved, tmp_path):
+def test_ngram_head_sizes_come_from_the_file(saved, tmp_path):
     contents, sizes = convert(saved("qwen4_exp_text")), [5, 7, 6, 10]
     contents.values |= {"{arch}.ple.head_vocab_sizes": sizes, "{arch}.ple.head_offsets": [0, 5, 12, 18]}
     [table] = described(contents.write(tmp_path / "m.gguf")[0]).model.ngram_tables
@@ -142,20 +144,20 @@ def test_a_compressors_position_biases_may_be_quantised(saved, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["glm4_moe_lite", "glm4_moe", "qwen4_exp_text", "deepseek_v4"])
-def test_a_block_that_drafts_tokens_is_left_out(saved, tmp_path, family):
+def test_an_mtp_block_is_ignored(saved, tmp_path, family):
     contents = convert(saved(family))
     contents.add_drafting_block()
     with_block, without = described(contents.write(tmp_path / "m.gguf")[0]), described(saved(family))
     assert len(with_block.weights.expert_layers) == len(without.weights.expert_layers)
 
 
-def test_v4_keeps_its_last_layer_where_the_drafting_block_is_only_announced(saved, tmp_path):
+def test_deepseek_v4_keeps_its_last_layer_if_the_announced_mtp_block_is_absent(saved, tmp_path):
     contents = convert(saved("deepseek_v4"))
     contents.values["{arch}.nextn_predict_layers"] = 1
     assert len(described(contents.write(tmp_path / "m.gguf")[0]).weights.expert_layers) == 3
 
 
-def test_glm_flash_names_no_gating_function(saved, tmp_path):
+def test_glm_flash_loads_without_a_gating_function_key(saved, tmp_path):
     contents = convert(saved("glm4_moe_lite"))
     del contents.values["{arch}.expert_gating_func"]
     assert len(described(contents.write(tmp_path / "m.gguf")[0]).weights.expert_layers) == 2
@@ -196,7 +198,7 @@ def test_a_file_on_the_hub_is_sized_from_its_header(saved, hub, family):
         ("deepseek_v4", {"blk.0.ffn_gate_tid2eid.weight": torch.full((256, 2), 8)}, "impossible values"),
     ],
 )
-def test_variants_that_we_cannot_run(saved, tmp_path, family, changes, message):
+def test_unsupported_variants_are_refused(saved, tmp_path, family, changes, message):
     contents = convert(saved(family))
     for key, value in changes.items():
         if value is None:

@@ -18,7 +18,8 @@ from tests.support.models.gguf_files import convert
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}  # a config edits its own
+# copy it before use: a config modifies it
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 HYBRIDS = ("qwen3_next", "qwen3_5_moe_text")
 
 
@@ -52,8 +53,9 @@ def test_each_family_in_mixed_types_matches_transformers(tmp_path, family, fused
     check(contents, tmp_path)
 
 
-@pytest.mark.parametrize("family", sorted(set(ARCHITECTURES) - set(HYBRIDS)))  # their decay rates are rounded anew
-def test_each_family_in_bf16_answers_exactly_as_its_safetensors(tmp_path, family):
+# hybrid models' decay rates are rounded again
+@pytest.mark.parametrize("family", sorted(set(ARCHITECTURES) - set(HYBRIDS)))
+def test_each_family_in_bf16_matches_its_safetensors_bitwise(tmp_path, family):
     [path] = convert(save_tiny(tmp_path, family)).write(tmp_path / "model.gguf")
     assert answer(path) == answer(tmp_path)
 
@@ -69,7 +71,7 @@ def test_each_family_in_bf16_answers_exactly_as_its_safetensors(tmp_path, family
     ],
     ids=["biases", "yarn_tied", "linear", "partial_yarn", "three_values_to_a_key"],
 )
-def test_variants(tmp_path, family, overrides):
+def test_config_variants_match_transformers(tmp_path, family, overrides):
     check(convert(save_tiny(tmp_path, family, **overrides)), tmp_path)
 
 
@@ -80,20 +82,20 @@ def test_variants(tmp_path, family, overrides):
         ("gpt_oss", "sliding_attention", "sliding_window_pattern"),
     ],
 )
-def test_a_flag_for_each_layer_overrides_the_period(tmp_path, family, kind, key):
+def test_per_layer_flags_override_the_layer_period(tmp_path, family, kind, key):
     contents = convert(save_tiny(tmp_path, family, layer_types=["full_attention", kind, kind]))
     contents.values[f"{{arch}}.attention.{key}"] = [False, True, True]
     check(contents, tmp_path)
 
 
-def test_a_file_may_say_that_yarn_truncates(tmp_path):
+def test_the_yarn_truncate_key_is_applied(tmp_path):
     contents = convert(save_tiny(tmp_path, "gpt_oss", rope_parameters=YARN | {"truncate": True}))
     [silent] = contents.write(tmp_path / "silent.gguf")
     contents.values["{arch}.rope.scaling.yarn_truncate"] = True
     assert answer(contents.write(tmp_path / "m.gguf")[0]) == answer(tmp_path) != answer(silent)
 
 
-def test_early_qwen3_next_files_keep_the_published_projection(tmp_path):
+def test_early_qwen3_next_files_with_a_fused_projection_load(tmp_path):
     contents = convert(save_tiny(tmp_path, "qwen3_next"))
     published = load_file(tmp_path / "model.safetensors")
     for layer in (0, 2):
@@ -103,7 +105,7 @@ def test_early_qwen3_next_files_keep_the_published_projection(tmp_path):
     check(contents, tmp_path)
 
 
-def test_a_block_that_drafts_tokens_is_left_out(tmp_path):
+def test_an_mtp_block_is_ignored(tmp_path):
     contents = convert(save_tiny(tmp_path, "qwen3_5_moe_text"))
     [plain] = contents.write(tmp_path / "plain.gguf")
     contents.add_drafting_block()
@@ -111,13 +113,13 @@ def test_a_block_that_drafts_tokens_is_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])
-def test_any_part_of_a_split_set_names_the_model(tiny_model, tmp_path, small_first_shard):
+def test_a_split_model_opens_from_any_of_its_parts(tiny_model, tmp_path, small_first_shard):
     parts = convert(tiny_model).write(tmp_path / "m.gguf", split_max_tensors=15, small_first_shard=small_first_shard)
     assert len(parts) == 3 + small_first_shard
     assert answer(parts[0]) == answer(parts[-1]) == answer(tiny_model)
 
 
-def test_names_in_any_case_and_links_as_in_the_hub_cache(tiny_model, tmp_path):
+def test_split_parts_may_be_upper_case_symlinks(tiny_model, tmp_path):
     for index, part in enumerate(convert(tiny_model).write(tmp_path / "m.gguf", split_max_tensors=20)):
         link = tmp_path / f"My {part.name.upper()}"
         link.symlink_to(part.rename(tmp_path / f"blob{index}"))
@@ -156,7 +158,7 @@ def test_a_file_without_a_vocabulary_takes_token_ids(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("alignment", [None, 256])
-def test_the_header_reads_as_the_gguf_package_reads_it(tmp_path, alignment):
+def test_the_header_matches_the_gguf_packages_reader(tmp_path, alignment):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "any")
     if alignment:
         writer.add_custom_alignment(alignment)

@@ -56,7 +56,7 @@ def test_granite_tokenizes_and_chats_as_its_original(tiny_chat_model, tmp_path):
     ("pre", "kind"),
     [("gpt-2", GPT2Tokenizer), ("olmo", GPTNeoXTokenizer), ("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)],
 )
-def test_each_pre_tokenizer_splits_as_transformers_class_for_it(tmp_path, pre, kind):
+def test_each_pre_tokenizer_matches_its_transformers_tokenizer(tmp_path, pre, kind):
     original = trained_byte_level(kind)
     original.save_pretrained(tmp_path)
     assert_same(through_gguf(tmp_path, byte_level_vocabulary(tmp_path, pre)), original.backend_tokenizer, texts())
@@ -93,7 +93,7 @@ def test_sentencepiece_without_bos_or_a_leading_space(pieces, tmp_path):
 
 
 def extended(tokens, **values):
-    """The byte vocabulary, with these tokens from id 256."""
+    """Returns the byte vocabulary with these tokens added from id 256."""
     return BYTE_VOCABULARY | {
         "tokenizer.ggml.tokens": [*BYTE_VOCABULARY["tokenizer.ggml.tokens"], *tokens],
         "tokenizer.ggml.token_type": [*BYTE_VOCABULARY["tokenizer.ggml.token_type"], *map(int, tokens.values())],
@@ -101,7 +101,7 @@ def extended(tokens, **values):
     }
 
 
-def test_stop_tokens_go_beyond_eos_and_padding_has_no_text(tmp_path):
+def test_end_of_turn_tokens_stop_and_padding_decodes_to_nothing(tmp_path):
     tokens = dict.fromkeys(["<|im_start|>", "<|im_end|>", "<turn>"], TokenType.CONTROL)
     tokens |= {"</s>": TokenType.NORMAL, "[PAD260]": TokenType.UNUSED}
     ours = through_gguf(tmp_path, extended(tokens, eos_token_id=257, eot_token_id=258))

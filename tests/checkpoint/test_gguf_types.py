@@ -32,28 +32,28 @@ def test_each_type_decodes_exactly_as_the_gguf_package_does(type_):
 
 
 @EACH_TYPE
-def test_a_matrix_takes_the_bytes_that_it_has_in_the_file(type_):
+def test_a_matrix_is_as_large_in_memory_as_in_the_file(type_):
     weights, size = gguf.GGML_QUANT_SIZES[type_]
     assert format_of(type_).nbytes(64, 512) == 64 * 512 // weights * size
 
 
 @EACH_TYPE
-def test_experts_and_reordered_rows_arrive_whole_however_they_are_cut(tmp_path, cut_into, device, type_):
+def test_experts_and_reordered_rows_load_exactly_at_any_task_size(tmp_path, set_task_bytes, device, type_):
     shapes = {GATE_UP: (3, 1024, 256), DOWN: (3, 256, 512), "attn_q": (96, 256)}
     blocks = {kind: random_blocks(type_, *shape, seed=len(kind)) for kind, shape in shapes.items()}
     gate_up, down, query = (torch.from_numpy(gguf.dequantize(each, type_)) for each in blocks.values())
     source = source_of(tmp_path, {f"blk.0.{kind}.weight": each for kind, each in blocks.items()}, type_)
     for nbytes in (1 << 23, 100_000):
-        cut_into(nbytes)
+        set_task_bytes(nbytes)
         bank = load_bank(source, stacked_experts(f"{LAYER}.gate_up", f"{LAYER}.down", 3, 256, 512), device=device)
         assert all(map(torch.equal, decoded(bank), (*gate_up.chunk(2, 1), down)))
-    cut_into(3000)
+    set_task_bytes(3000)
     _, found = load_dense(source, MatrixRef(f"{LAYER}.self_attn.q_proj", 96, 256), device=device)
     assert torch.equal(found, query.flip(0))
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_expert_biases(tmp_path, fused):
+def test_expert_biases_load_fused_or_separate(tmp_path, fused):
     gate, up, down = torch.randn(3, 8), torch.randn(3, 8), torch.randn(3, 16)
     tensors = {f"blk.0.ffn_{name}_exps.bias": each for name, each in {"gate": gate, "up": up, "down": down}.items()}
     if fused:
@@ -70,7 +70,7 @@ def test_a_file_may_drop_dimensions_of_size_one(tmp_path):
     assert torch.equal(load_dense(source, MatrixRef(f"{LAYER}.one", 1, 16))[1], row[None])
 
 
-def test_has_only_modules_that_are_both_known_and_stored(tmp_path):
+def test_a_source_has_only_modules_that_are_both_known_and_stored(tmp_path):
     source = source_of(tmp_path, {"blk.0.ffn_gate_exps.weight": torch.ones(3, 8, 16)})
     assert source.has(f"{LAYER}.gate_up") and source.has(f"{LAYER}.mlp.experts.1.gate_proj")
     assert not any(map(source.has, [f"{LAYER}.down", "model.layers.1.gate_up", "model.language_model"]))

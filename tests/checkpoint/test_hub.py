@@ -72,7 +72,7 @@ def test_a_plan_needs_only_headers(hub, name):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
-def test_families_that_convert_their_small_tensors_are_planned_without_them(hub, tmp_path, family):
+def test_families_that_convert_small_tensors_are_planned_without_a_download(hub, tmp_path, family):
     [path] = convert(save_tiny(tmp_path / family, family)).write(hub.folder / "other.gguf")
     there, here = (preview(each, Options(device="cpu")) for each in ("owner/model:other", str(path)))
     assert (there.sizes, hub.downloads) == (here.sizes, [])
@@ -112,46 +112,46 @@ def test_downloaded_safetensors_run_offline(hub, monkeypatch):
 
 
 @EACH_CONTAINER
-def test_a_model_that_does_not_fit(hub, name):
+def test_a_model_that_does_not_fit_is_not_downloaded(hub, name):
     refused(hub, name, "does not fit", host_memory="256MiB")
 
 
 @EACH_CONTAINER
-def test_a_missing_file(hub, name):
+def test_a_missing_file_is_refused_before_the_download(hub, name):
     (last := weight_files(hub, name)[-1]).unlink()
     refused(hub, name, f"{last.name} is missing")
 
 
 @EACH_CONTAINER
-def test_a_truncated_file(hub, name):
+def test_a_truncated_file_is_refused_before_the_download(hub, name):
     last = weight_files(hub, name)[-1]
     last.write_bytes(last.read_bytes()[:-100])
     refused(hub, name, f"{last.name} is truncated")
 
 
 @EACH_CONTAINER
-def test_a_hub_that_refuses_us(hub, name):
+def test_a_403_from_the_hub_is_reported(hub, name):
     hub.refuses_ranges = True
     refused(hub, name, "could not be downloaded from the hub: .*403")
 
 
-def test_an_unknown_architecture(hub):
+def test_an_unknown_architecture_is_refused_before_the_download(hub):
     replace_bytes(weight_files(hub, GGUF)[0], b"qwen3moe", b"qwen9moe")
     refused(hub, GGUF, "architecture is 'qwen9moe'")
 
 
-def test_a_gguf_type_that_we_cannot_run(hub):
+def test_an_unsupported_gguf_type_is_refused_before_the_download(hub):
     entry = b"token_embd.weight" + bytes([2, 0, 0, 0]) + (128).to_bytes(8, "little") + (256).to_bytes(8, "little")
     replace_bytes(weight_files(hub, GGUF)[0], entry + bytes([30]), entry + bytes([25]))
     refused(hub, GGUF, "token_embd.weight is I16")
 
 
-def test_a_safetensors_type_that_we_cannot_run(hub):
+def test_an_unsupported_safetensors_type_is_refused_before_the_download(hub):
     replace_bytes(weight_files(hub, SAFETENSORS)[-1], b'"BF16"', b'"BF17"')
     refused(hub, SAFETENSORS, "is BF17")
 
 
-def test_a_shape_that_contradicts_the_config(hub):
+def test_a_wrong_shape_is_refused_before_the_download(hub):
     config = hub.folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 300}))
     refused(hub, SAFETENSORS, r"but the config needs \[300, 128\]")

@@ -39,7 +39,7 @@ def read_at(file, offsets, nbytes):
     [([300, 0, 100], 1), ([0, 1 << 20], 2), ([0, 50], 2), (range(0, 200 * 1000, 200), 2)],
     ids=["neighbours", "far_apart", "overlapping", "more_than_a_call_takes"],
 )
-def test_neighbours_are_read_together(file, monkeypatch, offsets, calls):
+def test_neighbouring_ranges_share_a_system_call(file, monkeypatch, offsets, calls):
     made, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *arguments: made.append(1) or preadv(*arguments))
     read_at(file, offsets, 100)
@@ -52,7 +52,7 @@ def test_a_short_read_is_resumed(file, monkeypatch):
     read_at(file, [0, 100, 250, 350], 100)
 
 
-def test_columns_of_a_tensor_larger_than_a_band(file):
+def test_columns_are_read_across_several_bands(file):
     (path, data), reads = file, ReadBatch()
     found = reads.add([(path, 4000, "tensor")], 96, 1024, 4096)
     reads.run()
@@ -60,13 +60,13 @@ def test_columns_of_a_tensor_larger_than_a_band(file):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_no_large_tensor_is_held_whole(tmp_path, cut_into, transposed):
+def test_loading_never_holds_a_whole_large_tensor(tmp_path, set_task_bytes, transposed):
     size, shape = 32 << 20, (2, 2048, 2048)
     tensors = {"in": torch.ones(shape), "out": torch.ones(2, *((1024, 2048) if transposed else (2048, 1024)))}
     folder = save(tmp_path, tensors | {"dense.weight": torch.ones(4096, 2048)}, {})
     source = SafetensorsSource(folder / "config.json", [folder / "model.safetensors"])
-    cut_into(1 << 18)
-    tracemalloc.start()  # it sees NumPy's buffers, which hold all that is read
+    set_task_bytes(1 << 18)
+    tracemalloc.start()  # tracemalloc sees NumPy's buffers, which hold everything that is read
     try:
         load_dense(source, MatrixRef("dense", 4096, 2048))
         load_bank(source, stacked_experts("in", "out", 2, 2048, 1024, transposed=transposed))
@@ -98,7 +98,7 @@ def test_an_error_or_an_interrupt_stops_the_readers(error):
     assert not any(thread.name.startswith("stoker-load") for thread in threading.enumerate())
 
 
-def test_readers_have_one_torch_thread_each_and_leave_the_setting_as_it_was():
+def test_loading_threads_use_one_torch_thread_and_restore_the_setting():
     before, counts = torch.get_num_threads(), []
     torch.set_num_threads(3)
     try:

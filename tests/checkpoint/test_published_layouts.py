@@ -14,7 +14,7 @@ from stoker.options import Options
 from stoker.planning.describe import describe
 from stoker.planning.sizes import ModelSizes
 from tests.support.models.checkpoints import modelopt_nvfp4, save_tiny
-from tests.support.models.quantised import DIALECTS, ds_fp4, fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
+from tests.support.models.quantised import SCHEMES, ds_fp4, fp8_block, gpt_oss_mxfp4, modelopt_fp8, save
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
@@ -22,7 +22,7 @@ MTP = {"mtp.fc.weight": torch.ones(128, 256), "mtp.layers.0.mlp.experts.gate_up_
 
 
 def quantised(tensors, writers):
-    """The tensors as they are published, and their values. `writers` has a dialect for each pattern of names."""
+    """Returns the quantised tensors and their dequantised values. `writers` maps name patterns to quantisers."""
     packed, expanded = {}, {}
     for name, tensor in tensors.items():
         if write := next((write for pattern, write in writers.items() if re.search(pattern, name)), None):
@@ -46,7 +46,7 @@ def gpt_oss(folder):
 
 
 def qwen3_6(folder):
-    """Its experts are stacked in BF16, and a module each in NVFP4."""
+    """Qwen3.6's experts are stacked in the BF16 checkpoint, and separate modules in the NVFP4 one."""
     tensors = load_file(save_tiny(folder, "qwen3_5_moe", num_experts=4, num_experts_per_tok=4) / "model.safetensors")
     stacks = [name.removesuffix(".down_proj") for name in tensors if name.endswith("experts.down_proj")]
     for stack in stacks:
@@ -67,7 +67,7 @@ def qwen3_6(folder):
 
 
 def qwen3_next(folder):
-    """Heads are as wide as the real ones, so that each part of a head's group is whole blocks of scales."""
+    """Heads are as wide as the real model's, so that each head's q, k, v and z are whole blocks of scales."""
     shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 4, "num_experts_per_tok": 4}
     shape |= {"hidden_size": 256, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     tensors = load_file(save_tiny(folder, "qwen3_next", **shape) / "model.safetensors")
@@ -88,7 +88,7 @@ def with_bf16_routers(folder):
 
 
 def deepseek_v3(folder):
-    """A drafting layer follows the model's own, and a block of scales spans several heads' keys and values."""
+    """An MTP layer follows the model's own, and one block of scales spans several heads' keys and values."""
     shape = {"hidden_size": 256, "q_lora_rank": 128, "intermediate_size": 192, "v_head_dim": 64}
     tensors = with_bf16_routers(save_tiny(folder, "deepseek_v3", **ALL_ROUTED, **shape))
     packed, expanded = quantised(tensors, {r"_proj(_with_mqa)?\.weight": fp8_block})
@@ -100,7 +100,7 @@ def kimi_k25(folder):
     tensors = with_bf16_routers(save_tiny(folder, "kimi_k25", **ALL_ROUTED))
     tensors = {name.replace("model.blocks.", "model.layers."): each for name, each in tensors.items()}
     assert "language_model.model.layers.1.mlp.experts.0.up_proj.weight" in tensors
-    int4 = DIALECTS["ct_int4"]
+    int4 = SCHEMES["ct_int4"]
     packed, expanded = quantised(tensors, {r"\.experts\.": int4.write})
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32, "symmetric": True, "type": "int"}}
     kept = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
@@ -109,7 +109,7 @@ def kimi_k25(folder):
 
 
 def deepseek_v4(folder):
-    """None of its names starts with `model.`, and some differ further from those that transformers saves."""
+    """DeepSeek-V4's tensor names lack the `model.` prefix, and some differ further from those of transformers."""
 
     def fp8_by_powers(weight):
         scale = 2.0**-9
@@ -155,7 +155,7 @@ def flash_next(folder):
 
 
 def nvfp4_experts(tensors):
-    """Stacks become a module for each expert, as ModelOpt writes them. Their values stay stacked."""
+    """Splits stacks into an NVFP4 module for each expert, as ModelOpt does. The dequantised values stay stacked."""
     packed, expanded = dict(tensors), dict(tensors)
     for name in filter(re.compile(r"experts\.(gate_up|down)_proj$").search, tensors):
         stack, _, both = name.rpartition(".")
@@ -171,7 +171,9 @@ def nvfp4_experts(tensors):
     scope="module", params=[gpt_oss, qwen3_6, qwen3_next, deepseek_v3, kimi_k25, deepseek_v4, gemma4, flash_next]
 )
 def folders(request, tmp_path_factory):
-    """Ours and transformers'. Tokens use every expert, so no near-tie in a router can change an answer."""
+    """A quantised checkpoint, and a dequantised one for transformers. Tokens use every expert, so no near-tie in a
+    router can change an answer.
+    """
     folder = tmp_path_factory.mktemp("published")
     packed, expanded, settings = request.param(folder)
     config = json.loads((folder / "config.json").read_text())
@@ -181,7 +183,7 @@ def folders(request, tmp_path_factory):
 
 @pytest.mark.parametrize("backend", ["resident", "hybrid"])
 @recording()
-def test_it_matches_transformers_on_the_values_that_it_holds(folders, backend):
+def test_a_published_layout_matches_transformers_on_its_dequantised_weights(folders, backend):
     ours, expanded = folders
     prompts = random_prompts(90, 5)
     with LLM(
@@ -195,6 +197,6 @@ def test_it_matches_transformers_on_the_values_that_it_holds(folders, backend):
         assert_as_close_as_bf16(expanded, prompts, llm.generate(prompts, scored(8)))
 
 
-def test_its_config_alone_gives_the_sizes_of_its_tensors(folders):
+def test_sizes_from_the_config_match_sizes_from_the_tensors(folders):
     real, random = (describe(str(folders[0]), Options(random_weights=each), Device("cpu")) for each in (False, True))
     assert ModelSizes.of(random.model, random.weights) == ModelSizes.of(real.model, real.weights)

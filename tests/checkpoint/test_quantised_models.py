@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from stoker import LLM
 from tests.support.models.checkpoints import save_tiny
 from tests.support.models.gguf_files import convert
-from tests.support.models.quantised import DIALECTS, quantise_model
+from tests.support.models.quantised import SCHEMES, quantise_model
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
@@ -19,19 +19,19 @@ def model(tmp_path_factory):
 
 
 def check(ours, expanded, device="cpu"):
-    """In every backend, with a cache so small that every step misses."""
+    """Compares every backend with transformers, with a cache so small that every step misses."""
     prompts = random_prompts(40, 5)
     for backend in ("resident", "offload", "hybrid", "cpu"):
         with LLM(ours, device=device, moe_backend=backend, moe_cache_size=3, max_running_requests=2) as llm:
             assert_as_close_as_bf16(expanded, prompts, llm.generate(prompts, scored(6)))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
-def test_each_dialect_matches_transformers_on_the_values_that_it_holds(model, tmp_path, dialect):
-    check(*quantise_model(model, tmp_path, dialect))
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_each_scheme_matches_transformers_on_its_dequantised_weights(model, tmp_path, scheme):
+    check(*quantise_model(model, tmp_path, scheme))
 
 
-def test_a_gguf_of_mixed_types_matches_transformers_on_the_values_that_it_holds(tmp_path, device):
+def test_a_gguf_of_mixed_types_matches_transformers_on_its_dequantised_weights(tmp_path, device):
     types = {"gate_proj": Type.Q4_0, "up_proj": Type.Q5_1, "down_proj": Type.MXFP4, "embed": Type.Q4_1, "k_": Type.Q5_0}
     in_file = dict(zip(("gate_exps", "up_exps", "down_exps", "token_embd", "attn_k"), types.values(), strict=True))
     types, in_file = {"layers.1.": Type.Q8_0} | types, {"blk.1.": Type.Q8_0} | in_file  # so records have two sizes

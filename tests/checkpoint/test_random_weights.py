@@ -64,7 +64,7 @@ def check_model(tmp_path, config, fmt):
 
 
 @pytest.mark.parametrize("fmt", FORMATS)
-def test_every_format_gives_one_answer_in_every_backend(tmp_path, fmt):
+def test_every_format_gives_the_same_answer_in_every_backend(tmp_path, fmt):
     tiny_config("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=1).save_pretrained(tmp_path)
     options, scores = {"device": "cpu", "random_weights": True, "random_format": fmt, "moe_cache_size": 3}, []
     for backend in ("resident", "offload", "hybrid", "cpu"):
@@ -117,7 +117,7 @@ def test_the_config_names_the_formats(tmp_path, settings, expected):
         assert source.format_of(never).name == "bf16"
 
 
-def test_other_places_where_formats_are_announced(tmp_path):
+def test_formats_are_also_read_from_text_config_expert_dtype_and_modelopts_file(tmp_path):
     def experts(fields):
         return from_config(tmp_path, fields).format_of(REFS[0]).name
 
@@ -136,26 +136,26 @@ def test_other_places_where_formats_are_announced(tmp_path):
         ({"quant_algo": "MIXED_PRECISION"}, "cannot be understood.*quantized_layers"),
     ],
 )
-def test_a_format_that_we_lack_is_refused(settings, message):
+def test_an_unsupported_format_is_refused_unless_random_format_replaces_it(settings, message):
     with pytest.raises(StokerError, match=message):
         RandomSource(Quantisation(settings), None).format_of(REFS[0])
     assert RandomSource(Quantisation(settings), "q4_0").format_of(REFS[0]).name == "q4_0"
 
 
-def test_a_gguf_file_lends_its_types(tiny_model, tmp_path):
+def test_random_weights_take_a_gguf_files_types(tiny_model, tmp_path):
     [path] = convert(tiny_model).write(tmp_path / "m.gguf", lambda name: Type.Q5_1 if "exps" in name else Type.Q8_0)
     source = RandomSource(GgufSource(GgufFile.open(path), GgufFamily("qwen3moe", dict), None), None)
     assert [source.format_of(ref).name for ref in (REFS[0], MatrixRef("lm_head", 256, 128))] == ["q5_1", "q8_0"]
 
 
 @pytest.mark.parametrize("settings", [None, MODELOPT, FP8_BLOCKS, ACT_ORDER])
-def test_experts_all_differ_and_do_not_depend_on_how_they_are_loaded(cut_into, device, settings):
+def test_experts_all_differ_and_do_not_depend_on_how_they_are_loaded(set_task_bytes, device, settings):
     layers = separate_experts("a", 4, 128, 256), stacked_experts("b", "c", 4, 128, 256)
     source = RandomSource(Quantisation(settings), None)
     whole = load_bank(source, *layers, biased=True)
     matrices = torch.cat([each.flatten(1) for layer in (0, 1) for each in decoded(whole, layer)])
     assert (torch.corrcoef(matrices) - torch.eye(24)).abs().max() < 0.3
-    cut_into(10_000)
+    set_task_bytes(10_000)
     assert torch.equal(
         load_bank(source, *layers, biased=True, device=device).records.memory.cpu(), whole.records.memory
     )

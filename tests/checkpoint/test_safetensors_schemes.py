@@ -6,11 +6,11 @@ from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.source import MatrixRef
 from stoker.layers.moe import separate_experts, stacked_experts
 from tests.support.models.loading import decoded, load_bank, load_dense
-from tests.support.models.quantised import DIALECTS, compressed_tensors, fp8_block, gpt_oss_mxfp4, gptq, save
+from tests.support.models.quantised import SCHEMES, compressed_tensors, fp8_block, gpt_oss_mxfp4, gptq, save
 
-EACH_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+EACH_SCHEME = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
 EXPERTS, HIDDEN, WIDTH = 3, 256, 384
-PIECES = 1 << 23, 120_000, 15_000  # all experts at once, whole slices for most formats, and parts of a slice
+TASK_SIZES = 1 << 23, 120_000, 15_000  # all experts at once, whole slices for most formats, and parts of a slice
 
 
 def source_of(folder, tensors, settings=None):
@@ -23,10 +23,10 @@ def written(write, module, *shape):
     return {f"{module}.{key}": each for key, each in tensors.items()}, values
 
 
-def written_experts(dialect):
+def written_experts(scheme):
     refs, tensors, values = separate_experts("e", EXPERTS, HIDDEN, WIDTH), {}, []
     for ref in (ref for projection in zip(*refs, strict=True) for ref in projection):
-        own, matrix = written(dialect.write, ref.module, ref.rows, ref.cols)
+        own, matrix = written(scheme.write, ref.module, ref.rows, ref.cols)
         tensors |= own
         values.append(matrix)
     return refs, tensors, [torch.stack(values[first : first + EXPERTS]) for first in range(0, len(values), EXPERTS)]
@@ -36,57 +36,57 @@ def assert_same(found, expected, rounding=0.0):
     torch.testing.assert_close(found, expected, rtol=rounding or 2**-22, atol=0)
 
 
-@EACH_DIALECT
-def test_dense_matrices_decode_as_their_library_decodes_them(tmp_path, cut_into, dialect):
-    (first, top), (second, bottom) = written(dialect.write, "a", 288, 256), written(dialect.write, "b", 256, 256)
-    source = source_of(tmp_path, first | second, dialect.settings)
+@EACH_SCHEME
+def test_dense_matrices_decode_as_their_library_decodes_them(tmp_path, set_task_bytes, scheme):
+    (first, top), (second, bottom) = written(scheme.write, "a", 288, 256), written(scheme.write, "b", 256, 256)
+    source = source_of(tmp_path, first | second, scheme.settings)
     for nbytes in (1 << 23, 5000):
-        cut_into(nbytes)
+        set_task_bytes(nbytes)
         fmt, found = load_dense(source, MatrixRef("a", 288, 256), MatrixRef("b", 256, 256))
-        assert fmt.name == dialect.format_name
-        assert_same(found, torch.cat([top, bottom]), dialect.rounding)
+        assert fmt.name == scheme.format_name
+        assert_same(found, torch.cat([top, bottom]), scheme.rounding)
 
 
-@EACH_DIALECT
-def test_separate_experts(tmp_path, cut_into, dialect):
-    refs, tensors, (gate, up, down) = written_experts(dialect)
+@EACH_SCHEME
+def test_separate_experts_decode_as_their_library_decodes_them(tmp_path, set_task_bytes, scheme):
+    refs, tensors, (gate, up, down) = written_experts(scheme)
     if groups := [each for name, each in tensors.items() if "down_proj" in name and name.endswith("g_idx")]:
         order = groups[0].argsort(stable=True)
         gate, up, down = gate[:, order], up[:, order], down[:, :, order]
-    source = source_of(tmp_path, tensors, dialect.settings)
-    for nbytes in PIECES:
-        cut_into(nbytes)
-        assert_same(decoded(load_bank(source, refs)), [gate, up, down], dialect.rounding)
+    source = source_of(tmp_path, tensors, scheme.settings)
+    for nbytes in TASK_SIZES:
+        set_task_bytes(nbytes)
+        assert_same(decoded(load_bank(source, refs)), [gate, up, down], scheme.rounding)
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp8_block", "modelopt_fp8", "modelopt_nvfp4", "ct_int4_zero", "awq"])
 @pytest.mark.parametrize("alternating", [False, True])
-def test_stacked_experts(tmp_path, cut_into, name, alternating):
-    dialect, tensors, values = DIALECTS[name], {}, []
+def test_stacked_experts_decode_as_their_library_decodes_them(tmp_path, set_task_bytes, name, alternating):
+    scheme, tensors, values = SCHEMES[name], {}, []
     for module, shape in (("in", (2 * WIDTH, HIDDEN)), ("out", (HIDDEN, WIDTH))):
-        each, matrices = zip(*(written(dialect.write, module, *shape) for _ in range(EXPERTS)), strict=True)
+        each, matrices = zip(*(written(scheme.write, module, *shape) for _ in range(EXPERTS)), strict=True)
         tensors |= {key: torch.stack([own[key] for own in each]) for key in each[0]}
         values.append(torch.stack(matrices))
     if name in ("bf16", "fp8_block"):  # as transformers names its stacks
         tensors = {key.replace(".weight", ""): each for key, each in tensors.items()}
     halves = (values[0][:, ::2], values[0][:, 1::2]) if alternating else values[0].chunk(2, 1)
-    source = source_of(tmp_path, tensors, dialect.settings)
-    for nbytes in PIECES:
-        cut_into(nbytes)
+    source = source_of(tmp_path, tensors, scheme.settings)
+    for nbytes in TASK_SIZES:
+        set_task_bytes(nbytes)
         bank = load_bank(source, stacked_experts("in", "out", EXPERTS, HIDDEN, WIDTH, alternating=alternating))
         assert_same(decoded(bank), [*halves, values[1]])
 
 
 @pytest.mark.parametrize("quantised", [False, True], ids=["transposed_bf16", "mxfp4"])
-def test_gpt_oss_experts(tmp_path, cut_into, device, quantised):
+def test_gpt_oss_experts_load_with_interleaved_rows_and_biases(tmp_path, set_task_bytes, device, quantised):
     tensors, values = {}, {}
-    for module, rows in (("in", 384), ("out", 192)):  # down is square, as in the real one
+    for module, rows in (("in", 384), ("out", 192)):  # down is square, as in the real model
         stack, tensors[f"{module}_bias"] = torch.randn(3, rows, 192).bfloat16(), torch.randn(3, rows).bfloat16()
         own, values[module] = gpt_oss_mxfp4(*stack.shape) if quantised else ({}, stack.float())
         tensors |= {f"{module}_{key}": each for key, each in own.items()} or {module: stack.mT}
     source = source_of(tmp_path, tensors)
-    for nbytes in PIECES:
-        cut_into(nbytes)
+    for nbytes in TASK_SIZES:
+        set_task_bytes(nbytes)
         refs = stacked_experts("in", "out", 3, 192, 192, alternating=True, transposed=True)
         bank = load_bank(source, refs, biased=True, device=device)
         assert_same(decoded(bank), [values["in"][:, ::2], values["in"][:, 1::2], values["out"]])
@@ -103,23 +103,23 @@ def test_the_last_group_may_be_partial(tmp_path):
     """The library decodes only whole groups, so columns are cut off afterwards."""
     tensors, values = written(lambda weight: gptq(weight, 128), "a", 32, 256)
     tensors |= {"a.qweight": tensors["a.qweight"][: 192 // 8], "a.g_idx": tensors["a.g_idx"][:192]}
-    source = source_of(tmp_path, tensors, DIALECTS["gptq"].settings)
+    source = source_of(tmp_path, tensors, SCHEMES["gptq"].settings)
     assert_same(load_dense(source, MatrixRef("a", 32, 192))[1], values[:, :192])
 
 
 def test_experts_of_one_format_may_be_stored_differently(tmp_path):
-    refs, tensors, values = written_experts(DIALECTS["fp8_block_bf16"])
+    refs, tensors, values = written_experts(SCHEMES["fp8_block_bf16"])
     tensors["e.1.up_proj.weight_scale"] = tensors.pop("e.1.up_proj.weight_scale_inv").float()
     assert_same(decoded(load_bank(source_of(tmp_path, tensors), refs)), values)
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp8_block", "modelopt_nvfp4", "gptq_ordered"])
-def test_rows_are_put_in_the_order_asked_for(tmp_path, cut_into, name):
-    tensors, values = written(DIALECTS[name].write, "a", 384, 128)
+def test_rows_are_put_in_the_order_asked_for(tmp_path, set_task_bytes, name):
+    tensors, values = written(SCHEMES[name].write, "a", 384, 128)
     order = torch.arange(384).view(3, 2, 64).transpose(0, 1).flatten()
-    cut_into(7000)
+    set_task_bytes(7000)
     ref = MatrixRef("a", 384, 128, row_order=tuple(order.tolist()))
-    assert_same(load_dense(source_of(tmp_path, tensors, DIALECTS[name].settings), ref)[1], values[order])
+    assert_same(load_dense(source_of(tmp_path, tensors, SCHEMES[name].settings), ref)[1], values[order])
 
 
 def test_an_order_that_mixes_blocks_of_scales_is_refused(tmp_path):
@@ -141,7 +141,7 @@ def test_an_order_that_mixes_blocks_of_scales_is_refused(tmp_path):
         ("fp8", "not an object"),
     ],
 )
-def test_settings_that_we_cannot_follow(tmp_path, settings, message):
+def test_unsupported_quantisation_settings_are_refused(tmp_path, settings, message):
     with pytest.raises(StokerError, match=f"config.json.*{message}"):
         source_of(tmp_path, {"a.weight": torch.ones(1)}, settings)
 
@@ -170,14 +170,14 @@ def bytes_of(*shape):
         ("gptq_ordered", {"g_idx": torch.arange(128).int() % 3}, {}, "g_idx does not put 32 columns in each group"),
     ],
 )
-def test_tensors_that_we_would_misread(tmp_path, name, changes, settings, message):
-    tensors, _ = written(DIALECTS[name].write, "a", 64, 128)
+def test_tensors_that_would_be_misread_are_refused(tmp_path, name, changes, settings, message):
+    tensors, _ = written(SCHEMES[name].write, "a", 64, 128)
     tensors |= {f"a.{key}": each for key, each in changes.items()}
     with pytest.raises(StokerError, match=rf"model\.safetensors: a\..*{message}"):
-        load_dense(source_of(tmp_path, tensors, DIALECTS[name].settings | settings), MatrixRef("a", 64, 128))
+        load_dense(source_of(tmp_path, tensors, SCHEMES[name].settings | settings), MatrixRef("a", 64, 128))
 
 
-def test_int8_is_named(tmp_path):
+def test_int8_is_refused_by_name(tmp_path):
     arguments = {"num_bits": 8, "strategy": "channel"}
     tensors, _ = written(lambda each: compressed_tensors(each, "PackedQuantizationCompressor", **arguments), "a", 8, 64)
     source = source_of(tmp_path, tensors, {"config_groups": {"group_0": {"weights": arguments}}})
@@ -189,11 +189,11 @@ def test_int8_is_named(tmp_path):
     ("change", "message"),
     [(torch.flipud, r"e\.1\.gate_proj and e\.1\.up_proj order"), (torch.zeros_like, r"e\.1\.up_proj\.g_idx does not")],
 )
-def test_the_expert_whose_order_is_at_fault_is_named(tmp_path, change, message):
-    refs, tensors, _ = written_experts(DIALECTS["gptq_ordered"])
+def test_the_expert_with_a_bad_column_order_is_named(tmp_path, change, message):
+    refs, tensors, _ = written_experts(SCHEMES["gptq_ordered"])
     tensors["e.1.up_proj.g_idx"] = change(tensors["e.1.up_proj.g_idx"])
     with pytest.raises(StokerError, match=message):
-        load_bank(source_of(tmp_path, tensors, DIALECTS["gptq_ordered"].settings), refs)
+        load_bank(source_of(tmp_path, tensors, SCHEMES["gptq_ordered"].settings), refs)
 
 
 def test_a_stack_cut_inside_a_block_is_refused(tmp_path):

@@ -17,11 +17,12 @@ def stoker():
 
 @pytest.fixture
 def spawn():
-    """Starts the command as a real process, which ends with the test at the latest."""
+    """Starts the command as a real process, which is killed when the test ends."""
 
     def start(*args, stdin=subprocess.PIPE):
         command = [sys.executable, "-m", "stoker", *map(str, args)]
-        usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
+        # in a background job, children would ignore SIGINT
+        usual = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         signal.signal(signal.SIGINT, usual)
         stack.enter_context(process)

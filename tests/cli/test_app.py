@@ -52,7 +52,7 @@ def test_manual_lists_every_engine_flag():
         (["bench", "MODEL", "--prompt-tokens", "1,024"], "commas only between"),
     ],
 )
-def test_mistake_gets_one_message(stoker, tiny_chat_model, args, named):
+def test_a_mistake_gets_one_message(stoker, tiny_chat_model, args, named):
     result = stoker(*[tiny_chat_model if arg == "MODEL" else arg for arg in args], "--device", "cpu")
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.count("Error: ") == 1
@@ -68,7 +68,7 @@ def test_mistake_gets_one_message(stoker, tiny_chat_model, args, named):
         (["bench", "any/model", "--replay=~/none.npz"], "HOME/none.npz"),
     ],
 )
-def test_a_tilde_that_the_shell_left_is_the_home_folder(stoker, tmp_path, monkeypatch, args, named):
+def test_a_tilde_that_the_shell_did_not_expand_means_the_home_folder(stoker, tmp_path, monkeypatch, args, named):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert named.replace("HOME", str(tmp_path)) in stoker(*args).stderr
 

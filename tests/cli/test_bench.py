@@ -16,7 +16,7 @@ def test_json_is_alone_on_stdout(stoker, tiny_chat_model):
     assert [row["tokens"] for row in result["prefill"]] == [16, 48]
 
 
-def test_tables(stoker, tiny_chat_model):
+def test_tables_show_decode_prefill_and_memory(stoker, tiny_chat_model):
     printed = stoker("bench", tiny_chat_model, *FLAGS).stdout
     assert all(
         words in printed for words in ["Decode batch", "device work", "Prompt tokens", " 48 ", "Peak host memory"]
@@ -59,6 +59,6 @@ def test_statistics_go_to_standard_error(stoker, tiny_chat_model, tmp_path, comm
     assert "MoE" not in result.stdout
 
 
-def test_the_help_gives_the_period_of_statistics(stoker, monkeypatch):
+def test_help_says_how_often_statistics_are_logged(stoker, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 400)
     assert re.search(r"--moe-collect-stats .* every 256 decode steps", stoker("bench", "--help").stdout)

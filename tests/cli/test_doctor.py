@@ -38,7 +38,7 @@ NO_GPU = {"vendor": "cpu", "machine": {"gpu": None}, "pinning": None}
 
 
 def changed(changes):
-    """A dictionary changes the fields of a part."""
+    """Returns `DESKTOP` with these fields changed. A dict changes the fields of a nested dataclass."""
     parts = {key: replace(getattr(DESKTOP, key), **each) for key, each in changes.items() if isinstance(each, dict)}
     return replace(DESKTOP, **changes | parts)
 
@@ -75,13 +75,13 @@ def changed(changes):
         ({"machine": {"is_wsl": True}}, "ram_limit", ".wslconfig"),
     ],
 )
-def test_each_fault_is_named_alone_with_a_way_out(changes, name, says):
+def test_each_fault_gives_one_finding_with_a_remedy(changes, name, says):
     [finding] = findings_of(changed(changes))
     assert finding.name == name
     assert says in f"{finding.problem} {finding.remedy}"
 
 
-def test_a_sound_desktop_is_reported_with_no_finding(stoker, monkeypatch):
+def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
     monkeypatch.setattr(doctor, "check_up", lambda kind: DESKTOP)
     text = stoker("doctor").stdout
     for part in ("driver nvidia 580.1, 16 of 16 lanes", "24.0 GB/s", "32.00 GiB of", "8 threads", "Nothing was found"):
@@ -94,7 +94,7 @@ def test_a_sound_desktop_is_reported_with_no_finding(stoker, monkeypatch):
 @pytest.mark.parametrize(
     ("passed", "says"), [(set(), "not checked yet"), ({"a", "b"}, "2 variants matched their references, 0 failed")]
 )
-def test_it_says_whether_the_kernels_have_been_checked(stoker, monkeypatch, passed, says):
+def test_doctor_says_whether_the_kernels_have_been_checked(stoker, monkeypatch, passed, says):
     monkeypatch.setattr(doctor, "check_up", lambda kind: replace(DESKTOP, kernel_checks=Record(passed)))
     assert says in stoker("doctor").stdout
     report = json.loads(stoker("doctor", "--json").stdout)
@@ -108,7 +108,7 @@ def small_samples(monkeypatch):
     monkeypatch.setattr(checking, "_LAYER_EXPERTS", 4)
 
 
-def test_this_machine_is_measured_and_nothing_is_kept(stoker, device, small_samples, cache_folder):
+def test_doctor_measures_this_machine_and_writes_no_files(stoker, device, small_samples, cache_folder):
     report = json.loads(stoker("doctor", "--json", "--device", device.upper()).stdout)
     on_gpu = {"gpu_gb_s", "gpu_tflops", "link_gb_s"} if device != "cpu" else set()
     assert {name for name, rate in report["rates"].items() if rate} == {"dram_gb_s", "cpu_gb_s"} | on_gpu
@@ -145,7 +145,7 @@ def test_the_pinning_limit_is_found_by_trying(monkeypatch, limit, least):
 
 
 def plug_in(root, *chain, driver=None):
-    """Each of the chain is an address, a vendor, a class, and its link's lanes and most lanes."""
+    """Adds a chain of PCI devices to a fake sysfs, each as address, vendor, class, and current and maximum lanes."""
     folder, listed = root / "sys/devices/pci0000:00", root / "sys/bus/pci/devices"
     listed.mkdir(parents=True, exist_ok=True)
     for address, *values in chain:
@@ -156,14 +156,14 @@ def plug_in(root, *chain, driver=None):
         (folder / "driver").symlink_to(write(root / "sys/bus/pci/drivers" / driver.name, driver.files))
 
 
-def test_cards_are_read_at_the_slot(tmp_path):
+def test_a_cards_lanes_are_those_of_its_pcie_slot(tmp_path):
     bridge, display = "0x060400", "0x030000"
     nvidia = SimpleNamespace(name="nvidia", files={"module/version": "580.1"})
     amdgpu = SimpleNamespace(name="amdgpu", files={"bind": ""})
     plug_in(tmp_path, ("00:01.0", "0x8086", bridge, 8, 16), ("01:00.0", "0x10de", display, 8, 16), driver=nvidia)
     plug_in(tmp_path, ("00:02.0", "0x8086", display, 0, 255))  # integrated
-    plug_in(tmp_path, ("00:03.0", "0x1234", display))  # a virtual machine's
-    plug_in(tmp_path, ("00:04.0", "0x8086", "0x020000", 1, 1))  # for the network
+    plug_in(tmp_path, ("00:03.0", "0x1234", display))  # a virtual machine's display
+    plug_in(tmp_path, ("00:04.0", "0x8086", "0x020000", 1, 1))  # a network card
     behind_switch = ("02:00.0", "0x1002", bridge, 4, 16), ("03:00.0", "0x1002", display, 16, 16)
     plug_in(tmp_path, ("00:05.0", "0x8086", bridge, 4, 4), *behind_switch, driver=amdgpu)
     behind_switch = ("04:00.0", "0x8086", bridge, 8, 8), ("05:00.0", "0x8086", display, 1, 1)

@@ -13,7 +13,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("store", ["full", "new"])
 @pytest.mark.parametrize("failure", ["no_model", "no_memory", "port_in_use", "long_prompt"])
-def test_the_store_and_the_trace_stay(stoker, tiny_chat_model, tmp_path, store, failure):
+def test_a_failed_command_leaves_the_store_and_the_trace_unchanged(stoker, tiny_chat_model, tmp_path, store, failure):
     running = FolderStore(tmp_path / "full", 1 << 30)
     for index in range(11):
         running.put(f"entry-{index}", memoryview(bytes(600_000)))
@@ -32,7 +32,7 @@ def test_the_store_and_the_trace_stay(stoker, tiny_chat_model, tmp_path, store, 
     assert contents(tmp_path) == before
 
 
-def test_a_trace_does_not_replace_notes(stoker, tiny_chat_model, tmp_path):
+def test_a_trace_does_not_overwrite_another_kind_of_file(stoker, tiny_chat_model, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("my notes")
     result = stoker("run", tiny_chat_model, "Hi", "--device", "cpu", "--moe-record-trace", notes)
     assert result.exit_code == 1 and "would be lost" in result.stderr

@@ -1,4 +1,4 @@
-"""With stand-ins for the clients. tests/clients has the real ones."""
+"""`stoker launch`, with stand-ins for the clients. tests/clients runs the real ones."""
 
 import inspect
 import json
@@ -29,7 +29,7 @@ def address(tiny_model):
 
 @pytest.fixture(autouse=True)
 def programs(tmp_path, monkeypatch):
-    """Each prints its last argument, and fails."""
+    """Puts a stand-in for each client on the PATH. It prints its last argument, and exits with status 7."""
     for name in Client:
         (tmp_path / name).write_text('#!/bin/sh\nfor last; do :; done\necho "$last"\nexit 7\n')
         (tmp_path / name).chmod(0o755)
@@ -41,7 +41,7 @@ def programs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def launch(stoker, monkeypatch):
-    """In this process. The result has the client's `arguments` and `environment`, if it was started."""
+    """Runs `stoker launch` in this process. The result has the started client's `arguments` and `environment`."""
     started = {}
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(os, "execve", lambda _, argv, env: started.update(arguments=argv[1:], environment=env))
@@ -56,7 +56,7 @@ def launch(stoker, monkeypatch):
 
 @pytest.fixture
 def other_server():
-    """Starts one that gives every request this status and body, once `ready` is set."""
+    """Starts a server that answers every request with this status and body, once `ready` is set."""
 
     def start(status, body, ready=None):
         class Handler(BaseHTTPRequestHandler):
@@ -97,13 +97,13 @@ def test_the_process_becomes_the_client_without_importing_torch(spawn, address, 
     assert "torch" not in imported
 
 
-def test_the_default_address_is_the_servers():
+def test_the_default_url_matches_serves_defaults():
     flags = inspect.signature(serve).parameters
     assert f"http://{flags['host'].default}:{flags['port'].default}" == DEFAULT_URL
 
 
 @pytest.mark.parametrize("form", ["http://{}", "http://{}/", "http://{}/v1", "http://{}/v1/", "{}", "HTTP://{}"])
-def test_forms_of_the_address(launch, address, form):
+def test_the_url_may_be_typed_in_several_forms(launch, address, form):
     result = launch("claude", "--url", form.format(address.removeprefix("http://")), "--api-key", KEY)
     assert result.environment["ANTHROPIC_BASE_URL"] == address
 
@@ -131,7 +131,7 @@ def test_claude_gets_the_limits_and_none_of_the_users_credentials(launch, other_
     assert "Warning" not in result.stderr
 
 
-def test_codex_gets_any_name_as_toml(launch, address):
+def test_codex_gets_an_awkward_model_name_as_valid_toml(launch, address):
     config = tomllib.loads("\n".join(launch("codex", "--url", address, "--api-key", KEY).arguments[1::2]))
     assert (config["model"], config["model_context_window"]) == (NAME, 512)
     assert config["model_providers"][config["model_provider"]]["base_url"] == f"{address}/v1"
@@ -157,43 +157,43 @@ def test_a_small_context_gets_a_warning(launch, address):
 def test_a_proxy_is_not_used_for_this_machine(launch, address, other_server, monkeypatch):
     monkeypatch.setenv("http_proxy", other_server(502, ""))
     monkeypatch.setenv("NO_PROXY", "intranet")
-    monkeypatch.setattr("urllib.request._opener", None)  # it remembers the proxies
+    monkeypatch.setattr("urllib.request._opener", None)  # the cached opener remembers the old proxies
     environment = launch("claude", "--url", address, "--api-key", KEY).environment
     assert environment["no_proxy"] == environment["NO_PROXY"] == "intranet,127.0.0.1"
 
 
-def test_it_waits_for_a_server_that_is_loading(launch, other_server, monkeypatch):
+def test_launch_waits_for_a_server_that_is_loading(launch, other_server, monkeypatch):
     said = threading.Event()
-    monkeypatch.setattr(discover, "_PROMPT_SECONDS", 0.2)
+    monkeypatch.setattr(discover, "_FIRST_TRY_SECONDS", 0.2)
     monkeypatch.setattr(discover.log, "info", lambda _: said.set())
     assert launch("claude", "--url", other_server(200, card(65536), said)).environment["ANTHROPIC_MODEL"] == "m"
 
 
-def test_a_missing_client(launch, programs):
+def test_a_missing_client_gets_its_install_command(launch, programs):
     (programs / "codex").unlink()
     assert_one_message(launch("codex"), "npm install -g @openai/codex")
 
 
-def test_a_client_that_cannot_run(spawn, programs, other_server):
+def test_a_client_that_cannot_run_gets_its_install_command(spawn, programs, other_server):
     (programs / "opencode").write_text("Not a program.")
     process = spawn("launch", "opencode", "--url", other_server(200, card(65536)))
     assert "npm install -g opencode-ai" in process.communicate(timeout=60)[1]
     assert process.returncode == 1
 
 
-def test_a_missing_server(launch):
+def test_a_missing_server_gets_the_serve_command(launch):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert_one_message(launch("claude", "--url", f"127.0.0.1:{unused.getsockname()[1]}"), "stoker serve MODEL")
 
 
 @pytest.mark.parametrize(("key", "named"), [("", "needs an API key"), ("wrong", "refused"), ("a\nb", "--api-key")])
-def test_a_wrong_key(launch, address, key, named):
+def test_a_wrong_api_key_is_explained(launch, address, key, named):
     assert_one_message(launch("claude", "--url", address, "--api-key", key), named)
 
 
 @pytest.mark.parametrize("url", ["", "ftp://127.0.0.1", "127.0.0.1:port", "http://[::1", "http://me:pw@127.0.0.1"])
-def test_a_malformed_address(launch, url):
+def test_a_malformed_url_is_refused(launch, url):
     assert_one_message(launch("claude", "--url", url), "--url must be")
 
 
@@ -206,5 +206,5 @@ def test_a_malformed_address(launch, url):
         (403, '{"error": {"message": "Start it with --allowed-host NAME."}}', "--allowed-host"),
     ],
 )
-def test_another_answer(launch, other_server, status, body, named):
+def test_an_unexpected_reply_from_the_server_is_explained(launch, other_server, status, body, named):
     assert_one_message(launch("claude", "--url", other_server(status, body)), named)

@@ -34,7 +34,7 @@ def test_a_config_is_planned_for_another_machine(planned, config):
     assert planned(config, "--gpu-memory", "24GiB", "--host-memory", "2TiB")["host"]["limit_bytes"] == 2**41
 
 
-def test_a_freetoken_users_flags_fit_flash_next_on_a_workstation(planned, tmp_path):
+def test_freetokens_flags_fit_flash_next_on_a_workstation(planned, tmp_path):
     shape = QWEN3_8_FLASH_NEXT | {"num_hidden_layers": 48, "num_experts": 512, "ngram_vocab_size_base": 20_000_000}
     tiny_config("qwen4_exp", **shape | {"split_ngram_parts": 128}).save_pretrained(tmp_path)
     flags = """--moe-backend offload --ple-backend pinned --num-tokens 262144 --memory-ratio 0.94 --moe-prefill-hit-d2d
@@ -63,7 +63,7 @@ def test_experts_that_stay_on_disk_are_announced_with_their_speed(stoker, planne
     assert [each for each in words if each not in printed] == []
 
 
-def test_what_does_not_fit_is_an_answer_with_flags_that_do(stoker, planned, config):
+def test_a_plan_that_does_not_fit_exits_zero_with_remedies_that_do(stoker, planned, config):
     flags = (config, *SMALL_PC, "--num-tokens", 200_000)
     result, printed = planned(*flags), stoker("plan", *flags)
     assert (result["fits"], result["estimate"], printed.exit_code) == (False, None, 0)
@@ -78,7 +78,7 @@ def test_start_up_follows_the_plan(planned, tiny_model):
     assert (result["expert_slots"], result["num_tokens"]) == (built.expert_slots, built.num_tokens)
 
 
-def test_start_up_refuses_in_the_same_words(stoker, planned, tiny_model):
+def test_start_up_refuses_with_the_same_message_as_plan(stoker, planned, tiny_model):
     flags = ("--device", "cpu", "--host-memory", "256MiB")
     assert stoker("run", tiny_model, "Hi", *flags).stderr == f"Error: {planned(tiny_model, *flags)['refusal']}\n"
 

@@ -27,7 +27,7 @@ def serve(stoker, monkeypatch):
 @pytest.mark.parametrize(
     "flags", [["0.0.0.0"], ["0"], ["::"], [" [::] "], ["192.0.2.7"], ["0.0.0.0", "--replicas", 2]], ids=str
 )
-def test_without_a_key_it_is_refused_before_the_port_is_taken(serve, flags):
+def test_a_public_address_without_a_key_is_refused_before_binding(serve, flags):
     result = serve("--host", *flags)
     assert result.exit_code == 1 and "--api-key" in result.stderr and "--allow-unauthenticated" in result.stderr
 
@@ -43,18 +43,18 @@ def test_without_a_key_it_is_refused_before_the_port_is_taken(serve, flags):
     ],
     ids=str,
 )
-def test_loopback_a_key_or_the_flag_will_do(serve, flags):
+def test_loopback_a_key_or_allow_unauthenticated_is_accepted(serve, flags):
     assert ALLOWED in serve("--host", *flags).stderr
 
 
-def test_a_key_in_the_environment_will_do(serve, monkeypatch):
+def test_a_key_in_the_environment_is_accepted(serve, monkeypatch):
     monkeypatch.setenv("STOKER_API_KEY", "secret")
     assert ALLOWED in serve("--host", "0.0.0.0").stderr
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
-def test_on_a_cluster_the_front_checks_serves_own_address(monkeypatch):
+def test_on_a_cluster_the_ingress_checks_ray_serves_listen_address(monkeypatch):
     pytest.importorskip("mmh3", reason="needs ray[serve]")
     monkeypatch.setattr(os, "environ", os.environ.copy())
     options = import_ray("--replicas", "ray.serve.config").HTTPOptions

@@ -56,7 +56,7 @@ class Running:
         return httpx.get(self.url + path, headers={"x-api-key": "secret"} | headers, timeout=60)
 
     def metric(self, name, **labels):
-        """By replica."""
+        """Returns the metric's value for each replica."""
         samples = (
             each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples
         )
@@ -73,7 +73,8 @@ class Running:
 @contextmanager
 def running(folder, *arguments):
     log, environment = folder / "log", os.environ | {"HOME": str(folder)}  # Ray keeps a file there
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
+    # in a background job, children would ignore SIGINT
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     with log.open("w") as file:
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=file, stderr=file, env=environment)
     signal.signal(signal.SIGINT, usual)
@@ -89,19 +90,19 @@ def running(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, tiny_chat_model):
-    """The tests that end a replica, and then the server, come last."""
+    """A server with two replicas, shared by the module. Tests that kill a replica or the server must come last."""
     pytest.importorskip("mmh3", reason="needs ray[serve]")
     folder = tmp_path_factory.mktemp("replicas")
     flags = "--device", "cpu", "--port", 0, "--api-key", "secret", "--kv-store", folder / "kv", "--kv-min-load", 0
     with running(
         folder, "-m", "stoker", "serve", tiny_chat_model, "--replicas", 2, "--moe-cpu-threads", 1, *flags
-    ) as it:
-        [it.url] = it.logged(r"Serving .* at (\S+)/v1")
-        yield it
+    ) as server:
+        [server.url] = server.logged(r"Serving .* at (\S+)/v1")
+        yield server
 
 
 def turn(client, messages):
-    """Answers, and asks again. Returns the replica and the tokens that it did not compute."""
+    """Gets an answer, and appends it and a follow-up question. Returns the replica, and its cached token count."""
     raw = client.chat.completions.with_raw_response.create(model="any", messages=messages, max_tokens=4, temperature=0)
     answer = raw.parse()
     messages += [
@@ -146,7 +147,7 @@ def test_a_stored_response_is_found_on_whichever_replica_made_it(two):
 
 
 @pytest.mark.slow
-def test_streams_checks_and_errors_are_a_single_servers(two):
+def test_streams_access_checks_and_errors_match_a_single_server(two):
     ask = {"model": "any", "messages": opening("streams"), "max_tokens": 8}
     with two.openai() as client, anthropic.Anthropic(base_url=two.url, api_key="secret") as claude:
         whole = client.chat.completions.create(**ask, temperature=0).choices[0].message.content
@@ -193,7 +194,7 @@ def test_work_stops_when_the_client_leaves(two, stream):
 
 
 @pytest.mark.slow
-def test_a_stream_that_is_not_read_stops_and_goes_on_when_it_is(two):
+def test_an_unread_stream_pauses_and_resumes_when_read(two):
     def made():
         return sum(two.metric("vllm:generation_tokens_total").values())
 
@@ -213,7 +214,7 @@ def test_a_stream_that_is_not_read_stops_and_goes_on_when_it_is(two):
 
 
 @pytest.mark.slow
-def test_one_opening_overflows_to_the_other_replica(two):
+def test_requests_with_one_prefix_overflow_to_the_other_replica(two):
     with two.openai() as client, ExitStack() as stack:
         streams = [stack.enter_context(client.completions.create(**ENDLESS, stream=True)) for _ in range(10)]
         replicas = [stream.response.headers[REPLICA] for stream in streams]
@@ -241,7 +242,7 @@ def test_another_replica_takes_over_from_one_that_is_killed(two):
         eventually(lambda: written()[home] > before[home])
         with client.completions.create(**ENDLESS, stream=True) as stream:
             next(stream)
-            # It gets rows beside the stream, so it has to be long enough to be seen in the queue.
+            # This request shares the batch with the stream, so it must be long enough to be seen in the queue.
             queued = thread.submit(client.completions.create, **ENDLESS | {"n": 8, "max_tokens": 400})
             eventually(lambda: two.metric("vllm:num_requests_waiting")[home] > 120)
             os.kill(killed := two.pid(home), signal.SIGKILL)
@@ -330,7 +331,7 @@ def test_serve_run_deploys_the_builder_on_a_running_cluster(tmp_path, tiny_chat_
 
 
 @pytest.mark.slow
-def test_a_replicas_refusal_is_the_commands_last_word(tmp_path, tiny_chat_model):
+def test_a_replicas_start_up_error_is_the_commands_error(tmp_path, tiny_chat_model):
     pytest.importorskip("mmh3", reason="needs ray[serve]")
     flags = "--replicas", 1, "--device", "cpu", "--port", 0, "--host-memory", "2MiB"
     with running(tmp_path, "-m", "stoker", "serve", tiny_chat_model, *flags) as server:

@@ -42,7 +42,7 @@ def test_model_flag_system_message_and_sampling_flags(stoker, tiny_chat_model, l
 
 
 @pytest.mark.parametrize(("prompt", "meant"), [([], "One\nTwo"), (["Sum up:"], "Sum up:\n\nOne\nTwo")])
-def test_piped_text(stoker, tiny_chat_model, llm, prompt, meant):
+def test_piped_text_is_the_prompt_or_follows_it(stoker, tiny_chat_model, llm, prompt, meant):
     result = stoker("run", tiny_chat_model, *prompt, *FLAGS, input="One\r\nTwo\r\n".encode("utf-8-sig"))
     expected = llm.chat([user(meant)], GREEDY)
     assert result.stdout == expected.text + "\n"
@@ -60,7 +60,7 @@ def test_model_without_a_template_gets_plain_text(stoker, tiny_chat_model, llm, 
 def test_chat_keeps_history_survives_a_long_turn_and_clears(llm, monkeypatch, capsys):
     lines = iter(["One", "word " * 600, "", "Two", "/clear", "Two", "/exit"])
     monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
-    conversation.chat_in_terminal(conversation.Conversation(llm, GREEDY, None))
+    conversation.chat_in_terminal(conversation.TerminalChat(llm, GREEDY, None))
     first = llm.chat([user("One")], GREEDY).text
     second = llm.chat([user("One"), {"role": "assistant", "content": first}, user("Two")], GREEDY).text
     printed = capsys.readouterr()
@@ -96,12 +96,12 @@ def test_silent_stdin_is_not_awaited_and_a_closed_stdout_is_no_crash(spawn, tiny
     assert process.stderr.read().endswith("only the prompt is used.\n")
 
 
-def test_reasoning_goes_to_stderr_and_comes_back_as_reasoning(chat_models, monkeypatch, capsys):
+def test_reasoning_goes_to_stderr_and_is_kept_as_reasoning_in_the_history(chat_models, monkeypatch, capsys):
     said = ANSWERS["gpt-oss"].format("Hello!\n\nMore.").replace("Easy.", "User\n\ngreets.")
     with LLM(chat_models("gpt-oss"), device="cpu") as llm:
         prompts = []
         script(monkeypatch, llm, lambda prompt: prompts.append(prompt) or said)
-        chat = conversation.Conversation(llm, Sampling(stop="\n\n"), None)
+        chat = conversation.TerminalChat(llm, Sampling(stop="\n\n"), None)
         chat.answer("Hi")
         chat.answer("Again")
     printed = capsys.readouterr()

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.server.listen import listen
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai says so of Completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai marks Completions so
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", " 127.0.0.1\r", "[127.0.0.1]"])
@@ -51,7 +51,7 @@ def test_an_empty_key_in_the_environment_is_refused(stoker, monkeypatch, key):
 
 
 @pytest.mark.parametrize(("flags", "named"), [(["--dialect", "qwen"], "qwen-xml"), (["--cors-origin", "a"], "scheme")])
-def test_a_wrong_flag_is_refused_before_the_model_is_sought(stoker, flags, named):
+def test_a_wrong_flag_is_refused_before_the_model_is_located(stoker, flags, named):
     assert named in stoker("serve", "no-such-model", *flags).stderr
 
 

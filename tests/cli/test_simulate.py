@@ -95,13 +95,13 @@ def test_plot_without_matplotlib_says_what_to_install(stoker, path, monkeypatch)
         ("trace.npz --plot missing/curve.png", "Cannot write the plot to missing/curve.png"),
     ],
 )
-def test_mistake_gets_one_message(stoker, path, args, named):
+def test_a_mistake_gets_one_message(stoker, path, args, named):
     result = stoker("simulate", *args.split())
     assert (result.exit_code, result.stderr.count("Error: ")) == (1, 1)
     assert named in result.stderr
 
 
-def test_it_imports_neither_transformers_nor_matplotlib(path):
+def test_simulate_imports_neither_transformers_nor_matplotlib(path):
     command = [sys.executable, "-X", "importtime", "-m", "stoker", "simulate", path]
     imported = re.findall(r"\| +(\w+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr)
     assert {"numpy", "transformers", "matplotlib"} & set(imported) == {"numpy"}

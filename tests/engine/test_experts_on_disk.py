@@ -19,7 +19,7 @@ from stoker.planning.ram_cache import ram_classes
 from stoker.startup import final_plan
 from tests.support.models.checkpoints import save_tiny
 from tests.support.models.gguf_files import convert
-from tests.support.models.quantised import DIALECTS, quantise_model
+from tests.support.models.quantised import SCHEMES, quantise_model
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
@@ -77,7 +77,7 @@ def wide_model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("wide"), "qwen3_moe", **shape)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.parametrize("dialect", SCHEMES.values(), ids=SCHEMES)
 def test_each_dialect(on_disk, wide_model, tmp_path, dialect, monkeypatch):
     monkeypatch.setattr("stoker.experts.disk.reads._PART_BYTES", 40_000)  # so that threads share an expert
     model, options = quantise_model(wide_model, tmp_path, dialect)[0], {"device": "cpu", "cuda_graph_max_bs": 0}

@@ -42,7 +42,7 @@ def test_each_slice_is_an_expert_of_its_own(name):
     assert all(map(torch.equal, found, (gate[64:128], up[64:128], down[:, 64:128])))
 
 
-def test_a_down_matrix_with_its_own_column_order_gives_the_same_expert():
+def test_a_permuted_down_matrix_gives_the_same_output():
     fmt = int4(32, Kind.F16, zero_point=True, ordered=True)
     layout = ExpertLayout(64, 256, fmt, fmt, fmt)
     matrices = random_planes(fmt, 256, 64), random_planes(fmt, 256, 64), random_planes(fmt, 64, 256)
@@ -54,7 +54,8 @@ def test_a_down_matrix_with_its_own_column_order_gives_the_same_expert():
 
 
 @EACH_FORMAT
-def test_random_weights_have_the_deviation_asked_for_and_differ(fmt):
+def test_random_weights_have_the_requested_deviation_and_differ_by_seed(fmt):
     first, second = (fmt.decode(noise.random_planes(fmt, 256, 512, 0.02, seed)) for seed in (10, 999_999))
-    assert first.std() == pytest.approx(0.02, rel=0.42 if fmt.name == "mxfp4" else 0.15)  # its scales are powers of 2
+    # MXFP4's scales are powers of 2
+    assert first.std() == pytest.approx(0.02, rel=0.42 if fmt.name == "mxfp4" else 0.15)
     assert abs((first * second).mean()) < 0.1 * first.var()

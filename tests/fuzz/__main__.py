@@ -1,7 +1,8 @@
-"""Gives our parsers changed copies of good input: `python -m tests.fuzz [TARGET ...] [--cases N] [--first N]`.
+"""Feeds mutated copies of valid input to our parsers: `python -m tests.fuzz [TARGET ...] [--cases N] [--first N]`.
 
-A finding is any error but the clear one, or more time or memory than such small input justifies. A case depends only
-on its target and its number. A target takes a folder, and returns what tries one case with a `Random`.
+A finding is any error other than a clear refusal, or more time or memory than such small input justifies. A case
+depends only on its target and its number. A target takes a folder, and returns a function that runs one case from a
+`Random`.
 """
 
 import argparse
@@ -29,11 +30,11 @@ TARGETS = {
         *(server.bodies, server.grammars),
     )
 }
-SLOW_TARGETS = {"bodies", "grammars"}  # which get a tenth of the cases
+SLOW_TARGETS = {"bodies", "grammars"}  # these run a tenth as many cases
 
 
 def fuzz(name, cases):
-    """Prints the first case of each finding, and returns whether there was none. Refusing all cases is one."""
+    """Prints the first case of each finding, and returns whether there were none. Refusing every case also fails."""
     accepted, findings = 0, Counter()
     with tempfile.TemporaryDirectory() as folder:
         attempt, began = TARGETS[name](Path(folder)), time.process_time()
@@ -42,15 +43,15 @@ def fuzz(name, cases):
                 with limited():
                     attempt(random.Random(f"{name} {case}"))
                 accepted += 1
-            except (StokerError, stored.PassedOver):
+            except (StokerError, stored.Ignored):
                 pass
             except KeyboardInterrupt:
                 raise
-            except BaseException as error:  # which a panic in Rust is
+            except BaseException as error:  # a panic in Rust is not an Exception
                 frames = traceback.extract_tb(error.__traceback__)
                 ours = [frame for frame in frames if "/stoker/" in frame.filename] or frames
-                findings[place := (type(error), ours[-1].filename, ours[-1].lineno)] += 1
-                if findings[place] == 1:
+                findings[site := (type(error), ours[-1].filename, ours[-1].lineno)] += 1
+                if findings[site] == 1:
                     print(f"{name} --first {case} --cases 1: {error!r:.300}")
                     print(*traceback.format_list(ours[-2:]), sep="", flush=True)
     seconds = time.process_time() - began

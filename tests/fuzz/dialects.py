@@ -1,4 +1,4 @@
-"""The parsers of a model's answers, and what the dialects make of a tool's schema."""
+"""Fuzz targets for the parsers of a model's answers, and for the dialects' handling of a tool's schema."""
 
 from itertools import pairwise
 

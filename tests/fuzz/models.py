@@ -1,4 +1,4 @@
-"""The readers of checkpoints and tokenizers, as start-up calls them."""
+"""Fuzz targets for the readers of checkpoints and tokenizers, called as start-up calls them."""
 
 import json
 from base64 import b64encode
@@ -19,7 +19,8 @@ from tests.support.models.gguf_files import BYTE_VOCABULARY, convert
 from tests.support.models.gguf_large_families import CONVERTERS
 from tests.support.models.vocabularies import SAMPLES, trained_pieces
 
-_FEW_TOKENS = {"tokens": ["h", "e", "he"], "token_type": [1, 1, 1], "eos_token_id": 0}  # or they would fill the header
+# more tokens would take up most of the header
+_FEW_TOKENS = {"tokens": ["h", "e", "he"], "token_type": [1, 1, 1], "eos_token_id": 0}
 
 
 def _describe(path):
@@ -27,7 +28,7 @@ def _describe(path):
 
 
 def _use(tokenizer):
-    """The template is not rendered. It is a program for Jinja, and nothing bounds what it writes."""
+    """Encodes and decodes some text. The template is not rendered, since nothing bounds what a Jinja program writes."""
     tokenizer.decode(tokenizer.encode(" ".join(SAMPLES[:-1]), 10_000))
 
 
@@ -46,7 +47,7 @@ def gguf_header(folder):
 
 
 def gguf_keys(folder):
-    """Every family's. The header is changed after it is parsed, which spares writing the tensors again."""
+    """Mutates every family's metadata. The header is changed after parsing, to avoid writing the tensors again."""
     paths = [
         convert(save_tiny(folder / family, family)).write(folder / f"{family}.gguf")[0]
         for family in (*ARCHITECTURES, *CONVERTERS)

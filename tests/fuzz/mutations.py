@@ -10,16 +10,16 @@ FLOATS = [0.0, -1.0, 0.5, 1.0, 1e-300, 1e-30, 1e30, 1e300, math.inf, -math.inf, 
 TEXTS = ["", " ", "0", "a b", "a.b.c", "\n", "\0", "\ufffd", "²", "{", "{{", "%s", "#", "é" * 5000]
 SCALARS = [*INTEGERS, *FLOATS, *TEXTS, True, False]
 ONLY_JSON = [None, [], {}, [[]], [None], {"": {}}, 10**400, "\ud800"]
-MOST_REPEATED = 1 << 17  # characters: a model that loops for some 32,000 tokens
+MOST_REPEATED = 1 << 17  # characters, as from a model that loops for some 32,000 tokens
 
 
 def some(rng):
-    """How many changes. With many, nearly every input would fail the first check."""
+    """Returns a range of one to three changes. With more, nearly every input would fail the first check."""
     return range(rng.choice([1, 1, 1, 2, 3]))
 
 
 def of_bytes(rng, data, end=None):
-    """The changes start before `end`."""
+    """Mutates bytes, at offsets before `end`."""
     data = bytearray(data)
     for _ in some(rng):
         at, size = rng.randrange(min(end or len(data), len(data)) or 1), rng.choice([1, 2, 4, 8])
@@ -41,7 +41,7 @@ def of_bytes(rng, data, end=None):
 
 
 def of_text(rng, texts):
-    """One of them, with runs of tags and words dropped, taken from another, or repeated as a lost model would."""
+    """Picks a text, and drops runs of its tags and words, swaps in another text's, or repeats them as in a loop."""
 
     def words():
         return re.findall(r"<[^<>]*>|\w+|.", rng.choice(texts), re.DOTALL)
@@ -61,7 +61,7 @@ def of_text(rng, texts):
 
 
 def of_tree(rng, tree):
-    """Members are replaced, dropped, renamed or moved."""
+    """Mutates JSON data by replacing, dropping, renaming or moving members."""
     tree = copy.deepcopy(tree)
     for _ in some(rng):
         if not tree:
@@ -89,7 +89,7 @@ def of_json(rng, data):
 
 
 def of_keys(rng, values):
-    """As `of_tree`, but a list holds one type of scalar, as in GGUF."""
+    """Mutates GGUF metadata. Unlike in `of_tree`, a list keeps a single type of scalar."""
     values = dict(values)
     for _ in some(rng):
         old = values.pop(key := rng.choice(sorted(values)))

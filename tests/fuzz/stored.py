@@ -1,4 +1,4 @@
-"""The readers of Stoker's own files, starting from those in tests/stored. What they accept is then used."""
+"""Fuzz targets for the readers of Stoker's own files, seeded from tests/stored. Whatever they accept is then used."""
 
 import io
 import json
@@ -25,18 +25,18 @@ from tests.fuzz import mutations
 from tests.stored.contents import CPU, GPU, SETUP, SHAPE, STORED
 
 
-class PassedOver(Exception):
-    """The reader turned the file down in its own way, which is not an error for the user."""
+class Ignored(Exception):
+    """The reader ignored the file without raising, which counts as a clear refusal."""
 
 
 def _found(value):
     if not value:
-        raise PassedOver
+        raise Ignored
     return value
 
 
 def _changing(folder, stored, pattern):
-    """Makes `folder` the cache folder, and returns what puts a changed copy of a stored file there."""
+    """Makes `folder` the cache folder, and returns a function that writes a mutated copy of a stored file there."""
     [source] = (STORED / stored).glob(pattern)
     path = folder / source.relative_to(STORED / stored)
     path.parent.mkdir(exist_ok=True)
@@ -55,14 +55,14 @@ def context_entry(folder):
         try:
             codec.open(label, memoryview(changed))
         except BadEntryError:
-            raise PassedOver from None
+            raise Ignored from None
         assert changed == sealed
 
     return attempt
 
 
 def trace(folder):
-    """A change inside a member gets a right checksum, or else it would never reach the parser."""
+    """A mutated ZIP member gets a correct checksum, since otherwise it would never reach the parser."""
     with ZipFile(STORED / "trace-1" / "closed.npz") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
 

@@ -1,4 +1,4 @@
-"""What fuzzing has found, and a short run of it."""
+"""Regression tests for what fuzzing has found, and a short fuzzing run."""
 
 import json
 import math
@@ -39,7 +39,7 @@ def test_a_short_run_finds_nothing():
     assert "answers: 500 cases" in run.stdout and "grammars: 50 cases" in run.stdout
 
 
-def test_the_limits_stop_a_hang_and_an_allocation_that_a_reader_hides(monkeypatch):
+def test_fuzz_limits_catch_a_hang_and_a_swallowed_memory_error(monkeypatch):
     with pytest.raises(MemoryError), limited():
         try:
             bytes(2 * limits.CASE_BYTES)
@@ -53,7 +53,7 @@ def test_the_limits_stop_a_hang_and_an_allocation_that_a_reader_hides(monkeypatc
 
 @pytest.mark.parametrize("method", [ZIP_LZMA, ZIP_BZIP2])
 def test_a_trace_that_is_compressed_in_another_way_is_refused(tmp_path, method):
-    """Damaged LZMA raised its own error."""
+    """A damaged LZMA member would raise an exception type of its own."""
     with ZipFile(STORED / "trace-1" / "closed.npz") as source, ZipFile(tmp_path / "t.npz", "w", method) as archive:
         archive.writestr("experts.npy", source.read("experts.npy"))
     with pytest.raises(StokerError, match="'experts' is compressed in a way"):
@@ -71,7 +71,7 @@ def test_a_trace_that_is_compressed_in_another_way_is_refused(tmp_path, method):
         {"skipped": {"wrong": math.inf}},
     ],
 )
-def test_a_search_with_an_impossible_figure_starts_again(cache_folder, change):
+def test_a_saved_search_with_an_impossible_figure_is_discarded(cache_folder, change):
     [path] = shutil.copytree(STORED / "search-1", cache_folder).glob("*/*")
     stored = json.loads(path.read_text())
     stored["results"][1] |= change
@@ -80,7 +80,7 @@ def test_a_search_with_an_impossible_figure_starts_again(cache_folder, change):
 
 
 @pytest.mark.parametrize("shape", [["text", 2**31], [2**62] * 200_000], ids=["text", "long"])
-def test_a_tensor_s_shape_is_checked_before_it_is_multiplied(tmp_path, shape):
+def test_a_tensors_shape_is_checked_before_it_is_multiplied(tmp_path, shape):
     header = json.dumps({"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
     (path := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     with pytest.raises(StokerError, match="offsets of 'w' do not agree"), limited():
@@ -96,7 +96,7 @@ def test_a_tensor_s_shape_is_checked_before_it_is_multiplied(tmp_path, shape):
         ("deepseek_v4", "expert_weights_scale", 3.4e38),
     ],
 )
-def test_a_gguf_number_that_no_model_has_is_refused(tmp_path, family, key, value):
+def test_an_absurd_gguf_number_is_refused(tmp_path, family, key, value):
     contents = convert(save_tiny(tmp_path, family))
     contents.values[f"{{arch}}.{key}"] = value
     [path] = contents.write(tmp_path / "model.gguf")
@@ -118,7 +118,7 @@ def test_a_refusal_does_not_repeat_a_long_value():
     assert message.startswith("The size 1GiB") and message.endswith("1GiB needs a unit.") and len(message) < 1100
 
 
-def test_a_very_long_token_is_not_cut_everywhere():
+def test_recovering_merges_is_quick_with_a_very_long_token():
     with limited():
         assert merges_of(["a", "aa", "a" * 500_000]) == [("a", "a")]
 
@@ -136,12 +136,12 @@ def test_a_very_long_token_is_not_cut_everywhere():
     ],
     ids=["bad-calls", "quotes", "ends", "newlines", "heads", "keys", "brackets"],
 )
-def test_a_model_that_loops_is_read_in_linear_time(name, start, looped, times):
+def test_a_looping_answer_is_parsed_in_linear_time(name, start, looped, times):
     with limited():
         events = read(name, [start, *[looped] * times], streams=False)
     assert events == [Text(start + looped * times)]
 
 
-def test_a_call_may_quote_its_end_any_number_of_times():
+def test_a_call_may_quote_its_closing_tag_any_number_of_times():
     each = call("f", text="</tool_call>" * 1000)
     assert read("qwen-json", [written("qwen-json", each)]) == read("qwen-xml", [written("qwen-xml", each)]) == [each]

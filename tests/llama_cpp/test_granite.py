@@ -1,4 +1,4 @@
-"""The real model, quantised by llama.cpp."""
+"""The real Granite model, quantised by llama.cpp."""
 
 import hashlib
 import subprocess
@@ -20,7 +20,8 @@ from tests.support.oracles.transformers_oracle import error_of, reference_logpro
 pytestmark = pytest.mark.slow
 
 CACHE = Path.home() / ".cache/stoker-tests"
-# The start of the original's own greedy answers. On a prompt's tokens, rounding alone moves log-probabilities wildly.
+# The start of the unquantised model's greedy answers. We compare on these, because on a prompt's tokens rounding alone
+# moves log-probabilities wildly.
 ANSWERS = {
     "Explain in three sentences why the sky is blue.": (
         "The sky appears blue due to a process called Rayleigh scattering, where molecules and tiny particles in the "
@@ -38,8 +39,8 @@ ANSWERS = {
         "guidance, pierced the heavens, a silent sentinel standing guard over the treacherous waters."
     ),
 }
-# How far we may be from llama.cpp, on average and at any one position. It rounds a matrix's inputs to 8 bits, with one
-# scale for each 32 of them in the first two types, and for each 256 in the others.
+# Limits on our distance from llama.cpp: the mean, and the largest at any position. llama.cpp rounds a matrix's inputs
+# to 8 bits, with one scale per 32 inputs for the first two types, and per 256 for the others.
 LIMITS = {"Q8_0": (0.15, 1.3), "Q4_0": (0.15, 1.3), "Q4_K_M": (0.3, 4), "IQ3_S": (0.5, 6)}
 CHATS = [[{"role": "system", "content": "Be helpful."}, {"role": "user", "content": each}] for each in ANSWERS]
 SERVE = """
@@ -55,7 +56,7 @@ print(before, resident("VmHWM"))
 
 
 def cached(name, make):
-    """The packaged llama.cpp has no AVX, and takes many minutes over a real model."""
+    """Makes a file once and caches it: the packaged llama.cpp has no AVX, and takes many minutes on a real model."""
     if not (path := CACHE / name).exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         make(partial := path.with_suffix(".partial"))
@@ -81,7 +82,7 @@ def quantised(llama_cpp, granite, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def original(granite):
-    """Its tokenizer, the prompts, the answers, and its log-probabilities at each token of those."""
+    """The unquantised model's tokenizer, prompts and answers, and its log-probabilities at each answer token."""
     tokenizer = AutoTokenizer.from_pretrained(granite)
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids for chat in CHATS]
     answers = [tokenizer.encode(answer) for answer in ANSWERS.values()]
@@ -94,7 +95,7 @@ def original(granite):
     "name", ["Q8_0", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("Q4_0", "Q4_K_M", "IQ3_S"))]
 )
 @recording()
-def test_we_stray_from_the_original_no_more_than_llama_cpp(llama_cpp, quantised, original, name):
+def test_quantised_granite_is_as_close_to_the_original_as_in_llama_cpp(llama_cpp, quantised, original, name):
     """llama.cpp is made to take our routes, so the two can be compared at every position."""
     path, (tokenizer, prompts, answers, exact) = quantised(name), original
     with LLM(path, device="cpu") as llm:
@@ -124,7 +125,7 @@ def test_we_stray_from_the_original_no_more_than_llama_cpp(llama_cpp, quantised,
     mean_limit, limit = LIMITS[name]
     assert apart <= mean_limit and errors.max() <= limit and shortfall <= NEAR_TIE
     assert our_error <= 1.1 * their_error
-    assert name != "Q8_0" or agreement > 0.9  # or the file that all are made from is wrong, and both stray alike
+    assert name != "Q8_0" or agreement > 0.9  # otherwise the source GGUF is wrong, and both engines err alike
 
 
 def test_serving_on_the_cpu_holds_one_copy_of_the_file(quantised):

@@ -1,4 +1,4 @@
-"""llama.cpp reads the same file as we do, so a mistake that our test writer and our reader share shows here."""
+"""llama.cpp reads the same files as we do, which catches mistakes that our test writer and our reader share."""
 
 import itertools
 import unicodedata
@@ -22,17 +22,17 @@ from tests.support.oracles.transformers_oracle import error_of, scored
 
 pytestmark = pytest.mark.slow
 
-# llama.cpp does not normalise.
+# llama.cpp does not apply Unicode normalisation.
 TEXT = unicodedata.normalize("NFC", " ".join(texts()))
-# Rows of whole 256-weight blocks, and DeltaNet keys as long as their values, which llama.cpp needs.
+# llama.cpp needs rows of whole 256-weight blocks, and DeltaNet keys as long as their values.
 SHAPE = {"hidden_size": 256, "num_experts_per_tok": 4, "max_position_embeddings": 131072}
 HYBRID = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "linear_value_head_dim": 32}
 HYBRID |= {"linear_num_value_heads": 8}
 WIDE = {"moe_intermediate_size": 256, "intermediate_size": 256}
 LATENT = WIDE | {"q_lora_rank": 256, "kv_lora_rank": 256, "v_head_dim": 64, "num_experts_per_tok": 3}
-# Far from 1, and from its own tenth, so that a wrong reading of the key shows.
+# This mscale is far from 1 and from a tenth of itself, so that misreading the key shows.
 MAGNIFIED = {"rope_scaling": YARN | {"factor": 40.0, "mscale": 0.7, "mscale_all_dim": 0.7}}
-# Each family's pre-tokenizer, sizes and types. The smallest types are slow to make, so they are shared out.
+# Each family's pre-tokenizer, sizes and types. The smallest types are slow to quantise, so each family has a few.
 FAMILIES = {
     "olmoe": ("olmo", {"intermediate_size": 256, "num_key_value_heads": 4}, "Q4_0 Q2_K Q5_1 IQ2_XXS Q6_K"),
     "mixtral": (None, {}, "Q4_K Q8_0 IQ4_NL Q3_K Q5_0"),
@@ -70,7 +70,7 @@ def family(request):
 
 @pytest.fixture(scope="module")
 def original(family, tmp_path_factory):
-    """In F32, but for one router."""
+    """The family's GGUF file in F32, except for one router."""
     folder, (pre, sizes, _) = tmp_path_factory.mktemp(family), FAMILIES[family]
     if pre:
         trained_byte_level(GPT2Tokenizer).save_pretrained(folder / "vocabulary")
@@ -92,7 +92,7 @@ def original(family, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mixed(llama_cpp, family, original):
-    """The matrices take the types in turn."""
+    """The same file quantised by llama.cpp, with the matrices cycling through the family's types."""
     types, path = FAMILIES[family][2].split(), original.with_name("mixed.gguf")
     matrices = [each.name for each in gguf.GGUFReader(original).tensors if len(each.shape) > 1]
     chosen = [f"^{name}={type_}" for name, type_ in zip(sorted(matrices), itertools.cycle(types)) if "blk" in name]
@@ -119,18 +119,18 @@ def check(llama_cpp, path, mean_limit, limit):
     assert shortfall <= NEAR_TIE
 
 
-def test_tokens(llama_cpp, family, original):
+def test_tokens_match_llama_cpp(llama_cpp, family, original):
     # Unlike gpt-oss's own tokenizer, this llama.cpp ends a word at a combining mark.
     text = "".join(each for each in TEXT if family != "gpt_oss" or unicodedata.category(each)[0] != "M")
     tokenizer = describe(str(original), Options(), Device("cpu")).tokenizer
     assert tokenizer.encode(text, len(text)) == llama_cpp.tokenize(original, text)
 
 
-def test_logprobs_in_float32(llama_cpp, family, original):
-    """Only our own rounding is left, so a slightly wrong constant shows too."""
+def test_logprobs_match_llama_cpp_in_float32(llama_cpp, family, original):
+    """Only our own rounding differs here, so even a slightly wrong constant shows."""
     check(llama_cpp, original, *LIMITS.get(family, USUAL_LIMITS)[0])
 
 
-def test_logprobs(llama_cpp, family, mixed):
+def test_logprobs_match_llama_cpp_when_quantised(llama_cpp, family, mixed):
     """We round a matrix's inputs to BF16, and llama.cpp rounds them to 8 bits."""
     check(llama_cpp, mixed, *LIMITS.get(family, USUAL_LIMITS)[1])

@@ -8,7 +8,7 @@ from stoker import LLM, Sampling
 from stoker.models import FAMILIES
 from tests.support.models.checkpoints import plain_nvfp4, quantise, save_tiny
 from tests.support.models.gguf_files import convert
-from tests.support.models.quantised import DIALECTS, quantise_model
+from tests.support.models.quantised import SCHEMES, quantise_model
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import (
     assert_as_close_as_bf16,
@@ -98,7 +98,7 @@ def without_ties(tmp_path_factory):
 @slow
 @pytest.mark.parametrize("name", ["fp8_block", "ct_fp8_channel", "ds_fp4", "ct_int4", "awq", "gptq", "gptq_ordered"])
 def test_each_kind_of_safetensors(without_ties, tmp_path, name):
-    packed, expanded = quantise_model(without_ties, tmp_path, DIALECTS[name])
+    packed, expanded = quantise_model(without_ties, tmp_path, SCHEMES[name])
     assert_as_close_as_bf16(expanded, PROMPTS[1:], answers(packed, PROMPTS[1:], tp_size=2))
 
 

@@ -23,7 +23,7 @@ GIB = 2**30
 
 
 def machine(gpu_gib, host_gib=64, **fields):
-    """One with this much free. A `gpu_gib` of 0 is no GPU."""
+    """Returns a machine with this much free memory. A `gpu_gib` of 0 means no GPU."""
     gpu = Gpu(int(gpu_gib * GIB), int(gpu_gib * GIB)) if gpu_gib else None
     return Machine("test", gpu, int(host_gib * GIB), cpu_threads=14, **fields)
 
@@ -103,7 +103,7 @@ def test_the_host_holds_the_bank_unless_experts_are_resident(plan, sizes):
 
 
 @pytest.mark.parametrize(("gpu_gib", "backend"), [(0, "cpu"), (8, "cpu"), (8, "hybrid"), (8, "offload")])
-def test_experts_beyond_ram_get_what_is_left_of_it(sizes, gpu_gib, backend):
+def test_experts_on_disk_get_a_cache_of_the_remaining_ram(sizes, gpu_gib, backend):
     mixed = replace(sizes, record_bytes=(4 << 20,) + (5 << 19,) * 47)
     wheres = [machine(gpu_gib, host_gib) for host_gib in (5, 8, 12, 16)]
     plans = [make_plan(Options(moe_backend=backend), where, mixed) for where in wheres]
@@ -117,7 +117,7 @@ def test_experts_beyond_ram_get_what_is_left_of_it(sizes, gpu_gib, backend):
     assert speeds == sorted(speeds) and speeds[-1] < estimate_decode(whole, machine(gpu_gib), mixed).tok_s
 
 
-def test_experts_stay_on_disk_if_the_table_has_no_room_on_the_gpu_either(plan):
+def test_experts_stay_on_disk_if_the_embedding_fits_only_in_ram(plan):
     tight = plan(3.7, host_gib=17.6)
     assert tight.fits and tight.host_table_bytes and tight.ram_slots
 
@@ -149,7 +149,7 @@ def test_the_mailbox_is_as_large_as_planned(sizes):
     assert sum(each.nbytes for each in (box.x, box.routes, box.weights, box.out)) == sizes.mailbox_bytes(64)
 
 
-def test_on_the_cpu_an_unused_pool_takes_no_memory(tiny_model):
+def test_an_unused_kv_pool_takes_no_memory_on_the_cpu(tiny_model):
     before = psutil.Process().memory_info().rss
     with LLM(tiny_model, device="cpu", num_tokens=400_000) as llm:  # 586 MiB
         llm.generate([[1] * 500])
@@ -182,7 +182,7 @@ def test_every_flag_that_a_refusal_suggests_fits(refusal, sizes, where, options,
         assert make_plan(Options(**options | changes), where, sizes).fits
 
 
-def test_a_refusal_gives_the_numbers_and_what_bounds_the_host(refusal):
+def test_a_refusal_gives_the_sizes_and_what_limits_host_memory(refusal):
     assert "may use 7.79 GiB" in refusal(machine(8), moe_backend="resident")
     assert "expert slots 15.2" in refusal(machine(8), moe_backend="resident")
     assert "expert cache 0.04" in refusal(machine(8, 2))
@@ -200,7 +200,7 @@ def test_a_refusal_gives_the_numbers_and_what_bounds_the_host(refusal):
         ({"max_model_len": 4096, "num_tokens": 1000}, "does not fit in --num-tokens"),
     ],
 )
-def test_what_no_machine_could_serve_is_refused_with_the_numbers(plan, options, message):
+def test_contradictory_options_are_refused_with_the_numbers(plan, options, message):
     with pytest.raises(StokerError, match=message):
         plan(8, **options)
 
@@ -214,7 +214,7 @@ def test_the_estimate_agrees_with_the_runs_that_it_was_fitted_to(plan, sizes):
     assert tok_s(moe_backend="cpu") < tok_s(moe_cache_rate=0.25, moe_backend="offload") < tok_s(moe_cache_rate=0.25)
 
 
-def test_graph_sizes(plan):
+def test_graph_sizes_follow_the_batch_limits(plan):
     assert plan(80, max_running_requests=20).graph_sizes == (20, 16, 8, 4, 2, 1)
     assert plan(80, cuda_graph_max_bs=3).graph_sizes == (3, 2, 1)
     assert plan(80, cuda_graph_max_bs=0).graph_sizes == ()

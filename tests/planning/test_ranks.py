@@ -71,7 +71,7 @@ def test_unequal_cards_share_a_pool_and_the_larger_caches_more(halves):
     assert small.cpu_threads == large.cpu_threads == 7
 
 
-def test_whatever_the_cards_ranks_agree_on_what_a_step_depends_on(halves):
+def test_ranks_agree_on_step_settings_for_any_pair_of_cards(halves):
     draw, fitted = random.Random(0), 0
     for _ in range(60):
         where = machines(draw.uniform(3.5, 9), draw.uniform(3.5, 30), host_gib=draw.uniform(8, 40))
@@ -91,7 +91,7 @@ def test_a_card_that_is_too_small_is_named(halves):
     assert "for rank 1" in plan_ranks(Options(tp_size=2), machines(24, 2), halves).refusal
 
 
-def test_advice_on_host_memory_is_for_all_ranks(halves):
+def test_advised_host_memory_covers_all_ranks(halves):
     options = Options(tp_size=2, host_memory="3GiB")
     planned = plan_ranks(options, machines(8, 8), halves)
     [advised] = (each for each in planned.advisors[0].remedies(planned.plans[0]) if each.startswith("--host-memory"))
@@ -116,7 +116,7 @@ def test_ranks_hold_each_weight_once_and_the_tuner_knows_their_shapes(fmt, ranks
     ("family", "ranks", "message"),
     [("qwen3_moe", 3, "4 attention heads .* These can: 1, 2, 4[.]"), ("deepseek_v4", 4, "2 output groups .*: 1, 2[.]")],
 )
-def test_a_size_that_cannot_work_is_refused_with_those_that_can(tmp_path, monkeypatch, family, ranks, message):
+def test_an_impossible_tp_size_is_refused_with_the_possible_ones(tmp_path, monkeypatch, family, ranks, message):
     tiny_config(family).save_pretrained(tmp_path)
     monkeypatch.delattr("stoker.parallel.leader._start")
     with pytest.raises(StokerError, match=message):

@@ -1,4 +1,4 @@
-"""Start-up, correction and closing. Without a GPU, the CPU is calibrated as if it were one."""
+"""Calibration at start-up, its correction while running, and saving it. Without a GPU, the CPU poses as one."""
 
 import copy
 from dataclasses import replace
@@ -29,21 +29,21 @@ def decode(llm, windows):
     llm.generate([[1, 2, 3]], Sampling(max_tokens=windows * WINDOW_STEPS + 2, ignore_eos=True, seed=0))
 
 
-def test_a_kept_calibration_is_used_corrected_and_kept_again(start):
+def test_a_saved_calibration_is_loaded_corrected_and_saved_again(start):
     with start() as llm:
         first = llm._loop._engine.backend.calibrated
     assert load(first.setup) == first.initial
-    in_a_hiccup = replace(first.initial, cpu_start_seconds=50.0, cpu_expert_seconds=50.0, cpu_token_seconds=10.0)
-    save(first.setup, in_a_hiccup)
+    far_too_slow = replace(first.initial, cpu_start_seconds=50.0, cpu_expert_seconds=50.0, cpu_token_seconds=10.0)
+    save(first.setup, far_too_slow)
     with start() as llm:
         second = llm._loop._engine.backend.calibrated
-        assert second.initial == in_a_hiccup
+        assert second.initial == far_too_slow
         decode(llm, 2)
     assert load(first.setup) == second.latest
     assert second.latest.cpu_expert_seconds < 25
 
 
-def test_a_fixed_cap_stays_fixed(start):
+def test_calibration_does_not_override_max_fetch(start):
     with start(moe_hybrid_max_fetch=0, moe_collect_stats=True) as llm:
         decode(llm, 3)
         totals = llm._loop._engine.counters.sum(0)
@@ -56,7 +56,7 @@ def test_offload_is_calibrated_without_the_cpu(start):
     assert found.link_bytes_per_s > 0 and found.gpu_flops > 0 and found.cpu_expert_seconds == 0
 
 
-def test_the_cpu_device_measures_and_keeps_nothing(tiny_model, cache_folder):
+def test_the_cpu_device_is_not_calibrated(tiny_model, cache_folder):
     with LLM(tiny_model, device="cpu", moe_backend="hybrid") as llm:
         decode(llm, 2)
         assert llm._loop._engine.backend.calibrated is None

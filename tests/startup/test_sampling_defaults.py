@@ -51,6 +51,6 @@ def test_a_gguf_without_settings_gets_its_familys_and_the_log_names_them(tmp_pat
         ("granitemoe", {}, {}),
     ],
 )
-def test_models_that_share_an_architecture_are_told_apart_and_a_files_own_settings_win(architecture, values, expected):
+def test_gguf_defaults_come_from_the_file_or_else_from_the_matching_model_card(architecture, values, expected):
     metadata = Metadata(Path("model.gguf"), {"general.architecture": architecture} | values)
     assert gguf_sampling_defaults(metadata) == expected

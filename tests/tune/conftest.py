@@ -25,7 +25,7 @@ def tune():
 
 @pytest.fixture
 def tuned(tune):
-    """The one shape's report."""
+    """Runs `stoker tune --json`, and returns the report of its only shape."""
 
     def run(*words):
         result = tune(*words, "--json")
@@ -38,7 +38,7 @@ def tuned(tune):
 
 @pytest.fixture
 def interpreted_worker(monkeypatch):
-    """Workers on the CPU search NVIDIA's tiles, with Triton's interpreter and one timing of each."""
+    """Makes workers on the CPU search NVIDIA's tiles, with Triton's interpreter and one timing for each."""
     gpu = pytest.importorskip("stoker.kernels.gpu")
     monkeypatch.setattr("stoker.tune.worker.kernels_for", lambda device, threads: gpu.GpuKernels(device))
     monkeypatch.setattr("stoker.tune.worker._DRAWS", 1)

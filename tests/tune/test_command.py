@@ -1,4 +1,4 @@
-"""`stoker tune`, for real on the CPU's kernels."""
+"""`stoker tune`, run end to end on the CPU's kernels."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ def sizes_in(report):
     return [int(key) for key in json.loads(Path(report["table"]).read_text()) if key != "stoker"]
 
 
-def test_a_model_is_tuned_and_served_and_the_hint_is_gone(tiny_model, tune, caplog):
+def test_the_engine_uses_a_tuned_table_and_stops_suggesting_tune(tiny_model, tune, caplog):
     def serve():
         caplog.clear()
         with LLM(tiny_model, device="cpu") as llm:
@@ -71,7 +71,7 @@ def test_a_second_search_adds_to_the_table_and_no_search_only_times_it(tuned):
     assert json.loads(path.read_text()) == content
 
 
-def test_a_broken_table_is_replaced_but_not_another_programs(tune, tuned):
+def test_a_broken_table_is_replaced_but_another_programs_is_kept(tune, tuned):
     path = Path(tuned(*SHAPE, "--batch", 1)["table"])
     foreign = json.dumps({"1": json.loads(path.read_text())["1"]})
     path.write_text("{")
@@ -148,7 +148,7 @@ def test_a_candidate_that_breaks_the_device_is_left_out_of_the_next_run(tune, tu
     assert tuned(*SHAPE, "--batch", 1)["results"][0]["skipped"] == {"it broke the device before": 1}
 
 
-def test_routing_is_skewed_or_a_traces(tune, tuned, tmp_path):
+def test_routing_is_skewed_or_follows_a_trace(tune, tuned, tmp_path):
     shape = bare_shape(64, 8, 64, 64, "bf16")
     routes = draw_routes(shape, 512, 0)
     assert routes.flatten().bincount().max() > 2 * 64 and all(len(set(row)) == 8 for row in routes.tolist())
@@ -188,7 +188,7 @@ def test_a_mistake_gets_one_message(tune, monkeypatch, words, cause):
 
 
 @pytest.mark.slow
-def test_the_same_worker_runs_under_a_real_ray(tmp_path, device):
+def test_tuning_runs_under_ray(tmp_path, device):
     pytest.importorskip("ray")
     command = sys.executable, "-m", "stoker", "tune", *SHAPE, "--device", device, "--batch", "1,20", "--ray", "--json"
     environment = os.environ | {"HOME": str(tmp_path)}  # Ray keeps a file there

@@ -1,4 +1,4 @@
-"""The helper processes, compiling for a GPU that is not here."""
+"""The compiler's helper processes, compiling for a GPU that this machine does not have."""
 
 import time
 
@@ -24,7 +24,7 @@ def test_helpers_compile_and_say_why_a_tile_cannot_run(monkeypatch, tmp_path):
         with pytest.raises(TimeoutError):
             compiler.failure((0, fits), time.monotonic())
         [helper] = compiler._pool._processes.values()
-        helper.kill()  # which is not the fault of any of these
+        helper.kill()  # no tile is at fault, so none may be blamed
         assert compiler.failure((0, fits)) is None
         assert compiler.failure((1, large)) == "too much shared memory"
         assert "grf_mode" in compiler.failure((0, foreign))

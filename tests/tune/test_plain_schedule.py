@@ -59,7 +59,7 @@ def test_a_failed_self_test_or_a_gpu_without_graphs_makes_the_machine_plain(monk
     assert ("plain schedule" in caplog.text) == is_plain and (failure or "") in caplog.text
 
 
-def test_the_forced_plain_schedule_is_bitwise_resident(tiny_model, device, monkeypatch):
+def test_the_forced_plain_schedule_matches_resident_bitwise(tiny_model, device, monkeypatch):
     case = random_prompts(90, 20, 3), scored(20, temperature=1, seed=1)
     with LLM(tiny_model, device=device, moe_backend="resident", cuda_graph_max_bs=0) as llm:
         expected = llm.generate(*case)

@@ -15,7 +15,7 @@ BEST = Tile(128, 128, 64, 8, 4, 8), Tile(256, 64, 128, 8, 2)
 
 
 class Bowl:
-    """Costs rise with the distance from `best`."""
+    """An `Evaluator` whose costs rise with the distance from `best`."""
 
     def __init__(self, best=BEST, broken=lambda tile: False):
         self.best, self.broken, self.seen = best, broken, set()
@@ -39,37 +39,37 @@ def gemm(*seeds, vendor="nvidia"):
     )
 
 
-def test_stages_find_what_brute_force_does_with_a_fraction_of_the_trials():
-    staged, brute = Bowl(), Bowl()
-    found = search(staged, DEFAULT, [gemm()], math.inf)
+def test_hill_climbing_finds_the_brute_force_winner_with_a_quarter_of_the_trials():
+    climbing, brute = Bowl(), Bowl()
+    found = search(climbing, DEFAULT, [gemm()], math.inf)
     assert found == search(brute, DEFAULT, [gemm()], math.inf, HillClimb.untried)
     assert (found.choice, found.seconds) == (BEST, 2) and found.default_seconds > 2
-    assert len(staged.seen) < len(brute.seen) / 4
+    assert len(climbing.seen) < len(brute.seen) / 4
 
 
-def test_a_neighbours_winner_shortens_the_search():
+def test_seeding_with_a_nearby_winner_shortens_the_search():
     cold, seeded = Bowl(), Bowl()
     assert search(cold, DEFAULT, [gemm()], math.inf) == search(seeded, DEFAULT, [gemm(BEST)], math.inf)
     assert len(seeded.seen) < len(cold.seen)
 
 
-def test_two_axes_move_together_where_neither_may_alone():
+def test_two_axes_move_together_if_neither_can_move_alone():
     best = Tile(64, 128, 64, 8), DEFAULT[1]
-    judge = Bowl(best, lambda tile: (tile.rows >= 128) != (tile.warps == 8))
-    assert search(judge, DEFAULT, [gemm()], math.inf).choice == best
+    evaluator = Bowl(best, lambda tile: (tile.rows >= 128) != (tile.warps == 8))
+    assert search(evaluator, DEFAULT, [gemm()], math.inf).choice == best
 
 
 @pytest.mark.parametrize("vendor", ["amd", "intel"])
-def test_a_default_from_outside_the_space_leads_into_it(vendor):
+def test_the_search_enters_the_space_from_a_default_outside_it(vendor):
     keys = {"amd": (("kpack", 1), ("matrix_instr_nonkdim", 16), ("waves_per_eu", 1)), "intel": (("grf_mode", "256"),)}
     best = (Tile(64, 64, 32, 4, 2 if vendor == "amd" else 4, 1, keys[vendor]),) * 2
     assert search(Bowl(best), DEFAULT, [gemm(vendor=vendor)], math.inf).choice == best
 
 
-def test_a_gain_within_the_noise_leaves_the_default():
-    judge = Bowl()
-    judge.cost = lambda tile, best: 1 if tile in DEFAULT else 0.999
-    assert search(judge, DEFAULT, [gemm()], math.inf).choice == DEFAULT
+def test_a_gain_within_the_noise_keeps_the_default():
+    evaluator = Bowl()
+    evaluator.cost = lambda tile, best: 1 if tile in DEFAULT else 0.999
+    assert search(evaluator, DEFAULT, [gemm()], math.inf).choice == DEFAULT
 
 
 def test_a_default_that_cannot_run_is_replaced():
@@ -79,13 +79,13 @@ def test_a_default_that_cannot_run_is_replaced():
 
 
 def test_a_hopeless_kernel_is_not_searched():
-    judge, gemv = Bowl(DEFAULT), (Tile(1, 2, 2048), Tile(1, 8, 1024))
+    evaluator, gemv = Bowl(DEFAULT), (Tile(1, 2, 2048), Tile(1, 8, 1024))
     slow = KernelSpace([spaces.gemv_tiles("nvidia", OLMOE, which) for which in range(2)], [gemv])
-    assert search(judge, gemv, [slow, gemm()], math.inf).choice == DEFAULT
-    assert {choice for choice in judge.seen if choice[0].tokens == 1} == {gemv}
+    assert search(evaluator, gemv, [slow, gemm()], math.inf).choice == DEFAULT
+    assert {choice for choice in evaluator.seen if choice[0].tokens == 1} == {gemv}
 
 
 def test_past_the_deadline_only_the_seeds_are_timed():
-    judge = Bowl()
-    assert search(judge, DEFAULT, [gemm(BEST)], 0).choice == BEST
-    assert judge.seen == {DEFAULT, BEST}
+    evaluator = Bowl()
+    assert search(evaluator, DEFAULT, [gemm(BEST)], 0).choice == BEST
+    assert evaluator.seen == {DEFAULT, BEST}

@@ -1,4 +1,4 @@
-"""The tables in the package. Run the GPU test after any change of the kernels or of Triton."""
+"""The tile tables that ship in the package. Run the GPU test after any change to the kernels or to Triton."""
 
 import math
 from contextlib import closing
@@ -29,13 +29,13 @@ SHAPES = {
 }
 
 
-def test_each_is_found_for_its_model_with_every_size():
+def test_each_shipped_table_is_found_for_its_model_and_has_every_size():
     found = dict(find_table(KERNELS, shape) for shape in SHAPES.values())
     assert set(found) == set(SHIPPED.iterdir())
     assert all(tuple(table.entries) == TOKEN_COUNTS for table in found.values())
 
 
-def test_a_namesake_is_passed_over_without_a_warning(caplog):
+def test_a_shipped_table_for_another_hidden_size_is_skipped_without_a_warning(caplog):
     assert find_table(KERNELS, bare_shape(64, 4, 4096, 1024, "bf16")) is None
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
@@ -46,6 +46,6 @@ def test_every_entry_gives_the_right_result(model):
     shape = SHAPES[model]
     with closing(TuneWorker(TuneSetup(shape, "cuda", threads=1))) as worker:
         for tokens, choice in read_table(SHIPPED / file_names(shape, H100)[0], shape, H100).entries.items():
-            trials = worker.evaluator(tokens)
-            [seconds] = trials.screen([choice], math.inf)
-            assert seconds < math.inf or trials.skipped == {"too much shared memory": 1}, (tokens, trials.skipped)
+            evaluator = worker.evaluator(tokens)
+            [seconds] = evaluator.screen([choice], math.inf)
+            assert seconds < math.inf or evaluator.skipped == {"too much shared memory": 1}, (tokens, evaluator.skipped)

@@ -29,7 +29,7 @@ def test_a_vendor_gets_its_own_keys_only(vendor, keys):
 
 @EACH_VENDOR
 @pytest.mark.parametrize(("tokens", "largest"), [(1, 16), (32, 16), (48, 32), (128, 64), (4096, 256)])
-def test_row_tiles_follow_the_rows_that_an_expert_gets(vendor, tokens, largest):
+def test_token_tiles_follow_the_tokens_that_an_expert_gets(vendor, tokens, largest):
     sizes = {tile.tokens for tile in spaces.gemm_tiles(vendor, OLMOE, tokens, DOWN, PLENTY)}
     assert (min(sizes), max(sizes)) == (16, largest)
 
@@ -41,7 +41,7 @@ def test_tiles_beyond_shared_memory_are_pruned(vendor):
     assert all(2 * tile.cols * (tile.tokens + 2 * tile.rows) <= 48 << 10 for tile in small)
 
 
-def test_an_expert_with_one_tile_of_tokens_has_nothing_to_group():
+def test_tiles_are_grouped_only_if_an_expert_has_several_token_tiles():
     assert {tile.group for tile in spaces.gemm_tiles("nvidia", OLMOE, 64, DOWN, PLENTY)} == {1}
     assert {tile.group for tile in spaces.gemm_tiles("nvidia", OLMOE, 4096, DOWN, PLENTY)} == {1, 8}
 
@@ -54,7 +54,7 @@ def test_quantised_tiles_hold_whole_chunks_and_avoid_the_miscompiled_gemv(vendor
     assert min(tile.cols for tile in spaces.gemm_tiles(vendor, shape, 32, which, 64 << 10)) >= 32
 
 
-def test_the_cpu_tries_fewer_threads_and_no_two_blocks_that_act_alike():
+def test_the_cpu_space_has_fewer_threads_and_no_equivalent_blocks():
     few, many = spaces.blockings(16, 8), spaces.blockings(512, 1)
     assert Blocking() in few and Blocking() in many
     assert ({each.tokens for each in few}, {each.threads for each in few}) == ({96}, {0, 2, 4, 6})

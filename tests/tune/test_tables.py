@@ -57,7 +57,7 @@ def test_vendor_keys_survive_sorting_and_saving(tmp_path):
     assert read_table(tmp_path / NAME, OLMOE, H100).entries == entries
 
 
-def test_a_file_in_vllms_shape_is_read_with_its_down_twin(tmp_path):
+def test_a_vllm_table_is_read_with_its_down_table(tmp_path):
     path = put(tmp_path, {"triton_version": "3.5.0", "1": theirs(16), "64": theirs(SPLIT_K=1), "512": theirs(128)})
     table = read_table(path, OLMOE, H100)
     assert (table.at(1), table.at(64)) == (None, (Tile(64, 64, 64, 8, 4, 16), Tile(64, 128, 64, 8, 4, 16)))
@@ -74,7 +74,7 @@ def test_a_file_in_vllms_shape_is_read_with_its_down_twin(tmp_path):
         (["q4_k", "q4_k", "q6_k"], [",dtype=q4_k+q4_k+q6_k"]),
     ],
 )
-def test_names_give_the_format(formats, endings):
+def test_file_names_include_the_format(formats, endings):
     shape = Shape(ExpertLayout(2048, 1024, *map(FORMATS.get, formats)), 64, 8)
     assert file_names(shape, H100) == [NAME.replace(".json", f"{ending}.json") for ending in endings]
 

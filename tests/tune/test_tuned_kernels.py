@@ -1,4 +1,4 @@
-"""The kernels under a table, and the search on Triton's."""
+"""The kernels with a tile table in use, and the search over Triton's kernels."""
 
 import math
 
@@ -33,7 +33,7 @@ def save(device, shape, entries):
     ("tokens", "tiles", "blocking"),
     [(2, GEMV, Blocking(1, 1, 1)), (4, GEMM, Blocking(3, 1 << 30, 2)), (190, GEMM, Blocking(192, 4096, 99))],
 )
-def test_tuned_experts_match_their_twin(monkeypatch, target, tokens, tiles, blocking):
+def test_tuned_experts_match_the_reference(monkeypatch, target, tokens, tiles, blocking):
     torch.manual_seed(0)
     kernels, device = open_target(target, monkeypatch)
     kernels.tables[LAYOUT] = Table({tokens: tiles if kernels.target.has_tiles else (blocking,)})
@@ -55,7 +55,7 @@ def test_a_tile_and_its_vendor_keys_reach_the_launch(monkeypatch):
     ]
 
 
-def test_offload_is_bitwise_resident_with_a_table(tiny_model, device):
+def test_offload_matches_resident_bitwise_with_a_table(tiny_model, device):
     [shape] = shapes_of(str(tiny_model))
     save(device, shape, {1: GEMV, 3: GEMM} if device == "cuda" else {1: (Blocking(1, 1, 1),), 3: (Blocking(16),)})
     answers = []
@@ -70,7 +70,7 @@ def test_offload_is_bitwise_resident_with_a_table(tiny_model, device):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the Triton kernels run on the GPU here")
 def test_the_search_of_tiles_runs_in_the_interpreter(interpreted_worker):
     worker = TuneWorker(TuneSetup(Shape(ExpertLayout(32, 32, BF16, BF16, BF16), 2, 1), "cpu"))
-    result = worker.search(4)  # where both kernels compete
+    result = worker.search(4)  # at 4 tokens both the GEMV and the GEMM are searched
     assert result.error < 5e-3 and result.tried > 2 and not result.skipped
     assert len({tile.tokens == 1 for tile in result.choice}) == 1
 
@@ -83,7 +83,7 @@ def test_the_search_runs_on_the_gpu(monkeypatch, fmt, graphs):
     worker = TuneWorker(TuneSetup(Shape(ExpertLayout(1024, 512, fmt, fmt, fmt), 16, 4), "cuda"))
     try:
         for tokens in (1, 200):
-            result = worker.search(tokens, neighbours=lambda walk: walk.nearby()[:1] if len(walk.times) == 1 else [])
+            result = worker.search(tokens, neighbours=lambda climb: climb.nearby()[:1] if len(climb.times) == 1 else [])
             assert math.isfinite(result.default_us) and result.tuned_us > 0 and result.error < 1e-2
             assert result.tried > 1 and not any("does not run" in reason for reason in result.skipped)
     finally:
@@ -92,7 +92,7 @@ def test_the_search_runs_on_the_gpu(monkeypatch, fmt, graphs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", [Tile(256, 256, 256, 8, 5), Tile(16, 32, 64, vendor=(("grf_mode", "256"),))])
-def test_a_table_that_this_gpu_cannot_run_is_passed_over(caplog, tile):
+def test_a_table_that_this_gpu_cannot_run_is_skipped(caplog, tile):
     shape = Shape(ExpertLayout(2048, 1024, BF16, BF16, BF16), 8, 2)
     path = save("cuda", shape, {64: (tile, tile)})
     assert find_table(kernels_for(Device("cuda"), 1), shape) is None

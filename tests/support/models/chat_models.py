@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""Tiny models with each dialect's published template, over Granite's vocabulary or bytes, and that dialect's tokens."""
+"""Tiny chat models: each dialect's published template and tokens, added to Granite's vocabulary or to bytes."""
 
 import json
 from importlib.metadata import distribution
@@ -39,7 +39,7 @@ _KIMI = (  # all special, as in its GGUF files
     [],
 )
 _GEMMA = ['<|"|>', *(tag for name in ("turn", "channel", "tool_call") for tag in (f"<|{name}>", f"<{name}|>"))], []
-# trl has no template of Kimi's, so this one writes K2.5's layout.
+# trl has no template for Kimi, so this one writes K2.5's layout.
 _KIMI_TEMPLATE = (
     "{% if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}"
     "{% for m in messages %}<|im_{{ 'system' if m.role == 'tool' else m.role }}|>{{ m.role }}<|im_middle|>"
@@ -66,8 +66,10 @@ OTHER_TEMPLATES = {  # other published versions, and the dialect whose tokens th
     **dict.fromkeys(["qwen3_instruct_2507", "qwen3_thinking_2507"], "qwen-json"),
     **dict.fromkeys(["deepseekv3", "deepseekv3_v3", "deepseekv3_v4"], "deepseek-v3"),
 }
-OPENS_REASONING = {"qwen-xml", "glm-4.7", "deepseek-v3.1", "deepseek-v4", "kimi"}  # in the prompt, when it thinks
-FORGETS_REASONING = {"granite", "deepseek-v3", "deepseek-v3.1"}  # even that which led to the last call
+# when thinking, their prompt opens the reasoning
+OPENS_REASONING = {"qwen-xml", "glm-4.7", "deepseek-v3.1", "deepseek-v4", "kimi"}
+# their template drops even the reasoning before the last call
+FORGETS_REASONING = {"granite", "deepseek-v3", "deepseek-v3.1"}
 WEATHER = {
     "type": "object",
     "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
@@ -77,7 +79,7 @@ WEATHER = {
 ARGUMENTS = {"city": "Łódź", "days": 2}
 _JSON = '{"city": "Łódź", "days": 2}'
 THOUGHT = "I need the forecast."
-CALLS = {  # how each asks for the weather, after its generation prompt
+CALLS = {  # each dialect's call of the weather tool, as written after its generation prompt
     "granite": f'<|tool_call|>[{{"name": "weather", "arguments": {_JSON}}}]',
     "qwen-json": (
         f'<think>\n{THOUGHT}\n</think>\n\n<tool_call>\n{{"name": "weather", "arguments": {_JSON}}}\n</tool_call>'
@@ -119,7 +121,7 @@ CALLS = {  # how each asks for the weather, after its generation prompt
         f'<|channel>thought\n{THOUGHT}\n<channel|><|tool_call>call:weather{{city:<|"|>Łódź<|"|>,days:2}}<tool_call|>'
     ),
 }
-ANSWERS = {  # and how each says TEXT
+ANSWERS = {  # each dialect's plain answer, with {} for the text
     "granite": "{}",
     "qwen-json": "<think>\nEasy.\n</think>\n\n{}",
     "qwen-xml": "Easy.\n</think>\n\n{}",
@@ -136,18 +138,18 @@ def published(template):
 
 
 def prompt_text(form, conversation, **options):
-    """The prompt as text, in which control tokens and text that spells them look the same."""
+    """Returns the prompt as text, in which a control token looks the same as text that spells it."""
     return without_nonces(form.render(conversation, **options))
 
 
 def matcher_for(form, turn):
-    """The turn's grammar, compiled with no sandbox, which would take a process for each dialect."""
+    """Compiles the turn's grammar without the sandbox, which would start a process for each dialect."""
     vocabulary = form.tokenizer.grammars.vocabulary
     return new_matcher(vocabulary, turn.grammar_spec.write(vocabulary))
 
 
 def byte_format(folder, dialect, template, more_tokens=()):
-    """A format with no model. Its vocabulary is the bytes, that dialect's tokens and `more_tokens`."""
+    """Returns a chat format with no model. Its vocabulary is the bytes, the dialect's tokens and `more_tokens`."""
     _, _, (special, plain), end = EVERY_MODEL[dialect]
     tokenizer = _byte_tokenizer()
     tokenizer.add_tokens([AddedToken(each, special=each in special, normalized=False) for each in special + plain])
@@ -166,19 +168,21 @@ def save_chat_model(folder, dialect, granite, context=4096, **overrides):
     if template:
         tokenizer.chat_template = published(template)
     elif is_borrowed:
-        tokenizer.chat_template = _KIMI_TEMPLATE if dialect == "kimi" else _given_to(folder, tokenizer, "deepseek_v4")
+        tokenizer.chat_template = (
+            _KIMI_TEMPLATE if dialect == "kimi" else _built_in_template(folder, tokenizer, "deepseek_v4")
+        )
     tokenizer.save_pretrained(folder)
     size = len(tokenizer) if is_borrowed else 49200
     return save_tiny(folder, family, vocab_size=size, hidden_size=64, max_position_embeddings=context, **overrides)
 
 
 def _byte_tokenizer():
-    """Far quicker to load than Granite's."""
+    """Returns a tokenizer of single bytes, which loads far quicker than Granite's."""
     return GPT2Tokenizer({byte: id_ for id_, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
 
 
-def _given_to(folder, tokenizer, model_type):
-    """The template that Stoker gives to a checkpoint of that type without one."""
+def _built_in_template(folder, tokenizer, model_type):
+    """Returns the template that Stoker supplies for a checkpoint of this type that has none."""
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     return Tokenizer(folder, len(tokenizer), set(), False).chat_template

@@ -75,7 +75,7 @@ FLASH_NEXT = QWEN_HYBRID | {
     "split_ngram_parts": 3,
     "eos_token_id": 7,  # n-grams start again after it
 }
-TOWERS = {  # of the families that also read images
+TOWERS = {  # the vision config of each family that also reads images
     "qwen3_5_moe": VISION,
     "qwen4_exp": VISION,
     "gemma4": None,
@@ -118,7 +118,8 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 8, "intermediate_size": 128, "head_dim": 32, "sliding_window": 40},
     "granitemoe": {
         "num_local_experts": 8,
-        "intermediate_size": 64,  # half the hidden size, as in the real one, so that shapes hide a transposition
+        # half the hidden size, as in the real model, so that a transposition would pass the shape checks
+        "intermediate_size": 64,
         "attention_multiplier": 0.1,
         "embedding_multiplier": 12.0,
         "residual_multiplier": 0.5,
@@ -132,7 +133,7 @@ FAMILIES = {
     "qwen3_5_moe": QWEN_HYBRID,
     "qwen3_5_moe_text": QWEN_HYBRID,
 }
-QWEN3_30B = {  # the published shapes, but for the number of layers
+QWEN3_30B = {  # the published shapes, except for the number of layers
     "vocab_size": 151936,
     "hidden_size": 2048,
     "num_attention_heads": 32,
@@ -160,7 +161,7 @@ QWEN3_5_35B = {
     "shared_expert_intermediate_size": 512,
     "max_position_embeddings": 262144,
     "rope_theta": 1e7,
-    "layer_types": None,  # every fourth is full attention
+    "layer_types": None,  # every fourth layer is full attention
 }
 GPT_OSS_20B = {
     "vocab_size": 201088,
@@ -256,7 +257,7 @@ def tiny_config(family, **overrides):
 
 
 def save_tiny(folder, family, device="cpu", **overrides):
-    """The Qwens that have a vision tower are saved as they are published, with stacked experts."""
+    """Saves a tiny random checkpoint. Qwen models with a vision tower get stacked experts, as they are published."""
     torch.manual_seed(0)
     maker = AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
     with torch.device(device), torch.no_grad():
@@ -282,18 +283,18 @@ def randomise(name, parameter):
         parameter.normal_(0, 1)
     elif parameter.ndim > 1:
         parameter.normal_(0, parameter.shape[-1] ** -0.5)
-    elif name.endswith("A_log"):  # memories of a few tokens to hundreds, so that a lost state shows
+    elif name.endswith("A_log"):  # decay over a few tokens up to hundreds, so that a lost recurrent state shows
         parameter.copy_(torch.linspace(-6, 0, len(parameter)))
     elif name.endswith("sinks"):
         parameter.normal_(2, 1)
-    elif "norm" in name and name.endswith("weight") and not parameter.any():  # a norm of 1 + w
+    elif "norm" in name and name.endswith("weight") and not parameter.any():  # a norm that scales by 1 + w
         parameter.normal_(0, 0.2)
     else:
         parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
 
 
 def plain_nvfp4(weight):
-    """ModelOpt's tensors, and the values that they stand for. For machines without that package."""
+    """Returns NVFP4 tensors in ModelOpt's layout, and their dequantised values, without needing that package."""
     grid = weight.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     groups = weight.unflatten(-1, (-1, 16))
     multiplier = weight.abs().max() / (6 * 448)
@@ -334,7 +335,7 @@ def compressed_tensors_nvfp4(weight):
 
 
 def quantise(folder, quantiser, skip=("embed_tokens", "gate.weight", "router", "k_proj", "conv1d"), device="cpu"):
-    """Two copies of a checkpoint: one quantised, for us, and one with the values that it holds, for transformers."""
+    """Writes two copies of a checkpoint: a quantised one for us, and its dequantised values for transformers."""
     packed, expanded = {}, {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         if tensor.ndim == 1 or any(part in name for part in skip):

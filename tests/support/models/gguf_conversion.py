@@ -1,4 +1,4 @@
-"""A transformers checkpoint's config and tensors as llama.cpp wants them, under the `gguf` package's names."""
+"""Converts a transformers config and its tensors to llama.cpp's keys and layouts, using the `gguf` package's names."""
 
 import re
 from collections import defaultdict

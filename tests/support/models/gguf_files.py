@@ -30,14 +30,14 @@ BYTE_VOCABULARY = {
 
 @dataclass
 class Contents:
-    """What a file will hold, for tests to edit first."""
+    """The keys and tensors of a GGUF file, which tests can edit before writing it."""
 
     architecture: str
     values: dict
     tensors: dict
 
     def write(self, path, type_of=lambda name: Type.BF16, **splitting):
-        """Returns the parts. What llama.cpp needs in F32 is so. Arrays are written as they are."""
+        """Writes the file, and returns its parts. F32 is used where llama.cpp needs it. Arrays are not converted."""
         writer = gguf.GGUFWriter(path, self.architecture, **splitting)
         for key, value in self.values.items():
             key = key.format(arch=self.architecture)
@@ -61,7 +61,7 @@ class Contents:
         return writer.format_shard_names(path)
 
     def add_drafting_block(self):
-        """An MTP block, made from the full attention in layer 1."""
+        """Appends an MTP block, copied from the full-attention layer 1."""
         count, hidden = self.values["{arch}.block_count"], self.values["{arch}.embedding_length"]
         self.values |= {"{arch}.block_count": count + 1, "{arch}.nextn_predict_layers": 1}
         block = {name.removeprefix("blk.1."): each for name, each in self.tensors.items() if name.startswith("blk.1.")}
@@ -76,7 +76,7 @@ class Contents:
 
 
 def random_blocks(type_, *shape, seed=0):
-    """Random bytes of a tensor, in blocks whose weights are all finite and under 100."""
+    """Returns random bytes for a quantised tensor, in blocks whose weights are all finite and under 100."""
     weights, size = gguf.GGML_QUANT_SIZES[type_]
     generator, blocks = np.random.default_rng(seed), np.empty((0, size), np.uint8)
     count = math.prod(shape) // weights
@@ -98,7 +98,7 @@ def convert(folder, **variant):
 
 
 def byte_level_vocabulary(folder, pre):
-    """The keys for a saved tokenizer."""
+    """Returns the GGUF keys for the byte-level tokenizer that is saved in `folder`."""
     spec = json.loads((folder / "tokenizer.json").read_text())
     added = {token["content"]: token for token in spec["added_tokens"]}
     ids = spec["model"]["vocab"] | {text: token["id"] for text, token in added.items()}

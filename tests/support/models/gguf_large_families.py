@@ -1,7 +1,7 @@
-"""DeepSeek, Kimi, GLM, Gemma 4 and Flash-Next as llama.cpp wants them.
+"""Converts DeepSeek, Kimi, GLM, Gemma 4 and Flash-Next to llama.cpp's keys and layouts.
 
-Each converter takes a config and the published tensors, and returns a file's keys and tensors. The `gguf` package
-does not know qwen4exp or deepseek4, so their names are spelt out here.
+Each converter takes a config and the published tensors, and returns a file's keys and tensors. The `gguf` package does
+not know qwen4exp or deepseek4, so their names are spelt out here.
 """
 
 import re
@@ -45,12 +45,12 @@ def _biased_values(config):
 
 
 def deepseek2(config, published, early=False):
-    """`early` files keep kv_b_proj whole, and describe the heads that it expands to."""
-    still, turned, rank = config.qk_nope_head_dim, config.qk_rope_head_dim, config.kv_lora_rank
+    """With `early`, kv_b_proj stays whole and the keys describe the expanded heads, as in early files."""
+    nope_dim, rope_dim, rank = config.qk_nope_head_dim, config.qk_rope_head_dim, config.kv_lora_rank
     values = _biased_values(config) | {
         Keys.Attention.KV_LORA_RANK: rank,
-        Keys.Rope.DIMENSION_COUNT: turned,
-        Keys.Attention.KEY_LENGTH: still + turned,
+        Keys.Rope.DIMENSION_COUNT: rope_dim,
+        Keys.Attention.KEY_LENGTH: nope_dim + rope_dim,
         Keys.Attention.VALUE_LENGTH: config.v_head_dim,
     }
     if config.q_lora_rank:
@@ -61,15 +61,15 @@ def deepseek2(config, published, early=False):
     if not early:
         values |= {
             Keys.Attention.HEAD_COUNT_KV: 1,
-            Keys.Attention.KEY_LENGTH: rank + turned,
+            Keys.Attention.KEY_LENGTH: rank + rope_dim,
             Keys.Attention.VALUE_LENGTH: rank,
-            Keys.Attention.KEY_LENGTH_MLA: still + turned,
+            Keys.Attention.KEY_LENGTH_MLA: nope_dim + rope_dim,
             Keys.Attention.VALUE_LENGTH_MLA: config.v_head_dim,
         }
         for name in [name for name in tensors if "kv_b_proj" in name]:
             heads = tensors.pop(name).view(config.num_attention_heads, -1, rank)
-            tensors[name.replace("kv_b", "k_b")] = heads[:, :still].mT
-            tensors[name.replace("kv_b", "v_b")] = heads[:, still:]
+            tensors[name.replace("kv_b", "k_b")] = heads[:, :nope_dim].mT
+            tensors[name.replace("kv_b", "v_b")] = heads[:, nope_dim:]
     return values, _named(MODEL_ARCH.DEEPSEEK2, config, tensors)
 
 
@@ -108,8 +108,8 @@ def gemma4(config, published):
         Keys.Rope.FREQ_BASE: rope["full_attention"]["rope_theta"],
         Keys.Rope.FREQ_BASE_SWA: rope["sliding_attention"]["rope_theta"],
     }
-    turns = torch.arange(full // 2) < full // 2 * rope["full_attention"]["partial_rotary_factor"]
-    tensors = {"rope_freqs.weight": torch.where(turns, 1.0, 1e30)}
+    rotates = torch.arange(full // 2) < full // 2 * rope["full_attention"]["partial_rotary_factor"]
+    tensors = {"rope_freqs.weight": torch.where(rotates, 1.0, 1e30)}
     for name, tensor in published.items():
         name = re.sub(r"model\.layers(\.\d+)\.router\.scale", r"blk\1.ffn_gate_inp.scale", name)
         name = re.sub(r"model\.layers(\.\d+)\.router\.per_expert_scale", r"blk\1.ffn_down_exps.scale", name)
@@ -144,7 +144,7 @@ _MERGED = (
 
 
 def merge_projections(tensors):
-    """As later qwen4exp files do with those that read the same input."""
+    """Concatenates projections that read the same input, as later qwen4exp files do."""
     for first, second, both in _MERGED:
         for name in [name for name in tensors if f".{first}." in name]:
             tensors[name.replace(first, both)] = torch.cat(
@@ -231,7 +231,7 @@ def deepseek4(config, published):
         Keys.Attention.Indexer.TOP_K: config.index_topk,
         "{arch}.attention.output_group_count": config.o_groups,
         "{arch}.attention.output_lora_rank": config.o_lora_rank,
-        # As in the published config, the list goes on to a drafting block that the file may not have.
+        # As in the published config, the list has an entry for an MTP block that the file may not have.
         "{arch}.attention.compress_ratios": [*(config.compress_rates.get(kind, 0) for kind in config.layer_types), 0],
         "{arch}.attention.compress_rope_freq_base": float(config.compress_rope_theta),
         "{arch}.hyper_connection.count": config.hc_mult,
@@ -242,7 +242,7 @@ def deepseek4(config, published):
     return values, {_renamed(name, _DEEPSEEK4): tensor for name, tensor in _stacked(published).items()}
 
 
-CONVERTERS = {  # each is named after its architecture
+CONVERTERS = {  # each function is named after its GGUF architecture
     "deepseek_v3": deepseek2,
     "glm4_moe_lite": deepseek2,
     "glm4_moe": glm4moe,

@@ -19,8 +19,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.commit = folder, hashlib.sha1(bytes(folder)).hexdigest()
-        self.downloads = []  # the files that were asked for whole
-        self.sent = Counter()  # bytes of each file
+        self.downloads = []  # the files that were requested whole
+        self.sent = Counter()  # bytes sent, by file
         self.refuses_ranges = False
 
 

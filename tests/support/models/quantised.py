@@ -1,6 +1,6 @@
-"""Each safetensors dialect, written and decoded by the library that defines it. The libraries are imported late.
+"""Each safetensors quantisation scheme, written and decoded by the library that defines it, imported on first use.
 
-A writer takes a float32 matrix, and returns its tensors by the last part of their names, and the values that they hold.
+A writer takes a float32 matrix. It returns its tensors, by the last part of their names, and their dequantised values.
 """
 
 import json
@@ -17,11 +17,11 @@ E4M3 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Scheme:
     write: Callable
     format_name: str
     settings: dict = field(default_factory=dict)
-    rounding: float = 0.0  # of the library's decoder, where it does not compute in float32
+    rounding: float = 0.0  # the relative error of the library's decoder, if it does not compute in float32
 
 
 def plain(weight, dtype):
@@ -35,7 +35,7 @@ def _transformers_values(codes, scales):
 
 
 def fp8_block(weight, dtype=torch.float32, key="weight_scale_inv"):
-    """transformers rejects partial blocks, so it is shown a padded matrix."""
+    """Quantises in blocks of 128 by 128. transformers rejects partial blocks, so it decodes a padded matrix."""
     rows, cols = weight.shape
     padded = torch.nn.functional.pad(weight, (0, -cols % 128, 0, -rows % 128))
     blocks = padded.view(len(padded) // 128, 128, -1, 128)
@@ -69,7 +69,7 @@ def ds_fp4(weight):
 
 
 def gpt_oss_mxfp4(experts, rows, cols):
-    """A random stack."""
+    """Returns a random stack of MXFP4 experts, and its dequantised values."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     blocks = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8)
@@ -96,7 +96,7 @@ def compressed_tensors(weight, compressor, scale_dtype=torch.float32, **argument
 
 
 def _shuffled(words, values, group):
-    """Words of [rows, cols / 8], values and g_idx, with the columns shuffled alike in all matrices of one width."""
+    """Shuffles columns, alike for all matrices of one width. Returns words of [rows, cols / 8], values and g_idx."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
     columns = torch.randperm(values.shape[1], generator=torch.Generator().manual_seed(0))
@@ -105,14 +105,14 @@ def _shuffled(words, values, group):
 
 
 def compressed_tensors_ordered(weight):
-    """The library no longer writes g_idx."""
+    """Adds g_idx by hand, since the library no longer writes it."""
     tensors, values = _CT_INT4(weight, strategy="group", group_size=32)
     tensors["weight_packed"], values, tensors["weight_g_idx"] = _shuffled(tensors["weight_packed"], values, 32)
     return tensors, values
 
 
 def _grid(weight, group):
-    """A linear layer, and scales and zero points of [rows, groups]."""
+    """Returns a linear layer, and random scales and zero points of [rows, groups]."""
     linear = torch.nn.Linear(weight.shape[1], len(weight), bias=False)
     linear.weight.data = weight
     shape = len(weight), 1 if group == -1 else -(-weight.shape[1] // group)
@@ -133,7 +133,7 @@ def gptq(weight, group, version=1, act_order=False):
     rows, cols = weight.shape
     layer = (qlinear_torch_zp if version == 1 else qlinear_torch).QuantLinear(4, group, cols, rows, False)
     linear, scales, zeros = _grid(weight, group)
-    zeros[0, 0] = 16 if version == 1 else 0  # each is beyond the other version
+    zeros[0, 0] = 16 if version == 1 else 0  # a zero point that only this version can store
     layer.device = "cpu"
     layer.pack(linear, scales, zeros, device="cpu")
     tensors = dict(layer.state_dict()) | {"g_idx": torch.arange(cols).int() // layer.group_size}
@@ -151,7 +151,7 @@ def gptq(weight, group, version=1, act_order=False):
 def _gptq(format_name, group, version=1, act_order=False):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": act_order}
     settings |= {"checkpoint_format": "gptq_v2"} if version == 2 else {}
-    return Dialect(partial(gptq, group=group, version=version, act_order=act_order), format_name, settings)
+    return Scheme(partial(gptq, group=group, version=version, act_order=act_order), format_name, settings)
 
 
 _CT_FP8 = partial(compressed_tensors, compressor="FloatQuantizationCompressor", num_bits=8, type="float")
@@ -159,31 +159,31 @@ _CT_INT4 = partial(compressed_tensors, compressor="PackedQuantizationCompressor"
 _CT_MXFP4 = partial(compressed_tensors, compressor="MXFP4PackedCompressor", num_bits=4, type="float")
 _BF16 = 2**-7
 
-DIALECTS = {
-    "bf16": Dialect(partial(plain, dtype=torch.bfloat16), "bf16"),
-    "f16": Dialect(partial(plain, dtype=torch.float16), "f16"),
-    "f32": Dialect(partial(plain, dtype=torch.float32), "f32"),
-    "fp8_block": Dialect(fp8_block, "fp8_block", {"quant_method": "fp8", "weight_block_size": [128, 128]}),
-    "fp8_block_bf16": Dialect(partial(fp8_block, dtype=torch.bfloat16), "fp8_block"),
-    "fp8_block_e8m0": Dialect(partial(fp8_block, dtype=torch.float8_e8m0fnu, key="scale"), "fp8_block"),
-    "modelopt_fp8": Dialect(modelopt_fp8, "fp8"),
-    "modelopt_fp8_channel": Dialect(partial(modelopt_fp8, axis=0), "fp8"),
-    "modelopt_fp8_block": Dialect(partial(modelopt_fp8, block_sizes={-1: 128, -2: 128}), "fp8_block"),
-    "modelopt_nvfp4": Dialect(modelopt_nvfp4, "nvfp4", {"quant_method": "modelopt"}),
-    "modelopt_mxfp4": Dialect(modelopt_mxfp4, "mxfp4"),
-    "ds_fp4": Dialect(ds_fp4, "mxfp4"),
-    "ct_fp8": Dialect(partial(_CT_FP8, strategy="tensor"), "fp8"),
-    "ct_fp8_channel": Dialect(partial(_CT_FP8, strategy="channel"), "fp8"),
-    "ct_fp8_block": Dialect(partial(_CT_FP8, strategy="block", block_structure=[128, 128]), "fp8_block"),
-    "ct_nvfp4": Dialect(compressed_tensors_nvfp4, "nvfp4", rounding=_BF16),
-    "ct_mxfp4": Dialect(partial(_CT_MXFP4, strategy="group", group_size=32), "mxfp4"),
-    "ct_int4": Dialect(
+SCHEMES = {
+    "bf16": Scheme(partial(plain, dtype=torch.bfloat16), "bf16"),
+    "f16": Scheme(partial(plain, dtype=torch.float16), "f16"),
+    "f32": Scheme(partial(plain, dtype=torch.float32), "f32"),
+    "fp8_block": Scheme(fp8_block, "fp8_block", {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "fp8_block_bf16": Scheme(partial(fp8_block, dtype=torch.bfloat16), "fp8_block"),
+    "fp8_block_e8m0": Scheme(partial(fp8_block, dtype=torch.float8_e8m0fnu, key="scale"), "fp8_block"),
+    "modelopt_fp8": Scheme(modelopt_fp8, "fp8"),
+    "modelopt_fp8_channel": Scheme(partial(modelopt_fp8, axis=0), "fp8"),
+    "modelopt_fp8_block": Scheme(partial(modelopt_fp8, block_sizes={-1: 128, -2: 128}), "fp8_block"),
+    "modelopt_nvfp4": Scheme(modelopt_nvfp4, "nvfp4", {"quant_method": "modelopt"}),
+    "modelopt_mxfp4": Scheme(modelopt_mxfp4, "mxfp4"),
+    "ds_fp4": Scheme(ds_fp4, "mxfp4"),
+    "ct_fp8": Scheme(partial(_CT_FP8, strategy="tensor"), "fp8"),
+    "ct_fp8_channel": Scheme(partial(_CT_FP8, strategy="channel"), "fp8"),
+    "ct_fp8_block": Scheme(partial(_CT_FP8, strategy="block", block_structure=[128, 128]), "fp8_block"),
+    "ct_nvfp4": Scheme(compressed_tensors_nvfp4, "nvfp4", rounding=_BF16),
+    "ct_mxfp4": Scheme(partial(_CT_MXFP4, strategy="group", group_size=32), "mxfp4"),
+    "ct_int4": Scheme(
         partial(_CT_INT4, strategy="group", group_size=32, scale_dtype=torch.bfloat16), "int4_g32_bf16", rounding=_BF16
     ),
-    "ct_int4_zero": Dialect(partial(_CT_INT4, strategy="group", group_size=64, symmetric=False), "int4_g64_f32_zp"),
-    "ct_int4_channel": Dialect(partial(_CT_INT4, strategy="channel", symmetric=False), "int4_g128_f32_zp"),
-    "ct_int4_ordered": Dialect(compressed_tensors_ordered, "int4_g32_f32_ordered"),
-    "awq": Dialect(partial(awq, group=64), "int4_g64_f16_zp", {"quant_method": "awq", "version": "GEMM"}),
+    "ct_int4_zero": Scheme(partial(_CT_INT4, strategy="group", group_size=64, symmetric=False), "int4_g64_f32_zp"),
+    "ct_int4_channel": Scheme(partial(_CT_INT4, strategy="channel", symmetric=False), "int4_g128_f32_zp"),
+    "ct_int4_ordered": Scheme(compressed_tensors_ordered, "int4_g32_f32_ordered"),
+    "awq": Scheme(partial(awq, group=64), "int4_g64_f16_zp", {"quant_method": "awq", "version": "GEMM"}),
     "gptq": _gptq("int4_g128_f16_zp", 128),
     "gptq_channel": _gptq("int4_g128_f16_zp", -1),
     "gptq_v2": _gptq("int4_g32_f16_zp", 32, version=2),
@@ -199,15 +199,15 @@ def save(folder, tensors, config):
     return folder
 
 
-def quantise_model(model, folder, dialect):
-    """Two copies of a checkpoint: one in the dialect, and one with the values that it holds, for transformers."""
+def quantise_model(model, folder, scheme):
+    """Writes two copies of a checkpoint: one in the scheme, and its dequantised values for transformers."""
     packed, expanded = {}, {}
     for name, tensor in load_file(model / "model.safetensors").items():
         if "_proj.weight" in name or "lm_head" in name:
-            tensors, expanded[name] = dialect.write(tensor.float())
+            tensors, expanded[name] = scheme.write(tensor.float())
             packed |= {name.removesuffix("weight") + key: each for key, each in tensors.items()}
         else:
             packed[name] = expanded[name] = tensor
     config = json.loads((model / "config.json").read_text())
-    settings = {"quantization_config": dialect.settings} if dialect.settings else {}
+    settings = {"quantization_config": scheme.settings} if scheme.settings else {}
     return save(folder / "packed", packed, config | settings), save(folder / "expanded", expanded, config)

@@ -26,7 +26,7 @@ def texts():
 
 
 def trained_byte_level(kind):
-    """It is trained on whole lines, so that it has merges across any boundary that a split could miss."""
+    """Trains a BPE on unsplit lines, so that it has merges across any boundary that a pre-tokenizer could miss."""
     trained = GPT2Tokenizer()
     trained.backend_tokenizer.pre_tokenizer.use_regex = False
     trained = trained.train_new_from_iterator([texts()], 3000, show_progress=False)
@@ -38,7 +38,7 @@ def trained_byte_level(kind):
 
 
 def trained_pieces():
-    """The keys of a SentencePiece vocabulary, and its merges."""
+    """Returns the GGUF keys of a trained SentencePiece vocabulary, and its merges."""
     trained = SentencePieceBPETokenizer()
     trained.train_from_iterator([*SAMPLES[:2], SAMPLES[-1]], 800, special_tokens=[], show_progress=False)
     model = json.loads(trained.to_str())["model"]
