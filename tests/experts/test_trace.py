@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from stoker import StokerError
-from stoker.experts.trace import TraceWriter, read_trace
+from stoker.experts.trace import read_trace
+from stoker.experts.trace_writer import TraceWriter
 from tests.support.traces import random_trace
 
 TRACE = random_trace(300, layers=3, experts=8, top_k=2, batches=[1, 4])
@@ -52,7 +53,8 @@ def test_a_killed_writer_leaves_what_it_had_added(path):
     script = """
 import itertools, sys
 import numpy as np
-from stoker.experts.trace import Trace, TraceWriter
+from stoker.experts.trace import Trace
+from stoker.experts.trace_writer import TraceWriter
 writer = TraceWriter(sys.argv[1], 1, 1, 8)
 for step in itertools.count():
     writer.add(Trace(np.full((1, 1, 1), step % 8), np.zeros(1), np.full(1, step), 8))

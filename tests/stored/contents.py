@@ -11,6 +11,7 @@ import numpy as np
 from stoker.experts import trace
 from stoker.experts.calibration import file as calibration_file
 from stoker.experts.calibration.costs import Calibration
+from stoker.experts.trace_writer import TraceWriter
 from stoker.formats import BF16, ExpertLayout
 from stoker.kernels import table_files
 from stoker.kernels.tables import Blocking, Shape, Table, Target, Tile
@@ -87,7 +88,7 @@ def write_calibration(folder):
 
 
 def write_trace(folder):
-    with closing(trace.TraceWriter(folder / "closed.npz", 3, 2, 8)) as writer:
+    with closing(TraceWriter(folder / "closed.npz", 3, 2, 8)) as writer:
         writer.add(TRACE[:8])
         writer.add(TRACE[8:])
         shutil.copy(folder / "closed.npz", folder / "unfinished.npz")

@@ -1,1 +1,1 @@
-"""Where experts are kept, which of them the device holds, and the order in which a layer runs them."""
+"""Where experts are kept, which of them the GPU caches, and the order in which a layer runs them."""

@@ -1,4 +1,4 @@
-"""Every expert of the model, as one record each, still quantised."""
+"""The expert bank: all of the model's experts, still quantised, each packed into one contiguous *record*."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +19,7 @@ from stoker.kernels.ops import Slots
 
 
 class ExpertBank:
-    """Records lie layer after layer in `memory`: pinned host memory, or the device's own when they all fit."""
+    """Holds the records, layer after layer, in pinned host memory or, if they all fit there, in GPU memory."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class ExpertBank:
         first_offset: int = 0,
         pinned_layers: int | None = None,
     ) -> None:
-        """The device's kernels can read the first `pinned_layers`, which are all unless the driver refused."""
+        """GPU kernels can read the first `pinned_layers` layers. That is all of them, unless the driver refused."""
         self.layouts = tuple(layouts)
         self.experts = experts
         self.pinned_layers = len(layouts) if pinned_layers is None else pinned_layers
@@ -43,11 +43,11 @@ class ExpertBank:
         return max(layout.record_bytes for layout in self.layouts)
 
     def layer(self, index: int) -> Slots:
-        """A layer's experts as slots, numbered by expert id."""
+        """Presents a layer's experts as slots, so that a kernel can run them in place with expert ids as routes."""
         return Slots(self.records.memory, self.records.offsets[index])
 
     def addresses(self, kernels: Kernels, device: torch.device) -> Tensor:
-        """[layers, experts]: where the device's copies find each record."""
+        """The address from which the fetch kernel reads each record, as [layers, experts]."""
         first_address = kernels.address_of(self.records.memory) if self.pinned_layers else 0
         return (first_address + self.records.offsets).to(device)
 
@@ -56,7 +56,7 @@ class ExpertBank:
         return self.records.memory[start : start + self.layouts[layer].record_bytes]
 
     def load(self, layers: Sequence[ExpertLayer], source: TensorSource, progress: Progress) -> None:
-        """Reads many small experts at a time, or a part of a large one, so that memory never holds a second copy."""
+        """Fills the bank. A task reads several small experts or part of a large one, so temporaries stay small."""
         nbytes = task_bytes(self.experts * sum(layout.record_bytes for layout in self.layouts))
         tasks = (task for layer in layers for task in self._tasks(layer, source, nbytes))
         run_tasks(tasks, Device(self.records.memory.device.type), progress)
@@ -79,6 +79,7 @@ def load_part(
     records: Tensor,
     packing: AbstractContextManager[object] | None = None,
 ) -> int:
+    """Reads one part of some experts, and packs it into `records` inside `packing`. Returns the bytes filled."""
     layout, experts, width = layer.layout, layer.experts[which], layer.share.width
     gates, ups, downs = zip(*experts, strict=True)
     rows = width[part.rows.start : part.rows.stop]
@@ -89,15 +90,15 @@ def load_part(
         _check_orders(layout, experts, gate, up)
     biases = None
     if layout.biased and part.rows.start == 0:
-        *wide, out = (torch.stack([source.bias(ref) for ref in refs]) for refs in (gates, ups, downs))
-        biases = [*(each[:, width.start : width.stop] for each in wide), out * (width.start == 0)]
+        *gate_up, down_bias = (torch.stack([source.bias(ref) for ref in refs]) for refs in (gates, ups, downs))
+        biases = [*(each[:, width.start : width.stop] for each in gate_up), down_bias * (width.start == 0)]
     with packing or nullcontext():
         layout.pack_part(records, part, gate, up, down, biases)
     return records.numel() * part.rows.stop // layout.width - records.numel() * part.rows.start // layout.width
 
 
 def _check_orders(layout: ExpertLayout, experts: Sequence[ExpertRefs], gate: Planes, up: Planes) -> None:
-    """Kernels put an expert's input in order once, for both matrices."""
+    """With act-order, kernels permute an expert's input once for gate and up, so both need the same order."""
     for index, refs in enumerate(experts):
         if layout.gate.ordered != layout.up.ordered or not torch.equal(gate[-1][index], up[-1][index]):
             raise StokerError(

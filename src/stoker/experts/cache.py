@@ -1,4 +1,4 @@
-"""The device's cache of experts: one pool of slots for all layers, with its tables and its policy on the device."""
+"""The GPU's expert cache: one pool of slots for all layers, whose tables are kept and updated on the device."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,11 +24,11 @@ from stoker.kernels.placement import (
     SplitRule,
 )
 
-_NOWHERE = -1  # as an offset, which is otherwise aligned
+_NO_MEMORY = -1  # the offset of a slot that has no memory; real offsets may be negative, but are aligned
 
 
 class ExpertCache:
-    """It decides where routes go and copies records. It knows nothing of who runs them, or when."""
+    """Assigns routes to slots, and copies records into slots. It does not know who runs the experts, or when."""
 
     def __init__(
         self,
@@ -39,9 +39,10 @@ class ExpertCache:
         policy: str,
         classes: Mapping[int, int] | None = None,
     ) -> None:
-        """Slots start at `offsets` in `memory`, or have no memory yet. A graph counts on those that have it now.
+        """Each slot starts at its offset in `memory`. An offset of None is a slot that may get memory in `move`.
 
-        `classes` are their `slot_classes`; without it, each holds any record.
+        Captured graphs rely on having at least the slots that have memory now. `classes` gives the slots' sizes, as
+        `slot_classes` returns them. Without it, every slot can hold any record.
         """
         self.bank = bank
         self._kernels = kernels
@@ -62,45 +63,47 @@ class ExpertCache:
         classes = classes or {bank.slot_bytes: capacity}
         fitting = [fitting_slots(classes, layout.record_bytes) for layout in bank.layouts]
         self._tables_of = [replace(self.tables, owners=self.tables.owners[:count]) for count in fitting]
-        self._assured = [count - offsets[:count].count(None) for count in fitting]
+        self._guaranteed_slots = [count - offsets[:count].count(None) for count in fitting]
         self._addresses = bank.addresses(kernels, memory.device)
-        self._every_id = torch.arange(bank.experts, dtype=torch.int32, device=memory.device)[:, None]
-        self._free_link = SplitRule().tensor(memory.device)
-        self._offsets = np.full(capacity, _NOWHERE)
+        self._all_ids = torch.arange(bank.experts, dtype=torch.int32, device=memory.device)[:, None]
+        self._fetch_all = SplitRule().tensor(memory.device)
+        self._offsets = np.full(capacity, _NO_MEMORY)
         self.move(offsets)
         self.clear()
 
     def move(self, offsets: Sequence[int | None], annexes: Sequence[Tensor] = ()) -> None:
-        """Between steps. A slot that stays where it is keeps its expert. Tables change in place, so graphs hold.
+        """Gives the slots new offsets, between steps. A slot whose offset does not change keeps its expert.
 
-        An offset may lead out of the cache's memory, into one of `annexes`.
+        The tables change in place, so captured graphs stay valid. An offset may point outside the cache's own memory,
+        into one of the further allocations in `annexes`.
         """
-        new, tables = np.array([_NOWHERE if offset is None else offset for offset in offsets]), self.tables
-        has_moved, is_closed = self._upload(np.stack([new != self._offsets, new == _NOWHERE]))
-        self.size, self._offsets, self._memories = int((new != _NOWHERE).sum()), new, [self.slots.memory, *annexes]
-        self.slots.offsets.copy_(self._upload(np.where(new == _NOWHERE, new[0], new)))
+        new, tables = np.array([_NO_MEMORY if offset is None else offset for offset in offsets]), self.tables
+        has_moved, has_no_memory = self._upload(np.stack([new != self._offsets, new == _NO_MEMORY]))
+        self.size, self._offsets, self._memories = int((new != _NO_MEMORY).sum()), new, [self.slots.memory, *annexes]
+        self.slots.offsets.copy_(self._upload(np.where(new == _NO_MEMORY, new[0], new)))
         tables.slot_of.masked_fill_(has_moved[tables.slot_of.clamp(min=0)], -1)
         tables.owners.masked_fill_(has_moved, -1)
-        tables.slot_scores.masked_fill_(has_moved, EMPTY).masked_fill_(is_closed, UNAVAILABLE)
+        tables.slot_scores.masked_fill_(has_moved, EMPTY).masked_fill_(has_no_memory, UNAVAILABLE)
 
     def clear(self) -> None:
         self.tables.slot_of.fill_(-1)
         self.tables.owners.fill_(-1)
         self.tables.promotion.zero_()
-        self.tables.slot_scores.fill_(EMPTY).masked_fill_(self._upload(self._offsets == _NOWHERE), UNAVAILABLE)
+        self.tables.slot_scores.fill_(EMPTY).masked_fill_(self._upload(self._offsets == _NO_MEMORY), UNAVAILABLE)
         self._slot(0)[: self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
 
     def slots_for(self, layer: int) -> int:
-        return min(self.size, self._assured[layer])
+        """The number of slots that a layer can count on, however the cache is resized later."""
+        return min(self.size, self._guaranteed_slots[layer])
 
     def assign(self, demand: Demand) -> Placement:
-        """The caller must see every copy that it lists through before the next step."""
+        """Updates the tables for a layer's routes. The caller must make all the listed copies before the next step."""
         return self._kernels.assign(self._tables_of[demand.layer], demand, self.bank.layouts[demand.layer].record_bytes)
 
     def assign_prefetch(self, layer: int, ids: Tensor | None, nbytes: int, counters: Tensor | None) -> Placement:
-        """Places up to `nbytes` of the experts that `ids` routes to, or of any. They count as hits from now on."""
-        ids, every = self._every_id if ids is None else ids, range(self.bank.experts)
-        return self.assign(Demand(layer, ids, ids, every, self._free_link, 1, 0, counters, nbytes, is_prefetch=True))
+        """Gives slots to up to `nbytes` of the experts in `ids` (None for all). They count as hits from now on."""
+        ids, experts = self._all_ids if ids is None else ids, range(self.bank.experts)
+        return self.assign(Demand(layer, ids, ids, experts, self._fetch_all, 1, 0, counters, nbytes, is_prefetch=True))
 
     def fetch(self, layer: int, placement: Placement) -> None:
         self._kernels.fetch(placement, self._addresses[layer], self.slots, self.bank.layouts[layer].record_bytes)
@@ -109,14 +112,14 @@ class ExpertCache:
         self._kernels.promote(placement, self._addresses, self.slots)
 
     def fetch_unpinned(self, layer: int, placement: Placement) -> None:
-        """The host waits for the placement, and has the driver copy whole records. It cannot be in a graph."""
+        """Fetches whole records with the driver's copy. The host waits for the placement, so no graph can hold it."""
         transfers = placement.transfers.cpu()
         for expert, slot in transfers[PAIRS:].view(-1, 2)[: transfers[FETCHED_SLICES]].tolist():
             record = self.bank.record(layer, expert)
             self._slot(slot)[: len(record)].copy_(record, non_blocking=True)
 
     def _slot(self, slot: int) -> Tensor:
-        """From its start on."""
+        """The memory from the slot's start to the end of its allocation."""
         address = self.slots.memory.data_ptr() + int(self._offsets[slot])
         memory = next(each for each in self._memories if 0 <= address - each.data_ptr() < len(each))
         return memory[address - memory.data_ptr() :]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stoker.kernels.ops import Kernels
+from stoker.kernels.interface import Kernels
 from stoker.kernels.placement import Placement
 
 

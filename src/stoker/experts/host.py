@@ -1,4 +1,4 @@
-"""The CPU's experts: a mailbox, and the threads that answer it from the bank."""
+"""The CPU threads that run experts. The GPU posts routes to a mailbox in pinned memory, and they answer there."""
 
 import weakref
 from collections.abc import Callable
@@ -11,16 +11,19 @@ from stoker.kernels import _native
 from stoker.kernels.cpu import start_worker
 from stoker.kernels.mailbox import HEARTBEAT, LONGEST_PAUSE_SECONDS, Mailbox
 
-PATIENCE_SECONDS = 30.0  # without a heartbeat, while the process runs
+PATIENCE_SECONDS = 30.0  # the threads count as dead after this long without a heartbeat; pauses do not count
 
 
 @dataclass(frozen=True)
 class CpuWork:
-    """Sums over answered posts. A post's bytes are those of its distinct experts, or of its slices of a shared one."""
+    """Sums over the posts that the CPU has answered, from which its costs are fitted.
+
+    A post's bytes are those of its distinct experts. A split expert counts with the CPU's slices only.
+    """
 
     seconds: float = 0.0
     bytes: float = 0.0
-    # The rest are over the short posts alone, which are those of decode.
+    # The other fields cover only short posts (up to 64 tokens), which are those of decode.
     posts: float = 0.0
     short_seconds: float = 0.0
     short_bytes: float = 0.0
@@ -33,6 +36,8 @@ class CpuWork:
 
 
 class HostExperts:
+    """Owns the mailbox, the threads that answer it from the bank, and their watchdog."""
+
     def __init__(
         self,
         device: Device,
@@ -53,15 +58,15 @@ class HostExperts:
         self.stop: Callable[[], object] = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)
 
     def work(self) -> CpuWork:
-        """So far. A post counts a moment after its answer."""
+        """The sums so far. A post is added a moment after it is answered."""
         return CpuWork(*self._sums())
 
     def heartbeat(self) -> int:
-        """A number that changes as experts are run or read. Any thread may ask."""
+        """A number that changes as experts are run or read. Any thread may read it."""
         return int(self.mailbox.control[HEARTBEAT])
 
     def check(self) -> None:
-        """Call once a step has ended, before trusting its results."""
+        """Raises if the threads have failed. Call it after a step has ended, before trusting the step's results."""
         if self.mailbox.failed:
             raise EngineError(
                 "The CPU's expert threads stopped answering. If the machine is overloaded or swapping, "

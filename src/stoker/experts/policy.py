@@ -1,19 +1,21 @@
-"""Cache policies. A policy is only the two tables by which a use raises a score (see `kernels/placement.py`).
+"""Cache policies. A policy is two tables that say how a use raises an expert's score (see `kernels/placement.py`).
 
-`frequency` counts uses, each halving in worth every HALF_LIFE_TOKENS. A score is the logarithm of that count,
-in clock ticks, plus the clock: time lowers all counts alike, so scores need no update to decay. Adding a use is then
-a logarithmic sum, which `lift` tabulates. With both tables zero, a score is the time of the last use, which is `lru`.
+`frequency` counts an expert's uses, and halves the worth of each every HALF_LIFE_TOKENS. The score is the logarithm of
+that count, in clock ticks, plus the clock. Time lowers all counts by the same factor, so decay needs no update to any
+score. `gain` is the logarithm of a step's uses, and `lift` tabulates how to add two counts that are kept as logarithms.
+
+With both tables zero, the score is the time of the last use, which gives `lru`.
 """
 
 import math
 
 HALF_LIFE_TOKENS = 12  # the best of 4 to 64 on recorded routing; benchmarks/policy.py checks that
-_MAX_USES = 64  # in one step
+_MAX_USES = 64  # more uses than this in one step add nothing
 _MAX_HALF_LIVES = 8  # a use older than this adds nothing
 
 
 def score_tables(policy: str, layers: int) -> tuple[list[int], list[int]]:
-    """`gain` and `lift`. The clock ticks once per layer."""
+    """Returns the tables `gain` and `lift`. The clock ticks once per layer."""
     if policy == "lru":
         return [0], [0]
     half_life = HALF_LIFE_TOKENS * layers

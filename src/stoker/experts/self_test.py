@@ -1,4 +1,4 @@
-"""Tries, on a toy expert, the two things that the fast schedule needs of a driver."""
+"""Tests two things that the fast schedule needs of a GPU's driver: graph replay, and the handshake with the CPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,10 +20,10 @@ _TOLERANCE = 0.05  # a stale or missing answer is off by about 1
 
 
 def self_test(device: Device, kernels: Kernels, *, graphs: bool, handshake: bool) -> str | None:
-    """What failed, if anything did."""
+    """Runs the tests that are asked for, and describes the first failure. Returns None if they pass."""
     for name, asked, test in (
-        ("graph replay", graphs, _replays),
-        ("the handshake with the CPU", handshake, partial(_shakes_hands, graphs=graphs)),
+        ("graph replay", graphs, _test_replay),
+        ("the handshake with the CPU", handshake, partial(_test_handshake, graphs=graphs)),
     ):
         try:
             if asked and not test(device, kernels):
@@ -38,7 +38,7 @@ def _captured(device: Device, kernels: Kernels, work: Callable[[], None]) -> Cal
     return device.capture(work, alone=True) if device.is_gpu else kernels.capture(work)
 
 
-def _replays(device: Device, kernels: Kernels) -> bool:
+def _test_replay(device: Device, kernels: Kernels) -> bool:
     rows = torch.ones(1, 1, _LAYOUT.hidden, dtype=torch.bfloat16, device=device.torch)
     routes, total = rows.new_zeros(1, 1, dtype=torch.int32), rows.new_zeros(1, _LAYOUT.hidden, dtype=torch.float32)
     replay = _captured(device, kernels, lambda: kernels.combine(rows, routes, None, total, 1.0))
@@ -48,7 +48,7 @@ def _replays(device: Device, kernels: Kernels) -> bool:
     return bool((total.cpu() == 1 + 2 + 4).all())
 
 
-def _shakes_hands(device: Device, kernels: Kernels, graphs: bool) -> bool:
+def _test_handshake(device: Device, kernels: Kernels, graphs: bool) -> bool:
     generator = torch.Generator().manual_seed(0)
     weights = torch.randn(_LAYOUT.record_bytes // 2, generator=generator) / _LAYOUT.hidden**0.5
     bank = ExpertBank([_LAYOUT], 1, weights.bfloat16().view(torch.uint8))

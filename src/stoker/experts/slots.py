@@ -1,7 +1,7 @@
 """The sizes of the cache's slots, for records whose size varies by layer.
 
 Slots are numbered from the largest to the smallest, and a layer uses all that can hold its records. So small records
-may borrow large slots, and every layer's slots are the first so many.
+may borrow large slots, and the slots that a layer can use are always a prefix of the list.
 """
 
 from collections import Counter
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 
 def slot_classes(record_bytes: Sequence[int], slots: int, top_k: int) -> dict[int, int]:
-    """How many slots of each size: in proportion to the layers, but enough for one token in any of them."""
+    """Maps each slot size to a count, in proportion to the layers of that size. Every layer gets at least `top_k`."""
     classes, layers, placed = {}, 0, 0
     for size, count in sorted(Counter(record_bytes).items(), reverse=True):
         layers += count

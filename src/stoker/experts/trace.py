@@ -1,23 +1,23 @@
-"""Routing traces, and the `.npz` files that hold them. docs/traces.md describes the format."""
+"""Routing traces, and a reader for their `.npz` files that trusts no size. docs/traces.md describes the format."""
 
 import math
-import os
-import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
-from zipfile import BadZipFile, ZipFile
+from typing import IO
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
+from numpy.lib import format as npy
 
 from stoker.errors import StokerError
-from stoker.experts.npz import GrowingNpz, is_unfinished, read_array, read_header
 from stoker.kernels.placement import MAX_EXPERTS
 
 VERSION = 1
 MAX_LAYERS = 1 << 10
+UNFINISHED = b"unfinished"  # the archive's comment while it is being written, and its arrays have spare room
 _PIECE_ROUTES = 1 << 20
 _MEMBERS = {f"{name}.npy" for name in ("experts", "sequence", "step", "num_experts", "version")}
 _DAMAGE = (
@@ -27,6 +27,8 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Trace:
+    """The experts that each decoded token was routed to."""
+
     experts: np.ndarray  # [tokens, MoE layers, top-k] int16
     sequence: np.ndarray  # [tokens] int32
     step: np.ndarray  # [tokens] int64, never decreasing; the tokens of one decode batch share a number
@@ -39,7 +41,7 @@ class Trace:
         return replace(self, experts=self.experts[tokens], sequence=self.sequence[tokens], step=self.step[tokens])
 
     def pieces(self) -> Iterator[slice]:
-        """Runs of whole steps, short enough that work on one needs little memory."""
+        """Cuts the trace into runs of whole steps, each short enough to be processed in little memory."""
         start, tokens = 0, max(1, _PIECE_ROUTES // math.prod(self.experts.shape[1:]))
         while start < len(self):
             stop = int(np.searchsorted(self.step, self.step[start : start + tokens][-1], side="right"))
@@ -47,42 +49,11 @@ class Trace:
             start = stop
 
 
-class TraceWriter:
-    """The file is readable at every moment. A trace that is already at `path` stays until there is a token to write."""
-
-    def __init__(self, path: Path, layers: int, top_k: int, num_experts: int) -> None:
-        target = Path(os.path.realpath(path))
-        try:
-            if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-                raise StokerError(f"Cannot write a trace to {path}: it is not a writable file. Name another.")
-            if not _may_replace(target):
-                raise StokerError(
-                    f"Cannot write a trace to {path}: it holds something other than a trace such as this Stoker "
-                    "writes, which would be lost. Name another file."
-                )
-            tempfile.TemporaryFile(dir=target.parent).close()
-        except OSError as error:
-            raise StokerError(f"Cannot write a trace to {path}: {error.strerror}. Name another file.") from None
-        # `experts` grows last, so the others cover it even if the process dies in between.
-        rows = {"sequence": "<i4", "step": "<i8", "experts": f"({layers},{top_k})<i2"}
-        self._file = GrowingNpz(target, rows, {"num_experts": num_experts, "version": VERSION}, _may_replace)
-
-    def add(self, trace: Trace) -> None:
-        """After an OSError the file keeps the earlier tokens, and `add` may be called again."""
-        self._file.append(sequence=trace.sequence, step=trace.step, experts=trace.experts)
-
-    def close(self) -> None:
-        """After an OSError the file is still readable."""
-        self._file.close()
-
-
-def _may_replace(path: Path) -> bool:
-    """Whether the file is missing, empty, or a trace of no later version with nothing else in it."""
-    if not path.exists() or not path.stat().st_size:
-        return True
+def holds_only_a_trace(path: Path) -> bool:
+    """Whether the file is a trace of this version or an earlier one, with no other arrays in it."""
     try:
         with ZipFile(path) as archive, archive.open("experts.npy") as experts:
-            shape, dtype = read_header(experts)
+            shape, dtype = _read_header(experts)
             is_trace = len(shape) == 3 and dtype.kind in "iu" and set(archive.namelist()) <= _MEMBERS
             return is_trace and (_number(archive, "version") or VERSION) <= VERSION
     except (KeyError, *_DAMAGE):
@@ -130,10 +101,30 @@ def _read(archive: ZipFile) -> Trace:
 
 
 def _integers(archive: ZipFile, name: str, dimensions: int, meaning: str) -> np.ndarray | None:
-    array = read_array(archive, name)
-    if array is not None and (array.ndim != dimensions or array.dtype.kind not in "iu"):
-        raise ValueError(f"'{name}' must be integers of shape {meaning}, not {array.dtype} {list(array.shape)}")
-    return array
+    """Reads an array, or returns None if there is none. Its header is checked before any memory is allocated."""
+    if f"{name}.npy" not in archive.namelist():
+        return None
+    info = archive.getinfo(f"{name}.npy")
+    if info.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # other methods can expand without bound
+        raise ValueError(f"'{name}' is compressed in a way that NumPy does not write")
+    with archive.open(info) as member:
+        shape, dtype = _read_header(member)
+        if dtype.hasobject:
+            raise ValueError(f"'{name}' holds pickled objects")
+        held_bytes = info.file_size - member.tell()
+        spare_bytes = held_bytes - math.prod(shape) * dtype.itemsize
+        if spare_bytes < 0 or (spare_bytes and archive.comment != UNFINISHED):
+            raise ValueError(f"'{name}' declares the shape {list(shape)}, but holds {held_bytes} bytes")
+        if len(shape) != dimensions or dtype.kind not in "iu":
+            raise ValueError(f"'{name}' must be integers of shape {meaning}, not {dtype} {list(shape)}")
+        member.seek(0)
+        return npy.read_array(member)
+
+
+def _read_header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read(member)
+    return shape, dtype
 
 
 def _number(archive: ZipFile, name: str) -> int | None:
@@ -144,7 +135,7 @@ def _number(archive: ZipFile, name: str) -> int | None:
 def _per_token(archive: ZipFile, name: str, default: np.ndarray) -> np.ndarray:
     if (array := _integers(archive, name, 1, "[tokens]")) is None:
         return default
-    if is_unfinished(archive):
+    if archive.comment == UNFINISHED:  # the writer may have died before `experts` caught up
         array = array[: len(default)]
     if len(array) != len(default):
         raise ValueError(f"'{name}' has {len(array)} tokens, but 'experts' has {len(default)}")

@@ -45,14 +45,19 @@ class Stopwatch:
         """
         for _ in range(_SWEEPS_WITHOUT_GRAPHS if self._device.is_gpu and not self._replays else 1):
             self._read(self._swept)
-        start, began = self._device.record_event(timed=True), time.perf_counter()
-        work()
-        end, ended = self._device.record_event(timed=True), time.perf_counter()
+        return start_timing(self._device, work)
 
-        def seconds() -> float:
-            if start is None or end is None:
-                return ended - began
-            end.synchronize()
-            return start.elapsed_time(end) / 1000
 
-        return seconds
+def start_timing(device: Device, work: Callable[[], object]) -> Callable[[], float]:
+    """Queues `work` on the device. Returns a function that waits for it, and gives the seconds that it took."""
+    start, began = device.record_event(timed=True), time.perf_counter()
+    work()
+    end, ended = device.record_event(timed=True), time.perf_counter()
+
+    def seconds() -> float:
+        if start is None or end is None:
+            return ended - began
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return seconds

@@ -1,4 +1,4 @@
-"""Finds this machine's calibration, or measures and keeps it. docs/calibration.md describes both."""
+"""Loads this machine's calibration, or measures and stores it. docs/calibration.md describes both."""
 
 import logging
 
@@ -17,20 +17,23 @@ from stoker.planning.plan import Plan
 
 log = logging.getLogger("stoker")
 
-_LEAST_SCRATCH_BYTES = 1 << 28  # with less, a processor's own caches would flatter it
+_LEAST_SCRATCH_BYTES = 1 << 28  # with less, the processor's own caches would inflate the measured rates
 
 
 def calibrate(
     plan: Plan, device: Device, kernels: Kernels, bank: ExpertBank, cache: ExpertCache | None, scratch: Tensor
 ) -> Calibrated | None:
-    """For a GPU, before anything is loaded: it may overwrite `scratch`. None on the CPU, whose split is fixed."""
+    """Calibrates a GPU. Call it before the weights load, since it may overwrite `scratch`.
+
+    Returns None on the CPU, where the split of misses is fixed.
+    """
     if not device.is_gpu:
         return None
     setup = Setup.here(device.name, plan.backend, plan.cpu_threads, bank.layouts)
-    is_usual = bank.pinned_layers > 0
-    stored = load(setup) if is_usual else None
+    is_pinned = bank.pinned_layers > 0  # an unpinned bank is fetched another way, whose rate is not stored
+    stored = load(setup) if is_pinned else None
     found = stored or measure(device, kernels, bank, cache, scratch, setup.threads)
-    is_kept = stored is not None or (is_usual and len(scratch) >= _LEAST_SCRATCH_BYTES and not plan.ram_slots)
+    is_kept = stored is not None or (is_pinned and len(scratch) >= _LEAST_SCRATCH_BYTES and not plan.ram_slots)
     if is_kept and not stored:
         save(setup, found)
     if setup.has_link and setup.threads:
@@ -43,7 +46,7 @@ def calibrate(
 
 
 def calibrate_without_gpu(plan: Plan, device: Device, bank: ExpertBank) -> Calibration:
-    """Start-up has no use for it, so the benchmark measures it, and keeps it for `stoker plan`."""
+    """Measures the CPU for `stoker bench`, and stores the result for `stoker plan`. Start-up does not need it."""
     found = measure(device, CpuKernels(1), bank, None, None, plan.cpu_threads)
     if len(bank.records.memory) >= _LEAST_SCRATCH_BYTES:
         save(Setup.here(None, plan.backend, plan.cpu_threads, bank.layouts), found)

@@ -7,7 +7,7 @@ from torch import Tensor
 from stoker.experts.stats.recorder import Recorder
 from stoker.experts.stats.totals import CacheShape, DecodeTotals
 from stoker.experts.stats.worker import StatisticsWorker
-from stoker.experts.trace import TraceWriter
+from stoker.experts.trace_writer import TraceWriter
 from stoker.hardware.device import Device
 from stoker.options import Options
 from stoker.planning.plan import Plan

@@ -1,4 +1,4 @@
-"""Builds the tiers that the plan and the options ask for."""
+"""Builds the tiers of saved context (RAM, and an outer store) that the plan and the options ask for."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ from stoker.state.offload.tiers import Tiers
 def agreed_codec(
     model: ModelIdentity, trace: Tensor | None, state_layout: StateLayout, seat: Seat, has_store: bool
 ) -> Codec:
-    """Names this rank's saved context, once all ranks are known to have opened the same model.
+    """Checks that all ranks opened the same model, and returns the codec that names this rank's saved context.
 
     No other model sees this process's memory, so only an outer store needs the weights to be read for a digest.
     """
@@ -39,5 +39,5 @@ def make_tiers(plan: Plan, outer: Store | None, codec: Codec, tiers_of: Callable
         return None
     tiers = tiers_of(codec, host, outer, Faults())
     if tiers.outer:
-        tiers.outer.has(["probe"])  # one that is gone is reported now
+        tiers.outer.has(["probe"])  # so that an unreachable store is reported at start-up
     return tiers

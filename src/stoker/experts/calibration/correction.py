@@ -1,4 +1,4 @@
-"""Corrects the CPU's costs from what its threads take in real decode."""
+"""Corrects the calibrated CPU costs from the times that the expert threads measure during real decode."""
 
 import statistics
 from collections import deque
@@ -10,24 +10,24 @@ from stoker.experts.host import CpuWork
 
 WINDOW_STEPS = 16
 PROBE_STEPS = 2
-_LEAST_POSTS = 8  # for a fit
-_RECENT_FITS = 3  # whose median counts, so that one stall changes nothing
+_LEAST_POSTS = 8  # that a fit needs
+_RECENT_FITS = 3  # the median of this many fits is used, so that one stall changes nothing
 _DAMPING = 0.5
 _PRIOR_VARIANCE = 0.05  # in experts squared; posts that differ less than this in size say little about the slope
-_LEAST_SLOPE_SHARE = 0.1  # of a post's time
+_LEAST_SLOPE_SHARE = 0.1  # at least this share of a post's time is put down to its experts
 _PROBE_BACKOFF, _MAX_IDLE_WINDOWS = 4, 256
-_LARGE_CHANGE = 1.5
+_LARGE_CHANGE = 1.5  # the cost per token follows the other costs only if they change by this factor
 
-Apply = Callable[[Calibration, Calibration], None]  # makes later decode and prefill steps split by these
+Apply = Callable[[Calibration, Calibration], None]  # sets the costs by which decode and prefill split their misses
 
 
 def fit(work: CpuWork, prior: Calibration) -> tuple[float, float]:
-    """The start cost and the cost per expert, by least squares. Both together always give the posts' mean time."""
+    """Fits the start cost and the cost per expert by least squares. The line always meets the posts' mean time."""
     unit = prior.expert_bytes
     experts, seconds = work.short_bytes / unit / work.posts, work.short_seconds / work.posts
     variance = max(0.0, work.bytes_squared / unit**2 / work.posts - experts**2)
     covariance = work.byte_seconds / unit / work.posts - experts * seconds
-    # What the rule charges for an expert with as many tokens as these had, over what it charges with one.
+    # `load` is the rule's cost for these posts' experts over its cost at one token.
     load = max(1.0, work.token_bytes / work.short_bytes * prior.cpu_token_seconds / prior.cpu_expert_seconds)
     expected = load * prior.cpu_expert_seconds
     scaled = expected * seconds / (prior.cpu_start_seconds + expected * experts)
@@ -37,15 +37,15 @@ def fit(work: CpuWork, prior: Calibration) -> tuple[float, float]:
 
 
 class Corrector:
-    """The engine's thread calls `step` after each decode step that it launches. Nothing here waits for the device.
+    """Refits the costs every WINDOW_STEPS decode steps. The engine calls `step` after each launch; it never blocks.
 
-    A CPU that looks too slow gets no work, and so could never be found faster. After a window without work it is
-    therefore *probed*: for a few steps the split takes it to be faster than the link. Each probe waits
-    longer than the last.
+    A CPU that looks too slow gets no work, so a wrong estimate could never be corrected. After a window without work,
+    the CPU is therefore *probed*: for a few steps, the split treats it as faster than the PCIe link. The interval
+    between probes grows each time.
     """
 
     def __init__(self, calibration: Calibration, work: Callable[[], CpuWork], apply: Apply) -> None:
-        """`work` gives the worker's sums so far."""
+        """`work` returns the expert threads' sums so far."""
         self.calibration = self._initial = calibration
         self._work, self._apply = work, apply
         self._seen = work()
@@ -53,7 +53,7 @@ class Corrector:
         self._forget_fits()
         self._steps = 0
         self._probing = False
-        self._idle_windows, self._patience = 0, 1
+        self._idle_windows, self._windows_per_probe = 0, 1
 
     def step(self) -> None:
         self._steps += 1
@@ -71,7 +71,7 @@ class Corrector:
             (self._take_if_faster if probed else self._move_towards)(*fit(work, self.calibration))
             return
         self._idle_windows += 1
-        if self._idle_windows >= self._patience:
+        if self._idle_windows >= self._windows_per_probe:
             self._probe()
 
     def _move_towards(self, start: float, expert: float) -> None:
@@ -82,20 +82,20 @@ class Corrector:
         self._set(start, now.cpu_expert_seconds + _DAMPING * (expert - now.cpu_expert_seconds))
 
     def _take_if_faster(self, start: float, expert: float) -> None:
-        """A stall can only have added to the probe's time."""
+        """Accepts a probe's fit only if it is faster, since a stall can make a probe slower but never faster."""
         if start + expert < self.calibration.cpu_start_seconds + self.calibration.cpu_expert_seconds:
             self._set(start, expert)
             self._forget_fits()
 
     def _probe(self) -> None:
         self._probing, self._idle_windows = True, 0
-        self._patience = min(_PROBE_BACKOFF * self._patience, _MAX_IDLE_WINDOWS)
+        self._windows_per_probe = min(_PROBE_BACKOFF * self._windows_per_probe, _MAX_IDLE_WINDOWS)
         cost = min(self.calibration.link_seconds, self.calibration.cpu_expert_seconds) / 2
         eager = replace(self.calibration, cpu_start_seconds=0.0, cpu_expert_seconds=cost, cpu_token_seconds=0.0)
         self._apply(eager, self.calibration)
 
     def _set(self, start: float, expert: float) -> None:
-        """Decode hardly shows the cost per token. That follows only a change too large to be the others' alone."""
+        """Applies new costs. Decode says little about the cost per token, so only a large change scales that too."""
         first = self._initial
         change = (start + expert) / (first.cpu_start_seconds + first.cpu_expert_seconds)
         token = min(expert, first.cpu_token_seconds * (1 if 1 / _LARGE_CHANGE < change < _LARGE_CHANGE else change))

@@ -1,4 +1,4 @@
-"""What this machine was measured to do with one kind of expert, and the split of misses that follows from it."""
+"""This machine's measured speeds for one kind of expert, and the rule for splitting misses that follows from them."""
 
 from dataclasses import dataclass
 
@@ -11,30 +11,33 @@ _MAX_TICKS = 2**31 - 1
 
 @dataclass(frozen=True)
 class Calibration:
-    """A figure is 0 if the backend does not use that part. In `hybrid`, the link and the CPU were timed together."""
+    """Measured rates and costs. A figure is 0 if the backend does not use that part of the machine.
+
+    For `hybrid`, the PCIe link and the CPU are timed while both are running.
+    """
 
     expert_bytes: int  # of the model's commonest record, which the CPU's costs are for
     gpu_bytes_per_s: float = 0.0
     gpu_flops: float = 0.0  # of our own GEMM, in BF16
     link_bytes_per_s: float = 0.0
     dram_bytes_per_s: float = 0.0  # a plain read by the expert threads
-    cpu_start_seconds: float = 0.0  # once for each post
-    cpu_expert_seconds: float = 0.0  # then, for each expert, the larger of this
-    cpu_token_seconds: float = 0.0  # and this times its tokens
+    cpu_start_seconds: float = 0.0  # paid once for each post to the CPU
+    cpu_expert_seconds: float = 0.0  # each expert then costs max(cpu_expert_seconds, tokens * cpu_token_seconds)
+    cpu_token_seconds: float = 0.0
 
     @property
     def link_seconds(self) -> float:
-        """For one expert."""
+        """The time to fetch one expert."""
         return self.expert_bytes / self.link_bytes_per_s
 
     @property
     def cpu_bytes_per_s(self) -> float:
-        """Through the expert kernels, once they have started."""
+        """The rate at which the CPU's expert kernels read weights, leaving out the start cost."""
         return self.expert_bytes / self.cpu_expert_seconds
 
 
 def split_rule(calibration: Calibration | None) -> SplitRule:
-    """For `hybrid`. None is for the CPU in a GPU's place: its "link" is a copy by the same cores."""
+    """The rule for `hybrid`. Without a calibration the CPU stands in for a GPU, and a fetch costs as much as a run."""
     if calibration is None:
         return SplitRule(link_cost=1, cpu_cost=1, shares=True)
     return SplitRule(

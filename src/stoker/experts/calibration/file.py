@@ -17,18 +17,18 @@ from stoker.kernels.cpu import pick_isa
 log = logging.getLogger("stoker")
 
 VERSION = 1  # docs/formats.md says how to change it
-_LEAST, _MOST = 1e-12, 1e20  # of any figure that was measured
+_LEAST, _MOST = 1e-12, 1e20  # a stored figure outside these bounds means that the file is damaged
 
 
 @dataclass(frozen=True)
 class Setup:
-    """All that a calibration depends on."""
+    """Everything that a calibration depends on. Its digest names the file."""
 
     gpu: str | None
     cpu: str
     isa: str
     threads: int  # 0 if the CPU runs no expert
-    has_link: bool  # that experts cross
+    has_link: bool  # whether experts are fetched over the PCIe link
     layout: str
 
     @classmethod
@@ -51,7 +51,7 @@ class Setup:
 
     @property
     def figures(self) -> set[str]:
-        """The fields of `Calibration` that are measured."""
+        """The fields of `Calibration` that are measured for this set-up."""
         names = {"expert_bytes"}
         if self.gpu:
             names |= {"gpu_bytes_per_s", "gpu_flops"}
@@ -63,22 +63,22 @@ class Setup:
 
 
 def load(setup: Setup) -> Calibration | None:
-    """None unless there is a sound file of this version."""
+    """Returns the stored calibration, or None if its file is missing, damaged or of another version."""
     try:
         stored = json.loads(setup.path.read_bytes())
         if stored["version"] != VERSION or stored["setup"] != asdict(setup):
             return None
         figures = {name: stored["figures"][name] for name in setup.figures}
-        is_sound = all(
+        is_valid = all(
             (0 if name == "cpu_start_seconds" else _LEAST) <= value <= _MOST for name, value in figures.items()
         )
     except (OSError, ValueError, LookupError, TypeError, RuntimeError):
         return None
-    return Calibration(**figures) if is_sound else None
+    return Calibration(**figures) if is_valid else None
 
 
 def save(setup: Setup, calibration: Calibration) -> None:
-    """A file that a later Stoker wrote is left for it."""
+    """Stores a calibration, unless that would replace a file of a later format version."""
     with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):
         if json.loads(setup.path.read_bytes())["version"] > VERSION:
             return

@@ -1,4 +1,4 @@
-"""Times the GPU, the link, DRAM and the CPU's expert kernels. The bank need not be loaded."""
+"""Times the GPU, the PCIe link, DRAM and the CPU's expert kernels. The bank need not be loaded."""
 
 import itertools
 import mmap
@@ -16,6 +16,7 @@ from stoker.experts.calibration.costs import Calibration
 from stoker.experts.schedule import empty_outputs
 from stoker.formats import BF16, Matrix
 from stoker.hardware.device import Device
+from stoker.hardware.timing import start_timing
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Routed, Slots
@@ -30,13 +31,13 @@ _CPU_BYTES = 1 << 27
 _SETTLE_SECONDS = 0.3  # for our new threads to spread over the cores, and those that zeroed the bank to stop spinning
 _MANY_TOKENS, _MANY_EXPERTS = 32, 4
 
-Reading = Callable[[], float]  # waits for queued work, and gives its figure
+Reading = Callable[[], float]  # waits for the queued work, and returns its rate
 
 
 def measure(
     device: Device, kernels: Kernels, bank: ExpertBank, cache: ExpertCache | None, scratch: Tensor | None, threads: int
 ) -> Calibration:
-    """Times the link if there is a `cache`, the device if there is `scratch` on it, and the CPU unless `threads` is 0.
+    """Times the link if there is a `cache`, the GPU if there is `scratch` memory, and the CPU unless `threads` is 0.
 
     It zeroes `scratch` and overwrites slot 0, so both must still be unused. The bank keeps its contents.
     """
@@ -47,7 +48,7 @@ def measure(
     if not threads:
         return replace(found, link_bytes_per_s=statistics.median(start_link()() for _ in range(_PASSES)))
 
-    if cache is None:  # nothing has pinned the bank, and pages that were never written are all the same one
+    if cache is None:  # an unpinned bank's untouched pages all map to one zero page, which flatters the CPU
         bank.records.memory[:: mmap.PAGESIZE].bitwise_or_(0)
     cpu = CpuKernels(threads)
     timers = [_expert_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS))]
@@ -75,17 +76,15 @@ def measure(
 
 
 def link_timer(device: Device, cache: ExpertCache) -> Callable[[], Reading]:
-    """Each call queues about a gigabyte of fetches into slot 0, and its reading is in bytes per second."""
+    """Returns a function that queues about a gigabyte of fetches into slot 0. Its reading is in bytes per second."""
     bank = cache.bank
     copies = max(1, min(bank.experts, _LINK_BYTES // bank.slot_bytes))
     rounds = max(1, min(64, _LINK_BYTES // (copies * bank.slot_bytes)))
     layers = [index % (bank.pinned_layers or len(bank.layouts)) for index in range(rounds)]
     pairs = [number for expert in range(copies) for number in (expert, 0)]
     transfers = torch.tensor([copies] * PAIRS + pairs, dtype=torch.int32, device=device.torch)
-    placement, fetch = (
-        Placement.empty(transfers, transfers, 1),
-        cache.fetch if bank.pinned_layers else cache.fetch_unpinned,
-    )
+    placement = Placement.empty(transfers, transfers, 1)
+    fetch = cache.fetch if bank.pinned_layers else cache.fetch_unpinned
     fetch(0, placement)  # compiles
 
     def fetch_all() -> None:
@@ -96,35 +95,26 @@ def link_timer(device: Device, cache: ExpertCache) -> Callable[[], Reading]:
 
 
 def queue_timed(device: Device, work: Callable[[], object], amount: float) -> Reading:
-    """Queues `work` on the device. The reading is `amount` per second of it."""
-    start, began = device.record_event(timed=True), time.perf_counter()
-    work()
-    end, ended = device.record_event(timed=True), time.perf_counter()
-
-    def rate() -> float:
-        if start is None or end is None:
-            return amount / (ended - began)
-        end.synchronize()
-        return amount / (max(start.elapsed_time(end), 1e-3) / 1000)
-
-    return rate
+    """Queues `work` on the device. Its reading is `amount` divided by the seconds that it took."""
+    seconds = start_timing(device, work)
+    return lambda: amount / max(seconds(), 1e-6)
 
 
 def _best_rate(device: Device, work: Callable[[], object], amount: float) -> float:
-    """All passes are queued before any is read, so that the later ones do not wait for their launches."""
+    """The best rate of several passes. All are queued before any is read, so that launches are not timed."""
     work()
     return max(reading() for reading in [queue_timed(device, work, amount) for _ in range(2 * _PASSES)])
 
 
 def _copy_rate(device: Device, scratch: Tensor) -> float:
-    """Bytes read and written by the driver's own copy, which loads no kernel."""
+    """The bytes per second that the driver's own copy reads and writes. That copy needs no kernel to be loaded."""
     half = min(len(scratch), _GPU_BYTES) // 512 * 256
     source, target = scratch[:half].zero_(), scratch[half : 2 * half]
     return _best_rate(device, lambda: target.copy_(source), 2 * half)
 
 
 def _flops(device: Device, kernels: Kernels, scratch: Tensor) -> float:
-    """Our own GEMM: the vendor's library would keep its code and a workspace on the device."""
+    """The FLOP/s of our own GEMM. The vendor's library would leave its code and a workspace in GPU memory."""
     side = _GEMM_SIDE
     while 8 * side**2 > len(scratch):
         side //= 2
@@ -149,7 +139,7 @@ def _dram_rate(cpu: CpuKernels, memory: Tensor) -> float:
 
 
 def _expert_timer(cpu: CpuKernels, bank: ExpertBank, tokens: int, experts: int) -> Callable[[int], float]:
-    """Times this many tokens through this many experts, from a given one on: fresh ones come from DRAM."""
+    """Returns a function that times `tokens` through `experts`. Vary its first expert, so that reads hit DRAM."""
     layout = statistics.mode(bank.layouts)
     alike = [bank.records.offsets[index] for index, other in enumerate(bank.layouts) if other == layout]
     slots = Slots(bank.records.memory, torch.cat(alike).flip(0))

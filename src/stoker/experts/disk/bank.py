@@ -1,4 +1,4 @@
-"""Slots in RAM for some of the experts, where there is no room for all. `disk.py` fills them."""
+"""The RAM cache's slots, which take the bank's place when not all experts fit. `reads.py` fills them."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -15,14 +15,14 @@ from stoker.kernels.interface import Kernels
 
 
 def ram_cache_bytes(classes: Mapping[int, int]) -> int:
-    """The slots, and then one record that stays zero."""
+    """The size of the slots, plus one record of zeros that stands in for every expert after a failed read."""
     return sum(size * count for size, count in classes.items()) + max(classes)
 
 
 class DiskBank(ExpertBank):
-    """`record` and `addresses` hold for an expert while it is staged.
+    """A bank with fewer slots than experts. `record` and `addresses` are right only for experts that are staged.
 
-    `records` deals the slots out to the experts in turn, whatever they hold. That is enough to time a machine by.
+    `records` maps experts to slots round-robin, whatever those hold. It serves only to calibrate the machine.
     """
 
     def __init__(
@@ -35,21 +35,23 @@ class DiskBank(ExpertBank):
         memory: Tensor,
         is_pinned: bool,
     ) -> None:
-        """`classes` are the `slot_classes` in `memory`, which is `ram_cache_bytes` of zeros."""
+        """`classes` comes from `slot_classes`, and `memory` is `ram_cache_bytes(classes)` of zeros."""
         super().__init__(layouts, experts, memory, pinned_layers=len(layouts) * is_pinned)
         sizes = (size for size, count in classes.items() for _ in range(count))
         *self.slot_offsets, self.blank_offset = accumulate(sizes, initial=0)
         self.fitting = [fitting_slots(classes, layout.record_bytes) for layout in layouts]
         self.first_address = kernels.address_of(memory) if is_pinned else 0
-        turns = torch.arange(len(layouts) * experts).view(-1, experts) % torch.tensor(self.fitting)[:, None]
-        self.records.offsets.copy_(torch.tensor(self.slot_offsets)[turns])
-        # The host writes it, and the device's copies read it where it is.
-        self.staged = host_bytes(8 * turns.numel(), device if is_pinned else None).view(torch.int64).view_as(turns)
+        round_robin = torch.arange(len(layouts) * experts).view(-1, experts) % torch.tensor(self.fitting)[:, None]
+        self.records.offsets.copy_(torch.tensor(self.slot_offsets)[round_robin])
+        # Each staged expert's address. The host writes this table, and the fetch kernel reads it from pinned memory.
+        self.staged = (
+            host_bytes(8 * round_robin.numel(), device if is_pinned else None).view(torch.int64).view_as(round_robin)
+        )
         self.staged.copy_(self.first_address + self.records.offsets)
 
     @property
     def most_staged(self) -> int:
-        """At once. The other half of the slots is for the CPU's share of the same layer."""
+        """The most experts that can be staged at once: half of the slots. The CPU's share needs the other half."""
         return min(self.fitting) // 2
 
     def addresses(self, kernels: Kernels, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from stoker.experts.bank import load_part
 from stoker.experts.disk.bank import DiskBank
 from stoker.kernels import _native
 
-STALL_SECONDS = 60.0  # in which no read ends; a disk that has spun down needs a good part of it
+STALL_SECONDS = 60.0  # a disk has failed if no read ends for this long; spinning up can take a good part of it
 _PART_BYTES = 4 << 20  # so that threads share a large expert, and their temporaries stay small
 _TEMPORARIES = 4  # copies of a part that reading and repacking it may hold
 _THREADS = range(4, 12)
@@ -22,7 +22,7 @@ _JOIN_SECONDS = 2.0
 
 
 def reading_threads(cpu_threads: int) -> int:
-    """A disk needs requests in flight while the cores repack."""
+    """Uses more threads than cores, so that the disk has requests to serve while the cores repack."""
     return min(max(2 * cpu_threads, _THREADS.start), _THREADS.stop)
 
 
@@ -31,7 +31,7 @@ def reading_bytes(cpu_threads: int, record_bytes: int) -> int:
 
 
 class DiskReads:
-    """Answers `queue` until it is closed, which the first read that fails does."""
+    """Serves the reads that the RAM cache puts in `queue`, until the queue is closed. A failed read closes it."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class DiskReads:
         self._bank, self._layers, self._source = bank, layers, source
         self._stall_seconds = stall_seconds
         self._errors: list[str] = []
-        # One expert's packing is hundreds of tiny ops. Threads that did theirs at once would trade the GIL at each.
+        # Packing one expert takes hundreds of tiny ops. Threads that packed at once would trade the GIL at every op.
         self._packing = Lock()
         torch_threads, started = torch.get_num_threads(), Barrier(threads + 1)
         self._threads = [
@@ -55,10 +55,10 @@ class DiskReads:
         for thread in self._threads:
             thread.start()
         started.wait()
-        torch.set_num_threads(torch_threads)  # threads that start later take the last count that was set
+        torch.set_num_threads(torch_threads)  # restores the default, which torch gives to threads that start later
 
     def failure(self) -> str | None:
-        """Why what has been read so far cannot be trusted, if it cannot."""
+        """Describes the failure that makes the reads so far untrustworthy, or returns None."""
         if self._errors:
             return self._errors[0]
         if self.queue.stalled():
@@ -66,11 +66,11 @@ class DiskReads:
         return None
 
     def stop(self) -> None:
-        """It does not wait long for a read that hangs, whose thread keeps the bank alive."""
+        """Stops the threads. One that hangs in a read is left behind, and keeps the bank's memory alive."""
         self.queue.close()
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
-            if thread is not current_thread():  # the collector may run on any
+            if thread is not current_thread():  # the garbage collector may call this on any thread
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _serve(self, started: Barrier) -> None:

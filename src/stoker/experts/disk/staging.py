@@ -7,7 +7,8 @@ from stoker.experts.clock import MissClock
 from stoker.experts.device_path import DevicePath
 from stoker.experts.disk.worker import DiskExperts
 from stoker.hardware.device import SideStream
-from stoker.kernels.ops import Kernels, Routed
+from stoker.kernels.interface import Kernels
+from stoker.kernels.ops import Routed
 from stoker.kernels.placement import Demand, Placement, SplitRule
 
 

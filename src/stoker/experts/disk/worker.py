@@ -1,4 +1,4 @@
-"""Experts that stay on disk. The mailbox's worker keeps some in RAM, and runs them there or stages them for a fetch."""
+"""The mailbox's worker for experts on disk. It caches some in RAM, and runs them there or stages them for a fetch."""
 
 import weakref
 from collections.abc import Callable
@@ -17,11 +17,12 @@ from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Routed
 from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Placement
 
-_STAGE, _STAGE_UNSCORED = 1, 2  # a post's layer is this many times the layers higher: Errand in csrc/mailbox.cpp
+# A post asks for staging by adding one of these, times the number of layers, to its layer. See csrc/mailbox.cpp.
+_STAGE, _STAGE_UNSCORED = 1, 2
 
 
 def staging_tokens(experts_per_layer: int, top_k: int) -> int:
-    """A mailbox for this many has room among its routes for a layer's transfers."""
+    """The number of tokens that a mailbox must hold for a layer's list of transfers to fit in its routes."""
     return -(-(PAIRS + 2 * experts_per_layer) // top_k)
 
 
@@ -34,7 +35,7 @@ class RamCounts:
 
 
 class DiskExperts(HostExperts):
-    """It takes over `reads`, and stops them when it stops."""
+    """`HostExperts` with a RAM cache over the checkpoint. It owns `reads`, and stops them when it stops."""
 
     def __init__(
         self,
@@ -58,22 +59,22 @@ class DiskExperts(HostExperts):
         self.stop = weakref.finalize(self, _stop, reads, self.stop)
 
     def stage(self, kernels: Kernels, layer: int, routed: Routed, placement: Placement, scored: bool) -> None:
-        """Holds the device until the experts that it is to fetch are in RAM. They stay there until the next call.
+        """Makes the device wait until the experts that it is to fetch are in RAM. They stay until the next call.
 
-        If RAM is not pinned, it holds the host too, and cannot be in a graph.
+        If the RAM cache is not pinned, the host waits too, so the call cannot be captured in a graph.
         """
         if not self._bank.pinned_layers:
             transfers = placement.transfers.cpu()
             self._ram.stage(layer, transfers.data_ptr(), scored)
             return
-        # Outside a graph, launches would pile up behind a slow disk. One that then blocked with the GIL held, as the
-        # record of an event may, would keep the readers from the very read that it waits for.
+        # Outside a graph, launches would pile up behind a slow disk. A call that then blocked while holding the GIL,
+        # as recording an event may, would keep the reading threads from the very read that it is waiting for.
         self._device.synchronize_unless_capturing()
         # The list of transfers travels as the routes of one token.
         words = placement.transfers[None, : PAIRS + 2 * self._bank.experts]
-        errand = layer + len(self._bank.layouts) * (_STAGE if scored else _STAGE_UNSCORED)
+        tagged_layer = layer + len(self._bank.layouts) * (_STAGE if scored else _STAGE_UNSCORED)
         request = Routed(routed.x[:1], words, words.view(torch.float32))
-        kernels.post(self.mailbox, errand, request, placement.transfers[FETCHED_SLICES : FETCHED_SLICES + 1])
+        kernels.post(self.mailbox, tagged_layer, request, placement.transfers[FETCHED_SLICES : FETCHED_SLICES + 1])
         kernels.await_answer(self.mailbox)
 
     def counts(self) -> RamCounts:

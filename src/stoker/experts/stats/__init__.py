@@ -1,1 +1,1 @@
-"""How the expert cache is doing. `docs/statistics.md` defines every figure."""
+"""Statistics of the expert cache and of routing. docs/statistics.md defines every figure."""

@@ -11,7 +11,10 @@ from stoker.kernels.placement import COPIED, WAITED_NS
 
 
 class AllRankCounters:
-    """Bytes are the ranks' sum, and waits their mean. A miss of one of an expert's parts counts as that part."""
+    """Keeps `totals`, in which bytes are the ranks' sum and waits their mean.
+
+    Where an expert is sharded over several ranks, a miss on one of them counts as that fraction of a miss.
+    """
 
     def __init__(self, own: Tensor, collectives: Collectives, ranks: int, shares: Sequence[ExpertShare]) -> None:
         self.totals = torch.zeros_like(own)
@@ -20,6 +23,6 @@ class AllRankCounters:
         self._divisors[:, COPIED], self._divisors[:, WAITED_NS] = 1, ranks
 
     def all_reduce(self) -> None:
-        """On every rank, once a decode step is queued."""
+        """Updates `totals`. Every rank calls it after queueing a decode step."""
         self._collectives.all_reduce(self.totals.copy_(self._own))
         self.totals //= self._divisors

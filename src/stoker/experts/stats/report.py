@@ -1,4 +1,4 @@
-"""A window's figures as log lines."""
+"""Formats the statistics of a window of decode steps as log lines."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ _WORST_LAYERS = 5
 
 
 def report_lines(misses: Figures, layers: Figures, routing: Figures, is_hybrid: bool) -> Iterator[str]:
-    """From what `Tally`'s methods of these names return."""
+    """The first three arguments are the results of the `DecodeTotals` methods of the same names."""
     split = ", fetched/layer={fetched_per_layer:.1f}, cpu/layer={cpu_per_layer:.1f}" if is_hybrid else ""
     yield (
         "MoE cache ({steps} decode steps): miss_rate={miss_rate:.3f}, active/layer={active_per_layer:.1f}, "

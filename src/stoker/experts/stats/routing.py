@@ -6,7 +6,7 @@ import numpy as np
 
 
 def routing_figures(routes: np.ndarray, slots: int) -> dict[str, Any]:
-    """`routes` counts each expert's, [layers, experts]."""
+    """`routes` is the number of routes to each expert, as [layers, experts]."""
     layers, experts = routes.shape
     counts = -np.sort(-routes[routes.any(1)])
     totals = counts.sum(1, keepdims=True)

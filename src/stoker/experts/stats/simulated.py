@@ -1,4 +1,4 @@
-"""Caches of other sizes that follow decode's routing."""
+"""Simulated caches of other sizes, which are fed decode's routes to show what those sizes would miss."""
 
 import threading
 from collections import Counter, deque
@@ -9,7 +9,7 @@ import numpy as np
 from stoker.experts.simulator import Simulator, distinct_routes
 from stoker.experts.trace import Trace
 
-_HELD_STRETCHES = 16
+_MAX_UNSEEN_TRACES = 16  # older ones are dropped if nobody asks for the curve
 
 
 class SimulatedCaches:
@@ -18,16 +18,16 @@ class SimulatedCaches:
         self._simulators = {slots: Simulator(layers, experts, slots, policy) for slots in self.sizes}
 
     def misses(self, trace: Trace, distinct: np.ndarray) -> dict[int, int]:
-        """By slots. `distinct` is the trace's `distinct_routes`."""
+        """Runs the trace, and returns the misses by cache size. `distinct` is the trace's `distinct_routes`."""
         return {slots: int(np.count_nonzero(each.run(trace) & distinct)) for slots, each in self._simulators.items()}
 
 
 class MissCurve:
-    """It is worked out only when asked for, since that takes a core from the experts. Any thread may ask."""
+    """Miss rate against cache size. It is simulated only on request, as that takes a core. It is thread-safe."""
 
-    def __init__(self, shadows: SimulatedCaches) -> None:
-        self._shadows, self._active, self._missing = shadows, 0, Counter(dict.fromkeys(shadows.sizes, 0))
-        self._unseen: deque[Trace] = deque(maxlen=_HELD_STRETCHES)
+    def __init__(self, caches: SimulatedCaches) -> None:
+        self._caches, self._active, self._missing = caches, 0, Counter(dict.fromkeys(caches.sizes, 0))
+        self._unseen: deque[Trace] = deque(maxlen=_MAX_UNSEEN_TRACES)
         self._lock = threading.Lock()
 
     def add(self, trace: Trace) -> None:
@@ -38,5 +38,5 @@ class MissCurve:
             for _ in range(len(self._unseen)):
                 distinct = distinct_routes(trace := self._unseen.popleft())
                 self._active += int(np.count_nonzero(distinct))
-                self._missing.update(self._shadows.misses(trace, distinct))
+                self._missing.update(self._caches.misses(trace, distinct))
             return [{"slots": slots, "miss_rate": n / max(1, self._active)} for slots, n in self._missing.items()]

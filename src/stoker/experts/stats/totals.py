@@ -1,4 +1,4 @@
-"""Adds up decode's misses by window and its routing over the whole run, and simulates caches of other sizes."""
+"""Adds up decode's misses for each window of steps, and its routing over the whole run."""
 
 import threading
 from collections import Counter
@@ -22,7 +22,7 @@ class CacheShape:
     layers: int
     experts: int  # in a layer
     top_k: int
-    slots: int  # with no cache, every expert or none
+    slots: int  # without a cache, this is all experts if they are resident and 0 if the CPU runs them
     policy: str
     is_hybrid: bool
     times_waits: bool
@@ -33,8 +33,8 @@ class RecordedSteps:
     """Consecutive decode steps within one window."""
 
     trace: Trace
-    counters: np.ndarray | None  # [layers, COUNTERS] after them, since the start; None with no cache
-    timed_tokens: int  # the tokens that ended meanwhile, and the time that their steps took
+    counters: np.ndarray | None  # [layers, COUNTERS]: the running totals after these steps, or None without a cache
+    timed_tokens: int  # the tokens that were committed meanwhile; their steps took `seconds`
     seconds: float
 
 
@@ -52,17 +52,22 @@ class _Sums:
 
 
 class DecodeTotals:
-    """A window's figures stand until the first steps of the next are added. Any thread may read them."""
+    """The figures of the run and of the latest window, which stays until the next has steps. Reads are thread-safe."""
 
     def __init__(self, cache: CacheShape) -> None:
         self.cache, layers = cache, cache.layers
-        everyone = layers * cache.experts
+        all_experts = layers * cache.experts
         self._half, self._same, self._twice, *curve = (
-            min(max(slots, cache.top_k), everyone)
-            for slots in (cache.slots // 2, cache.slots, 2 * cache.slots, *(round(everyone * s) for s in _CURVE_SHARES))
+            min(max(slots, cache.top_k), all_experts)
+            for slots in (
+                cache.slots // 2,
+                cache.slots,
+                2 * cache.slots,
+                *(round(all_experts * s) for s in _CURVE_SHARES),
+            )
         )
         sizes = self._half, self._same, self._twice
-        self._shadows = SimulatedCaches(layers, cache.experts, sizes, cache.policy)
+        self._simulated = SimulatedCaches(layers, cache.experts, sizes, cache.policy)
         self.curve = MissCurve(SimulatedCaches(layers, cache.experts, [*sizes, *curve], cache.policy))
         self._routes = np.zeros((layers, cache.experts), np.int64)
         self._run, self._window = (_Sums(np.zeros((layers, COUNTERS), np.int64)) for _ in range(2))
@@ -72,19 +77,19 @@ class DecodeTotals:
         self._ended = False
         self._lock = threading.Lock()
 
-    def add(self, stretch: RecordedSteps) -> bool:
-        """True if the window is now full."""
-        trace, (layers, experts) = stretch.trace, self._routes.shape
+    def add(self, steps: RecordedSteps) -> bool:
+        """Adds steps to the window and the run. Returns whether the window is now full."""
+        trace, (layers, experts) = steps.trace, self._routes.shape
         keys = trace.experts + (experts * np.arange(layers))[:, None]
         distinct = distinct_routes(trace)
-        simulated = self._shadows.misses(trace, distinct)
+        simulated = self._simulated.misses(trace, distinct)
         self.curve.add(trace)
-        if stretch.counters is None:
+        if steps.counters is None:
             counters = np.zeros_like(self._run.counters)
             counters[:, ACTIVE] = distinct.sum((0, 2))
             counters[:, MISSING] = 0 if self.cache.slots else counters[:, ACTIVE]
         else:
-            counters = stretch.counters - self._run.counters
+            counters = steps.counters - self._run.counters
         with self._lock:
             if self._ended:
                 self._window, self._ended = _Sums(np.zeros_like(counters)), False
@@ -96,13 +101,13 @@ class DecodeTotals:
                 sums.counters += counters
                 sums.steps += int(trace.step[-1] - trace.step[0]) + 1
                 sums.tokens += len(trace.step)
-                sums.timed_tokens += stretch.timed_tokens
-                sums.seconds += stretch.seconds
+                sums.timed_tokens += steps.timed_tokens
+                sums.seconds += steps.seconds
             self._window.simulated.update(simulated)
         return self._window.steps >= WINDOW_STEPS
 
     def end_window(self) -> bool:
-        """False, and nothing changes, if no step has run since the last one ended."""
+        """Ends the window. Returns False, and does nothing, if no step has run since the last window ended."""
         if self._ended or not self._window.steps:
             return False
         self._ended = True

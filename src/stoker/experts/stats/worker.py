@@ -1,4 +1,4 @@
-"""The thread that tallies decode's steps, logs the reports and writes the trace. It holds no device memory."""
+"""The thread that adds up decode's steps, logs the reports and writes the trace. It holds no device memory."""
 
 import logging
 import queue
@@ -11,7 +11,7 @@ import torch
 
 from stoker.experts.stats.report import report_lines
 from stoker.experts.stats.totals import DecodeTotals, RecordedSteps
-from stoker.experts.trace import TraceWriter
+from stoker.experts.trace_writer import TraceWriter
 
 log = logging.getLogger("stoker")
 
@@ -20,17 +20,17 @@ class StatisticsWorker:
     def __init__(self, totals: DecodeTotals | None, writer: TraceWriter | None) -> None:
         self._decode_totals, self._writer = totals, writer
         self._queue: queue.Queue[tuple[RecordedSteps, torch.Event | None] | None] = queue.Queue()
-        self._thread: threading.Thread | None = None  # until there is work, so that a failed start leaves none behind
+        self._thread: threading.Thread | None = None  # started by `add`, so that a failed start-up leaves no thread
 
-    def add(self, stretch: RecordedSteps, copied: torch.Event | None) -> None:
-        """The stretch's arrays are valid once `copied` has passed."""
-        self._queue.put((stretch, copied))
+    def add(self, steps: RecordedSteps, copied: torch.Event | None) -> None:
+        """Queues steps for the thread. Their arrays are valid once the event `copied` has passed."""
+        self._queue.put((steps, copied))
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="stoker-statistics", daemon=True)
             self._thread.start()
 
     def wait_for_totals(self) -> DecodeTotals | None:
-        """Once it holds all that was added. Any thread may ask."""
+        """Returns the totals once they include all steps that were added. Any thread may call it."""
         self._queue.join()
         return self._decode_totals
 
@@ -52,12 +52,12 @@ class StatisticsWorker:
             finally:
                 self._queue.task_done()
 
-    def _take(self, stretch: RecordedSteps, copied: torch.Event | None) -> None:
+    def _take(self, steps: RecordedSteps, copied: torch.Event | None) -> None:
         if copied:
             copied.synchronize()
-        trace = replace(stretch.trace, experts=stretch.trace.experts.copy())  # frees the pinned memory
+        trace = replace(steps.trace, experts=steps.trace.experts.copy())  # frees the pinned memory
         self._write(lambda writer: writer.add(trace))
-        if self._decode_totals and self._decode_totals.add(replace(stretch, trace=trace)):
+        if self._decode_totals and self._decode_totals.add(replace(steps, trace=trace)):
             self._report()
 
     def _write(self, action: Callable[[TraceWriter], None]) -> None:
