@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from stoker import EngineError
+from stoker import EngineError, Output, Sampling
+from stoker.chat.answer import Answer
 from stoker.chat.conversation import Conversation, Message, Tool
 from stoker.chat.dialects import DIALECTS
 from stoker.chat.dialects.base import PromptState
@@ -73,7 +74,7 @@ def pids_in(path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "message"),
+    ("grammar_spec", "message"),
     [
         (forced([Tool("f", parameters=chain_of_references(1000))]), "tools .* limit of 4 MiB of stack"),
         (
@@ -92,7 +93,7 @@ def test_what_would_end_the_process_is_refused_with_its_field_and_limit(grammars
 
 
 @pytest.mark.parametrize(
-    "demands",
+    "constraints",
     [
         {"regex": "[xy]{20}" + "a?" * 3000},
         {"grammar": "start: missing"},
@@ -167,8 +168,25 @@ def test_a_strict_call_is_checked_against_its_schema_in_the_sandbox(form, gramma
     assert all(isinstance(event, Text) for event in events({"$ref": "#/$defs/0", "$defs": links}))
 
 
+@pytest.mark.parametrize(("opening", "checks"), [("", 1), ("<tool_call>\n", 0)])
+def test_answer_announces_a_schema_check_so_that_it_runs_off_the_event_loop(form, monkeypatch, opening, checks):
+    announced = []
+    monkeypatch.setattr(form.tokenizer.grammars, "is_valid", lambda *_: announced.append(is_slow) or True)
+    conversation = Conversation([Message("user", "Hi")], [Tool("f", strict=True)], thinking=False)
+    answer = Answer(form.prepare(conversation, AnswerConstraints(), 1 << 20), Sampling(), streams=True)
+    for character in opening + "<function=f>\n</function>\n</tool_call>\nDone.":
+        is_slow = answer.may_parse_slowly
+        answer.add(Output(text=character, token_ids=[0]))
+    assert (announced, answer.calls, answer.may_parse_slowly) == ([True] * checks, 1, False)
+
+
 @pytest.mark.parametrize(
-    ("function", "seconds", "limit"), [(sandboxed.spin, 0.05, "0.05 s of CPU"), (sandboxed.allocate, 60, "256 MiB")]
+    ("function", "seconds", "limit"),
+    [
+        (sandboxed.spin, 0.05, "0.05 s of CPU"),
+        (sandboxed.spin_in_one_step, 60, "0.5 s of CPU"),
+        (sandboxed.allocate, 60, "256 MiB"),
+    ],
 )
 def test_each_limit_is_named(box, function, seconds, limit):
     with pytest.raises(sandbox.LimitError, match=limit):

@@ -15,8 +15,6 @@ from tests.support.models.chat_models import EVERY_MODEL, WEATHER, byte_format, 
 
 _CHAT = "/v1/chat/completions"
 _MOST_TOKENS = 4  # of an answer, whose length is the one cost that a client may choose freely
-# A known limit: where vetting does not reach a grammar's costly part, an answer that does reach it fails with 503.
-_GIVEN_UP = "The answer cannot be held to its schema or grammar"
 _LAST_EVENTS = "data: [DONE]", "event: message_stop", "event: response.completed", "event: response.incomplete"
 # It stands in for Granite's template, which is a download.
 _GRANITE = "{{ tools | tojson }}{% for message in messages %}{{ message | tojson }}<|end_of_text|>{% endfor %}"
@@ -51,7 +49,7 @@ class Servers:
         if isinstance(body.get("max_tokens"), int):  # Messages reads only this
             body["max_tokens"] = min(body["max_tokens"], _MOST_TOKENS)
         response = self._run(self._clients[dialect].post(path, content=json.dumps(body)))
-        assert response.status_code < 500 or _GIVEN_UP in response.text, response.text
+        assert response.status_code < 500, response.text
         if response.is_error:
             message = response.json()["error"]["message"]
             assert 0 < len(message) < 2000, f"a refusal of {len(message)} characters: {message[:200]}"

@@ -60,3 +60,8 @@ def hang(first_pid, path):
 
 def hang_in_a_sandbox(path):
     sandbox.Sandbox(lambda: sandbox.pack(os.getpid)).run(sandbox.pack(hang, path), 60)
+
+
+def spin_in_one_step(shared):
+    with sandbox.step_limit():
+        spin(shared)

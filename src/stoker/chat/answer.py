@@ -31,8 +31,11 @@ class Answer:
 
     @property
     def may_parse_slowly(self) -> bool:
-        """Whether the parser has long reported nothing. The next piece may then make it read all of that at once."""
-        return self._tokens - self._reported_tokens > _MANY_HELD_TOKENS
+        """Whether the next `add` may take long enough that it should not run on an event loop.
+
+        A parser that has long reported nothing may read all that text again, and a schema is checked in the sandbox.
+        """
+        return self._tokens - self._reported_tokens > _MANY_HELD_TOKENS or self._parser.may_check_schema
 
     def add(self, piece: Output) -> Output:
         """Parses the piece and returns it. At a stop string it comes back as the last, and the caller must cancel."""

@@ -1,16 +1,13 @@
 """Grammars for the dialects that write parameters one by one: a string as it is, and anything else as JSON."""
 
-import json
-import re
 from collections.abc import Callable
 
-from stoker.chat.conversation import Json, Tool
+from stoker.chat.conversation import Tool
 from stoker.chat.grammar.lark import Lark, literal, one_of
-from stoker.chat.tool_schema import alternatives, choices, is_required, properties, types
+from stoker.chat.tool_schema import alternatives, choices, definitions_for, is_required, properties, types
 from stoker.errors import StokerError
 
 STRING_RULES = {"pattern", "format", "minLength", "maxLength"}
-_REFERENCE = re.compile(r'"\$ref": "([^"]*)"')
 
 
 def in_order(tool: Tool, parameter: Callable[[str], str], any_parameter: str) -> str:
@@ -28,24 +25,7 @@ def any_value(lark: Lark, tool: Tool, key: str, end: str) -> str:
 def json_value(lark: Lark, tool: Tool, key: str, end: str) -> str:
     root = tool.parameters
     schema = given if isinstance(given := properties(root)[key], dict) else {}
-    return f"{lark.json(_definitions_for(schema, root) | schema)} {lark.marker(end)}"
-
-
-def _definitions_for(schema: Json, root: Json) -> Json:
-    """The tool's definitions that the schema leads to. With all, each parameter would be as large as its tool."""
-    sections = {name: root[name] for name in ("$defs", "definitions") if isinstance(root.get(name), dict)}
-    used: Json = {}
-    unread = [schema]
-    while unread:
-        for reference in _REFERENCE.findall(json.dumps(unread.pop())):
-            match reference.split("/"):
-                case ["#", section, name, *_] if name in sections.get(section, ()):
-                    if name not in used.setdefault(section, {}):
-                        used[section][name] = sections[section][name]
-                        unread.append(sections[section][name])
-                case _:  # an anchor, or a name with escapes
-                    return sections
-    return used
+    return f"{lark.json(definitions_for(schema, root) | schema)} {lark.marker(end)}"
 
 
 def text_value(lark: Lark, tool: Tool, key: str, end: str, *, only_strings: bool = False) -> str:

@@ -7,13 +7,12 @@ or null" become one, and the dialect writes out the keywords that remain as a no
 import json
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote
 
 from stoker.chat.cancellation import stop_if_cancelled
 from stoker.chat.conversation import Json, Tool
+from stoker.chat.tool_schema import resolve
 
 # References may form loops, or double a schema's size at each step. Beyond these limits they stay references.
 _MAX_GROWTH = 8  # times the schema's own size
@@ -109,18 +108,14 @@ class _Simplifier:
         return _with_type(_merged([own, *parts]))
 
     def _target(self, reference: str) -> Any:
-        """None if the reference leads nowhere, or if the schema has grown too much to take it in."""
-        start, *steps = unquote(reference).split("/")
-        with suppress(LookupError, TypeError, ValueError):
-            target: Any = self._root
-            for step in steps:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-            if id(target) not in self._sizes:
-                self._sizes[id(target)] = len(json.dumps(target))
-            if start == "#" and self._sizes[id(target)] <= self._spare_characters:
-                self._spare_characters -= self._sizes[id(target)]
-                return target
-        return None
+        """Returns what the reference names, or None if it leads nowhere or would make the schema grow too much."""
+        target = resolve(reference, self._root)
+        if id(target) not in self._sizes:
+            self._sizes[id(target)] = len(json.dumps(target))
+        if target is None or self._sizes[id(target)] > self._spare_characters:
+            return None
+        self._spare_characters -= self._sizes[id(target)]
+        return target
 
 
 def _union(branches: list[Json]) -> Json:

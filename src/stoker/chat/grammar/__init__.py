@@ -1,1 +1,1 @@
-"""Structured output: a request's demands are written as a grammar, vetted in a child process, and compiled."""
+"""Structured output: a request's constraints are written as a grammar, vetted in a child process, and compiled."""

@@ -20,8 +20,8 @@ from stoker.chat.tool_schema import is_valid
 from stoker.errors import EngineError, StokerError
 from stoker.hardware.threads import DaemonExecutor
 
-# Of CPU time, for vetting one grammar. 300 tools take under a second.
-BASE_SECONDS, SECONDS_PER_TOOL, MAX_SECONDS = 1.0, 0.01, 5.0
+# The CPU time for vetting one grammar. The base leaves time to refuse within a second. 300 tools need under a second.
+BASE_SECONDS, SECONDS_PER_TOOL, MAX_SECONDS = 0.75, 0.01, 5.0
 # For every thread that runs llguidance, so that what fitted the sandbox's stack fits with room to spare.
 STACK_BYTES = 8 * sandbox.STACK_BYTES
 _VALIDATION_SECONDS = 0.1

@@ -40,8 +40,9 @@ def as_lark(grammar: str) -> str:
         return grammar
     rules = _rules(grammar)
     is_recursive = _is_recursive(rules)
-    prefix = "rule" if is_recursive else "LEXEME"  # Lark tells the two apart by their case
-    names = {name: f"{prefix}{number}" for number, name in enumerate(rules)}
+    # Lark tells rules from lexemes by their case. Each name keeps the client's own at its end, for error messages.
+    spell = str.lower if is_recursive else str.upper
+    names = {name: spell(f"r{number}-{re.sub('[^a-zA-Z0-9]', '-', name)}") for number, name in enumerate(rules)}
     lines = (
         f"{names[name]}: {' '.join(_translated(token, names, is_recursive) for token in body)}"
         for name, body in rules.items()

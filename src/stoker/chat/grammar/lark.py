@@ -16,6 +16,8 @@ ANY_TEXT = "/(.|\\n)*/"  # which no special token matches
 SPACE = "/[ \\n]{1,4}/?"
 # Where any white space is allowed, a model that is lost can go on with it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance then never looks ahead through the text that a grammar forces.
+NO_FORCING = '%llguidance {"no_forcing": true}'
 _TAG = re.compile(r"<[^<>]+>")
 
 
@@ -25,6 +27,10 @@ def one_of(expressions: Iterable[str]) -> str:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which llguidance reads only escaped
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
 class Lark:
@@ -50,12 +56,12 @@ class Lark:
         return f"{ANY_TEXT} {self.marker(marker)}"
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        text = json.dumps({**schema, "x-guidance": _LAYOUT})
+        text = json_rule(schema)
         self._schema_bytes += len(text)
         self._may_spell_token |= "<" in text
         if self._schema_bytes > MAX_SCHEMA_BYTES:
             raise StokerError(f"The JSON schemas are over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
-        return self.rule(f"%json {text}")
+        return self.rule(text)
 
     def regex(self, pattern: str) -> str:
         self._may_spell_token |= "<" in pattern
@@ -78,7 +84,7 @@ class Lark:
 
     def grammar(self, start: str) -> str:
         # llguidance tokenizes the text that a grammar forces, and then rejects an added token that comes of it.
-        options = ['%llguidance {"no_forcing": true}'] * self._may_spell_token
+        options = [NO_FORCING] * self._may_spell_token
         return "\n".join([*options, f"start: {start}", *self._rules, ""])
 
     def _special(self, text: str) -> int | None:

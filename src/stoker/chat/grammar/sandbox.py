@@ -17,9 +17,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,6 +28,7 @@ from stoker.errors import EngineError, StokerError
 
 MEMORY_BYTES = 256 << 20  # on top of what the process holds before the call
 STACK_BYTES = 4 << 20
+STEP_SECONDS = 0.5  # of CPU time, for a block under `step_limit`
 
 
 class LimitError(StokerError):
@@ -40,6 +41,16 @@ def pack(function: Callable[..., Any], *arguments: Any) -> bytes:
     pickler.fast = True  # or the bytes would depend on which equal strings are the same object
     pickler.dump((function, arguments))
     return packed.getvalue()
+
+
+@contextmanager
+def step_limit() -> Iterator[None]:
+    """Inside a call, ends the call if this block alone takes too long, however much time the whole call was given."""
+    signal.setitimer(signal.ITIMER_VIRTUAL, STEP_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 class Sandbox:
@@ -139,6 +150,8 @@ def _cause_of_death(status: int, seconds: float) -> Exception:
     match -status:
         case signal.SIGPROF:
             return LimitError(f"needs more than the limit of {seconds:g} s of CPU time")
+        case signal.SIGVTALRM:
+            return LimitError(f"needs more than the limit of {STEP_SECONDS:g} s of CPU time for one of its parts")
         case signal.SIGABRT:  # as Rust does when an allocation fails
             return LimitError(f"needs more than the limit of {MEMORY_BYTES >> 20} MiB of memory")
         case signal.SIGSEGV:

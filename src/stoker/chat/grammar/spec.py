@@ -1,6 +1,7 @@
 """What a request demands of its answer's form, and the grammar that enforces it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llguidance import LLTokenizer
@@ -58,6 +59,11 @@ class GrammarSpec:
         """What to vet, in order. A format is first tried alone, where no reasoning comes before its first token."""
         is_framed = self.dialect is not None and self.constraints.has_format
         return [GrammarSpec(self.constraints), self] if is_framed else [self]
+
+    def without_schemas(self, names: Collection[str]) -> "GrammarSpec":
+        """Returns a copy in which the named tools take any arguments."""
+        tools = {name: Tool(name) if name in names else tool for name, tool in self.prompt_state.tools.items()}
+        return replace(self, prompt_state=replace(self.prompt_state, tools=tools))
 
     def write(self, vocabulary: LLTokenizer) -> str:
         """The grammar in Lark. This hands the client's text to llguidance, so it must run in the sandbox."""

@@ -69,6 +69,11 @@ class Parser:
         self._has_made_call = self._is_admitted = False
         self._parsing = self._parse()
 
+    @property
+    def may_check_schema(self) -> bool:
+        """Whether the call that is being read will be checked against its tool's schema when it ends."""
+        return bool(self._call and self._call.needs_schema_check)
+
     def feed(self, text: str) -> list[Event]:
         self._cursor.text += text
         next(self._parsing, None)
@@ -165,11 +170,11 @@ class Parser:
     def _attempt(self, reading: Parsing[Finished], header: str = "") -> Parsing[Finished | bool]:
         """Makes or holds the call at the cursor. If there is none, says whether its text has been dealt with."""
         cursor, output, start = self._cursor, self._output, self._cursor.at
-        self._call = None
         try:
             read = yield from reading
         except (MalformedError, CutShortError) as error:
             return (yield from self._give_up(start, is_cut=isinstance(error, CutShortError)))
+        self._call = None
         call, blanks = read.call, (yield from cursor.take_blanks())
         is_marked = call.is_opened or read.is_closed
         if self._is_untagged and output.has_text and not read.is_closed:
@@ -182,7 +187,7 @@ class Parser:
         return read
 
     def _give_up(self, start: int, is_cut: bool) -> Parsing[bool]:
-        cursor, call = self._cursor, self._call
+        cursor, call, self._call = self._cursor, self._call, None
         if is_cut and self._hold < inf and (call or (not self._hold and (yield from self._is_opener_at(start)))):
             if call and (call.is_opened or call.keys):
                 self._output.settle()

@@ -77,6 +77,11 @@ class CallWriter(JsonWriter):
         return self._sent > 0
 
     @property
+    def needs_schema_check(self) -> bool:
+        """The grammar that enforces a strict tool's schema starts at the opening tag, so it misses a call with none."""
+        return self.tool.strict and not self.is_opened
+
+    @property
     def declared(self) -> dict[str, Any]:
         return properties(self.tool.parameters)
 
@@ -140,8 +145,7 @@ class CallWriter(JsonWriter):
         is_doubtful = self.has_slips or not self.is_opened
         if is_doubtful and any(is_required(schema, key) and key not in self.keys for key in self.declared):
             raise MalformedError
-        # The grammar that enforces a strict tool's schema starts at the opening tag, so it has not seen this call.
-        if self.tool.strict and not self.is_opened and not self._is_valid(self.value(self._ending), schema):
+        if self.needs_schema_check and not self._is_valid(self.value(self._ending), schema):
             raise MalformedError
 
     def deliver(self) -> None:
