@@ -12,7 +12,7 @@ SHAPES = pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 1, 128), (6,
 
 
 def scattered_pages(rows, pages, heads, dim, device):
-    """Pages in a random order, full of NaN, as memory that held experts may be."""
+    """Returns pages in a random order, full of NaN, as memory that once held experts may be."""
     size = 2 * heads * PAGE_TOKENS * dim
     table = (torch.randperm(rows * pages) * (size // PAGE_UNIT)).view(rows, pages).int()
     memory = torch.full((rows * pages * size,), torch.nan, dtype=KV_DTYPE)
@@ -51,7 +51,7 @@ def test_rope_store_matches_reference(target, heads, kv_heads, dim, norm_kind, r
     assert (~kv.memory.isnan()).sum() == 5 * 2 * kv_heads * dim
 
 
-def test_stored_values_round_as_torchs_do_and_saturate(target):
+def test_stored_values_round_like_torch_and_saturate(target):
     kernels, device = target
     kv, batch = scattered_pages(1, 1, 1, 24, device), make_batch([(0, 32)], device)
     qkv = (torch.randn(32, 72) * torch.logspace(-9, 6, 32)[:, None]).to(device)
@@ -67,12 +67,12 @@ def test_stored_values_round_as_torchs_do_and_saturate(target):
 
 @SHAPES
 @pytest.mark.parametrize(
-    "spans", [[(0, 1), (1100, 1), (-1, 1)], [(63, 1), (0, 70), (150, 33)]], ids=["decode", "mixed"]
+    "sequences", [[(0, 1), (1100, 1), (-1, 1)], [(63, 1), (0, 70), (150, 33)]], ids=["decode", "mixed"]
 )
-def test_attention_matches_reference(target, heads, kv_heads, dim, spans):
+def test_attention_matches_reference(target, heads, kv_heads, dim, sequences):
     kernels, device = target
-    kv, batch = scattered_pages(3, 35, kv_heads, dim, device), make_batch(spans, device)
-    for row, (first, count) in enumerate(spans):
+    kv, batch = scattered_pages(3, 35, kv_heads, dim, device), make_batch(sequences, device)
+    for row, (first, count) in enumerate(sequences):
         fill(kv, row, first + count)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
     assert_close(
@@ -91,15 +91,15 @@ def test_attention_ignores_padding_after_a_prompt(target):
     )
 
 
-def check_with_sinks_and_gates(kernels, device, heads, kv_heads, dim, window, spans):
-    pages = max(first + count for first, count in spans) // PAGE_TOKENS + 1
-    kv = replace(scattered_pages(len(spans), pages, kv_heads, dim, device), window=window)
+def check_with_sinks_and_gates(kernels, device, heads, kv_heads, dim, window, sequences):
+    pages = max(first + count for first, count in sequences) // PAGE_TOKENS + 1
+    kv = replace(scattered_pages(len(sequences), pages, kv_heads, dim, device), window=window)
     by_page = kv.memory.view(-1, 2, kv_heads, PAGE_TOKENS, dim)
-    for row, (first, count) in enumerate(spans):
+    for row, (first, count) in enumerate(sequences):
         fill(kv, row, first + count)
-        gone = max(0, first - window + 1) // PAGE_TOKENS if window else 0
-        by_page[kv.table[row, :gone] * PAGE_UNIT // by_page[0].numel()] = torch.nan
-    batch = make_batch(spans, device)
+        freed_pages = max(0, first - window + 1) // PAGE_TOKENS if window else 0
+        by_page[kv.table[row, :freed_pages] * PAGE_UNIT // by_page[0].numel()] = torch.nan
+    batch = make_batch(sequences, device)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
     sinks, gates = 4 + 3 * torch.randn(heads), torch.randn(len(queries), heads * dim + 16).to(device)[:, :-16]
     arguments = queries, batch, kv, dim**-0.5, sinks.to(device), gates
@@ -119,7 +119,7 @@ def stored_in_fp8(kernels, device, qkv, lengths, kv_heads, dim):
 
 
 @pytest.mark.parametrize("dim", [24, 64])
-def test_fp8_rounds_as_torchs_does_under_a_scale_for_each_line(target, dim):
+def test_fp8_kv_rounds_like_torch_with_a_scale_per_entry(target, dim):
     entries = torch.randn(32, 3, 2, dim) * torch.logspace(-3, 4, 32)[:, None, None, None]
     entries[:, :, :, :4] *= torch.tensor([0, 1e-5, 1e-4, 1e-3])  # zeros and subnormals
     kv = stored_in_fp8(*target, entries.flatten(1), [32], 2, dim)
@@ -130,10 +130,10 @@ def test_fp8_rounds_as_torchs_does_under_a_scale_for_each_line(target, dim):
     assert_close(actual, entries[:, 1:], 0.03)
 
 
-def check_in_fp8(kernels, device, heads, kv_heads, dim, spans):
-    lengths = [first + count for first, count in spans]
+def check_in_fp8(kernels, device, heads, kv_heads, dim, sequences):
+    lengths = [first + count for first, count in sequences]
     kv = stored_in_fp8(kernels, device, torch.randn(sum(lengths), 3 * kv_heads * dim), lengths, kv_heads, dim)
-    batch = make_batch(spans, device)
+    batch = make_batch(sequences, device)
     queries = (2 * torch.randn(len(batch.ids), heads, dim)).to(device, KV_DTYPE)
     assert_close(
         kernels.attention(queries, batch, kv, dim**-0.5), reference.attention(queries, batch, kv, dim**-0.5), 4e-3
@@ -154,7 +154,7 @@ def test_attention_over_fp8_at_the_shapes_of_qwen3_5_and_gpt_oss(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 2, 256, 0), (64, 8, 64, 128), (64, 8, 64, 0)], ids=str)
-@pytest.mark.parametrize("spans", [[(32000, 1)], [(9, 1), (4000, 1), (-1, 1), (0, 700), (3001, 300)]], ids=len)
-def test_attention_at_the_shapes_of_qwen3_5_and_gpt_oss(shape, spans):
+@pytest.mark.parametrize("sequences", [[(32000, 1)], [(9, 1), (4000, 1), (-1, 1), (0, 700), (3001, 300)]], ids=len)
+def test_attention_at_the_shapes_of_qwen3_5_and_gpt_oss(shape, sequences):
     device = Device("cuda")
-    check_with_sinks_and_gates(kernels_for(device, 1), device.torch, *shape, spans)
+    check_with_sinks_and_gates(kernels_for(device, 1), device.torch, *shape, sequences)

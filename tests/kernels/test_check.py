@@ -26,8 +26,8 @@ planting = pytest.importorskip("tests.support.planting")
 LAYOUT = ExpertLayout(64, 64, BF16, BF16, BF16)
 
 
-class Card:
-    """Starts that each make new kernels, and check the given calls."""
+class SimulatedStarts:
+    """Simulates engine starts on one GPU. Each start makes new kernels, and checks the given calls."""
 
     def __init__(self, device, monkeypatch):
         self.device, self.cases = device, planting.count_cases(monkeypatch)
@@ -70,13 +70,13 @@ class Card:
 
 
 @pytest.fixture
-def card(device, monkeypatch, cache_folder):
+def starts(device, monkeypatch, cache_folder):
     if device == "cpu":
         if torch.cuda.is_available():
             pytest.skip("the Triton kernels run on the GPU here")
         planting.allow_rehearsals(monkeypatch)
     torch.manual_seed(0)
-    return Card(Device(device), monkeypatch)
+    return SimulatedStarts(Device(device), monkeypatch)
 
 
 def plant_in_products(monkeypatch, is_wrong):
@@ -94,27 +94,27 @@ def test_every_op_that_launches_a_kernel_has_a_case():
     assert ops - CASES.keys() == {"check", "check_table", "compiling", "capture", "in_torch", "address_of", "add_clock"}
 
 
-def test_a_later_start_checks_only_the_shapes_that_are_new(card, caplog):
+def test_a_later_start_checks_only_the_shapes_that_are_new(starts, caplog):
     caplog.set_level(logging.INFO, "stoker")
-    card.start(card.linear(20), card.linear(24), card.linear(1))
-    assert card.cases == ["linear", "linear"]  # 20 and 24 tokens have one tile
+    starts.start(starts.linear(20), starts.linear(24), starts.linear(1))
+    assert starts.cases == ["linear", "linear"]  # 20 and 24 tokens have one tile
     assert "2 kernel variants matched their references" in caplog.text
-    card.start(card.linear(20), card.linear(1))
-    assert card.cases == []
-    card.start(card.linear(20), card.linear(20, random_matrix(NVFP4, 40, 64, card.device.torch)))
-    assert card.cases == ["linear"]
+    starts.start(starts.linear(20), starts.linear(1))
+    assert starts.cases == []
+    starts.start(starts.linear(20), starts.linear(20, random_matrix(NVFP4, 40, 64, starts.device.torch)))
+    assert starts.cases == ["linear"]
 
 
 @pytest.mark.parametrize("changed", ["card", "driver", "torch", "triton", "kernel_source"])
-def test_another_set_up_is_checked_again(card, monkeypatch, changed):
-    card.start()
-    other = replace(records.Setup.here(card.device), **{changed: "another"})
+def test_another_set_up_is_checked_again(starts, monkeypatch, changed):
+    starts.start()
+    other = replace(records.Setup.here(starts.device), **{changed: "another"})
     monkeypatch.setattr(records.Setup, "here", lambda device: other)
-    card.start()
-    assert card.cases == ["linear"]
+    starts.start()
+    assert starts.cases == ["linear"]
 
 
-def test_the_set_up_follows_the_source_and_tritons_version(monkeypatch, tmp_path):
+def test_setup_changes_with_kernel_source_and_triton_version(monkeypatch, tmp_path):
     monkeypatch.setattr(records, "_SOURCES", tmp_path)
     (tmp_path / "gpu").mkdir()
     paths = set()
@@ -125,14 +125,14 @@ def test_the_set_up_follows_the_source_and_tritons_version(monkeypatch, tmp_path
     assert len(paths) == 3
 
 
-def test_a_new_table_has_its_tiles_checked(card):
-    card.start(card.experts(20))
-    card.start(card.experts(20), table=Table({20: (Tile(16, 32, 64),) * 2}))
-    assert card.cases == ["experts"]
+def test_a_new_table_has_its_tiles_checked(starts):
+    starts.start(starts.experts(20))
+    starts.start(starts.experts(20), table=Table({20: (Tile(16, 32, 64),) * 2}))
+    assert starts.cases == ["experts"]
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-def test_a_wrong_tile_is_replaced_on_this_start_and_on_later_ones(card, monkeypatch, caplog, tokens):
+def test_a_wrong_tile_is_replaced_on_this_start_and_on_later_ones(starts, monkeypatch, caplog, tokens):
     tiles = []
 
     def is_first_tile(name, arguments):
@@ -140,29 +140,29 @@ def test_a_wrong_tile_is_replaced_on_this_start_and_on_later_ones(card, monkeypa
         return tiles[-1] == tiles[0]
 
     plant_in_products(monkeypatch, is_first_tile)
-    card.assert_linear_is_right(card.start(card.linear(tokens)), tokens)
+    starts.assert_linear_is_right(starts.start(starts.linear(tokens)), tokens)
     assert "linear is wrong here with Tile(" in caplog.text
     replacement = tiles[-1]
-    card.assert_linear_is_right(card.start(card.linear(tokens)), tokens)
-    assert (card.cases, tiles[-1]) == ([], replacement)
+    starts.assert_linear_is_right(starts.start(starts.linear(tokens)), tokens)
+    assert (starts.cases, tiles[-1]) == ([], replacement)
     with pytest.raises(AssertionError):
-        card.assert_linear_is_right(gpu.GpuKernels(card.device), tokens)
+        starts.assert_linear_is_right(gpu.GpuKernels(starts.device), tokens)
 
 
-def test_a_wrong_tile_of_a_table_is_replaced_and_so_are_wrong_fallbacks(card, monkeypatch):
+def test_wrong_tuned_tiles_and_wrong_fallbacks_are_replaced(starts, monkeypatch):
     plant_in_products(monkeypatch, lambda name, arguments: arguments["num_stages"] > 1 and not arguments["SPEC"].up)
-    card.start(card.experts(20), table=Table({20: (Tile(16, 64, 64, stages=4),) * 2}))
-    assert {tile.stages for tile in records.load(records.Setup.here(card.device)).replaced.values()} == {1}
+    starts.start(starts.experts(20), table=Table({20: (Tile(16, 64, 64, stages=4),) * 2}))
+    assert {tile.stages for tile in records.load(records.Setup.here(starts.device)).replaced.values()} == {1}
 
 
-def test_a_kernel_with_no_right_tile_fails_every_start_with_a_report(card, monkeypatch):
+def test_a_kernel_with_no_right_tile_fails_every_start_with_a_report(starts, monkeypatch):
     with monkeypatch.context() as faulty:
         plant_in_products(faulty, lambda name, arguments: name == "gemm")
         for expected_cases in (6, 5):  # the GEMV passes, and is remembered
             with pytest.raises(StokerError) as error:
-                card.start(card.linear(1), card.linear(20))
-            assert len(card.cases) == expected_cases
-    setup = records.Setup.here(card.device)
+                starts.start(starts.linear(1), starts.linear(20))
+            assert len(starts.cases) == expected_cases
+    setup = records.Setup.here(starts.device)
     for part in (
         setup.card,
         setup.driver,
@@ -178,12 +178,12 @@ def test_a_kernel_with_no_right_tile_fails_every_start_with_a_report(card, monke
         not record.replaced and all(report in str(error.value) for report in record.failed.values()) and record.failed
     )
 
-    card.start()
-    assert card.cases == ["linear"] and not records.load(setup).failed
+    starts.start()
+    assert starts.cases == ["linear"] and not records.load(setup).failed
 
 
 @pytest.mark.parametrize("fault", ["writes nothing", "writes NaN", "writes past the end", "raises"])
-def test_other_kinds_of_fault_fail_too(card, monkeypatch, fault):
+def test_missing_nan_stray_and_raising_writes_fail_the_check(starts, monkeypatch, fault):
     def misbehave(name, arguments, run):
         if fault == "raises":
             raise RuntimeError("an illegal memory access")
@@ -197,42 +197,42 @@ def test_other_kinds_of_fault_fail_too(card, monkeypatch, fault):
 
     planting.plant(monkeypatch, misbehave)
     with pytest.raises(StokerError, match="illegal memory access" if fault == "raises" else "should be"):
-        card.start()
+        starts.start()
 
 
-def test_a_product_that_loses_one_column_of_its_input_fails(card, monkeypatch):
+def test_a_matmul_that_drops_one_input_column_fails_the_check(starts, monkeypatch):
     def drop_a_column(name, arguments, run):
         arguments["x"][:, 500] = 0
         run()
 
     planting.plant(monkeypatch, drop_a_column)
     with pytest.raises(StokerError):
-        card.start(card.linear(20, random_matrix(BF16, 32, 512, card.device.torch)))
+        starts.start(starts.linear(20, random_matrix(BF16, 32, 512, starts.device.torch)))
 
 
 @pytest.mark.parametrize("name", ["bf16", "q8_0"])
-def test_extreme_weights_raise_no_false_alarm(card, name):
+def test_extreme_weights_raise_no_false_alarm(starts, name):
     """Real checkpoints have dead rows and outliers, and a damaged one has NaN."""
-    gate, up = (random_matrix(FORMATS[name], 40, 64, card.device.torch) for _ in range(2))
+    gate, up = (random_matrix(FORMATS[name], 40, 64, starts.device.torch) for _ in range(2))
     for matrix in (gate, up):
         floats = matrix.planes[-1]
         floats *= torch.logspace(-37 if name == "bf16" else -5, 3, 40, device=floats.device)[:, None]
         floats[:, 1] *= 300
         floats[3], floats[4, 0] = 0, torch.nan
-    x = card.empty(20, 64).bfloat16()
-    card.start(card.linear(20, gate), card.linear(1, gate), lambda kernels: kernels.gated(x, gate, up, None))
-    assert card.cases == ["linear", "linear", "gated"]
+    x = starts.empty(20, 64).bfloat16()
+    starts.start(starts.linear(20, gate), starts.linear(1, gate), lambda kernels: kernels.gated(x, gate, up, None))
+    assert starts.cases == ["linear", "linear", "gated"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 def test_experts_of_every_format_raise_no_false_alarm(fmt, monkeypatch, cache_folder):
-    card, layout = (
-        Card(Device("cuda"), monkeypatch),
+    starts, layout = (
+        SimulatedStarts(Device("cuda"), monkeypatch),
         ExpertLayout(256, 512, fmt, fmt, fmt, True, Activation(7, 1.702, 1)),
     )
-    card.start(card.experts(20, layout))
-    assert card.cases == ["group_routes", "experts"]
+    starts.start(starts.experts(20, layout))
+    assert starts.cases == ["group_routes", "experts"]
 
 
 @pytest.mark.parametrize(
@@ -245,19 +245,19 @@ def test_experts_of_every_format_raise_no_false_alarm(fmt, monkeypatch, cache_fo
     ],
     ids=["cut", "list", "nested", "edited"],
 )
-def test_a_damaged_record_costs_one_new_check(card, damage):
-    card.start()
-    card.record_path.write_text(damage(card.record_path.read_text()))
+def test_a_damaged_record_costs_one_new_check(starts, damage):
+    starts.start()
+    starts.record_path.write_text(damage(starts.record_path.read_text()))
     for expected in (["linear"], []):
-        card.start()
-        assert card.cases == expected
+        starts.start()
+        assert starts.cases == expected
 
 
-def test_a_record_that_cannot_be_written_costs_a_check_on_every_start(card, cache_folder, caplog):
+def test_a_record_that_cannot_be_written_costs_a_check_on_every_start(starts, cache_folder, caplog):
     cache_folder.write_text("a file where the folder should be")
     for _ in range(2):
-        card.start()
-        assert card.cases == ["linear"]
+        starts.start()
+        assert starts.cases == ["linear"]
     assert "STOKER_CACHE_DIR" in caplog.text
 
 

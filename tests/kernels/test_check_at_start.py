@@ -30,7 +30,7 @@ SMALL_STEPS = {"max_step_tokens": 18, "max_running_requests": 3, "max_model_len"
 
 
 def checker_of(family, device, folder, monkeypatch):
-    """A call that checks a running engine's kernels once more."""
+    """Builds an engine, and returns a function that runs the kernel check on it."""
     tiny_config(family).save_pretrained(folder)
     monkeypatch.setattr(load, "check_kernels", lambda *_, **__: None, raising=False)
     if device == "cpu":
@@ -73,7 +73,8 @@ def test_a_fault_in_any_one_kernel_is_caught(family, where, tmp_path, monkeypatc
             spoiled.append(name)
         return planting.spoil_first_writes(arguments, run) if name in spoiled else run()
 
-    def with_a_new_seed(workspace):  # or an earlier check's scratch, left in memory, could hide what a kernel writes
+    # Otherwise scratch that an earlier check left in memory could hide what a kernel writes.
+    def with_a_new_seed(workspace):
         inputs = Inputs(workspace)
         inputs._generator.manual_seed(next(SEEDS))
         return inputs
@@ -117,7 +118,7 @@ def test_the_check_leaves_no_memory_behind(tiny_model, cache_folder, monkeypatch
         check_kernels(*arguments, **keywords)
         growth.append(torch.cuda.memory_stats()["allocated_bytes.large_pool.current"] - before)
 
-    Device("cuda").release_matmul_workspace()  # of earlier tests
+    Device("cuda").release_matmul_workspace()  # which earlier tests may have left
     monkeypatch.setattr(load, "check_kernels", measured)
     LLM(tiny_model, device="cuda").close()
     assert growth[0] <= 0
@@ -130,7 +131,7 @@ def test_a_wrong_tile_is_replaced_and_the_answer_is_right(tiny_model, backend, t
         monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / cache))
         with LLM(tiny_model, device="cuda", moe_backend=backend) as llm:
             [output] = llm.generate([list(range(100))], Sampling(max_tokens=1, prompt_logprobs=0))
-        return torch.tensor([each.logprob for each in output.prompt_logprobs[1:]])
+        return torch.tensor([entry.logprob for entry in output.prompt_logprobs[1:]])
 
     def is_wrong(name, arguments):
         return name == "gemm" and arguments["BLOCK_N"] >= 64

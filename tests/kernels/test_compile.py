@@ -1,4 +1,4 @@
-"""The interpreter accepts Python that the compiler does not, so the kernels also go through the real thing."""
+"""Triton's interpreter accepts Python that its compiler does not, so these tests compile the kernels for real GPUs."""
 
 import json
 import os

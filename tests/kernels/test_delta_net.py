@@ -15,25 +15,25 @@ MIXED = [(2, 1), (1, 2), (50, 19)]
 
 
 def random_rule(shape, device):
-    """Its heads' memories run from thousands of tokens to less than one."""
+    """Returns weights whose heads remember from thousands of tokens down to less than one."""
     filters, rates = torch.randn(shape.taps, shape.channels) / 2, torch.logspace(-4, 2, shape.value_heads)
     tensors = filters, rates, torch.randn(shape.value_heads), torch.randn(shape.value_dim)
-    return DeltaRule(shape, *(each.to(device) for each in tensors), 1e-6)
+    return DeltaRule(shape, *(tensor.to(device) for tensor in tensors), 1e-6)
 
 
-def check(kernels, device, shape, spans, projected=None, checkpoints=(), padding=0):
-    """`checkpoints` are tokens of the batch. Each gets a row after those of the sequences."""
-    rule, batch = random_rule(shape, device), make_batch(spans, device, padding)
-    rows = torch.where(batch.positions < 0, 0, len(spans) - 1 - batch.rows)  # the engine gives padding row 0 too
+def check(kernels, device, shape, sequences, projected=None, snapshot_tokens=(), padding=0):
+    """Compares the op with its reference. Each of `snapshot_tokens` gets a state row after the sequences' rows."""
+    rule, batch = random_rule(shape, device), make_batch(sequences, device, padding)
+    rows = torch.where(batch.positions < 0, 0, len(sequences) - 1 - batch.rows)  # the engine gives padding row 0 too
     batch = replace(batch, rows=rows)
     projected = (torch.randn(len(rows), shape.projections) if projected is None else projected).to(device)
-    for row, token in enumerate(checkpoints, len(spans)):
+    for row, token in enumerate(snapshot_tokens, len(sequences)):
         batch.snapshot_rows[token] = row
-    memory = torch.randn(len(spans) + len(checkpoints), shape.recurrent_floats + 64)
-    for index, (first, _) in enumerate(spans):  # what a sequence has not written may be anything
-        slot = memory[len(spans) - 1 - index, : shape.recurrent_floats]
+    memory = torch.randn(len(sequences) + len(snapshot_tokens), shape.recurrent_floats + 64)
+    for index, (first, _) in enumerate(sequences):  # what a sequence has not written may be anything
+        own_state = memory[len(sequences) - 1 - index, : shape.recurrent_floats]
         if first >= 0:
-            slot[shape.state_floats + first * shape.channels if first else 0 :] = torch.nan
+            own_state[shape.state_floats + first * shape.channels if first else 0 :] = torch.nan
     memory, expected_memory = memory.to(device), memory.clone().to(device)
 
     tokens = len(rows) - padding
@@ -42,13 +42,13 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=(), padding
     assert_close(out[:tokens], reference.delta_net(projected, batch, expected_memory[:, :-64], rule)[:tokens], 4e-3)
     states, rest = slice(shape.state_floats), slice(shape.state_floats, None)
     assert_close(
-        *(each[:, states].reshape(len(memory), shape.value_heads, -1) for each in (memory, expected_memory)), 2e-3
+        *(tensor[:, states].reshape(len(memory), shape.value_heads, -1) for tensor in (memory, expected_memory)), 2e-3
     )
     assert torch.equal(memory[:, rest].nan_to_num(), expected_memory[:, rest].nan_to_num())
 
 
 @pytest.mark.parametrize(
-    ("shape", "spans"),
+    ("shape", "sequences"),
     [
         (SMALL, DECODE),
         (SMALL, MIXED),
@@ -57,13 +57,13 @@ def check(kernels, device, shape, spans, projected=None, checkpoints=(), padding
     ],
     ids=["decode", "mixed", "tiled", "two_chunks"],
 )
-def test_delta_net_matches_reference(target, shape, spans):
-    check(*target, shape, spans)
+def test_delta_net_matches_reference(target, shape, sequences):
+    check(*target, shape, sequences)
 
 
-def test_checkpoints_hold_the_state_of_the_middle_of_a_prompt(target):
-    """The first comes so soon that most of its tail is from the step before."""
-    check(*target, SMALL, [(9, 1), (127, 140), (50, 20)], checkpoints=[1, 129, 154])
+def test_snapshots_hold_the_state_inside_a_prompt(target):
+    """The first snapshot comes so early that most of its convolution tail is from the previous step."""
+    check(*target, SMALL, [(9, 1), (127, 140), (50, 20)], snapshot_tokens=[1, 129, 154])
 
 
 def test_delta_net_ignores_padding_after_a_prompt(target):
@@ -71,7 +71,7 @@ def test_delta_net_ignores_padding_after_a_prompt(target):
     check(*target, DeltaShape(1, 2, 16, 16, 4), [(50, 19)], padding=45)
 
 
-def test_a_prompt_that_repeats_one_token(target):
+def test_delta_net_is_stable_on_a_repeated_token(target):
     """Equal keys, written in full, are the worst case for the chunked form's inverse."""
     shape = DeltaShape(1, 2, 128, 32, 4)
     projected = torch.randn(shape.projections) + 0.02 * torch.randn(70, shape.projections)
@@ -81,18 +81,18 @@ def test_a_prompt_that_repeats_one_token(target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiled", [False, True])
-@pytest.mark.parametrize("spans", [DECODE, [(5, 1), (0, 1500), (700, 333), (1, 2)]], ids=["decode", "mixed"])
-def test_delta_net_at_the_shape_of_qwen3_5(spans, tiled):
+@pytest.mark.parametrize("sequences", [DECODE, [(5, 1), (0, 1500), (700, 333), (1, 2)]], ids=["decode", "mixed"])
+def test_delta_net_at_the_shape_of_qwen3_5(sequences, tiled):
     torch.manual_seed(0)
     device = Device("cuda")
-    check(kernels_for(device, 1), device.torch, replace(REAL, tiled=tiled), spans)
+    check(kernels_for(device, 1), device.torch, replace(REAL, tiled=tiled), sequences)
 
 
 @pytest.mark.gpu
-def test_checkpoints_at_the_shape_of_qwen3_5():
+def test_snapshots_at_the_shape_of_qwen3_5():
     torch.manual_seed(0)
     device = Device("cuda")
-    check(kernels_for(device, 1), device.torch, REAL, [(0, 700), (700, 333)], checkpoints=[127, 639, 767])
+    check(kernels_for(device, 1), device.torch, REAL, [(0, 700), (700, 333)], snapshot_tokens=[127, 639, 767])
 
 
 @pytest.mark.gpu

@@ -49,13 +49,13 @@ def test_gated_streams_match_reference(target, writes):
 @pytest.mark.parametrize(
     ("count", "hidden", "rank", "writes"), [(4, 2560, 320, True), (3, 608, 64, True), (4, 96, 32, False)]
 )
-def test_one_token_is_mixed_as_by_the_separate_ops(monkeypatch, name, count, hidden, rank, writes):
+def test_fused_mix_token_matches_the_separate_ops(monkeypatch, name, count, hidden, rank, writes):
     kernels, device = open_target(name, monkeypatch)
     shapes = (rank + count * writes, count * hidden), (count * hidden, rank)
     matrices = [random_matrix(BF16, *shape, device.torch) for shape in shapes]
     down, up = (8 * matrix.planes[0].float() for matrix in matrices)
     for matrix in matrices:
-        matrix.planes[0].mul_(8)  # or every gate would be near a half
+        matrix.planes[0].mul_(8)  # otherwise every gate would be near one half
     streams = torch.randn(1, count, hidden, device=device.torch) * torch.arange(1, 1 + count).to(device.torch)[:, None]
     norm = torch.randn(count, hidden, device=device.torch)
     normed = (torch.nn.functional.rms_norm(streams, (hidden,), eps=1e-6) * norm).bfloat16().float()

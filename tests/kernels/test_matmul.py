@@ -68,13 +68,13 @@ def test_linear_adds_to_its_own_columns_only(target, tokens):
 
 def check_experts(kernels, device, layout, tokens, weight_on_input, experts=4, top_k=2):
     memory = torch.full((experts + 1, layout.record_bytes), 0xFF, dtype=torch.uint8)
-    places = torch.randperm(experts + 1)[:experts]
-    for place in places:
-        pack_random_expert(layout, memory[place])
-    slots = Slots(memory.flatten().to(device), (places * layout.record_bytes).to(device))
+    record_indices = torch.randperm(experts + 1)[:experts]
+    for index in record_indices:
+        pack_random_expert(layout, memory[index])
+    slots = Slots(memory.flatten().to(device), (record_indices * layout.record_bytes).to(device))
     ids = torch.rand(tokens, experts).argsort(1)[:, :top_k].int().contiguous().to(device)
     groups = kernels.group_routes(ids, layout, experts)
-    routes = torch.where(ids == ids[0, 0], -1, (ids + 1) % experts)  # placed in other slots, one expert nowhere
+    routes = torch.where(ids == ids[0, 0], -1, (ids + 1) % experts)  # slots differ from ids, and one expert has none
     x, weights = torch.randn(tokens, layout.hidden).bfloat16().to(device), torch.rand(tokens, top_k).to(device)
     routed = Routed(x, routes, weights, weight_on_input)
     out = torch.full((tokens, top_k, layout.hidden), torch.nan, dtype=torch.bfloat16, device=device)
@@ -115,7 +115,7 @@ def test_experts_of_mixed_formats_and_odd_sizes(target, layout, tokens):
 
 @pytest.mark.parametrize("fmt", [BF16, NVFP4, FORMATS["q5_1"]], ids=["bf16", "nvfp4", "q5_1"])
 @pytest.mark.parametrize(("first", "end"), [(0, 1), (0, 2), (1, 3)])
-def test_a_shared_expert_runs_only_its_slices_whatever_the_others_hold(target, fmt, first, end):
+def test_a_split_expert_reads_only_its_own_slices(target, fmt, first, end):
     kernels, device = target
     if not isinstance(kernels, CpuKernels):
         first = 0
@@ -126,7 +126,7 @@ def test_a_shared_expert_runs_only_its_slices_whatever_the_others_hold(target, f
     memory[1, :first] = memory[1, end:] = 0xFF
     slots = Slots(memory.flatten().to(device), torch.tensor([0, layout.record_bytes], device=device))
     routes, share = (
-        torch.tensor(each, dtype=torch.int32, device=device) for each in ([[0, 1], [1, 0]], [1, first, end])
+        torch.tensor(values, dtype=torch.int32, device=device) for values in ([[0, 1], [1, 0]], [1, first, end])
     )
     routed = Routed(torch.randn(2, 64).bfloat16().to(device), routes, torch.rand(2, 2).to(device), share=share)
     out = routed.x.new_empty(2, 2, 64)
@@ -144,7 +144,7 @@ def test_experts_at_real_shapes(fmt, tokens, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_long_prompts_products_are_right_every_time(monkeypatch):
+def test_expert_gemm_on_a_long_prompt_is_right_on_every_run(monkeypatch):
     """Without `await_dots`, one run in three has wrong rows on an H100."""
     (kernels, device), shape = open_target("cuda", monkeypatch), bare_shape(512, 10, 2560, 640, "nvfp4")
     slots = random_experts(shape, device)
@@ -157,7 +157,7 @@ def test_a_long_prompts_products_are_right_every_time(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "tokens", "dtype"), [("bf16", 1, torch.float16), ("fp8_block", 19, torch.bfloat16)])
-def test_a_stack_multiplies_each_part_of_a_token_by_its_own_matrix(target, name, tokens, dtype):
+def test_stacked_linear_matches_reference(target, name, tokens, dtype):
     kernels, device = target
     stack, x = random_stack(FORMATS[name], 3, 48, 128, device), torch.randn(tokens, 3, 144).bfloat16().to(device)
     wide = torch.zeros(tokens, 3, 64, dtype=dtype, device=device)
@@ -166,7 +166,7 @@ def test_a_stack_multiplies_each_part_of_a_token_by_its_own_matrix(target, name,
     assert not wide[..., 48:].any()
 
 
-def test_the_gelu_is_torchs(target):
+def test_gelu_matches_torch(target):
     kernels, device = target
     gate, up = (random_matrix(FORMATS["bf16"], 40, 64, device) for _ in range(2))
     x = 2 * torch.randn(3, 64).bfloat16().to(device)

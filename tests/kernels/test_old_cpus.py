@@ -24,7 +24,7 @@ from stoker import LLM, Sampling
 from stoker.kernels.cpu import pick_isa
 with LLM(sys.argv[1], **{OPTIONS}) as llm:
     [out] = llm.generate([{PROMPT}], Sampling(**{SAMPLING}))
-print(json.dumps([pick_isa(), len(out.token_ids), [each.logprob for each in out.prompt_logprobs]]))
+print(json.dumps([pick_isa(), len(out.token_ids), [entry.logprob for entry in out.prompt_logprobs]]))
 """
 LOAD = """
 import json, sys
@@ -49,16 +49,16 @@ def emulated(cpu, program, argument):
 
 
 @pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "portable"), ("Haswell", "avx2")])
-def test_an_older_processor_gives_this_ones_answer(tmp_path, cpu, isa):
+def test_older_processors_give_the_same_logprobs(tmp_path, cpu, isa):
     """Tokens use every expert, so rounding cannot flip a route."""
     model = save_tiny(tmp_path, "qwen3_moe", num_experts=2)
     with LLM(model, **OPTIONS) as llm:
         [out] = llm.generate([PROMPT], Sampling(**SAMPLING))
     chosen, tokens, logprobs = emulated(cpu, SCORE, model)
     assert (chosen, tokens) == (isa, 3)
-    assert logprobs == pytest.approx([each.logprob for each in out.prompt_logprobs], abs=0.04)
+    assert logprobs == pytest.approx([entry.logprob for entry in out.prompt_logprobs], abs=0.04)
 
 
 def test_the_module_loads_on_the_first_x86_64():
-    """Alone, since NumPy's own wheels need SSE4.2."""
+    """The extension is loaded by itself, since NumPy's wheels need SSE4.2."""
     assert emulated("qemu64", LOAD, _native.__file__) == ["portable"]

@@ -49,7 +49,7 @@ def test_rms_norm_matches_reference(target):
 def test_route_matches_reference(target, experts, top_k, renormalise):
     kernels, device = target
     logits, batch = 3 * torch.randn(7, experts).to(device), make_batch([(0, 6), (-1, 1)], device)
-    logits[0] -= 20  # none is positive
+    logits[0] -= 20  # so that this token has no positive logit
     log = torch.full((8, top_k), 999, dtype=torch.int32, device=device)
     routes, weights = kernels.route(logits, batch, top_k, renormalise, None, log)
     assert torch.equal(log[:7], routes) and (log[7] == 999).all()
@@ -59,13 +59,13 @@ def test_route_matches_reference(target, experts, top_k, renormalise):
     assert_close(weights, expected_weights, 1e-5)
 
 
-def test_embed_runs_on_through_a_stack(target):
+def test_embed_treats_a_stack_as_one_table(target):
     kernels, device = target
     table, ids = random_stack(FORMATS["fp8"], 3, 11, 160, device), torch.tensor([32, 0, 11, 10, 23]).int().to(device)
     assert_close(kernels.embed(table, ids, 1.0), reference.embed(table, ids, 1.0), 1e-6)
 
 
-def test_norms_of_streams_and_in_place(target):
+def test_per_stream_and_in_place_norms_match_reference(target):
     kernels, device = target
     x, weight, plus = torch.randn(3, 4, 200).to(device), torch.randn(4, 200).to(device), torch.randn(4, 200).to(device)
     assert_close(kernels.rms_norm(x, weight, 1e-6), reference.rms_norm(x, weight, 1e-6), 2e-3)
@@ -116,7 +116,7 @@ def test_nan_logits_still_route_to_experts_that_exist(target):
     assert ((routes >= 0) & (routes < 40)).all()
 
 
-def test_combine_skips_routes_that_go_nowhere(target):
+def test_combine_skips_routes_of_minus_one(target):
     kernels, device = target
     routes = torch.randint(-1, 2, (6, 3)).int().to(device)
     rows, residual = torch.randn(6, 3, 1100).bfloat16().to(device), torch.randn(6, 1100).to(device)

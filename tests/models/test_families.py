@@ -26,17 +26,17 @@ BACKENDS = ["resident", "offload", "hybrid", "cpu"]
 
 
 @recording()
-def check(ours, theirs, device, vocab_size=256, oracle_device="cpu", times=2, **options):
-    """Prefill in chunks, mixed batches and decode, all against one pass of transformers."""
+def check(model, reference_model, device, vocab_size=256, oracle_device="cpu", times=2, **options):
+    """Compares chunked prefill, mixed batches and decode with one forward pass of transformers."""
     prompts = random_prompts(150, 33, 1, vocab_size=vocab_size)
-    with LLM(ours, device=device, max_step_tokens=100, max_running_requests=3, **options) as llm:
+    with LLM(model, device=device, max_step_tokens=100, max_running_requests=3, **options) as llm:
         outputs = llm.generate(prompts, scored(24))
-    assert_as_close_as_bf16(theirs, prompts, outputs, oracle_device, times=times)
+    assert_as_close_as_bf16(reference_model, prompts, outputs, oracle_device, times=times)
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """By family, so that the backends share a checkpoint and the oracle loads it once."""
+    """Saves one checkpoint per family, so that the backends share it and the oracle loads it once."""
     return functools.cache(lambda family: save_tiny(tmp_path_factory.mktemp(family), family))
 
 
@@ -46,12 +46,12 @@ def test_each_family_matches_transformers(saved, device, family, backend):
     check(saved(family), saved(family), device, moe_backend=backend, moe_cache_size=6)
 
 
-@pytest.mark.parametrize("dialect", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
+@pytest.mark.parametrize("scheme", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
 @pytest.mark.parametrize(
     "family", ["granitemoe", "mixtral", "olmoe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe"]
 )
-def test_each_family_in_nvfp4_as_its_makers_write_it(tmp_path, family, dialect):
-    check(*quantise(save_tiny(tmp_path, family), getattr(checkpoints, dialect)), "cpu")
+def test_each_family_matches_transformers_in_published_nvfp4_schemes(tmp_path, family, scheme):
+    check(*quantise(save_tiny(tmp_path, family), getattr(checkpoints, scheme)), "cpu")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -87,7 +87,7 @@ def test_nvfp4_in_each_backend(tmp_path, device, backend):
         "two_tables",
     ],
 )
-def test_variants(tmp_path, device, family, overrides):
+def test_config_variants_match_transformers(tmp_path, device, family, overrides):
     check(save_tiny(tmp_path, family, **overrides), tmp_path, device)
 
 
@@ -100,7 +100,7 @@ def test_variants(tmp_path, device, family, overrides):
     ],
     ids=["compressed", "sparse", "scaled"],
 )
-def test_no_worse_than_bf16_where_few_keys_count(tmp_path, device, family, overrides):
+def test_no_worse_than_bf16_with_narrow_windows_and_selections(tmp_path, device, family, overrides):
     """With wide windows, one key too many or too few would hide in the rounding."""
     check(save_tiny(tmp_path, family, **overrides), tmp_path, device, times=1)
 
@@ -127,7 +127,7 @@ def test_gpt_oss_clamps_its_activations(tmp_path):
         ("gemma4", {"hidden_size_per_layer_input": 16}, "hidden_size_per_layer_input"),
     ],
 )
-def test_a_variant_that_we_cannot_run_is_refused(tmp_path, family, overrides, message):
+def test_unsupported_variants_are_refused(tmp_path, family, overrides, message):
     tiny_config(family, **overrides).save_pretrained(tmp_path)
     with pytest.raises(StokerError, match=message):
         LLM(tmp_path, device="cpu", random_weights=True)

@@ -1,4 +1,4 @@
-"""The real model, on its own answers: on a chat prompt's tokens, rounding alone moves log-probabilities wildly."""
+"""Tests the real Granite model on its own answers. On a chat prompt's tokens, rounding alone moves logprobs wildly."""
 
 import math
 from statistics import fmean
@@ -33,7 +33,7 @@ def test_granite_matches_transformers(granite, backend):
 @pytest.mark.slow
 @recording()
 def test_granite_with_fp8_keys_and_values(granite):
-    """It prints the figures that the manual gives. FP8 does not meet the bound that FP16 does."""
+    """Prints the figures that the manual gives. FP8 KV does not meet the bound that FP16 does."""
     questions = [*QUESTIONS, "Why is the sky blue?", "Explain a hash table.", "How do I undo a git commit?"]
     with LLM(granite, device="cpu") as llm:
         prompts = [llm.tokenize([{"role": "user", "content": question}]) for question in questions]
@@ -41,11 +41,13 @@ def test_granite_with_fp8_keys_and_values(granite):
     with LLM(granite, device="cpu", kv_cache_dtype="fp8") as llm:
         own = llm.generate(prompts[:2], scored(64, prompt_logprobs=None, ignore_eos=False))
         scores = llm.generate(
-            [each + answer.token_ids for each, answer in zip(prompts, answers, strict=True)], scored(0)
+            [prompt + answer.token_ids for prompt, answer in zip(prompts, answers, strict=True)], scored(0)
         )
     exact = [entry for answer in answers for entry in answer.logprobs]
     rounded = [
-        entry for each, score in zip(prompts, scores, strict=True) for entry in score.prompt_logprobs[len(each) - 1 :]
+        entry
+        for prompt, score in zip(prompts, scores, strict=True)
+        for entry in score.prompt_logprobs[len(prompt) - 1 :]
     ]
     same = fmean(next(iter(entry.top)) == entry.token_id for entry in rounded)
     perplexities = [math.exp(-fmean(entry.logprob for entry in entries)) for entries in (exact, rounded)]

@@ -8,7 +8,7 @@ from tests.support.models.checkpoints import LATENT, save_tiny
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
-SMALLER = {  # so that a short prompt passes every window and every top-k
+SMALLER = {  # so that a short prompt exceeds every window and every top-k
     "glm4_moe_lite": {"num_hidden_layers": 2, "n_routed_experts": 2, "kv_lora_rank": LATENT["kv_lora_rank"] - 16},
     "deepseek_v4": {"n_routed_experts": 2, "sliding_window": 9, "index_topk": 3, "compress_rate_hca": 8},
     "gemma4_text": {"num_experts": 2, "sliding_window": 9},

@@ -16,8 +16,8 @@ def model(tmp_path_factory):
 
 
 @recording()
-def test_from_disk_it_is_bitwise_pinned_and_starts_again_after_an_end_token(model, device):
-    prompts = [[0 if each > 200 else 7 if each < 60 else each for each in ids] for ids in random_prompts(70, 9, 1)]
+def test_table_on_disk_equals_pinned_and_ngrams_restart_after_an_end_token(model, device):
+    prompts = [[0 if token > 200 else 7 if token < 60 else token for token in ids] for ids in random_prompts(70, 9, 1)]
     answers = []
     for backend in ("pinned", "disk"):
         with LLM(model, device=device, moe_backend="resident", ple_backend=backend, max_step_tokens=32) as llm:
@@ -28,7 +28,7 @@ def test_from_disk_it_is_bitwise_pinned_and_starts_again_after_an_end_token(mode
     assert_as_close_as_bf16(model, prompts, answers[0][:3])
 
 
-def test_random_weights_have_the_same_table_in_both(tmp_path):
+def test_random_table_is_the_same_on_disk_and_pinned(tmp_path):
     tiny_config("qwen4_exp_text").save_pretrained(tmp_path)
     answers = []
     for backend in ("pinned", "disk"):
@@ -37,7 +37,7 @@ def test_random_weights_have_the_same_table_in_both(tmp_path):
     assert answers[0] == answers[1]
 
 
-def test_the_table_is_the_first_to_leave_a_short_host(tmp_path):
+def test_table_moves_to_disk_before_experts_when_ram_is_short(tmp_path):
     tiny_config("qwen4_exp_text", ngram_vocab_size_base=100_000_000).save_pretrained(tmp_path)  # 24 GiB
 
     def planned(host, backend="auto"):
@@ -49,7 +49,7 @@ def test_the_table_is_the_first_to_leave_a_short_host(tmp_path):
     assert not insisting.plan.fits and "--ple-backend disk" in insisting.remedies
 
 
-def test_a_file_that_shrinks_is_named(tmp_path):
+def test_error_names_a_truncated_file(tmp_path):
     save_tiny(tmp_path, "qwen4_exp_text")
     with LLM(tmp_path, device="cpu", ple_backend="disk") as llm:
         os.truncate(tmp_path / "model.safetensors", 100)

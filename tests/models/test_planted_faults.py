@@ -134,7 +134,7 @@ def test_an_indexer_that_chooses_wrongly_is_caught_although_the_oracle_follows_i
 
     def build_without_rope_on_queries(self, *arguments):
         build(self, *arguments)
-        self._query = replace(self._query, rotary=None)
+        self._query_transform = replace(self._query_transform, rotary=None)
 
     monkeypatch.setattr(BlockIndexer, "__init__", build_without_rope_on_queries)
     with pytest.raises(AssertionError, match="The selections of layer 0 leave out"):

@@ -17,13 +17,14 @@ TARGETS = ["portable", "avx2", "avx512", "amx", "interpreter", pytest.param("cud
 
 
 def open_target(name, monkeypatch):
-    """The kernels of an instruction set, of Triton's interpreter or of the GPU, and their device."""
+    """Returns the kernels of an instruction set, of Triton's interpreter or of the GPU, and their device."""
     device = Device("cuda" if name == "cuda" else "cpu")
     if name == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("the Triton kernels run on the GPU here")
         gpu = pytest.importorskip("stoker.kernels.gpu")
-        gemv, gemm = gpu.tiles.gemv_tile, gpu.tiles.gemm_tile  # the interpreter's time goes by tiles, of any size
+        # The interpreter's time depends on the number of tiles, not on their size.
+        gemv, gemm = gpu.tiles.gemv_tile, gpu.tiles.gemm_tile
         monkeypatch.setattr(gpu.tiles, "gemv_tile", lambda *shape: replace(gemv(*shape), rows=256))
         monkeypatch.setattr(gpu.tiles, "gemm_tile", lambda *shape: replace(gemm(*shape), rows=256, cols=128))
         # The interpreter spends a quarter of its time looking for integer overflow, and drops what it finds.
@@ -38,7 +39,7 @@ def open_target(name, monkeypatch):
 
 
 def without_amx():
-    """For comparing bits: AMX takes BF16 weights only, and sums them in another order than their copy in F32."""
+    """Disables AMX, for bitwise comparisons: it sums BF16 weights in another order than their F32 copy gets."""
     widest = next(name for name in _native.supported_isas() if name != "amx")
     return mock.patch.dict(os.environ, STOKER_CPU_ISA=widest)
 
@@ -53,13 +54,13 @@ def random_entries(field, rows, cols, is_code):
 
 
 def random_planes(fmt, rows, cols):
-    """Unlike --random-weights, every entry is drawn alone, and from the whole range of its type."""
+    """Returns random weights. Unlike with --random-weights, entries are independent and span their type's range."""
     entries = [random_entries(field, rows, cols, field is fmt.codes) for field in fmt.fields]
     if fmt.zero_point:
         entries[-1] %= 17
     order = (torch.randperm(cols).short()[None],) if fmt.ordered else ()
     size = fmt.decode(fmt.pack(*entries) + order).std() * cols**0.5
-    entries = [each / size if each.is_floating_point() else each for each in entries]
+    entries = [plane / size if plane.is_floating_point() else plane for plane in entries]
     return fmt.pack(*entries) + order
 
 
@@ -80,27 +81,29 @@ def random_stack(fmt, count, rows, cols, device):
 
 def pack_random_expert(layout: ExpertLayout, record):
     gate, up = (random_planes(fmt, layout.width, layout.hidden) for fmt in (layout.gate, layout.up))
-    if layout.gate.ordered:  # they have one input, and so one order
+    if layout.gate.ordered:  # gate and up share an input, and so a column order
         up = *up[:-1], gate[-1]
     biases = tuple(map(torch.randn, (layout.width, layout.width, layout.hidden))) if layout.biased else None
     layout.pack(record, gate, up, random_planes(layout.down, layout.hidden, layout.width), biases)
 
 
-def make_batch(spans, device, padding=0):
+def make_batch(sequences, device, padding=0):
     """Builds a batch from each sequence's first position and query length. Position -1 makes a padding sequence.
 
     `padding` tokens follow the last sequence, as in a captured prompt. RoPE positions differ from KV positions.
     """
-    counts = [count for _, count in spans]
-    positions = torch.cat([*(torch.arange(first, first + count) for first, count in spans), torch.full((padding,), -1)])
-    rows = torch.tensor([*range(len(spans)), 0]).repeat_interleave(torch.tensor([*counts, padding]))
+    counts = [count for _, count in sequences]
+    positions = torch.cat(
+        [*(torch.arange(first, first + count) for first, count in sequences), torch.full((padding,), -1)]
+    )
+    rows = torch.tensor([*range(len(sequences)), 0]).repeat_interleave(torch.tensor([*counts, padding]))
     tensors = positions * 0, positions, positions + 5 + rows, rows, torch.tensor([0, *counts]).cumsum(0)
     tensors += (torch.full_like(rows, -1),)
     return Batch(*(tensor.int().to(device) for tensor in tensors), counts.count(1), max(counts) + padding)
 
 
 def assert_close(actual, expected, rms):
-    """The error's RMS relative to the values', and no single error far above that for its row."""
+    """Bounds the error's RMS relative to the values' RMS, and each single error relative to its row."""
     error, size = actual.float() - expected, expected.square().mean(-1, keepdim=True).sqrt()
     assert error.square().mean().sqrt() <= rms * expected.square().mean().sqrt()
     assert (error.abs() <= 6 * rms * (size + expected.abs())).all()

@@ -35,7 +35,7 @@ def named(launch):
 
 
 def largest(launches):
-    """One for each kernel and kind of lines, and for the products one for each format, gated or not."""
+    """Returns the largest launch of each kernel and KV shape, and of each matmul format, gated or not."""
 
     def kind(launch):
         spec = named(launch).get("SPEC")

@@ -32,7 +32,7 @@ def plant(monkeypatch, fault):
 
 
 def spoil_one_output_column(is_wrong):
-    """A fault for `plant`: the matrix kernels for which `is_wrong(name, arguments)` negate one row of their matrix."""
+    """Returns a fault for `plant`, in which matmuls for which `is_wrong(name, arguments)` negate one output column."""
 
     def fault(name, arguments, run):
         if name not in ("gemv", "gemm") or not is_wrong(name, arguments):
@@ -47,8 +47,8 @@ def spoil_one_output_column(is_wrong):
 
 def spoil_first_writes(arguments, run):
     """Runs a kernel, and then changes the first few entries that it has written to each tensor."""
-    tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
-    before = [each.clone() for each in tensors]
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    before = [tensor.clone() for tensor in tensors]
     run()
     if torch.cuda.is_available():
         torch.cuda.synchronize()

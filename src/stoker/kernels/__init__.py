@@ -1,4 +1,7 @@
-"""Every op three times: in Triton (`gpu/`), in C++ (`cpu.py` over `csrc/`) and in plain PyTorch (`reference.py`)."""
+"""Every op exists in Triton (`gpu/`), in C++ (`cpu.py` over `csrc/`) and in plain PyTorch (`reference.py`).
+
+`interface.py` lists the ops and says what they compute. `ops.py` defines their arguments.
+"""
 
 from importlib import import_module
 

@@ -1,4 +1,4 @@
-"""The ops on the CPU: argument passing for `csrc/`. `ops.py` says what each computes."""
+"""The ops on the CPU. This module only passes arguments to `csrc/`; `interface.py` says what each op computes."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from stoker.kernels.tables import Blocking, Shape, Table, Target
 
 
 def pick_isa() -> str:
-    """The widest instruction set that this processor has, unless STOKER_CPU_ISA names a narrower one."""
+    """Returns the widest instruction set that this processor has, unless STOKER_CPU_ISA names a narrower one."""
     supported = _native.supported_isas()
     name = os.environ.get("STOKER_CPU_ISA", "").strip().lower() or supported[0]
     if name not in supported:
@@ -37,7 +37,10 @@ def pick_isa() -> str:
 
 
 def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout], threads: int) -> _native.Worker:
-    """Threads that answer the mailbox from `bank`, whose offsets are [layers, E]. Both must outlive the worker."""
+    """Starts the threads that answer the mailbox with the experts in `bank`, whose offsets are [layers, E].
+
+    The mailbox and the bank must outlive the worker.
+    """
     box = (tensor.data_ptr() for tensor in (mailbox.control, mailbox.x, mailbox.routes, mailbox.weights, mailbox.out))
     records = bank.memory.data_ptr(), bank.offsets.data_ptr(), bank.offsets.shape[1]
     native_layouts = [native_layout(layout) for layout in layouts]
@@ -47,8 +50,11 @@ def start_worker(mailbox: Mailbox, bank: Slots, layouts: Sequence[ExpertLayout],
 
 @dataclass
 class _Replay:
+    """A captured graph on the CPU."""
+
     parts: list[Callable[[], object]] = field(default_factory=list)  # runs of native calls, and torch ops between them
-    arguments: list[object] = field(default_factory=list)  # native calls hold only their addresses
+    # Keeps tensors alive, since native calls hold only their addresses.
+    arguments: list[object] = field(default_factory=list)
 
     def __call__(self) -> None:
         for part in self.parts:
@@ -56,7 +62,7 @@ class _Replay:
 
 
 class CpuKernels:
-    """Owns a thread pool, which one thread at a time may use."""
+    """Implements `Kernels` on a thread pool of its own, which one thread at a time may use."""
 
     def __init__(self, threads: int) -> None:
         with on_compute_cpus(threads):
@@ -78,17 +84,19 @@ class CpuKernels:
         return CpuNgramOps(self)
 
     def heartbeat(self) -> int:
-        """A number that changes as ops advance, even within a long one. Any thread may ask."""
+        """Returns a number that changes as ops advance, even within a long op. Any thread may call this."""
         return self._runner.heartbeat()
 
     def check_table(self, shape: Shape, table: Table) -> None:
-        """Any blocking that a file can hold runs."""
+        """Accepts every table, because the CPU can run any blocking that a file can hold."""
 
     def _call(self, op: str, *arguments: object) -> None:
         if self._captured is not None:
             self._captured.arguments.append(arguments)
-        wire = (each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments)
-        getattr(self._runner, op)(*wire)
+        addresses = (
+            value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value for value in arguments
+        )
+        getattr(self._runner, op)(*addresses)
 
     def in_torch(self, work: Callable[[], object]) -> None:
         if self._captured is None:
@@ -108,7 +116,7 @@ class CpuKernels:
         return replay
 
     def read_memory(self, memory: Tensor) -> None:
-        """A plain read of these bytes, to time DRAM by."""
+        """Reads these bytes and does nothing else, so that DRAM bandwidth can be timed."""
         self._call("read_memory", memory, len(memory))
 
     def resolve_batch(self, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
@@ -220,7 +228,7 @@ class CpuKernels:
         return routes, weights
 
     def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> None:
-        """The native op sorts its own routes."""
+        """Returns None, because the native `experts` op groups the routes itself."""
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
         records = native_layout(layout), slots.memory, slots.offsets
@@ -249,7 +257,7 @@ class CpuKernels:
         self._call("promote", placement.transfers, addresses, slots.memory, slots.offsets)
 
     def gather(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-        """On the calling thread alone: the pool is the engine's, and torch's threads would spin on its cores."""
+        """Copies on the calling thread: the pool belongs to the engine, and torch's threads would spin on its cores."""
         for offset, staged, nbytes in extents.tolist():
             staging.numpy()[staged : staged + nbytes] = memory.numpy()[offset : offset + nbytes]
 
@@ -260,7 +268,7 @@ class CpuKernels:
         return nullcontext()
 
     def check(self, rehearsal: Callable[[], None], workspace: Workspace) -> None:
-        """These kernels are compiled ahead of time, and the tests have checked them."""
+        """Does nothing, because the CPU kernels are compiled ahead of time and checked by the tests."""
 
     def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
         self._call("add_clock", counters[WAITED_NS:], placement.transfers, weight)

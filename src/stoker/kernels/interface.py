@@ -20,8 +20,11 @@ from stoker.kernels.tables import Shape, Table, Target
 
 
 class Kernels(Protocol):
+    """The ops of one device. `CpuKernels` and `GpuKernels` implement this protocol."""
+
     target: Target
-    tables: dict[ExpertLayout, Table]  # for `group_routes` and `experts`; a graph keeps what it was captured with
+    # Tuned tiles for `group_routes` and `experts`; a graph keeps those it was captured with.
+    tables: dict[ExpertLayout, Table]
 
     @property
     def latent(self) -> LatentOps: ...
@@ -33,7 +36,7 @@ class Kernels(Protocol):
     def ngrams(self) -> NgramOps: ...
 
     def check_table(self, shape: Shape, table: Table) -> None:
-        """Raises ValueError if this device cannot run all of it."""
+        """Raises ValueError if this device cannot run every entry of the tuning table."""
 
     def resolve_batch(self, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
         """Fills in, in place, what the host did not know when it packed the batch. It runs before the forward pass.
@@ -47,10 +50,10 @@ class Kernels(Protocol):
         """Returns scale * the table's rows at `ids`, in float32. The members of a stack count as one long table."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Over the last dimension. `weight` is [H], or [N, H] for an `x` of [T, N, H]."""
+        """Normalises `x` over its last dimension. `weight` is [H], or [N, H] for an `x` of [T, N, H]."""
 
     def add_normed(self, x: Tensor, weight: Tensor, eps: float, plus: Tensor | None, scale: float) -> None:
-        """Replaces `x` by scale * (its norm + plus)."""
+        """Replaces `x` by scale * (rms_norm(x) + plus)."""
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, bias: Tensor | None, scale: float, accumulate: bool
@@ -58,20 +61,23 @@ class Kernels(Protocol):
         """Writes or adds scale * (x · matrixᵀ + bias) to `out`, which may be some columns of a wider tensor."""
 
     def stacked_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
-        """out[t, i] = x[t, i] · stack[i]ᵀ, in FP16 or BF16. Each may be the first columns of a wider tensor."""
+        """Writes out[t, i] = x[t, i] · stack[i]ᵀ, in FP16 or BF16.
+
+        `x` and `out` may be the first columns of wider tensors.
+        """
 
     def gated(
         self, x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation: Activation = Activation()
     ) -> Tensor:
-        """The first half of a dense MLP, in BF16: activation(x · gateᵀ, x · upᵀ) * sigmoid(logits).
+        """Returns the first half of a dense MLP, in BF16: activation(x · gateᵀ, x · upᵀ) * sigmoid(logits).
 
         `logits` is [T], and may be a column of a wider tensor.
         """
 
     def rope_store(self, qkv: Tensor, batch: Batch, kv: KvPages, rotary: Rotary, norm: QkNorm | None) -> Tensor:
-        """Normalises and turns queries and keys, stores keys and values, and returns the queries, [T, heads, D].
+        """Applies the norm and RoPE to queries and keys, stores keys and values, and returns the queries.
 
-        `qkv` may be some columns of a wider tensor.
+        The queries are [T, heads, D]. `qkv` may be some columns of a wider tensor.
         """
 
     def attention(
@@ -83,26 +89,26 @@ class Kernels(Protocol):
         sinks: Tensor | None = None,
         gates: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention times sigmoid(gates), [T, heads * D]. Padding gives zeros.
+        """Returns causal attention times sigmoid(gates), as [T, heads * D]. A padding sequence gives zeros.
 
-        A head's sink is one more score in its softmax, without a value. `gates` may be some columns of a wider tensor.
+        A head's sink is an extra score in its softmax that has no value. `gates` may be some columns of a wider tensor.
         """
 
     def delta_net(self, projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
-        """All of a Gated DeltaNet between its matrices: convolution, recurrence and gated norm. [T, value_width] BF16.
+        """Runs a Gated DeltaNet's convolution, recurrence and gated norm, and returns [T, value_width] in BF16.
 
-        It advances the sequences' rows of `recurrent`. One at position 0 starts from zeros, whatever its row holds.
-        Padding touches no row, and gives zeros. A token with a checkpoint is in a sequence of several, and the next
-        position is a multiple of DELTA_CHUNK_TOKENS.
+        The op advances each sequence's row of `recurrent`. A sequence at position 0 starts from zeros, whatever its row
+        holds. A padding sequence touches no row, and gives zeros. A token may have a snapshot row only if its sequence
+        has several tokens and the next position is a multiple of DELTA_CHUNK_TOKENS.
         """
 
     def route(
         self, logits: Tensor, batch: Batch, top_k: int, renormalise: bool, forced: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The top experts, best first, and their softmax weights. Padding goes nowhere.
+        """Returns each token's top experts, best first, and their softmax weights. Padding gets routes of -1.
 
         `logits` may be the first columns of a wider tensor. Row t of `forced`, [T or more, K], replaces token t's
-        choice once it is made. The first rows of `log` get a copy of the routes.
+        experts but not its weights. The first T rows of `log` get a copy of the routes.
         """
 
     def route_scored(
@@ -114,24 +120,25 @@ class Kernels(Protocol):
         forced: Tensor | None,
         log: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """As `route`, by another rule. Of equal experts or groups, the lower wins."""
+        """Works as `route` does, but by the rule in `scoring`. Ties between experts or groups go to the lower index."""
 
     def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> Tensor | None:
-        """Whatever `experts` needs to know of which routes share an expert. It holds after routes become slots."""
+        """Groups the routes by expert, if `experts` needs that. The result stays valid once routes become slots."""
 
     def experts(self, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor) -> None:
         """Writes each route's weighted output to its row of `out`, [T, K, H] BF16. Slot -1 leaves the row alone.
 
-        A share is honoured only without `groups`. A GPU's starts at the first slice, as a fetch does.
+        `routed.share` applies only without `groups`. On a GPU, the share must start at the first slice, as a fetch
+        does.
         """
 
     def combine(
         self, rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float
     ) -> None:
-        """Adds scale * the sum of each token's rows to `residual`. The sum is in route order, wherever a row was made.
+        """Adds scale * the sum of each token's rows to `residual`, in route order whichever side computed a row.
 
-        Routes that are not -1 take their row from `rows`. `host` is a mailbox and the routes that were posted to
-        it; those rows are waited for and added from its answer.
+        A route that is not -1 takes its row from `rows`. `host` is a mailbox and the routes that were posted to it. The
+        op waits for the mailbox's answer, and adds those routes' rows from there.
         """
 
     def assign(self, tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
@@ -141,40 +148,44 @@ class Kernels(Protocol):
         """Copies the placement's fetches from `addresses[expert]` to slots."""
 
     def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
-        """Copies the placement's part of a promotion, which may be an earlier layer's: `addresses` is [layers, E]."""
+        """Copies this placement's part of a promoted expert.
+
+        That expert may be an earlier layer's, so `addresses` is [layers, E].
+        """
 
     def gather(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-        """Copies parts of the device's `memory` to pinned `staging`. Any thread may call it.
+        """Copies parts of the device's `memory` to pinned `staging`. Any thread may call this op.
 
-        `extents` is pinned too: [N, 3] int64, each an offset there, an offset here and bytes, all multiples of 16.
+        `extents` is pinned too, and is [N, 3] int64: an offset in `memory`, an offset in `staging` and a length. All
+        three are in bytes, and multiples of 16.
         """
 
     def scatter(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-        """The reverse of `gather`."""
+        """Copies parts of `staging` to `memory`, with `extents` as for `gather`."""
 
     def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
-        """Adds weight * the time now to a layer's WAITED_NS, if the placement has a miss. The sum may wrap."""
+        """Adds weight * the time to a layer's WAITED_NS counter, if the placement has a miss. The sum may wrap."""
 
     def address_of(self, host: Tensor) -> int:
-        """Where the device's kernels find this pinned memory. It waits for the device."""
+        """Returns the address at which kernels find this pinned memory. This op waits for the device."""
 
     def post(self, mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) -> None:
-        """Hands the routes to the CPU, unless `needed` holds zero."""
+        """Hands the routes to the CPU threads through the mailbox, unless `needed` holds zero."""
 
     def await_answer(self, mailbox: Mailbox) -> None:
-        """Holds the device until the CPU has answered the last post, or has failed."""
+        """Makes the device wait until the CPU threads have answered the last post, or have failed."""
 
     def in_torch(self, work: Callable[[], object]) -> None:
-        """Runs torch ops, in a graph too. They write to tensors made before, and no shape may depend on a value."""
+        """Runs torch ops, also in a graph. They must write to existing tensors, and no shape may depend on a value."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Records the ops that `work` calls, without running them, and returns their replay."""
+        """Records the ops that `work` calls, without running them, and returns a function that replays them."""
 
     def compiling(self, rehearsal: Callable[[], None]) -> AbstractContextManager[None]:
-        """While its block runs, compiles the ops that `rehearsal` calls, if they need that. None of them is run."""
+        """Compiles the ops that `rehearsal` calls in the background, while the `with` block runs. No op is run."""
 
     def check(self, rehearsal: Callable[[], None], workspace: Workspace) -> None:
         """Compares the ops that `rehearsal` calls with their references, if they were compiled on this machine.
 
-        It replaces a wrong tile, and raises StokerError for a kernel that it cannot mend.
+        A tile that gives wrong results is replaced. A kernel that cannot be mended that way raises StokerError.
         """

@@ -1,12 +1,12 @@
-"""The pinned words and buffers through which the device hands experts to the CPU, with no host call in between.
+"""The mailbox: pinned memory through which the device hands routes to CPU threads, with no host call in between.
 
-The device fills `x`, `routes`, `weights` and the header, then raises POSTED. The worker fills the routes' rows of
-`out`, then copies POSTED to ANSWERED. It also raises HEARTBEAT as it goes. A watchdog thread sets FAILED
-if a post waits too long without a heartbeat. From then on the device neither posts nor waits: its results are wrong,
+The device fills `x`, `routes`, `weights` and the header, then increments POSTED. The worker fills the routes' rows of
+`out`, then copies POSTED to ANSWERED. The worker also increments HEARTBEAT as it goes. A watchdog thread sets FAILED if
+a post waits too long without a heartbeat. From then on the device neither posts nor waits, so its results are wrong,
 and the host must check FAILED before it uses them.
 
-The watchdog is on the host because a GPU runs on while the process is stopped, and cannot tell that from a dead worker.
-A GPU gives up by itself only after `longest_wait_seconds`.
+The watchdog runs on the host because a GPU keeps running while the process is stopped, and cannot tell a stopped
+process from a dead worker. A GPU gives up by itself only after `longest_wait_seconds`.
 """
 
 from dataclasses import dataclass
@@ -17,20 +17,20 @@ from torch import Tensor
 from stoker.hardware.device import Device
 from stoker.hardware.memory import host_bytes
 
-# Words of `control`, as in csrc/mailbox.h. Each side writes its own cache lines.
+# Indices of the int32 words of `control`, as in csrc/mailbox.h. Each side writes to cache lines of its own.
 POSTED, LAYER, TOKENS, WEIGHT_ON_INPUT, SHARE = range(5)
 ANSWERED, HEARTBEAT, FAILED = 16, 32, 48
-ARRIVED = 1  # only in `shadow`: how many rows of the post are written
+ARRIVED = 1  # used only in `shadow`: how many rows of the current post have been written
 _WORDS = 64
 
 LONGEST_PAUSE_SECONDS = 7 * 24 * 3600.0
-TRIAL_WAIT_SECONDS = 3.0  # while a driver or a kernel is on trial, since it may never see what the host writes
+TRIAL_WAIT_SECONDS = 3.0  # for self-tests, where a faulty driver or kernel may never see what the host writes
 
 
 @dataclass(frozen=True)
 class Mailbox:
     control: Tensor
-    shadow: Tensor  # a GPU's own copy of POSTED, ANSWERED and FAILED, which saves it trips over the link
+    shadow: Tensor  # the GPU's copy of POSTED, ANSWERED and FAILED, which saves it round trips over PCIe
     x: Tensor  # [capacity, H]
     routes: Tensor  # [capacity, K]
     weights: Tensor  # [capacity, K]

@@ -1,4 +1,4 @@
-"""Formats, records and pages as `csrc/` describes them."""
+"""Converts formats, expert layouts and KV pages to the structs that `csrc/` takes."""
 
 from dataclasses import astuple
 from functools import cache
@@ -12,8 +12,8 @@ from stoker.kernels.tables import Part
 
 @cache
 def native_format(fmt: Format) -> _native.Format:
-    """Ops keep its address, so it is never freed."""
-    factors = ([_field(each) for each in fields] for fields in (fmt.scales, fmt.offsets))
+    """Native ops keep the result's address, so it is cached and never freed."""
+    factors = ([_field(field) for field in fields] for fields in (fmt.scales, fmt.offsets))
     return _native.Format(_field(fmt.codes), fmt.signs.bits if fmt.signs else 0, *factors, fmt.zero_point, fmt.ordered)
 
 
@@ -31,8 +31,8 @@ def native_blocking(blocking: Part) -> _native.Blocking:
 
 
 def native_kv(kv: KvPages) -> _native.KvLayer:
-    places = kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1]
-    return _native.KvLayer(*places, kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.tokens_per_entry)
+    addresses = kv.memory.data_ptr(), kv.table.data_ptr(), kv.table.shape[1]
+    return _native.KvLayer(*addresses, kv.heads, kv.dim, kv.window, kv.fp8, kv.latent, kv.tokens_per_entry)
 
 
 def _field(field: Field) -> _native.Field:

@@ -1,8 +1,7 @@
-"""The ops that layers are built from, and their arguments.
+"""The argument types of the ops in `interface.py`, and the limits that all their implementations share.
 
-Shapes use T tokens, H the hidden size, D a head's size, E experts and K routes per token. The residual stream and
-the outputs of dense matrices are float32; what a matrix reads is BF16; indices are int32.
-No op waits for the device, and each can be captured in a graph.
+In shapes, T is the step's tokens, H the hidden size, D the head size, E the experts and K the routes per token. The
+residual stream and the outputs of dense matrices are float32, a matrix's input is BF16, and indices are int32.
 """
 
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-# Of queries, keys and values, which saturate. Rounding its keys to BF16 is the largest error in real Granite.
+# The type of queries, keys and values; conversions to it saturate. It is not BF16, because rounding keys to BF16 was
+# the largest error in the real Granite model.
 KV_DTYPE = torch.float16
 PAGE_TOKENS = 32
-PAGE_UNIT = 128  # page tables hold offsets in units of this many elements, so that int32 spans any card
-FP8_SCALES = 2.0**-14, 2.0**15  # the least and the greatest; see `KvPages`
+PAGE_UNIT = 128  # page tables hold offsets in units of this many elements, so that int32 spans any GPU's memory
+FP8_SCALES = 2.0**-14, 2.0**15  # the smallest and the largest scale of an FP8 KV entry; see `KvPages`
 MAX_HEAD_DIM = 512
 MAX_HEAD_GROUP = 64  # query heads per KV head
 DELTA_HEAD_DIMS = (16, 32, 64, 128)
@@ -46,25 +46,28 @@ class Batch:
 
 @dataclass(frozen=True)
 class KvPages:
-    """One layer's view of the KV pool. Its part of a page is [keys or values, heads, PAGE_TOKENS, D].
+    """One layer's view of the paged KV cache. A KV entry is one cached vector of D elements.
 
-    With `fp8` those are E4M3 bytes, and an FP16 scale for each D of them follows. An entry stands for
-    code / 256 * scale, since a code's bits are then an FP16 number's, and a scale makes the largest code 448.
+    The layer's part of a page is [keys or values, heads, PAGE_TOKENS, D]. With `fp8`, the elements are E4M3 codes, and
+    one FP16 scale per entry follows them. An element's value is code / 256 * scale, because a code's bits can then be
+    read as an FP16 number. Each scale is chosen so that the entry's largest code is 448.
 
-    `latent` keys are their own values. If a line stands for `tokens_per_entry` so many tokens, it is in the page of the last.
+    With `latent`, the keys also serve as the values. A compressed entry stands for `tokens_per_entry` tokens, and lies
+    in the page of the last of them.
     """
 
-    memory: Tensor  # starting at this layer's part of the page at offset zero
-    table: Tensor  # [rows, pages], offsets
+    memory: Tensor  # starts at this layer's part of the page whose offset is zero
+    table: Tensor  # [state rows, pages]: each page's offset in `memory`, in PAGE_UNITs
     heads: int
     dim: int
-    window: int = 0  # unless 0, a token sees this many keys, its own included, and earlier pages may be gone
+    window: int = 0  # unless 0, a token sees this many keys, its own included, and earlier pages may be freed
     fp8: bool = False
     latent: bool = False
     tokens_per_entry: int = 1
 
     @property
     def head_entries(self) -> int:
+        """The number of entries that one head has in a page."""
         return max(1, PAGE_TOKENS // self.tokens_per_entry)
 
     @property
@@ -74,7 +77,7 @@ class KvPages:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Of a head's first R columns, column i turns with column i + R/2. The others stay as they are."""
+    """RoPE over a head's first R columns, in which column i is paired with column i + R/2."""
 
     inverse_frequencies: Tensor  # [R/2]
     magnitude: float = 1.0
@@ -82,7 +85,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class QkNorm:
-    """An RMS norm over each head (weights are [D]) or over the whole projection."""
+    """The RMS norms of queries and keys, either over each head (weights are [D]) or over the whole projection."""
 
     q: Tensor
     k: Tensor
@@ -92,6 +95,8 @@ class QkNorm:
 
 
 class Score(IntEnum):
+    """The function that turns a router's logits into scores."""
+
     SOFTMAX = 0
     SIGMOID = 1
     SQRT_SOFTPLUS = 2
@@ -99,26 +104,31 @@ class Score(IntEnum):
 
 @dataclass(frozen=True)
 class Scoring:
-    """A route's weight is its expert's score, perhaps over the sum of the chosen ones, times the expert's scale."""
+    """How a router chooses and weighs experts, where a plain softmax is not enough.
+
+    A route's weight is its expert's score, divided by the sum of the chosen scores if `renormalise`, times the expert's
+    scale.
+    """
 
     score: Score
     renormalise: bool
     scales: Tensor  # [E]
-    bias: Tensor | None = None  # [E]; it is added to the scores only to choose
-    groups: int = 1  # of neighbouring experts, each ranked by the sum of its best two
+    bias: Tensor | None = None  # [E]; added to the scores when experts are chosen, but not to the weights
+    groups: int = 1  # groups of consecutive experts, each ranked by the sum of its two best scores
     kept_groups: int = 1
-    by_token: Tensor | None = None  # [vocabulary, K]: the choice itself
+    by_token: Tensor | None = None  # [vocabulary, K]: a fixed choice of experts for each token id
 
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """A Gated DeltaNet's sizes.
+    """The sizes of a Gated DeltaNet, and the layouts that follow from them.
 
-    A token's projections are its queries, keys and values (the convolution's channels), then its output gates, then
-    each value head's logit of writing and each one's of forgetting.
+    A token's projections are its queries, keys and values (together, the convolution's channels), then its output
+    gates, then each value head's beta logit, then each value head's decay logit.
 
-    A sequence's slot is float32: the state, [value heads, value_dim, key_dim], then the convolution's last inputs,
-    [taps - 1, channels]. Position p is in row p % (taps - 1) of those, so that a new token moves no other.
+    A sequence's recurrent state is float32: the state matrices, [value heads, value_dim, key_dim], then the
+    convolution's tail of recent inputs, [taps - 1, channels]. Position p is in row p % (taps - 1) of the tail, so that
+    a new token moves no older one.
     """
 
     key_heads: int
@@ -126,8 +136,8 @@ class DeltaShape:
     key_dim: int
     value_dim: int
     taps: int
-    tiled: bool = False  # value heads take the key heads in turn, rather than in runs
-    sigmoid_gate: bool = False  # of the output, in place of SiLU
+    tiled: bool = False  # value head i reads key head i % key_heads, rather than key head i // (heads per key head)
+    sigmoid_gate: bool = False  # the output gate is a sigmoid instead of SiLU
 
     @property
     def key_width(self) -> int:
@@ -155,13 +165,13 @@ class DeltaShape:
 
     @property
     def scratch_bytes(self) -> int:
-        """Per token of a prompt, on a GPU: FP16 channels and readings, and each head's part of its chunk's matrices."""
+        """The GPU scratch per prompt token: FP16 channels and readouts, and each head's rows of the chunk matrices."""
         return 2 * (self.channels + self.value_width) + self.value_heads * (4 * DELTA_CHUNK_TOKENS + 4)
 
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """A Gated DeltaNet's small weights. A head's state fades by exp(-rate * softplus(logit + bias)) per token."""
+    """A Gated DeltaNet's small weights. A head's state decays by exp(-rate * softplus(logit + bias)) per token."""
 
     shape: DeltaShape
     filters: Tensor  # [taps, channels], the oldest tap first
@@ -173,7 +183,7 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class Slots:
-    """Expert records in reach of the device: slot i starts at memory[offsets[i]]."""
+    """Expert records that the device can read. Slot i starts at memory[offsets[i]]."""
 
     memory: Tensor  # uint8
     offsets: Tensor  # int64
@@ -181,18 +191,18 @@ class Slots:
 
 @dataclass(frozen=True)
 class Routed:
-    """A layer's tokens on their way to experts."""
+    """A layer's tokens, with the experts that they are routed to."""
 
     x: Tensor  # [T, H]
-    routes: Tensor  # [T, K]: expert ids, or slots once they are placed; -1 goes nowhere
+    routes: Tensor  # [T, K]: expert ids, or slots once the experts are placed; -1 is no route
     weights: Tensor  # [T, K], float32
     weight_on_input: bool = False  # expert(weight * x) rather than weight * expert(x)
-    share: Tensor | None = None  # (route, first, end): routes of that value run only those slices of their expert
+    share: Tensor | None = None  # (route, first, end): routes with that value run only slices first:end of their expert
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """The device memory that `Kernels.check` may overwrite, since no request has used it yet."""
+    """The device memory that `Kernels.check` may overwrite, because no request has used it yet."""
 
     pool: Tensor  # uint8: the KV pages
-    has_cache: bool  # whether the slots that `experts` is given are an empty cache's, and not the model's weights
+    has_cache: bool  # whether `Kernels.experts` is given the slots of an empty cache, rather than the model's weights

@@ -1,4 +1,4 @@
-"""The arithmetic ops in plain PyTorch and float32, as the reference for the tests and the start-up check."""
+"""The arithmetic ops in plain PyTorch and float32. The tests and the start-up check compare the kernels with these."""
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ def gated(x: Tensor, gate: Matrix, up: Matrix, logits: Tensor | None, activation
 def rope(
     qkv: Tensor, positions: Tensor, kv_heads: int, dim: int, rotary: Rotary, norm: QkNorm | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [T, heads, D]."""
+    """Returns the queries, keys and values after the norms and RoPE, each as [T, heads, D]."""
     heads = qkv.unflatten(1, (-1, dim))
     pairs = len(rotary.inverse_frequencies)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -75,7 +75,7 @@ def rope(
 
 
 def read_pages(kv: KvPages, row: int, length: int) -> tuple[Tensor, Tensor]:
-    """A sequence's keys and values, each [length, heads, D]."""
+    """Returns a sequence's keys and values, each as [length, heads, D]."""
     shape = torch.Size((2, kv.heads, PAGE_TOKENS, kv.dim))
     offsets = kv.table[row, : -(-length // PAGE_TOKENS)].tolist()
 
@@ -101,8 +101,8 @@ def attention(
             window = kv.window or length
             first = max(0, int(positions[0]) - window + 1)
             keys, values = (
-                each[first:].repeat_interleave(queries.shape[1] // kv.heads, dim=1)
-                for each in read_pages(kv, int(batch.rows[start]), length)
+                cached[first:].repeat_interleave(queries.shape[1] // kv.heads, dim=1)
+                for cached in read_pages(kv, int(batch.rows[start]), length)
             )
             ages = positions[:, None] - torch.arange(first, length, device=keys.device)
             scores = torch.einsum("thd,khd->htk", queries[start:end].float(), keys) * scale
@@ -115,8 +115,10 @@ def attention(
 
 def delta_net(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
     shape, kept = rule.shape, rule.shape.taps - 1
-    inputs, gates, writes, forgets = projected.split([shape.channels, shape.value_width, *[shape.value_heads] * 2], 1)
-    decays = torch.exp(-rule.rates * softplus(forgets + rule.biases))
+    inputs, gates, beta_logits, decay_logits = projected.split(
+        [shape.channels, shape.value_width, *[shape.value_heads] * 2], 1
+    )
+    decays = torch.exp(-rule.rates * softplus(decay_logits + rule.biases))
     heads = torch.arange(shape.value_heads, device=projected.device)
     key_heads = heads % shape.key_heads if shape.tiled else heads // (shape.value_heads // shape.key_heads)
     readouts = projected.new_zeros(len(projected), shape.value_heads, shape.value_dim)
@@ -131,7 +133,7 @@ def delta_net(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRul
         qk = qk.view(2, -1, shape.key_dim)[:, key_heads]
         q, k = (qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6))[:, :, None]
         state[:] = state * decays[token, :, None, None] if position else 0
-        change = (v.view(-1, shape.value_dim) - (state * k).sum(-1)) * writes[token, :, None].sigmoid()
+        change = (v.view(-1, shape.value_dim) - (state * k).sum(-1)) * beta_logits[token, :, None].sigmoid()
         state += change[..., None] * k
         readouts[token] = (state * q).sum(-1) * shape.key_dim**-0.5
         if batch.snapshot_rows[token] >= 0:
@@ -163,12 +165,14 @@ def route_scored(logits: Tensor, ids: Tensor, top_k: int, scoring: Scoring) -> t
 
 
 def experts(routed: Routed, layout: ExpertLayout, slots: Slots) -> Tensor:
-    """[T, K, H], with zeros for routes that go nowhere."""
+    """Returns [T, K, H], with zeros for routes of -1."""
     out = torch.zeros(*routed.routes.shape, layout.hidden, device=routed.x.device)
     for slot in routed.routes[routed.routes >= 0].unique().tolist():
         record = slots.memory[int(slots.offsets[slot]) :]
         gate, up, down = layout.decode(record)
-        biases = layout.biases(record) if layout.biased else [each.new_zeros(len(each)) for each in (gate, up, down)]
+        biases = (
+            layout.biases(record) if layout.biased else [matrix.new_zeros(len(matrix)) for matrix in (gate, up, down)]
+        )
         tokens, ranks = torch.where(routed.routes == slot)
         weights = routed.weights[tokens, ranks, None]
         x = routed.x[tokens].float() * (weights if routed.weight_on_input else 1)

@@ -1,4 +1,4 @@
-"""Tables as JSON, in vLLM's shape and under its names. docs/tuning.md has the format."""
+"""Reads and writes tuning tables as JSON, with vLLM's structure and file names. docs/tuning.md has the format."""
 
 import json
 import re
@@ -35,15 +35,15 @@ _VLLM_DTYPES = {
     "fp8_block": ",dtype=fp8_w8a8,block_shape=[128,128]",
     "int4": ",dtype=int4_w4a16",
 }
-_LEAST_DOT, _MOST_DOT, _MOST_GEMV = 16, 512, 8192  # a tile's side
+_LEAST_DOT, _MOST_DOT, _MOST_GEMV = 16, 512, 8192  # limits of a tile's side
 
 
 def file_names(shape: Shape, target: Target) -> list[str]:
-    """Ours, and then vLLM's if it calls the format something else."""
+    """Returns Stoker's name for the table's file, then vLLM's if vLLM calls the format something else."""
     device, fmt = re.sub(r"[\s/]+", "_", target.name), shape.format_name
     dtypes = ["" if fmt == "bf16" else f",dtype={fmt}"]
-    if target.has_tiles and (theirs := _VLLM_DTYPES.get("int4" if fmt.startswith("int4") else fmt)) is not None:
-        dtypes.append(theirs)
+    if target.has_tiles and (vllm_dtype := _VLLM_DTYPES.get("int4" if fmt.startswith("int4") else fmt)) is not None:
+        dtypes.append(vllm_dtype)
     return [f"E={shape.experts},N={shape.layout.width},device_name={device}{dtype}.json" for dtype in dtypes]
 
 
@@ -55,7 +55,7 @@ def keys_of(part: Part) -> dict[str, Any]:
 
 
 def to_entry(choice: Choice) -> dict[str, Any]:
-    """vLLM's first product is one matrix of gate and up rows, so its BLOCK_SIZE_N counts both."""
+    """Converts a choice to JSON. vLLM multiplies by gate and up as one matrix, so its BLOCK_SIZE_N counts both."""
     first = choice[0]
     if isinstance(first, Blocking):
         return keys_of(first)
@@ -63,7 +63,7 @@ def to_entry(choice: Choice) -> dict[str, Any]:
 
 
 def from_entry(entry: Entry, has_tiles: bool) -> Choice:
-    """Raises ValueError."""
+    """Converts a JSON entry to a choice, or raises ValueError."""
     if not has_tiles:
         tokens = _number(entry, "BLOCK_SIZE_M", 1, MOST_BLOCK_TOKENS)
         return (Blocking(tokens, _number(entry, "task_weights", 1, 1 << 30), _number(entry, "threads", 0, 1 << 16)),)
@@ -75,7 +75,7 @@ def from_entry(entry: Entry, has_tiles: bool) -> Choice:
 
 
 def read_table(path: Path, shape: Shape, target: Target) -> Table:
-    """Raises ValueError, which says what is wrong with the file."""
+    """Reads a table, or raises a ValueError that says what is wrong with the file."""
     content = _read_object(path)
     about = content.get("stoker")
     if about is not None:
@@ -83,14 +83,14 @@ def read_table(path: Path, shape: Shape, target: Target) -> Table:
     entries = {int(key): entry for key, entry in content.items() if key.isdecimal()}
     if not entries or 0 in entries:
         raise ValueError("it needs entries for token counts of 1 or more")
-    if about is None and (twin := path.with_stem(f"{path.stem}_down")).exists():
-        downs = _read_object(twin)
-        entries = {n: {"down": downs.get(str(n), each)} | _object(each) for n, each in entries.items()}
+    if about is None and (down_file := path.with_stem(f"{path.stem}_down")).exists():
+        downs = _read_object(down_file)
+        entries = {n: {"down": downs.get(str(n), entry)} | _object(entry) for n, entry in entries.items()}
     choices = {count: from_entry(entry, target.has_tiles) for count, entry in entries.items()}
     for choice in filter(is_gemv, choices.values()):
         _check_gemv(choice, shape)
-    if about is None and target.has_tiles:  # vLLM has no GEMV, so its small sizes were never timed against ours
-        choices = {count: each for count, each in choices.items() if count > MAX_GEMV_TOKENS or is_gemv(each)}
+    if about is None and target.has_tiles:  # vLLM has no GEMV, so its small sizes were not timed against one
+        choices = {count: choice for count, choice in choices.items() if count > MAX_GEMV_TOKENS or is_gemv(choice)}
     if not choices:
         raise ValueError(f"it has no entry for more than {MAX_GEMV_TOKENS} tokens")
     return Table(choices)

@@ -1,4 +1,4 @@
-"""Finds the table for a shape on a device."""
+"""Finds the tuning table for a shape of experts on a device."""
 
 import logging
 import os
@@ -20,13 +20,16 @@ def own_folder() -> Path:
 
 
 def folders() -> list[Path]:
-    """The first that has a usable table wins."""
+    """Returns the folders to search, in order. The first that has a usable table wins."""
     ours, vllm = (os.environ.get(f"{name}_TUNED_CONFIG_FOLDER", "").strip() for name in ("STOKER", "VLLM"))
-    return [Path(os.path.expanduser(each)) for each in (ours, own_folder(), vllm, SHIPPED) if each]  # noqa: PTH111
+    return [Path(os.path.expanduser(folder)) for folder in (ours, own_folder(), vllm, SHIPPED) if folder]  # noqa: PTH111
 
 
 def find_table(kernels: Kernels, shape: Shape) -> tuple[Path, Table] | None:
-    """Warns of each of the user's files that it has to pass over. A shipped one may be another model's namesake."""
+    """Returns the first usable table and its path, and warns about each of the user's files that is unusable.
+
+    An unusable shipped table is skipped quietly, since it may be for another model with the same file name.
+    """
     names = file_names(shape, kernels.target)
     for path in dict.fromkeys(folder / name for folder in folders() for name in names):
         if not os.path.lexists(path):
@@ -46,11 +49,12 @@ def use_tables(kernels: Kernels, shapes: Iterable[Shape], tune_command: str) -> 
     """Gives the kernels a table for each shape that has one. Returns the tables' `edges`."""
     found = {shape: find_table(kernels, shape) for shape in dict.fromkeys(shapes)}
     edges: set[int] = set()
-    for shape, each in found.items():
-        if each:
-            log.info("Expert kernels are tuned by %s", each[0])
-            kernels.tables[shape.layout] = each[1]
-            edges |= each[1].edges()
+    for shape, path_and_table in found.items():
+        if path_and_table:
+            path, table = path_and_table
+            log.info("Expert kernels are tuned by %s", path)
+            kernels.tables[shape.layout] = table
+            edges |= table.edges()
     if not all(found.values()):
         log.info("Expert kernels are not tuned for this device. `%s` may make them faster.", tune_command)
     return edges

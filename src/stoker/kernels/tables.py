@@ -1,4 +1,4 @@
-"""How the expert kernels cut up their work, and tables of that by token count. docs/tuning.md describes them."""
+"""Tile sizes for the expert kernels, and tuning tables that choose them by token count. See docs/tuning.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,36 +7,36 @@ from itertools import pairwise
 
 from stoker.formats import ExpertLayout
 
-MAX_GEMV_TOKENS = 16  # up to here, few routes share an expert, and each gets its own GEMV
-# Below this, a group's inputs land in lanes that are not neighbours, and Triton 3.6 sums those wrongly.
+MAX_GEMV_TOKENS = 16  # up to this many tokens, few routes share an expert, so each route gets its own GEMV
+# With fewer columns, a group's inputs land in lanes that are not adjacent, and Triton 3.6 sums those wrongly.
 LEAST_QUANTISED_GEMV_COLS = 256
 MOST_BLOCK_TOKENS = 192  # kMostBlockTokens in csrc/blocks.h
 
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program of a Triton kernel computes. A gated one has `rows` of the gate and as many of the up matrix."""
+    """The block that one program of a Triton matmul computes. A gated matmul takes `rows` rows of both gate and up."""
 
-    tokens: int  # 1 is the GEMV
+    tokens: int  # 1 selects the GEMV
     rows: int
     cols: int
     warps: int = 4
     stages: int = 3
-    group: int = 1  # this many tiles of tokens take the same rows in turn, which then come from L2
+    group: int = 1  # this many consecutive tiles of tokens read the same rows, which then come from L2
     vendor: tuple[tuple[str, int | str], ...] = ()  # options that only one vendor's compiler has, sorted
 
 
 @dataclass(frozen=True)
 class Blocking:
-    """Blocking in csrc/matmul.h, with its defaults."""
+    """The CPU's counterpart of a `Tile`. It mirrors Blocking in csrc/matmul.h, with the same defaults."""
 
     tokens: int = 96
     task_weights: int = 256 * 1024
-    threads: int = 0  # all
+    threads: int = 0  # 0 uses every thread
 
 
 Part = Tile | Blocking
-Choice = tuple[Part, ...]  # a GPU's tiles for gate and up and for down, or the CPU's one blocking
+Choice = tuple[Part, ...]  # on a GPU, the tile for gate and up and the tile for down; on the CPU, one blocking
 
 
 def is_gemv(choice: Choice) -> bool:
@@ -45,7 +45,7 @@ def is_gemv(choice: Choice) -> bool:
 
 @dataclass(frozen=True)
 class Shape:
-    """A layer's experts."""
+    """The sizes and formats of one layer's experts."""
 
     layout: ExpertLayout
     experts: int
@@ -63,30 +63,32 @@ class Shape:
 
 @dataclass(frozen=True)
 class Target:
-    """What a table is made for."""
+    """The device that a table is tuned for."""
 
     name: str
-    has_tiles: bool  # and not the CPU's blocking
+    has_tiles: bool  # true for a GPU; the CPU has blockings instead
 
 
 class Table:
+    """Maps token counts to tuned choices. `at(tokens)` returns the choice for a step of any size."""
+
     def __init__(self, entries: Mapping[int, Choice]) -> None:
         self.entries = dict(sorted(entries.items()))
         self.at = cache(self._nearest)
 
     def _nearest(self, tokens: int) -> Choice | None:
-        """None leaves it to the heuristic. Of two that are as near, the smaller count wins."""
+        """Returns the entry nearest to `tokens`, or None to use the default tiles. A tie goes to the smaller count."""
         counts = [count for count, choice in self.entries.items() if _serves(count, choice, tokens)]
         return self.entries[min(counts, key=lambda count: abs(count - tokens))] if counts else None
 
     def edges(self) -> set[int]:
-        """The token counts on both sides of every change of choice."""
+        """Returns the token counts on both sides of every change of choice. Warm-up runs a step of each such size."""
         lasts = {*range(1, MAX_GEMV_TOKENS + 1), *((low + high) // 2 for low, high in pairwise(self.entries))}
         return {tokens for last in lasts if self.at(last) != self.at(last + 1) for tokens in (last, last + 1)}
 
 
 def _serves(count: int, choice: Choice, tokens: int) -> bool:
-    """The GEMM takes over from the GEMV early only where it was measured to win."""
+    """Says whether the entry for `count` may serve `tokens`. The GEMM replaces the GEMV only where it was tuned."""
     if isinstance(choice[0], Blocking):
         return True
     return tokens <= MAX_GEMV_TOKENS if is_gemv(choice) else tokens >= min(count, MAX_GEMV_TOKENS + 1)

@@ -1,1 +1,1 @@
-"""The blocks that families compose. A block holds weights; everything else reaches it in a `ForwardContext`."""
+"""The blocks that model families are built from. A block holds weights; all else reaches it in a `ForwardContext`."""

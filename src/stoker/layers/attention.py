@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions."""
+"""Grouped-query attention with RoPE."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from stoker.state.layout import KvSpec, StateSpec
 
 
 def checked_window(config: Config, window: int | None) -> int:
-    """0 if a token sees all before it."""
+    """Returns the sliding window, or 0 if a token sees all the tokens before it."""
     if window is not None and window < 1:
         raise StokerError(f"The config's sliding_window is {window}, but a token must see at least itself.")
     return window if window and window < config.max_position_embeddings else 0
@@ -33,10 +33,10 @@ class Attention:
         config: Config,
         *,
         qk_norm: Literal["head", "projection"] | None = None,
-        norm_offset: float = 0,  # added to that norm's weights
-        normed_values: bool = False,  # like the keys, but with no weights
+        norm_offset: float = 0,  # added to the weights of the query and key norms
+        normed_values: bool = False,  # values are normalised as the keys are, but without weights
         values: str = "v_proj",
-        out_bias: bool = True,  # if the other projections have one
+        out_bias: bool = True,  # whether o_proj has a bias when the other projections do
         rope_kind: str | None = None,
         scale: float | None = None,
         window: int | None = None,
@@ -78,7 +78,7 @@ class Attention:
 
     @property
     def activation_bytes(self) -> int:
-        """Per token: the float32 projections, and the queries and the output in 16 bits."""
+        """Counts, per token, the float32 projections, and the queries and the output in 16 bits."""
         return 8 * self._qkv.rows - 4 * self._gates + (self._indexer.activation_bytes if self._indexer else 0)
 
     def __call__(
@@ -100,7 +100,7 @@ class Attention:
 
 
 def _normalise_over_ranks(ctx: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:
-    """A norm over the whole projection takes one more reduction. Every head is on equally many ranks."""
+    """Normalises over the whole projection, which takes an extra all-reduce. Every head is on equally many ranks."""
     parts, squares = (
         qkv[:, : len(norm.q) + len(norm.k)].split([len(norm.q), len(norm.k)], 1),
         qkv.new_empty(len(qkv), 2),

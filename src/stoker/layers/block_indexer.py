@@ -1,4 +1,4 @@
-"""Qwen's sparse attention: small heads pick the blocks of tokens that the full ones attend to."""
+"""The indexer of Qwen's sparse attention: small heads select the blocks of tokens that the full heads attend to."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +22,11 @@ class BlockIndexer:
         if not weights.source.has(f"{module}.index_qk_proj"):  # as in GGUF
             modules = {f"{module}.q_proj": rows - dim, f"{module}.k_proj": dim}
         self._project = Linear.load(weights, modules, config.hidden_size)
-        self._query, key = (
+        self._query_transform, key_transform = (
             NormRope(dim, weights.vector(f"{module}.{side}_layernorm.weight", dim) + 1, config.rms_norm_eps, rotary)
             for side in "qk"
         )
-        self._compressor = Compressor(Pooling(dim, self._block), key)
+        self._compressor = Compressor(Pooling(dim, self._block), key_transform)
         self._top_k = config.indexer_budget // self._block
         self.state_specs = self._compressor.state_specs
         self.activation_bytes = 8 * rows + SCORE_BYTES + 4 * self._top_k
@@ -34,5 +34,5 @@ class BlockIndexer:
     def __call__(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], kv: KvPages) -> KeySet:
         heads = self._project(ctx.kernels, x).unflatten(1, (-1, self._compressor.pooling.dim))
         blocks = self._compressor(ctx, heads[:, -1], state)
-        queries = norm_rope(ctx, heads[:, :-1], self._query, KV_DTYPE)
+        queries = norm_rope(ctx, heads[:, :-1], self._query_transform, KV_DTYPE)
         return KeySet(kv, ctx.kernels.latent.select(queries, None, ctx.batch, blocks, self._top_k), self._block)

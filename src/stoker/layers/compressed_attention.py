@@ -1,6 +1,7 @@
-"""DeepSeek-V4's attention. All heads share one line for each token of a window, and one for each few before it.
+"""DeepSeek-V4's attention, over a sliding window of KV entries and compressed entries for the older tokens.
 
-A line is both key and value, so what a head has read is turned back by its own position.
+All heads share the entries. An entry is both key and value, so a head's output carries RoPE, which is undone by the
+inverse rotation at the query's position.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class CompressedAttention:
     def __init__(
         self, weights: Weights, module: str, config: Config, tokens_per_entry: int = 0, indexed: bool = False
     ) -> None:
-        """Unless `tokens_per_entry` is 0, that many tokens make a compressed line. If `indexed`, a token sees only the best."""
+        """With 0 `tokens_per_entry` there is only the window. If `indexed`, an indexer selects compressed entries."""
         hidden, heads, dim, rank = config.hidden_size, config.num_attention_heads, config.head_dim, config.q_lora_rank
         groups, eps = config.o_groups, config.rms_norm_eps
         if dim > MAX_HEAD_DIM or groups < 1 or heads % groups:
@@ -38,7 +39,7 @@ class CompressedAttention:
 
         def transform(size: int, norm: str | None = None) -> NormRope:
             if (first := size - 2 * len(rotary.inverse_frequencies)) < 0:
-                raise StokerError(f"The config turns more columns than the {size} of a head.")
+                raise StokerError(f"The config rotates more columns than the {size} of a head.")
             weight = weights.vector(f"{norm}.weight", size) if norm else None
             return NormRope(size if norm else 0, weight, eps, rotary, first, interleaved=True)
 
@@ -66,7 +67,12 @@ class CompressedAttention:
         own, own_groups = weights.shard.heads(heads, "attention heads"), weights.shard.heads(groups, "output groups")
         self._in = Linear(weights.matrices(*first))
         self._expand = Linear.load(weights, second, rank, row_orders={f"{module}.wq_b": entries_of(own, dim)})
-        self._widths = [rank, dim, *(each.pooling.width for each in self._compressors), indexed * config.index_n_heads]
+        self._widths = [
+            rank,
+            dim,
+            *(compressor.pooling.width for compressor in self._compressors),
+            indexed * config.index_n_heads,
+        ]
         low = MatrixRef(f"{module}.wo_a", groups * config.o_lora_rank, heads * dim // groups)
         starts = [group * config.o_lora_rank for group in own_groups]
         self._groups = weights.stack([Submatrix(low, range(start, start + config.o_lora_rank)) for start in starts])
@@ -75,7 +81,7 @@ class CompressedAttention:
         )
         self._sinks = weights.vector(f"{module}.attn_sink", heads)[list(own)]
         window = KvSpec(1, dim, checked_window(config, config.sliding_window), latent=True)
-        self.state_specs = window, *(spec for each in self._compressors for spec in each.state_specs)
+        self.state_specs = window, *(spec for compressor in self._compressors for spec in compressor.state_specs)
         self.activation_bytes = 6 * self._in.rows + 6 * self._expand.rows + indexed * (SCORE_BYTES + 4 * self._top_k)
 
     def __call__(
@@ -84,23 +90,29 @@ class CompressedAttention:
         kernels = ctx.kernels
         low, entry, *pooled, head_weights = self._in(kernels, x).split(self._widths, 1)
         kernels.latent.store(entry, ctx.batch, self._entry_transform, state[0])
-        far = [each(ctx, pooled[n], state[1 + 2 * n :]) for n, each in enumerate(self._compressors)]
-        read = self._read(ctx, norm_rope(ctx, low[:, None], self._query_norm)[:, 0], head_weights, [state[0], *far])
-        grouped = norm_rope(ctx, read, self._inverse_rope).view(len(x), self._groups.count, -1)
+        compressed_kv = [
+            compressor(ctx, pooled[n], state[1 + 2 * n :]) for n, compressor in enumerate(self._compressors)
+        ]
+        attended = self._attend(
+            ctx, norm_rope(ctx, low[:, None], self._query_norm)[:, 0], head_weights, [state[0], *compressed_kv]
+        )
+        grouped = norm_rope(ctx, attended, self._inverse_rope).view(len(x), self._groups.count, -1)
         return self._out(kernels, stacked_product(kernels, grouped, self._groups), scale, add_to=add_to)
 
-    def _read(self, ctx: ForwardContext, low: Tensor, head_weights: Tensor, pages: Sequence[Any]) -> Tensor:
+    def _attend(self, ctx: ForwardContext, low: Tensor, head_weights: Tensor, pages: Sequence[Any]) -> Tensor:
         queries, selected = self._queries(ctx, low, head_weights, pages[-1])
-        keys = [KeySet(pages[0]), *(KeySet(each, selected) for each in pages[1:2])]
+        keys = [KeySet(pages[0]), *(KeySet(kv, selected) for kv in pages[1:2])]
         return ctx.kernels.latent.attend(queries, ctx.batch, keys, self._dim**-0.5, self._dim, self._sinks)
 
     def _queries(
         self, ctx: ForwardContext, low: Tensor, head_weights: Tensor, index: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """The float32 projections are large, and end with this call."""
+        """Returns the queries and the selected entries. The large float32 projections are freed on return."""
         expanded, width = self._expand(ctx.kernels, low), len(self._sinks) * self._dim
         queries = norm_rope(ctx, expanded[:, :width].unflatten(1, (-1, self._dim)), self._query_transform, KV_DTYPE)
         if not self._index_transform:
             return queries, None
-        small = norm_rope(ctx, expanded[:, width:].unflatten(1, (-1, index.dim)), self._index_transform, KV_DTYPE)
-        return queries, ctx.kernels.latent.select(small, head_weights, ctx.batch, index, self._top_k)
+        index_queries = norm_rope(
+            ctx, expanded[:, width:].unflatten(1, (-1, index.dim)), self._index_transform, KV_DTYPE
+        )
+        return queries, ctx.kernels.latent.select(index_queries, head_weights, ctx.batch, index, self._top_k)

@@ -1,4 +1,4 @@
-"""Keeps one line for each few tokens."""
+"""Compresses each group of tokens into one KV entry."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from stoker.state.layout import CHUNK_TOKENS, KvSpec, RecurrentSpec
 
 
 class Compressor:
-    """Its slot holds the inputs of the tokens whose line is not complete yet."""
+    """Its recurrent state holds the inputs of the tokens whose entry is not complete yet."""
 
     def __init__(self, pooling: Pooling, transform: NormRope) -> None:
         if pooling.tokens_per_entry < 1 or CHUNK_TOKENS % pooling.tokens_per_entry:

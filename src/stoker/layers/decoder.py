@@ -1,4 +1,4 @@
-"""The embedding, the layers that a family builds, and the head."""
+"""A decoder-only model: the embedding, the layers that a family builds, and the LM head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,37 +22,37 @@ from stoker.state.layout import StateLayout, StateSpec
 @dataclass(frozen=True)
 class Scales:
     embedding: float = 1.0
-    residual: float = 1.0  # of what each block adds
+    residual: float = 1.0  # scales what each block adds to the residual stream
     logits: float = 1.0
-    logit_cap: float | None = None  # that a tanh holds them under
+    logit_cap: float | None = None  # soft-caps the logits with a tanh
 
 
 class Block(Protocol):
     @property
     def state_specs(self) -> Sequence[StateSpec]:
-        """It is called with the pool's answers to these, as `state`."""
+        """The state that the block keeps between steps. It is called with one tensor or `KvPages` for each spec."""
 
     @property
     def activation_bytes(self) -> int:
-        """Device memory that it needs for each token of a step."""
+        """The device memory that the block needs for each token of a step."""
 
 
 class Mixer(Block, Protocol):
-    """The block through which a token sees those before it."""
+    """The block through which a token sees the tokens before it: attention or a recurrence."""
 
     def __call__(
         self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float, /
     ) -> Tensor:
-        """Returns scale * its output, or adds that to `add_to`."""
+        """Returns scale * the block's output, or adds that to `add_to`."""
 
 
 class Layer(Block, Protocol):
     def __call__(self, ctx: ForwardContext, residual: Tensor, state: Sequence[Any], next_layer: Any, /) -> Tensor:
-        """The new residual stream. `next_layer` is the next layer, if it is worth guessing that one's routes."""
+        """Returns the new residual stream. `next_layer` is given if its experts should be prefetched."""
 
 
 def require(config: Config, **expected: object) -> None:
-    """Refuses a variant of a family that its file does not build. A missing or empty setting counts as None."""
+    """Refuses a variant of a family that Stoker cannot build. A missing or empty setting counts as None."""
     for key, value in expected.items():
         if (getattr(config, key, None) or None) != value:
             raise StokerError(f"The config sets {key} to {getattr(config, key)!r}; we can run only {value!r} there.")
@@ -76,10 +76,10 @@ class Decoder:
         finish: Callable[[Kernels, Tensor], Tensor],
         scales: Scales = Scales(),
         *,
-        root: str = "model",  # the module that holds all but the head
-        streams: int = 1,  # side by side in the residual stream, each starting as the embedding
+        root: str = "model",  # the module that holds everything but the LM head
+        streams: int = 1,  # residual streams of hyper-connections, each of which starts as the embedding
     ) -> None:
-        """`layer` builds one from its module's name and its index. `finish` makes the head's input."""
+        """`layer` builds a layer from its module's name and its index. `finish` computes the LM head's input."""
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.residual_size = streams * self.hidden_size
@@ -87,27 +87,28 @@ class Decoder:
         self.ngram_tables: list[NgramTable] = []
         self._finish, self._scales = finish, scales
 
-        self._shard, self._words = weights.shard, weights.shard.even_span(self.vocab_size, "a vocabulary")
+        self._shard, self._vocab_shard = weights.shard, weights.shard.even_span(self.vocab_size, "a vocabulary")
         embedding = with_rows(
-            MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding"), self._words
+            MatrixRef(f"{root}.embed_tokens", self.vocab_size, self.hidden_size, "embedding"), self._vocab_shard
         )
         self._embedding = weights.matrices(embedding)[0] if config.tie_word_embeddings else weights.table(embedding)
         self._layers = []
-        alike: dict[object, list[int]] = {}
+        layers_by_kind: dict[object, list[int]] = {}
         for index in range(config.num_hidden_layers):
             first_shape = len(weights.shapes)
             self._layers.append(layer(f"{root}.layers.{index}", index))
-            alike.setdefault((*self._layers[-1].state_specs, *weights.shapes[first_shape:]), []).append(index)
+            layers_by_kind.setdefault((*self._layers[-1].state_specs, *weights.shapes[first_shape:]), []).append(index)
         if not weights.expert_layers:
             raise StokerError("No layer of this config has experts, and Stoker runs only MoE models.")
-        # These reach every kernel. The last of a kind is there because late layers may be unpinned.
-        self.sample_layers = sorted({kind[end] for kind in alike.values() for end in (0, -1)})
+        # Warm-up runs only these layers, which between them launch every kernel. The last layer of each kind is
+        # included because late layers' experts may be in unpinned memory.
+        self.sample_layers = sorted({kind[end] for kind in layers_by_kind.values() for end in (0, -1)})
         self._states = [slice(*ends) for ends in pairwise([0, *accumulate(len(x.state_specs) for x in self._layers)])]
         self._head = (
             Linear([self._embedding])
             if config.tie_word_embeddings
             else Linear.load(
-                weights, {"lm_head": self.vocab_size}, self.hidden_size, row_orders={"lm_head": self._words}
+                weights, {"lm_head": self.vocab_size}, self.hidden_size, row_orders={"lm_head": self._vocab_shard}
             )
         )
 
@@ -117,14 +118,15 @@ class Decoder:
 
     @property
     def activation_bytes(self) -> int:
-        """Device memory that a step needs for each of its tokens."""
+        """The device memory that a step needs for each of its tokens."""
         around = 4 * (self.residual_size + self.hidden_size) + 6 * self.hidden_size * (self._shard.ranks > 1)
         return around + max(layer.activation_bytes for layer in self._layers)
 
     def forward(self, ctx: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
-        """The residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
+        """Returns the residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
         residual = self._embed(ctx)
         for index in layers or range(len(self._layers)):
+            # A router cannot predict forced routes.
             can_prefetch = index + 1 < len(self._layers) and ctx.forced_routes is None
             next_layer = self._layers[index + 1] if can_prefetch else None
             residual = self._layers[index](ctx, residual, ctx.state[self._states[index]], next_layer)
@@ -144,7 +146,7 @@ class Decoder:
         return logits
 
     def _embed(self, ctx: ForwardContext) -> Tensor:
-        table = self._embedding, self._words, self.vocab_size
+        table = self._embedding, self._vocab_shard, self.vocab_size
         rows = ctx.ranks.embed(*table, ctx.batch.ids, self._scales.embedding)
         if self.residual_size == self.hidden_size:
             return rows

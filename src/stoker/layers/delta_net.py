@@ -1,4 +1,4 @@
-"""Gated DeltaNet: linear attention, whose memory is a matrix per head that each token fades and corrects."""
+"""Gated DeltaNet: linear attention whose memory is a matrix per head, which each token decays and corrects."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -57,7 +57,7 @@ class DeltaNet:
 
     @property
     def activation_bytes(self) -> int:
-        """Per token: the float32 projections and the op's scratch, most of which is freed before it has an output."""
+        """Counts, per token, the float32 projections and the op's scratch, which is mostly freed before the output."""
         return 4 * self._in.rows + self._rule.shape.scratch_bytes
 
     def __call__(
@@ -68,7 +68,7 @@ class DeltaNet:
 
 
 def _own_heads(shard: Shard, shape: DeltaShape) -> tuple[range, tuple[int, ...]]:
-    """Key heads, and value heads that read them."""
+    """Returns this rank's key heads, and its value heads, which read them."""
     values, run = shard.heads(shape.value_heads, "linear value heads"), shape.value_heads // shape.key_heads
     stored = (head % run * shape.key_heads + head // run for head in values) if shape.tiled else values
     return shard.shared_heads(shape.key_heads, "linear key heads"), tuple(sorted(stored))

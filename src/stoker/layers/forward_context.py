@@ -1,4 +1,4 @@
-"""What a forward pass is given."""
+"""Everything that a forward pass needs apart from the weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class ForwardContext:
     kernels: Kernels
     ranks: Ranks
     batch: Batch
-    state: Sequence[LayerState]  # for each of the profile's specs
+    state: Sequence[LayerState]  # one for each spec in the model's `StateLayout`
     experts: ExpertSchedule
     forced_routes: Tensor | None  # [MoE layers, T or more, K]: replaces the routers' choices, for benchmarks
     route_log: Tensor | None  # [MoE layers, T or more, K]: receives a copy of the routes

@@ -1,4 +1,4 @@
-"""Layers over several residual streams, of which each block reads a mix that depends on the token."""
+"""Hyper-connections: layers over several residual streams, of which each block reads a token-dependent mix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from stoker.state.layout import StateSpec
 
 
 class GatedMix:
-    """Flash-Next's: a low-rank gate for every entry. The one before the head `writes_back` nothing back."""
+    """Qwen3.8-Flash-Next's mix, with a low-rank gate per element. The mix before the LM head writes nothing back."""
 
     def __init__(self, weights: Weights, module: str, config: Config, *, writes_back: bool = True) -> None:
         count, self._rank = config.hc_count, config.hc_lowrank
@@ -36,7 +36,7 @@ class GatedMix:
         self.activation_bytes = 6 * width
 
     def __call__(self, kernels: Kernels, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """A block's input, and the weights by which its output goes back."""
+        """Returns a block's input, and the weights by which its output is written back to the streams."""
         streams = residual.unflatten(1, self._norm.shape)
         if mixed := kernels.hyper_connections.mix_token(
             streams, self._norm, self._eps, self._down.matrices + self._up.matrices
@@ -50,7 +50,7 @@ class GatedMix:
 
 
 class BlendedMix:
-    """DeepSeek-V4's: a weight for each stream, and the streams mix with each other as the output goes back."""
+    """DeepSeek-V4's mix, with one weight per stream. The streams also mix with each other on write-back."""
 
     def __init__(self, weights: Weights, prefix: str, norm: str, config: Config, *, writes_back: bool = True) -> None:
         count, device = config.hc_mult, weights.device.torch
@@ -85,25 +85,22 @@ class HyperConnectionLayer:
 
     @property
     def activation_bytes(self) -> int:
-        """A block's output comes on top of what it needs itself."""
+        """Counts, per token, the hungriest block and the float32 output that is held beside it."""
         blocks = self.mixer_mix, self.mixer, self.moe, self.ngrams
         return 4 * self.moe.hidden + max(block.activation_bytes for block in blocks if block)
 
     def __call__(
         self, ctx: ForwardContext, residual: Tensor, state: Sequence[Any], next_layer: "HyperConnectionLayer | None"
     ) -> Tensor:
-        kernels, streams, count = (
-            ctx.kernels,
-            residual.unflatten(1, (-1, self.moe.hidden)),
-            len(self.mixer.state_specs),
-        )
+        kernels, count = ctx.kernels, len(self.mixer.state_specs)
+        streams = residual.unflatten(1, (-1, self.moe.hidden))
         if self.ngrams:
             self.ngrams(ctx, streams, state[count:])
         x, weights = self.mixer_mix(kernels, residual)
         out = self.mixer(ctx, x, state[:count], None, 1.0)
         kernels.hyper_connections.update(streams, ctx.ranks.add_up(out), weights)
         x, weights = self.moe_mix(kernels, residual)
-        # The next layer's own mix would cost as much as a wrong guess, so its router gets this one's.
+        # Computing the next layer's own mix would cost as much as a wrong prefetch, so its router gets this layer's.
         self.moe(ctx, x, out, 1.0, partial(next_layer.moe.predict_routes, ctx, x) if next_layer else None)
         kernels.hyper_connections.update(streams, ctx.ranks.add_up(out), weights)
         return residual

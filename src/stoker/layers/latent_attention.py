@@ -1,7 +1,7 @@
-"""Multi-head latent attention. The cache holds one line for each token, and no key or value is ever expanded.
+"""Multi-head latent attention (MLA). The cache holds one latent per token, and no key or value is ever expanded.
 
-A head's query is taken into the latent space by the transpose of its key matrix, and its value matrix is applied to
-what it has read there.
+A head's query is mapped into the latent space by the transpose of its key matrix. Its value matrix is applied to the
+output of attention in that space.
 """
 
 import math
@@ -24,7 +24,7 @@ from stoker.layers.linear import Linear, norm_rope, stacked_product
 from stoker.layers.rotary import rotary_of
 from stoker.state.layout import KvSpec
 
-_EPS = 1e-6  # of the two inner norms, whatever the config's
+_EPS = 1e-6  # of the two inner norms, whatever the config's rms_norm_eps is
 
 
 class LatentAttention:
@@ -54,7 +54,7 @@ class LatentAttention:
         self._keys, self._values = _head_matrices(weights, module, config, own)
         width, values = heads * config.v_head_dim, entries_of(own, config.v_head_dim)
         self._out = Linear.of_columns(weights, f"{module}.o_proj", hidden, width, values, config.attention_bias)
-        # The float32 queries, and then in 16 bits the latent ones, what they read, and the values.
+        # Per token: the float32 queries, and then in 16 bits the latent queries, the attention output and the values.
         self.activation_bytes = 6 * self._in.rows + len(own) * (6 * nope + 10 * rope + 4 * rank) + 2 * len(values)
 
     def __call__(
@@ -71,19 +71,22 @@ class LatentAttention:
         queries = heads.new_empty(*heads.shape[:2], kv.dim, dtype=KV_DTYPE)
         kernels.latent.norm_rope(heads[..., nope:], ctx.batch, self._query_transform, queries[..., rank:])
         kernels.stacked_linear(norm_rope(ctx, heads[..., :nope], NormRope()), self._keys, queries[..., :rank])
-        read = kernels.latent.attend(queries, ctx.batch, [KeySet(kv)], self._scale, rank)
-        return self._out(kernels, stacked_product(kernels, read, self._values), scale, add_to=add_to)
+        attended = kernels.latent.attend(queries, ctx.batch, [KeySet(kv)], self._scale, rank)
+        return self._out(kernels, stacked_product(kernels, attended, self._values), scale, add_to=add_to)
 
 
 def _yarn_mscale(config: Config) -> float:
-    """YaRN's, of whole queries and keys and not only of the columns that turn."""
+    """Returns YaRN's scale for whole queries and keys, which applies to the columns without RoPE too."""
     rope = config.rope_parameters
     strength = rope.get("mscale_all_dim") if rope.get("rope_type", "default") != "default" else None
     return 1 + 0.1 * strength * math.log(max(1, rope["factor"])) if strength else 1.0
 
 
 def _head_matrices(weights: Weights, module: str, config: Config, own: range) -> tuple[Matrix, Matrix]:
-    """GGUF has them as we need them. Elsewhere they are one matrix, and the keys' part is transposed into BF16."""
+    """Returns each head's key and value matrices, as two stacks.
+
+    GGUF stores them in that form. Other checkpoints hold one matrix, whose key part is transposed into BF16.
+    """
     heads, rank = config.num_attention_heads, config.kv_lora_rank
     nope, value = config.qk_nope_head_dim, config.v_head_dim
     if weights.source.has(f"{module}.kv_b_proj"):
@@ -97,7 +100,7 @@ def _head_matrices(weights: Weights, module: str, config: Config, own: range) ->
     def stack(name: str, rows: int, cols: int) -> Matrix:
         members = (Stacked(head, heads, 0, rows) for head in own)
         return weights.stack(
-            [Submatrix.whole(MatrixRef(f"{module}.{name}", rows, cols, stacked=each)) for each in members]
+            [Submatrix.whole(MatrixRef(f"{module}.{name}", rows, cols, stacked=member)) for member in members]
         )
 
     return stack("k_b_proj", rank, nope), stack("v_b_proj", value, rank)

@@ -16,7 +16,7 @@ from stoker.layers.forward_context import ForwardContext
 
 
 def ungrouped(groups: int, widths: Sequence[int]) -> tuple[int, ...]:
-    """The row order that makes parts of these widths whole, where each of `groups` holds its share of every part."""
+    """Returns the row order that makes each part contiguous, where each of `groups` stores its share of every part."""
     shares = torch.arange(sum(widths)).view(groups, -1).split([width // groups for width in widths], dim=1)
     return tuple(row for share in shares for row in share.flatten().tolist())
 
@@ -24,10 +24,10 @@ def ungrouped(groups: int, widths: Sequence[int]) -> tuple[int, ...]:
 class Linear:
     """One or more projections of the same input, side by side in the output."""
 
-    def __init__(self, matrices: list[Matrix], bias: Tensor | None = None, places: Tensor | None = None) -> None:
-        """If the input is narrower than the matrices, `places` are its columns among theirs."""
+    def __init__(self, matrices: list[Matrix], bias: Tensor | None = None, input_cols: Tensor | None = None) -> None:
+        """If the input is narrower than the matrices, `input_cols` says which of their columns it fills."""
         self.matrices = matrices
-        self._bias, self._places = bias, places
+        self._bias, self._input_cols = bias, input_cols
         self.rows = sum(matrix.rows for matrix in matrices)
 
     @classmethod
@@ -55,9 +55,9 @@ class Linear:
     def of_columns(
         cls, weights: Weights, module: str, rows: int, cols: int, own: Sequence[int], bias: bool = False
     ) -> "Linear":
-        """A rank's part of a projection, of which it has only these inputs. The ranks' outputs add up to the whole.
+        """Loads a row-parallel projection, of which this rank has the input columns `own`. The ranks' outputs add up.
 
-        Where that would cut a block of the format, it keeps all of the block, and gives it zeros for the rest.
+        Where `own` would cut a quantisation block, the whole block is kept, and its other inputs are zeros.
         """
         ref = MatrixRef(module, rows, cols)
         kept = own if len(own) == cols else weights.source.format_of(ref).covering_cols(own, cols)
@@ -68,8 +68,8 @@ class Linear:
         return cls(matrices, biases, torch.searchsorted(torch.tensor(kept), torch.tensor(own)).to(weights.device.torch))
 
     def __call__(self, kernels: Kernels, x: Tensor, scale: float = 1.0, *, add_to: Tensor | None = None) -> Tensor:
-        if self._places is not None:
-            x = _widened(kernels, x, self._places, self.matrices[0].cols)
+        if self._input_cols is not None:
+            x = _widened(kernels, x, self._input_cols, self.matrices[0].cols)
         out = x.new_empty(len(x), self.rows, dtype=torch.float32) if add_to is None else add_to
         first = 0
         for matrix in self.matrices:
@@ -84,9 +84,9 @@ def with_rows(ref: MatrixRef, rows: Sequence[int] | None) -> MatrixRef:
     return ref if is_whole(rows, ref.rows) else replace(ref, row_order=rows)
 
 
-def _widened(kernels: Kernels, x: Tensor, places: Tensor, cols: int) -> Tensor:
+def _widened(kernels: Kernels, x: Tensor, input_cols: Tensor, cols: int) -> Tensor:
     wide = x.new_empty(len(x), cols)
-    kernels.in_torch(lambda: wide.zero_().index_copy_(1, places, x))
+    kernels.in_torch(lambda: wide.zero_().index_copy_(1, input_cols, x))
     return wide
 
 
@@ -104,7 +104,7 @@ class RmsNorm:
 
 
 def zeros(kernels: Kernels, like: Tensor) -> Tensor:
-    """In float32, and again at each replay of a graph."""
+    """Returns float32 zeros, which each replay of a graph zeroes again."""
     out = like.new_empty(like.shape, dtype=torch.float32)
     kernels.in_torch(out.zero_)
     return out
@@ -117,7 +117,7 @@ def norm_rope(ctx: ForwardContext, heads: Tensor, transform: NormRope, dtype: to
 
 
 def stacked_product(kernels: Kernels, x: Tensor, stack: Matrix) -> Tensor:
-    """The members' outputs side by side, in BF16."""
+    """Returns the outputs of the stack's matrices side by side, in BF16."""
     out = x.new_empty(len(x), stack.count, stack.rows)
     kernels.stacked_linear(x, stack, out)
     return out.flatten(1)

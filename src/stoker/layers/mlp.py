@@ -1,4 +1,4 @@
-"""A dense MLP: a whole layer's, or an expert that every token uses."""
+"""A dense MLP, which serves as a dense layer's feed-forward block or as a shared expert."""
 
 from collections.abc import Sequence
 
@@ -36,6 +36,6 @@ class Mlp:
     def __call__(
         self, kernels: Kernels, x: Tensor, add_to: Tensor | None, scale: float = 1.0, logits: Tensor | None = None
     ) -> Tensor:
-        """The sigmoid of each token's logit weighs it."""
+        """If `logits` are given, each token's output is scaled by the sigmoid of its logit."""
         gated = kernels.gated(x, self._gate, self._up, logits, self._activation)
         return self._down(kernels, gated, scale, add_to=add_to)

@@ -1,4 +1,4 @@
-"""The MoE block: it routes, and knows how to run an expert. Where experts are, and when they run, is the schedule's."""
+"""The MoE block, which routes tokens and runs experts. An `ExpertSchedule` decides where and when they run."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,7 +20,7 @@ from stoker.layers.mlp import PROJECTIONS, Mlp
 def separate_experts(
     module: str, count: int, hidden: int, width: int, names: Sequence[str] = PROJECTIONS
 ) -> list[ExpertRefs]:
-    """Experts stored as a module each. `names` are those of the gate, up and down matrices."""
+    """Lists experts that are stored as one module each. `names` are those of the gate, up and down matrices."""
     gate, up, down = names
     return [
         (
@@ -35,7 +35,7 @@ def separate_experts(
 def stacked_experts(
     gate_up: str, down: str, count: int, hidden: int, width: int, *, alternating: bool = False, transposed: bool = False
 ) -> list[ExpertRefs]:
-    """Experts stored in two tensors. An expert's up rows follow its gate rows, or alternate with them."""
+    """Lists experts stored in two tensors. An expert's up rows follow its gate rows, or alternate with them."""
     first_up, row_step = (1, 2) if alternating else (width, 1)
     return [
         (
@@ -58,7 +58,7 @@ def scoring_of(
     groups: int = 1,
     kept: int = 1,
 ) -> Scoring:
-    """By the keys of DeepSeek's configs."""
+    """Builds a router's `Scoring` from the keys that DeepSeek's configs use."""
     count, top_k = config.n_routed_experts, config.num_experts_per_tok
     if not 0 < kept <= groups or count % groups or count // groups < 2 or kept * count // groups < top_k:
         raise StokerError(
@@ -75,12 +75,12 @@ class Moe:
         router: str,
         experts: Sequence[ExpertRefs],
         top_k: int,
-        renormalise: bool = True,  # the softmax's top
+        renormalise: bool = True,  # whether the top-k softmax weights are scaled to sum to one
         *,
-        scoring: Scoring | None = None,  # in place of a softmax
-        shared: Mlp | None = None,  # an expert for every token, kept with the dense weights
-        shared_gate: str | None = None,  # the module whose sigmoid weighs it
-        biased: bool = False,  # the router and the experts
+        scoring: Scoring | None = None,  # replaces the plain softmax
+        shared: Mlp | None = None,  # the shared expert, which is kept with the dense weights
+        shared_gate: str | None = None,  # the module whose sigmoid scales the shared expert
+        biased: bool = False,  # whether the router and the experts have biases
         activation: Activation = Activation(),
     ) -> None:
         self._layer = weights.experts(experts, top_k, biased, activation)
@@ -93,12 +93,12 @@ class Moe:
 
     @property
     def activation_bytes(self) -> int:
-        """Per token: each route's activation and output, and the router's logits and lists."""
+        """Counts, per token, each route's activation and output, and the router's logits and lists."""
         routes = 2 * self._layer.top_k * (self._layer.layout.width + self.hidden)
         return routes + 8 * self._router.rows + (self._shared.activation_bytes if self._shared else 0)
 
     def predict_routes(self, ctx: ForwardContext, x: Tensor) -> Tensor:
-        """The routes alone."""
+        """Returns the routes that this layer's router gives `x`, for the previous layer to prefetch their experts."""
         return self._route(ctx, self._router(ctx.kernels, x), None, None)[0]
 
     def __call__(
@@ -109,11 +109,11 @@ class Moe:
         scale: float,
         predict_next_routes: Callable[[], Tensor] | None,
         *,
-        for_router: Tensor | None = None,  # if it has an input of its own
-        meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, for while misses are on their way
+        for_router: Tensor | None = None,  # the router's input, if that is not `x`
+        meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, which runs while misses are fetched
     ) -> None:
         kernels, layer, count = ctx.kernels, self._layer, self._count
-        forced, log = (None if each is None else each[layer.index] for each in (ctx.forced_routes, ctx.route_log))
+        forced, log = (None if routes is None else routes[layer.index] for routes in (ctx.forced_routes, ctx.route_log))
         logits = self._router(kernels, x if for_router is None else for_router)
         routes, weights = self._route(ctx, logits, forced, log)
         groups = kernels.group_routes(routes, layer.layout, len(layer.experts))
@@ -134,7 +134,7 @@ class Moe:
     def _route(
         self, ctx: ForwardContext, logits: Tensor, forced: Tensor | None, log: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Routes number this rank's experts. Those to another group's go nowhere."""
+        """Returns routes as indices among this rank's experts. Routes to another expert group become -1."""
         kernels, logits, top_k, share = ctx.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
         if self._scoring:
             routes, weights = kernels.route_scored(logits, ctx.batch, top_k, self._scoring, forced, log)

@@ -1,4 +1,4 @@
-"""Flash-Next's per-layer embedding: each stream takes as much of its n-grams' rows as it agrees with them."""
+"""Qwen3.8-Flash-Next's per-layer embedding, which adds gated n-gram embeddings to each residual stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,13 +27,13 @@ class NgramEmbedding:
         )
         filters = weights.vector(f"{module}.conv1d.weight", count * hidden, 1, taps)[:, 0].T.flip(0).contiguous()
         self._injection = Injection(key * query * hidden**-0.5, norm, filters, self.table.length, config.rms_norm_eps)
-        self._reach = max(1, (taps - 1) * self.table.length)
-        # Token ids, and the convolution's inputs.
-        self.state_specs = RecurrentSpec(self.table.length - 1), RecurrentSpec(self._reach * count * hidden)
-        self.activation_bytes = 28 * count * hidden  # as the twin needs
+        self._ring_tokens = max(1, (taps - 1) * self.table.length)
+        # The recurrent state is two rings: recent token ids, and the convolution's recent inputs.
+        self.state_specs = RecurrentSpec(self.table.length - 1), RecurrentSpec(self._ring_tokens * count * hidden)
+        self.activation_bytes = 28 * count * hidden  # what the PyTorch reference needs
 
     def __call__(self, ctx: ForwardContext, streams: Tensor, state: Sequence[Any]) -> None:
-        kernels, recent = ctx.kernels, state[1].unflatten(1, (self._reach, -1))
+        kernels, recent = ctx.kernels, state[1].unflatten(1, (self._ring_tokens, -1))
         found = self._look_up(ctx, state[0][..., None])
         projected = self._project(kernels, found).unflatten(1, (-1, streams.shape[2]))
         inputs = kernels.ngrams.inject(streams, projected, ctx.batch, recent, self._injection)
@@ -42,7 +42,8 @@ class NgramEmbedding:
     def _look_up(self, ctx: ForwardContext, recent_ids: Tensor) -> Tensor:
         kernels, table = ctx.kernels, self.table
         ids, rows = kernels.ngrams.find_rows(ctx.batch, recent_ids, table.hashing)
-        kernels.latent.keep_recent(ids, ctx.batch, recent_ids)  # always, so that saved context suits both backends
+        # Also for a table on disk, so that saved context suits both table backends.
+        kernels.latent.keep_recent(ids, ctx.batch, recent_ids)
         if table.staged is not None:
             return table.staged[: len(ids)]
         found = ctx.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), 1.0)

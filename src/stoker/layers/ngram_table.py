@@ -1,4 +1,4 @@
-"""A table with a row for each hash of a token and those just before it. It is pinned, or stays on disk."""
+"""An embedding table indexed by hashes of a token and its predecessors. It is in pinned memory, or stays on disk."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -24,7 +24,7 @@ _MOST_ROWS = 2**31 - 1
 
 class NgramTable:
     def __init__(self, weights: Weights, module: str, config: Config, index: int) -> None:
-        """`index` counts the model's tables. Each head of each has a prime number of rows of its own."""
+        """`index` is this table's number in the model. Every head of every table has its own prime number of rows."""
         self.length = config.ngram_size
         self.end_id = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
         self.width, heads = config.ple_embed_dim, (self.length - 1) * config.heads_per_ngram
@@ -35,7 +35,8 @@ class NgramTable:
         multipliers = weights.source.integers(f"{module}.layer_multipliers", 2**63 // config.vocab_size, self.length)
         constants = multipliers, torch.tensor(sizes), torch.tensor([0, *accumulate(sizes[:-1])])
         self.hashing, self._on_host = (
-            Hashing(self.end_id, *(each.to(place) for each in constants)) for place in (weights.device.torch, "cpu")
+            Hashing(self.end_id, *(tensor.to(device) for tensor in constants))
+            for device in (weights.device.torch, "cpu")
         )
         rows = round_up(sum(sizes), config.make_ngram_vocab_size_divisible_by)
         self._cuts = _shards(weights, f"{module}.ngram_embedding", rows, self.width // heads, config.split_ngram_parts)
@@ -44,11 +45,11 @@ class NgramTable:
         self.matrix = weights.large_table(
             [Submatrix(cut.ref, cut.rows[self.own.start : self.own.stop]) for cut in self._cuts]
         )
-        self.staged: Tensor | None = None  # on disk: [a step's most tokens, width], which the runner fills
+        self.staged: Tensor | None = None  # for a table on disk: [max step tokens, width], filled before a step
         self._source = weights.source
 
     def rows_for(self, history: Sequence[Tensor]) -> Tensor:
-        """As `hashed`, on the host."""
+        """Hashes n-grams to table rows on the host. `history` is as for `hashed`."""
         return hashed(history, self._on_host)
 
     def announce(self, rows: Tensor) -> None:
@@ -56,11 +57,11 @@ class NgramTable:
             reader.announce(own)
 
     def read(self, rows: Tensor) -> Tensor:
-        """From disk, as [T, width] in BF16."""
+        """Reads these rows from disk, and returns them as [T, width] in BF16."""
         self.announce(rows)
         out = torch.empty(rows.numel(), self.matrix.cols, dtype=torch.bfloat16)
-        for reader, places, own in self._by_shard(rows):
-            out[places] = reader.read(own).bfloat16()
+        for reader, indices, own in self._by_shard(rows):
+            out[indices] = reader.read(own).bfloat16()
         return out.view(len(rows), -1)
 
     @cached_property
@@ -73,14 +74,14 @@ class NgramTable:
         assert self._readers
 
     def _by_shard(self, rows: Tensor) -> Iterator[tuple[RowReader, Tensor, list[int]]]:
-        ordered, places = rows.flatten().sort()
-        shards, counts = (each.tolist() for each in (ordered // self.period).unique_consecutive(return_counts=True))
-        for shard, own, at in zip(shards, ordered.split(counts), places.split(counts), strict=True):
+        ordered, indices = rows.flatten().sort()
+        shards, counts = (tensor.tolist() for tensor in (ordered // self.period).unique_consecutive(return_counts=True))
+        for shard, own, at in zip(shards, ordered.split(counts), indices.split(counts), strict=True):
             yield self._readers[shard], at, (own % self.period + self._cuts[shard].rows.start).tolist()
 
 
 def _shards(weights: Weights, module: str, rows: int, cols: int, parts: int) -> list[Submatrix]:
-    """A table that is stored whole is cut as well, since kernels count a matrix's entries in 32 bits."""
+    """Lists the table's shards. A table that is stored whole is cut too, since kernels index a matrix in 32 bits."""
     size = -(-rows // max(1, parts))
     spans = [range(first, min(first + size, rows)) for first in range(0, rows, size)]
     if not weights.source.has(f"{module}.shard_0"):

@@ -1,4 +1,4 @@
-"""The usual layer: each of its two blocks reads a norm of the residual stream, and adds to it."""
+"""The usual pre-norm layer: each of its two blocks reads a norm of the residual stream, and adds its output to it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ def pre_norm_decoder(
     root: str = "model",
     norm_offset: float = 0,  # added to the norms' weights
 ) -> Decoder:
-    """`blocks` builds a layer's blocks from the layer's module name and index."""
+    """Builds a decoder of such layers. `blocks` builds a layer's two blocks from its module name and index."""
     require(config, hidden_act="silu")
 
     def norm(module: str) -> RmsNorm:

@@ -1,4 +1,4 @@
-"""How layers put their ranks' parts together. With one rank, none of this launches anything."""
+"""Combines the partial results of tensor-parallel ranks. With one rank, nothing here launches a kernel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from stoker.formats import Matrix
 from stoker.hardware.collectives import NO_COLLECTIVES, Collectives
 from stoker.kernels.interface import Kernels
 
-_MOST_EXACT_TOKENS = 64  # beyond that, bytes cost the link more than latency does, so they cross it in BF16
+_MOST_EXACT_TOKENS = 64  # with more, bandwidth costs more than latency, so sums are exchanged in BF16
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Ranks:
         return self.count == 1 and self.collectives is NO_COLLECTIVES
 
     def add_up(self, part: Tensor, *, exact: bool = False) -> Tensor:
-        """Replaces each rank's `part`, [..., T, N] in float32, by the sum of all."""
+        """All-reduces `part`, [..., T, N] in float32, in place."""
         if self.is_alone:
             return part
         if exact or part.shape[-2] <= _MOST_EXACT_TOKENS:
@@ -42,7 +42,7 @@ class Ranks:
 
     @contextmanager
     def adding_to(self, residual: Tensor) -> Iterator[Tensor]:
-        """What the ranks add to the tensor that it gives is in every rank's `residual` afterwards."""
+        """Yields a tensor to add this rank's output to. After the block, every rank's `residual` has gained the sum."""
         if self.is_alone:
             yield residual
             return
@@ -53,7 +53,7 @@ class Ranks:
         self.kernels.in_torch(lambda: residual.add_(part))
 
     def side_by_side(self, own: Tensor) -> Tensor:
-        """From [T, N] on each rank, [T, ranks * N]."""
+        """All-gathers each rank's [T, N] into [T, ranks * N]."""
         parts, whole = own.new_zeros(self.count, *own.shape), own.new_empty(len(own), self.count, own.shape[1])
 
         def gather() -> None:
@@ -64,17 +64,17 @@ class Ranks:
         return whole.flatten(1)
 
     def embed(self, table: Matrix, own: range, period: int, ids: Tensor, scale: float) -> Tensor:
-        """As the op. Of each `period` rows of the whole table, this rank's `table` has its `own`."""
+        """Works as `Kernels.embed` does, on a sharded table: of every `period` rows, this rank holds `own`."""
         if self.is_alone:
             return self.kernels.embed(table, ids, scale)
-        places, is_own = torch.empty_like(ids), torch.empty_like(ids, dtype=torch.bool)
+        local_ids, is_own = torch.empty_like(ids), torch.empty_like(ids, dtype=torch.bool)
 
-        def find_places() -> None:
+        def find_local_ids() -> None:
             within = ids % period - own.start
             is_own.copy_((within >= 0) & (within < len(own)))
-            places.copy_((ids // period * len(own) + within) * is_own)
+            local_ids.copy_((ids // period * len(own) + within) * is_own)
 
-        self.kernels.in_torch(find_places)
-        rows = self.kernels.embed(table, places, scale)
+        self.kernels.in_torch(find_local_ids)
+        rows = self.kernels.embed(table, local_ids, scale)
         self.kernels.in_torch(lambda: rows.mul_(is_own[:, None]))
         return self.add_up(rows)

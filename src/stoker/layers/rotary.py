@@ -1,4 +1,4 @@
-"""A config's rotary positions."""
+"""Reads RoPE's frequencies from a config."""
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -11,7 +11,7 @@ _FIXED_SCALINGS = ("linear", "yarn", "llama3", "proportional")  # the others cha
 
 
 def rotary_of(config: Config, dim: int, device: torch.device, kind: str | None = None) -> Rotary:
-    """For heads of `dim` columns. `kind` names a set of parameters, where the config has several."""
+    """Returns the RoPE for heads of `dim` columns. `kind` names a set of parameters, where the config has several."""
     parameters = config.rope_parameters[kind] if kind else config.rope_parameters
     scaling = parameters.get("rope_type", "default")
     rotated = int(dim * (parameters.get("partial_rotary_factor") or 1))

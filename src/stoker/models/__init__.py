@@ -1,6 +1,7 @@
-"""One file per family, named after its `model_type`, with a `build(config, weights)` and, for GGUF, a `GGUF`.
+"""The model families. Each file is named after a `model_type`, and has a `build(config, weights)`.
 
-A family whose tensors are published under several names also has a `rename(name, config)`, which gives ours for each.
+A family that loads from GGUF also has a `GGUF`. A family whose tensors are published under several names also has a
+`rename(name, config)`, which returns the names that `build` uses for a stored tensor.
 """
 
 import pkgutil
@@ -29,9 +30,11 @@ def renamer_for(model_type: str, config: Config) -> Callable[[str], list[str]]:
 
 
 def gguf_family_for(metadata: Metadata) -> tuple[str, GgufFamily]:
-    """The `model_type` of a GGUF file's architecture, and what that family knows of such files."""
+    """Returns the `model_type` for a GGUF file's architecture, and that family's description of its GGUF files."""
     modules = {model_type: import_module(f"{__name__}.{model_type}") for model_type in FAMILIES}
-    known = {each.GGUF.architecture: (name, each.GGUF) for name, each in modules.items() if hasattr(each, "GGUF")}
+    known = {
+        module.GGUF.architecture: (name, module.GGUF) for name, module in modules.items() if hasattr(module, "GGUF")
+    }
     if metadata.architecture not in known:
         raise metadata.invalid(f"its architecture is {metadata.architecture!r}, and we have {', '.join(known)}")
     return known[metadata.architecture]

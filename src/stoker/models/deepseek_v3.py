@@ -32,7 +32,10 @@ BIASED_TENSORS = {
 
 
 def biased_fields(file: GgufFile) -> dict[str, Any]:
-    """The GGUF keys that Kimi and GLM share with it. GLM-4.7-Flash names no gating function: its biases show it."""
+    """Reads the GGUF keys that DeepSeek-V3 shares with Kimi and GLM.
+
+    GLM-4.7-Flash's files name no gating function, so the routers' biases are what shows that it is the sigmoid.
+    """
     metadata = file.metadata
     metadata.require("expert_gating_func", int(ExpertGatingFuncType.SIGMOID))
     if not file.has_kind("exp_probs_b.bias"):
@@ -51,12 +54,13 @@ def biased_fields(file: GgufFile) -> dict[str, Any]:
 
 
 def _latent_fields(metadata: Metadata) -> dict[str, Any]:
-    """Files with attn_k_b describe the cache's line as one large head, and give a real head's sizes in other keys."""
+    """Files with attn_k_b describe the latent as one large head, and give a real head's sizes in other keys."""
     metadata.require("attention.temperature_scale", 0.0)
     suffix = "_mla" if metadata.setting("attention.key_length_mla", 0) else ""
     rope_dim, scaling = metadata.size("rope.dimension_count"), rope_scaling(metadata, own_keys=["yarn_log_multiplier"])
     if scaling["rope_type"] == "yarn" and metadata.setting("rope.scaling.yarn_log_multiplier", 0.0):
-        # A tenth of mscale_all_dim, in float32. No key holds mscale, which every published config sets to the same.
+        # The key holds a tenth of mscale_all_dim, in float32. No key holds mscale, which every published config sets to
+        # the same value.
         magnitude = round(10 * metadata.number("rope.scaling.yarn_log_multiplier"), 6)
         scaling |= {"mscale": magnitude, "mscale_all_dim": magnitude}
     return {
@@ -91,7 +95,7 @@ GGUF = GgufFamily(
 
 
 def rename(name: str, config: Config) -> list[str]:
-    """The drafting layers are numbered after the model's own."""
+    """Drops the multi-token prediction layers, which are numbered after the model's own."""
     layer, drafts = _LAYER.match(name), getattr(config, "num_nextn_predict_layers", 0) or 0
     return [] if layer and 0 <= int(layer[1]) - config.num_hidden_layers < drafts else [name]
 
@@ -105,7 +109,7 @@ def first_dense(config: Config) -> range:
 
 
 def build_biased(config: Config, weights: Weights, attention: Callable[[str], Mixer], dense: Sequence[int]) -> Decoder:
-    """What Kimi and GLM share with it. `dense` are the layers without experts."""
+    """Builds the decoder that DeepSeek-V3 shares with Kimi and GLM. `dense` lists the layers without experts."""
     for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         if getattr(config, key, only) != only:
             raise StokerError(f"The config sets {key} to {getattr(config, key)!r}; we can run only {only!r} there.")

@@ -22,7 +22,7 @@ __all__ = ["GGUF", "build", "rename"]
 _PROJECTIONS = "w1", "w3", "w2"
 _SCORES = {"sqrtsoftplus": Score.SQRT_SOFTPLUS, "sigmoid": Score.SIGMOID}
 _SPARSE = "compressed_sparse_attention"
-# From the published names and from those that transformers saves, to ours.
+# These map the published tensor names, and those that transformers saves, to the names that `build` uses.
 _RENAMES = (
     (r"^(?=layers\.|norm\.|hc_head_)", "model."),
     (r"^embed\.", "model.embed_tokens."),
@@ -73,7 +73,7 @@ def build(config: Config, weights: Weights) -> Decoder:
 
 def _token_routes(weights: Weights, name: str, config: Config) -> Tensor:
     table = weights.source.integers(name, config.n_routed_experts, config.vocab_size, config.num_experts_per_tok)
-    # A table that is still on the hub reads as zeros. The kernels list at most one route of a token for an expert.
+    # A table that is not downloaded yet reads as zeros. The kernels allow a token at most one route to each expert.
     if table.any() and not table.sort().values.diff().all():
         raise StokerError(f"{name} sends a token to one expert twice, which we cannot run.")
     return table.int().to(weights.device.torch)

@@ -1,4 +1,4 @@
-"""Gemma 4 beside its vision tower, which we leave out."""
+"""Gemma 4's multimodal checkpoints. The vision tower is not loaded."""
 
 from stoker.models.gemma4_text import build
 

@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's experts, under grouped-query attention that turns half of each head."""
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped-query attention that applies RoPE to half of each head."""
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.family import GgufFamily

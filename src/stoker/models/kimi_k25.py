@@ -1,4 +1,4 @@
-"""Kimi K2.5: K2 beside a vision tower, which we leave out."""
+"""Kimi K2.5, which is K2 with a vision tower. The tower is not loaded."""
 
 import re
 
@@ -10,6 +10,6 @@ __all__ = ["build", "rename"]
 
 
 def rename(name: str, config: Config) -> list[str]:
-    """transformers saves its layers as blocks."""
+    """Strips the language model's prefix. transformers also saves this family's layers as `blocks`."""
     text = re.sub(r"^(model\.)?language_model\.", r"\1", name)
     return deepseek_v3.rename(re.sub(r"^model\.blocks\.", "model.layers.", text), config)

@@ -1,6 +1,6 @@
-"""Qwen3.5, Qwen3.6 and Ornith: Qwen3-Next's layers beside a vision tower, which we leave out.
+"""Qwen3.5, Qwen3.6 and Ornith: Qwen3-Next's layers with a vision tower, which is not loaded.
 
-Their rotary positions have three axes for images. For text all three are equal, which is the ordinary rotation.
+Their RoPE positions have three axes (M-RoPE), for images. For text all three are equal, which gives ordinary RoPE.
 """
 
 from stoker.checkpoint.config import Config

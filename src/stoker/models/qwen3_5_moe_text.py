@@ -7,8 +7,8 @@ from stoker.models.qwen3_5_moe import build
 
 __all__ = ["GGUF", "build"]
 
-# The file's value heads take the key heads in turn. We run them in that order, because putting them back would move
-# columns of ssm_out between quantised blocks.
+# In the file, value head i reads key head i % key_heads. The heads run in that order, because restoring the original
+# order would move columns of ssm_out between quantised blocks.
 GGUF = replace(
     qwen3_next.GGUF,
     architecture="qwen35moe",

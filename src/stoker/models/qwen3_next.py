@@ -66,7 +66,7 @@ def build(config: Config, weights: Weights) -> Decoder:
 
 
 def build_hybrid(config: Config, weights: Weights, root: str, *, renormalise: bool, may_be_fused: bool) -> Decoder:
-    """What Qwen3.5 has kept of it."""
+    """Builds the decoder that Qwen3-Next shares with Qwen3.5."""
     require(config, mlp_only_layers=None)
     kinds = layer_kinds(config, "linear_attention", "full_attention")
 

@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next beside its vision tower, which we leave out."""
+"""Qwen3.8-Flash-Next's multimodal checkpoints. The vision tower is not loaded."""
 
 from stoker.models.qwen4_exp_text import build, rename
 

@@ -107,7 +107,7 @@ GGUF = replace(
 
 
 def rename(name: str, config: Config) -> list[str]:
-    """In FP8, the table's shards have one scale between them."""
+    """In FP8 checkpoints the n-gram table's shards share one scale, so it is given each shard's name too."""
     table, _, key = name.rpartition(".")
     if table.endswith(".ngram_embedding") and key == "weight_scale":
         return [name, *(f"{table}.shard_{index}.{key}" for index in range(config.split_ngram_parts))]

@@ -12,7 +12,7 @@ _CHOOSERS = {"routes": "Router", "selections": "Indexer"}  # how the names of tr
 
 
 def forced_forward(model, tokens, run):
-    """The logits after each token, with the choices of `run` if there is one.
+    """Returns the logits after each token, with the choices of `run` if there is one.
 
     It also returns, for each (kind, layer) that was forced, the model's own scores and the choices, by position.
     """
@@ -21,14 +21,16 @@ def forced_forward(model, tokens, run):
         for kind, suffix in _CHOOSERS.items():
             if not run or (choices := run.choices(kind)) is None:
                 continue
-            modules = [each for each in model.modules() if type(each).__name__.endswith(suffix)]
+            modules = [module for module in model.modules() if type(module).__name__.endswith(suffix)]
             for layer, (module, chosen) in enumerate(zip(modules, choices[:, : len(tokens)], strict=True)):
                 forcer = forcers[kind, layer] = _Forcer(chosen.to(model.device))
                 module.forward = forcer.around(module.forward)
                 hooks.callback(delattr, module, "forward")
         logits = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
     # A router that looks its experts up by token takes no top-k, so there is nothing to force.
-    return logits, {key: (each.scores, each.chosen.cpu()) for key, each in forcers.items() if each.scores is not None}
+    return logits, {
+        key: (forcer.scores, forcer.chosen.cpu()) for key, forcer in forcers.items() if forcer.scores is not None
+    }
 
 
 class _Forcer(TorchFunctionMode):
@@ -52,7 +54,7 @@ class _Forcer(TorchFunctionMode):
         scores, *rest = arguments
         if self.scores is None:  # A router with groups begins with a top-k inside each group, over all its scores.
             self.scores = scores.reshape(len(self.chosen), -1).float().cpu()
-        if scores.shape[-1] != self.scores.shape[1]:  # It is choosing groups, which the forced experts override.
+        if scores.shape[-1] != self.scores.shape[1]:  # This call chooses groups, which the forced experts override.
             return function(*arguments, **keywords)
         wanted = _as_mask(self.chosen, self.scores.to(scores.device)).view(scores.shape)
         indices = function(scores.masked_fill(wanted, torch.inf), *rest, **keywords).indices
@@ -60,13 +62,13 @@ class _Forcer(TorchFunctionMode):
 
 
 def _as_mask(chosen, scores):
-    """True at the chosen candidates. An indexer scores the keys that a token cannot see yet as minus infinity."""
+    """Returns True at the chosen candidates. An indexer scores the keys that a token cannot see as minus infinity."""
     candidates = torch.arange(scores.shape[1], device=scores.device)
     return (chosen[..., None] == candidates).any(1) & (scores > -torch.inf)
 
 
 def shortfall(scores, chosen, groups=1, kept_groups=1):
-    """For each position, how far the worst chosen candidate scores below the best one that was left out.
+    """Returns, for each position, how far the worst chosen candidate scores below the best one left out.
 
     It is 0 for the true top-k. With DeepSeek's groups of experts, it is the least over all the sets of groups that
     could have been kept, where a set's own shortfall among the groups counts too.

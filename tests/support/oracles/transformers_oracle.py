@@ -1,7 +1,8 @@
 """transformers as the oracle for log-probabilities. Every position is bounded, and no error is clipped.
 
 The truth is transformers in float32. The measure of rounding is how far transformers in BF16 is from that. Both repeat
-the engine's choices of experts and keys if it was built inside `recording()`, which it must be if a choice can flip.
+the engine's choices of experts and keys if the engine was built inside `recording()`, as it must be if a choice
+can flip.
 """
 
 import functools
@@ -18,11 +19,11 @@ from tests.support.oracles.forcing import forced_forward, shortfall
 from tests.support.oracles.recording import Run, run_of
 
 _SMALL_BYTES = 32 << 20
-_LEAST_POSITIONS = 32  # over which BF16's error is taken, since that of a short answer alone is mostly chance
+_LEAST_POSITIONS = 32  # BF16's error is taken over at least this many, since over a short answer it is mostly chance
 
 
 def reference_logprobs(model, sequences, dtype, device="cpu"):
-    """For each sequence, [tokens - 1, vocabulary]: the distribution after each token but the last."""
+    """Returns, for each sequence, the distribution after each token but the last, as [tokens - 1, vocabulary]."""
     reference = _reference(model, dtype, device)
     return [forced_forward(reference, ids[:-1], None)[0].float().log_softmax(-1).cpu() for ids in sequences]
 
@@ -36,32 +37,32 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", times=2):
     cases = list(_cases(prompts, outputs))
     exact, exact_choices = _evaluate(_reference(model, torch.float32, device), cases)
     rounded, rounded_choices = _evaluate(_reference(model, torch.bfloat16, device), cases)
-    ours, theirs, places = [], [], []
+    ours, theirs, labels = [], [], []
     for case, truth, bf16 in zip(cases, exact, rounded, strict=True):
         for position, entry in case.entries.items():
             ours.append(error_of(entry, truth[position - len(case.tokens)]))
-            places.append(f"position {position} of output {case.output}")
+            labels.append(f"position {position} of output {case.output}")
         theirs.append((bf16 - truth).gather(1, truth.topk(8).indices).abs().amax(1))
     ours, theirs = torch.stack(ours), torch.cat(theirs)
     print(
         f"{len(ours)} positions: largest error {ours.max():.4f} (BF16 {theirs.max():.4f}), "
         f"mean {ours.mean():.4f} (BF16 {theirs.mean():.4f})"
     )
-    _assert_each_within(ours, times * theirs.max(), places)
+    _assert_each_within(ours, times * theirs.max(), labels)
     assert ours.mean() <= times * theirs.mean(), f"The mean error is {ours.mean():.4f}, and BF16's {theirs.mean():.4f}."
     _assert_choices_are_sound(model, exact_choices, rounded_choices, times)
 
 
 def assert_within_rounding(first, second, limit):
-    """Two of our own outputs for the same prompt differ by `limit` at most, at every position that they share.
+    """Checks that two of Stoker's outputs for one prompt differ by at most `limit` at every shared position.
 
-    Their models must have no choice that can flip. Their answers may part where two tokens tie.
+    Their models must have no choice that can flip. Their answers may diverge where two tokens tie.
     """
     differences = []
     for one, other in zip(
         first.prompt_logprobs + first.logprobs, second.prompt_logprobs + second.logprobs, strict=True
     ):
-        ours, theirs = (torch.tensor([each.logprob, *each.top.values()]) for each in (one, other))
+        ours, theirs = (torch.tensor([entry.logprob, *entry.top.values()]) for entry in (one, other))
         differences.append((ours - theirs).abs().max())
         if one.token_id != other.token_id:
             break
@@ -70,14 +71,14 @@ def assert_within_rounding(first, second, limit):
 
 
 def error_of(entry, truth):
-    """The largest error in a `Logprob`. Its top values are also compared by rank, so that a missing token shows."""
+    """Returns the largest error in a `Logprob`. Top values are also compared by rank, so a missing token shows."""
     tokens, values = [entry.token_id, *entry.top], torch.tensor([entry.logprob, *entry.top.values()])
     return torch.cat([values - truth[tokens], values[1:] - truth.topk(len(entry.top)).values]).abs().max()
 
 
-def _assert_each_within(errors, limit, places):
-    wrong = [f"{place} by {error:.4f}" for place, error in zip(places, errors, strict=True) if not error <= limit]
-    assert not wrong, f"{len(wrong)} of {len(places)} positions are off by over {limit:.4f}: {', '.join(wrong[:8])}"
+def _assert_each_within(errors, limit, labels):
+    wrong = [f"{label} by {error:.4f}" for label, error in zip(labels, errors, strict=True) if not error <= limit]
+    assert not wrong, f"{len(wrong)} of {len(labels)} positions are off by over {limit:.4f}: {', '.join(wrong[:8])}"
 
 
 class _Case(NamedTuple):
@@ -102,7 +103,7 @@ def _cases(prompts, outputs):
 
 
 def _evaluate(reference, cases):
-    """For each case, the log-probabilities at its last positions, and the scores of its forced choices."""
+    """Returns, for each case, the log-probabilities at its last positions and the scores of its forced choices."""
     logprobs, choices = [], []
     for case in cases:
         logits, forced = forced_forward(reference, case.tokens, case.run)
@@ -139,10 +140,10 @@ def _config(model):
 
 
 def _reference(model, dtype, device):
-    """The last few small models stay loaded until their files change."""
+    """Loads the model. The last few small models stay loaded until their files change."""
     files = [path.stat() for path in sorted(Path(model).glob("*")) if path.suffix in (".json", ".safetensors")]
-    if files and sum(each.st_size for each in files) < _SMALL_BYTES:
-        return _load_small(model, dtype, device, tuple(each.st_mtime_ns for each in files))
+    if files and sum(stat.st_size for stat in files) < _SMALL_BYTES:
+        return _load_small(model, dtype, device, tuple(stat.st_mtime_ns for stat in files))
     return _load(model, dtype, device)
 
 

@@ -1,7 +1,8 @@
-"""The start-up check of the GPU's kernels against their references. `gpu/checker.py` runs it.
+"""The start-up check of the GPU kernels against their references. `gpu/checker.py` runs it.
 
-There is one case for each op. A case gets the op, an `Inputs`, and the arguments of a call that the model has made in a
-rehearsal, where no kernel runs. It runs the op on random data and raises `Mismatch` if the result is wrong.
+Each op has one case. A case gets the op, an `Inputs`, and the arguments of a call that the model made in a rehearsal,
+which is a forward pass in which no kernel runs. The case runs the op on random data, and raises `Mismatch` if the
+result is wrong.
 
 Triton compiles a variant of a kernel for each combination of strides, alignments and constants, and a case has to
 launch the variants that the model's call would. So it overwrites that call's activations in place, which also costs no

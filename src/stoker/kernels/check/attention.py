@@ -48,7 +48,7 @@ def store(op: Op, inputs: Inputs, x: Tensor, batch: Batch, transform: NormRope, 
 
 
 def _assert_stored(batch: Batch, kv: KvPages, expected: Tensor) -> None:
-    """`expected` is [T, heads, D], with the values' heads after the keys'. Only a token that ends a group is stored."""
+    """Compares the stored KV entries with `expected`, [T, heads, D], in which the values' heads follow the keys'."""
     for row in range(batch.sequences):
         stored = (batch.rows == row) & ((batch.positions + 1) % kv.tokens_per_entry == 0)
         entries = batch.positions[stored].long() // kv.tokens_per_entry
@@ -68,7 +68,7 @@ def attention(
     sinks: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> None:
-    """This op is `attend` over one set of ordinary keys."""
+    """Checks ordinary attention as `attend` over one set of keys."""
 
     def as_attend(queries: Tensor, batch: Batch, keys: Sequence[KeySet], scale: float, _: int, *rest: object) -> Tensor:
         return op(queries, batch, keys[0].kv, scale, *rest).view(queries.shape)
@@ -90,15 +90,18 @@ def attend(
     tokens = min(len(queries), PROMPT_TOKENS)
     queries = inputs.fill(queries[:tokens], _SCORE_DEVIATION / (scale * queries.shape[2] ** 0.5))
     batch = inputs.batch(batch, tokens, context=context_of(keys[0].kv))
-    pages = inputs.pages(batch, *(each.kv for each in keys))
-    keys = [KeySet(kv, _random_choice(inputs, batch, each), each.block) for each, kv in zip(keys, pages, strict=True)]
+    pages = inputs.pages(batch, *(key_set.kv for key_set in keys))
+    keys = [
+        KeySet(kv, _random_choice(inputs, batch, key_set), key_set.block)
+        for key_set, kv in zip(keys, pages, strict=True)
+    ]
     sinks = None if sinks is None else inputs.random_like(sinks, 2.0).add_(4)
     arguments = queries, batch, keys, scale, value_dim, sinks, None if gates is None else inputs.fill(gates[:tokens])
     assert_close("out", op(*arguments), latent_reference.attend(*arguments))
 
 
 def _random_choice(inputs: Inputs, batch: Batch, keys: KeySet) -> Tensor | None:
-    """What `select` might return for these keys."""
+    """Returns a random selection, of the form that `select` would return for these keys."""
     if keys.selected is None:
         return None
     top_k, seen = keys.selected.shape[1] - 1, ((batch.positions + 1) // keys.kv.tokens_per_entry // keys.block)[:, None]
@@ -110,7 +113,7 @@ def _random_choice(inputs: Inputs, batch: Batch, keys: KeySet) -> Tensor | None:
 def select(
     op: Op, inputs: Inputs, queries: Tensor, weights: Tensor | None, batch: Batch, kv: KvPages, top_k: int
 ) -> None:
-    """Small integers make every score exact, so that rounding cannot change the choice."""
+    """The inputs are small integers, which make every score exact, so that rounding cannot change the selection."""
     queries = inputs.fill_integers(queries[:ROW_TOKENS], -15, 16)
     weights = None if weights is None else inputs.fill_integers(weights[:ROW_TOKENS], -4, 9)
     batch = inputs.batch(batch, len(queries), context=context_of(kv))

@@ -1,4 +1,4 @@
-"""Each op's case, by the op's name in `Kernels`. Only the clock that statistics read has no reference."""
+"""Lists each op's case by the op's name in `Kernels`. Only `add_clock`, which feeds statistics, has no case."""
 
 from collections.abc import Callable
 

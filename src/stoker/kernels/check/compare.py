@@ -1,4 +1,4 @@
-"""Compares a kernel's output with its reference, entry by entry, so that one wrong row or tile is enough to fail."""
+"""Compares a kernel's output with its reference element by element, so that one wrong row or tile is enough to fail."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 TOLERANCE = 0.02  # rounding to BF16 moves a value by up to 0.004 of itself
-CHUNK_ELEMENTS = 1 << 21  # the most that a temporary tensor should hold, since the plan leaves little memory free
-_NEGLIGIBLE = 1e-3  # beside inputs of about 1; real checkpoints have dead rows, whose products are only rounding
+CHUNK_ELEMENTS = 1 << 21  # the largest temporary tensor, since the memory plan leaves little free
+_NEGLIGIBLE = 1e-3  # against inputs of about 1; real checkpoints have dead rows, whose products are rounding noise
 
 
 class Mismatch(Exception):
@@ -15,13 +15,13 @@ class Mismatch(Exception):
 
 
 def row_chunks(tensor: Tensor) -> Iterator[slice]:
-    """Cuts the first dimension into parts of about CHUNK_ENTRIES entries."""
+    """Cuts the first dimension into parts of about CHUNK_ELEMENTS elements."""
     step = max(1, CHUNK_ELEMENTS // max(1, tensor.shape[1:].numel()))
     return (slice(first, min(first + step, len(tensor))) for first in range(0, len(tensor), step))
 
 
 def assert_close(what: str, actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
-    """Each entry may be off by `tolerance` times the sum of its own size and its row's RMS."""
+    """Allows each element an error of `tolerance` times the sum of its own magnitude and its row's RMS."""
     for rows in row_chunks(expected):
         size = expected[rows].square().mean(-1, keepdim=True).sqrt()
         assert_within(what, actual[rows], expected[rows], size, rows.start, tolerance)
@@ -30,7 +30,7 @@ def assert_close(what: str, actual: Tensor, expected: Tensor, tolerance: float =
 def assert_within(
     what: str, actual: Tensor, expected: Tensor, size: Tensor, first_row: int = 0, tolerance: float = TOLERANCE
 ) -> None:
-    """Each entry may be off by `tolerance` times the sum of its own size and `size`.
+    """Allows each element an error of `tolerance` times the sum of its own magnitude and `size`.
 
     Where `size` is not finite, neither are the checkpoint's weights. That is no fault of a kernel, so it passes.
     """
@@ -48,8 +48,8 @@ def _raise_unless(is_right: Tensor, what: str, actual: Tensor, expected: Tensor,
     if is_right.all():
         return
     first = is_right.flatten().byte().argmin().cpu()
-    place = tuple(map(int, torch.unravel_index(first, is_right.shape)))
+    index = tuple(map(int, torch.unravel_index(first, is_right.shape)))
     raise Mismatch(
-        f"{what}{[first_row + place[0], *place[1:]]} is {actual[place].item():.6g}, and should be "
-        f"{expected[place].item():.6g}. Of {is_right.numel()} entries around it, {int((~is_right).sum())} are wrong"
+        f"{what}{[first_row + index[0], *index[1:]]} is {actual[index].item():.6g}, and should be "
+        f"{expected[index].item():.6g}. Of {is_right.numel()} entries around it, {int((~is_right).sum())} are wrong"
     )

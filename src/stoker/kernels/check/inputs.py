@@ -14,12 +14,10 @@ from stoker.kernels.ops import DELTA_CHUNK_TOKENS, KV_DTYPE, PAGE_TOKENS, PAGE_U
 
 Op = Callable[..., Any]
 
-PROMPT_TOKENS = (
-    170  # enough for two of the largest attention tiles, and few enough for references that loop over tokens
-)
-ROW_TOKENS = 40  # for ops that treat every token alone
+PROMPT_TOKENS = 170  # enough for two of the largest attention tiles, and few enough for references that loop per token
+ROW_TOKENS = 40  # for ops that treat each token separately
 _CONTEXT = 6000  # long enough that every program of split attention loops, and that sparse attention must choose
-_LARGEST_GROUP = 128  # of tokens that are compressed into one KV entry
+_LARGEST_GROUP = 128  # the most tokens that are compressed into one KV entry
 _ROPE_OFFSET = 37  # between a token's two positions, so that a kernel that reads the wrong one fails
 _SHARED_PAGES = 64
 _DISTINCT_EXPERTS = 4
@@ -27,14 +25,12 @@ _DISTINCT_EXPERTS = 4
 
 @dataclass(frozen=True)
 class _Sequence:
-    """A sequence's tokens in a batch."""
-
     first_position: int
     query_len: int
 
 
 class Inputs:
-    """Every case gets new numbers, so that a result that an earlier one left in memory cannot pass for its own."""
+    """Makes random inputs. Every case gets new numbers, so that a result left in memory cannot pass for its own."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -43,7 +39,7 @@ class Inputs:
         self._layout_in_slots: ExpertLayout | None = None
 
     def fill(self, tensor: Tensor, deviation: float = 1.0) -> Tensor:
-        """Overwrites it with uniform noise. That has no tails, which keeps the worst rounding error near the usual."""
+        """Overwrites the tensor with uniform noise. Having no tails, it keeps the worst rounding error typical."""
         return tensor.uniform_(-deviation * 3**0.5, deviation * 3**0.5, generator=self._generator)
 
     def fill_integers(self, tensor: Tensor, low: int, high: int) -> Tensor:
@@ -56,7 +52,7 @@ class Inputs:
         return self.fill_integers(torch.empty(shape, dtype=torch.int32, device=self.device), low, high)
 
     def like(self, tensor: Tensor) -> Tensor:
-        """Zeros on the device, with the same strides and alignment."""
+        """Returns zeros on the device, with the tensor's shape, strides and alignment."""
         offset = tensor.data_ptr() % 16 // tensor.itemsize
         extent = 1 + sum(max(0, size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         memory = torch.zeros(offset + extent, dtype=tensor.dtype, device=self.device)
@@ -69,14 +65,14 @@ class Inputs:
         return None if tensor is None else self.random_like(tensor, deviation)
 
     def scratch(self, nbytes: int) -> Tensor:
-        """The start of the KV pool, unless that is too small. It is valid until the next call."""
+        """Returns the start of the KV pool, or new memory if the pool is too small. It is valid until the next call."""
         pool = self._workspace.pool
         return pool[:nbytes] if nbytes <= len(pool) else pool.new_empty(nbytes)
 
     def batch(self, model: Batch, tokens: int, *, context: int = _CONTEXT, state_rows: int | None = None) -> Batch:
-        """A decode batch if the model's is one, and else prompts. Sequence i is in row i, and there is no padding.
+        """Returns a decode batch if `model` is one, and else prompts. Sequence i has row i, and there is no padding.
 
-        For an op with recurrent state, `state_rows` is how many rows exist. A spare one gets a snapshot.
+        For an op with recurrent state, `state_rows` is the number of rows. A spare row receives a snapshot.
         """
         context = min(context, _CONTEXT)
         if model.max_query_len == 1:
@@ -90,7 +86,7 @@ class Inputs:
         snapshots = [-1] * tokens
         if state_rows and state_rows > len(sequences) and model.max_query_len > 1:
             inside = range(tokens - counts[-1], tokens - 1)
-            for token in [each for each in inside if (positions[each] + 1) % DELTA_CHUNK_TOKENS == 0][:1]:
+            for token in [index for index in inside if (positions[index] + 1) % DELTA_CHUNK_TOKENS == 0][:1]:
                 snapshots[token] = len(sequences)
         rope_positions = [position + _ROPE_OFFSET for position in positions]
         columns = [0] * tokens, positions, rope_positions, rows, [0, *accumulate(counts)], snapshots
@@ -106,22 +102,23 @@ class Inputs:
         return ids
 
     def pages(self, batch: Batch, *layers: KvPages, integers: bool = False) -> list[KvPages]:
-        """For each layer, pages of random entries in a random order.
+        """Returns, for each layer, pages of random entries in a random order.
 
-        A page that holds one of the batch's tokens has that one place. The rest of the context repeats a few pages.
+        A page that holds one of the batch's tokens appears once in the page table. The rest of the context repeats a
+        few shared pages.
         """
-        places = sorted(set(zip(batch.rows.tolist(), (batch.positions // PAGE_TOKENS).tolist(), strict=True)))
-        rows, columns = torch.tensor(places, device=self.device).T
+        own_pages = sorted(set(zip(batch.rows.tolist(), (batch.positions // PAGE_TOKENS).tolist(), strict=True)))
+        rows, columns = torch.tensor(own_pages, device=self.device).T
         sizes = [round_up(_page_elements(kv), PAGE_UNIT) for kv in layers]
         page_bytes = sum(sizes) * KV_DTYPE.itemsize
-        shared = max(1, min(_SHARED_PAGES, len(self._workspace.pool) // page_bytes - len(places)))
-        count = shared + len(places)
+        shared = max(1, min(_SHARED_PAGES, len(self._workspace.pool) // page_bytes - len(own_pages)))
+        count = shared + len(own_pages)
         memories = self.scratch(count * page_bytes).view(KV_DTYPE).split([count * size for size in sizes])
         made = []
         for kv, memory, size in zip(layers, memories, sizes, strict=True):
             self._fill_pages(memory.view(count, size), kv, integers)
             table = self.integers(0, shared, batch.sequences, kv.table.shape[1])
-            table[rows, columns] = shared + self.floats(len(places)).argsort().int()
+            table[rows, columns] = shared + self.floats(len(own_pages)).argsort().int()
             made.append(replace(kv, memory=memory, table=table * (size // PAGE_UNIT)))
         return made
 
@@ -138,17 +135,20 @@ class Inputs:
             self.fill_integers(scales, 1, 3).mul_(256 if integers else 160)
 
     def routes(self, tokens: int, top_k: int, experts: int) -> Tensor:
-        """Distinct experts for each token. Some experts are far more popular than others, as in a real model."""
+        """Returns distinct experts for each token. As in a real model, some are far more popular than others."""
         chosen = (self.floats(tokens, experts) + self.floats(experts, deviation=0.3)).topk(min(top_k, experts)).indices
         return torch.nn.functional.pad(chosen.int(), (0, top_k - chosen.shape[1]), value=-1)
 
     def records(self, slots: Slots, record_bytes: int, top_k: int) -> list[Tensor]:
-        """The first few slots, to read or, if they are the cache's, to overwrite. The first `top_k` fit any record."""
+        """Returns the first few slots, which may be overwritten if they are a cache's.
+
+        The first `top_k` fit any record.
+        """
         offsets = slots.offsets[: min(top_k, _DISTINCT_EXPERTS)].tolist()
         return [slots.memory[at : at + record_bytes] for at in offsets if 0 <= at <= len(slots.memory) - record_bytes]
 
     def experts(self, slots: Slots, layout: ExpertLayout, top_k: int) -> list[Tensor]:
-        """The records in the first few slots: random ones in a cache, which is empty, and else the model's own."""
+        """Returns the records in the first few slots: new random ones in an empty cache, and else the model's own."""
         records = self.records(slots, layout.record_bytes, top_k)
         if self._workspace.has_cache and self._layout_in_slots != layout:
             for index, record in enumerate(records):
@@ -157,17 +157,17 @@ class Inputs:
         return records
 
     def forget_experts(self) -> None:
-        """Called by a case that overwrites the cache's slots."""
+        """Notes that a case is about to overwrite the cache's slots."""
         self._layout_in_slots = None
 
 
 def context_of(kv: KvPages) -> int:
-    """The most tokens that its page table can hold for one sequence."""
+    """Returns the most tokens that the page table can hold for one sequence."""
     return kv.table.shape[1] * PAGE_TOKENS
 
 
 def random_record(layout: ExpertLayout, expert: int) -> Tensor:
-    """On the host. Inputs of deviation 1 give products of about that deviation."""
+    """Returns a random expert record in host memory, scaled so that inputs of deviation 1 give products of about 1."""
     record = torch.zeros(layout.record_bytes, dtype=torch.uint8)
     wide, tall = (layout.width, layout.hidden), (layout.hidden, layout.width)
     matrices = (layout.gate, wide, 7919 * expert), (layout.up, wide, 300_007), (layout.down, tall, 600_011)
@@ -183,7 +183,7 @@ def random_record(layout: ExpertLayout, expert: int) -> Tensor:
 
 
 def _prompts(tokens: int, context: int, may_split: bool) -> list[_Sequence]:
-    """A short prompt from its start, and then the rest of the tokens as late in the context as they can be."""
+    """Returns a short prompt at position 0, and the rest of the tokens as late in the context as they fit."""
     short = min(tokens // 5, context) if may_split and tokens >= 10 else 0
     whole, rest = divmod(tokens - short, context)
     counts = sorted(count for count in (rest, *[context] * whole) if count)
@@ -194,7 +194,7 @@ def _prompts(tokens: int, context: int, may_split: bool) -> list[_Sequence]:
 
 
 def _late_start(tokens: int, context: int) -> int:
-    """A first position from which the middle token completes a group of every size, if the context is that long."""
+    """Returns a first position such that the middle token completes a group of every size, if the context allows."""
     latest = context - tokens // 2
     return max(0, (latest // _LARGEST_GROUP * _LARGEST_GROUP or latest) - (tokens + 1) // 2)
 

@@ -21,13 +21,13 @@ from stoker.kernels.check.inputs import Inputs, Op
 from stoker.kernels.check.routing import grouped
 from stoker.kernels.ops import Routed, Slots
 
-_PERIOD = 13  # in tokens; it divides no tile
+_PERIOD = 13  # the input's rows repeat with this period, which divides no tile
 _UNWRITTEN = 12288.0  # exact in every output type, and far from any result
 
 
 @dataclass(frozen=True)
 class _Reference:
-    """For each of the distinct rows of the input."""
+    """The expected output and its `size`, for each distinct row of the input."""
 
     values: Tensor
     size: Tensor
@@ -54,7 +54,10 @@ def linear(
 def stacked_linear(op: Op, inputs: Inputs, x: Tensor, stack: Matrix, out: Tensor) -> None:
     tokens, rows = _ragged(len(x)), _fill_repeating(inputs, x)
     products = [_multiply(rows[:, index], stack.member(index)) for index in range(stack.count)]
-    values, size = torch.stack([each.values for each in products], 1), torch.stack([each.size for each in products], 1)
+    values, size = (
+        torch.stack([product.values for product in products], 1),
+        torch.stack([product.size for product in products], 1),
+    )
     op(x[:tokens], stack, out.fill_(_UNWRITTEN)[:tokens])
     _assert_repeats(out, tokens, _Reference(values, size))
 
@@ -79,7 +82,7 @@ def gated(
 def experts(
     op: Op, inputs: Inputs, routed: Routed, layout: ExpertLayout, slots: Slots, groups: Tensor | None, out: Tensor
 ) -> None:
-    """The layer's experts are mapped to a few slots, and some to none."""
+    """Maps the layer's experts to a few slots, and some experts to no slot."""
     tokens, top_k = routed.routes.shape
     records, rows = inputs.experts(slots, layout, top_k), _fill_repeating(inputs, routed.x)
     count = top_k + 1 if groups is None else len(groups) // (tokens + 1)
@@ -98,7 +101,7 @@ def experts(
     op(Routed(routed.x, routes, weights, share=share), layout, slots, groups, out.fill_(_UNWRITTEN))
 
     outputs = [_run_expert(rows, layout, record, used) for record, used in zip(records, slices, strict=True)]
-    values, size = torch.stack([each.values for each in outputs]), torch.stack([each.size for each in outputs])
+    values, size = torch.stack([output.values for output in outputs]), torch.stack([output.size for output in outputs])
     for part in row_chunks(out):
         at = routes[part], torch.arange(part.start, part.stop, device=inputs.device)[:, None] % _PERIOD
         weight, is_run = weights[part, :, None], routes[part, :, None] >= 0
@@ -107,7 +110,7 @@ def experts(
 
 
 def _ragged(tokens: int) -> int:
-    """One token fewer, so that the last tile is not full, if that leaves the choice of tile as it is."""
+    """Returns one token fewer, so that the last tile is not full, unless that would change the choice of tile."""
     return tokens - 1 if tokens > 2 and (tokens - 1).bit_length() == (tokens - 2).bit_length() else tokens
 
 
@@ -132,7 +135,7 @@ def _assert_repeats(out: Tensor, tokens: int, expected: _Reference) -> None:
 
 
 def _multiply(x: Tensor, matrix: Matrix, x_size: Tensor | None = None) -> _Reference:
-    """x · matrixᵀ. `x_size` is for an input that is itself a rounded result."""
+    """Computes x · matrixᵀ. `x_size` is given if the input is itself a rounded result."""
     fmt, planes = matrix.format, matrix.planes
     multiple = max(plane.rows for plane in fmt.planes if plane.rows != ALL)
     step = round_up(max(1, CHUNK_ELEMENTS // matrix.cols), multiple)
@@ -146,7 +149,7 @@ def _multiply(x: Tensor, matrix: Matrix, x_size: Tensor | None = None) -> _Refer
 
 
 def _activate(gate: _Reference, up: _Reference, activation: Activation) -> _Reference:
-    """An error in either factor is multiplied by the other, and a little by the other's error. Then it is rounded."""
+    """Applies the activation and bounds its error. Each factor's error is scaled by the other factor and its error."""
     gate_bound = gate.values.abs().clamp(max=activation.limit) + 0.05 * gate.size
     up_bound = up.values.abs().clamp(max=activation.limit) + activation.up_shift + 0.05 * up.size
     values = activation(gate.values, up.values)
@@ -154,7 +157,7 @@ def _activate(gate: _Reference, up: _Reference, activation: Activation) -> _Refe
 
 
 def _run_expert(x: Tensor, layout: ExpertLayout, record: Tensor, slices: int) -> _Reference:
-    """The sum of its first slices, each of which is a whole small expert."""
+    """Returns the sum over the expert's first `slices` slices, each of which is a small expert in itself."""
     hidden, width = layout.hidden, layout.slice_width
     biases = layout.biases(record) if layout.biased else None
     values, squares = torch.zeros_like(x) + (biases[2] if biases else 0), torch.zeros_like(x)

@@ -1,4 +1,4 @@
-"""Remembers what the check has found, as one JSON file for each set-up. Losing one only costs a new check."""
+"""Stores the check's results in one JSON file for each set-up. Losing a file only costs a new check."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def digest(text: str) -> str:
 
 @dataclass(frozen=True)
 class Setup:
-    """All that a result depends on, apart from the variant itself. A variant includes its shape and its tile."""
+    """Everything that a result depends on, apart from the kernel variant, which includes its shape and its tile."""
 
     card: str
     driver: str
@@ -49,12 +49,14 @@ class Setup:
 @dataclass
 class Record:
     passed: set[str] = field(default_factory=set)  # digests of variants
-    replaced: dict[str, Tile] = field(default_factory=dict)  # by the digest of a product and its wrong tile
-    failed: dict[str, str] = field(default_factory=dict)  # reports by variant, for `stoker doctor`; a start tries again
+    # The replacement, by the digest of a matmul and its wrong tile.
+    replaced: dict[str, Tile] = field(default_factory=dict)
+    # Reports for `stoker doctor`, by variant; each start retries them.
+    failed: dict[str, str] = field(default_factory=dict)
 
 
 def load(setup: Setup) -> Record:
-    """An empty record unless there is a file that is exactly as it was written."""
+    """Returns the set-up's record, or an empty one if its file is missing or is not exactly as it was written."""
     try:
         stored = json.loads(setup.path.read_bytes())
         results = stored["results"]
@@ -67,7 +69,7 @@ def load(setup: Setup) -> Record:
 
 
 def save(setup: Setup, record: Record) -> None:
-    """Keeps the passes and replacements that other processes, such as the other ranks, have saved meanwhile."""
+    """Writes the record, and keeps the passes and replacements that other processes or ranks have saved meanwhile."""
     known = load(setup)
     results = {
         "passed": sorted((known.passed | record.passed) - record.failed.keys()),

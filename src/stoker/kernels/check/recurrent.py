@@ -1,4 +1,4 @@
-"""The cases of the ops that keep recurrent state. They use the engine's first rows, which no request has yet."""
+"""The cases of the ops that keep recurrent state. They use the engine's first state rows, which are still free."""
 
 from dataclasses import replace
 
@@ -15,8 +15,8 @@ from stoker.kernels.ngrams.ops import Hashing, Injection
 from stoker.kernels.ops import Batch, DeltaRule
 
 _ROWS = 3  # two prompts and a snapshot
-_DELTA_TOLERANCE = 0.04  # its chunked form passes through FP16 several times
-_DELTA_EPS = 1e-4  # a smaller one lets the norm magnify the rounding of a reading that is nearly zero
+_DELTA_TOLERANCE = 0.04  # the chunked form passes through FP16 several times
+_DELTA_EPS = 1e-4  # with a smaller eps, the norm would magnify the rounding of a readout that is nearly zero
 
 
 def _batch_and_state(inputs: Inputs, model: Batch, state: Tensor, prompt_tokens: int) -> tuple[Batch, Tensor]:
@@ -29,14 +29,14 @@ def delta_net(op: Op, inputs: Inputs, projected: Tensor, batch: Batch, recurrent
     shape, (batch, recurrent) = rule.shape, _batch_and_state(inputs, batch, recurrent, PROMPT_TOKENS)
     projected = inputs.fill(projected[: len(batch.ids)])
     rates = torch.logspace(-3, 1, shape.value_heads)  # heads remember from a thousand tokens to less than one
-    filters, biases, norm = (inputs.random_like(each, 0.5) for each in (rule.filters, rule.biases, rule.norm))
+    filters, biases, norm = (inputs.random_like(weight, 0.5) for weight in (rule.filters, rule.biases, rule.norm))
     rule = DeltaRule(shape, filters, inputs.like(rule.rates).copy_(rates), biases, norm, _DELTA_EPS)
     expected_recurrent = recurrent.clone(memory_format=torch.contiguous_format)
     expected = reference.delta_net(projected, batch, expected_recurrent, rule)
     assert_close("out", op(projected, batch, recurrent, rule), expected, _DELTA_TOLERANCE)
     state, tail = slice(shape.state_floats), slice(shape.state_floats, None)
     actual, expected = (
-        each[:, state].unflatten(1, (shape.value_heads, -1)) for each in (recurrent, expected_recurrent)
+        rows[:, state].unflatten(1, (shape.value_heads, -1)) for rows in (recurrent, expected_recurrent)
     )
     assert_close("state", actual, expected, _DELTA_TOLERANCE)
     assert_equal("the convolution's last inputs", recurrent[:, tail], expected_recurrent[:, tail])

@@ -12,7 +12,7 @@ from stoker.kernels.check.transfers import await_answer
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Batch, Scoring
 
-_LEAST_MARGIN = 1e-5  # between two experts' scores, below which rounding may decide their order
+_LEAST_MARGIN = 1e-5  # between two experts' scores; below it, rounding may decide their order
 _CANDIDATES = 2048  # rows of logits, among which enough have that margin
 
 
@@ -50,20 +50,20 @@ def route_scored(
     scoring = replace(
         scoring, scales=inputs.random_like(scoring.scales, 0.25).add_(1), bias=inputs.optional_like(scoring.bias, 0.3)
     )
-    logits.copy_(_clear_logits(inputs, logits.shape[1], top_k, scoring)[: len(logits)])
+    logits.copy_(_unambiguous_logits(inputs, logits.shape[1], top_k, scoring)[: len(logits)])
     ids = inputs.token_ids(len(logits), 2 if scoring.by_token is None else len(scoring.by_token))
     batch = replace(inputs.batch(batch, len(logits)), ids=ids)
     expected = reference.route_scored(logits, ids, top_k, scoring)
     _assert_routes(op(logits, batch, top_k, scoring, forced, log), expected, forced, log)
 
 
-def _clear_logits(inputs: Inputs, experts: int, top_k: int, scoring: Scoring) -> Tensor:
-    """Random rows, starting with those whose choice survives a tilt of the scores towards either end."""
+def _unambiguous_logits(inputs: Inputs, experts: int, top_k: int, scoring: Scoring) -> Tensor:
+    """Returns random rows of logits. Rows whose choice survives a small tilt of the scores either way come first."""
     logits, ids = inputs.floats(_CANDIDATES, experts), inputs.integers(0, 1, _CANDIDATES)
     tilt = _LEAST_MARGIN * torch.arange(experts, device=inputs.device)
     bias = 0 if scoring.bias is None else scoring.bias
     one, other = (
-        reference.route_scored(logits, ids, top_k, replace(scoring, bias=bias + each))[0] for each in (tilt, -tilt)
+        reference.route_scored(logits, ids, top_k, replace(scoring, bias=bias + shift))[0] for shift in (tilt, -tilt)
     )
     return logits[(one != other).sum(1).argsort(stable=True)]
 
@@ -79,7 +79,7 @@ def _assert_routes(
 
 
 def grouped(routes: Tensor, experts: int) -> Tensor:
-    """What `group_routes` returns on a GPU, with zeros after the end of each list."""
+    """Returns what `group_routes` returns on a GPU, with zeros after the end of each list."""
     ids, order = routes.flatten().sort(stable=True)
     starts = torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
     ids, order = ids[int(starts[0]) :], order[int(starts[0]) :]

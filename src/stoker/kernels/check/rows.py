@@ -1,4 +1,4 @@
-"""The cases of the ops that treat every token alone: the embedding, the norms and the mixing of residual streams."""
+"""The cases of the per-token and per-sequence ops: `resolve_batch`, the embedding, norms and hyper-connections."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ def resolve_batch(op: Op, inputs: Inputs, batch: Batch, last_tokens: Tensor, len
 
 
 def embed(op: Op, inputs: Inputs, table: Matrix, ids: Tensor, scale: float) -> None:
-    """The table is the checkpoint's own, and may take gigabytes, so only the chosen rows are decoded."""
+    """The table is the checkpoint's own and may take gigabytes, so only the chosen rows are decoded."""
     ids = inputs.token_ids(_EMBEDDED_TOKENS, table.count * table.rows)
     rows = []
     for token in ids.tolist():
@@ -81,7 +81,7 @@ def gate(op: Op, inputs: Inputs, normed: Tensor, logits: Tensor) -> None:
 
 
 def mix_token(op: Op, inputs: Inputs, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]) -> None:
-    """It launches kernels only for two small BF16 matrices. The norm is scaled to give the first outputs of about 1."""
+    """The op launches kernels only for two BF16 matrices. The norm is scaled so that the first outputs are about 1."""
     (down, up), count = matrices, len(norm)
     gain = down.planes[0].norm(dim=1).max().clamp(min=1e-3)
     streams, norm = inputs.fill(streams), inputs.random_like(norm, count).div_(gain)
@@ -94,7 +94,7 @@ def mix_token(op: Op, inputs: Inputs, streams: Tensor, norm: Tensor, eps: float,
 
 
 def update(op: Op, inputs: Inputs, streams: Tensor, out: Tensor, weights: Tensor) -> None:
-    streams, out, weights = (inputs.fill(each[:ROW_TOKENS]) for each in (streams, out, weights))
+    streams, out, weights = (inputs.fill(tensor[:ROW_TOKENS]) for tensor in (streams, out, weights))
     expected = hyper_reference.update(streams, out, weights)
     op(streams, out, weights)
     assert_close("streams", streams, expected)

@@ -28,13 +28,13 @@ _CLOCK = 1 << 20
 
 
 def assign(op: Op, inputs: Inputs, tables: CacheTables, demand: Demand, record_bytes: int) -> None:
-    """The reference is the C++ kernel. Both start from a copy of one full cache."""
+    """The reference is the C++ kernel. The op and the reference each start from a copy of the same full cache."""
     tables = _full_cache(inputs, tables)
     tokens, top_k = demand.ids.shape
     ids = inputs.like(demand.ids).copy_(inputs.routes(tokens, top_k, tables.slot_of.shape[1]))
     counters = None if demand.counters is None else inputs.like(demand.counters)
     demand = replace(demand, ids=ids, routes=inputs.like(ids), rule=_RULE.tensor(inputs.device), counters=counters)
-    host_tables = _copy_tables(tables, lambda each: each.to("cpu", copy=True))
+    host_tables = _copy_tables(tables, lambda table: table.to("cpu", copy=True))
     host_demand = replace(demand, ids=ids.cpu(), routes=torch.zeros_like(ids, device="cpu"), rule=demand.rule.cpu())
 
     expected = CpuKernels(1).assign(host_tables, replace(host_demand, counters=None), record_bytes)
@@ -74,7 +74,7 @@ def fetch(op: Op, inputs: Inputs, placement: Placement, addresses: Tensor, slots
 
 
 def promote(op: Op, inputs: Inputs, placement: Placement, addresses: Tensor, slots: Slots) -> None:
-    """It copies the second and third units of a record, and must leave the first."""
+    """The op must copy the second and third COPY_UNITs of a record, and leave the first alone."""
     source, target, addresses = _source_and_slot(inputs, addresses, slots, 3 * COPY_UNIT)
     transfers = inputs.like(placement.transfers)
     transfers[PROMOTION + 2], transfers[PROMOTION + 3] = 1, 3
@@ -84,9 +84,9 @@ def promote(op: Op, inputs: Inputs, placement: Placement, addresses: Tensor, slo
 
 
 def _source_and_slot(inputs: Inputs, addresses: Tensor, slots: Slots, nbytes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Random words, slot 0 cleared, and a table that gives those words' address for every expert."""
+    """Returns random words, a zeroed slot 0, and an address table that points every expert at those words."""
     inputs.forget_experts()
-    target, *others = (each.view(torch.int32) for each in inputs.records(slots, nbytes, 2))
+    target, *others = (record.view(torch.int32) for record in inputs.records(slots, nbytes, 2))
     is_apart = others and others[0].data_ptr() - target.data_ptr() >= nbytes
     source = others[0] if is_apart else inputs.scratch(nbytes).view(torch.int32)
     return inputs.fill_integers(source, 1, 1 << 31), target.zero_(), inputs.like(addresses).fill_(source.data_ptr())
@@ -100,7 +100,7 @@ def gather(op: Op, inputs: Inputs, memory: Tensor, extents: Tensor, staging: Ten
 
 
 def scatter(op: Op, inputs: Inputs, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-    """`extents` are as for `gather`."""
+    """`extents` swap the two halves of `staging`, as in `gather`."""
     expected = inputs.fill_integers(inputs.like(staging), 1, 256)
     memory[: len(staging)] = 0
     op(memory, extents, staging.copy_(expected.roll(len(staging) // 2)))
@@ -108,7 +108,7 @@ def scatter(op: Op, inputs: Inputs, memory: Tensor, extents: Tensor, staging: Te
 
 
 def _unattended(inputs: Inputs, mailbox: Mailbox) -> Mailbox:
-    """The same pinned buffers, with control words that no CPU thread watches."""
+    """Returns a mailbox with the same pinned buffers, and control words that no CPU thread watches."""
     control, shadow = inputs.like(mailbox.control), inputs.like(mailbox.shadow)
     return replace(mailbox, control=control, shadow=shadow, longest_wait_seconds=words.TRIAL_WAIT_SECONDS)
 
@@ -117,7 +117,7 @@ def post(op: Op, inputs: Inputs, mailbox: Mailbox, layer: int, routed: Routed, n
     mailbox, x = _unattended(inputs, mailbox), inputs.fill(routed.x[:ROW_TOKENS])
     routes = inputs.fill_integers(inputs.like(routed.routes[:ROW_TOKENS]), 0, 1000)
     weights = inputs.random_like(routed.weights[:ROW_TOKENS])
-    share, needed = (None if each is None else inputs.like(each).fill_(1) for each in (routed.share, needed))
+    share, needed = (None if tensor is None else inputs.like(tensor).fill_(1) for tensor in (routed.share, needed))
     op(mailbox, layer, Routed(x, routes, weights, share=share), needed)
     header = mailbox.control[[words.POSTED, words.LAYER, words.TOKENS, words.SHARE]]
     assert_equal("the header", header, torch.tensor([1, layer, len(x), -1 if share is None else 1]))

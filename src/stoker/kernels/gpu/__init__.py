@@ -1,4 +1,4 @@
-"""The ops in Triton. Each module holds private kernels and their public launchers; `ops.py` says what they compute."""
+"""The ops in Triton. Each module holds private kernels and their launchers; `interface.py` says what they compute."""
 
 from functools import partial
 
@@ -84,7 +84,7 @@ class GpuKernels:
         return matmul.gated(self.pick_tile, x, gate, up, logits, activation)
 
     def group_routes(self, routes: Tensor, layout: ExpertLayout, experts: int) -> Tensor | None:
-        """The GEMV needs none."""
+        """Returns None if this many tokens take the GEMV, which needs no groups."""
         chosen = self._chosen(layout, len(routes))
         takes_gemv = is_gemv(chosen) if chosen else len(routes) <= MAX_GEMV_TOKENS
         return None if takes_gemv else routing.group_routes(routes, experts)

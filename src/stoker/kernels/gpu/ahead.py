@@ -1,4 +1,4 @@
-"""Compiles the expert kernels for given tiles, with no weights and no memory."""
+"""Compiles the expert kernels for given tiles ahead of time, without weights or device memory."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,32 +20,37 @@ def current_target() -> Any:
 
 
 def shared_bytes(device: Device) -> int:
-    """The most that one program may have."""
+    """Returns the most shared memory that one program may use."""
     return triton.runtime.driver.active.utils.get_device_properties(device.torch.index)["max_shared_mem"]
 
 
 def aim_at(target: Any) -> None:
-    """From here on this process compiles for that GPU without opening it, and cannot launch."""
+    """Makes this process compile for the `target` GPU without opening it. No kernel can be launched afterwards."""
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)
 
 
 def compile_tile(shape: Shape, product: int, tile: Tile) -> int:
-    """For gate and up (0) or for down (1), into Triton's cache on disk. Returns the shared memory that it needs."""
+    """Compiles a tile into Triton's disk cache, and returns the shared memory that it needs.
+
+    `product` is 0 for the gate and up matmul, and 1 for the down matmul.
+    """
     launches = launch.rehearse(partial(_call_experts, shape, [(tile, tile)]))
-    return max(each.compile().metadata.shared for each in (launches[1:] if product else launches[:1]))
+    return max(variant.compile().metadata.shared for variant in (launches[1:] if product else launches[:1]))
 
 
 def check_table(device: Device, shape: Shape, table: Table) -> None:
     try:
         with launch.compiling(device, partial(_call_experts, shape, table.entries.values())):
             pass
-    except Exception as error:  # each stage of the compiler has its own kinds
+    except (
+        Exception
+    ) as error:  # each stage of the compiler raises its own types stage of the compiler has its own kinds
         raise ValueError(f"a tile does not compile for this device ({last_line(error)})") from None
 
 
 def last_line(error: BaseException) -> str:
-    """A compiler's message starts with the source code."""
+    """Returns the end of an error's message, because the compiler's messages start with the source code."""
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:200]
 
 

@@ -1,6 +1,6 @@
-"""Causal attention over KV pages, with a running softmax.
+"""Causal attention over KV pages, with an online softmax.
 
-A program takes the heads that share one KV head, for a tile of one sequence's tokens. A lone token cannot fill
+A program takes the query heads that share one KV head, for a tile of one sequence's tokens. A single token cannot fill
 the GPU that way, so its keys are split among programs and a second kernel merges their parts.
 """
 
@@ -21,8 +21,8 @@ _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 MASKED = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 256
-_UNSPLIT_WINDOW = 256  # so few keys take less time than a second launch
-_MERGED_ELEMENTS = 4096  # by one program
+_UNSPLIT_WINDOW = 256  # up to this window, one pass over the keys takes less time than a second launch
+_MERGED_ELEMENTS = 4096  # per program
 
 
 @ChainedKernel
@@ -34,7 +34,7 @@ def _attend(
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WINDOW: tl.constexpr, FP8: tl.constexpr,
     first_sequence: tl.int32, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D] and `log_totals` weighs its parts."""
+    """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D], and `log_totals` weighs the parts."""
     wait_for_previous(True)
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
     if PARTS > 1:
@@ -51,8 +51,8 @@ def _attend(
     position = tl.load(positions + token)
     pages = table + tl.load(rows + token) * table_width
     oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else 0
-    span = tl.cdiv(position + count - oldest, BLOCK_N * PARTS) * BLOCK_N
-    end = tl.minimum(oldest + (part + 1) * span, position + count)
+    part_keys = tl.cdiv(position + count - oldest, BLOCK_N * PARTS) * BLOCK_N
+    end = tl.minimum(oldest + (part + 1) * part_keys, position + count)
 
     peak = tl.full((BLOCK_M,), MASKED, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -60,7 +60,7 @@ def _attend(
         peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * LOG2_E, total + 1.0
     result = tl.zeros(q.shape, tl.float32)
     ENTRIES: tl.constexpr = 2 * KV_HEADS * _PAGE_TOKENS
-    for first in range(oldest + part * span, end, BLOCK_N):
+    for first in range(oldest + part * part_keys, end, BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
         page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64) * _PAGE_UNIT
         entries = head * _PAGE_TOKENS + keys % _PAGE_TOKENS
@@ -74,7 +74,7 @@ def _attend(
         values = read_entries(memory, page, entries + ENTRIES // 2, keys < end, cols, ENTRIES, D, FP8)
         result = tl.dot(weights.to(tl.float16), values, result * decay[:, None])
         total, peak = total * decay + tl.sum(weights, 1), new_peak
-    total = tl.maximum(total, 1.0)  # only a part without keys is below 1
+    total = tl.maximum(total, 1.0)  # only a part without keys has a total below 1
     result /= total[:, None]
     if PARTS > 1:
         tl.store(log_totals + at * PARTS + part, peak + tl.log2(total), live)
@@ -125,8 +125,8 @@ def attention(
     out = torch.empty_like(queries, dtype=torch.bfloat16)
     heads, singles = queries.shape[1], batch.single_token_sequences
     group, is_wide = heads // kv.heads, kv.dim > 128
-    places = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
-    inputs = queries, *places, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window, kv.fp8
+    addressing = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
+    inputs = queries, *addressing, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window, kv.fp8
     finish = sinks, gates, 0 if gates is None else gates.stride(0)
     lanes, keys = max(16, triton.next_power_of_2(group)), 64 if not is_wide else 32 if kv.dim <= 256 else 16
     if singles and 0 < kv.window <= _UNSPLIT_WINDOW:

@@ -1,4 +1,4 @@
-"""The expert cache's policy. `kernels/placement.py` gives the rules; `csrc/cache.cpp` is the twin."""
+"""The expert cache's policy. `kernels/placement.py` gives the rules, and `csrc/cache.cpp` is the CPU's version."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def _count(
     ids: tl.tensor, start: tl.tensor, end: tl.tensor, first_expert: tl.tensor, end_expert: tl.tensor,
     BLOCK_E: tl.constexpr, BLOCK: tl.constexpr, FIRST_WEIGHT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Weights go down from FIRST_WEIGHT to 1, and start again. Only small blocks can be weighed."""
+    """Counts the routes to each expert. A token's routes weigh from FIRST_WEIGHT down to 1, in small blocks only."""
     counts = tl.zeros((BLOCK_E,), tl.int32)
     for first in range(start, end, BLOCK):
         if BLOCK <= _SMALL_BLOCK:  # a histogram passes through shared memory several times
@@ -43,8 +43,11 @@ def _admit(
     missing: tl.tensor, misses: tl.tensor, tokens: tl.tensor, scores: tl.tensor, victims: tl.tensor, rule: tl.tensor,
     max_fetches: tl.tensor, promotes: tl.tensor, SLICES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Each expert's place among the fetches and its victim (or -1), the number of slices fetched, and the expert and
-    the victim that were left short of whole (or -1)."""
+    """Chooses the misses to fetch and their victims, by rules 2 to 4.
+
+    Returns each expert's index among the fetches and its victim slot (or -1), the number of slices fetched, and the
+    expert that was not wholly fetched and its slot (or -1).
+    """
     link_cost = tl.load(rule + 1).to(tl.int64)
     cpu_cost, cpu_token_cost, cpu_start_cost = tl.load(rule + 2), tl.load(rule + 3), tl.load(rule + 4)
     experts = tl.arange(0, tokens.shape[0])
@@ -53,7 +56,7 @@ def _admit(
     costs = tl.where(missing, tl.maximum(cpu_token_cost.to(tl.int64) * tokens, cpu_cost), 0)
     cpu_time = cpu_start_cost + tl.sum(costs)
     order, taken = tl.full(tokens.shape, -1, tl.int32), tl.full(tokens.shape, -1, tl.int32)
-    fetches, fetched_slices, short, short_slot, going = 0, 0, -1, -1, (max_fetches > 0) | promotes
+    fetches, fetched_slices, partial_expert, partial_slot, going = 0, 0, -1, -1, (max_fetches > 0) | promotes
     while going:
         best, victim = tl.max(ranks), tl.min(victims)
         chosen, slot, best_tokens = (
@@ -66,7 +69,7 @@ def _admit(
         else:
             cost = tl.sum(tl.where(chosen, costs, 0))
         lead, moved = SLICES * (cpu_time - link_cost * fetches) + cost, 0
-        for slices in tl.static_range(1, SLICES + 1):  # a division, which a GPU is slow at in 64 bits
+        for slices in tl.static_range(1, SLICES + 1):  # replaces a 64-bit division, which is slow on a GPU
             moved += ((slices * (link_cost + cost) < lead) & (fetches < max_fetches)).to(tl.int32)
         going = (victim < _NO_VICTIM) & ((moved > 0) | promotes)
         if going:
@@ -75,8 +78,8 @@ def _admit(
             fetches, fetched_slices, cpu_time = fetches + 1, fetched_slices + moved, cpu_time - cost
             going = (moved == SLICES) & (fetches < misses)
             if moved < SLICES:
-                short, short_slot = (~best & (_MAX_EXPERTS - 1)).to(tl.int32), slot
-    return order, taken, fetched_slices, short, short_slot
+                partial_expert, partial_slot = (~best & (_MAX_EXPERTS - 1)).to(tl.int32), slot
+    return order, taken, fetched_slices, partial_expert, partial_slot
 
 
 @triton.jit
@@ -96,7 +99,7 @@ def _assign(
     E: tl.constexpr, SLOTS: tl.constexpr, GAINS: tl.constexpr, LIFTS: tl.constexpr, SLICES: tl.constexpr,
     IS_PREFETCH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program. Its barriers order the threads' reads and writes of the tables."""
+    """Runs as a single program. Its barriers order the threads' reads and writes of the tables."""
     warm_l2(slot_of + layer * E, 4 * E)
     warm_l2(all_scores + layer * E, 8 * E)
     warm_l2(slot_scores, 8 * SLOTS)
@@ -124,7 +127,7 @@ def _assign(
     tl.store(clock, now)
     tl.store(all_scores + keys, scores, uses > 0)
 
-    order, fetched_slices, short, short_slot = tl.full((BLOCK_E,), -1, tl.int32), 0, -1, -1
+    order, fetched_slices, partial_expert, partial_slot = tl.full((BLOCK_E,), -1, tl.int32), 0, -1, -1
     if misses > 0:
         all_slots = tl.arange(0, triton.next_power_of_2(SLOTS))
         free = (all_slots < SLOTS) & (all_slots != tl.where(done < end, slot, -1))
@@ -132,12 +135,12 @@ def _assign(
             held = tl.load(owners + all_slots, free, -1)
             free &= (held < 0) | (held // E != layer - 1)
         victims = tl.load(slot_scores + all_slots, free, _UNAVAILABLE) * _MAX_SLOTS + all_slots
-        order, taken, fetched_slices, short, short_slot = _admit(
+        order, taken, fetched_slices, partial_expert, partial_slot = _admit(
             missing, misses, tokens, scores, victims, rule, max_fetches, promotes, SLICES
         )
         evicted, stays = (
             tl.load(owners + taken, taken >= 0, -1),
-            (taken >= 0) & (experts != tl.where(promotes, -1, short)),
+            (taken >= 0) & (experts != tl.where(promotes, -1, partial_expert)),
         )
         tl.debug_barrier()
         tl.store(slot_of + evicted, -1, evicted >= 0)
@@ -155,27 +158,27 @@ def _assign(
     if IS_PREFETCH:
         return
     if SLICES > 1:
-        _store_fields(transfers + _DEVICE_SHARE, (tl.where(part > 0, short_slot, -1), 0, part))
-        _store_fields(transfers + _HOST_SHARE, (tl.where(part > 0, short, -1), part, SLICES))
-    if promotes & (short >= 0):
-        owner, slot, done, end = layer * E + short, short_slot, RECORD_UNITS // SLICES * part, RECORD_UNITS
+        _store_fields(transfers + _DEVICE_SHARE, (tl.where(part > 0, partial_slot, -1), 0, part))
+        _store_fields(transfers + _HOST_SHARE, (tl.where(part > 0, partial_expert, -1), part, SLICES))
+    if promotes & (partial_expert >= 0):
+        owner, slot, done, end = layer * E + partial_expert, partial_slot, RECORD_UNITS // SLICES * part, RECORD_UNITS
     until = tl.minimum(done + idle_units, end)
     _store_fields(transfers + _PROMOTION, (owner, slot, done, until))
     _store_fields(promotion, (owner, slot, until, end))
 
-    # An expert's slot, above a bit for each of the three places.
+    # Pack each expert's slot above three flags: it is a hit, it is fetched, and it runs on the host.
     on_link, on_host = order >= 0, missing & ((order < 0) | (order == whole))
-    places = 8 * slots + tl.where(hit, 1, 0) + tl.where(on_link, 2, 0) + tl.where(on_host, 4, 0)
+    outcomes = 8 * slots + tl.where(hit, 1, 0) + tl.where(on_link, 2, 0) + tl.where(on_host, 4, 0)
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
         block = tl.load(ids + at, at < count, -1)
         wanted = (block >= first_expert) & (block < end_expert)
-        place = tl.where(wanted, tl.gather(places, tl.maximum(block, 0), 0), 0)
+        outcome = tl.where(wanted, tl.gather(outcomes, tl.maximum(block, 0), 0), 0)
         tl.debug_barrier()
-        tl.store(routes + at, tl.where((place & 3) != 0, place >> 3, -1), at < count)
-        tl.store(hits + at, tl.where((place & 1) != 0, place >> 3, -1), at < count)
-        tl.store(fetched + at, tl.where((place & 2) != 0, place >> 3, -1), at < count)
-        tl.store(host + at, tl.where((place & 4) != 0, block, -1), at < count)
+        tl.store(routes + at, tl.where((outcome & 3) != 0, outcome >> 3, -1), at < count)
+        tl.store(hits + at, tl.where((outcome & 1) != 0, outcome >> 3, -1), at < count)
+        tl.store(fetched + at, tl.where((outcome & 2) != 0, outcome >> 3, -1), at < count)
+        tl.store(host + at, tl.where((outcome & 4) != 0, block, -1), at < count)
     if counters is not None:
         tl.atomic_add(counters + _ACTIVE, tl.sum((tokens > 0).to(tl.int64)), sem="relaxed")
         tl.atomic_add(counters + _MISSING, misses.to(tl.int64), sem="relaxed")

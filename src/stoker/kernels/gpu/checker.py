@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("stoker")
 
-Product = tuple[GemmSpec, Tile]  # a matrix product, and the tile that the defaults or a table give it
+Product = tuple[GemmSpec, Tile]  # a matmul, and the tile that the defaults or a tuning table give it
 
 
 def check(kernels: "GpuKernels", device: Device, rehearsal: Callable[[], None], workspace: Workspace) -> None:
@@ -66,11 +66,11 @@ class _Checker:
     ) -> None:
         self._kernels, self._device, self._inputs, self._setup, self._record = kernels, device, inputs, setup, record
         self.has_run_cases = False
-        self._products: list[Product] = []  # of the latest call
+        self._products: list[Product] = []  # the matmuls of the latest call
         self._variant_key, self._product_key = cache(_variant_key), cache(_product_key)
 
     def run(self, rehearsal: Callable[[], None]) -> None:
-        """A replaced tile also changes calls that came before, so the rehearsal repeats until none is replaced."""
+        """A replaced tile also changes earlier calls, so the rehearsal repeats until it replaces no more tiles."""
         with self._intercepting():
             replaced = None
             while replaced != self._record.replaced:
@@ -79,7 +79,7 @@ class _Checker:
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
-        """Layers and schedules all hold this one `kernels` object, so its ops are swapped for as long as this lasts."""
+        """Swaps the ops of `kernels` for checking ones during the block. All layers and schedules hold that object."""
         originals: list[tuple[object, str, object]] = [(self._kernels, "pick_tile", self._kernels.pick_tile)]
         self._kernels.pick_tile = self._pick_tile
         for name in CASES:
@@ -101,7 +101,7 @@ class _Checker:
         results: list[Any] = []
         self._products.clear()
         launches = launch.rehearse(lambda: results.append(op(*arguments)))
-        if new := {self._variant_key(each) for each in launches} - self._record.passed:
+        if new := {self._variant_key(variant) for variant in launches} - self._record.passed:
             self.has_run_cases = True
             products, run_case = list(self._products), partial(self._fault_of, name, op, arguments)
             if (fault := run_case()) and not self._replace_tiles(name, products, fault, run_case):
@@ -117,7 +117,7 @@ class _Checker:
         return results[0]
 
     def _fault_of(self, name: str, op: Op, arguments: Sequence[Any]) -> str | None:
-        """Runs the op's case. If it passes, so do the variants that it has launched."""
+        """Runs the op's case and returns what went wrong, or None. A pass is recorded for every variant it launched."""
         launched: list[Launch] = []
 
         def noting_launches(*given: Any) -> Any:
@@ -126,7 +126,7 @@ class _Checker:
 
         try:
             with launch.launching():
-                self._device.synchronize()  # the call may be on another stream than the last case was
+                self._device.synchronize()  # the call may be on another CUDA stream than the last case was
                 CASES[name](noting_launches, self._inputs, *arguments)
         except Mismatch as mismatch:
             return str(mismatch)
@@ -143,17 +143,17 @@ class _Checker:
     def _replace_tiles(
         self, name: str, products: Sequence[Product], fault: str, run_case: Callable[[], str | None]
     ) -> bool:
-        """Tries the fallbacks in turn, and keeps the first that pass.
+        """Tries the fallback tiles in order, and keeps the first that pass.
 
-        Both of an expert's products change together. A fault may come and go, so a pass with only one of them
+        Both of an expert's matmuls change together. A fault may be intermittent, so a pass with only one of them
         changed would not prove the other right.
         """
         replaced, keys = self._record.replaced, [self._product_key(*product) for product in products]
-        before, ladders = dict(replaced), []
+        before, all_fallbacks = dict(replaced), []
         for key, (spec, tile) in zip(keys, products, strict=True):
-            ladder = tiles.fallback_tiles(spec.view, spec.up is not None, tile)
-            ladders.append(ladder[ladder.index(replaced[key]) + 1 :] if key in replaced else ladder)
-        for choice in zip(*ladders, strict=False):
+            fallbacks = tiles.fallback_tiles(spec.view, spec.up is not None, tile)
+            all_fallbacks.append(fallbacks[fallbacks.index(replaced[key]) + 1 :] if key in replaced else fallbacks)
+        for choice in zip(*all_fallbacks, strict=False):
             replaced.update(zip(keys, choice, strict=True))
             if run_case() is None:
                 wrong = [before.get(key, tile) for key, (_, tile) in zip(keys, products, strict=True)]
@@ -167,7 +167,10 @@ class _Checker:
 
 
 def _poison(result: object) -> None:
-    """The real call gets the memory that the rehearsed one frees. A reference may have left the right answer there."""
+    """Fills a rehearsed call's outputs with garbage.
+
+    The real call gets the memory that the rehearsed one frees, and a reference may have left the right answer there.
+    """
     for output in result if isinstance(result, tuple) else [result]:
         if isinstance(output, torch.Tensor):
             output.fill_(torch.nan if output.is_floating_point() else -7)
@@ -178,16 +181,16 @@ def _product_key(spec: GemmSpec, tile: Tile) -> str:
 
 
 def _variant_key(variant: Launch) -> str:
-    """Floats are left out, since no kernel is compiled for their values."""
-    arguments = [each for each in variant.arguments if not isinstance(each, float)]
+    """Identifies a kernel variant. Floats are left out, since no kernel is compiled for their values."""
+    arguments = [value for value in variant.arguments if not isinstance(value, float)]
     return records.digest(repr((variant.function.__name__, arguments, variant.options)))
 
 
 def _report(setup: records.Setup, name: str, fault: str, launches: Sequence[Launch], has_tiles: bool) -> str:
     lines = [f"stoker: {version('stoker')}", *(f"{key}: {value}" for key, value in asdict(setup).items())]
     lines += [f"op: {name}", f"fault: {fault}" + (". No other tile is right either" if has_tiles else "")]
-    for each in launches:
-        named = *zip(each.function.arg_names, each.arguments, strict=False), *each.options
+    for variant in launches:
+        named = *zip(variant.function.arg_names, variant.arguments, strict=False), *variant.options
         constants = ", ".join(f"{key}={value}" for key, value in named if key.isupper() or key.startswith("num_"))
-        lines.append(f"kernel: {each.function.__name__}({constants})")
+        lines.append(f"kernel: {variant.function.__name__}({constants})")
     return "\n".join(lines)

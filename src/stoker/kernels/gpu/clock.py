@@ -1,4 +1,4 @@
-"""The GPU's own clock, for timing waits inside a graph. Only some have one that Triton can read."""
+"""Reads the GPU's own clock, to time waits inside a graph. Triton can read the clock of only some GPUs."""
 
 import triton
 import triton.language as tl

@@ -1,6 +1,6 @@
-"""Copies between pinned memory and the device, by kernels.
+"""Kernels that copy between pinned memory and the device, over the PCIe link.
 
-A memcpy would not do: a captured one has fixed addresses, and state lies in many small parts.
+A memcpy would not do, because a captured one has fixed addresses, and a sequence's state lies in many small parts.
 """
 
 import torch
@@ -19,7 +19,7 @@ _PROMOTION, _UNIT_WORDS = tl.constexpr(rules.PROMOTION), tl.constexpr(rules.COPY
 
 # Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
 _PROGRAMS, _WORDS = 32, tl.constexpr(2048)
-_SAVE_PROGRAMS = 8  # nobody waits for a save, so decode's misses should get most of the link
+_SAVE_PROGRAMS = 8  # nothing waits for context to be saved, so decode's misses should get most of the link
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _address_of(host: tl.tensor, out: tl.tensor) -> None:
 
 
 def address_of(host: Tensor, device: torch.device) -> int:
-    """Some drivers map pinned memory at another address than the host's. Triton's launcher asks for the right one."""
+    """Some drivers map pinned memory at an address other than the host's. Triton's launcher finds the right one."""
     out = torch.empty(1, dtype=torch.int64, device=device)
     _address_of[(1,)](host, out)
     return int(out)

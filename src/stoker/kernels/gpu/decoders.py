@@ -1,4 +1,4 @@
-"""The one tile decoder. The GEMV, the GEMM and the embedding share it, and know nothing else about formats."""
+"""Dequantises tiles of weights. The GEMV, the GEMM and the embedding all use it, and know nothing else of formats."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from stoker.kernels.gpu.fields import E4M3, TABLE, as_float, constant, entries, 
 
 @triton.jit
 def _look_up(table: tl.tensor, found: tl.tensor, COLS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """A chunk's entries go down the first dimension of the load, so that they stay in one thread."""
+    """Looks codes up in a table. A chunk's entries run down the load's first dimension, so they stay in one thread."""
     ROWS: tl.constexpr = found.shape[0]
     CHUNKS: tl.constexpr = found.shape[1] * COLS // CHUNK
     ENTRIES: tl.constexpr = CHUNK // COLS
@@ -40,7 +40,7 @@ def _factor(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
     VIEW: tl.constexpr, FIELD: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A scale or an offset, for each group."""
+    """Returns one scale or offset field's value for each group of columns."""
     factor = values(entries(data, rows, first_col, VIEW, FIELD, BLOCK_K), FIELD)
     if FIELD.kind == E4M3:
         factor *= 2.0**120
@@ -64,7 +64,7 @@ def _scales_and_offsets(
 def decode_tile(
     data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """[rows, BLOCK_K] weights in their stored order, short of their rows' multipliers."""
+    """Returns [rows, BLOCK_K] weights in their stored column order, not yet scaled by `row_multipliers`."""
     if VIEW.plain:
         tile = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
     else:
@@ -79,7 +79,7 @@ def decode_tile(
 def _chunked_input(
     x: tl.tensor, data: tl.tensor, first: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """[BLOCK_K] in float32, loaded so that each thread gets the columns of its own chunk."""
+    """Returns [BLOCK_K] inputs in float32, loaded so that each thread gets the columns of its own chunk."""
     LOAD: tl.constexpr = min(8, VIEW.chunk)
     LOADS: tl.constexpr = VIEW.chunk // LOAD
     across = tl.arange(0, BLOCK_K // LOADS)
@@ -95,11 +95,11 @@ def group_dots(
     data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, x: tl.tensor,
     VIEW: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The tile times the vector `x`, summed within each group. Scales and offsets then cost one op per group."""
+    """Multiplies the tile by the vector `x` and sums within each group, so scales and offsets cost one op per group."""
     SHAPE: tl.constexpr = (rows.shape[0], BLOCK_K // VIEW.group, VIEW.group)
     codes = _codes(data, table, rows, first_col, VIEW, BLOCK_K)
     scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
-    x = _chunked_input(x, data, first_col, VIEW, BLOCK_K)  # last, since a change of lanes waits for it
+    x = _chunked_input(x, data, first_col, VIEW, BLOCK_K)  # last, since a change of layout waits for it
     products = codes * (x * VIEW.boost)[None, :]
     dots = tl.sum(tl.reshape(products, SHAPE), 2) * scales
     if len(VIEW.offsets) > 0:
@@ -109,7 +109,7 @@ def group_dots(
 
 @triton.jit
 def input_cols(data: tl.tensor, cols: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
-    """The input column that each stored column meets."""
+    """Returns the input column that each stored column multiplies. They differ only in act-order formats."""
     if VIEW.order_start is not None:
         order = (data + VIEW.order_start).to(tl.pointer_type(tl.int16))
         cols = tl.load(order + cols, cols < VIEW.cols, 0).to(tl.int32)
@@ -134,7 +134,7 @@ def row_multipliers(data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr) -> tl.
 
 @triton.jit
 def row_biases(data: tl.tensor, rows: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
-    """Those in an expert's record."""
+    """Returns the biases that an expert's record holds for these rows, or zeros."""
     if VIEW.bias_start is not None:
         biases = _by_row(data, rows, VIEW, VIEW.bias_start, 1)
     else:

@@ -1,22 +1,23 @@
 """The Gated DeltaNet over prompts, in chunks of tokens, so that tensor cores do the work.
 
-Let S be the state before a chunk, [key_dim, value_dim], and f[i, j] how much fades from token j to token i. Token i
+Let S be the state before a chunk, [key_dim, value_dim], and f[i, j] the decay from token j to token i. Token i
 adds the outer product of its key and a change c[i], which depends on the changes before it:
 
-    c[i] = write[i] * (v[i] - f[i, start] k[i] S - sum over j < i of f[i, j] (k[i] · k[j]) c[j])
-    reading[i] = f[i, start] q[i] S + sum over j <= i of f[i, j] (q[i] · k[j]) c[j]
+    c[i] = beta[i] * (v[i] - f[i, start] k[i] S - sum over j < i of f[i, j] (k[i] · k[j]) c[j])
+    readout[i] = f[i, start] q[i] S + sum over j <= i of f[i, j] (q[i] · k[j]) c[j]
 
-The first is a triangular system whose matrix does not involve S. So every chunk's is inverted at once, and what
-remains to do in order is five small products per chunk. Operands are FP16; the state and all sums are float32.
+The first equation is a triangular system whose matrix does not involve S. So all chunks' matrices are inverted in
+parallel, and only five small matmuls per chunk remain sequential. Operands are FP16; the state and all sums are
+float32.
 
-Chunks start at positions that are multiples of their size, wherever a step starts, so a checkpoint falls between two.
+Chunks start at multiples of their size, wherever a step starts, so a snapshot always falls between two chunks.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, silu, unit
+from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, l2_normalise, silu
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_f16
 from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
@@ -24,7 +25,7 @@ from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
 _CHUNK = tl.constexpr(DELTA_CHUNK_TOKENS)
 _DOUBLINGS = tl.constexpr(DELTA_CHUNK_TOKENS.bit_length() - 1)
 _CONVOLVED_TOKENS = 16  # per program
-_SCAN_COLS = 32  # of a state per program: 128 programs for one sequence of 32 heads of 128
+_SCAN_COLS = 32  # state columns per program, which makes 128 programs for one sequence with 32 heads of 128
 
 
 @Kernel
@@ -34,7 +35,7 @@ def _delta_convolve(
     positions: tl.tensor, rows: tl.tensor, snapshot_rows: tl.tensor, recurrent: tl.tensor, ROW_STRIDE: tl.constexpr,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A head's worth of channels for BLOCK tokens, and checkpoints' tails. Queries and keys get length one."""
+    """Convolves a head's channels for BLOCK tokens, and writes snapshots' tails. Queries and keys get unit length."""
     sequence = first_sequence + tl.program_id(2)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if start + tl.program_id(1) * BLOCK >= end:
@@ -60,15 +61,15 @@ def _delta_convolve(
         total += x * tl.load(filters + tap * SHAPE.channels + channels, channels < SHAPE.channels, 0.0)
     total = silu(total)
     if tl.program_id(0) < 2 * SHAPE.key_heads:
-        total = unit(total)
+        total = l2_normalise(total)
     tl.store(mixed + (start + index) * SHAPE.channels + channels, to_f16(total), live)
 
 
 @triton.jit
 def _inverse(lower: tl.tensor) -> tl.tensor:
-    """Of the identity plus `lower`'s part below the diagonal, by doubling the size of the inverted diagonal blocks.
+    """Inverts the identity plus `lower`'s strict lower triangle, by doubling the size of the inverted diagonal blocks.
 
-    Every step's entries are those of the result. A power series takes as many products, but its terms explode
+    Every intermediate entry is also an entry of the result. A power series takes as many matmuls, but its terms explode
     when keys repeat.
     """
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
@@ -87,7 +88,7 @@ def _delta_solve(
     solved: tl.tensor, scores: tl.tensor, log_decays: tl.tensor, positions: tl.tensor,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head's two matrices for one chunk, a row per token, and log f[i, start]."""
+    """Computes one head's two matrices for one chunk, with a row per token, and log f[i, start]."""
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     first = start - tl.maximum(tl.load(positions + start), 0) % _CHUNK + tl.program_id(1) * _CHUNK
@@ -100,7 +101,7 @@ def _delta_solve(
     queries = mixed + tokens[:, None] * SHAPE.channels + key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     q, k = tl.load(queries, live[:, None], 0.0), tl.load(queries + SHAPE.key_width, live[:, None], 0.0)
     beta, log_decay = beta_and_log_decay(projected + tokens * SHAPE.projections, live, head, rates, biases, SHAPE)
-    # Nothing is left either way, and the sum keeps its digits for the tokens that follow.
+    # Below -30 the state is erased either way, and the clamp preserves the sum's precision for the tokens that follow.
     log_decay = tl.cumsum(tl.maximum(log_decay, -30.0), 0)
     decays = tl.exp(tl.where(lanes[:, None] >= lanes[None, :], log_decay[:, None] - log_decay[None, :], -float("inf")))
 
@@ -119,7 +120,7 @@ def _delta_scan(
     positions: tl.tensor, rows: tl.tensor, snapshot_rows: tl.tensor, recurrent: tl.tensor, ROW_STRIDE: tl.constexpr,
     starts: tl.tensor, first_sequence: tl.int32, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK columns of one head's state go through a sequence's chunks, in registers."""
+    """Carries BLOCK columns of one head's state through a sequence's chunks, in registers."""
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     K: tl.constexpr = SHAPE.key_dim

@@ -1,4 +1,4 @@
-"""What both forms of the Gated DeltaNet make of a token's projections. `DeltaShape` has the layouts."""
+"""Helpers with which both forms of the Gated DeltaNet read a token's projections. `DeltaShape` has the layouts."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unit(x: tl.tensor) -> tl.tensor:
+def l2_normalise(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
 
 
@@ -23,11 +23,11 @@ def unit(x: tl.tensor) -> tl.tensor:
 def beta_and_log_decay(
     projected: tl.tensor, live: tl.tensor, head: tl.tensor, rates: tl.tensor, biases: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`projected` points at each token's row. A token that is not live leaves the state as it is."""
+    """`projected` points at each token's row. A token that is not live gets zeros, which leave the state unchanged."""
     logits = projected + (SHAPE.channels + SHAPE.value_width) + head
     beta = tl.sigmoid(tl.load(logits, live, 0.0))
-    forget = tl.load(logits + SHAPE.value_heads, live, 0.0) + tl.load(biases + head)
-    small = tl.exp(-tl.abs(forget))
-    # Heads with long memories live on the digits that 1 + small would round away.
-    softplus = tl.maximum(forget, 0.0) + tl.where(small < 0.01, small - 0.5 * small * small, tl.log(1.0 + small))
+    decay_logit = tl.load(logits + SHAPE.value_heads, live, 0.0) + tl.load(biases + head)
+    small = tl.exp(-tl.abs(decay_logit))
+    # Heads with long memories depend on the digits that 1 + small would round away.
+    softplus = tl.maximum(decay_logit, 0.0) + tl.where(small < 0.01, small - 0.5 * small * small, tl.log(1.0 + small))
     return tl.where(live, beta, 0.0), tl.where(live, -tl.load(rates + head) * softplus, 0.0)

@@ -1,7 +1,7 @@
-"""Gated DeltaNet. Single tokens take the recurrence here, and prompts its chunked form in `delta_chunks.py`.
+"""Gated DeltaNet. Single tokens run the recurrence here, and prompts run the chunked form in `delta_chunks.py`.
 
-Both leave each head's reading of its state, without the queries' scale. Many programs read the same part of a
-convolution's tail, so it is the last launch, which normalises the readings, that writes the tails.
+Both forms write each head's readout, which is its query times its state, without the query's scale. Many programs read
+the same part of a convolution's tail, so the tails are written only by the last launch, which normalises the readouts.
 """
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.delta_chunks import run_prompts
-from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, silu, unit
+from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, l2_normalise, silu
 from stoker.kernels.gpu.numerics import to_bf16, to_f16
 from stoker.kernels.ops import Batch, DeltaRule
 
-# Rows of a state per program, which is one warp so that its sums need no shared memory. 32 heads of 128 make 512.
+# State rows per program, which makes 512 programs for 32 heads of 128. A program is one warp, so its sums need no
+# shared memory.
 _STEP_ROWS = 8
 _NORM_HEADS = 8
 
@@ -24,7 +25,7 @@ _NORM_HEADS = 8
 def _convolve_tail(
     tail: tl.tensor, filters: tl.tensor, position: tl.tensor, channels: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What the earlier tokens add to a convolution, and the filter for the new one."""
+    """Returns what the earlier tokens add to the convolution, and the filter tap for the new token."""
     KEPT: tl.constexpr = SHAPE.taps - 1
     total = tl.zeros(channels.shape, tl.float32)
     for tap in tl.static_range(KEPT):
@@ -40,7 +41,7 @@ def _delta_step(
     filters: tl.tensor, rates: tl.tensor, biases: tl.tensor,
     ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK rows of one head's state take one token. What earlier steps wrote is read out of turn."""
+    """Advances BLOCK rows of one head's state by one token. What earlier steps wrote is loaded before the wait."""
     head, token = tl.program_id(1), tl.program_id(2)
     position, row = tl.load(positions + token), tl.load(rows + token)
     if position < 0:
@@ -61,7 +62,7 @@ def _delta_step(
     q, k = silu(q + q_filter * tl.load(x + q_at)), silu(k + k_filter * tl.load(x + k_at))
     v = silu(v + v_filter * tl.load(x + v_at))
     beta, log_decay = beta_and_log_decay(x, position >= 0, head, rates, biases, SHAPE)
-    q, k = unit(q), unit(k)
+    q, k = l2_normalise(q), l2_normalise(k)
 
     state = tl.where(position > 0, state * tl.exp(log_decay), 0.0)
     state += (v - tl.sum(state * k, 1, keep_dims=True)) * beta * k
@@ -77,7 +78,7 @@ def _delta_finish(
     norm: tl.tensor, eps: tl.float32, scale: tl.float32, out: tl.tensor,
     ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Normalises and gates HEADS of a token's readings, and keeps CHANNELS of its inputs if they end a sequence."""
+    """Normalises and gates HEADS of a token's readouts, and saves CHANNELS of its inputs if they belong in the tail."""
     wait_for_previous(True)
     token, part = tl.program_id(0), tl.program_id(1)
     position, row = tl.load(positions + token), tl.load(rows + token)

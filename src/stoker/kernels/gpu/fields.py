@@ -1,7 +1,7 @@
-"""Reads one field of a tile of weights.
+"""Reads one field (the codes, signs, scales or offsets) of a tile of quantised weights.
 
 A thread takes a chunk of a row, and loads that chunk's part of every plane itself. Entries then only have to be
-spread out within the thread, and nothing passes between threads.
+unpacked within the thread, and nothing passes between threads.
 """
 
 import triton
@@ -16,7 +16,7 @@ INT, TABLE, E2M1, E4M3, E8M0, BF16, F16, F32 = (
 
 @triton.constexpr_function
 def constant(value: object) -> object:
-    """The compiler takes a constant's attribute as an argument only in this wrapping."""
+    """Marks an attribute of a constexpr as a constexpr. The compiler accepts it as an argument only then."""
     return value
 
 
@@ -33,10 +33,10 @@ def _element_type(kind: int, bits: int) -> tl.dtype:
 
 @triton.jit
 def in_runs(first: tl.tensor, second: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """The sum of two offsets. A load from there deals out its last dimension first, RUN neighbours to a thread.
+    """Adds two offsets, with hints that make a load give each thread RUN adjacent elements of the last dimension.
 
-    Triton starts with the most contiguous dimension, hence the 2; the alignment keeps it from loading pairs.
-    The sum is taken here because a hint on an argument is lost.
+    Triton starts with the most contiguous dimension, hence the 2; the alignment keeps it from loading pairs. The sum is
+    taken here because a hint on an argument is lost.
     """
     return tl.max_contiguous(tl.multiple_of(first + second, [1, RUN]), [1, max(2, RUN)])
 
@@ -46,7 +46,7 @@ def _load(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, FIELD: tl.constexpr,
     PART: tl.constexpr, BITS: tl.constexpr, COUNT: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """COUNT elements of BITS bits for each chunk, from one of the field's planes. Zeros past the last column."""
+    """Loads COUNT elements of BITS bits per chunk from one of the field's planes, with zeros past the last column."""
     COVERS: tl.constexpr = FIELD.cols * BITS // FIELD.parts[PART]
     WIDTH: tl.constexpr = (VIEW.slice_cols + COVERS - 1) // COVERS
     STEP: tl.constexpr = VIEW.slice_bytes * 8 // BITS
@@ -71,7 +71,7 @@ def _load(
 
 @triton.jit
 def spread(words: tl.tensor, WORD_BITS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Each word becomes its entries, side by side. The bits above an entry are left as they were."""
+    """Unpacks each word into its entries, side by side. The bits above an entry are not cleared."""
     for level in tl.static_range(_log2(WORD_BITS // BITS)):
         words = tl.interleave(words, words >> (WORD_BITS >> (level + 1)))
     return words
@@ -105,7 +105,7 @@ def entries(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
     VIEW: tl.constexpr, FIELD: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, entries]. An entry that covers several chunks is there once for each."""
+    """Returns the field's raw entries as [rows, entries]. An entry that covers several chunks is repeated for each."""
     if FIELD.kind >= BF16:
         found = _load(data, rows, first_col, VIEW, FIELD, 0, FIELD.bits, max(1, VIEW.chunk // FIELD.cols), BLOCK_K)
     else:
@@ -122,8 +122,8 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def values(found: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    """What entries stand for, in float32; E2M1 and E4M3 in the units of `views.py`. Any card can run these shifts."""
-    if FIELD.kind == INT:  # a GPU converts integers at a fraction of the rate at which it adds
+    """Converts raw entries to float32, with E2M1 and E4M3 in the units of `views.py`. The shifts run on any GPU."""
+    if FIELD.kind == INT:  # a GPU converts integers to floats far more slowly than it adds
         result = as_float(found | 0x4B000000) - (2.0**23 + FIELD.zero // 1)
         if FIELD.step != 1 or FIELD.zero % 1 != 0:
             result = (result - FIELD.zero % 1) * FIELD.step

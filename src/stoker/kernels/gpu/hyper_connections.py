@@ -1,4 +1,4 @@
-"""Reading and writing several residual streams. `kernels/hyper_connections/ops.py` says what each op computes."""
+"""Reads and writes the residual streams. `kernels/hyper_connections/ops.py` says what each op computes."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.hyper_connections.ops import Blending
 
-_COLS = 512  # of one program
+_COLS = 512  # per program
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def _write_weights(
     row: tl.tensor, scales: tl.tensor, biases: tl.tensor, to: tl.tensor, eps: tl.tensor, N: tl.constexpr,
     ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The mixing is a tuple of its rows, so that only sums along a row pass between threads."""
+    """Holds the mixing matrix as a tuple of rows, so that only the sums along a row pass between threads."""
     lanes = tl.arange(0, triton.next_power_of_2(N))
     live = lanes < N
     tl.store(to + lanes, 2.0 * tl.sigmoid(_logits(row, scales, biases, N + lanes, live)), live)
@@ -50,11 +50,11 @@ def _blend(
     weights: tl.tensor, LOGITS: tl.constexpr, N: tl.constexpr, H: tl.constexpr, ROUNDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program beyond the last columns works out the weights."""
+    """One extra program, past the last columns, computes the write-back weights."""
     wait_for_previous(True)
     token, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = logits + token * LOGITS
-    if LOGITS > N:  # noqa: SIM102 (the compiler decides this one)
+    if LOGITS > N:  # noqa: SIM102 (the outer test is decided at compile time)
         if tl.program_id(1) * BLOCK >= H:
             _write_weights(row, scales, biases, weights + token * (1 + N) * N, eps, N, ROUNDS)
     total = tl.zeros((BLOCK,), tl.float32)

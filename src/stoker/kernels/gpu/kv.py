@@ -1,7 +1,7 @@
-"""Reading and writing a page's keys and values, in FP16 or FP8. `KvPages` has the layouts.
+"""Reads and writes the KV entries of a page, in FP16 or FP8. `KvPages` has the layouts.
 
-A `line` counts the vectors of D entries in one layer's part of a page. FP8 is made and read with integer
-arithmetic, since cards before RTX 40 cannot convert it.
+Entries are numbered within one layer's part of a page. FP8 is encoded and decoded with integer arithmetic, since GPUs
+before the RTX 40 series cannot convert it.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
 
 @dataclass(frozen=True)
 class KvShape:
-    """`KvPages` without its memory, as a kernel's constant."""
+    """A `KvPages` without its tensors, which a kernel takes as a compile-time constant."""
 
     heads: int
     dim: int
@@ -38,14 +38,14 @@ class KvShape:
 
 @triton.jit
 def locate_entries(pages: tl.tensor, at: tl.tensor, live: tl.tensor, head: tl.tensor, KV: tl.constexpr) -> tl.tuple:
-    """For a sequence's lines of these numbers: their pages' offsets, and their places in them."""
+    """Returns the page offsets of a sequence's entries `at`, and the entries' indices within those pages."""
     page = tl.load(pages + ((at + 1) * KV.tokens_per_entry - 1) // _PAGE_TOKENS, live, 0).to(tl.int64) * _PAGE_UNIT
     return page, head * KV.head_entries + at % KV.head_entries
 
 
 @triton.jit
 def _to_e4m3(x: tl.tensor) -> tl.tensor:
-    """To nearest, ties to even. Adding 2^14 leaves a subnormal's bits at the foot of the mantissa."""
+    """Rounds to nearest, ties to even. Adding 2^14 leaves a subnormal's bits at the bottom of the mantissa."""
     size = tl.minimum(tl.abs(x), 448.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = (bits - (120 << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20
@@ -58,7 +58,7 @@ def write_entries(
     page: tl.tensor, entries: tl.tensor, live: tl.tensor, left: tl.tensor, a: tl.tensor, right: tl.tensor, b: tl.tensor,
     mask: tl.tensor, ENTRIES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row of `a` and one of `b` make up a line, at the columns `left` and `right`. They are zero outside `mask`."""
+    """Stores entries whose columns `left` come from `a` and `right` from `b`. Both must be zero outside `mask`."""
     if FP8:
         peak = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1, keep_dims=True)
         scale = tl.clamp(peak * (256 / 448), _LEAST_SCALE, _GREATEST_SCALE).to(tl.float16)
@@ -76,7 +76,7 @@ def read_entries(
     memory: tl.tensor, pages: tl.tensor, entries: tl.tensor, live: tl.tensor, cols: tl.tensor,
     ENTRIES: tl.constexpr, D: tl.constexpr, FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """In FP16, a row for each line. `pages` are offsets in `memory`."""
+    """Returns one FP16 row for each entry. `pages` are offsets in `memory`."""
     mask = live[:, None] & (cols < D)
     if FP8:
         codes = memory.to(tl.pointer_type(tl.uint8)) + (2 * pages + entries * D)[:, None] + cols

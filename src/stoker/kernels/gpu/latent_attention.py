@@ -1,7 +1,7 @@
-"""Attention over lines that are latent, compressed or listed.
+"""Attention over KV entries that are latent, compressed or selected.
 
-Each token has keys of its own, so a program takes one token's heads. A step of few tokens splits their keys among
-programs too, as `attention.py` does.
+Each token may have its own set of keys, so a program takes one token's heads. A step of few tokens also splits their
+keys among programs, as `attention.py` does.
 """
 
 import math
@@ -29,16 +29,16 @@ def _scan(
     position: tl.tensor, head: tl.tensor, memory: tl.tensor, pages: tl.tensor, selected: tl.tensor, KV: tl.constexpr,
     TOP_K: tl.constexpr, KEY_BLOCK: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Adds this program's part of one set of keys to a running softmax. `rest` are the columns beyond the value."""
+    """Adds this program's part of one set of keys to an online softmax. `rest` are the key columns beyond the value."""
     peak, total, result = sums
     seen = (position + 1) // KV.tokens_per_entry
     if selected is None:
         count = tl.minimum(seen, KV.window) if KV.window > 0 else seen
     else:
         count = tl.minimum(seen // KEY_BLOCK, TOP_K) * KEY_BLOCK + seen % KEY_BLOCK
-    span = tl.cdiv(count, BLOCK_N * PARTS) * BLOCK_N
-    end = tl.minimum((tl.program_id(2) + 1) * span, count)
-    for first in range(tl.program_id(2) * span, end, BLOCK_N):
+    part_keys = tl.cdiv(count, BLOCK_N * PARTS) * BLOCK_N
+    end = tl.minimum((tl.program_id(2) + 1) * part_keys, count)
+    for first in range(tl.program_id(2) * part_keys, end, BLOCK_N):
         at = first + tl.arange(0, BLOCK_N)
         live = at < end
         if selected is None:
@@ -71,12 +71,12 @@ def _scan(
 def _attend_latent(
     out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
     queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, table_width: tl.int32, scale: tl.float32,
-    memory: tl.tensor, table: tl.tensor, selected: tl.tensor, KV: tl.constexpr, TOP_K: tl.constexpr, KEY_BLOCK: tl.constexpr,
-    memory_2: tl.tensor, table_2: tl.tensor, selected_2: tl.tensor, KV_2: tl.constexpr, TOP_K_2: tl.constexpr,
-    KEY_BLOCK_2: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    memory: tl.tensor, table: tl.tensor, selected: tl.tensor, KV: tl.constexpr, TOP_K: tl.constexpr,
+    KEY_BLOCK: tl.constexpr, memory_2: tl.tensor, table_2: tl.tensor, selected_2: tl.tensor, KV_2: tl.constexpr,
+    TOP_K_2: tl.constexpr, KEY_BLOCK_2: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With PARTS > 1, `out` is [T, heads, PARTS, V] and `log_totals` weighs its parts."""
+    """With PARTS > 1, `out` is [T, heads, PARTS, V], and `log_totals` weighs the parts."""
     wait_for_previous(True)
     TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
     token, head = tl.program_id(0), tl.program_id(1) // TILES
@@ -95,8 +95,8 @@ def _attend_latent(
         peak, total = tl.load(sinks + heads, live, 0.0) * LOG2_E, total + 1.0
     sums = peak, total, tl.zeros(q.shape, tl.float32)
     sums = _scan(
-        sums, q, q_rest, cols, rest, scale, position, head, memory, table + row, selected, KV, TOP_K, KEY_BLOCK, V, PARTS,
-        BLOCK_N,
+        sums, q, q_rest, cols, rest, scale, position, head, memory, table + row, selected, KV, TOP_K, KEY_BLOCK, V,
+        PARTS, BLOCK_N,
     )  # fmt: skip
     if memory_2 is not None:
         sums = _scan(
@@ -104,7 +104,7 @@ def _attend_latent(
             KEY_BLOCK_2, V, PARTS, BLOCK_N,
         )  # fmt: skip
     peak, total, result = sums
-    total = tl.maximum(total, 1.0)  # only a part without keys is below 1
+    total = tl.maximum(total, 1.0)  # only a part without keys has a total below 1
     result /= total[:, None]
     if PARTS > 1:
         tl.store(log_totals + at * PARTS + tl.program_id(2), peak + tl.log2(total), live)

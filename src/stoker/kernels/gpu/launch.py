@@ -1,4 +1,4 @@
-"""Launching a kernel, or only having it compiled in the background."""
+"""Launches kernels, or rehearses them: a rehearsal lists the launches without running them, so they can be compiled."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -40,20 +40,20 @@ class Kernel:
 
 
 def in_torch(work: Callable[[], object]) -> None:
-    """A rehearsal leaves it out: kernels' outputs then hold anything, and torch might index by them."""
+    """Runs `work`, except in a rehearsal, where kernels' outputs are garbage that torch might use as indices."""
     if not _instead_of_launching.get():
         work()
 
 
 def settle_cache_keys() -> None:
-    """In Triton 3.6 a kernel's key depends on which were hashed before it, so each process takes them in one order."""
+    """Hashes all kernels in a fixed order, because in Triton 3.6 a kernel's cache key depends on that order."""
     for function in _functions:
         hash(function)
 
 
 @dataclass(frozen=True)
 class _Pointer:
-    """All that Triton's compiler asks of a tensor. It holds no memory."""
+    """Stands in for a tensor, with only what Triton's compiler asks of one. It holds no memory."""
 
     dtype: torch.dtype
     misalignment: int
@@ -74,7 +74,7 @@ def _stand_in(argument: object, parameter: Any) -> object:
 
 @dataclass(frozen=True)
 class Launch:
-    """One variant of a kernel."""
+    """One variant of a kernel: the function, and the arguments and options that it is compiled for."""
 
     function: Any
     arguments: tuple[object, ...]
@@ -85,7 +85,7 @@ class Launch:
 
     def load(self) -> object:
         compiled = self.compile()
-        with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two at once can get each other's
+        with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two threads could swap theirs
             return compiled.run
 
 
@@ -106,7 +106,7 @@ def rehearse(rehearsal: Callable[[], None]) -> list[Launch]:
 
 @contextmanager
 def launching() -> Iterator[None]:
-    """Inside a rehearsal, kernels really run while this block does."""
+    """Makes kernels really run during the block, even inside a rehearsal."""
     token = _instead_of_launching.set(None)
     try:
         yield
@@ -116,11 +116,11 @@ def launching() -> Iterator[None]:
 
 @contextmanager
 def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
-    """The kernels that `rehearsal` asks for compile while the block runs."""
+    """Compiles the kernels that `rehearsal` asks for on background threads, while the block runs."""
     threads = min(default_threads(beside_gpu=False), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "stoker-compile", device.make_current)
     try:
-        futures = [pool.submit(each.load) for each in rehearse(rehearsal)]
+        futures = [pool.submit(variant.load) for variant in rehearse(rehearsal)]
         yield
         for future in futures:
             future.result()

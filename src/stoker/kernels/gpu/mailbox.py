@@ -14,9 +14,9 @@ _LAYER, _TOKENS = tl.constexpr(words.LAYER), tl.constexpr(words.TOKENS)
 _WEIGHT_ON_INPUT, _SHARE = tl.constexpr(words.WEIGHT_ON_INPUT), tl.constexpr(words.SHARE)
 _FAILED = tl.constexpr(words.FAILED)
 
-# Vendors share no clock, so time is counted in polls. Each is a trip over the link, of about a microsecond.
-_POLLS_PER_LOOK = tl.constexpr(1000)  # at the host's FAILED
-_LOOKS_PER_SECOND = 1000
+# GPU vendors have no common clock, so time is counted in polls. Each is a PCIe round trip of about a microsecond.
+_POLLS_PER_CHECK = tl.constexpr(1000)  # polls between two reads of the host's FAILED
+_CHECKS_PER_SECOND = 1000
 
 
 @ChainedKernel
@@ -47,8 +47,8 @@ def _post(
         tl.store(control + _TOKENS, tokens)
         tl.store(control + _WEIGHT_ON_INPUT, 1 if WEIGHT_ON_INPUT else 0)
         tl.store(control + _SHARE + fields, part, fields < 3)
-    # The atomic is also the fence that gets this row to the host first. It is on device memory, because not every
-    # link carries atomics.
+    # The atomic is also the fence that makes this row reach the host before POSTED does. It is on device memory,
+    # because not every PCIe link carries atomics.
     tl.debug_barrier()
     if tl.atomic_add(shadow + _ARRIVED, 1, sem="acq_rel", scope="sys") == tokens - 1:
         tl.store(control + _POSTED, number, cache_modifier=".wt")
@@ -63,28 +63,29 @@ def post(mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) ->
 
 
 @triton.jit
-def _poll(control: tl.tensor, shadow: tl.tensor, answered: tl.tensor, alive: tl.tensor, looks: tl.tensor) -> tl.tuple:
+def _poll(control: tl.tensor, shadow: tl.tensor, answered: tl.tensor, alive: tl.tensor, checks: tl.tensor) -> tl.tuple:
     posted, polls = tl.load(shadow + _POSTED, volatile=True), tl.full((), 0, tl.int32)
     alive &= tl.load(shadow + _FAILED, volatile=True) == 0
     while alive & (posted - answered > 0):  # the numbers may wrap
         answered, polls = tl.load(control + _ANSWERED, volatile=True), polls + 1
-        if polls == _POLLS_PER_LOOK:
-            polls, looks = tl.full((), 0, tl.int32), looks - 1
-            alive = (tl.load(control + _FAILED, volatile=True) == 0) & (looks > 0)
+        if polls == _POLLS_PER_CHECK:
+            polls, checks = tl.full((), 0, tl.int32), checks - 1
+            alive = (tl.load(control + _FAILED, volatile=True) == 0) & (checks > 0)
     return answered, alive
 
 
 @ChainedKernel
 @triton.jit(do_not_specialize=["looks"])
-def _await_answer(control: tl.tensor, shadow: tl.tensor, looks: tl.int32) -> None:
-    """One warp. Reads of one pinned word pass in single file, so on an H100 each further warp adds a microsecond.
+def _await_answer(control: tl.tensor, shadow: tl.tensor, checks: tl.int32) -> None:
+    """Polls with one warp. Reads of one pinned word are serialised, so on an H100 each extra warp adds a microsecond.
 
-    It starts out of turn, which hides the trip. If the post was not made by then, the second wait is the real one.
+    The first poll starts before the earlier kernels end, which hides the round trip. If the post had not been made by
+    then, the second poll does the real waiting.
     """
     launch_next_early()
-    answered, alive = _poll(control, shadow, tl.load(shadow + _ANSWERED, volatile=True), looks > 0, looks)
+    answered, alive = _poll(control, shadow, tl.load(shadow + _ANSWERED, volatile=True), checks > 0, checks)
     wait_for_previous(True)
-    answered, alive = _poll(control, shadow, answered, alive, looks)
+    answered, alive = _poll(control, shadow, answered, alive, checks)
     tl.store(shadow + _ANSWERED, answered)
     if not alive:
         tl.store(shadow + _FAILED, 1)
@@ -92,5 +93,5 @@ def _await_answer(control: tl.tensor, shadow: tl.tensor, looks: tl.int32) -> Non
 
 
 def await_answer(mailbox: Mailbox) -> None:
-    looks = int(mailbox.longest_wait_seconds * _LOOKS_PER_SECOND)
-    _await_answer[(1,)](mailbox.control, mailbox.shadow, looks, num_warps=1)
+    checks = int(mailbox.longest_wait_seconds * _CHECKS_PER_SECOND)
+    _await_answer[(1,)](mailbox.control, mailbox.shadow, checks, num_warps=1)

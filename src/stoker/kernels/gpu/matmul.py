@@ -13,9 +13,7 @@ from stoker.kernels.gpu.views import View, code_table, dense_view, expert_views
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.tables import Choice, Tile
 
-PickTile = Callable[
-    [GemmSpec, Tile], Tile
-]  # has the last word on a product's tile, so that a wrong one can be replaced
+PickTile = Callable[[GemmSpec, Tile], Tile]  # may override a matmul's tile, so that a wrong one can be replaced
 
 
 def keep_tile(spec: GemmSpec, tile: Tile) -> Tile:
@@ -54,7 +52,7 @@ def experts(
     chosen: Choice | None,
     pick: PickTile = keep_tile,
 ) -> None:
-    """The `chosen` tiles are the GEMM's if there are `groups`, and else the GEMV's."""
+    """Runs the GEMM if there are `groups`, and else the GEMV. The `chosen` tiles must be of the same kind."""
     tokens, top_k = routed.routes.shape
     count, num_experts = tokens * top_k, None if groups is None else len(groups) // (tokens + 1)
     up_tile, down_tile = cast("tuple[Tile, Tile] | None", chosen) or tiles.expert_tiles(layout, count, num_experts)

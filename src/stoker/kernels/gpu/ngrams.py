@@ -1,4 +1,4 @@
-"""A per-layer embedding of n-grams. `kernels/ngrams/ops.py` says what each op computes."""
+"""The per-layer n-gram embedding. `kernels/ngrams/ops.py` says what each op computes."""
 
 import triton
 import triton.language as tl
@@ -9,14 +9,14 @@ from stoker.kernels.gpu.pooling import earlier
 from stoker.kernels.ngrams.ops import Hashing, Injection
 from stoker.kernels.ops import Batch
 
-_COLS = 512  # that one program convolves
+_COLS = 512  # columns that one program convolves
 
 
 @ChainedKernel
 @triton.jit
 def _hash_ngrams(
     ids: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor,
-    multipliers: tl.tensor, sizes: tl.tensor, offsets: tl.tensor, known: tl.tensor, out: tl.tensor,
+    multipliers: tl.tensor, sizes: tl.tensor, offsets: tl.tensor, float_ids: tl.tensor, out: tl.tensor,
     END: tl.constexpr, ROW_STRIDE: tl.constexpr, LENGTH: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_previous(True)
@@ -27,15 +27,15 @@ def _hash_ngrams(
             tl.int64
         )
         if age == 0:
-            tl.store(known + token, found.to(tl.float32))
+            tl.store(float_ids + token, found.to(tl.float32))
         else:
             has_ended = (found == END) | (position < age) | has_ended
             found = tl.where(has_ended, END, found)
         mixed ^= tl.where(heads * (LENGTH - 1) >= (age - 1) * HEADS, found * tl.load(multipliers + age), 0)
     size = tl.load(sizes + heads, heads < HEADS, 1)
-    place = mixed % size  # of a negative hash it is negative, unlike torch's
-    place += tl.where(place < 0, size, 0) + tl.load(offsets + heads, heads < HEADS, 0)
-    tl.store(out + token * HEADS + heads, place.to(tl.int32), heads < HEADS)
+    table_row = mixed % size  # unlike torch's, this remainder is negative for a negative hash
+    table_row += tl.where(table_row < 0, size, 0) + tl.load(offsets + heads, heads < HEADS, 0)
+    tl.store(out + token * HEADS + heads, table_row.to(tl.int32), heads < HEADS)
 
 
 def find_rows(batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def _normed(x: tl.tensor, eps: tl.tensor, H: tl.constexpr) -> tl.tensor:
 
 @ChainedKernel
 @triton.jit
-def _take_value(
+def _add_gated_value(
     streams: tl.tensor, projected: tl.tensor, agreement: tl.tensor, norm: tl.tensor, eps: tl.float32, inputs: tl.tensor,
     N: tl.constexpr, H: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,7 +91,7 @@ def _add_convolved(
 def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
     (tokens, count, hidden), (_, size, width) = streams.shape, recent.shape
     inputs = streams.new_empty(tokens, width)
-    _take_value[tokens, count](
+    _add_gated_value[tokens, count](
         streams, projected, injection.agreement, injection.norm, injection.eps, inputs, count, hidden, num_warps=8
     )
     sizes = recent.stride(0), size, width, len(injection.filters), injection.spacing, _COLS

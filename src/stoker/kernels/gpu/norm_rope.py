@@ -1,4 +1,4 @@
-"""A head's norm and rotation, into a tensor or into a line of a page."""
+"""Applies a `NormRope` to heads, and writes them to a tensor or to a KV entry."""
 
 from dataclasses import dataclass
 
@@ -13,11 +13,13 @@ from stoker.kernels.gpu.numerics import to_bf16, to_f16
 from stoker.kernels.latent.ops import NormRope
 from stoker.kernels.ops import Batch, KvPages
 
-_PROGRAM_ELEMENTS = 2048  # of one program
+_PROGRAM_ELEMENTS = 2048
 
 
 @dataclass(frozen=True)
 class _Columns:
+    """The sizes of a `NormRope`, which a kernel takes as a compile-time constant."""
+
     dim: int
     normed: int
     first: int
@@ -47,7 +49,7 @@ def _norm_and_rotate(
     heads: tl.tensor, live: tl.tensor, cols: tl.tensor, position: tl.tensor, weight: tl.tensor, eps: tl.tensor,
     frequencies: tl.tensor, magnitude: tl.tensor, COLS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`heads` is a column of pointers. A thread loads its columns' partners too, so they need not be passed to it."""
+    """`heads` is a column of pointers. A thread also loads its columns' RoPE partners, so threads exchange nothing."""
     values = tl.load(heads + cols, live & (cols < COLS.dim), 0.0).to(tl.float32)
     if COLS.normed > 0:
         squares = tl.sum(tl.where(cols < COLS.normed, values * values, 0.0), 1, keep_dims=True)
@@ -117,5 +119,5 @@ def _store_entry(
 
 
 def store(x: Tensor, batch: Batch, transform: NormRope, kv: KvPages) -> None:
-    places = batch.positions, batch.rope_positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
-    _store_entry[(len(x),)](x, *places, *_arguments(transform, kv.dim), KvShape.of(kv), x.stride(0))
+    addressing = batch.positions, batch.rope_positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    _store_entry[(len(x),)](x, *addressing, *_arguments(transform, kv.dim), KvShape.of(kv), x.stride(0))

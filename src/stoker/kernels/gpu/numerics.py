@@ -1,4 +1,7 @@
-"""16-bit arithmetic that is also right on Hopper, and in the interpreter, which truncates and cannot multiply BF16."""
+"""16-bit arithmetic, with workarounds for Hopper and for Triton's interpreter.
+
+The interpreter truncates when it converts to BF16, and cannot multiply BF16 at all.
+"""
 
 import triton
 import triton.language as tl
@@ -34,10 +37,10 @@ def _is_hopper() -> bool:
 
 @triton.jit
 def await_dots() -> None:
-    """Ends a turn of a loop whose products have their left operand in registers.
+    """Ends an iteration of a loop whose matmuls have their left operand in registers.
 
-    On Hopper, those of 64 rows or more run on into the next turn, where ptxas 12.8 reuses the registers (Triton's
-    issue 9433). Now and then, 16 rows would come out as noise.
+    On Hopper, matmuls of 64 rows or more run on into the next iteration, where ptxas 12.8 reuses the registers
+    (Triton's issue 9433). Without this wait, 16 rows would now and then come out as noise.
     """
     if _is_hopper():
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

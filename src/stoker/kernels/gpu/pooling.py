@@ -1,4 +1,4 @@
-"""Pooling groups of tokens, and keeping the rows of a group that a step leaves unfinished."""
+"""Pools groups of tokens into KV entries, and saves the rows of a group that a step leaves unfinished."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.latent.ops import Pooling
 from stoker.kernels.ops import Batch
 
-_PROGRAM_ELEMENTS = 2048  # of one program
+_PROGRAM_ELEMENTS = 2048
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def earlier(
     x: tl.tensor, recent: tl.tensor, positions: tl.tensor, rows: tl.tensor, ages: tl.tensor, cols: tl.tensor,
     mask: tl.tensor, STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, R: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """What this program's token's sequence had at those `ages`, whether in this step or before it."""
+    """Loads the rows of `x` that lie `ages` positions before this program's token, from this step or from `recent`."""
     token = tl.program_id(0)
     row, then, tokens = tl.load(rows + token), tl.load(positions + token) - ages, tl.maximum(token - ages, 0)
     in_step = (tl.load(rows + tokens) == row) & (tl.load(positions + tokens) == then)
@@ -96,7 +96,7 @@ def _keep_last(
 
 
 def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
-    """Checkpoints come first, since they may need rows that the sequence's own are about to replace."""
+    """Snapshots are written first, since they may need rows that the sequence is about to overwrite in its ring."""
     _, size, width = recent.shape
     tensors, sizes = (x, recent, batch.positions, batch.rows), (x.stride(0), recent.stride(0), size, width)
     if batch.max_query_len > 1:

@@ -1,6 +1,7 @@
 """One GEMV and one grouped GEMM, for dense layers and experts in every format.
 
-Both compute out[route] = finish(matrix · x[route // fan_out]). For a dense layer a route is just a token.
+Both compute out[route] = finish(matrix · x[route // fan_out]), where `finish` applies scales, biases and the
+activation. For a dense layer, a route is just a token.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _WARMED_BYTES, _FEW_PROGRAMS = tl.constexpr(2 << 20), tl.constexpr(32)
 
 @dataclass(frozen=True)
 class GemmSpec:
-    """With `up`, the matrix is a gate, and the result is the activation of the two."""
+    """The compile-time description of a matmul. With `up`, `view` is the gate, and the result is their activation."""
 
     view: View
     out_stride: int
@@ -28,7 +29,7 @@ class GemmSpec:
     activation: Activation = Activation()
     fan_out: int = 1
     accumulate: bool = False
-    logit_stride: int = 0  # if it is set, the routes' weights are logits, and their sigmoids weigh the activation
+    logit_stride: int = 0  # unless 0, the routes' weights are logits, whose sigmoids scale the activation
     stack: "Stack | None" = None
 
 
@@ -50,14 +51,14 @@ def _member(x: tl.tensor, data: tl.tensor, out: tl.tensor, STACK: tl.constexpr) 
 
 @triton.jit
 def _row_block(block: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows, and the rows to read for them, which repeat the last one past the end."""
+    """Returns this program's output rows, and the matrix rows to read for them, which are clamped to the last."""
     rows = block * BLOCK_N + tl.arange(0, BLOCK_N)
     return rows, rows if VIEW.rows % BLOCK_N == 0 else tl.minimum(rows, VIEW.rows - 1)
 
 
 @triton.jit
 def _warm_rows(data: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    """The first plane of this program's rows of a small dense matrix. A large one would hold up the running kernel."""
+    """Brings this program's rows of a small dense matrix into L2. A large matrix would slow the running kernel."""
     ROW_BYTES: tl.constexpr = VIEW.cols // VIEW.codes.cols * VIEW.codes.parts[0] // 8
     ROWS: tl.constexpr = min(BLOCK_N, VIEW.rows)
     if VIEW.rows * ROW_BYTES <= _WARMED_BYTES:
@@ -74,7 +75,7 @@ def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.te
 
 @triton.jit
 def _row_terms(data: tl.tensor, up_data: tl.tensor, read: tl.tensor, bias: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    """Each row's multiplier and bias, then the same of the up matrix, if there is one."""
+    """Returns each row's multiplier and bias, followed by those of the up matrix if there is one."""
     biases = row_biases(data, read, constant(SPEC.view)) if bias is None else tl.load(bias + read)
     terms = row_multipliers(data, read, constant(SPEC.view)), biases  # type: tuple
     if SPEC.up is not None:
@@ -87,7 +88,7 @@ def _target(
     rows: tl.tensor, routes: tl.tensor, live: tl.tensor, weights: tl.tensor, scale: tl.tensor, out: tl.tensor,
     SPEC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Where results go, their mask, what they are added to, and each route's scale."""
+    """Returns the output's pointers and mask, the values to add the results to, and each route's scale."""
     if weights is not None:
         scale = tl.load(weights + routes * max(1, SPEC.logit_stride), live, 0.0)[None, :]
     to = out + routes.to(tl.int64)[None, :] * SPEC.out_stride + rows[:, None]
@@ -97,7 +98,7 @@ def _target(
 
 @triton.jit
 def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, SPEC: tl.constexpr) -> None:
-    """`total` and `up` are [rows, routes]."""
+    """Applies scales, biases and the activation to `total` and `up`, both [rows, routes], and stores the result."""
     to, mask, before, scale = target
     total, biases = total * terms[0][:, None], terms[1][:, None]
     if SPEC.up is None:
@@ -124,7 +125,7 @@ def gemv(
     slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, SPEC: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
 ) -> None:  # fmt: skip
-    """A thread sums only what it holds; the sum across threads is done once, after the loop."""
+    """In the loop, a thread sums only the products that it holds. The sum across threads is done once, afterwards."""
     if SPEC.stack is not None:
         x, data, out = _member(x, data, out, constant(SPEC.stack))
     if slots is None:
@@ -142,7 +143,7 @@ def gemv(
     if up_data is None:
         up_data = data
     rows, read = _row_block(tl.program_id(0), VIEW, BLOCK_N)
-    terms = _row_terms(data, up_data, read, bias, SPEC)  # before the loop, so that its loads hide these
+    terms = _row_terms(data, up_data, read, bias, SPEC)  # early, so that the loop's loads hide its latency
     if slots is None:
         wait_for_previous(VIEW.rows <= _FEW_PROGRAMS * BLOCK_N)
     routes = tl.full((1,), route, tl.int32)
@@ -154,7 +155,7 @@ def gemv(
         arrived = tl.where(tl.load(share) == slot, tl.load(share + 2) * VIEW.slice_cols, VIEW.cols)
     for first in tl.range(0, VIEW.cols, BLOCK_K, loop_unroll_factor=2):
         dots = group_dots(data, table, read, first, x, VIEW, BLOCK_K)
-        if share is not None:  # the other slices have not arrived: what they and their activations hold may be NaN
+        if share is not None:  # the other slices have not arrived, so their weights and activations may be NaN
             dots = tl.where(first + VIEW.group * tl.arange(0, BLOCK_K // VIEW.group)[None, :] < arrived, dots, 0.0)
         total += dots
         if SPEC.up is not None:
@@ -166,7 +167,7 @@ def gemv(
 def _find_routes(
     tile: tl.tensor, groups: tl.tensor, tokens: tl.tensor, E: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles are numbered expert after expert. Returns where this one's routes are listed, and how many are left."""
+    """Returns where this tile's routes are listed, and how many its expert has left. Tiles are numbered by expert."""
     experts = tl.arange(0, triton.next_power_of_2(E))
     counts = tl.load(groups + experts, experts < E, 0)
     ends = tl.cumsum(tl.cdiv(counts, BLOCK_M), 0)
@@ -223,7 +224,7 @@ def gemm(
         starts = x + routes // SPEC.fan_out * VIEW.cols
     else:
         starts = x + routes.to(tl.int64) * (SPEC.stack.count * SPEC.stack.x_step)
-    # Weights are the left operand: tensor cores take that from registers, where a decoder leaves it.
+    # Weights are the left operand, because tensor cores can take that from the registers where a decoder leaves it.
     DECODES: tl.constexpr = VIEW.codes.kind != BF16 or (SPEC.up is not None and SPEC.up.codes.kind != BF16)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros_like(total)

@@ -1,4 +1,4 @@
-"""The query and key norms, the rotary embedding and the KV write, in one launch."""
+"""The query and key norms, RoPE and the KV write, in one launch."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def _norm_rope_write(
     HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, PER_HEAD: tl.constexpr,
     STEP: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Heads go to every STEP-th line of `out` from `first`. Columns that do not turn are paired too, after PAIRS."""
+    """Writes the heads to every STEP-th entry of `out` from `first`. Unrotated columns are paired too, after PAIRS."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
     mask = (heads < HEADS) & (cols < D // 2)

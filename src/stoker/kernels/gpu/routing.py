@@ -1,4 +1,4 @@
-"""Choosing experts, listing each one's routes, and adding up what they return."""
+"""Chooses experts, groups the routes by expert, and adds up the experts' outputs."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 @triton.jit
 def _flip_negatives(bits: tl.tensor) -> tl.tensor:
-    """Between floats' bits and integers in the same order, of which a warp finds the greatest in one instruction."""
+    """Maps floats' bits to integers of the same order, and back. A warp finds an integer maximum in one instruction."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
@@ -32,7 +32,7 @@ def _route(
     row = tl.load(logits + token * STRIDE + experts, experts < E, -float("inf"))
     padding = tl.load(positions + token) < 0
     if forced is not None:
-        replayed = tl.load(forced + token * K + ranks, ranks < K)
+        forced_routes = tl.load(forced + token * K + ranks, ranks < K)
     keys, peak = _flip_negatives(row.to(tl.int32, bitcast=True)), tl.max(row)
     total = tl.sum(tl.exp(row - peak))
     chosen, top = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.int32)
@@ -44,7 +44,7 @@ def _route(
     top = tl.where(ranks < K, tl.exp(_flip_negatives(top).to(tl.float32, bitcast=True) - peak), 0.0)
     tl.store(weights + token * K + ranks, top / (tl.sum(top) if RENORMALISE else total), ranks < K)
     if forced is not None:
-        chosen = replayed
+        chosen = forced_routes
     chosen = tl.where(padding, -1, chosen)
     tl.store(routes + token * K + ranks, chosen, ranks < K)
     if log is not None:
@@ -68,14 +68,14 @@ def _group(routes: tl.tensor, groups: tl.tensor, tokens: tl.int32, K: tl.constex
     for first in range(0, tokens * K, BLOCK):
         at = first + tl.arange(0, BLOCK)
         ours = tl.load(routes + at, at < tokens * K, -1) == expert
-        places = count + tl.cumsum(ours.to(tl.int32), 0) - 1
-        tl.store(listed + places, at, ours & (places < tokens))
+        list_indices = count + tl.cumsum(ours.to(tl.int32), 0) - 1
+        tl.store(listed + list_indices, at, ours & (list_indices < tokens))
         count += tl.sum(ours.to(tl.int32))
     tl.store(groups + expert, tl.minimum(count, tokens))
 
 
 def group_routes(routes: Tensor, experts: int) -> Tensor:
-    """Each expert's number of routes, then for each a list with room for every token."""
+    """Returns each expert's number of routes, followed by each expert's list of routes, with room for every token."""
     tokens, top_k = routes.shape
     groups = routes.new_empty(experts * (tokens + 1))
     _group[(experts,)](routes, groups, tokens, top_k, 2048, num_warps=8)
@@ -93,7 +93,7 @@ def _combine(
     rows: tl.tensor, routes: tl.tensor, residual: tl.tensor, scale: tl.float32,
     host_rows: tl.tensor, host_routes: tl.tensor, H: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Loads come before the sums, so that they are in flight together: a trip over the link takes microseconds."""
+    """All loads come before the sums, so that their latencies overlap: a PCIe round trip takes microseconds."""
     wait_for_previous(True)
     first = tl.program_id(0).to(tl.int64) * K
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -120,5 +120,6 @@ def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, r
         await_answer(host[0])
     answer = (host[0].out, host[1]) if host else (None, None)
     (tokens, top_k), hidden = routes.shape, residual.shape[1]
-    block = 256 if tokens <= MAX_GEMV_TOKENS else 1024  # with more, ptxas saves registers by making the loads in turn
+    # With larger blocks, ptxas serialises the loads to save registers.
+    block = 256 if tokens <= MAX_GEMV_TOKENS else 1024
     _combine[tokens, triton.cdiv(hidden, block)](rows, routes, residual, scale, *answer, hidden, top_k, block)

@@ -1,4 +1,4 @@
-"""Routing by a `Scoring`: scores other than a softmax, a bias, groups of experts, or a table by token."""
+"""Routes by a `Scoring`: with scores other than a softmax, a bias, groups of experts, or a table by token id."""
 
 import torch
 import triton
@@ -13,7 +13,7 @@ _SIGMOID, _SQRT_SOFTPLUS = tl.constexpr(int(Score.SIGMOID)), tl.constexpr(int(Sc
 
 @triton.jit
 def _best(values: tl.tensor, lanes: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
-    """The first of the greatest, or LAST if all are NaN."""
+    """Returns the index of the first maximum, or LAST if all values are NaN."""
     return tl.min(tl.where(values == tl.max(values), lanes, LAST))
 
 

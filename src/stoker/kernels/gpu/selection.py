@@ -1,4 +1,4 @@
-"""Scores the lines that a token sees, and lists the best. The scores exist for only some of the tokens at once."""
+"""Scores the KV entries that each token sees, and lists the best. To bound memory, tokens are scored in batches."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
 from stoker.kernels.latent.ops import SCORE_BYTES
 from stoker.kernels.ops import PAGE_TOKENS, Batch, KvPages
 
-_LEAST_TOKENS = 32  # at once, so that a decode step takes one turn
+_LEAST_TOKENS = 32  # per batch, so that a decode step needs only one
 _PROGRAMS = 512
 
 
@@ -44,7 +44,7 @@ def _score(
 
 @triton.jit
 def _ordered(scores: tl.tensor, at: tl.tensor, seen: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores."""
+    """Loads scores as integers that sort in the same order."""
     found = tl.load(scores + at, at < seen, 0.0)
     bits = tl.where(found == 0, 0, found.to(tl.int32, bitcast=True))  # a zero may have a sign
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
@@ -56,7 +56,7 @@ def _list_best(
     scores: tl.tensor, stride: tl.int32, positions: tl.tensor, selected: tl.tensor, first_token: tl.int32,
     ENTRY_TOKENS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finds the least score that is taken a byte at a time, and then takes all down to that."""
+    """Finds the lowest selected score by a bytewise radix select, then lists all entries down to that score."""
     wait_for_previous(True)
     token, lanes, digits = first_token + tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, 256)
     seen = (tl.load(positions + token) + 1) // ENTRY_TOKENS
@@ -92,11 +92,11 @@ def select(queries: Tensor, weights: Tensor | None, batch: Batch, kv: KvPages, t
     (tokens, heads, _), entries = queries.shape, max(1, kv.table.shape[1] * PAGE_TOKENS // kv.tokens_per_entry)
     at_once = min(tokens, max(_LEAST_TOKENS, tokens * SCORE_BYTES // (4 * entries)))
     scores, selected = queries.new_empty(at_once, entries, dtype=torch.float32), batch.rows.new_empty(tokens, top_k + 1)
-    places = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    addressing = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
     sizes = 0 if weights is None else weights.stride(0), heads, top_k, KvShape.of(kv), 64
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
-        _score[count, triton.cdiv(_PROGRAMS, count)](queries, weights, *places, scores, entries, first, *sizes)
+        _score[count, triton.cdiv(_PROGRAMS, count)](queries, weights, *addressing, scores, entries, first, *sizes)
         _list_best[(count,)](
             scores, entries, batch.positions, selected, first, kv.tokens_per_entry, top_k, 2048, num_warps=8
         )

@@ -17,7 +17,7 @@ def _clamp(value: int, low: int, high: int) -> int:
 
 
 def expert_tiles(layout: ExpertLayout, routes: int, experts: int | None) -> tuple[Tile, Tile]:
-    """For gate and up, and for down: the GEMM's if the routes are grouped by so many `experts`, or else the GEMV's."""
+    """Returns the tiles for gate and up and for down: the GEMM's if `experts` is given, and else the GEMV's."""
     gate, _, down = expert_views(layout)
     if experts is None:
         return gemv_tile(gate, True), gemv_tile(down, False)
@@ -27,10 +27,10 @@ def expert_tiles(layout: ExpertLayout, routes: int, experts: int | None) -> tupl
 
 @cache
 def gemv_tile(view: View, gated: bool) -> Tile:
-    """Wide and low, so that there are many programs and each has its loads in flight at once."""
+    """Returns a tile of few rows and many columns: there are many programs, and each issues its loads at once."""
     if view.plain:
         block = _clamp(view.cols, 64, 4096)
-        if view.cols > block and not gated:  # each turn of the loop waits for memory, so more threads share it
+        if view.cols > block and not gated:  # each iteration waits for memory, so more threads share it
             return Tile(1, 1, block, warps=8)
         return Tile(1, (4096 if gated else 8192) // block, block)
     block = _clamp(view.cols, LEAST_QUANTISED_GEMV_COLS, 1024 if view.chunk == CHUNK_COLS else 2048)
@@ -39,15 +39,15 @@ def gemv_tile(view: View, gated: bool) -> Tile:
 
 @cache
 def gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Tile:
-    """`tokens` is how many are expected to share one matrix. Shared memory stays within a consumer card's."""
+    """Returns a tile that fits a consumer GPU's shared memory. About `tokens` tokens are expected to share a matrix."""
     tile = _roomy_gemm_tile(view, tokens, gated, grouped)
     return replace(tile, stages=2) if has_little_shared_memory() else tile
 
 
 def fallback_tiles(view: View, gated: bool, wrong: Tile) -> list[Tile]:
-    """To try in place of a tile that gave a wrong result: a default, and then ever plainer ones.
+    """Returns the tiles to try instead of one that gave a wrong result: a default, and then ever plainer ones.
 
-    The plain GEMMs have too few rows for Hopper's asynchronous products, and the last has no pipeline.
+    The plain GEMM tiles have too few rows for Hopper's asynchronous matmuls, and the last one has no pipeline.
     """
     if wrong.tokens == 1:
         tiles = [gemv_tile(view, gated), Tile(1, 8, 1024), Tile(1, 8, 512), Tile(1, 4, 256, warps=2)]
@@ -58,13 +58,13 @@ def fallback_tiles(view: View, gated: bool, wrong: Tile) -> list[Tile]:
 
 
 def has_little_shared_memory() -> bool:
-    """Only 64 KiB."""
+    """Says whether a program has only 64 KiB of shared memory."""
     return is_hip() or is_turing()
 
 
 @cache
 def is_turing() -> bool:
-    """Triton uses no tensor cores there, and keeps a product's operands in shared memory as float32."""
+    """On Turing, Triton uses no tensor cores, and keeps a matmul's operands in shared memory as float32."""
     return is_cuda() and not cuda_capability_geq(8)
 
 
@@ -74,9 +74,9 @@ def _roomy_gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Til
     if grouped and tokens <= 256:
         block = _clamp(tokens, 16, 64)
         return Tile(block, 64, 64) if gated else Tile(block, 128, 64, warps=8 if block == 64 else 4)
-    if tokens <= 32:  # a lone matrix of few rows needs low tiles to fill the GPU
+    if tokens <= 32:  # a single matrix of few rows needs short tiles to fill the GPU
         rows, cols = 32 if gated or view.rows < 8192 else 64, 128 if view.plain or gated else 256
-        if rows == 64 and tokens > 16 and view.codes.bits == 8 and view.scales:  # or it would pass 99 KiB
+        if rows == 64 and tokens > 16 and view.codes.bits == 8 and view.scales:  # or shared memory would pass 99 KiB
             cols = 128
         return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, cols), stages=4 if cols == 128 else 3)
     if tokens <= 256:

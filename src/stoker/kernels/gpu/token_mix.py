@@ -1,6 +1,6 @@
-"""A gated mix of one token's streams, in two launches where the separate ops take five.
+"""The gated mix of a single token's residual streams, in two launches where the separate ops take five.
 
-Each program's share of a matrix fits its registers, so it is read out of turn, while earlier kernels still run.
+Each program's share of a matrix fits in its registers, so it is loaded while earlier kernels still run.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from stoker.formats import BF16, Matrix
 from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
 from stoker.kernels.gpu.numerics import to_bf16
 
-_PROGRAM_ELEMENTS = 16384  # of a matrix, in one program
+_PROGRAM_ELEMENTS = 16384  # matrix elements per program
 
 
 @ChainedKernel
@@ -23,7 +23,7 @@ def _mix_down(
     streams: tl.tensor, norm: tl.tensor, eps: tl.float32, down: tl.tensor, normed: tl.tensor, sums: tl.tensor,
     N: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK rows' products with the norm of one stream, which each program works out for itself."""
+    """Multiplies BLOCK rows by the RMS norm of one stream, which each program computes for itself."""
     launch_next_early()
     stream, rows = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     cols = tl.arange(0, triton.next_power_of_2(H))[None, :]
@@ -53,7 +53,7 @@ def _mix_up(
     normed: tl.tensor, sums: tl.tensor, up: tl.tensor, out: tl.tensor, weights: tl.tensor,
     N: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """BLOCK columns of the output, from their gates in every stream."""
+    """Computes BLOCK columns of the output from their gates in every stream."""
     launch_next_early()
     cols, ranks = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, triton.next_power_of_2(RANK))
     streams = tl.arange(0, triton.next_power_of_2(N))
@@ -63,7 +63,7 @@ def _mix_up(
     inputs, low = tl.load(normed + at, live, 0.0).to(tl.float32), _mean(sums, ranks, ranks < RANK, N, ROWS)
     logits = tl.sum(matrix.to(tl.float32) * to_bf16(low * tl.sigmoid(low)).to(tl.float32), 2)
     tl.store(out + cols, to_bf16(tl.sum(inputs * tl.sigmoid(logits), 1) / N), cols < H)
-    if ROWS > RANK:  # noqa: SIM102 (the compiler decides this one)
+    if ROWS > RANK:  # noqa: SIM102 (the outer test is decided at compile time)
         if tl.program_id(0) == 0:
             shares = 2.0 * tl.sigmoid(_mean(sums, RANK + streams, streams < N, N, ROWS))
             tl.store(weights + streams, shares, streams < N)
@@ -85,5 +85,5 @@ def mix_token(streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matr
     return outs
 
 
-def _block(entries_each: int) -> int:
-    return max(1, _PROGRAM_ELEMENTS // triton.next_power_of_2(entries_each))
+def _block(row_elements: int) -> int:
+    return max(1, _PROGRAM_ELEMENTS // triton.next_power_of_2(row_elements))

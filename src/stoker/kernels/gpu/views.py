@@ -1,4 +1,4 @@
-"""Where a matrix and its fields lie, flattened into the constants that a kernel is compiled for."""
+"""Describes where a matrix and its fields lie in memory, as the constants that a kernel is compiled for."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +11,7 @@ from stoker.formats import ExpertLayout, Format
 from stoker.formats.base import CHUNK_COLS
 from stoker.formats.field import ALL, FLOAT_KINDS, Field, Kind
 
-# E2M1 and E4M3 codes are read as the foot of a float32, which makes them this much too small.
+# E2M1 and E4M3 codes are shifted into a float32 without rebiasing their exponents, which scales them by these factors.
 _CODE_UNITS = {Kind.E2M1: 2.0**-126, Kind.E4M3: 2.0**-120}
 _BOOST = 2.0**100
 
@@ -25,12 +25,12 @@ class FieldView:
     zero: float
     step: float
     parts: tuple[int, ...]
-    starts: tuple[int, ...]  # of the parts' planes, in bytes
+    starts: tuple[int, ...]  # the byte offset of each part's plane
 
 
-@dataclass(frozen=True, eq=False)  # there is one of each, and a launch hashes its constants
+@dataclass(frozen=True, eq=False)  # views are cached, so identity is enough, and it keeps hashing at each launch cheap
 class View:
-    """A matrix that is cut into slices by rows or by columns, or not at all. Each slice is packed alone."""
+    """A matrix that is cut into slices by rows or by columns, or not at all. Each slice is packed separately."""
 
     rows: int
     cols: int
@@ -45,11 +45,11 @@ class View:
     zero_point: bool
     order_start: int | None
     bias_start: int | None
-    plain: bool  # the codes are the weights
+    plain: bool  # the codes are the weights themselves, with no scales
     chunk: int  # columns that one thread decodes
     group: int  # columns of a chunk that share all their scales
-    boost: float  # what meets the codes is multiplied by this first, so that products are not subnormal
-    unit: float  # of the boosted products
+    boost: float  # scales or inputs are multiplied by this before the codes, so that products are not subnormal
+    unit: float  # the factor by which the boosted products differ from the true ones
 
 
 @cache
@@ -59,7 +59,7 @@ def dense_view(fmt: Format, rows: int, cols: int) -> View:
 
 @cache
 def expert_views(layout: ExpertLayout) -> tuple[View, View, View]:
-    """Gate, up and down."""
+    """Returns the views of an expert's gate, up and down matrices."""
     hidden, width, part, step = layout.hidden, layout.width, layout.slice_width, layout.slice_bytes
     biases = [layout.bias_offset + 4 * part * index if layout.biased else None for index in range(3)]
     return (
@@ -75,7 +75,7 @@ def code_table(fmt: Format, device: torch.device) -> Tensor | None:
 
 
 def _paired(codes: Field) -> Field:
-    """The same plane read a byte at a time, where that halves the look-ups."""
+    """Reads a plane of 4-bit table codes as bytes that hold two codes each, which halves the look-ups."""
     if codes.kind != Kind.TABLE or codes.bits != 4:
         return codes
     pairs = ((low, high) for high in codes.table for low in codes.table)

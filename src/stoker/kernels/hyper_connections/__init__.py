@@ -1,1 +1,1 @@
-"""The ops of a residual stream that is several side by side."""
+"""The ops of hyper-connections, which replace the residual stream by several residual streams side by side."""

@@ -1,4 +1,4 @@
-"""The stream ops on the CPU: argument passing for `csrc/streams.cpp`."""
+"""The hyper-connection ops on the CPU. This module only passes arguments to `csrc/hyper_connections.cpp`."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,7 +32,7 @@ class CpuHyperConnectionOps:
         return out
 
     def mix_token(self, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]) -> None:
-        """A recorded step has no launches to save."""
+        """Returns None, because fusing saves only launches, which cost nothing in a captured CPU step."""
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
         self._call("update_streams", streams, out, weights, weights.shape[1], *streams.shape)

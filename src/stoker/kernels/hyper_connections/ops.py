@@ -1,7 +1,8 @@
-"""What those ops compute. The streams are [T, N, H] in float32.
+"""The arguments and the interface of the hyper-connection ops. The N residual streams are [T, N, H] in float32.
 
-A block reads one mix of them. Its output goes back by `weights`, [T, 1 or 1 + N, N]: stream i gets weights[0, i] of
-the output and, if there are more rows, weights[1 + j, i] of stream j in place of what it held.
+A block reads one mix of the streams. Its output is written back by `weights`, [T, 1 or 1 + N, N]: stream i adds
+weights[0, i] times the output. If there are more rows, stream i's old value is first replaced by the sum over j of
+weights[1 + j, i] times stream j.
 """
 
 from collections.abc import Sequence
@@ -15,31 +16,38 @@ from stoker.formats import Matrix
 
 @dataclass(frozen=True)
 class Blending:
-    """A token's logits are N for reading and, unless the streams end there, N for writing and N * N for mixing."""
+    """The constants of DeepSeek-V4's hyper-connections.
 
-    scales: Tensor  # for each logit
+    A token has N logits for reading the streams. Except before the LM head, it also has N for writing back and N * N
+    for mixing the streams with each other.
+    """
+
+    scales: Tensor  # one per logit, as are the biases
     biases: Tensor
-    rounds: int  # of Sinkhorn's, which bring the mixing's rows and columns to sums of one
+    rounds: int  # Sinkhorn iterations, which make the mixing matrix's rows and columns sum to one
     eps: float
 
 
 class HyperConnectionOps(Protocol):
     def blend(self, streams: Tensor, logits: Tensor, blending: Blending) -> tuple[Tensor, Tensor]:
-        """The streams' sum by sigmoid(logit) + eps, in float32, and the weights, which are not written at the end."""
+        """Returns the streams' sum, weighted by sigmoid(logit) + eps, in float32, and the write-back weights.
+
+        The write-back weights are left unwritten if there are only N logits.
+        """
 
     def squeeze(self, projected: Tensor, rank: int, count: int) -> tuple[Tensor, Tensor]:
-        """Of `projected` / count: silu of the first `rank` columns in BF16, and 2 * sigmoid of the rest as weights."""
+        """Of `projected` / count, returns SiLU of the first `rank` columns in BF16, and 2 * sigmoid of the rest."""
 
     def gate(self, normed: Tensor, logits: Tensor) -> Tensor:
-        """The mean over the streams of normed * sigmoid(logits), in BF16."""
+        """Returns the mean over the streams of normed * sigmoid(logits), in BF16."""
 
     def mix_token(
         self, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]
     ) -> tuple[Tensor, Tensor] | None:
-        """An RMS norm, the first matrix, `squeeze`, the last matrix and `gate` at once: the mix and the weights.
+        """Fuses an RMS norm, the first matrix, `squeeze`, the last matrix and `gate`. Returns the mix and the weights.
 
-        None where it would be no faster than they are.
+        The result is None wherever the fused form would be no faster than the separate ops.
         """
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
-        """It also clears `out` for the next block to add to, which saves a launch."""
+        """Writes a block's `out` back to the streams. It also zeroes `out` for the next block, which saves a launch."""

@@ -1,4 +1,4 @@
-"""The stream ops in plain PyTorch, as the reference for the tests and the start-up check."""
+"""The hyper-connection ops in plain PyTorch, as the reference for the tests and the start-up check."""
 
 import torch
 from torch import Tensor

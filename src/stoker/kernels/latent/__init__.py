@@ -1,1 +1,1 @@
-"""The ops of attention that is latent, compressed or sparse. A line is one vector in a KV page."""
+"""The ops of attention over a latent, compressed or sparsely selected KV cache."""

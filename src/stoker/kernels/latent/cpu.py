@@ -1,4 +1,4 @@
-"""The line ops on the CPU. Latent attention is native; what is sparse or compressed runs its twin."""
+"""The latent attention ops on the CPU. Dense attention is native; sparse and compressed attention run in torch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -53,7 +53,7 @@ class CpuLatentOps:
     ) -> Tensor:
         kv, heads = keys[0].kv, queries.shape[1]
         if len(keys) == 1 and keys[0].selected is None and kv.latent and kv.tokens_per_entry == 1 and not kv.window:
-            # A tile has room for so many heads, so the one latent head stands in for several.
+            # A tile holds at most MAX_HEAD_GROUP query heads, so the one latent head is presented as several KV heads.
             copies = next(n for n in range(1, heads + 1) if heads % n == 0 and heads // n <= MAX_HEAD_GROUP)
             whole = self._kernels.attention(queries, batch, replace(kv, heads=copies), scale, sinks, gates)
             return whole.view(queries.shape)[..., :value_dim]
@@ -65,7 +65,7 @@ class CpuLatentOps:
 
 
 def _native_norm_rope(transform: NormRope) -> _native.Turn:
-    """It holds only addresses, of tensors that their layer keeps."""
+    """The result holds only the addresses of tensors, which their layer keeps alive."""
     rotary, weight = transform.rotary, 0 if transform.weight is None else transform.weight.data_ptr()
     frequencies = (rotary.inverse_frequencies.data_ptr(), len(rotary.inverse_frequencies)) if rotary else (0, 0)
     magnitude = rotary.magnitude if rotary else 1.0

@@ -1,4 +1,4 @@
-"""What those ops compute. Shapes and types are as in `kernels/ops.py`."""
+"""The arguments and the interface of the latent attention ops. Shapes and types are as in `kernels/ops.py`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,72 +9,83 @@ from torch import Tensor
 from stoker.kernels.ops import Batch, KvPages, Rotary
 
 MAX_LATENT_DIM = 576  # kMaxHeadDim in csrc/attention.cpp
-SCORE_BYTES = 32 << 10  # that `select` holds for each token of a step, however long the context is
+SCORE_BYTES = 32 << 10  # the scratch that `select` takes for each token of a step, however long the context is
 
 
 @dataclass(frozen=True)
 class NormRope:
-    """What is done to a head: an RMS norm of its first `normed` columns, then a rotation of those from `first` on."""
+    """An RMS norm of a head's first `normed` columns, then RoPE on its columns from `first` on. Both are optional."""
 
     normed: int = 0
     weight: Tensor | None = None  # [normed]
     eps: float = 0.0
     rotary: Rotary | None = None
     first: int = 0
-    interleaved: bool = False  # neighbouring columns turn together, rather than the two halves
+    interleaved: bool = False  # RoPE pairs adjacent columns, rather than the two halves
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """How each `tokens_per_entry` tokens become one vector: as their mean or, with a `bias`, by a softmax in each column.
+    """How each group of `tokens_per_entry` tokens is compressed into one KV entry.
 
-    A token's inputs are its values and then, with a bias, as many logits. With `overlaps` both are twice as wide, and
-    a group takes the second halves from its own tokens and the first halves from those of the group before.
+    Without a `bias`, the entry is the mean of the tokens' values. With one, a token's inputs are its values and then as
+    many logits, and a softmax over the group weighs each column. With `overlaps`, values and logits are twice as wide:
+    a group takes the second halves from its own tokens, and the first halves from the previous group's.
     """
 
     dim: int
     tokens_per_entry: int
     overlaps: bool = False
-    bias: Tensor | None = None  # [every, the logits' width], by a token's place in its group
+    bias: Tensor | None = None  # [tokens_per_entry, logits per token], by a token's index in its group
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that contribute to one entry."""
         return self.tokens_per_entry * (1 + self.overlaps)
 
     @property
     def width(self) -> int:
+        """The number of inputs per token."""
         return self.dim * (1 + self.overlaps) * (1 if self.bias is None else 2)
 
 
 @dataclass(frozen=True)
 class KeySet:
-    """Lines to attend to. A token sees those that are complete by its own position."""
+    """KV entries to attend to. A token sees the entries that are complete at its own position."""
 
     kv: KvPages
-    selected: Tensor | None = None  # from `select`: only these blocks, and the one that is not yet full
-    block: int = 1  # lines
+    selected: Tensor | None = None  # from `select`: a token sees only these blocks, and the block that is not yet full
+    block: int = 1  # entries per block
 
 
 class LatentOps(Protocol):
     def norm_rope(self, x: Tensor, batch: Batch, transform: NormRope, out: Tensor) -> None:
-        """[T, heads, D] in float32 or BF16, to FP16 or BF16. Either may be a part of a wider tensor."""
+        """Writes the transformed `x`, [T, heads, D] in float32 or BF16, to `out`, in FP16 or BF16.
+
+        Either tensor may be a part of a wider one.
+        """
 
     def store(self, x: Tensor, batch: Batch, transform: NormRope, kv: KvPages) -> None:
-        """Keeps the rows of `x`, [T, D], whose tokens end a line. Each is turned as the line's first token."""
+        """Transforms and stores the rows of `x`, [T, D], whose tokens complete a KV entry.
+
+        An entry is rotated by the RoPE position of its first token, which is rope_position + 1 - tokens_per_entry.
+        """
 
     def pool(self, x: Tensor, batch: Batch, recent: Tensor, pooling: Pooling) -> Tensor:
-        """[T, dim] in float32. Only the rows of tokens that end a group are written."""
+        """Returns the pooled entries as [T, dim] in float32. Only the rows of tokens that end a group are written."""
 
     def keep_recent(self, x: Tensor, batch: Batch, recent: Tensor) -> None:
-        """Keeps each sequence's last rows of `x` for later steps, and for its checkpoints. Call it after their readers.
+        """Saves each sequence's last rows of `x` in `recent`, for later steps and for its snapshots.
 
-        `recent` is [rows, R, the width of x], and position p is at p % R.
+        `recent` is a ring of [state rows, R, the width of x], with position p at p % R. Call this op after the ops that
+        read the ring.
         """
 
     def select(self, queries: Tensor, weights: Tensor | None, batch: Batch, kv: KvPages, top_k: int) -> Tensor:
-        """[T, most + 1]: up to `top_k` of the lines that a token sees, in order, and then the number of all those.
+        """Returns [T, top_k + 1]: each token's best `top_k` entries in ascending order, then how many it can see.
 
-        A line's score is the sum over heads of weight * relu(query · line). Of equal ones, the earlier wins.
+        An entry's score is the sum over heads of weight * relu(query · entry). A tie goes to the earlier entry. A token
+        that sees at most `top_k` entries gets 0, 1, …, top_k.
         """
 
     def attend(
@@ -87,7 +98,8 @@ class LatentOps(Protocol):
         sinks: Tensor | None = None,
         gates: Tensor | None = None,
     ) -> Tensor:
-        """As `Kernels.attention`, with one softmax over one or two sets of keys. A latent line's value is its start.
+        """Works as `Kernels.attention` does, with one softmax over one or two sets of keys.
 
-        [T, heads, value_dim], perhaps as a part of a wider tensor.
+        A latent entry's value is its first `value_dim` columns. The result is [T, heads, value_dim], and may be a part
+        of a wider tensor.
         """

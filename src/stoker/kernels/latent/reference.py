@@ -1,4 +1,4 @@
-"""The line ops in plain PyTorch, a token at a time. They are the reference, and the CPU runs some of them."""
+"""The latent attention ops in plain PyTorch, a token at a time. They are the reference, and the CPU runs some."""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,13 +26,13 @@ def norm_rope(x: Tensor, positions: Tensor, transform: NormRope) -> Tensor:
 
 
 def read_entries(kv: KvPages, row: int, entries: Tensor, head: int = 0) -> Tensor:
-    """[lines, D]. The values' heads follow the keys'."""
+    """Returns these entries of one sequence and head, as [entries, D]. The values' heads follow the keys' heads."""
     pages = kv.table[row, ((entries + 1) * kv.tokens_per_entry - 1) // PAGE_TOKENS].long() * PAGE_UNIT
-    places = head * kv.head_entries + entries % kv.head_entries
+    in_page = head * kv.head_entries + entries % kv.head_entries
     if not kv.fp8:
-        return kv.memory.unfold(0, kv.dim, 1)[pages + places * kv.dim].float()
-    codes = kv.memory.view(torch.uint8).unfold(0, kv.dim, 1)[2 * pages + places * kv.dim]
-    scales = kv.memory[pages + kv.page_entries * kv.dim // 2 + places]
+        return kv.memory.unfold(0, kv.dim, 1)[pages + in_page * kv.dim].float()
+    codes = kv.memory.view(torch.uint8).unfold(0, kv.dim, 1)[2 * pages + in_page * kv.dim]
+    scales = kv.memory[pages + kv.page_entries * kv.dim // 2 + in_page]
     return codes.view(torch.float8_e4m3fn).float() / 256 * scales[:, None]
 
 
@@ -50,9 +50,9 @@ def pool(x: Tensor, batch: Batch, recent: Tensor, pooling: Pooling) -> Tensor:
         if pooling.overlaps:
             values, logits = (
                 torch.cat(
-                    [each[: -pooling.tokens_per_entry, : pooling.dim], each[-pooling.tokens_per_entry :, pooling.dim :]]
+                    [part[: -pooling.tokens_per_entry, : pooling.dim], part[-pooling.tokens_per_entry :, pooling.dim :]]
                 )
-                for each in (values, logits)
+                for part in (values, logits)
             )
         out[token] = (values * logits.softmax(0)).sum(0)
     return out
@@ -94,11 +94,15 @@ def attend(
     out, kv = queries.new_zeros(*queries.shape[:2], value_dim, dtype=torch.float32), keys[0].kv
     group = queries.shape[1] // kv.heads
     for _, token, position, row in _tokens(batch):
-        seen = [(each.kv, _visible_entries(each, token, position)) for each in keys]
+        seen = [(key_set.kv, _visible_entries(key_set, token, position)) for key_set in keys]
         for head in range(kv.heads):
             heads = slice(head * group, (head + 1) * group)
-            found = torch.cat([read_entries(each, row, entries, head) for each, entries in seen])
-            values = found if kv.latent else torch.cat([read_entries(e, row, at, kv.heads + head) for e, at in seen])
+            found = torch.cat([read_entries(pages, row, entries, head) for pages, entries in seen])
+            values = (
+                found
+                if kv.latent
+                else torch.cat([read_entries(pages, row, entries, kv.heads + head) for pages, entries in seen])
+            )
             scores = queries[token, heads].float() @ found.T * scale
             total = scores.logsumexp(1, keepdim=True)
             total = total if sinks is None else total.logaddexp(sinks[heads, None])
@@ -107,14 +111,14 @@ def attend(
 
 
 def _tokens(batch: Batch) -> Iterator[tuple[int, int, int, int]]:
-    """For each that is not padding: its sequence's first token in the step, itself, its position and its row."""
+    """Yields, for each real token: the index of its sequence's first token, its own index, its position and its row."""
     positions, rows = batch.positions.tolist(), batch.rows.tolist()
     for first, end in batch.starts.unfold(0, 2, 1).tolist():
         yield from ((first, at, positions[at], rows[at]) for at in range(first, end) if positions[at] >= 0)
 
 
 def _last_rows(fresh: Tensor, position: int, kept: Tensor, count: int) -> Tensor:
-    """Up to `count` rows that end at `position`, as those of this step do."""
+    """Returns up to `count` rows that end at `position`: the newest from `fresh`, the rest from the ring `kept`."""
     before = torch.arange(max(0, position + 1 - count), position + 1)[: -len(fresh)]
     return torch.cat([kept[before % len(kept)], fresh[-count:]])
 

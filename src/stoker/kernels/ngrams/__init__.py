@@ -1,1 +1,1 @@
-"""The ops of a per-layer embedding of n-grams."""
+"""The ops of a per-layer n-gram embedding."""

@@ -1,4 +1,4 @@
-"""The n-gram ops on the CPU. A model has one or two such blocks, so they are left to their twins."""
+"""The n-gram ops on the CPU. A model has only one or two n-gram blocks, so they run the PyTorch references."""
 
 from torch import Tensor
 

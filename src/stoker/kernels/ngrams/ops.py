@@ -1,4 +1,7 @@
-"""What those ops compute. `recent` is what `LatentOps.keep_recent` has kept of the first tensor that an op returns."""
+"""The arguments and the interface of the n-gram ops.
+
+Each op's `recent` is the ring in which `LatentOps.keep_recent` has saved the first tensor that the op returns.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,28 +13,35 @@ from stoker.kernels.ops import Batch
 
 @dataclass(frozen=True)
 class Hashing:
-    """Equally many heads hash the last two tokens, the last three, and so on. None sees past the end of a text."""
+    """How a token's n-grams are hashed to rows of the table.
+
+    Equally many heads hash the last two tokens, the last three, and so on. No n-gram reaches back past an `end_id`.
+    """
 
     end_id: int
-    multipliers: Tensor  # int64, by a token's age
-    sizes: Tensor  # each head's rows
-    offsets: Tensor  # and its first
+    multipliers: Tensor  # int64, indexed by how many tokens back
+    sizes: Tensor  # each head's number of rows
+    offsets: Tensor  # each head's first row
 
 
 @dataclass(frozen=True)
 class Injection:
-    """A stream takes as much of the value as it agrees with its key, and then the silu of a convolution over that."""
+    """The weights with which an n-gram embedding is added to the residual streams.
 
-    agreement: Tensor  # [N, H]: weighs the products of a normed stream and its normed key
-    norm: Tensor  # [N, H], of the convolution's inputs
-    filters: Tensor  # [taps, N * H], the newest first
-    spacing: int  # in tokens, between taps
+    Each stream adds the value, gated by how well the stream agrees with its key. It then adds the SiLU of a causal
+    convolution over those gated values.
+    """
+
+    agreement: Tensor  # [N, H]: weighs the elementwise product of a normed stream and its normed key
+    norm: Tensor  # [N, H], the RMS norm of the convolution's inputs
+    filters: Tensor  # [taps, N * H], the newest tap first
+    spacing: int  # the convolution's dilation, in tokens
     eps: float
 
 
 class NgramOps(Protocol):
     def find_rows(self, batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
-        """The tokens' ids as [T, 1] in float32, which holds them exactly, and their rows as [T, heads]."""
+        """Returns the token ids as [T, 1] in float32, which holds them exactly, and their table rows as [T, heads]."""
 
     def inject(self, streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
-        """Adds to the streams, and returns the convolution's inputs. `projected` is N keys and a value for a token."""
+        """Adds to the streams, and returns the convolution's inputs. `projected` is N keys and a value per token."""

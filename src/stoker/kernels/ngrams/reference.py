@@ -12,7 +12,7 @@ from stoker.kernels.ops import Batch
 
 
 def hashed(history: Sequence[Tensor], hashing: Hashing) -> Tensor:
-    """[T, heads], from the tokens and then those one, two, … before them."""
+    """Returns table rows as [T, heads]. history[n] holds the id that is n positions before each token."""
     mixed, hashes, earlier = history[0] * hashing.multipliers[0], [], None
     for age in range(1, len(history)):
         earlier = (
@@ -26,7 +26,7 @@ def hashed(history: Sequence[Tensor], hashing: Hashing) -> Tensor:
 def find_rows(batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
     ids = batch.ids.float()[:, None]
     earlier = (earlier_rows(ids, batch, recent, age, hashing.end_id) for age in range(1, len(hashing.multipliers)))
-    return ids, hashed([each[:, 0].long() for each in (ids, *earlier)], hashing).int()
+    return ids, hashed([column[:, 0].long() for column in (ids, *earlier)], hashing).int()
 
 
 def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
@@ -45,7 +45,7 @@ def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, inj
 
 
 def earlier_rows(x: Tensor, batch: Batch, recent: Tensor, age: int, before_start: float = 0.0) -> Tensor:
-    """For each token, the row of `x` that its sequence had `age` positions before."""
+    """Returns, for each token, the row of `x` that its sequence had `age` positions before."""
     tokens, positions = (torch.arange(len(x), device=x.device) - age).clamp(min=0), batch.positions - age
     in_step = (batch.rows[tokens] == batch.rows) & (batch.positions[tokens] == positions)
     rows = torch.where(in_step[:, None], x[tokens], recent[batch.rows, positions % recent.shape[1]])
