@@ -36,7 +36,7 @@ def transforms(device):
     }
 
 
-@pytest.snapshot_at.parametrize(
+@pytest.mark.parametrize(
     ("kind", "given", "wanted"),
     [
         ("cast", torch.float32, torch.bfloat16),
@@ -54,7 +54,7 @@ def test_norm_rope_reads_and_writes_parts_of_wider_tensors(target, kind, given, 
     assert not wide[..., :16].any()
 
 
-@pytest.snapshot_at.parametrize(("tokens_per_entry", "fp8"), [(1, False), (1, True), (4, True), (128, False)])
+@pytest.mark.parametrize(("tokens_per_entry", "fp8"), [(1, False), (1, True), (4, True), (128, False)])
 def test_store_writes_only_the_entries_that_a_step_completes(target, tokens_per_entry, fp8):
     kernels, device = target
     transform, batch = transforms(device)["latent"], make_batch([(127, 1), (-1, 1), (250, 9)], device, padding=2)
@@ -72,7 +72,7 @@ def test_store_writes_only_the_entries_that_a_step_completes(target, tokens_per_
     assert (found - expected).norm(dim=2).div(expected.norm(dim=2)).max() < (0.05 if fp8 else 1e-3)
 
 
-@pytest.snapshot_at.parametrize(
+@pytest.mark.parametrize(
     ("tokens_per_entry", "overlaps", "weighted"), [(4, False, False), (4, True, True), (16, False, True)]
 )
 def test_pooling_in_chunks_and_from_a_snapshot_equals_pooling_at_once(target, tokens_per_entry, overlaps, weighted):
@@ -104,7 +104,7 @@ def test_pooling_in_chunks_and_from_a_snapshot_equals_pooling_at_once(target, to
     assert state[0].isnan().all() and state[:, -64:].isnan().all()
 
 
-@pytest.snapshot_at.parametrize(("weighted", "fp8", "context"), [(True, False, 700), (False, True, 9000)])
+@pytest.mark.parametrize(("weighted", "fp8", "context"), [(True, False, 700), (False, True, 9000)])
 def test_select_lists_the_best_entries_in_order(target, monkeypatch, weighted, fp8, context):
     kernels, device = target
     monkeypatch.setattr("stoker.kernels.gpu.selection._LEAST_TOKENS", 3)
@@ -129,8 +129,8 @@ def random_selection(batch, tokens_per_entry, top_k):
     return torch.tensor(rows, dtype=torch.int32, device=batch.rows.device)
 
 
-@pytest.snapshot_at.parametrize("programs", [1, 16], ids=["whole", "in_parts"])
-@pytest.snapshot_at.parametrize("kind", ["latent", "latent_fp8", "many_heads", "compressed", "sparse", "blocks"])
+@pytest.mark.parametrize("programs", [1, 16], ids=["whole", "in_parts"])
+@pytest.mark.parametrize("kind", ["latent", "latent_fp8", "many_heads", "compressed", "sparse", "blocks"])
 def test_attend_matches_reference(target, monkeypatch, kind, programs):
     kernels, device = target
     monkeypatch.setattr("stoker.kernels.gpu.latent_attention._PROGRAMS", programs * (8 if kind == "many_heads" else 2))
@@ -151,8 +151,8 @@ def test_attend_matches_reference(target, monkeypatch, kind, programs):
     assert_close(kernels.latent.attend(*arguments)[:4], reference.attend(*arguments)[:4], 4e-3)
 
 
-@pytest.snapshot_at.gpu
-@pytest.snapshot_at.parametrize(("heads", "tokens"), [(128, 1), (20, 300)])
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "tokens"), [(128, 1), (20, 300)])
 def test_latent_attention_at_real_sizes(heads, tokens):
     from stoker.kernels.gpu.latent_attention import attend
 

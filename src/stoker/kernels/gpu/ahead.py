@@ -43,9 +43,7 @@ def check_table(device: Device, shape: Shape, table: Table) -> None:
     try:
         with launch.compiling(device, partial(_call_experts, shape, table.entries.values())):
             pass
-    except (
-        Exception
-    ) as error:  # each stage of the compiler raises its own types stage of the compiler has its own kinds
+    except Exception as error:  # each stage of the compiler raises its own types
         raise ValueError(f"a tile does not compile for this device ({last_line(error)})") from None
 
 
