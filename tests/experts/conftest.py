@@ -5,5 +5,5 @@ from tests.support.backends import open_target
 
 @pytest.fixture
 def machine(device, monkeypatch):
-    """Kernels and their `Device`: the CPU, or the GPU."""
+    """The kernels and the `Device` under test, which is the CPU or the GPU."""
     return open_target(device, monkeypatch)

@@ -1,3 +1,5 @@
+"""Measuring a machine, storing the result, and the rule for splitting misses that follows from it."""
+
 import json
 import math
 from dataclasses import asdict, replace
@@ -18,7 +20,7 @@ def setup_of(gpu="A card", backend="hybrid", threads=4, layouts=LAYOUTS):
     return Setup.here(gpu, backend, threads, layouts)
 
 
-def test_a_calibration_is_found_again_by_its_own_setup_only(cache_folder):
+def test_a_stored_calibration_is_loaded_only_for_the_same_setup(cache_folder):
     assert load(setup_of()) is None
     save(setup_of(), FOUND)
     assert load(setup_of()) == FOUND
@@ -28,7 +30,7 @@ def test_a_calibration_is_found_again_by_its_own_setup_only(cache_folder):
     assert [load(other) for other in others] == [None] * 6
 
 
-def test_offload_keeps_the_link_and_the_gpu_whatever_the_threads(cache_folder):
+def test_an_offload_calibration_has_no_cpu_figures_and_ignores_the_thread_count(cache_folder):
     save(setup_of(backend="offload"), FOUND)
     assert load(setup_of(backend="offload", threads=9)) == Calibration(1_000_000, 2e12, 5e14, 4e10)
 
@@ -49,7 +51,7 @@ def test_offload_keeps_the_link_and_the_gpu_whatever_the_threads(cache_folder):
         ),
     ],
 )
-def test_a_damaged_file_is_as_none_and_is_replaced(cache_folder, damage):
+def test_a_damaged_file_is_ignored_and_replaced(cache_folder, damage):
     save(setup_of(), FOUND)
     damaged = damage(json.loads(setup_of().path.read_text()))
     setup_of().path.write_bytes(damaged if isinstance(damaged, bytes) else json.dumps(damaged).encode())
@@ -65,14 +67,14 @@ def test_a_folder_that_cannot_be_written_only_warns(cache_folder, caplog):
     assert load(setup_of()) is None
 
 
-def test_the_rule_keeps_the_ratios_of_the_costs_and_fits_its_tensor():
+def test_the_split_rule_keeps_the_cost_ratios_and_does_not_overflow_int32():
     rule = split_rule(FOUND)
     assert (rule.cpu_cost / rule.link_cost, rule.cpu_token_cost / rule.link_cost) == (20 / 25, 4 / 25)
     assert split_rule(replace(FOUND, cpu_expert_seconds=1e6)).tensor(torch.device("cpu")).min() >= 0
 
 
 @pytest.mark.parametrize("backend", ["hybrid", "offload", "cpu", "resident"])
-def test_measuring_gives_the_figures_of_the_backend_and_leaves_the_bank(machine, backend):
+def test_measuring_gives_the_figures_that_the_backend_uses_and_leaves_the_bank_unchanged(machine, backend):
     kernels, device = machine
     rig, setup = Rig(kernels, device, SplitRule(), threads=0), setup_of(backend=backend, threads=2)
     before = rig.bank.records.memory.clone()
@@ -102,7 +104,7 @@ def test_the_worker_counts_distinct_experts_shared_slices_and_tokens(machine):
     rig = Rig(*machine, SplitRule(link_cost=20, cpu_cost=10, shares=True))
     rig.run(0, rig.routed([[0, 1]]))
     rig.host.stop()
-    assert rig.host.work().bytes == 4 * layout.slice_bytes  # of six, as the link is half as fast
+    assert rig.host.work().bytes == 4 * layout.slice_bytes  # four of the six slices, as the link is half as fast
 
 
 def test_a_new_rule_reaches_a_graph_that_was_captured_before(machine):

@@ -1,3 +1,5 @@
+"""Correcting the CPU's calibrated costs during decode, against a simulated CPU whose true costs are known."""
+
 from dataclasses import astuple, replace
 
 import pytest
@@ -17,7 +19,7 @@ def slower(times, of=TRUE):
     return replace(of, **{name: times * getattr(of, name) for name in names})
 
 
-class Decode:
+class SimulatedDecode:
     """A CPU with the costs of `truth`. It gets work while the applied costs are within ten times the link's."""
 
     def __init__(self, initial, truth=TRUE, sizes=(0.5, 1, 2, 3), tokens=1):
@@ -47,43 +49,45 @@ class Decode:
 
 @pytest.mark.parametrize("start", [2e-6, 90e-6])
 def test_both_costs_are_found_from_posts_of_several_sizes(start):
-    decode = Decode(replace(slower(3), cpu_start_seconds=start))
+    decode = SimulatedDecode(replace(slower(3), cpu_start_seconds=start))
     assert decode.run(16)[:-1] == pytest.approx(astuple(TRUE)[:-1], rel=0.01)
     assert decode.applied == decode.corrector.calibration
 
 
-def test_a_small_change_leaves_the_cost_per_token():
-    assert Decode(slower(1.3)).run(16) == pytest.approx((*astuple(TRUE)[:-1], 1.3 * TRUE.cpu_token_seconds), rel=0.01)
+def test_a_small_correction_does_not_change_the_cost_per_token():
+    assert SimulatedDecode(slower(1.3)).run(16) == pytest.approx(
+        (*astuple(TRUE)[:-1], 1.3 * TRUE.cpu_token_seconds), rel=0.01
+    )
 
 
 def test_posts_of_one_size_scale_both_costs_alike():
-    assert Decode(slower(0.25), sizes=(1,)).run(16) == pytest.approx(astuple(TRUE), rel=0.01)
+    assert SimulatedDecode(slower(0.25), sizes=(1,)).run(16) == pytest.approx(astuple(TRUE), rel=0.01)
 
 
 def test_experts_with_many_tokens_do_not_raise_the_cost_of_one_with_few():
-    assert Decode(TRUE, tokens=20).run(16) == pytest.approx(astuple(TRUE))
+    assert SimulatedDecode(TRUE, tokens=20).run(16) == pytest.approx(astuple(TRUE))
 
 
 def test_one_stall_changes_nothing_but_a_lasting_change_does():
-    decode = Decode(TRUE)
+    decode = SimulatedDecode(TRUE)
     decode.post(3, stall=2.0)
     assert [decode.run(1) for _ in range(4)] == [pytest.approx(astuple(TRUE))] * 4
     decode.truth = slower(2)
     assert decode.run(12) == pytest.approx(astuple(slower(2)), rel=0.01)
 
 
-def test_a_cpu_that_was_measured_in_a_hiccup_gets_work_again():
-    decode = Decode(slower(100))
+def test_a_cpu_that_was_wrongly_measured_as_slow_gets_work_again():
+    decode = SimulatedDecode(slower(100))
     assert decode.run(2) == pytest.approx(astuple(TRUE), rel=0.01)
 
 
 def test_a_cpu_that_is_slow_is_probed_ever_more_rarely():
-    decode = Decode(slower(100), truth=slower(101))
+    decode = SimulatedDecode(slower(100), truth=slower(101))
     assert decode.run(100) == astuple(slower(100))
     assert decode.steps_with_work == 4 * PROBE_STEPS
     assert decode.applied == slower(100)
 
 
-def test_a_cache_that_never_misses_leaves_the_costs():
-    decode = Decode(TRUE, sizes=())
+def test_the_costs_do_not_change_if_the_cache_never_misses():
+    decode = SimulatedDecode(TRUE, sizes=())
     assert decode.run(12) == astuple(TRUE) == astuple(decode.applied)

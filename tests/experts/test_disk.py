@@ -1,4 +1,4 @@
-"""RAM as a cache over a source, without a model around it."""
+"""The RAM cache over experts on disk, tested without a model around it."""
 
 import threading
 import time
@@ -75,7 +75,7 @@ class Rig:
 
 
 @pytest.mark.parametrize("policy", ["frequency", "lru"])
-def test_ram_misses_where_the_simulator_does(policy):
+def test_the_ram_cache_misses_on_the_same_experts_as_the_simulator(policy):
     trace = random_trace(120, layers=LAYERS, experts=EXPERTS, top_k=TOP_K, batches=(1, 3))
     rig, missing = Rig(40, policy=policy), []
     missed, expected = Simulator(LAYERS, EXPERTS, 40, policy).run(trace), []
@@ -98,7 +98,7 @@ def test_a_prompt_with_more_experts_than_slots_reads_each_once(slots, monkeypatc
     assert rig.disk.counts().missing == EXPERTS
 
 
-def test_a_long_prompt_leaves_what_decode_uses():
+def test_a_long_prompt_does_not_evict_the_experts_that_decode_uses():
     rig, favourites = Rig(72), [[70, 71], [72, 73]]
     for layer in [0, 1] * 3:
         rig.run(layer, rig.routed(favourites))
@@ -122,7 +122,7 @@ def test_staged_experts_reach_the_devices_cache(target, monkeypatch):
     assert rig.disk.counts().active == 5, "the device's hits ask RAM for nothing"
 
 
-def test_the_machine_can_be_timed_before_anything_is_read(machine):
+def test_calibration_reads_nothing_from_disk(machine):
     rig = Rig(4, machine)
     arena = Arena(rig.device, rig.bank.slot_bytes)
     cache = ExpertCache(rig.kernels, rig.bank, arena.memory, [0], "lru")
@@ -131,7 +131,7 @@ def test_the_machine_can_be_timed_before_anything_is_read(machine):
     assert rig.disk.counts().active == 0
 
 
-def test_reads_are_parallel_and_a_slow_disk_keeps_the_heartbeat(machine):
+def test_reads_run_in_parallel_and_a_slow_disk_does_not_trip_the_watchdog(machine):
     rig, together = Rig(8, machine, patience=0.3), threading.Barrier(4, timeout=30)
     rig.run(0, rig.routed([[-1, -1]] * 2))  # compiles
     rig.source.before_read = lambda: (together.wait(), time.sleep(1))

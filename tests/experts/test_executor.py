@@ -1,14 +1,19 @@
+"""`HybridDecodeExecutor` over a small random bank: its results, its order of calls, and a CPU that fails."""
+
 import gc
 import os
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
 from stoker import EngineError
+from stoker.experts.clock import MissClock
+from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.idle import IdleLink
 from stoker.experts.schedule import DeviceExperts
 from stoker.kernels.cpu import start_worker
@@ -21,7 +26,7 @@ ALL_EIGHT = [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
 class Spy:
-    """Kernels that note the order of their ops."""
+    """Wraps kernels, and records the order in which their ops are called."""
 
     def __init__(self, kernels):
         self.kernels, self.calls = kernels, []
@@ -41,7 +46,7 @@ def test_routes_are_rewritten_to_slots_in_place(machine):
 
 
 @pytest.mark.parametrize("cap", [0, 1, 8])
-def test_the_cap_is_respected_and_the_cpu_takes_the_rest(machine, cap):
+def test_the_fetch_cap_is_respected_and_the_cpu_runs_the_other_misses(machine, cap):
     rig = Rig(*machine, SplitRule(max_fetches=cap))
     routed = rig.routed(ALL_EIGHT)
     expected = rig.expected(0, routed)
@@ -65,6 +70,39 @@ def test_the_cpu_starts_first_and_is_joined_last_unless_overlap_is_off(machine):
     assert orders[0] == ["assign", "post", "fetch", "experts", "experts", "combine"]
     assert orders[1] == ["assign", "post", "await_answer", "fetch", "experts", "experts", "combine"]
     assert torch.equal(*outputs)
+
+
+def test_copies_and_the_clocks_stop_go_on_the_link_stream_and_the_next_layer_waits_for_its_prefetch(monkeypatch):
+    kernels, device = open_target("cpu", monkeypatch)
+    rig, spy = Rig(kernels, device, SplitRule()), Spy(kernels)
+
+    class Link:
+        overlaps = True
+
+        @contextmanager
+        def branch(self):
+            spy.calls.append("(")
+            yield
+            spy.calls.append(")")
+
+        def record_event(self):
+            spy.calls.append(event := f"e{spy.calls.count('fetch')}")
+            return event
+
+        def wait_for(self, event):
+            spy.calls.extend([f"wait:{event}"] if event else [])
+
+    rig.kernels = rig.cache._kernels = spy
+    idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes * 7 // 5, router_prefetch=True)
+    clock = MissClock(spy, rig.counters, 1)
+    executor = HybridDecodeExecutor(spy, rig.cache, Link(), SplitRule(max_fetches=1), rig.host, idle=idle, clock=clock)
+    experts = replace(rig.callback(0), predict_next_routes=lambda: rig.routed([[2, 3]]).routes)
+    executor.run(0, rig.routed([[0, 1]]), experts, torch.zeros(1, 128), 1.0)
+    assert " ".join(spy.calls) == (
+        "assign post ( fetch e1 ) experts assign add_clock wait:e1 experts combine ( add_clock promote ) ( fetch e2 )"
+    )
+    executor.run(1, rig.routed([[2, 3]]), rig.callback(1), torch.zeros(1, 128), 1.0)
+    assert "( fetch e2 ) assign post ( fetch e3 ) wait:e2 experts" in " ".join(spy.calls)
 
 
 def test_with_overlap_the_devices_work_does_not_wait_for_the_cpu(machine):
@@ -109,7 +147,7 @@ def test_inactive_routes_are_minus_one_or_slot_zero_with_weight_zero(machine, ca
 
 
 @pytest.mark.parametrize("layer", [0, 1])
-def test_the_weight_applies_to_the_input_or_the_output(machine, layer):
+def test_the_routing_weight_applies_to_the_input_or_the_output(machine, layer):
     rig = Rig(*machine, SplitRule(max_fetches=2))
     on_output = rig.routed(ALL_EIGHT)
     on_input = replace(on_output, routes=on_output.routes.clone(), weight_on_input=True)
@@ -120,7 +158,7 @@ def test_the_weight_applies_to_the_input_or_the_output(machine, layer):
 
 
 @pytest.mark.parametrize("layer", [0, 1])
-def test_the_link_and_the_cpu_share_a_lone_miss_and_it_is_a_whole_hit_next_time(machine, layer):
+def test_a_single_miss_is_split_between_gpu_and_cpu_and_is_a_hit_next_time(machine, layer):
     rig = Rig(*machine, SplitRule(link_cost=3, cpu_cost=2, shares=True), idle=IdleLink(decode_bytes=1 << 20))
     rig.arena.memory.fill_(0xFF)  # NaN in the slices that have not arrived
     for _ in range(2):
@@ -132,20 +170,20 @@ def test_the_link_and_the_cpu_share_a_lone_miss_and_it_is_a_whole_hit_next_time(
     assert rig.counters[layer].tolist()[:2] == [2, 1]
 
 
-def run_step(rig, inputs, guesses=(None, None, None)):
-    """All three layers. Returns the number of misses in each, after checking the outputs."""
+def run_step(rig, inputs, predictions=(None, None, None)):
+    """Runs all three layers and checks their outputs. Returns the number of misses in each."""
     expected = [rig.expected(layer, routed) for layer, routed in enumerate(inputs)]
     outputs, before = [torch.zeros(each.x.shape, device=rig.device.torch) for each in inputs], rig.counters.clone()
-    for layer, (routed, ids) in enumerate(zip(inputs, guesses, strict=True)):
-        guess = ids and (lambda ids=ids: rig.routed(ids).routes)
-        rig.executor.run(layer, routed, replace(rig.callback(layer), predict_next_routes=guess), outputs[layer], 1.0)
+    for layer, (routed, ids) in enumerate(zip(inputs, predictions, strict=True)):
+        predict = ids and (lambda ids=ids: rig.routed(ids).routes)
+        rig.executor.run(layer, routed, replace(rig.callback(layer), predict_next_routes=predict), outputs[layer], 1.0)
     rig.executor.end_step()
     for output, wanted in zip(outputs, expected, strict=True):
         assert_close(output.cpu(), wanted, 5e-3)
     return (rig.counters - before)[:, MISSING].tolist()
 
 
-def test_a_link_too_slow_to_fetch_still_fills_the_cache_while_it_is_idle(machine):
+def test_promotion_fills_the_cache_when_the_link_is_too_slow_to_fetch(machine):
     rig = Rig(*machine, SplitRule(link_cost=100, cpu_cost=1), idle=IdleLink(decode_bytes=134 * 1024))
     misses = [run_step(rig, [rig.routed([[3, -1]]) for _ in LAYOUTS]) for _ in range(4)]
     assert misses == [[1, 1, 1], [0, 1, 1], [0, 0, 0], [0, 0, 0]]  # layer 0's expert takes three layers to copy
@@ -153,22 +191,22 @@ def test_a_link_too_slow_to_fetch_still_fills_the_cache_while_it_is_idle(machine
 
 
 @pytest.mark.parametrize("threads", [0, 2], ids=["offload", "hybrid"])
-def test_a_right_guess_is_a_hit_and_a_wrong_one_changes_no_answer(machine, threads):
+def test_router_prefetch_gives_hits_and_a_wrong_prediction_changes_no_output(machine, threads):
     idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes, promotes=False, router_prefetch=True)
     rig = Rig(*machine, SplitRule(max_fetches=0 if threads else 8), threads=threads, idle=idle)
     assert run_step(rig, [rig.routed([[0, 1]]) for _ in LAYOUTS], [[[1, 7]], [[0, 1]], None]) == [2, 1, 2]
     assert run_step(rig, [rig.routed([[4, 5]]) for _ in LAYOUTS], [[[7, 4]], None, None]) == [2, 2, 2]
 
 
-@pytest.mark.parametrize(("size", "tokens", "streamed"), [(24, 64, 3), (24, 63, 0), (23, 64, 0)])
-def test_a_long_step_streams_the_next_layers_experts(monkeypatch, size, tokens, streamed):
+@pytest.mark.parametrize(("size", "tokens", "prefetched"), [(24, 64, 3), (24, 63, 0), (23, 64, 0)])
+def test_layer_prefetch_needs_a_long_step_and_a_large_cache(monkeypatch, size, tokens, prefetched):
     idle = IdleLink(bytes_per_prompt_token=3 * LAYOUTS[2].record_bytes // 64)
     rig = Rig(*open_target("cpu", monkeypatch), SplitRule(), size=size, threads=0, idle=idle)
     misses = run_step(rig, [rig.routed(tokens) for _ in LAYOUTS])
-    assert misses == [8, 0 if streamed else 8, 8 - streamed]  # layer 1's records are small
+    assert misses == [8, 0 if prefetched else 8, 8 - prefetched]  # layer 1's records are small
 
 
-def test_statistics_are_optional(machine):
+def test_counters_do_not_change_the_output(machine):
     counted = Rig(*machine, SplitRule(max_fetches=1))
     with_statistics = counted.run(0, counted.routed(3))
     plain = Rig(*machine, SplitRule(max_fetches=1), counters=None)
@@ -208,7 +246,7 @@ def test_the_executor_and_its_graph_survive_a_move_of_the_cache(machine):
     assert (rig.arena.memory[: 8 * rig.bank.slot_bytes] == 0xFF).all(), "the old slots are no longer the cache's"
 
 
-def test_ownership_has_no_cycles(machine):
+def test_the_executor_and_cache_are_freed_without_the_cycle_collector(machine):
     Rig(*machine, SplitRule())  # whatever a first compile leaves behind is not ours
     gc.collect()
     gc.disable()
@@ -249,7 +287,7 @@ def test_a_stalled_worker_is_an_error_even_if_it_answers_later(machine):
         rig.host.check()
 
 
-def test_a_slow_worker_is_waited_for_while_its_heart_beats(machine):
+def test_a_slow_worker_is_waited_for_while_its_heartbeat_advances(machine):
     rig = Rig(*machine, SplitRule(max_fetches=0), patience=1.0, threads=1)
     rig.run(0, rig.routed(2))
     assert rig.host.mailbox.control[HEARTBEAT] > 0
@@ -270,7 +308,7 @@ def test_a_slow_worker_is_waited_for_while_its_heart_beats(machine):
     rig.host.check()
 
 
-def test_more_threads_than_cores_is_not_stuck(machine):
+def test_more_threads_than_cores_do_not_deadlock(machine):
     rig = Rig(*machine, SplitRule(max_fetches=0), threads=8 * os.cpu_count())
     for _ in range(50):
         routed = rig.routed(4)

@@ -1,3 +1,5 @@
+"""The cache's placement rules and policies, compared with plain Python and with `functools.lru_cache`."""
+
 import functools
 import math
 import random
@@ -18,7 +20,7 @@ LAYOUT = ExpertLayout(16, 16, BF16, BF16, BF16)  # six COPY_UNITs
 
 
 class Tables:
-    """A cache whose records do not matter."""
+    """An `ExpertCache` of which only the tables are used. All its slots share one piece of memory."""
 
     def __init__(self, kernels, device, layers, experts, size, policy):
         bank = ExpertBank([LAYOUT] * layers, experts, host_bytes(layers * experts * LAYOUT.record_bytes, device))
@@ -27,11 +29,11 @@ class Tables:
         self.counters = memory.new_zeros(layers, COUNTERS, dtype=torch.int64)
 
     def assign(self, layer, ids, rule=None, scored_tokens=None, slices=1, idle_bytes=0, is_prefetch=False):
-        routes, everyone = self.counters.new_tensor(ids, dtype=torch.int32), range(self.cache.bank.experts)
+        routes, all_ids = self.counters.new_tensor(ids, dtype=torch.int32), range(self.cache.bank.experts)
         rule = (rule or SplitRule()).tensor(routes.device)
         scoring = 0 if is_prefetch else scored_tokens or len(ids), self.counters[layer]
         return self.cache.assign(
-            Demand(layer, routes, routes, everyone, rule, slices, *scoring, idle_bytes, is_prefetch)
+            Demand(layer, routes, routes, all_ids, rule, slices, *scoring, idle_bytes, is_prefetch)
         )
 
     @property
@@ -46,7 +48,7 @@ def skewed_ids(rng, tokens, experts, top_k):
 @pytest.mark.parametrize("name", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("policy", ["frequency", "lru"])
 @pytest.mark.parametrize(("layers", "experts", "size"), [(3, 40, 5), (3, 40, 50), (12, 256, 2100)])
-def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy, layers, experts, size):
+def test_assign_matches_the_reference_cache_on_every_target(name, monkeypatch, policy, layers, experts, size):
     rng, tables = random.Random(0), Tables(*open_target(name, monkeypatch), layers, experts, size, policy)
     reference = ReferenceCache(layers, size, policy)
     for call in range(8 if name == "interpreter" and size > 100 else 60):
@@ -63,12 +65,12 @@ def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy
         scored_tokens, slices = rng.choice([None, 3]), rng.choice([1, 6])
         layer, record, idle = call % layers, LAYOUT.record_bytes, rng.choice([0, 1, 2, 9]) * COPY_UNIT
         if call % 4 == 3:
-            guessed = skewed_ids(rng, 3, experts, 4)
-            transfers = tables.assign(layer, guessed, idle_bytes=3 * record, is_prefetch=True).transfers.tolist()
-            copies = reference.place(layer, guessed, None, idle=3 * record, record=record, guess=True)[1]
+            predicted = skewed_ids(rng, 3, experts, 4)
+            transfers = tables.assign(layer, predicted, idle_bytes=3 * record, is_prefetch=True).transfers.tolist()
+            copies = reference.assign(layer, predicted, None, idle=3 * record, record=record, is_prefetch=True)[1]
             assert transfers[PAIRS:][: 2 * transfers[FETCHED_SLICES]] == [number for copy in copies for number in copy]
         placement = tables.assign(layer, ids, rule, scored_tokens, slices, idle)
-        slots, copies, shared = reference.place(layer, ids, rule, scored_tokens, slices, idle, record)
+        slots, copies, shared = reference.assign(layer, ids, rule, scored_tokens, slices, idle, record)
 
         fetched = dict(copies)
         hits = {expert: slot for expert, slot in slots.items() if expert not in fetched}
@@ -84,7 +86,7 @@ def test_every_implementation_decides_as_the_reference(name, monkeypatch, policy
     reference.assert_matches(tables.cache.tables, tables.counters)
 
 
-def test_lru_misses_as_the_standard_librarys_does(monkeypatch):
+def test_lru_misses_match_functools_lru_cache(monkeypatch):
     rng, tables = random.Random(1), Tables(*open_target("cpu", monkeypatch), 4, 16, 20, "lru")
     oracle = functools.lru_cache(20)(lambda layer, expert: None)
     for call in range(2000):

@@ -1,3 +1,5 @@
+"""The executor must give the same bits, routes and cache tables as a sequential reference in plain Python."""
+
 import math
 from dataclasses import replace
 
@@ -14,7 +16,7 @@ from tests.support.rig import HIDDEN, LAYOUTS, Rig
 def compare(
     kernels, device, batch, rule, *, overlap=True, weight_on_input=False, graph=False, steps=12, size=8, idle=0
 ):
-    link = IdleLink(decode_bytes=math.ceil(idle / _PROMOTED_SHARE))  # so that promotions get `idle`
+    link = IdleLink(decode_bytes=math.ceil(idle / _PROMOTED_SHARE))  # so that promotion gets `idle` bytes a layer
     rig = Rig(kernels, device, rule, overlap=overlap, size=size, idle=link)
     reference = ReferenceSchedule(kernels, device.torch, rig.bank, size, "frequency", rule, idle)
     inputs = [rig.routed(batch, weight_on_input) for _ in LAYOUTS]
@@ -49,10 +51,12 @@ def compare(
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
 @pytest.mark.parametrize("weight_on_input", [False, True], ids=["on_output", "on_input"])
-@pytest.mark.parametrize("overlap", [True, False], ids=["overlap", "in_turn"])
+@pytest.mark.parametrize("overlap", [True, False], ids=["overlap", "no_overlap"])
 @pytest.mark.parametrize("cap", [0, 1, 8])
 @pytest.mark.parametrize("batch", [1, 4, 8])
-def test_the_executor_is_bitwise_the_plain_schedule(machine, batch, cap, overlap, weight_on_input, graph):
+def test_the_executor_matches_the_reference_bitwise_with_a_fetch_cap(
+    machine, batch, cap, overlap, weight_on_input, graph
+):
     compare(
         *machine,
         batch,
@@ -68,11 +72,11 @@ def test_the_executor_is_bitwise_the_plain_schedule(machine, batch, cap, overlap
 @pytest.mark.parametrize("shares", [False, True], ids=["whole", "shared"])
 @pytest.mark.parametrize("size", [2, 8])
 @pytest.mark.parametrize("batch", [1, 4])
-def test_so_it_is_with_a_measured_split(machine, batch, size, shares, idle):
+def test_the_executor_matches_the_reference_bitwise_with_a_split_by_cost(machine, batch, size, shares, idle):
     rule = SplitRule(link_cost=5, cpu_cost=2, cpu_token_cost=1, shares=shares)
     compare(*machine, batch, rule, graph=True, steps=30, size=size, idle=idle)
 
 
-def test_so_it_is_in_tritons_interpreter(monkeypatch):
+def test_the_executor_matches_the_reference_bitwise_in_tritons_interpreter(monkeypatch):
     rule = SplitRule(link_cost=5, cpu_cost=2, shares=True)
     compare(*open_target("interpreter", monkeypatch), 2, rule, steps=3, idle=100 * 1024)

@@ -1,3 +1,5 @@
+"""The cache simulator, compared with the engine's cache, `functools.lru_cache` and an exhaustive search."""
+
 import functools
 import itertools
 import math
@@ -29,7 +31,7 @@ def steps_of(trace):
 
 
 def engine_misses(trace, slots, policy, monkeypatch):
-    """The routes that the offload executor fetches for, and its counters."""
+    """Runs the trace through the `offload` executor. Returns a mask of the routes that missed, and its counters."""
     (kernels, device), layers = open_target("cpu", monkeypatch), trace.experts.shape[1]
     memory = host_bytes(layers * trace.num_experts * LAYOUT.record_bytes, device)
     bank = ExpertBank([LAYOUT] * layers, trace.num_experts, memory)
@@ -49,7 +51,7 @@ def engine_misses(trace, slots, policy, monkeypatch):
 @pytest.mark.parametrize("policy", ["frequency", "lru"])
 @pytest.mark.parametrize("batches", [[1], [1, 2, 5, 300]])
 @pytest.mark.parametrize("slots", [1, 3, 4, 13, 24, 41, 80])
-def test_it_misses_on_the_same_routes_as_the_engine(monkeypatch, policy, batches, slots):
+def test_the_simulator_misses_on_the_same_routes_as_the_engine(monkeypatch, policy, batches, slots):
     trace = random_trace(120, layers=3, experts=24, top_k=4, batches=batches)
     expected, (active, missing, *_) = engine_misses(trace, slots, policy, monkeypatch)
     simulator, cut = Simulator(3, 24, slots, policy), steps_of(trace)[50][0]
@@ -58,7 +60,7 @@ def test_it_misses_on_the_same_routes_as_the_engine(monkeypatch, policy, batches
     assert miss_rate(trace, missed) == missing / active
 
 
-def test_lru_misses_as_the_standard_librarys_does():
+def test_lru_misses_match_functools_lru_cache():
     trace, oracle = random_trace(500, layers=4, experts=16, top_k=1), functools.lru_cache(20)(lambda *_: object())
     counts = []
     for (_, layer, _), expert in np.ndenumerate(trace.experts):
@@ -68,7 +70,7 @@ def test_lru_misses_as_the_standard_librarys_does():
 
 
 def demands(trace, slots):
-    """For each wave of each layer of each step: its tokens, and the (layer, expert) pairs that must be held at once."""
+    """Yields, for each wave of each layer and step, its tokens and the (layer, expert) pairs that it needs at once."""
     for tokens, layer in itertools.product(steps_of(trace), range(trace.experts.shape[1])):
         ids = trace.experts[tokens, layer]
         width = slots if ids.size > slots else trace.num_experts
@@ -114,7 +116,7 @@ def test_miss_rate_counts_an_expert_once_per_step():
     assert [miss_rate(trace, missed, first) for first in (0, 1, 4)] == [4 / 6, 2 / 4, 0]
 
 
-def test_no_slots_miss_everything():
+def test_a_cache_with_no_slots_misses_everything():
     trace = random_trace(5, layers=2, experts=4, top_k=2)
     assert Simulator(2, 4, 0, "frequency").run(trace).all()
     assert belady(trace, 0).all()

@@ -1,3 +1,5 @@
+"""Slots of several sizes, for models whose expert records differ in size between layers."""
+
 import random
 
 import torch
@@ -12,7 +14,7 @@ from tests.support.backends import assert_close, open_target
 from tests.support.rig import LAYOUTS, TOP_K, Rig
 
 
-def test_slots_are_shared_out_as_the_layers_are():
+def test_slot_sizes_are_in_proportion_to_the_layers():
     sizes = [464] * 36 + [498] * 3 + [562]
     assert slot_classes(sizes, 2000, 8) == {562: 50, 498: 150, 464: 1800}
     assert slot_classes(sizes, 40 * 256, 8) == {562: 256, 498: 3 * 256, 464: 36 * 256}
@@ -29,7 +31,7 @@ def test_every_layer_has_room_for_a_token_and_more_slots_take_more_memory():
             assert used < (used := sum(size * count for size, count in classes.items()))
 
 
-def test_records_go_only_to_slots_that_hold_them(device, monkeypatch):
+def test_records_go_only_to_slots_that_are_large_enough(device, monkeypatch):
     kernels, device = open_target(device, monkeypatch)
     rig = Rig(kernels, device, SplitRule(), threads=0)
     classes = slot_classes([layout.record_bytes for layout in LAYOUTS], 6, TOP_K)

@@ -1,3 +1,5 @@
+"""Writing and reading trace files: a killed writer, a full disk, other people's files, and damaged ones."""
+
 import errno
 import io
 import os
@@ -36,7 +38,7 @@ def assert_holds(path, expected):
                 assert np.array_equal(found, getattr(expected, name))
 
 
-def test_the_file_is_whole_after_every_add_and_compact_after_close(path):
+def test_the_file_is_readable_after_every_add_and_compact_after_close(path):
     with closing(TraceWriter(path, 3, 2, 8)) as writer:
         for start in range(0, len(TRACE), 17):
             writer.add(TRACE[start : start + 17])
@@ -72,7 +74,7 @@ for step in itertools.count():
 
 
 @pytest.mark.parametrize("writes", range(6))
-def test_an_add_that_breaks_off_after_any_write_loses_nothing(path, monkeypatch, writes):
+def test_an_add_that_fails_after_any_write_keeps_the_earlier_tokens(path, monkeypatch, writes):
     class Failing(io.FileIO):
         left = writes
 
@@ -109,7 +111,7 @@ def test_a_full_disk_raises_and_keeps_the_earlier_tokens(path):
     assert_holds(path, TRACE)
 
 
-def test_memory_stays_bounded_and_writing_linear(path):
+def test_the_writer_uses_bounded_memory_and_writes_a_linear_number_of_bytes(path):
     def written_bytes():
         return int(Path("/proc/self/io").read_text().split()[3])
 
@@ -126,7 +128,7 @@ def test_memory_stays_bounded_and_writing_linear(path):
     assert written_bytes() - before < 6 * path.stat().st_size
 
 
-def test_an_earlier_trace_stays_until_there_is_a_token(path):
+def test_an_earlier_trace_is_kept_until_the_first_token_is_written(path):
     np.savez(path, experts=TRACE.experts[:5])
     with closing(TraceWriter(path, 3, 2, 8)) as writer:
         writer.add(TRACE[:0])
@@ -148,7 +150,7 @@ def test_an_earlier_trace_stays_until_there_is_a_token(path):
     ],
     ids=["text", "other_arrays", "weights_of_experts", "a_trace_and_more", "a_later_version"],
 )
-def test_only_a_trace_is_replaced(path, write):
+def test_a_file_that_holds_anything_but_a_trace_is_not_replaced(path, write):
     write(path)
     before = path.read_bytes()
     with pytest.raises(StokerError, match="would be lost"):
@@ -157,7 +159,7 @@ def test_only_a_trace_is_replaced(path, write):
 
 
 @pytest.mark.parametrize("tokens", [0, 20])
-def test_a_file_that_is_put_there_during_the_run_is_left_alone(path, tokens):
+def test_a_file_that_replaces_the_trace_during_the_run_is_left_alone(path, tokens):
     writer = TraceWriter(path, 3, 2, 8)
     writer.add(TRACE[:tokens])
     path.write_text("my notes")
@@ -168,7 +170,7 @@ def test_a_file_that_is_put_there_during_the_run_is_left_alone(path, tokens):
     assert path.read_text() == "my notes"
 
 
-def test_an_empty_file_becomes_a_private_trace_and_its_neighbours_stay(path):
+def test_an_empty_file_becomes_a_private_trace_and_no_other_file_changes(path):
     path.touch(0o644)
     (neighbour := path.with_name(f"{path.name}.tmp")).write_text("mine")
     with closing(TraceWriter(path, 3, 2, 8)) as writer:
@@ -184,7 +186,7 @@ def test_an_unwritable_path_is_refused_at_once(tmp_path, name):
         TraceWriter(tmp_path / name, 3, 2, 8)
 
 
-def test_experts_alone_are_a_trace(path):
+def test_a_file_with_only_the_experts_array_is_a_trace(path):
     np.savez_compressed(path, experts=np.asfortranarray(TRACE.experts.astype(">u4")))
     trace = read_trace(path)
     assert np.array_equal(trace.experts, TRACE.experts)

@@ -1,3 +1,5 @@
+"""Choosing cores and NUMA nodes, against made-up /sys trees."""
+
 import os
 from pathlib import Path
 
@@ -26,7 +28,7 @@ TWO_NODES = {
 
 @pytest.fixture
 def allowed(monkeypatch):
-    """This thread's CPUs, at first 16."""
+    """A fake CPU affinity mask for this thread, which starts with 16 CPUs."""
     cpus = set(range(16))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cpus))
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, new: (cpus.clear(), cpus.update(new)))
@@ -34,7 +36,7 @@ def allowed(monkeypatch):
 
 
 def intel(performance_cores):
-    """They have two threads each, and efficiency cores are the rest of 16 CPUs."""
+    """The /sys files of 16 CPUs: performance cores with two threads each, and efficiency cores for the rest."""
     pairs = {cpu: f"{cpu & ~1}-{cpu | 1}" for cpu in range(2 * performance_cores)}
     files = {f"{CPUS}/cpu{cpu}/topology/thread_siblings_list": pair for cpu, pair in pairs.items()}
     return files | {"sys/devices/cpu_atom/cpus": f"{len(pairs)}-15" if len(pairs) < 16 else ""}
@@ -67,13 +69,13 @@ def test_a_process_that_is_confined_to_efficiency_cores_uses_them(tmp_path, allo
 
 
 @pytest.mark.parametrize(("threads", "cpus"), [(6, 12), (7, 16)])
-def test_threads_are_confined_only_where_each_has_a_core(tmp_path, allowed, threads, cpus):
+def test_threads_are_confined_to_fast_cores_only_if_each_gets_one(tmp_path, allowed, threads, cpus):
     with on_compute_cpus(threads, write(tmp_path, intel(6))):
         assert allowed == set(range(cpus))
     assert allowed == set(range(16))
 
 
-def test_memory_belongs_on_the_nodes_that_compute_unless_the_user_has_chosen(tmp_path, allowed):
+def test_memory_goes_to_the_compute_nodes_unless_the_user_has_set_a_policy(tmp_path, allowed):
     root = write(tmp_path, TWO_NODES)
     assert memory_nodes(root) == {0, 1}
     allowed &= {5, 12}

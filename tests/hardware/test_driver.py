@@ -10,7 +10,7 @@ from stoker.hardware.device import Device
 
 @pytest.fixture
 def install(monkeypatch):
-    """A build of torch that finds no GPU, beside a driver that reports this version, or beside none."""
+    """Fakes a build of torch that finds no GPU, and a driver of the given version (None for no driver)."""
 
     def set_up(built_for, driver):
         def load(name):
@@ -46,6 +46,6 @@ def test_an_old_driver_is_refused_before_the_model_is_looked_for(install, kind):
     ],
     ids=["cpu_asked_for", "no_driver", "stub_driver", "same_major_version", "cpu_build"],
 )
-def test_otherwise_the_cpu_serves(install, built_for, driver, kind):
+def test_the_cpu_is_used_when_an_old_driver_is_not_what_hides_the_gpu(install, built_for, driver, kind):
     install(built_for, driver)
     assert not Device(kind).is_gpu

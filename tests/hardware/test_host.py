@@ -56,11 +56,11 @@ def write(root, files):
         ),
     ],
 )
-def test_what_a_cgroup_still_allows(tmp_path, files, free):
+def test_free_memory_follows_the_tightest_cgroup_limit(tmp_path, files, free):
     assert cgroup_free_bytes(write(tmp_path, files)) == free
 
 
-def test_a_container_limit_bounds_the_machine(monkeypatch):
+def test_a_container_limit_bounds_the_machines_host_memory(monkeypatch):
     monkeypatch.setattr("stoker.hardware.machine.cgroup_free_bytes", lambda: 1 << 20)
     machine = Machine.here(Device("cpu"))
     assert machine.in_container
@@ -68,7 +68,7 @@ def test_a_container_limit_bounds_the_machine(monkeypatch):
 
 
 @pytest.mark.parametrize(("release", "wsl"), [("6.6.87.2-microsoft-standard-WSL2", True), ("6.8.0-45-generic", False)])
-def test_wsl_is_told_by_its_kernel(tmp_path, release, wsl):
+def test_wsl_is_detected_from_the_kernel_release(tmp_path, release, wsl):
     assert is_wsl(write(tmp_path, {"proc/sys/kernel/osrelease": release})) == wsl
 
 

@@ -11,7 +11,7 @@ ALL_ROUTED = {
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """One of each profile, by family. Tokens use every expert, so no near-tie in a router hides a small error."""
+    """Makes tiny models by family. Tokens use every expert, so no near-tie in a router hides a small error."""
     made = {}
 
     def make(family):

@@ -14,7 +14,7 @@ ENTRY = memoryview(bytes(100))
 
 
 class Disk:
-    """2,000 bytes, so a store leaves 100 free. With a quota it refuses writes while it still tells of free space."""
+    """A fake disk of 2,000 bytes, so a store leaves 100 free. A quota refuses writes while space still looks free."""
 
     def __init__(self, folder, monkeypatch):
         self.others_bytes, self.quota_bytes, self._folder = 1500, 2000, folder / SUBFOLDER
@@ -47,7 +47,7 @@ def fill(store, names):
         store.put(name, ENTRY)
 
 
-def test_it_evicts_the_oldest_and_follows_the_disks_free_space(disk, tmp_path, caplog):
+def test_the_store_evicts_the_oldest_and_follows_the_disks_free_space(disk, tmp_path, caplog):
     store = GuardedStore(FolderStore(tmp_path, 1000), faults := Faults())
     fill(store, "abcdefgh")
     assert (disk.kept, store.capacity_bytes, store.used_bytes) == ("efgh", 400, 400)
@@ -62,7 +62,7 @@ def test_it_evicts_the_oldest_and_follows_the_disks_free_space(disk, tmp_path, c
     store.close()
 
 
-def test_it_evicts_under_a_quota_too(disk, tmp_path):
+def test_the_store_evicts_when_a_quota_refuses_a_write(disk, tmp_path):
     disk.others_bytes, disk.quota_bytes = 0, 300
     fill(store := FolderStore(tmp_path, 1000), "abcdefgh")
     assert (disk.kept, store.used_bytes) == ("fgh", 300)

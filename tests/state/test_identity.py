@@ -32,7 +32,7 @@ def old(models, tmp_path):
 
 
 def negated(folder, copy):
-    """Another model, whose file has the same header, size and mtime."""
+    """Copies a model with its weights negated. The new file has the same header, size and mtime."""
     shutil.copytree(folder, copy)
     tensors = {name: -each if each.is_floating_point() else each for name, each in load_file(copy / WEIGHTS).items()}
     save_file(tensors, copy / WEIGHTS, {"format": "pt"})
@@ -82,7 +82,7 @@ def test_a_link_that_is_switched_to_another_gguf_stops_the_start(old, new, tmp_p
         start(link)
 
 
-def test_context_is_the_old_models_if_its_files_are_replaced_once_they_are_read(
+def test_context_is_saved_under_the_loaded_weights_if_the_files_are_replaced_after_loading(
     models, old, new, tmp_path, monkeypatch
 ):
     def deploy():
@@ -100,7 +100,7 @@ def test_context_is_named_by_the_config_that_the_model_was_built_from(models, ol
     assert [cached_tokens(model, tmp_path) for model in (old, old, models("qwen3_moe"))] == [0, 0, 128]
 
 
-def test_a_new_mode_or_hard_link_is_no_change(old, tmp_path, monkeypatch):
+def test_chmod_or_a_new_hard_link_does_not_count_as_a_changed_file(old, tmp_path, monkeypatch):
     before_calling(monkeypatch, load, "finalise_plan", lambda: (old / WEIGHTS).chmod(0o400))
     before_calling(monkeypatch, load, "_progress_bar", lambda: os.link(old / WEIGHTS, tmp_path / "backup"))
     assert [cached_tokens(old, tmp_path) for _ in range(2)] == [0, 128]
@@ -125,7 +125,7 @@ def test_an_ngram_table_on_disk_is_never_read_from_other_weights(models, tmp_pat
 
 
 @pytest.mark.usefixtures("cache_folder")
-def test_a_digest_is_kept_for_one_version_of_a_file(old, new, monkeypatch, caplog):
+def test_a_digest_is_cached_until_the_file_changes(old, new, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "stoker")
     monkeypatch.setattr(identity, "_CLOCK_TICK_NS", 0)
     first = digested(old)
@@ -134,7 +134,7 @@ def test_a_digest_is_kept_for_one_version_of_a_file(old, new, monkeypatch, caplo
     assert digested(old) == digested(new) != first
 
 
-def test_the_digest_of_a_file_that_was_just_written_is_not_kept(old, cache_folder, monkeypatch):
+def test_the_digest_of_a_file_that_was_just_written_is_not_cached(old, cache_folder, monkeypatch):
     """A second write within the same tick of the file system's clock would not show."""
     monkeypatch.setattr(identity, "_CLOCK_TICK_NS", 3600 * 10**9)
     assert digested(old)["files"] and not list(cache_folder.glob("digests/*"))

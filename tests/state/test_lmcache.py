@@ -1,4 +1,4 @@
-"""LMCache pins other packages than ours, so the real one runs in processes of its own."""
+"""The LMCache store. LMCache pins other package versions than we do, so it runs in a separate interpreter."""
 
 import subprocess
 import sys
@@ -18,13 +18,13 @@ def run(*arguments):
 
 
 @pytest.mark.slow
-def test_chunks_and_bundles_outlast_a_program_that_closes_nothing(models, tmp_path, valkey):
+def test_chunks_and_snapshots_survive_a_program_that_exits_without_closing(models, tmp_path, valkey):
     run("save", tmp_path, models("qwen3_next"))
     assert list(tmp_path.glob("entries/*-chunk-*")) and list(tmp_path.glob("entries/*-bundle-*"))
     run("restore", tmp_path, models("qwen3_next"), valkey.url.replace("valkey", "redis"))
 
 
-def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+def test_the_error_names_a_missing_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "lmcache", None)
     monkeypatch.setattr("os.environ", {})
     (tmp_path / "config.yaml").touch()
@@ -32,6 +32,6 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         open_store(f"LMCache: {tmp_path}/config.yaml", None)
 
 
-def test_a_missing_config_is_named(tmp_path):
+def test_the_error_names_a_missing_config(tmp_path):
     with pytest.raises(StokerError, match=r"config\.yaml: No such file"):
         open_store(f"lmcache:{tmp_path}/config.yaml", None)

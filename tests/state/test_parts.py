@@ -1,4 +1,4 @@
-"""The codec, the policy, admission and completion, each alone."""
+"""Unit tests of the parts of state/offload: the codec, the policy, the mover, the worker and completions."""
 
 import random
 import struct
@@ -18,53 +18,53 @@ from stoker.state.offload import policy
 from stoker.state.offload.codec import HEADER_BYTES, BadEntryError, Codec, EntryInfo, EntryKind, fingerprint
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.faults import Faults
-from stoker.state.offload.hybrid import HybridWorker
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import LoadPolicy, snapshot_positions
 from stoker.state.offload.staging import InFlightLimit, StagingPool
 from stoker.state.offload.stores.memory import MemoryStore
 from stoker.state.offload.tiers import Tiers
+from stoker.state.offload.worker import TransferWorker
 from stoker.state.pages import extend_keys
 from stoker.state.pool import page_offset
 
-PROFILE = StateLayout((KvSpec(2, 64), KvSpec(2, 64, 128), RecurrentSpec(100)))
-CODEC, LABEL = Codec(bytes(range(16))), EntryInfo(EntryKind.SNAPSHOT, 256, b"k" * 16, 32)
+STATE_LAYOUT = StateLayout((KvSpec(2, 64), KvSpec(2, 64, 128), RecurrentSpec(100)))
+CODEC, INFO = Codec(bytes(range(16))), EntryInfo(EntryKind.SNAPSHOT, 256, b"k" * 16, 32)
 
 
 def sealed():
-    entry, payload = CODEC.blank(LABEL)
+    entry, payload = CODEC.blank(INFO)
     payload[:] = np.arange(32)
-    return CODEC.seal(LABEL, entry)
+    return CODEC.seal(INFO, entry)
 
 
-def test_version_1_is_as_the_manual_describes_it():
-    """Users' stores hold these names and bytes."""
+def test_format_version_1_matches_the_manual():
+    """Users' stores hold these names and bytes, so they must never change."""
     payload, keys = bytes(range(32)), []
     header = b"STKV" + struct.pack("<HHQQ", 1, 2, 256, 32) + bytes(range(16)) + b"k" * 16
     assert bytes(sealed()) == header + struct.pack("<Q", xxhash.xxh3_64_intdigest(payload)) + payload
-    assert CODEC.name(LABEL) == "0001020304050607-bundle-" + "6b" * 16
+    assert CODEC.name(INFO) == "0001020304050607-bundle-" + "6b" * 16
     extend_keys(keys, range(64))
     assert keys[1].hex() == "64bbdcc22d9e80a08fbd9a8664d0f9c7"
-    assert fingerprint({"files": ["ab"]}, PROFILE).hex() == "45bc58ae5c51b64891fd3776b7b16f73"
+    assert fingerprint({"files": ["ab"]}, STATE_LAYOUT).hex() == "45bc58ae5c51b64891fd3776b7b16f73"
 
 
-def test_a_change_to_any_byte_is_refused():
-    assert CODEC.open(LABEL, sealed()).tolist() == list(range(32))
+def test_an_entry_with_any_byte_changed_is_refused():
+    assert CODEC.open(INFO, sealed()).tolist() == list(range(32))
     for index in range(HEADER_BYTES + 32):
         blob = bytearray(sealed())
         blob[index] ^= 0x10
         with pytest.raises(BadEntryError):
-            CODEC.open(LABEL, memoryview(blob))
+            CODEC.open(INFO, memoryview(blob))
 
 
 def test_the_fingerprint_covers_the_model_the_geometry_the_type_and_the_rank():
-    reshaped = StateLayout((KvSpec(4, 32), *PROFILE.specs[1:]))
-    cases = ("a", PROFILE), ("b", PROFILE), ("a", reshaped), ("a", PROFILE.in_fp8())
-    ranks = ("a", PROFILE, 0, 2), ("a", PROFILE, 1, 2)
+    reshaped = StateLayout((KvSpec(4, 32), *STATE_LAYOUT.specs[1:]))
+    cases = ("a", STATE_LAYOUT), ("b", STATE_LAYOUT), ("a", reshaped), ("a", STATE_LAYOUT.in_fp8())
+    ranks = ("a", STATE_LAYOUT, 0, 2), ("a", STATE_LAYOUT, 1, 2)
     assert len({fingerprint(*case) for case in cases + ranks}) == 6
 
 
-def test_checkpoints_go_to_the_end_the_fork_and_ever_fewer_turns():
+def test_snapshots_are_taken_at_the_end_the_fork_and_ever_sparser_turns():
     tokens = [0] * 32000
     tokens[100::700] = [9] * len(tokens[100::700])
     assert snapshot_positions(tokens, 0, 5000, {9}) == [31872, 4992, 31488, 30080, 24576, 2176]
@@ -73,7 +73,7 @@ def test_checkpoints_go_to_the_end_the_fork_and_ever_fewer_turns():
     assert snapshot_positions(tokens[:128], 0, 0, {9}) == []
 
 
-def test_a_load_must_beat_the_measured_prefill_and_gets_another_try(monkeypatch):
+def test_a_prefix_is_loaded_only_if_faster_than_prefill_and_a_slow_tier_is_retried(monkeypatch):
     clock = [1000.0]
     monkeypatch.setattr(policy.time, "monotonic", lambda: clock[0])
     measured, fixed = LoadPolicy(None), LoadPolicy(500)
@@ -89,11 +89,11 @@ def test_a_load_must_beat_the_measured_prefill_and_gets_another_try(monkeypatch)
     assert [measured.patience_seconds(tokens) for tokens in (100, 50_000)] == [5, 100]
 
 
-def test_credits_refuse_without_waiting():
-    credits = InFlightLimit(2)
-    assert [credits.take() for _ in range(3)] == [True, True, False]
-    credits.give_back()
-    assert (credits.take(), credits.refusals) == (True, 1)
+def test_the_in_flight_limit_refuses_without_waiting():
+    limit = InFlightLimit(2)
+    assert [limit.take() for _ in range(3)] == [True, True, False]
+    limit.give_back()
+    assert (limit.take(), limit.refusals) == (True, 1)
 
 
 def on_threads(count, work):
@@ -103,19 +103,19 @@ def on_threads(count, work):
     return threads
 
 
-@pytest.mark.parametrize("stage_bytes", [4096, 1 << 20])
-def test_more_threads_than_stages_move_pieces_of_any_size(device, stage_bytes):
+@pytest.mark.parametrize("buffer_bytes", [4096, 1 << 20])
+def test_more_threads_than_staging_buffers_move_segments_of_any_size(device, buffer_bytes):
     device, rng, share = Device(device), random.Random(0), 1 << 18
     source = torch.randint(256, (4 * share,), dtype=torch.uint8)
     memory, back = torch.zeros_like(source, device=device.torch), np.zeros(len(source), np.uint8)
-    mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 2, stage_bytes))
+    mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 2, buffer_bytes))
     cuts = [0, *sorted(rng.sample(range(16, share // 2, 16), 700)), share]
     enter = device.new_stream()
 
     def move(index):
         enter()
-        spans = [(index * share + start, index * share + end) for start, end in pairwise(cuts)]
-        runs = [spans[first : first + 7] for first in range(0, len(spans), 7)]
+        ranges = [(index * share + start, index * share + end) for start, end in pairwise(cuts)]
+        runs = [ranges[first : first + 7] for first in range(0, len(ranges), 7)]
         mover.to_device(
             ([(start, end - start) for start, end in run], np.concatenate([source[start:end] for start, end in run]))
             for run in (run[::-1] for run in runs)
@@ -129,34 +129,38 @@ def test_more_threads_than_stages_move_pieces_of_any_size(device, stage_bytes):
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
-def test_a_large_bundle_is_shared_among_the_readers_only_once_all_of_it_is_checked(is_damaged):
+def test_a_large_snapshot_is_uploaded_in_parallel_only_after_its_checksum_passes(is_damaged):
     device, state_layout, keys, jobs = Device("cpu"), StateLayout((KvSpec(2, 64), RecurrentSpec(5 << 20))), [], []
     extend_keys(keys, range(128))
-    pages, slot = (
+    pages, recurrent_start = (
         [index * state_layout.page_bytes // page_offset(1) for index in (2, 0, 3, 1)],
         4 * state_layout.page_bytes,
     )
-    memory = torch.randint(256, (slot + state_layout.recurrent_bytes,), dtype=torch.uint8)
-    source, snapshots, store = memory.clone(), {128: [(slot, state_layout.recurrent_bytes)]}, MemoryStore(1 << 30)
+    memory = torch.randint(256, (recurrent_start + state_layout.recurrent_bytes,), dtype=torch.uint8)
+    source, snapshots, store = (
+        memory.clone(),
+        {128: [(recurrent_start, state_layout.recurrent_bytes)]},
+        MemoryStore(1 << 30),
+    )
     mover = Mover(device, kernels_for(device, 1), memory, StagingPool(device, 1))
-    worker = HybridWorker(state_layout, Tiers(CODEC, store, None, Faults()))
+    worker = TransferWorker(state_layout, Tiers(CODEC, store, None, Faults()))
     assert worker.save(Transfer(False, keys, pages, snapshots), mover)
     store.get(CODEC.name(EntryInfo(EntryKind.SNAPSHOT, 128, keys[-1], 0)))[-1] ^= is_damaged
     memory.zero_()
 
-    def each(work, items):
+    def parallel_map(work, items):
         jobs.append([work(item) for item in list(items)[::-1]])
         return jobs[-1]
 
-    assert worker.load(Transfer(True, keys, pages, snapshots), mover, each) != is_damaged
+    assert worker.load(Transfer(True, keys, pages, snapshots), mover, parallel_map) != is_damaged
     worker.tiers.close()
     if is_damaged:
-        assert not memory[slot:].any()
+        assert not memory[recurrent_start:].any()
     else:
         assert torch.equal(memory, source) and len(jobs[-1]) == 3  # 20 MiB
 
 
-def test_each_report_from_many_threads_is_in_exactly_one_record():
+def test_each_transfer_reported_from_many_threads_is_taken_exactly_once():
     completions, seen = Completions(), []
     transfers = [replace(Transfer(bool(index % 2), (), (), {}), reached=index) for index in range(40_000)]
 

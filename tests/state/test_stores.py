@@ -1,4 +1,4 @@
-"""The stores keep what `Store` promises, and --kv-store is read as people type it."""
+"""Every store meets the `Store` contract, and --kv-store accepts values as people type them."""
 
 import os
 import random
@@ -59,7 +59,7 @@ def small(request, tmp_path):
     return MemoryStore(400) if request.param == "memory" else FolderStore(tmp_path, 400)
 
 
-def test_the_contract(store):
+def test_a_store_puts_gets_replaces_and_drops_entries(store):
     assert (store.has([]), store.has(["a"]), store.get("a")) == ([], [False], None)
     store.touch([])
     store.touch(["a"])
@@ -91,7 +91,7 @@ def test_readers_see_all_of_an_entry_or_none(store):
         list(threads.map(work, range(4)))
 
 
-def test_the_least_recently_used_goes_and_a_prefix_from_its_end(small):
+def test_eviction_is_lru_and_takes_a_prefix_from_its_end(small):
     fill(small, "abcd")
     small.touch("abc")
     for name, left in zip("efgh", ["abce", "abef", "aefg", "efgh"], strict=True):
@@ -112,7 +112,7 @@ def test_an_entry_above_the_cap_is_left_out(small):
     assert kept(small) == "b"
 
 
-def test_a_folder_evicts_as_memory_does(tmp_path):
+def test_the_folder_store_evicts_the_same_entries_as_the_memory_store(tmp_path):
     stores, draw = (MemoryStore(5000), FolderStore(tmp_path, 5000)), random.Random(0)
     names = [f"n{index}" for index in range(40)]
     for _ in range(400):
@@ -130,7 +130,7 @@ def test_only_the_owner_can_read_a_folder(tmp_path):
     assert [stat.S_IMODE((tmp_path / SUBFOLDER / name).stat().st_mode) for name in ("", "a")] == [0o700, 0o600]
 
 
-def test_reopening_smaller_keeps_the_latest_and_the_users_own_files(tmp_path):
+def test_reopening_with_a_smaller_cap_keeps_the_latest_entries_and_the_users_own_files(tmp_path):
     (tmp_path / "a").write_text("mine")
     (tmp_path / "draft.txt").write_text("mine")
     os.utime(tmp_path / "draft.txt", (0, 0))
@@ -148,7 +148,7 @@ def test_reopening_smaller_keeps_the_latest_and_the_users_own_files(tmp_path):
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
 
 
-def test_a_store_that_is_given_no_size_keeps_a_larger_one_than_the_default(tmp_path, monkeypatch):
+def test_a_cap_above_the_default_is_remembered_when_no_size_is_given(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.state.offload.stores.folder.DEFAULT_FOLDER_BYTES", 200)
     fill(FolderStore(tmp_path, 500), "abcd")
     fill(store := open_store(str(tmp_path), None), "ef")
@@ -194,7 +194,7 @@ for index in range(1000):
     assert set(files(tmp_path).values()) == {40_000}
 
 
-def test_a_killed_writer_leaves_only_a_draft_which_goes_once_it_is_old(tmp_path):
+def test_a_killed_writer_leaves_only_a_draft_which_is_deleted_once_it_is_old(tmp_path):
     # The limit stops the write half way, and its signal comes before the store can clean up.
     work = """
 import resource
@@ -227,7 +227,7 @@ def test_deleting_the_folder_clears_an_open_store(tmp_path, deleted):
 
 
 @pytest.mark.slow
-def test_a_stopped_server_costs_one_warning_and_is_used_again_after_the_rest(valkey, caplog, monkeypatch):
+def test_a_stopped_server_costs_one_warning_and_is_used_again_later(valkey, caplog, monkeypatch):
     clock, faults = SimpleNamespace(monotonic=lambda: 0), Faults()
     monkeypatch.setattr(guard, "time", clock)
     store = guard.GuardedStore(open_store(valkey.url, None), faults)
@@ -266,7 +266,7 @@ def test_a_password_is_used_and_never_shown(valkey, caplog, form):
     ("typed", "folder"),
     [("~/kv", "home/kv"), (" kv/ ", "kv"), ("my kv/a", "my kv/a"), ("./host:6379", "host:6379"), ("a:b", "a:b")],
 )
-def test_folders_as_typed(tmp_path, monkeypatch, typed, folder):
+def test_folder_paths_are_accepted_as_people_type_them(tmp_path, monkeypatch, typed, folder):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     store = open_store(typed, None)
@@ -275,7 +275,7 @@ def test_folders_as_typed(tmp_path, monkeypatch, typed, folder):
 
 
 @pytest.mark.parametrize(
-    ("typed", "place"),
+    ("typed", "location"),
     [
         (" Valkey://127.0.0.1:6379/ ", "valkey://127.0.0.1:6379/"),
         ("REDISS://me:hunter@2@localhost/3", "rediss://localhost/3"),
@@ -283,8 +283,8 @@ def test_folders_as_typed(tmp_path, monkeypatch, typed, folder):
         ("unix://:hunter2@/no/such.sock?db=1", "unix:///no/such.sock"),
     ],
 )
-def test_urls_as_typed(typed, place):
-    assert open_store(typed, None).location == place  # which does not connect
+def test_urls_are_accepted_as_people_type_them(typed, location):
+    assert open_store(typed, None).location == location  # which does not connect
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,7 @@ def test_urls_as_typed(typed, place):
         ("valkey://:hunter2@localhost:port", None, "not a valid URL"),
         ("valkey://localhost:99999", None, "not a valid URL"),
         ("valkey://localhost/first", None, "not a valid URL"),
-        *[(f"valkey://:12{mark}hunter@localhost", None, "percent-encoded") for mark in "/?#"],
+        *[(f"valkey://:12{character}hunter@localhost", None, "percent-encoded") for character in "/?#"],
         ("valkey://:hunter2@localhost", 5, "limits a folder"),
         ("lmcache:file", 5, "limits a folder"),
         ("lmcache:", None, "lacks a path"),
@@ -308,7 +308,7 @@ def test_urls_as_typed(typed, place):
         ("file", None, "Not a directory"),
     ],
 )
-def test_mistakes_get_advice_and_make_no_folder(tmp_path, monkeypatch, typed, size, advice):
+def test_a_bad_kv_store_value_gets_advice_and_creates_no_folder(tmp_path, monkeypatch, typed, size, advice):
     monkeypatch.chdir(tmp_path)
     Path("file").touch()
     with pytest.raises(StokerError, match=advice) as caught:

@@ -1,4 +1,4 @@
-"""What the stored files hold. `python -m tests.stored.contents` writes those of today's versions that are missing."""
+"""What the stored files hold. `python -m tests.stored.contents` writes any folder that a current version lacks."""
 
 import os
 import shutil
@@ -23,11 +23,11 @@ from tests.support.models.checkpoints import save_tiny
 
 STORED = Path(__file__).parent
 
-PROMPT = [(7 * at * at + at) % 61 for at in range(132)]  # a chunk, and a few tokens that have only that to go by
+PROMPT = [(7 * at * at + at) % 61 for at in range(132)]  # one chunk, and four tokens that attend to it
 _SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 32}
 _DELTA_NET = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "shared_expert_intermediate_size": 32}
 _LOW_RANK = {"q_lora_rank": 32, "o_groups": 1, "o_lora_rank": 32, "index_n_heads": 1, "index_topk": 64}
-MODELS = {  # each kind of state, with its KV type
+MODELS = {  # a model for each kind of state, with its KV dtype
     "qwen3_next": (
         "auto",
         _DELTA_NET

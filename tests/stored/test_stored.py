@@ -25,7 +25,7 @@ def table_for(target):
     return found and found[1].entries
 
 
-def test_each_format_has_files_of_today_s_version_and_the_manual_names_it():
+def test_each_format_has_stored_files_of_its_current_version_and_the_manual_lists_it():
     manual = (STORED.parents[1] / "docs" / "formats.md").read_text()
     rows = re.findall(r"^\|[^|]+\| (\d+) \|.*\| `([a-z]+)-\1` \|$", manual, re.MULTILINE)
     assert {f"{name}-{version}" for version, name in rows} == set(WRITERS)
@@ -33,8 +33,8 @@ def test_each_format_has_files_of_today_s_version_and_the_manual_names_it():
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_an_engine_goes_on_from_a_stored_chunk_and_bundle(family, device, tmp_path):
-    """The last tokens see the first 128 only through these, so a payload that is read in another order fails."""
+def test_an_engine_resumes_from_a_stored_chunk_and_snapshot(family, device, tmp_path):
+    """The last tokens see the first 128 only through the stored entries, so misreading a payload's order fails."""
     folder, dtype = shutil.copytree(STORED / "context-1" / family, tmp_path / family), MODELS[family][0]
     assert sorted(path.name.split("-")[1] for path in folder.glob("stoker-kv/*")) == ["bundle", "chunk"]
     with start(folder / "model", device, kv_store=folder, kv_cache_dtype=dtype) as llm:
@@ -44,29 +44,29 @@ def test_an_engine_goes_on_from_a_stored_chunk_and_bundle(family, device, tmp_pa
 
 
 @pytest.mark.parametrize("target", TABLES, ids=["gpu", "cpu"])
-def test_a_table_of_tiles(target, cache_folder):
+def test_a_stored_table_of_tiles_is_read(target, cache_folder):
     shutil.copytree(STORED / "tiles-1", cache_folder)
     assert table_for(target) == TABLES[target]
 
 
-def test_an_interrupted_search(cache_folder):
+def test_a_stored_interrupted_search_is_read(cache_folder):
     shutil.copytree(STORED / "search-1", cache_folder)
     saved = SavedSearch.of(TuneSetup(SHAPE), GPU)
     assert (saved.results, saved.banned) == (contents.RESULTS, contents.BANNED)
 
 
-def test_a_calibration(cache_folder):
+def test_a_stored_calibration_is_read(cache_folder):
     shutil.copytree(STORED / "calibration-1", cache_folder)
     assert calibration_file.load(contents.SETUP) == contents.CALIBRATION
 
 
 @pytest.mark.parametrize("name", ["closed.npz", "unfinished.npz"])
-def test_a_trace(name):
+def test_a_stored_trace_is_read(name):
     np.testing.assert_equal(astuple(read_trace(STORED / "trace-1" / name)), astuple(contents.TRACE))
 
 
 @pytest.mark.parametrize("version", [0, 2])
-def test_the_cache_folder_s_files_of_another_version_are_passed_over(version, cache_folder, caplog):
+def test_cache_folder_files_of_another_version_are_ignored(version, cache_folder, caplog):
     for name in ("tiles-1", "search-1", "calibration-1"):
         shutil.copytree(STORED / name, cache_folder, dirs_exist_ok=True)
     for path in cache_folder.glob("*/*.json"):

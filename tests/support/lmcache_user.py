@@ -34,7 +34,7 @@ def on_files(folder):
 
 
 def save(folder, model):
-    """It closes nothing, and its last entry is written as the program exits."""
+    """Saves entries and closes nothing. The last entry is written as the program exits."""
     os.umask(0o022)
     store = open_store(on_files(folder), None)
     for size in SIZES[1:]:

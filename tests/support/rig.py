@@ -25,7 +25,7 @@ BANK_BYTES = EXPERTS * sum(each.record_bytes for each in LAYOUTS)
 
 @functools.cache
 def _random_records():
-    """The bytes of a bank, which take longer to make than most tests take to run, and torch's random state after."""
+    """Returns a random bank's bytes and torch's random state after them. Making them outlasts most tests."""
     torch.manual_seed(0)
     bank = ExpertBank(LAYOUTS, EXPERTS, memory := host_bytes(BANK_BYTES))
     for layer, layout in enumerate(LAYOUTS):
@@ -35,6 +35,8 @@ def _random_records():
 
 
 class Rig:
+    """Three layers of eight experts, with a cache of `size` slots and, unless `threads` is 0, CPU threads."""
+
     def __init__(self, kernels, device, rule, *, size=8, policy="frequency", threads=2, patience=3.0, **settings):
         records, random_state = _random_records()
         torch.set_rng_state(random_state)
@@ -62,13 +64,13 @@ class Rig:
         )
 
     def run(self, layer, routed, callback=None):
-        """One layer as a whole step."""
+        """Runs one layer as a whole step, and returns its output."""
         residual = torch.zeros(routed.x.shape, device=self.device.torch)
         self.executor.run(layer, routed, callback or self.callback(layer), residual, 1.0)
         self.executor.end_step()
         return residual.cpu()
 
     def expected(self, layer, routed):
-        """In float32, from the bank. Call it before the routes are rewritten."""
+        """The reference output in float32. Call it before `run` rewrites the routes."""
         on_cpu = Routed(routed.x.cpu(), routed.routes.cpu(), routed.weights.cpu(), routed.weight_on_input)
         return reference.experts(on_cpu, LAYOUTS[layer], self.bank.layer(layer)).sum(1)

@@ -20,7 +20,7 @@ def installed(program):
 
 
 class ValkeyServer:
-    """It keeps nothing across `stop` and `start`, except its port."""
+    """A Valkey server on loopback. It keeps its port across `stop` and `start`, and loses its data."""
 
     def __init__(self, folder):
         self._program, self._folder = installed("valkey/bin/valkey-server"), folder

@@ -16,7 +16,7 @@ class Arena:
         self._used = 0
 
     def take(self, count: int, block_bytes: int) -> range:
-        """The offsets of `count` unused blocks."""
+        """Allocates `count` blocks for good, and returns their offsets."""
         offsets = range(self._used, self._used + count * block_bytes, block_bytes)
         assert block_bytes % ALIGNMENT == 0 and offsets.stop <= len(self.memory), "the plan and the arena disagree"
         self._used = offsets.stop

@@ -1,4 +1,4 @@
-"""What tensor-parallel ranks do together: NCCL or RCCL between GPUs, and otherwise gloo. All are on one machine."""
+"""Collectives for tensor-parallel ranks on one machine: NCCL or RCCL between GPUs, and otherwise gloo."""
 
 import os
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ _JOIN_TIMEOUT = timedelta(seconds=30)
 
 @dataclass(frozen=True)
 class Collectives:
-    """Every rank makes the same calls in the same order. With NCCL they are queued, and a graph can hold them."""
+    """Every rank must make the same calls in the same order. NCCL only queues them, so a graph can hold them."""
 
-    group: Any = None  # without one they do nothing, which serves a lone rank and any rank's warm-up
+    group: Any = None  # with None the calls do nothing, which suits a single rank and any rank's warm-up
     has_graphs: bool = True
 
     @classmethod
     def join(cls, device: Device, rank: int, ranks: int, folder: Path) -> "Collectives":
-        """The ranks meet in `folder`. The group is not torch's default one, which stays free for the user's program."""
+        """Joins the other ranks through a file in `folder`. torch's default group stays free for the user's program."""
         dist = import_module("torch.distributed")
         store = dist.FileStore(str(folder / "store"), ranks)
         if device.is_gpu and device.cards >= ranks:  # NCCL refuses two ranks on one card
@@ -34,9 +34,8 @@ class Collectives:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = _STEP_TIMEOUT
             joined = cls(dist.ProcessGroupNCCL(store, rank, ranks, options))
-            joined.all_reduce(
-                torch.zeros(1, device=device.torch)
-            )  # NCCL connects at its first call, which no graph may hold
+            # NCCL connects at its first call, which must not be in a graph.
+            joined.all_reduce(torch.zeros(1, device=device.torch))
             return joined
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
@@ -46,21 +45,22 @@ class Collectives:
         return cls(group, has_graphs=not device.is_gpu)
 
     def all_reduce(self, values: Tensor) -> None:
-        """In place, and to the same bits on every rank."""
+        """Sums `values` over the ranks, in place. Every rank gets the same bits."""
         if self.group is not None:
             self.group.allreduce([values]).wait()
 
     def all_gather(self, own: Tensor, parts: Tensor) -> None:
-        """Fills `parts`, [ranks, *own.shape]."""
+        """Fills `parts`, [ranks, *own.shape], with each rank's `own`."""
         if self.group is not None:
             self.group._allgather_base(parts.view(-1), own.view(-1)).wait()
 
     def broadcast(self, values: Tensor) -> None:
+        """Overwrites `values` with those of rank 0."""
         if self.group is not None:
             self.group.broadcast([values]).wait()
 
     def abort(self) -> None:
-        """Any thread may call it. It frees a GPU that waits for a rank that has gone."""
+        """Releases a GPU that is waiting for a rank that has gone. Any thread may call it."""
         if self.group is not None:
             self.group.abort()
 

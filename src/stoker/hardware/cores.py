@@ -7,16 +7,18 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+from stoker.hardware.host import read_system_file
+
 _LAUNCH_THREADS = 2  # one feeds the GPU, one serves clients
 _LEAST_FAST_CORES = 4  # fewer cannot keep memory busy, so the slow ones join them
-_FAST_CAPACITY = 0.75  # of the fastest core's
+_FAST_CAPACITY = 0.75  # a core counts as fast with this share of the fastest core's capacity
 _MBIND = {"x86_64": 237, "aarch64": 235}  # the system call's number: glibc has no wrapper
 _MPOL_INTERLEAVE = 3
 _ROOT = Path("/")
 
 
 def default_threads(*, beside_gpu: bool, ranks: int = 1, root: Path = _ROOT) -> int:
-    """The physical cores among `compute_cpus`.
+    """The default number of expert threads: one for each physical core among `compute_cpus`.
 
     Beside a GPU, the threads that feed it keep logical CPUs of their own: a worker that loses its core to them in
     the middle of a task stalls the whole layer.
@@ -33,14 +35,14 @@ def compute_cpus(root: Path = _ROOT) -> set[int]:
     A token's work is shared out equally, so every layer would wait for the slowest core.
     """
     cpus = os.sched_getaffinity(0)
-    capacities = {cpu: int(_text(_folder(cpu, root) / "cpu_capacity") or 0) for cpu in cpus}
+    capacities = {cpu: int(read_system_file(_folder(cpu, root) / "cpu_capacity") or 0) for cpu in cpus}
     least = _FAST_CAPACITY * max(capacities.values())
     fast = {cpu for cpu in cpus if capacities[cpu] >= least} - _listed(root / "sys/devices/cpu_atom/cpus")
     return fast if _count_cores(fast, root) >= _LEAST_FAST_CORES else cpus
 
 
 def share_cpus(nodes: Sequence[int], root: Path = _ROOT) -> list[set[int]]:
-    """For each rank, given the NUMA node of its GPU: equally many whole cores, on that node as far as they go."""
+    """Gives each rank equally many whole cores, preferring those on `nodes[rank]`, the NUMA node of its GPU."""
     cpus, folder = compute_cpus(root), root / "sys/devices/system/node"
     node_of = {cpu: node for node in _listed(folder / "online") for cpu in _listed(folder / f"node{node}/cpulist")}
     siblings = {
@@ -58,7 +60,7 @@ def share_cpus(nodes: Sequence[int], root: Path = _ROOT) -> list[set[int]]:
 
 
 def on_compute_cpus(threads: int, root: Path = _ROOT) -> AbstractContextManager[None]:
-    """Threads that start in here keep to `compute_cpus`, if those have a core for each."""
+    """Confines the threads that start in this context to `compute_cpus`, if those have a core for each."""
     cpus = compute_cpus(root)
     return (
         nullcontext() if cpus == os.sched_getaffinity(0) or threads > _count_cores(cpus, root) else cpu_affinity(cpus)
@@ -67,7 +69,7 @@ def on_compute_cpus(threads: int, root: Path = _ROOT) -> AbstractContextManager[
 
 @contextmanager
 def cpu_affinity(cpus: Set[int]) -> Iterator[None]:
-    """For the calling thread meanwhile, and for good for those that it starts."""
+    """Confines the calling thread to `cpus` within the context. Threads that it starts there stay confined."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus)
     try:
@@ -89,7 +91,7 @@ def memory_nodes(root: Path = _ROOT) -> set[int]:
 
 
 def spread_over_nodes(address: int, nbytes: int, root: Path = _ROOT) -> None:
-    """Deals untouched pages out to `memory_nodes` in turn. Only a hint: a container may forbid it.
+    """Interleaves untouched pages over `memory_nodes`. This is only a hint, since a container may forbid it.
 
     Any thread may read any expert. Left where the loader first touched it, the bank could lie behind one node's
     memory channels.
@@ -103,12 +105,12 @@ def spread_over_nodes(address: int, nbytes: int, root: Path = _ROOT) -> None:
 
 
 def _count_cores(cpus: set[int], root: Path) -> int:
-    return len({_text(_folder(cpu, root) / "topology/thread_siblings_list") or cpu for cpu in cpus})
+    return len({read_system_file(_folder(cpu, root) / "topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
 def _cgroup_quota(root: Path) -> int | None:
     """The CPUs that a container's quota pays for."""
-    quota, period = (_text(root / "sys/fs/cgroup/cpu.max") or "max 1").split()
+    quota, period = (read_system_file(root / "sys/fs/cgroup/cpu.max") or "max 1").split()
     return None if quota == "max" else max(1, int(quota) // int(period))
 
 
@@ -117,10 +119,6 @@ def _folder(cpu: int, root: Path) -> Path:
 
 
 def _listed(path: Path) -> set[int]:
-    """The numbers in a list such as 0-3,8."""
-    spans = (span.split("-") for span in _text(path).split(",") if span)
-    return {number for ends in spans for number in range(int(ends[0]), int(ends[-1]) + 1)}
-
-
-def _text(path: Path) -> str:
-    return path.read_text().strip() if path.exists() else ""
+    """Reads a file with a list such as 0-3,8."""
+    ranges = (item.split("-") for item in read_system_file(path).split(",") if item)
+    return {number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)}

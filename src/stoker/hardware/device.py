@@ -16,7 +16,7 @@ _POLL_SECONDS = 1e-4
 
 
 class Device:
-    """A GPU, or the CPU standing in for one, in which case all work is done by the time that a call returns."""
+    """A GPU, or the CPU standing in for one. On the CPU nothing is queued: work is done when its call returns."""
 
     def __init__(self, kind: str = "auto") -> None:
         found = torch.accelerator.current_accelerator(check_available=True)
@@ -46,12 +46,15 @@ class Device:
 
     @property
     def has_clock(self) -> bool:
-        """One that its kernels can read."""
+        """Whether kernels can read a clock on this device."""
         return self.vendor in ("cpu", "nvidia")
 
     @property
     def reaches_any_address(self) -> bool:
-        """By an offset from a tensor's. On AMD, Triton takes offsets from a tensor under 2 GiB to have 32 bits."""
+        """Whether a kernel can reach any address by an offset from a tensor.
+
+        On AMD it cannot, since Triton assumes that offsets from a tensor under 2 GiB fit in 32 bits.
+        """
         return self.vendor in ("cpu", "nvidia")
 
     @property
@@ -60,17 +63,17 @@ class Device:
 
     @property
     def cards(self) -> int:
-        """That this process can see."""
+        """The number of GPUs that this process can see."""
         return torch.accelerator.device_count() if self.is_gpu else 1
 
     def of_rank(self, rank: int, first_card: int) -> "Device":
-        """Ranks take the cards in turn. It becomes the calling thread's current one."""
+        """Returns a rank's device, and makes it the calling thread's current one. Cards are dealt round-robin."""
         if self.is_gpu:
             torch.accelerator.set_device_index((first_card + rank) % self.cards)
         return Device(self.torch.type)
 
     def nodes_of_ranks(self, ranks: int) -> list[int]:
-        """The NUMA node of each one's card, or -1."""
+        """The NUMA node of each rank's card, or -1 where that is unknown."""
         if not self.is_cuda:
             return [-1] * ranks
         cards = (cast(Any, torch.cuda.get_device_properties((self.card + rank) % self.cards)) for rank in range(ranks))
@@ -79,22 +82,22 @@ class Device:
         return [int(file.read_text()) if file.exists() else -1 for file in files]
 
     def make_current(self) -> None:
-        """For the calling thread, which otherwise starts on the first GPU."""
+        """Selects this device for the calling thread, which otherwise starts on the first GPU."""
         if self.is_gpu:
             torch.accelerator.set_device_index(self.torch.index)
 
     def free_bytes(self) -> int:
-        """Of a GPU. `Machine` knows the host's."""
+        """A GPU's free memory, after emptying torch's cache. For the host's, see `Machine`."""
         self.release_unused()
         return torch.get_device_module(self.torch).mem_get_info()[0]
 
     def release_unused(self) -> None:
-        """Gives the driver what torch's allocator holds for later."""
+        """Returns the blocks that torch's allocator has cached to the driver."""
         if self.is_gpu:
             torch.accelerator.empty_cache()
 
     def release_matmul_workspace(self) -> None:
-        """torch keeps one after its first matrix product. It would split the block that steps' activations use."""
+        """Frees the cuBLAS workspace that torch keeps after a matmul. It would split the activations' block."""
         if self.is_cuda:
             torch._C._cuda_clearCublasWorkspaces()
 
@@ -103,25 +106,24 @@ class Device:
             torch.accelerator.synchronize()
 
     def synchronize_unless_capturing(self) -> None:
-        """`synchronize`, unless a graph is being captured."""
         if not (self.is_cuda and torch.cuda.is_current_stream_capturing()):
             self.synchronize()
 
     def record_event(self, *, timed: bool = False) -> torch.Event | None:
-        """An event after the work queued on the current stream; None on the CPU, where nothing is queued."""
+        """Records an event on the current stream. Returns None on the CPU, where nothing is queued."""
         if not self.is_gpu:
             return None
         event = torch.Event(self.torch, enable_timing=timed)
         event.record(torch.accelerator.current_stream())
         return event
 
-    def sleep_until(self, mark: torch.Event | None) -> None:
-        """Waits without spinning on a core."""
-        while mark and not mark.query():
+    def sleep_until(self, event: torch.Event | None) -> None:
+        """Waits for an event without spinning on a core."""
+        while event and not event.query():
             time.sleep(_POLL_SECONDS)
 
     def new_stream(self) -> Callable[[], None]:
-        """Returns the function by which a thread makes it its current one."""
+        """Creates a stream, and returns a function that makes it the calling thread's current stream."""
         stream = torch.Stream(self.torch) if self.is_gpu else None
 
         def enter() -> None:
@@ -132,14 +134,14 @@ class Device:
         return enter
 
     def staged(self, host: Tensor) -> Tensor:
-        """`host` in memory that the device can copy from later, without the caller waiting."""
+        """Returns `host` in pinned memory, from which the GPU can copy without blocking the caller."""
         return host.pin_memory() if self.is_gpu else host
 
     def upload(self, host: Tensor) -> Tensor:
         return self.staged(host).to(self.torch, non_blocking=True)
 
     def capture(self, work: Callable[[], None], *, alone: bool = False) -> Callable[[], None]:
-        """Records the GPU work that `work` queues, and returns its replay.
+        """Captures the GPU work that `work` queues in a CUDA graph, and returns the function that replays it.
 
         Graphs share their scratch memory, and torch cannot reuse that once all of them are gone. So a graph that is
         soon dropped is captured `alone`.
@@ -151,7 +153,7 @@ class Device:
 
 
 class SideStream:
-    """A second queue on the device, for copies that overlap the work on the current one."""
+    """A second stream on the device, for copies that overlap the work on the current one."""
 
     def __init__(self, device: Device) -> None:
         self._stream = torch.Stream(device.torch, priority=-1) if device.is_gpu else None
@@ -160,7 +162,7 @@ class SideStream:
 
     @contextmanager
     def branch(self) -> Iterator[None]:
-        """Work queued inside starts after what the current stream holds, and runs beside what it gets next."""
+        """Switches to the side stream, which first waits for all that the current stream has queued so far."""
         if self._stream is None:
             yield
             return
@@ -168,11 +170,12 @@ class SideStream:
         with self._stream:
             yield
 
-    def wait_for(self, mark: torch.Event | None) -> None:
-        """Holds the current stream, not the host, until a mark made inside `branch`."""
-        if mark is not None:
-            torch.accelerator.current_stream().wait_event(mark)
+    def wait_for(self, event: torch.Event | None) -> None:
+        """Makes the current stream, not the host, wait for an event that was recorded inside `branch`."""
+        if event is not None:
+            torch.accelerator.current_stream().wait_event(event)
 
     def join(self) -> None:
+        """Makes the current stream wait for all that the side stream has queued."""
         if self._stream is not None:
             torch.accelerator.current_stream().wait_stream(self._stream)

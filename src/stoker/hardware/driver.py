@@ -1,4 +1,4 @@
-"""NVIDIA's driver. Where it is too old, torch only warns and reports no GPU, as if the machine had none."""
+"""Checks NVIDIA's driver. If it is too old, torch only warns, and reports no GPU as if the machine had none."""
 
 import ctypes
 
@@ -21,7 +21,7 @@ def refuse_old_driver() -> None:
 
 
 def describe_torch() -> str:
-    """Its version, and which GPUs it was built for."""
+    """Describes torch's version, the GPUs that it was built for, and the driver."""
     builds = {"ROCm": torch.version.hip, "CUDA": torch.version.cuda, "XPU": getattr(torch.version, "xpu", None)}
     built_for = next((f"{name} {version}" for name, version in builds.items() if version), "the CPU only")
     found = _driver_version()
@@ -30,7 +30,7 @@ def describe_torch() -> str:
 
 
 def _driver_version() -> int:
-    """12040 for CUDA 12.4, and 0 without a driver."""
+    """The CUDA version that the driver supports, such as 12040 for 12.4. It is 0 without a driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

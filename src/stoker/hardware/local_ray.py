@@ -1,4 +1,4 @@
-"""A Ray of our own, which reports to nobody and listens only on this machine."""
+"""Starts a private Ray instance, which sends no telemetry and listens only on this machine."""
 
 import logging
 import os
@@ -15,17 +15,17 @@ from stoker.errors import StokerError
 _SETTINGS = {  # Ray reads some as it is imported, and its processes inherit them
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps it to loopback
-    "RAY_memory_monitor_refresh_ms": "0",  # it kills workers when RAM is 95% full, which a plan may intend
+    "RAY_memory_monitor_refresh_ms": "0",  # its monitor kills workers when RAM is 95% full, which a plan may intend
     "RAY_SERVE_SLOW_STARTUP_WARNING_S": "1800",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
-    "RAY_DEDUP_LOGS": "0",  # it takes lines that differ only in their numbers for repeats
+    "RAY_DEDUP_LOGS": "0",  # Ray takes lines that differ only in their numbers for repeats
     "RAY_COLOR_PREFIX": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns of its own calls
 }
 
 
 def import_ray(flag: str, module: str = "ray") -> ModuleType:
-    """`flag` is what asked for it."""
+    """Imports Ray with our settings. `flag` is the option that needs it, for the error if it is not installed."""
     os.environ.update(_SETTINGS)
     try:
         return import_module(module)

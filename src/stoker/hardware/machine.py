@@ -19,7 +19,7 @@ _PROCESS_BYTES_WITH_GPU, _PROCESS_BYTES = 2 * 2**30, int(0.55 * 2**30)
 @dataclass(frozen=True)
 class Gpu:
     total_bytes: int
-    free_bytes: int  # with our driver context already made
+    free_bytes: int  # after our own CUDA context has taken its share
     has_graphs: bool = True
 
 
@@ -27,16 +27,16 @@ class Gpu:
 class Machine:
     name: str
     gpu: Gpu | None
-    host_bytes: int  # that the whole process may come to hold
+    host_bytes: int  # the most RAM that the whole process may use
     cpu_threads: int
-    in_container: bool = False  # whose limit, and not the machine's RAM, bounds `host_bytes`
+    in_container: bool = False  # a container's limit, and not the machine's RAM, bounds `host_bytes`
     is_wsl: bool = False
-    distrusted: bool = False  # by the user, or after a failed self-test
-    held_bytes: int = 0  # of `host_bytes`, what this process has already
+    distrusted: bool = False  # STOKER_PLAIN_SCHEDULE is set, or the GPU has failed its self-test
+    held_bytes: int = 0  # the part of `host_bytes` that this process already uses
 
     @property
     def is_plain(self) -> bool:
-        """It runs the schedule that needs only torch's streams: no graphs, and no handshake with the CPU."""
+        """Whether it runs the plain schedule, which needs only torch's streams: no graphs and no CPU handshake."""
         return self.distrusted or (self.gpu is not None and not self.gpu.has_graphs)
 
     @classmethod
@@ -47,7 +47,7 @@ class Machine:
             gpu = Gpu(total_bytes, device.free_bytes() // -(-ranks // device.cards), device.has_graphs)
         available, allowed = psutil.virtual_memory().available, cgroup_free_bytes()
         free = available if allowed is None else min(available, allowed)
-        # A plan counts the process's own memory, and most of that is no longer among the free.
+        # A plan counts the process's own memory. Most of that is already in use, so it is added back to the free.
         held = min(psutil.Process().memory_info().rss, process_bytes(beside_gpu=device.is_gpu))
         threads = default_threads(beside_gpu=device.is_gpu, ranks=ranks)
         return cls(device.name, gpu, free + held, threads, free < available, is_wsl(), asks_for_plain(), held)

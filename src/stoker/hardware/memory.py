@@ -1,4 +1,4 @@
-"""Large host allocations."""
+"""Large allocations, on the host (pinned or not) and on the device."""
 
 import ctypes
 import mmap
@@ -17,7 +17,7 @@ _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
 
 class _Mapping(mmap.mmap):
-    """Tensors over a mapping keep it alive, so this is where the driver must let go of it."""
+    """A mapping that unpins itself when it is freed, which happens once no tensor refers to it."""
 
     pinned_at = 0
 
@@ -40,9 +40,9 @@ def host_bytes(count: int, pinned_for: Device | None = None) -> Tensor:
 
 
 def partly_pinned_bytes(count: int, device: Device, lengths: Iterable[int], spare_bytes: int = 0) -> tuple[Tensor, int]:
-    """Host memory, and how much of its start is pinned: the first of `lengths` that the driver allows, or none.
+    """Allocates host memory, and pins the first of `lengths` that the driver allows. Also returns that length, or 0.
 
-    No driver tells its limit, so it is found by trying. `spare_bytes` of it are left for later allocations.
+    No driver reports its limit, so that is found by trying. `spare_bytes` of the limit are left for later allocations.
     Mapping and then registering is about ten times faster than having the driver allocate, and torch's own
     pinned allocator would round the size up to a power of two.
     """
@@ -77,12 +77,12 @@ def _pin(mapping: _Mapping, memory: Tensor, device: Device) -> bool:
 
 
 def device_bytes(count: int, device: Device) -> Tensor:
-    """Memory on the device, with any contents."""
+    """Allocates uninitialised memory on the device."""
     return torch.empty(count, dtype=torch.uint8, device=device.torch) if device.is_gpu else host_bytes(count)
 
 
 def release_heap() -> None:
-    """Returns to the system what this process has freed, which glibc keeps for each thread that it has had."""
+    """Returns freed heap memory to the system. glibc otherwise keeps an arena of it for each thread that has run."""
     ctypes.CDLL(None).malloc_trim(0)
 
 

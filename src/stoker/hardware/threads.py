@@ -15,12 +15,12 @@ _STARTING = threading.Lock()  # the size of a new thread's stack is a setting of
 
 
 class DaemonExecutor(Executor):
-    """Starts its jobs in the order given."""
+    """A thread pool of daemon threads, which starts jobs in the order of submission."""
 
     def __init__(
         self, name: str, threads: int = 1, prepare: Callable[[], None] = lambda: None, stack_bytes: int = 0
     ) -> None:
-        """With `stack_bytes` of 0, the threads have the system's default."""
+        """Each thread calls `prepare` first. A `stack_bytes` of 0 means the system's default."""
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=_serve, args=(self._jobs, prepare), name=f"stoker-{name}", daemon=True)
@@ -50,7 +50,7 @@ def _serve(jobs: queue.SimpleQueue[Any], prepare: Callable[[], None]) -> None:
     prepare()
     while job := jobs.get():
         _run(*job)
-        del job  # it may hold an entry's bytes
+        del job  # or its arguments, which may be large, would live until the next job
 
 
 def _run(future: Future[Any], work: Callable[[], Any]) -> None:

@@ -27,15 +27,17 @@ def sweep_bytes(device: Device) -> int:
 
 
 class Stopwatch:
+    """Times work after a *sweep*: a read of enough memory to flush the caches."""
+
     def __init__(self, device: Device, read: Callable[[Tensor], object] | None = None) -> None:
-        """`read` reads bytes with the threads that will do the work, since each core has caches of its own."""
+        """`read` should sweep on the threads that will do the work, since each core has caches of its own."""
         self._device = device
         self._swept = device_bytes(sweep_bytes(device), device).fill_(1)
-        self._read = read or (lambda memory: memory.view(torch.float32).sum())  # writing would leave dirty lines
+        self._read = read or (lambda memory: memory.view(torch.float32).sum())  # writing would leave dirty cache lines
         self._replays = device.is_gpu and device.has_graphs
 
     def ready(self, work: Work) -> Work:
-        """`work`, which must have run once, as a graph if the device has them."""
+        """Captures `work` in a graph if the device has graphs. `work` must already have run once."""
         return self._device.capture(work, alone=True) if self._replays else work
 
     def start(self, work: Work) -> Callable[[], float]:

@@ -1,4 +1,4 @@
-"""The cache and the hybrid schedule in plain Python: one thing after another, with no tables on the device."""
+"""A reference for the expert cache and the hybrid schedule: sequential plain Python, with no tables on the device."""
 
 from collections import Counter
 from dataclasses import replace
@@ -17,61 +17,66 @@ class ReferenceCache:
         self.clock = 1 + len(self.lift)
         self.scores = {}  # by (layer, expert)
         self.held = [None] * size
-        self.promoted, self.lacking = None, 0
+        self.promoted, self.unpromoted_bytes = None, 0
         self.counters = [[0] * COUNTERS for _ in range(layers)]
 
     def score(self, key):
         return 0 if key is None else self.scores.get(key, 1)
 
-    def place(self, layer, ids, rule, scored_tokens=None, slices=1, idle=0, record=1, guess=False):
-        """Returns {expert: slot} for those that the device runs, the (expert, slot) copies, and
-        {expert: slices on the device} for the shared one. `idle` and `record` are in bytes."""
-        self.clock += not guess
-        scored = [] if guess else ids[-(scored_tokens or 0) :]
-        rule = SplitRule(max_fetches=idle // record) if guess else rule
+    def assign(self, layer, ids, rule, scored_tokens=None, slices=1, idle=0, record=1, is_prefetch=False):
+        """Applies the rules of `kernels/placement.py`. `idle` and `record` are in bytes.
+
+        Returns {expert: slot} for the experts that the device runs, the (expert, slot) copies, and
+        {expert: slices on the device} for an expert that is split with the CPU.
+        """
+        self.clock += not is_prefetch
+        scored = [] if is_prefetch else ids[-(scored_tokens or 0) :]
+        rule = SplitRule(max_fetches=idle // record) if is_prefetch else rule
         tokens = Counter((layer, expert) for row in ids for expert in row if expert >= 0)
-        if guess:
+        if is_prefetch:
             tokens = Counter((layer, e) for row in ids for rank, e in enumerate(row) for _ in row[rank:] if e >= 0)
         for key, uses in Counter((layer, e) for row in scored for e in row if e >= 0).items():
             old, fresh = self.score(key), self.clock + self.gain[min(uses, len(self.gain) - 1)]
             self.scores[key] = max(old, fresh) + self.lift[min(abs(old - fresh), len(self.lift) - 1)]
         slots = {key[1]: self.held.index(key) for key in tokens if key in self.held}
         misses = sorted(set(tokens) - set(self.held), key=lambda key: (-min(tokens[key], 127), -self.score(key), key))
-        copies, on_link = [], Counter()  # slices by expert
+        copies, fetched_slices = [], Counter()  # by expert
 
         def link_is_sooner(key):
-            others = [each for each in on_link if each != key]
+            others = [each for each in fetched_slices if each != key]
             cost = {each: max(rule.cpu_cost, rule.cpu_token_cost * tokens[each]) for each in misses}
-            cpu_time = rule.cpu_start_cost * slices + sum(cost[each] * (slices - on_link[each]) for each in misses)
-            allowed = len(others) < rule.max_fetches and all(on_link[each] == slices for each in others)
-            return allowed and rule.link_cost * (on_link.total() + 1) < cpu_time
+            cpu_time = rule.cpu_start_cost * slices + sum(
+                cost[each] * (slices - fetched_slices[each]) for each in misses
+            )
+            allowed = len(others) < rule.max_fetches and all(fetched_slices[each] == slices for each in others)
+            return allowed and rule.link_cost * (fetched_slices.total() + 1) < cpu_time
 
-        promotes = idle and not guess and not self.lacking
-        spared = {self.promoted} if self.lacking else set()
-        spared |= {key for key in self.held if guess and key and key[0] == layer - 1}
+        promotes = idle and not is_prefetch and not self.unpromoted_bytes
+        spared = {self.promoted} if self.unpromoted_bytes else set()
+        spared |= {key for key in self.held if is_prefetch and key and key[0] == layer - 1}
         for key in misses:
             free = [slot for slot, held in enumerate(self.held) if held not in tokens and held not in spared]
             if not free:
                 break
             victim = min(free, key=lambda slot: self.score(self.held[slot]))
-            while on_link[key] < slices and link_is_sooner(key):
-                on_link[key] += 1
-            if on_link[key]:
+            while fetched_slices[key] < slices and link_is_sooner(key):
+                fetched_slices[key] += 1
+            if fetched_slices[key]:
                 slots[key[1]] = victim
-                self.held[victim] = key if on_link[key] == slices else None
+                self.held[victim] = key if fetched_slices[key] == slices else None
                 copies.append((key[1], victim))
-            if on_link[key] < slices:
+            if fetched_slices[key] < slices:
                 if promotes:
                     self.held[victim] = self.promoted = key
-                    self.lacking = record - record // slices * on_link[key]
+                    self.unpromoted_bytes = record - record // slices * fetched_slices[key]
                 break
-        copied = record // slices * on_link.total() + min(self.lacking, idle) * (not guess)
+        copied = record // slices * fetched_slices.total() + min(self.unpromoted_bytes, idle) * (not is_prefetch)
         self.counters[layer][COPIED] += copied // COPY_UNIT
-        if not guess:
-            self.lacking = max(0, self.lacking - idle)
-            for index, count in enumerate((len(tokens), len(misses), len(on_link))):
+        if not is_prefetch:
+            self.unpromoted_bytes = max(0, self.unpromoted_bytes - idle)
+            for index, count in enumerate((len(tokens), len(misses), len(fetched_slices))):
                 self.counters[layer][index] += count
-        return slots, copies, {key[1]: count for key, count in on_link.items() if count < slices}
+        return slots, copies, {key[1]: count for key, count in fetched_slices.items() if count < slices}
 
     def assert_matches(self, tables, counters):
         layers, experts = tables.slot_of.shape
@@ -85,7 +90,7 @@ class ReferenceCache:
 
 
 class ReferenceSchedule:
-    """It shares only the arithmetic with the product, which has its own tests."""
+    """Shares only the expert kernels with the product. Those have tests of their own."""
 
     def __init__(self, kernels, device, bank, size, policy, rule, idle_bytes=0):
         self.idle_bytes = idle_bytes
@@ -94,11 +99,11 @@ class ReferenceSchedule:
         self.memory = torch.zeros(size, bank.slot_bytes, dtype=torch.uint8, device=device)
 
     def run(self, layer, routed):
-        """The layer's output and its rewritten routes, both on the CPU."""
+        """Returns the layer's output and its rewritten routes, both on the CPU."""
         layout, ids = self.bank.layouts[layer], routed.routes.cpu()
         idle = self.idle_bytes * (10**9 if layer == len(self.bank.layouts) - 1 else 1)
         slices = layout.slices if self.rule.shares else 1
-        slots, copies, shared = self.cache.place(
+        slots, copies, shared = self.cache.assign(
             layer, ids.tolist(), self.rule, None, slices, idle, layout.record_bytes
         )
         for expert, slot in copies + [

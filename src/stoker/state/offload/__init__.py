@@ -1,1 +1,1 @@
-"""Context that the device has no room for, kept in RAM and in a store. docs/context.md describes it."""
+"""Saves prefixes' KV pages and snapshots to RAM and to an outer store, and loads them again. See docs/context.md."""

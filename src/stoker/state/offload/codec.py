@@ -1,4 +1,4 @@
-"""An entry's name in a store, and the header before its bytes. docs/context.md gives the format."""
+"""Names stored entries, and writes and checks their headers. docs/context.md gives the format."""
 
 import json
 import struct
@@ -28,11 +28,11 @@ _STORED_NAMES = {EntryKind.CHUNK: "chunk", EntryKind.SNAPSHOT: "bundle"}
 
 @dataclass(frozen=True)
 class EntryInfo:
-    """All that is known of an entry before it is read."""
+    """Everything that is known about an entry before it is read."""
 
     kind: EntryKind
-    tokens: int  # of the prefix that it ends
-    key: bytes  # of that prefix's last page
+    tokens: int  # the length of the prefix that the entry ends
+    key: bytes  # the hash of that prefix's last page
     payload_bytes: int
 
     @property
@@ -41,15 +41,19 @@ class EntryInfo:
 
 
 class BadEntryError(Exception):
-    pass
+    """A stored entry is damaged, or is not the one that was asked for."""
 
 
 class NewerEntryError(BadEntryError):
-    """A later Stoker wrote it, and may still want it."""
+    """A later Stoker wrote the entry and may still want it, so it must not be deleted."""
 
 
 def fingerprint(model: object, state_layout: StateLayout, rank: int = 0, ranks: int = 1) -> bytes:
-    """`model` is `ModelIdentity.digested()`. Options that change only the state's layout enter through that."""
+    """Hashes everything that saved bytes depend on besides the tokens. `model` is `ModelIdentity.digested()`.
+
+    An option that only changes the state's layout enters through `state_layout`. The strings below are part of the
+    stored format, in which "slot" stands for recurrent state.
+    """
     layers = [
         ["kv", spec.heads, spec.dim, spec.window, "fp8" if spec.fp8 else "fp16", *[spec.tokens_per_entry] * spec.latent]
         if isinstance(spec, KvSpec)
@@ -63,34 +67,33 @@ def fingerprint(model: object, state_layout: StateLayout, rank: int = 0, ranks: 
 class Codec:
     fingerprint: bytes
 
-    def name(self, label: EntryInfo) -> str:
-        return f"{self.fingerprint[:8].hex()}-{_STORED_NAMES[label.kind]}-{label.key.hex()}"
+    def name(self, info: EntryInfo) -> str:
+        return f"{self.fingerprint[:8].hex()}-{_STORED_NAMES[info.kind]}-{info.key.hex()}"
 
-    def blank(self, label: EntryInfo) -> tuple[np.ndarray, np.ndarray]:
-        """An entry to fill and then seal, and its payload."""
-        entry = np.empty(label.nbytes, np.uint8)
+    def blank(self, info: EntryInfo) -> tuple[np.ndarray, np.ndarray]:
+        """Allocates an entry, and returns it with a view of its payload. Fill the payload, and then call `seal`."""
+        entry = np.empty(info.nbytes, np.uint8)
         return entry, entry[HEADER_BYTES:]
 
-    def seal(self, label: EntryInfo, entry: np.ndarray) -> Blob:
-        _HEADER.pack_into(entry.data, 0, *self._header(label, entry.data[HEADER_BYTES:]))
+    def seal(self, info: EntryInfo, entry: np.ndarray) -> Blob:
+        """Writes the header, with the payload's checksum."""
+        _HEADER.pack_into(entry.data, 0, *self._header(info, entry.data[HEADER_BYTES:]))
         return entry.data
 
-    def open(self, label: EntryInfo, blob: Blob) -> np.ndarray:
-        """The payload, if `blob` is in every respect the entry that was asked for."""
+    def open(self, info: EntryInfo, blob: Blob) -> np.ndarray:
+        """Returns the payload, or raises `BadEntryError` unless every field of the header is as expected."""
         if blob[:4] == _MAGIC and (version := int.from_bytes(blob[4:6], "little")) > VERSION:
             raise NewerEntryError(f"has format version {version}, and this Stoker reads up to {VERSION}")
-        if len(blob) != label.nbytes:
-            raise BadEntryError(f"has {len(blob)} bytes instead of {label.nbytes}")
+        if len(blob) != info.nbytes:
+            raise BadEntryError(f"has {len(blob)} bytes instead of {info.nbytes}")
         payload = blob[HEADER_BYTES:]
-        for field, found, expected in zip(
-            _FIELDS, _HEADER.unpack_from(blob), self._header(label, payload), strict=True
-        ):
+        for field, found, expected in zip(_FIELDS, _HEADER.unpack_from(blob), self._header(info, payload), strict=True):
             if found != expected:
                 raise BadEntryError(f"has the wrong {field}")
         return np.frombuffer(payload, np.uint8)
 
-    def _header(self, label: EntryInfo, payload: Blob) -> tuple[object, ...]:
+    def _header(self, info: EntryInfo, payload: Blob) -> tuple[object, ...]:
         hasher = xxhash.xxh3_64()
         hasher.update(payload)  # unlike the one-shot functions of xxhash 3, it lets other threads run
         checksum = hasher.intdigest()
-        return _MAGIC, VERSION, label.kind, label.tokens, label.payload_bytes, self.fingerprint, label.key, checksum
+        return _MAGIC, VERSION, info.kind, info.tokens, info.payload_bytes, self.fingerprint, info.key, checksum

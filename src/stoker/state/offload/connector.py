@@ -1,4 +1,4 @@
-"""All that the scheduler sees of offloading. One thread calls it, and nothing here waits for a store or the device."""
+"""The scheduler's interface to saved context. One thread calls it, and no call waits for a store or the device."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,22 +12,20 @@ from stoker.hardware.threads import DaemonExecutor
 from stoker.kernels.interface import Kernels
 from stoker.state.layout import StateLayout
 from stoker.state.offload.completion import Completions, Transfer
-from stoker.state.offload.dense import DenseWorker
-from stoker.state.offload.hybrid import HybridWorker
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.staging import LOAD_THREADS, MAX_SAVES, InFlightLimit, StagingPool
 from stoker.state.offload.tiers import Tiers
-from stoker.state.offload.worker import StoredPrefix
+from stoker.state.offload.worker import StoredPrefix, TransferWorker
 
 
 class Connector:
-    """Saves, loads and searches each have their own threads, and the first two their own stream and staging."""
+    """Runs saves, loads and searches on separate threads. Saves and loads have their own streams and buffers too."""
 
     def __init__(self, device: Device, kernels: Kernels, arena: Arena, state_layout: StateLayout, tiers: Tiers) -> None:
         self.tiers = tiers
         self.completions = Completions()
         self.save_limit = InFlightLimit(MAX_SAVES)
-        self._worker = (HybridWorker if state_layout.needs_snapshots else DenseWorker)(state_layout, tiers)
+        self._worker = TransferWorker(state_layout, tiers)
         readers = min(LOAD_THREADS, max(2, default_threads(beside_gpu=False)))
         self._down = Mover(device, kernels, arena.memory, StagingPool(device, 1))
         self._up = Mover(device, kernels, arena.memory, StagingPool(device, readers))
@@ -36,7 +34,7 @@ class Connector:
         self._searches = DaemonExecutor("kv-find")
 
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Future[StoredPrefix]:
-        """It is done at once if there is only RAM to ask."""
+        """Starts a search for a stored prefix. With no outer store to ask, the future is already done."""
         if self.tiers.outer:
             future = self._searches.submit(self._worker.find, keys, resident_pages, resident_tokens)
             future.add_done_callback(lambda _: self.completions.wake())
@@ -46,7 +44,10 @@ class Connector:
         return future
 
     def start(self, transfers: Iterable[Transfer]) -> None:
-        """Call once the device has ended every step that was launched when they were made. Each is reported once."""
+        """Starts transfers, each of which is later reported once to `completions`.
+
+        The device must have finished every step that had been launched when they were created.
+        """
         for transfer in transfers:
             if transfer.is_load:
                 self._loads.submit(self._load, transfer)
@@ -56,10 +57,10 @@ class Connector:
                 self.completions.report(transfer, True)
 
     def close(self) -> None:
-        """Lets the saves end, and then lets go of the device's memory. The counts remain."""
+        """Waits for the transfers, and then releases the device's memory. The counters can still be read."""
         self._searches.shutdown(wait=False)
-        for lane in (self._loads, self._readers, self._saves):
-            lane.shutdown()
+        for executor in (self._loads, self._readers, self._saves):
+            executor.shutdown()
         self.tiers.close()
         del self._down, self._up
 
@@ -76,12 +77,12 @@ class Connector:
         self.completions.report(transfer, succeeded)
 
     def _on_readers(self, work: Callable[[Any], None], items: Iterable[Any]) -> list[None]:
-        """Unlike `map` it outlasts them all even if one fails, since the others still write to the load's pages."""
+        """A parallel map that waits for every item even if one fails, since the others still write to the pages."""
         return [future.result() for future in wait([self._readers.submit(work, item) for item in items]).done]
 
     def _attempt(self, work: Callable[..., bool], *arguments: object) -> bool:
         try:
             return work(*arguments)
-        except Exception as error:  # such as a lack of memory; its pages must come back all the same
+        except Exception as error:  # such as a lack of memory; the transfer must be reported to free its pages
             self.tiers.faults.report(f"A transfer of context has failed ({error!r})")
             return False

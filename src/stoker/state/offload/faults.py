@@ -1,4 +1,4 @@
-"""A fault costs a recompute, and one line in the log."""
+"""Counts and logs faults in saving or loading context. A fault costs only a recompute."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ _QUIET_SECONDS = 600
 
 
 class Faults:
-    """Any thread may report one. Those that soon follow a warning are only counted."""
+    """Warns of a fault, and then only counts further ones for _QUIET_SECONDS. It is thread-safe."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -1,4 +1,4 @@
-"""Moves bytes between the arena and ordinary host memory, a stage at a time."""
+"""Copies bytes between the GPU's arena and pageable host memory, one pinned staging buffer at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,81 +7,81 @@ from torch import Tensor
 
 from stoker.hardware.device import Device
 from stoker.kernels.interface import Kernels
-from stoker.state.offload.staging import STAGE_EXTENTS, Stage, StagingPool
+from stoker.state.offload.staging import BUFFER_EXTENTS, StagingBuffer, StagingPool
 from stoker.state.pool import Extent
 
-Piece = tuple[Sequence[Extent], np.ndarray]  # parts of the arena, and the bytes on the host that match them end to end
+Segment = tuple[Sequence[Extent], np.ndarray]  # extents of the arena, and a host array with their bytes end to end
 
 
 class Mover:
-    """Any thread may call it. It uses that thread's stream, and returns when the bytes have arrived."""
+    """Copies on the calling thread's stream, and returns when the bytes have arrived. It is thread-safe."""
 
     def __init__(self, device: Device, kernels: Kernels, memory: Tensor, staging: StagingPool) -> None:
         self._device = device
         self._kernels = kernels
         self._memory = memory
         self._staging = staging
-        with staging.stage() as stage:  # compiles them; a new stage's extents are empty
-            kernels.gather(memory, stage.extents[:1], stage.memory)
-            kernels.scatter(memory, stage.extents[:1], stage.memory)
+        with staging.buffer() as buffer:  # compiles both kernels; a new buffer's extents are empty
+            kernels.gather(memory, buffer.extents[:1], buffer.memory)
+            kernels.scatter(memory, buffer.extents[:1], buffer.memory)
             device.synchronize()
 
-    def to_host(self, pieces: Iterable[Piece]) -> None:
-        with self._staging.stage() as stage:
-            for full in by_stage(pieces, len(stage.memory)):
-                extents, copies = _lay_out(stage, full)
-                self._kernels.gather(self._memory, extents, stage.memory)
+    def to_host(self, segments: Iterable[Segment]) -> None:
+        with self._staging.buffer() as buffer:
+            for group in split_into_buffers(segments, len(buffer.memory)):
+                extents, copies = _lay_out(buffer, group)
+                self._kernels.gather(self._memory, extents, buffer.memory)
                 self._device.sleep_until(self._device.record_event())
                 for host, staged in copies:
                     np.copyto(host, staged)
 
-    def to_device(self, pieces: Iterable[Piece]) -> None:
-        """It takes the next stage-full from `pieces` while the last one crosses the link."""
-        with self._staging.stage() as stage:
-            crossed = None
+    def to_device(self, segments: Iterable[Segment]) -> None:
+        """Uploads the segments. `segments` may be lazy: it is advanced while earlier bytes cross the PCIe link."""
+        with self._staging.buffer() as buffer:
+            copied = None
             try:
-                for full in by_stage(pieces, len(stage.memory)):
-                    self._device.sleep_until(crossed)
-                    extents, copies = _lay_out(stage, full)
+                for group in split_into_buffers(segments, len(buffer.memory)):
+                    self._device.sleep_until(copied)
+                    extents, copies = _lay_out(buffer, group)
                     for host, staged in copies:
                         np.copyto(staged, host)
-                    self._kernels.scatter(self._memory, extents, stage.memory)
-                    crossed = self._device.record_event()
+                    self._kernels.scatter(self._memory, extents, buffer.memory)
+                    copied = self._device.record_event()
             finally:
-                self._device.sleep_until(crossed)
+                self._device.sleep_until(copied)
 
 
-def by_stage(pieces: Iterable[Piece], stage_bytes: int) -> Iterator[list[Piece]]:
-    """The same bytes, cut where a stage is full."""
-    full: list[Piece] = []
-    room, count = stage_bytes, 0
-    for extents, host in pieces:
+def split_into_buffers(segments: Iterable[Segment], buffer_bytes: int) -> Iterator[list[Segment]]:
+    """Regroups the segments, cutting them where needed, so that each group fits one staging buffer."""
+    group: list[Segment] = []
+    free, count = buffer_bytes, 0
+    for extents, host in segments:
         taken: list[Extent] = []
         start = end = 0
         for offset, left in extents:
-            while nbytes := min(left, room):
+            while nbytes := min(left, free):
                 taken.append((offset, nbytes))
-                offset, left, end, room, count = offset + nbytes, left - nbytes, end + nbytes, room - nbytes, count + 1
-                if not room or count == STAGE_EXTENTS:
-                    yield [*full, (taken, host[start:end])]
-                    full, taken, start, room, count = [], [], end, stage_bytes, 0
+                offset, left, end, free, count = offset + nbytes, left - nbytes, end + nbytes, free - nbytes, count + 1
+                if not free or count == BUFFER_EXTENTS:
+                    yield [*group, (taken, host[start:end])]
+                    group, taken, start, free, count = [], [], end, buffer_bytes, 0
         if taken:
-            full.append((taken, host[start:end]))
-    if full:
-        yield full
+            group.append((taken, host[start:end]))
+    if group:
+        yield group
 
 
-def _lay_out(stage: Stage, pieces: Iterable[Piece]) -> tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]:
-    """The stage's extents, and each piece's bytes on the host with their place in the stage.
+def _lay_out(buffer: StagingBuffer, segments: Iterable[Segment]) -> tuple[Tensor, list[tuple[np.ndarray, np.ndarray]]]:
+    """Fills the buffer's table of extents. Returns that, and each segment's host array with its slice of the buffer.
 
-    A piece is one copy, since a thread has to win the interpreter back after each.
+    A segment takes a single host copy, since the thread has to win the GIL back after each one.
     """
-    memory, table = stage.arrays
+    memory, table = buffer.arrays
     rows, copies, used = [], [], 0
-    for extents, host in pieces:
+    for extents, host in segments:
         copies.append((host, memory[used : used + len(host)]))
         for offset, nbytes in extents:
             rows.append((offset, used, nbytes))
             used += nbytes
     table[: len(rows)] = rows
-    return stage.extents[: len(rows)], copies
+    return buffer.extents[: len(rows)], copies

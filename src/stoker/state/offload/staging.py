@@ -1,4 +1,4 @@
-"""The limits on transfers: how many saves are in flight, and the pinned memory that their bytes pass through."""
+"""What bounds the transfers: how many may run at once, and the pinned buffers that their bytes pass through."""
 
 import queue
 import threading
@@ -15,29 +15,30 @@ from stoker.hardware.device import Device
 from stoker.hardware.memory import host_bytes
 
 MAX_SAVES = 16
-STAGE_BYTES = 8 << 20
-STAGE_EXTENTS = 512
-LOAD_THREADS = 8  # one for each thread that loads; saves have one thread and a stage of their own
-STAGING_BYTES = (LOAD_THREADS + 1) * STAGE_BYTES
+BUFFER_BYTES = 8 << 20
+BUFFER_EXTENTS = 512  # the most extents that one gather or scatter moves
+LOAD_THREADS = 8  # at most; each has a staging buffer, and so has the one thread that saves
+STAGING_BYTES = (LOAD_THREADS + 1) * BUFFER_BYTES
 
 
 class InFlightLimit:
+    """A semaphore that refuses instead of waiting, and counts its refusals."""
+
     def __init__(self, count: int) -> None:
         self._left = threading.BoundedSemaphore(count)
         self.give_back = self._left.release
         self.refusals = 0
 
     def take(self) -> bool:
-        """It never waits."""
         granted = self._left.acquire(blocking=False)
         self.refusals += not granted
         return granted
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagingBuffer:
     memory: Tensor
-    extents: Tensor  # [STAGE_EXTENTS, 3], as `Kernels.gather` takes them
+    extents: Tensor  # [BUFFER_EXTENTS, 3], as `Kernels.gather` takes them
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -45,18 +46,18 @@ class Stage:
 
 
 class StagingPool:
-    def __init__(self, device: Device, count: int, stage_bytes: int = STAGE_BYTES) -> None:
-        self._free: queue.LifoQueue[Stage] = queue.LifoQueue()
-        memory = host_bytes(count * stage_bytes, device).view(count, -1)
-        extents = host_bytes(count * STAGE_EXTENTS * 3 * 8, device).view(torch.int64).view(count, -1, 3)
-        for stage in map(Stage, memory, extents):
-            self._free.put(stage)
+    def __init__(self, device: Device, count: int, buffer_bytes: int = BUFFER_BYTES) -> None:
+        self._free: queue.LifoQueue[StagingBuffer] = queue.LifoQueue()
+        memory = host_bytes(count * buffer_bytes, device).view(count, -1)
+        extents = host_bytes(count * BUFFER_EXTENTS * 3 * 8, device).view(torch.int64).view(count, -1, 3)
+        for buffer in map(StagingBuffer, memory, extents):
+            self._free.put(buffer)
 
     @contextmanager
-    def stage(self) -> Iterator[Stage]:
-        """Waits until one is free."""
-        stage = self._free.get()
+    def buffer(self) -> Iterator[StagingBuffer]:
+        """Lends a buffer, waiting until one is free."""
+        buffer = self._free.get()
         try:
-            yield stage
+            yield buffer
         finally:
-            self._free.put(stage)
+            self._free.put(buffer)

@@ -1,4 +1,4 @@
-"""The stores as one: a read takes the fastest sound copy, and a write goes to RAM first and then on."""
+"""Treats RAM and the outer store as one: reads take the fastest valid copy, and writes go to RAM first."""
 
 import math
 import threading
@@ -15,12 +15,12 @@ from stoker.state.offload.staging import InFlightLimit
 from stoker.state.offload.stores.base import Blob, Store
 from stoker.state.offload.stores.guard import GuardedStore, StoreError
 
-_MAX_BACKLOG = 64  # prefixes that wait to be written on. They hold only names
+_MAX_BACKLOG = 64  # prefixes that wait to be written back to the outer store; they hold only names
 _CLOSING_SECONDS = 60
 
 
 class Tiers:
-    """Any thread may call it."""
+    """The stores that are in use, with counters of their traffic. It is thread-safe."""
 
     def __init__(self, codec: Codec, host: Store | None, outer: Store | None, faults: Faults) -> None:
         self.codec = codec
@@ -33,23 +33,23 @@ class Tiers:
         self._writer, self._backlog = DaemonExecutor("kv-write"), InFlightLimit(_MAX_BACKLOG)
         self._closes_at = math.inf
 
-    def depths(self, labels: Sequence[EntryInfo]) -> list[int | None]:
+    def depths(self, infos: Sequence[EntryInfo]) -> list[int | None]:
         """For each entry, the index of the fastest store that has it."""
-        names = list(map(self.codec.name, labels))
+        names = list(map(self.codec.name, infos))
         found: dict[str, int] = {}
         for depth, store in enumerate(self.stores):
             if asked := [name for name in names if name not in found]:
                 found |= {name: depth for name, has in zip(asked, store.has(asked), strict=True) if has}
         return list(map(found.get, names))
 
-    def read(self, label: EntryInfo) -> np.ndarray | None:
-        """A checked payload. A damaged copy is dropped, so that the next save replaces it."""
-        name, problem = self.codec.name(label), None
+    def read(self, info: EntryInfo) -> np.ndarray | None:
+        """Returns an entry's checked payload, or None. A damaged copy is dropped, so that the next save replaces it."""
+        name, problem = self.codec.name(info), None
         for store in self.stores:
             if (blob := store.get(name)) is None:
                 continue
             try:
-                payload = self.codec.open(label, blob)
+                payload = self.codec.open(info, blob)
             except BadEntryError as error:
                 self.faults.report(problem := f"The KV entry {name} in {store.location} {error}")
                 if not isinstance(error, NewerEntryError):
@@ -61,25 +61,25 @@ class Tiers:
             self.faults.report(f"The KV entry {name} has gone from {self.stores[-1].location}")
         return None
 
-    def first_for(self, nbytes: int) -> Store:
-        """The fastest store that can hold so much, or else the largest."""
+    def store_for(self, nbytes: int) -> Store:
+        """The fastest store that can hold `nbytes`, or else the largest."""
         return max(self.stores, key=lambda store: min(nbytes, store.capacity_bytes))
 
     def write(self, store: Store, name: str, blob: Blob) -> None:
         store.put(name, blob)
         self._count(self.written_bytes, store, blob)
 
-    def write_on(self, store: Store, labels: Sequence[EntryInfo]) -> None:
-        """Later copies to the outer store, in order, those of `store`'s entries that it lacks."""
+    def write_back(self, store: Store, infos: Sequence[EntryInfo]) -> None:
+        """Queues a copy of these entries, in order, from `store` to the outer store. Entries it has are skipped."""
         if self.outer and store is not self.outer and self._backlog.take():
-            names = list(map(self.codec.name, fitting(labels, self.outer)))
+            names = list(map(self.codec.name, prefix_that_fits(infos, self.outer)))
             self._writer.submit(self._copy, store, self.outer, names)
 
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
 
     def close(self) -> None:
-        """Waits for the backlog, within a limit."""
+        """Waits up to _CLOSING_SECONDS for the backlog to be written, and closes the stores."""
         self._closes_at = time.monotonic() + _CLOSING_SECONDS
         self._writer.shutdown()
         for store in self.stores:
@@ -87,12 +87,12 @@ class Tiers:
 
     def _copy(self, source: Store, target: Store, names: list[str]) -> None:
         try:
-            for name in lacking(target, names):
+            for name in missing_names(target, names):
                 if time.monotonic() > self._closes_at or (blob := source.get(name)) is None:
                     break
                 self.write(target, name, blob)
         except StoreError:
-            pass  # the guard has reported it
+            pass  # `GuardedStore` has reported it
         finally:
             target.touch(names)
             self._backlog.give_back()
@@ -102,12 +102,12 @@ class Tiers:
             counter[store.tier] += len(blob)
 
 
-def fitting(labels: Sequence[EntryInfo], store: Store) -> Sequence[EntryInfo]:
-    """The first ones, since a prefix's tail is of no use without its head."""
-    return labels[: int((np.cumsum([label.nbytes for label in labels]) <= store.capacity_bytes).sum())]
+def prefix_that_fits(infos: Sequence[EntryInfo], store: Store) -> Sequence[EntryInfo]:
+    """The leading entries that fit in the store. A prefix's tail would be useless without its head."""
+    return infos[: int((np.cumsum([info.nbytes for info in infos]) <= store.capacity_bytes).sum())]
 
 
-def lacking(store: Store, names: Sequence[str]) -> list[str]:
-    """It also touches the others, which making room for these must not evict."""
+def missing_names(store: Store, names: Sequence[str]) -> list[str]:
+    """The names that the store lacks. The others are touched, so that making room does not evict them."""
     store.touch(names)
     return [name for name, has in zip(names, store.has(names), strict=True) if not has]

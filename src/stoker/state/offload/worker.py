@@ -1,112 +1,118 @@
-"""What both backends do with a prefix once it is a list of entries: save them, or load them."""
+"""Finds, saves and loads prefixes. These calls block, so the connector runs them on its own threads."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import takewhile
 
 from stoker.kernels.ops import PAGE_TOKENS
-from stoker.state.layout import CHUNK_TOKENS, StateLayout
+from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS, StateLayout
 from stoker.state.offload.codec import EntryInfo, EntryKind
 from stoker.state.offload.completion import Transfer
-from stoker.state.offload.mover import Mover, Piece, by_stage
-from stoker.state.offload.staging import LOAD_THREADS, STAGE_BYTES
+from stoker.state.offload.entries import Entry, chunk_infos, entries_of, snapshot_info
+from stoker.state.offload.mover import Mover, Segment, split_into_buffers
+from stoker.state.offload.staging import BUFFER_BYTES, LOAD_THREADS
 from stoker.state.offload.stores.guard import StoreError
-from stoker.state.offload.tiers import Tiers, fitting, lacking
-from stoker.state.pool import Extent
-
-
-@dataclass(frozen=True)
-class Entry:
-    label: EntryInfo
-    extents: Sequence[Extent]  # end to end, they are its payload or, in a load, the end of it
-
-    def piece(self, payload: np.ndarray) -> Piece:
-        return self.extents, payload[len(payload) - sum([nbytes for _, nbytes in self.extents]) :]
+from stoker.state.offload.tiers import Tiers, missing_names, prefix_that_fits
 
 
 @dataclass(frozen=True)
 class StoredPrefix:
-    """The longest prefix that a load could complete."""
+    """The longest prefix of a prompt that a load could complete."""
 
     tokens: int = 0
-    nbytes: int = 0  # to load
-    tier: str = ""  # the slowest that it needs
+    nbytes: int = 0  # that the load would read
+    tier: str = ""  # the slowest tier that it would read from
 
 
-class Worker(ABC):
-    """Its calls block, and run on the connector's threads."""
-
+class TransferWorker:
     def __init__(self, state_layout: StateLayout, tiers: Tiers) -> None:
-        self._profile = state_layout
+        self._state_layout = state_layout
         self.tiers = tiers
 
-    @abstractmethod
-    def entries(self, transfer: Transfer) -> list[Entry]:
-        """In the order of writing: each is of use only with all those before it."""
-
-    @abstractmethod
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> StoredPrefix:
-        """The device has the first pages of `keys`, and can go on from `resident_tokens` of them."""
+        """Searches the stores. The device has `resident_pages` of `keys`, and can resume from `resident_tokens`."""
+        infos = chunk_infos(keys, resident_pages, self._state_layout)
+        depths = takewhile(lambda depth: depth is not None, self.tiers.depths(infos))
+        chunks = [(info, depth or 0) for info, depth in zip(infos, depths, strict=False)]
+        if not self._state_layout.needs_snapshots:
+            return self._prefix_of(chunks)
+
+        end = (resident_pages // CHUNK_PAGES + len(chunks)) * CHUNK_TOKENS
+        positions = range(end, resident_tokens, -CHUNK_TOKENS)
+        snapshots = [snapshot_info(keys, position, 0) for position in positions]  # a look-up needs no size
+        for position, depth in zip(positions, self.tiers.depths(snapshots), strict=True):
+            if depth is not None:
+                snapshot = snapshot_info(keys, position, self._state_layout.snapshot_bytes(position))
+                return self._prefix_of([*(each for each in chunks if each[0].tokens <= position), (snapshot, depth)])
+        return StoredPrefix()
 
     def save(self, transfer: Transfer, mover: Mover) -> bool:
-        tiers, codec, entries = self.tiers, self.tiers.codec, self.entries(transfer)
-        store = tiers.first_for(sum(entry.label.nbytes for entry in entries))
-        labels = fitting([entry.label for entry in entries], store)
-        named = {codec.name(entry.label): entry for entry in entries[: len(labels)]}
+        """Writes the entries that the fastest suitable store lacks, and queues their copy to the outer store."""
+        tiers, codec, entries = self.tiers, self.tiers.codec, entries_of(transfer, self._state_layout)
+        store = tiers.store_for(sum(entry.info.nbytes for entry in entries))
+        infos = prefix_that_fits([entry.info for entry in entries], store)
+        by_name = {codec.name(entry.info): entry for entry in entries[: len(infos)]}
         try:
-            for batch in _batches(named[name] for name in lacking(store, list(named))):
+            for batch in _batches(by_name[name] for name in missing_names(store, list(by_name))):
                 if store is tiers.outer and time.monotonic() > transfer.deadline:
                     tiers.faults.report(f"{store.location} is too slow to take context whose memory is needed")
                     return False
-                blanks = [codec.blank(entry.label) for entry in batch]
-                mover.to_host([entry.piece(payload) for entry, (_, payload) in zip(batch, blanks, strict=True)])
+                blanks = [codec.blank(entry.info) for entry in batch]
+                mover.to_host([entry.segment(payload) for entry, (_, payload) in zip(batch, blanks, strict=True)])
                 for entry, (whole, _) in zip(batch, blanks, strict=True):
-                    tiers.write(store, codec.name(entry.label), codec.seal(entry.label, whole))
+                    tiers.write(store, codec.name(entry.info), codec.seal(entry.info, whole))
         except StoreError:
             return False
         finally:
-            store.touch(list(named))
-        tiers.write_on(store, labels)
+            store.touch(list(by_name))
+        tiers.write_back(store, infos)
         return True
 
-    def load(self, transfer: Transfer, mover: Mover, each: Callable[..., Iterable[None]]) -> bool:
-        """`each` is a `map` over threads. No entry reaches the device before all of it has been checked."""
-        lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]  # where the entries end that did not arrive
-        bundles: list[Piece] = []  # one is many stages, which all the threads share once it has been checked
-        # The readers take entries from one iterator. Those that take longest to check come first.
-        entries = iter(sorted(self.entries(transfer), key=lambda entry: entry.label.nbytes <= STAGE_BYTES))
+    def load(self, transfer: Transfer, mover: Mover, parallel_map: Callable[..., Iterable[None]]) -> bool:
+        """Loads a prefix on several threads. No entry reaches the device before all of it has been checked."""
+        # The end positions of the entries that did not arrive, after a sentinel that lies one chunk past the prefix.
+        lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]
+        snapshots: list[Segment] = []  # a snapshot fills many buffers, so all threads share its upload afterwards
+        # The threads take entries from one iterator. The large ones come first, since they take longest to check.
+        entries = entries_of(transfer, self._state_layout)
+        remaining = iter(sorted(entries, key=lambda entry: entry.info.nbytes <= BUFFER_BYTES))
 
-        def checked_chunks() -> Iterator[Piece]:
-            for entry in entries:
-                is_wanted = entry.label.tokens < min(lost) and time.monotonic() < transfer.deadline
-                if not is_wanted or (payload := self.tiers.read(entry.label)) is None:
-                    lost.append(entry.label.tokens)
-                elif entry.label.kind is EntryKind.SNAPSHOT:
-                    bundles.append(entry.piece(payload))
+        def checked_chunks() -> Iterator[Segment]:
+            for entry in remaining:
+                is_wanted = entry.info.tokens < min(lost) and time.monotonic() < transfer.deadline
+                if not is_wanted or (payload := self.tiers.read(entry.info)) is None:
+                    lost.append(entry.info.tokens)
+                elif entry.info.kind is EntryKind.SNAPSHOT:
+                    snapshots.append(entry.segment(payload))
                 else:
-                    yield entry.piece(payload)
+                    yield entry.segment(payload)
 
-        list(each(mover.to_device, [checked_chunks() for _ in range(LOAD_THREADS)]))
-        if len(lost) == 1:
-            list(each(mover.to_device, by_stage(bundles, STAGE_BYTES)))
-        if len(lost) > 1 and 0 < transfer.deadline < time.monotonic():
+        list(parallel_map(mover.to_device, [checked_chunks() for _ in range(LOAD_THREADS)]))
+        if is_complete := len(lost) == 1:
+            list(parallel_map(mover.to_device, split_into_buffers(snapshots, BUFFER_BYTES)))
+        elif 0 < transfer.deadline < time.monotonic():
             self.tiers.faults.report(f"{self.tiers.stores[-1].location} is too slow to give context back")
         transfer.reached = min(lost) - CHUNK_TOKENS
-        return len(lost) == 1
+        return is_complete
+
+    def _prefix_of(self, stored: Sequence[tuple[EntryInfo, int]]) -> StoredPrefix:
+        """`stored` pairs each entry with the index of the store that has it."""
+        if not stored:
+            return StoredPrefix()
+        infos, depths = zip(*stored, strict=True)
+        return StoredPrefix(infos[-1].tokens, sum(info.nbytes for info in infos), self.tiers.stores[max(depths)].tier)
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """As many as fit a stage, since a launch costs the engine's thread its turn at the interpreter."""
+    """Groups entries to fill a staging buffer, since every kernel launch takes the GIL from the engine's thread."""
     batch: list[Entry] = []
     nbytes = 0
     for entry in entries:
-        if batch and nbytes + entry.label.payload_bytes > STAGE_BYTES:
+        if batch and nbytes + entry.info.payload_bytes > BUFFER_BYTES:
             yield batch
             batch, nbytes = [], 0
         batch.append(entry)
-        nbytes += entry.label.payload_bytes
+        nbytes += entry.info.payload_bytes
     if batch:
         yield batch

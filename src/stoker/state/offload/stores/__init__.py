@@ -1,1 +1,1 @@
-"""Places that keep opaque entries under names, one file each."""
+"""Key-value stores for saved context, with a module for each kind."""

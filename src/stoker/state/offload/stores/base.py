@@ -1,13 +1,13 @@
-"""What the tiers ask of a store."""
+"""The interface that every store implements."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-Blob = memoryview  # of bytes, which never change once it has been handed over
+Blob = memoryview  # an entry's bytes, which must not change once they have been handed over
 
 
 class Store(Protocol):
-    """Many threads call it at once. A call may block or raise: `Guard` bounds the one and reports the other.
+    """Keeps blobs by name, for many threads at once. A call may block or raise, which `GuardedStore` deals with.
 
     A name is up to 64 lower-case letters, digits and hyphens.
     """
@@ -17,21 +17,21 @@ class Store(Protocol):
 
     @property
     def capacity_bytes(self) -> float:
-        """Infinite where the store has a limit of its own. It may change, as a disk fills."""
+        """The most that the store holds, or infinity if it enforces its own limit. It may shrink as a disk fills."""
 
     @property
     def used_bytes(self) -> int | None:
-        """As far as it is known without asking, since this must never block."""
+        """The bytes in use, or None if finding out would need a request. It must never block."""
 
     def has(self, names: Sequence[str]) -> list[bool]: ...
 
     def get(self, name: str) -> Blob | None: ...
 
     def put(self, name: str, blob: Blob) -> None:
-        """Readers see all of it or none. It may evict others."""
+        """Writes an entry atomically, evicting others if needed."""
 
     def touch(self, names: Sequence[str]) -> None:
-        """Counts those that it has as used now, the first being the last to go."""
+        """Marks the entries as just used, so that the first of them is evicted last. Unknown names are ignored."""
 
     def drop(self, name: str) -> None: ...
 

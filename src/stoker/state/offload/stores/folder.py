@@ -1,4 +1,4 @@
-"""Entries as files. A file's time of modification is its last use, so there is no index to lose or to lock."""
+"""A store with a file for each entry. A file's mtime is its last use, so there is no index to lose or to lock."""
 
 import errno
 import logging
@@ -17,20 +17,20 @@ from stoker.state.offload.stores.base import Blob
 
 log = logging.getLogger("stoker")
 
-SUBFOLDER = "stoker-kv"  # we delete files, so never among the user's own
+SUBFOLDER = "stoker-kv"  # we delete files, so ours must not lie among the user's own
 DEFAULT_FOLDER_BYTES = 32 << 30
 _CAPACITY = "capacity"  # a file with the cap in bytes, if that is above the default
-_DRAFT = "draft."
-_ABANDONED_NS = 600 * 10**9  # a draft's age, once its writer must have been killed
-_SCANS = 16  # per capacity written, to see what other servers have added
-_SPARE_BYTES, _SPARE_SHARE = 256 << 20, 0.05  # of the disk, the lesser of which is left free for other programs
+_DRAFT = "draft."  # the prefix of a file that is still being written
+_ABANDONED_NS = 600 * 10**9  # the writer of a draft this old must have been killed
+_SCANS = 16  # the folder is scanned this often per capacity written, to see what other servers have added
+_SPARE_BYTES, _SPARE_SHARE = 256 << 20, 0.05  # the lesser of these is left free on the disk for other programs
 
 
 class FolderStore:
     tier = "disk"
 
     def __init__(self, folder: Path, capacity_bytes: int | None) -> None:
-        """It changes nothing before the first `put`, since the command that opens it may still fail."""
+        """Nothing on disk changes before the first `put`, since the command that opens the store may still fail."""
         self._folder = folder.absolute() / SUBFOLDER
         self.location = str(self._folder)
         self.used_bytes = self._unscanned_bytes = 0
@@ -47,7 +47,7 @@ class FolderStore:
             raise StokerError(f"--kv-store cannot use {self._folder}: {error.strerror}.") from None
 
     def has(self, names: Sequence[str]) -> list[bool]:
-        if self._is_disk_short:  # nothing is put in a store that looks too small, so it cannot grow back only there
+        if self._is_disk_short:  # a store that looks too small gets no `put`, so its capacity must recover here too
             with suppress(FileNotFoundError):
                 self.capacity_bytes = max(self.capacity_bytes, min(self._cap_bytes, self._disk_room()))
         return [os.access(f"{self.location}/{name}", os.F_OK) for name in names]
@@ -101,7 +101,7 @@ class FolderStore:
             raise PermissionError(errno.EACCES, "it belongs to another user")
 
     def _recorded_capacity(self) -> int:
-        """A command that is given no size must not cut a larger store down to the default."""
+        """The cap when no size is given: the one on record, so that a larger store is not cut to the default."""
         with suppress(FileNotFoundError, ValueError):
             return max(DEFAULT_FOLDER_BYTES, int((self._folder / _CAPACITY).read_text()))
         return DEFAULT_FOLDER_BYTES
@@ -122,16 +122,16 @@ class FolderStore:
             self._scan()
 
     def _size(self, name: str) -> int:
-        """Of an entry that is about to be replaced, and so must not be what is evicted for it."""
+        """The size of an entry that is about to be replaced. It is touched, so that it is not evicted meanwhile."""
         self.touch([name])
         with suppress(FileNotFoundError):
             return (self._folder / name).stat().st_size
         return 0
 
     def _disk_room(self) -> int:
-        """What the store could hold, counting the entries that it has."""
+        """The bytes that the disk has room for, including the entries that are already on it."""
         total, _, free = shutil.disk_usage(self._folder)
-        if not total:  # some network file systems tell no sizes
+        if not total:  # some network file systems report no sizes
             return self._cap_bytes
         return self.used_bytes + free - min(_SPARE_BYTES, int(total * _SPARE_SHARE))
 
@@ -150,7 +150,7 @@ class FolderStore:
         self._is_disk_short = True
 
     def _write(self, name: str, blob: Blob) -> None:
-        """A disk may be full though it tells of free space, as under a quota. Then it evicts, and tries again."""
+        """Writes an entry, and evicts and retries if the disk is full. A quota does not show in the free space."""
         while True:
             try:
                 return self._write_once(name, blob)
@@ -171,7 +171,7 @@ class FolderStore:
         self.touch([name])  # the file system's own clock lags by milliseconds
 
     def _evict(self, nbytes: int) -> bool:
-        """Frees that much, or all that there is. Returns whether there was anything to evict."""
+        """Frees `nbytes`, or as much as it can. Returns whether there was anything to evict."""
         with self._lock:
             if not self._by_age:
                 self._scan()
@@ -196,7 +196,7 @@ class FolderStore:
             self._unscanned_bytes += nbytes
 
     def _remove(self, path: Path, modified_ns: int | None = None) -> None:
-        """Given a time, only if the file has not been used since."""
+        """Deletes a file. With `modified_ns`, it does so only if the file has not been used since that time."""
         with suppress(FileNotFoundError):
             stat = path.stat()
             if modified_ns in (None, stat.st_mtime_ns):
@@ -204,7 +204,7 @@ class FolderStore:
                 self.used_bytes = max(0, self.used_bytes - stat.st_size)  # another server may have written it
 
     def _scan(self) -> None:
-        """A write waits for it, so it keeps names, which cost far less than paths."""
+        """Lists the entries by age. A write waits for this, so it keeps names, which are far cheaper than paths."""
         files, used_bytes = [], 0
         for entry in os.scandir(self._folder):
             with suppress(FileNotFoundError):

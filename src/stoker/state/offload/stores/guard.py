@@ -18,21 +18,21 @@ _SLOWEST_BYTES_PER_S = 20e6  # a large entry gets that much longer to be written
 
 
 class StoreError(Exception):
-    """A call that failed or was not made. It has been reported."""
+    """A call to a store failed, or was skipped after an earlier failure. The fault is already reported."""
 
 
 class GuardedStore:
-    """A store whose calls end in time. One that has failed is left alone for a while, and meanwhile has nothing.
+    """Wraps a store with timeouts and a circuit breaker: after a failure, it is left alone for REST_SECONDS.
 
-    Only `put` raises. Writes fail apart from reads, since a full disk can still be read.
+    Meanwhile it looks empty. Only `put` raises. A failed write stops only writes, since a full disk can still be read.
     """
 
     def __init__(self, store: Store, faults: Faults) -> None:
         self.tier, self.location = store.tier, store.location
         self._store = store
         self._faults = faults
-        self._lanes = {"read": DaemonExecutor("kv-get", LOAD_THREADS + 2), "written": DaemonExecutor("kv-put", 3)}
-        self._rests_until = dict.fromkeys(self._lanes, 0.0)
+        self._executors = {"read": DaemonExecutor("kv-get", LOAD_THREADS + 2), "written": DaemonExecutor("kv-put", 3)}
+        self._rests_until = dict.fromkeys(self._executors, 0.0)
 
     @property
     def capacity_bytes(self) -> float:
@@ -66,13 +66,13 @@ class GuardedStore:
     def close(self) -> None:
         with suppress(StoreError):
             self._call("read", self._store.close)
-        for lane in self._lanes.values():
-            lane.shutdown(wait=False)
+        for executor in self._executors.values():
+            executor.shutdown(wait=False)
 
     def _call(self, verb: str, function: Callable[..., Any], *arguments: object, more_seconds: float = 0) -> Any:
         if time.monotonic() < max(self._rests_until[verb], self._rests_until["read"]):
             raise StoreError
-        future = self._lanes[verb].submit(function, *arguments)
+        future = self._executors[verb].submit(function, *arguments)
         try:
             wait_while_running(lambda seconds: futures.wait([future], seconds).done, CALL_SECONDS + more_seconds)
             return future.result(0)

@@ -1,7 +1,7 @@
-"""Entries as opaque bytes in one of LMCache's remote back ends.
+"""A store that keeps entries as opaque bytes in one of LMCache's remote back ends.
 
-Its StorageManager makes and closes the connection, which is then called directly. The manager's own puts return before
-they are written, and it turns every error into a miss.
+LMCache's StorageManager opens and closes the connection, but we call the connection directly. The manager's own puts
+return before they are written, and it turns every error into a miss.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _CLOSING_SECONDS = 1
 
 
 class _Workers(DaemonExecutor, ThreadPoolExecutor):  # type: ignore[misc]
-    """A lane, of the only type that an event loop takes as its executor."""
+    """A `DaemonExecutor` that passes for a `ThreadPoolExecutor`, the only default executor that asyncio accepts."""
 
 
 class LmcacheStore:
@@ -61,17 +61,17 @@ class LmcacheStore:
         self._files = PrivateFiles(connector) if type(connector).__name__ == "FSConnector" else None
 
     def has(self, names: Sequence[str]) -> list[bool]:
-        async def each() -> list[bool]:
+        async def exist() -> list[bool]:
             return [name not in self._dropped and await self._connection.exists(_key(name)) for name in names]
 
-        return self._wait(each())
+        return self._wait(exist())
 
     def get(self, name: str) -> Blob | None:
         if name in self._dropped:
             return None
         if (entry := self._wait(self._connection.get(_key(name)))) is not None:
             return entry.tensor.numpy().reshape(-1).data
-        if self.has([name])[0]:  # cut short, and it would never be saved again
+        if self.has([name])[0]:  # it is listed but truncated, and would never be saved again
             self.drop(name)
         return None
 
@@ -83,7 +83,7 @@ class LmcacheStore:
         self._dropped.discard(name)
 
     def touch(self, names: Sequence[str]) -> None:
-        """Its remote back ends have no such call."""
+        """Does nothing, since LMCache's remote back ends have no such call."""
 
     def drop(self, name: str) -> None:
         self._dropped.add(name)
@@ -91,7 +91,7 @@ class LmcacheStore:
             self._connection.remove_sync(_key(name))
 
     def close(self) -> None:
-        """Every put has been written by now. The wait is short because its Redis connector deadlocks here."""
+        """Every put has been written by now. The wait is short because LMCache's Redis connector deadlocks here."""
         with suppress(TimeoutError):
             self._workers.submit(self._manager.close).result(_CLOSING_SECONDS)
         self._workers.shutdown(wait=False)
@@ -118,15 +118,15 @@ def _start(config_path: Path, workers: _Workers) -> Any:
     from lmcache.v1.memory_allocators.ad_hoc_memory_allocator import AdHocMemoryAllocator
 
     config = LMCacheEngineConfig.from_file(str(config_path))
-    config.extra_config = (config.extra_config or {}) | {"save_chunk_meta": True}  # which has an entry's length
-    config.remote_serde = "naive"  # the others take the bytes for keys and values
-    # In this role it makes no stream on the GPU, and no pinned pool.
+    config.extra_config = (config.extra_config or {}) | {"save_chunk_meta": True}  # which records an entry's length
+    config.remote_serde = "naive"  # the others would interpret the bytes as K and V tensors
+    # In the scheduler's role, LMCache creates no CUDA stream and no pinned pool.
     metadata = LMCacheMetadata("stoker", 1, 1, 0, 0, torch.uint8, (1, 1, 256, 1, 1), role="scheduler")
 
     class Manager(StorageManager):
         def create_backends(self) -> Any:
             self.loop.set_default_executor(workers)  # the usual one takes no work once the program begins to exit
-            # Plain tensors, which last as long as their views. A read that finds the pool full waits for ever.
+            # Allocates plain tensors, which live as long as their views. With a pool, a read could wait for ever.
             self.storage_backends[_STAGING] = LocalCPUBackend(config, metadata, "cpu", None, AdHocMemoryAllocator())
             return super().create_backends()
 

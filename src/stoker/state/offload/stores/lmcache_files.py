@@ -1,4 +1,4 @@
-"""Keeps the entries of LMCache's file back end from other users. It would create them as the umask allows."""
+"""Makes the entries of LMCache's file back end private. LMCache itself would create them as the umask allows."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class PrivateFiles:
 
     @contextmanager
     def writing(self, key: Any) -> Iterator[None]:
-        """LMCache writes a draft and renames it. If the draft is there already, it keeps its mode."""
+        """Wraps a put. LMCache writes a draft and renames it, so a private draft made beforehand keeps its mode."""
         path, draft = self._connector._get_file_and_tmp_path(key)
         if not self._has_written:
             self._has_written = True
@@ -29,7 +29,7 @@ class PrivateFiles:
             path.chmod(0o600)  # another server may have taken that draft, so that LMCache made a new one
 
     def _protect(self, folder: Path) -> None:
-        """The entries that are there already, and the folder too unless it is shared with anything else."""
+        """Makes the existing entries private, and the folder too unless it holds anything else."""
         is_shared, drafts = False, self._connector.relative_tmp_dir
         for entry in os.scandir(folder):
             if entry.name.startswith(KEY_PREFIX) and entry.is_file(follow_symlinks=False):

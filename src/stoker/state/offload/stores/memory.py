@@ -1,4 +1,4 @@
-"""Entries in this process's memory."""
+"""The RAM tier: an LRU store in this process's memory."""
 
 import threading
 from collections import OrderedDict

@@ -1,4 +1,4 @@
-"""From the text of --kv-store to a store."""
+"""Opens the store that --kv-store names."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Entries in a Valkey or Redis server, which evicts by its own settings."""
+"""A store in a Valkey or Redis server, which evicts by its own settings."""
 
 import math
 import re
@@ -18,7 +18,7 @@ class ValkeyStore:
     tier, capacity_bytes, used_bytes = "valkey", math.inf, None
 
     def __init__(self, url: str) -> None:
-        """It connects at the first call."""
+        """Checks the URL. The client does not connect until its first call."""
         try:
             from valkey import Valkey
         except ImportError:
