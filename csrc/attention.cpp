@@ -1,4 +1,4 @@
-// Rotary embedding, the KV write, and attention cut into tiles.
+// RoPE, the KV write, and attention cut into tiles.
 #include <algorithm>
 #include <climits>
 #include <cmath>
@@ -9,8 +9,8 @@
 namespace stoker {
 namespace {
 
-constexpr int kMaxHeadDim = 576;   // MAX_LINE_DIM in stoker/kernels/lines/ops.py
-constexpr int kKeysPerPart = 512;  // a lone token's keys are split into parts, so that every thread gets some
+constexpr int kMaxHeadDim = 576;   // MAX_LATENT_DIM in stoker/kernels/latent/ops.py
+constexpr int kKeysPerPart = 512;  // a single token's keys are split into parts, so that every thread gets some
 
 // Merges the softmaxes of `count` key ranges, which lie `stride` floats apart, into one row of the output.
 void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, float sink, const float* gates,
@@ -33,17 +33,17 @@ PartialSoftmax partial_at(float* data, int rows, int dim) { return {data, data +
 
 }  // namespace
 
-void write_line(PageHead head, int64_t page, int line, const float* x, int dim) {
+void write_entry(PageHead head, int64_t page, int entry, const float* x, int dim) {
   if (!head.scales) {
-    std::transform(x, x + dim, head.entries + page + line * dim, [](float value) { return to_f16(value); });
+    std::transform(x, x + dim, head.entries + page + entry * dim, [](float value) { return to_f16(value); });
     return;
   }
   float peak = 0;
   for (int i = 0; i < dim; ++i) peak = std::max(peak, std::abs(x[i]));
   const f16 scale = to_f16(std::clamp(peak * (256.f / 448), 0x1p-14f, 0x1p15f));  // FP8_SCALES in ops.py
-  head.scales[page + line] = scale;
+  head.scales[page + entry] = scale;
   const float factor = 256 / to_float(scale);
-  uint8_t* codes = reinterpret_cast<uint8_t*>(head.entries + page) + line * dim;
+  uint8_t* codes = reinterpret_cast<uint8_t*>(head.entries + page) + entry * dim;
   std::transform(x, x + dim, codes, [&](float value) { return to_e4m3(value * factor); });
 }
 
@@ -78,10 +78,10 @@ void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions
     const float *q = qkv + token * stride, *k = q + heads * dim, *v = k + kv.kv_heads * dim;
     const int64_t page = int64_t{kv.pages(rows[token])[position / kPageTokens]} * kPageUnit;
     const auto keep = [&](int head, const float* x) {
-      write_line(kv.head(head), page, position % kPageTokens, x, dim);
+      write_entry(kv.head(head), page, position % kPageTokens, x, dim);
     };
     rotate(q, heads, q_norm, pairs,
-           [&](int head, const float* x) { write_line({queries, nullptr}, token * heads * dim, head, x, dim); });
+           [&](int head, const float* x) { write_entry({queries, nullptr}, token * heads * dim, head, x, dim); });
     rotate(k, kv.kv_heads, k_norm, pairs, keep);
     rotate(v, kv.kv_heads, v_norm, 0, [&](int head, const float* x) { keep(kv.kv_heads + head, x); });
   });
@@ -92,13 +92,13 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
                int sequences, int heads) {
   struct Task {
     int token, tokens, head, first_key, end_key;
-    int part, parts;  // among the tasks that share these rows; they are adjacent
-    int slot;         // where this one's partial result waits, if there are several
+    int part, parts;  // index among the tasks that share these query rows, which are adjacent
+    int partial;      // where this task's partial result is kept, if there are several parts
   };
   const int dim = kv.dim, group = heads / kv.kv_heads, tile_tokens = kQueryRows / group;
   const int window = kv.window ? kv.window : INT_MAX;
   std::vector<Task> tasks;
-  int slots = 0;
+  int partial_count = 0;
   for (int sequence = 0; sequence < sequences; ++sequence) {
     const int first = starts[sequence], end = starts[sequence + 1];
     if (positions[first] < 0) {
@@ -112,12 +112,13 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
         const int step = end - first == 1 ? kKeysPerPart : keys, parts = ceil_div(keys - oldest, step);
         for (int part = 0, key = oldest; part < parts; ++part, key += step)
           tasks.push_back(
-              {token, tokens, head, key, std::min(keys, key + step), part, parts, parts > 1 ? slots++ : -1});
+              {token, tokens, head, key, std::min(keys, key + step), part, parts, parts > 1 ? partial_count++ : -1});
       }
   }
 
-  const size_t slot_floats = group * (dim + 2), thread_floats = attention_scratch_floats(dim) + kQueryRows * (dim + 2);
-  float* partials = cpu.first.take<float>(slots * slot_floats);
+  const size_t partial_floats = group * (dim + 2),
+               thread_floats = attention_scratch_floats(dim) + kQueryRows * (dim + 2);
+  float* partials = cpu.first.take<float>(partial_count * partial_floats);
   float* scratch = cpu.second.take<float>(cpu.pool.threads() * thread_floats);
   const auto offset = [&](const Task& task, int row) {
     return (int64_t{task.token + row / group} * heads + task.head * group + row % group) * dim;
@@ -125,14 +126,14 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
   const auto finish = [&](const Task& task, const PartialSoftmax& parts) {
     for (int row = 0; row < task.tokens * group; ++row) {
       const int64_t token = task.token + row / group, head = task.head * group + row % group;
-      merge(parts, task.parts, slot_floats, row, dim, sinks ? sinks[head] : -INFINITY,
+      merge(parts, task.parts, partial_floats, row, dim, sinks ? sinks[head] : -INFINITY,
             gates ? gates + token * gate_stride + head * dim : nullptr, out + offset(task, row));
     }
   };
   cpu.pool.run(tasks.size(), [&](int index, int thread) {
-    const Task& task = tasks[tasks.size() - 1 - index];  // so that a thread ends on its shortest ones
+    const Task& task = tasks[tasks.size() - 1 - index];  // reversed, so that a thread's shortest tasks come last
     float* own = scratch + thread * thread_floats;
-    const PartialSoftmax result = task.parts > 1 ? partial_at(partials + task.slot * slot_floats, group, dim)
+    const PartialSoftmax result = task.parts > 1 ? partial_at(partials + task.partial * partial_floats, group, dim)
                                                  : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
     cpu.isa.attend(
         {queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
@@ -141,7 +142,8 @@ void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int
     if (task.parts == 1) finish(task, result);
   });
   for (const Task& task : tasks)
-    if (task.parts > 1 && task.part == 0) finish(task, partial_at(partials + task.slot * slot_floats, group, dim));
+    if (task.parts > 1 && task.part == 0)
+      finish(task, partial_at(partials + task.partial * partial_floats, group, dim));
 }
 
 }  // namespace stoker

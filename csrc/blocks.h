@@ -1,4 +1,4 @@
-// Cuts products of tokens and weights into tasks of (a block of tokens) x (a run of weight rows).
+// Cuts matmuls into tasks, each of which multiplies a block of tokens by a run of weight rows.
 #pragma once
 
 #include <algorithm>
@@ -11,16 +11,16 @@ namespace stoker {
 namespace {
 
 constexpr int kMostBlockTokens = 192;
-constexpr int kLoneTokenDivisor = 16;  // of a task's weights
+constexpr int kSingleTokenDivisor = 16;  // a single token's tasks have this many times fewer weights
 constexpr int kLeastTasksPerThread = 2;
 
-// Tokens that meet the same slices of the same weights.
+// Tokens that are multiplied by the same slices of the same weights.
 struct Group {
   const uint8_t* weights;
   int first, count, first_slice, slices;
 };
 
-// Adds `whole` in pieces of a block of tokens at most.
+// Appends `whole`, cut into pieces of at most one block of tokens.
 void add_groups(std::vector<Group>& groups, Group whole, Blocking blocking = {}) {
   if (whole.count == 0) return;
   const int size = ceil_div(whole.count, ceil_div(whole.count, blocking.tokens));
@@ -29,10 +29,10 @@ void add_groups(std::vector<Group>& groups, Group whole, Blocking blocking = {})
         {whole.weights, whole.first + done, std::min(size, whole.count - done), whole.first_slice, whole.slices});
 }
 
-// One thread's products of a block of tokens with one or two matrices, in its own memory.
+// Multiplies a block of tokens by one or two matrices, on one thread and in that thread's memory.
 //
-// Each thread prepares the inputs that it needs. That takes less time than to wait while one thread does it for all,
-// and leaves every matrix free to have its own format and order of columns.
+// Each thread prepares the inputs that it needs. That is faster than waiting while one thread does it for all, and lets
+// every matrix have its own format and column order.
 class Multiplier {
  public:
   static size_t bytes(int tokens, int slices, int cols) {
@@ -50,7 +50,7 @@ class Multiplier {
 
   bool has(const Group& group) const { return group.first == prepared_; }
 
-  // Makes x_of(t) the input of the group's token t, unless it already is.
+  // Prepares x_of(t) as the input of the group's token t, unless this group is already prepared.
   template <class Inputs>
   void prepare(const Group& group, const Inputs& x_of, const Matrix& first, const Matrix* second = nullptr) {
     if (has(group)) return;
@@ -61,7 +61,7 @@ class Multiplier {
     if (!shared_) prepare_side(1, *second, x_of);
   }
 
-  // The products, [tokens, kBlockRows], with the first matrix (side 0) or the second.
+  // Returns the products with the first matrix (side 0) or the second, as [tokens, kBlockRows].
   float* multiply(int side, const Matrix& matrix, int row, int count) {
     float* out = products_ + side * tokens_ * kBlockRows;
     kernels_.multiply(matrix, row, count, inputs_ + (shared_ ? 0 : side * side_bytes_), count_, out, work_);
@@ -74,7 +74,8 @@ class Multiplier {
     const bf16* x[kMostBlockTokens];
     for (int t = 0; t < count_; ++t) {
       x[t] = x_of(t);
-      if (!matrix.format->ordered || matrix.slices > 1) continue;  // only a down matrix has more, and is in order
+      // Only down matrices have slices, and are not reordered.
+      if (!matrix.format->ordered || matrix.slices > 1) continue;
       bf16* reordered = (bf16*)(inputs_ + 2 * side_bytes_) + t * matrix.cols;
       for (int col = 0; col < matrix.cols; ++col) reordered[col] = x[t][column_order(matrix)[col]];
       x[t] = reordered;
@@ -91,7 +92,7 @@ class Multiplier {
   bool shared_ = true;
 };
 
-// Blocks that cover `rows` of every group. A row has `cols` in each of the group's slices, in each of `matrices`.
+// The tasks that cover `rows` rows of every group. A row has `cols` columns per slice, in each of `matrices` matrices.
 class Blocks {
  public:
   Blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols, Blocking blocking = {})
@@ -105,17 +106,17 @@ class Blocks {
     }
     const int64_t row_weights = int64_t{matrices} * cols * slices_;
     const int64_t share = int64_t{matrices} * cols * all_slices * rows / (kLeastTasksPerThread * threads_);
-    const int64_t weights = std::min<int64_t>(blocking.task_weights / (tokens_ == 1 ? kLoneTokenDivisor : 1), share);
-    unit_rows_ = tokens_ == 1 ? kLoneTokenRows : kUnitRows;
+    const int64_t weights = std::min<int64_t>(blocking.task_weights / (tokens_ == 1 ? kSingleTokenDivisor : 1), share);
+    unit_rows_ = tokens_ == 1 ? kSingleTokenRows : kUnitRows;
     while (unit_rows_ < rows && 2 * unit_rows_ * row_weights <= weights) unit_rows_ *= 2;
     units_ = ceil_div(rows, unit_rows_);
     parts_ = units_ * all_slices;
   }
 
-  // Calls body(group, first row, end row) for each group that a thread has rows of at the start.
+  // Calls body(group, first row, end row) for each run of rows that this thread is initially assigned.
   template <class Body>
-  void for_dealt_runs(int thread, Body body) const {
-    for_runs(cpu_.pool.dealt(tasks(), threads_, thread), body);
+  void for_initial_runs(int thread, Body body) const {
+    for_runs(cpu_.pool.initial_tasks(tasks(), threads_, thread), body);
   }
 
   // Calls body(multiplier, group, first row, row count) for every block, and then(thread) after a thread's last.
@@ -123,7 +124,7 @@ class Blocks {
   void run(const Body& body, const Then& then) const {
     const size_t thread_bytes = Multiplier::bytes(tokens_, slices_, cols_);
     uint8_t* const memory = cpu_.first.take<uint8_t>(cpu_.pool.threads() * thread_bytes);
-    cpu_.pool.share(tasks(), threads_, [=, *this](Pool::Claims& claims) {
+    cpu_.pool.share(tasks(), threads_, [=, *this](WorkerPool::Claims& claims) {
       Multiplier multiplier(cpu_.isa.matmul, memory + claims.thread * thread_bytes, tokens_, slices_, cols_);
       do {
         for_runs(claims.tasks, [&](const Group& group, int first, int end) {
@@ -160,8 +161,8 @@ class Blocks {
   const Group* const groups_;
   const int rows_, cols_;
   int threads_;
-  int tokens_ = 0, slices_ = 0, unit_rows_, units_;  // the last in one group
-  int parts_;  // a part is a unit's rows in one slice; a task has as many as the widest group's unit
+  int tokens_ = 0, slices_ = 0, unit_rows_, units_;  // a unit is `unit_rows_` rows, and each group has `units_` of them
+  int parts_;                                        // a part is one slice of one unit, and a task has `slices_` parts
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The expert cache's policy and its copies. stoker/kernels/placement.py describes the tables and the rules;
-// stoker/kernels/gpu/cache.py is the twin that must decide identically.
+// The expert cache's policy and its copies. stoker/kernels/placement.py describes the tables and the rules.
+// stoker/kernels/gpu/cache.py is the GPU's version, and the two must decide identically.
 #pragma once
 
 #include "ops.h"
@@ -30,7 +30,7 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
             int32_t* all_slot_of, int64_t* all_scores, int32_t* owners, int64_t* slot_scores, int64_t* clock,
             Promotion* promotion, const int32_t* gain, const int32_t* lift, const SplitRule* rule, Transfers* transfers,
             int64_t* counters, int layer, int count, int scored_from, int first_expert, int end_expert, int idle_units,
-            int record_units, int top_k, int experts, int slots, int gains, int lifts, int slices, bool is_guess);
+            int record_units, int top_k, int experts, int slots, int gains, int lifts, int slices, bool is_prefetch);
 void fetch(Cpu&, Transfers* transfers, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets,
            int64_t slice_bytes, int slices);
 void promote(Cpu&, const Transfers* transfers, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets);

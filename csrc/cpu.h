@@ -1,4 +1,4 @@
-// What an op runs on.
+// The instruction set, threads and scratch memory that the native ops run on.
 #pragma once
 
 #include <cstdlib>
@@ -10,7 +10,7 @@
 
 namespace stoker {
 
-// Working memory that only grows. What `take` returns is valid until its next call.
+// Working memory that only grows. The pointer that `take` returns is valid until the next call.
 class Scratch {
  public:
   template <class T>
@@ -32,7 +32,7 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
-// What an op runs on. One thread at a time may use it.
+// The resources that every op is given. One thread at a time may use them.
 struct Cpu {
   Cpu(const Isa& isa, int threads, std::atomic<int32_t>* heartbeat = nullptr) : isa(isa), pool(threads, heartbeat) {}
 
@@ -46,7 +46,7 @@ struct Cpu {
   }
 
   const Isa& isa;
-  Pool pool;
+  WorkerPool pool;
   Scratch first, second;
 };
 

@@ -6,16 +6,18 @@
 namespace stoker {
 
 void delta_net(Cpu& cpu, const float* projected, const int32_t* positions, const int32_t* rows, const int32_t* starts,
-               const int32_t* checkpoints, float* slots, int64_t slot_stride, DeltaShape shape, const float* filters,
-               const float* rates, const float* biases, const float* norm, float eps, bf16* out, int sequences) {
+               const int32_t* snapshot_rows, float* recurrent, int64_t row_stride, DeltaShape shape,
+               const float* filters, const float* rates, const float* biases, const float* norm, float eps, bf16* out,
+               int sequences) {
   const int64_t channels = delta_channels(shape), stride = delta_projections(shape);
   const int64_t heads = shape.value_heads, width = heads * shape.value_dim;
   const int64_t head_floats = shape.value_dim * shape.key_dim;
-  const auto state = [&](int row, int head) { return slots + row * slot_stride + head * head_floats; };
+  const auto state = [&](int row, int head) { return recurrent + row * row_stride + head * head_floats; };
   const auto tail = [&](int row) { return state(row, heads); };
 
   cpu.pool.run(sequences * heads, [&](int task, int) {
-    const int sequence = task % sequences, head = task / sequences;  // so that each thread is dealt a part of a prompt
+    // So that every thread gets some of a prompt's heads.
+    const int sequence = task % sequences, head = task / sequences;
     const int first = starts[sequence];
     bf16* to = out + first * width + head * shape.value_dim;
     if (positions[first] < 0) {
@@ -24,16 +26,17 @@ void delta_net(Cpu& cpu, const float* projected, const int32_t* positions, const
     }
     const int tokens = starts[sequence + 1] - first, row = rows[first];
     for (int done = 0, end = 1; end <= tokens; ++end) {
-      const int checkpoint = checkpoints[first + end - 1];
-      if (checkpoint < 0 && end < tokens) continue;
+      const int snapshot_row = snapshot_rows[first + end - 1];
+      if (snapshot_row < 0 && end < tokens) continue;
       cpu.isa.delta_head({shape, head, done, end, positions[first], projected + first * stride, tail(row), filters,
                           norm, rates[head], biases[head], eps, state(row, head), to});
-      if (checkpoint >= 0) std::copy_n(state(row, head), head_floats, state(checkpoint, head));
+      if (snapshot_row >= 0) std::copy_n(state(row, head), head_floats, state(snapshot_row, head));
       done = end;
     }
   });
 
-  // Heads share their keys' part of the tail, so it changes only once they have all ended.
+  // Value heads share their key head's part of the convolution's tail, so the tail is updated only after all heads have
+  // run.
   const int kept = shape.taps - 1;
   cpu.for_tokens(sequences, [&](int sequence) {
     const int first = starts[sequence], row = rows[first];
@@ -42,9 +45,9 @@ void delta_net(Cpu& cpu, const float* projected, const int32_t* positions, const
         std::copy_n(projected + token * stride, channels, tail(to_row) + positions[token] % kept * channels);
     };
     for (int token = first; token < starts[sequence + 1]; ++token) {
-      if (checkpoints[token] < 0) continue;
-      std::copy_n(tail(row), kept * channels, tail(checkpoints[token]));
-      keep_inputs_before(token + 1, checkpoints[token]);
+      if (snapshot_rows[token] < 0) continue;
+      std::copy_n(tail(row), kept * channels, tail(snapshot_rows[token]));
+      keep_inputs_before(token + 1, snapshot_rows[token]);
     }
     keep_inputs_before(starts[sequence + 1], row);
   });

@@ -1,4 +1,4 @@
-// From a format's fields to what the kernels read. A format that they cannot read is refused here.
+// Converts a format's fields to the FlatFormat that the kernels read, and refuses a format that they cannot read.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// A weight format as the kernels read it: plain data, which code built per instruction set may touch.
+// A weight format as the kernels read it. It is plain data, so code that is built per instruction set may use it.
 #pragma once
 
 #include "scalars.h"
@@ -37,26 +37,28 @@ struct Plane {
   int bits, row_shift, col_shift;
 };
 
-// A scale or an offset. It has no bits where the format lacks it.
+// A scale or an offset. Its `bits` is 0 if the format has no such field.
 struct FlatField : Plane {
   Kind kind;
   float zero, step;
-  int plane;  // its first
+  int plane;  // the index of the field's first plane
 };
 
-// A number for each group of weights, perhaps times one that several groups share.
+// A scale or offset for each group of weights (`fine`), optionally times one that several groups share (`coarse`).
 struct Factor {
   FlatField fine, coarse;
 };
 
 struct FlatFormat {
   Codes codes;
-  float unit;         // what an unpacked code of 1 stands for
-  int8_t zero;        // of integer codes
+  float unit;         // the value of an unpacked code of 1
+  int8_t zero;        // the zero point of integer codes
   int8_t levels[16];  // the values of nibbles
-  // A row of 4 columns is their values. A row of 8 is nibbles: byte i has column i, and above it column i + 4.
+  // The codebook. An entry of 4 columns holds their values. An entry of 8 holds nibbles that index `levels`: byte i has
+  // column i in its low nibble, and column i + 4 in its high one.
   uint32_t grid[1024];
-  // Where a scale is a byte and a level times it is exact in BF16, as in FP4: those products, by scale and nibble.
+  // In FP4, a scale is one byte and a level times a scale is exact in BF16. These are the products, by scale and
+  // nibble.
   bool has_scaled_levels;
   alignas(32) bf16 scaled_levels[256][16];
   Factor scales, offsets;
@@ -72,7 +74,7 @@ struct Matrix {
   const uint8_t* data;
   int64_t slice_bytes;
   int slices, rows, cols;
-  int64_t plane_offsets[kMaxPlanes + 1];  // within a piece; the last is its end
+  int64_t plane_offsets[kMaxPlanes + 1];  // within one slice; the last offset is the slice's end
 };
 
 static constexpr int64_t ceil_shift(int64_t value, int shift) { return (value + (int64_t{1} << shift) - 1) >> shift; }
@@ -94,12 +96,12 @@ static inline Matrix matrix_of(const FlatFormat& format, const uint8_t* data, in
 
 constexpr int kLineBytes = 64;
 
-// Into L2. Unforced, GCC may drop a call that does nothing else.
+// Prefetches into L2. Without always_inline, GCC may drop a call that does nothing else.
 static inline __attribute__((always_inline)) void prefetch(const uint8_t* address) {
   __builtin_prefetch(address, 0, 2);
 }
 
-// Asks for rows [first, end) of the planes from `first_plane` on, but for the order of columns.
+// Prefetches rows [first, end) of the planes from `first_plane` on, except the plane of the column order.
 static inline __attribute__((always_inline)) void prefetch_planes(const Matrix& matrix, int first_plane, int first,
                                                                   int end) {
   for (int p = first_plane; p < matrix.format->plane_count - matrix.format->ordered; ++p) {
@@ -112,7 +114,7 @@ static inline __attribute__((always_inline)) void prefetch_planes(const Matrix& 
   }
 }
 
-// Of an ordered format: the input column that each stored column belongs to.
+// Returns, for an act-order format, the input column that each stored column belongs to.
 static inline const uint16_t* column_order(const Matrix& matrix) {
   return (const uint16_t*)(matrix.data + matrix.plane_offsets[matrix.format->plane_count - 1]);
 }

@@ -15,7 +15,7 @@ extern const Isa portable, avx2, avx512;
 #ifdef STOKER_AMX
 extern const MatmulKernels amx_matmul;
 
-// Linux lends the tile registers only to a process that asks, and may refuse.
+// Linux allows the AMX tile registers only to a process that asks for them, and may refuse.
 static bool may_use_tiles() {
   constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;

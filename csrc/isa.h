@@ -1,5 +1,5 @@
 // The arithmetic that is built once per instruction set. These functions run one task on one thread and allocate
-// nothing: the ops own threads and memory, a format owns arithmetic.
+// nothing, because the ops own the threads and the memory.
 #pragma once
 
 #include <cstddef>
@@ -9,15 +9,15 @@
 namespace stoker {
 
 constexpr int kPageTokens = 32;  // PAGE_TOKENS in stoker/kernels/ops.py
-constexpr int kPageUnit = 128;   // PAGE_UNIT there
-constexpr int kQueryRows = 64;   // most (token, head) pairs in one attention tile
+constexpr int kPageUnit = 128;   // PAGE_UNIT in the same file
+constexpr int kQueryRows = 64;   // the most (token, head) pairs in one attention tile
 
 // One head's keys or values in the page at offset zero. If there are scales, the entries are FP8 codes.
 struct PageHead {
   f16 *entries, *scales;
 };
 
-// The heads that share one KV head, for consecutive tokens of a sequence, against a range of its keys.
+// One attention task: the heads that share a KV head, for consecutive tokens of a sequence, over a range of its keys.
 struct AttentionTile {
   const f16* queries;  // [tokens, group, dim], tokens being `token_stride` apart
   int token_stride, tokens, group, dim;
@@ -56,13 +56,13 @@ static constexpr int delta_projections(const DeltaShape& shape) {
 struct DeltaHead {
   DeltaShape shape;
   int head;
-  int first, end;          // the tokens to take, among those that the sequence has in this step
-  int position;            // of the first of all those
-  const float* projected;  // the first token's
+  int first, end;          // the tokens to process, among those that the sequence has in this step
+  int position;            // the position of the sequence's first token in this step
+  const float* projected;  // that token's projections
   const float *tail, *filters, *norm;
   float rate, bias, eps;
-  float* state;  // this head's
-  bf16* out;     // the first token's, at this head
+  float* state;  // this head's state matrix
+  bf16* out;     // that token's output for this head
 };
 
 struct MatmulKernels;  // matmul_isa.h
@@ -74,7 +74,7 @@ struct Isa {
   void (*delta_head)(const DeltaHead& task);
 };
 
-// The builds that this processor can run, the widest first, ending in null.
+// Returns the builds that this processor can run, the widest first, in a list that ends with null.
 const Isa* const* supported_isas();
 
 }  // namespace stoker

@@ -10,14 +10,15 @@ namespace stoker {
 using namespace std::chrono_literals;
 
 constexpr auto kStayAwake = 200ms;  // after a post or a wake-up call
-constexpr auto kDoze = 20ms;
-constexpr int kShortPostTokens = 64;     // a longer one is a prompt, whose time goes by tokens and not by bytes
-constexpr int kScoredPromptTokens = 16;  // as in stoker/engine/backends.py
-constexpr auto kNap = 50us;
-constexpr int kLooks = 30;  // that the watchdog takes within its patience
+constexpr auto kIdleSleep = 20ms;
+constexpr int kShortPostTokens = 64;     // a longer post is a prompt, whose time depends on tokens and not on bytes
+constexpr int kScoredPromptTokens = 16;  // _PREFILL_SCORED_TOKENS in stoker/startup/backends.py
+constexpr auto kDiskSleep = 50us;
+constexpr int kChecks = 30;  // how often the watchdog checks within `patience_seconds`
 
-// A post's layer, divided by the number of layers. One that stages has a layer's Transfers for its routes.
-enum Errand { kRun, kStage, kStageUnscored };
+// A post's kind is its `layer` divided by the number of layers. A staging post carries a layer's Transfers in place of
+// routes.
+enum PostKind { kRun, kStage, kStageUnscored };
 
 void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, const Share* share, const int32_t* needed,
           Control* control, bf16* box_x, int32_t* box_routes, float* box_weights, int layer, bool weight_on_input,
@@ -36,7 +37,7 @@ void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, cons
 void await_answer(Cpu&, Control* control) {
   for (Backoff backoff; control->answered != control->posted && !control->failed;) {
     backoff.pause();
-    if (control->reads_disk) std::this_thread::sleep_for(kNap);  // the readers need this core
+    if (control->reads_disk) std::this_thread::sleep_for(kDiskSleep);  // the threads that read the disk need this core
   }
 }
 
@@ -52,16 +53,16 @@ void MailboxWatchdog::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-// It counts its own looks instead of reading a clock, so a pause of any length counts as one look.
+// The watchdog counts its checks instead of reading a clock, so a pause of the process counts as one check.
 void MailboxWatchdog::watch(Control* control, double patience_seconds) {
-  const std::chrono::duration<double> interval(patience_seconds / kLooks);
+  const std::chrono::duration<double> interval(patience_seconds / kChecks);
   std::unique_lock lock(mutex_);
   std::pair<int32_t, int32_t> seen;
   for (int silent = 0; !wake_.wait_for(lock, interval, [&] { return stopping_; });) {
     const std::pair progress{control->answered.load(), control->heartbeat.load()};
     const bool stands_still = std::exchange(seen, progress) == progress && control->posted != progress.first;
     silent = stands_still ? silent + 1 : 0;
-    if (silent >= kLooks) control->failed = 1;
+    if (silent >= kChecks) control->failed = 1;
   }
 }
 
@@ -95,7 +96,7 @@ bool Worker::wait_for_post(int32_t seen) {
     for (Backoff backoff; !posted() && !woken_ && !stopping_;) {
       if (backoff.pause() < kStayAwake) continue;
       std::unique_lock lock(mutex_);
-      wake_.wait_for(lock, kDoze, [&] { return woken_.load(); });
+      wake_.wait_for(lock, kIdleSleep, [&] { return woken_.load(); });
     }
   }
   return !stopping_;
@@ -156,21 +157,22 @@ void Worker::serve() {
   for (int32_t seen = control.answered; wait_for_post(seen);) {
     seen = control.posted.load(std::memory_order_acquire);
     const auto began = std::chrono::steady_clock::now();
-    const int layers = layouts_.size(), errand = control.layer / layers, tokens = control.tokens;
-    const Size size = errand == kRun ? size_of_post() : Size{};  // once it is answered, the device may write the next
+    const int layers = layouts_.size(), kind = control.layer / layers, tokens = control.tokens;
+    // Measured now, since the device may overwrite a post once it is answered.
+    const Size size = kind == kRun ? size_of_post() : Size{};
     RamCache* const ram = ram_;
     try {
-      if (errand == kRun) {
+      if (kind == kRun) {
         run_post();
       } else {
-        ram->stage(control.layer % layers, reinterpret_cast<Transfers*>(box_.routes), errand == kStage);
+        ram->stage(control.layer % layers, reinterpret_cast<Transfers*>(box_.routes), kind == kStage);
       }
     } catch (const std::bad_alloc&) {
       if (ram) ram->fail();
       control.failed = 1;
     }
     control.answered.store(seen, std::memory_order_release);
-    if (errand != kRun) continue;
+    if (kind != kRun) continue;
     add_work(size, tokens, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
   }
 }

@@ -1,4 +1,4 @@
-// The mailbox through which the device hands experts to the CPU. stoker/kernels/mailbox.py gives the protocol.
+// The mailbox through which the device hands routes to CPU threads. stoker/kernels/mailbox.py gives the protocol.
 #pragma once
 
 #include "ops.h"
@@ -12,7 +12,7 @@ struct Control {
   Share share;
   alignas(64) std::atomic<int32_t> answered;
   alignas(64) std::atomic<int32_t> heartbeat;
-  std::atomic<int32_t> reads_disk;  // then a CPU in the device's place sleeps while it waits
+  std::atomic<int32_t> reads_disk;  // if set, a CPU that acts as the device sleeps while it waits
   alignas(64) std::atomic<int32_t> failed;
 };
 
@@ -31,8 +31,8 @@ void post(Cpu&, const bf16* x, const int32_t* routes, const float* weights, cons
           int tokens, int top_k, int hidden);
 void await_answer(Cpu&, Control* control);
 
-// A thread that sets `failed` once a post has waited for `patience_seconds` without a heartbeat. The device cannot be
-// the judge of that: a GPU runs on while the process is stopped, and would take the pause for a dead worker.
+// A thread that sets `failed` once a post has waited for `patience_seconds` without a heartbeat. The device cannot
+// decide that, because a GPU keeps running while the process is stopped, and would take the pause for a dead worker.
 class MailboxWatchdog {
  public:
   // `control` must outlive `stop`.
@@ -50,7 +50,7 @@ class MailboxWatchdog {
   std::thread thread_;
 };
 
-// Sums over answered posts: Work in stoker/experts/host.py.
+// Sums over the answered posts. This is CpuWork in stoker/experts/host.py.
 struct Work {
   double seconds, bytes;
   double posts, short_seconds, short_bytes, bytes_squared, byte_seconds, token_bytes;
@@ -66,9 +66,10 @@ class Worker {
          std::vector<ExpertLayout> layouts);
   ~Worker() { stop(); }
 
-  // From now on the bank is the slots of `ram`, and a post may ask for experts to be staged. Before the first post.
+  // Makes the worker read experts from the slots of `ram`, and lets posts ask for experts to be staged. Call it before
+  // the first post.
   void read_through(RamCache* ram) { ram_ = ram; }
-  // Says that posts are about to come. The device cannot wake a thread, so a dozing worker would notice them late.
+  // Says that posts are about to come. The device cannot wake a thread, so a sleeping worker would notice them late.
   void wake();
   void stop();
   Work work();

@@ -10,9 +10,9 @@
 namespace stoker {
 namespace {
 
-constexpr int kColdRows = 4;  // about as far as the loops prefetch once they run
+constexpr int kColdRows = 4;  // about as far ahead as the loops prefetch once they run
 
-// The same shape and format at another address.
+// Returns a matrix of the same shape and format at another address.
 Matrix moved(Matrix matrix, const uint8_t* data, int slices = 1, int64_t slice_bytes = 0) {
   matrix.data = data;
   matrix.slices = slices;
@@ -20,11 +20,11 @@ Matrix moved(Matrix matrix, const uint8_t* data, int slices = 1, int64_t slice_b
   return matrix;
 }
 
-// For Pool::when_idle.
+// Returns a callback for WorkerPool::when_idle that prefetches rows [row, end), a few at each call.
 auto row_prefetcher(const Matrix& matrix, int row, int end) {
   return [=]() mutable {
-    prefetch_planes(matrix, 0, row, row + kLoneTokenRows);
-    return (row += kLoneTokenRows) < end;
+    prefetch_planes(matrix, 0, row, row + kSingleTokenRows);
+    return (row += kSingleTokenRows) < end;
   };
 }
 
@@ -77,18 +77,18 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* data, const Format* format, 
 }
 
 void stacked_linear(Cpu& cpu, const bf16* x, int x_step, const uint8_t* stack, const Format* format, int64_t stride,
-                    uint16_t* out, int out_step, bool to_brain, int tokens, int count, int rows, int cols) {
+                    uint16_t* out, int out_step, bool is_bf16, int tokens, int count, int rows, int cols) {
   const Matrix any = matrix_of(*format, stack, rows, cols);
   std::vector<Group> groups;
   for (int index = 0; index < count; ++index)
     add_groups(groups, {stack + index * stride, index * tokens, tokens, 0, 1});
   Blocks(cpu, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int size) {
     const Matrix matrix = moved(any, group.weights);
-    const auto place = [&](int64_t t) { return (group.first % tokens + t) * count + group.first / tokens; };
-    multiplier.prepare(group, [&](int t) { return x + place(t) * x_step; }, matrix);
+    const auto index_of = [&](int64_t t) { return (group.first % tokens + t) * count + group.first / tokens; };
+    multiplier.prepare(group, [&](int t) { return x + index_of(t) * x_step; }, matrix);
     const float* products = multiplier.multiply(0, matrix, row, size);
     for (int t = 0; t < group.count; ++t, products += kBlockRows)
-      narrow(products, size, to_brain, out + place(t) * out_step + row);
+      narrow(products, size, is_bf16, out + index_of(t) * out_step + row);
   });
 }
 
@@ -146,11 +146,12 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
     return moved(any_down, slice + layout.down_offset, group.slices, layout.slice_bytes);
   };
-  const Blocks ins(cpu, by_slice, 2, width, hidden, blocking), outs(cpu, groups, 1, hidden, width, blocking);
+  const Blocks gate_up_blocks(cpu, by_slice, 2, width, hidden, blocking),
+      down_blocks(cpu, groups, 1, hidden, width, blocking);
 
-  // Memory would lie idle between the two jobs. A thread can start to read what it will be dealt of the second.
+  // DRAM would be idle between the two matmuls, so a thread that is done prefetches its first rows of the second.
   const auto read_ahead = [&](int thread) {
-    outs.for_dealt_runs(thread, [&, first = true](const Group& group, int row, int end) mutable {
+    down_blocks.for_initial_runs(thread, [&, first = true](const Group& group, int row, int end) mutable {
       if (std::exchange(first, false)) cpu.pool.when_idle(thread, row_prefetcher(down_of(group), row, end));
     });
   };
@@ -158,7 +159,7 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
     const Matrix gate = moved(any_gate, slice), up = moved(any_up, slice + layout.up_offset);
     const auto x_of = [&](int t) { return x + int64_t{order[group.first + t].second / top_k} * hidden; };
-    if (!multiplier.has(group))  // a cold start, which preparing can hide
+    if (!multiplier.has(group))  // the weights are not in cache yet, and preparing the inputs can hide that
       for (const Matrix* matrix : {&gate, &up}) {
         prefetch_planes(*matrix, 0, row, row + kColdRows);
         prefetch_planes(*matrix, 1, row + kColdRows, row + kUnitRows);  // scales are read before any code
@@ -173,9 +174,9 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     }
   };
 
-  ins.run(gate_and_up, read_ahead);
+  gate_up_blocks.run(gate_and_up, read_ahead);
 
-  outs.run([&](Multiplier& multiplier, const Group& group, int row, int count) {
+  down_blocks.run([&](Multiplier& multiplier, const Group& group, int row, int count) {
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
     const Matrix down = down_of(group);
     multiplier.prepare(group, [&](int t) { return activation_of(group, t); }, down);

@@ -19,7 +19,7 @@ struct Field {
   std::vector<int8_t> table;
 };
 
-// Format in stoker/formats/base.py. It outlives every op that is given it.
+// Format in stoker/formats/base.py. An instance must outlive every op that it is given to.
 struct Format : FlatFormat {
   Format(const Field& codes, int sign_bits, const std::vector<Field>& scales, const std::vector<Field>& offsets,
          bool zero_point, bool ordered);
@@ -35,10 +35,10 @@ struct ExpertLayout {
 
 // Blocking in stoker/kernels/tables.py.
 struct Blocking {
-  int tokens = 96;  // their inputs stay in L2 while the weights stream past
-  // Smaller tasks even out the threads, but each is a claim, and one that changes hands has its inputs prepared again.
+  int tokens = 96;  // per block; their inputs stay in L2 while the weights are read
+  // Smaller tasks balance the threads better, but each must be claimed, and a stolen one has its inputs prepared again.
   int task_weights = 256 * 1024;
-  int threads = 0;  // 0 is all
+  int threads = 0;  // 0 uses every thread
 };
 
 // Routed.share in stoker/kernels/ops.py.
@@ -46,9 +46,9 @@ struct Share {
   int32_t route, first_slice, end_slice;
 };
 
-// To BF16, or else to FP16.
-inline void narrow(const float* values, int count, bool to_brain, uint16_t* out) {
-  for (int i = 0; i < count; ++i) out[i] = to_brain ? to_bf16(values[i]) : bit_cast<uint16_t>(to_f16(values[i]));
+// Converts to BF16 if `is_bf16`, and else to FP16.
+inline void narrow(const float* values, int count, bool is_bf16, uint16_t* out) {
+  for (int i = 0; i < count; ++i) out[i] = is_bf16 ? to_bf16(values[i]) : bit_cast<uint16_t>(to_f16(values[i]));
 }
 
 void embed(Cpu&, const uint8_t* table, const Format* format, int64_t stride, const int32_t* ids, float scale,
@@ -56,7 +56,7 @@ void embed(Cpu&, const uint8_t* table, const Format* format, int64_t stride, con
 void linear(Cpu&, const bf16* x, const uint8_t* matrix, const Format* format, const float* bias, float scale,
             bool accumulate, float* out, int out_stride, int tokens, int rows, int cols);
 void stacked_linear(Cpu&, const bf16* x, int x_step, const uint8_t* stack, const Format* format, int64_t stride,
-                    uint16_t* out, int out_step, bool to_brain, int tokens, int count, int rows, int cols);
+                    uint16_t* out, int out_step, bool is_bf16, int tokens, int count, int rows, int cols);
 void gated(Cpu&, const bf16* x, const uint8_t* gate, const Format* gate_format, const uint8_t* up,
            const Format* up_format, Activation activation, const float* logits, int logit_stride, bf16* out, int tokens,
            int rows, int cols);

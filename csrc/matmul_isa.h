@@ -6,24 +6,24 @@
 
 namespace stoker {
 
-constexpr int kBlockRows = 64;  // most weight rows in one multiply, and the stride of its output
-// A multiply starts at a multiple of these. The second shares one small expert out more evenly.
-constexpr int kUnitRows = 16, kLoneTokenRows = 8;
+constexpr int kBlockRows = 64;  // the most weight rows in one multiply, and the stride of its output
+// A multiply starts at a multiple of these rows. The second is for one token, and spreads a small expert more evenly.
+constexpr int kUnitRows = 16, kSingleTokenRows = 8;
 
 // Activation in stoker/formats/record.py.
 struct Activation {
   float limit, steepness, up_shift, cubic;
 };
 
-// Room for one token in any prepared form. An odd number of lines spreads tokens over L1's sets.
+// The bytes for one token in any prepared form. An odd number of cache lines spreads tokens over L1's sets.
 static constexpr size_t input_bytes(int slices, int cols) { return 4 * slices * round_up(cols, 128) + 3 * 64; }
 
-// Room for several. Matrix units take tokens 16 at a time.
+// The bytes for several prepared tokens. AMX takes tokens 16 at a time.
 static constexpr size_t inputs_bytes(int tokens, int slices, int cols) {
   return round_up(tokens, 16) * input_bytes(slices, cols);
 }
 
-// Room for a block's scales, its offsets and the coarse factor of either.
+// The bytes for a block's decoded scales, its offsets and the coarse factor of either.
 static constexpr size_t work_bytes(int slices, int cols) {
   return 3 * slices * sizeof(float) * round_up(kBlockRows * ceil_div(cols, 16) + 128, 16);
 }
@@ -37,11 +37,11 @@ struct MatmulKernels {
   // tokens.
   void (*multiply)(const Matrix& matrix, int first, int count, const uint8_t* inputs, int tokens, float* out,
                    float* work);
-  // One row's weights times `scale`, in the order in which they are stored.
+  // Writes one row's weights times `scale`, in the order in which they are stored.
   void (*decode_row)(const Matrix& matrix, int row, float scale, float* out, float* work);
-  // out = scale * how(gate, up). `gate` and `up` are each a token's output of `multiply`.
-  void (*activate)(const Activation& how, const float* gate, const float* up, float scale, int count, bf16* out);
-  // out = scale * values, likewise.
+  // out = scale * activation(gate, up). `gate` and `up` are each one token's output of `multiply`.
+  void (*activate)(const Activation& activation, const float* gate, const float* up, float scale, int count, bf16* out);
+  // out = scale * values, where `values` is one token's output of `multiply`.
   void (*narrow)(const float* values, float scale, int count, bf16* out);
 };
 

@@ -92,7 +92,7 @@ NB_MODULE(_native, module) {
                     Activation>());
   nb::class_<Blocking>(module, "Blocking").def(nb::init<int, int, int>());
   nb::class_<KvLayer>(module, "KvLayer").def(nb::init<uintptr_t, uintptr_t, int, int, int, int, bool, bool, int>());
-  nb::class_<Turn>(module, "Turn").def(nb::init<int, uintptr_t, float, uintptr_t, int, float, int, bool>());
+  nb::class_<NormRope>(module, "NormRope").def(nb::init<int, uintptr_t, float, uintptr_t, int, float, int, bool>());
   nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int, bool, bool>());
   nb::class_<Graph>(module, "Graph");
 
@@ -123,7 +123,7 @@ NB_MODULE(_native, module) {
   define_op(runner, "experts", experts);
   define_op(runner, "rope_store", rope_store);
   define_op(runner, "attention", attention);
-  define_op(runner, "turn", turn);
+  define_op(runner, "norm_rope", norm_rope);
   define_op(runner, "store", store);
   define_op(runner, "blend_streams", blend_streams);
   define_op(runner, "squeeze_streams", squeeze_streams);

@@ -1,8 +1,9 @@
-// The thread pool. Each thread is dealt an equal run of a job's tasks, which keeps its reads in one stream. When that
-// is done it takes half of what another has left, since cores differ in speed, and from moment to moment.
+// A work-stealing thread pool. Each thread is assigned an equal run of a job's tasks, which keeps its reads sequential.
+// When that run is done, the thread steals half of what another has left, since cores differ in speed from each other
+// and from moment to moment.
 //
-// Every task is claimed before it runs, and a job ends when its tasks have, not when every thread has checked in. So
-// a thread that has no core, or is asleep, holds nothing up.
+// Every task is claimed before it runs, and a job ends when its tasks have ended, not when every thread has checked in.
+// So a thread that has no core, or is asleep, delays nothing.
 #pragma once
 
 #include <atomic>
@@ -15,7 +16,7 @@
 
 namespace stoker {
 
-// One wait for another thread: it spins at first, then offers its core to whoever has none.
+// Paces one wait for another thread. It spins at first, and then yields its core.
 class Backoff {
  public:
   // Returns how long this wait has lasted.
@@ -31,9 +32,9 @@ struct alignas(8) Tasks {
   int begin, end;
 };
 
-class Pool {
+class WorkerPool {
  public:
-  // What one thread takes on of one job.
+  // The tasks that one thread claims in one job.
   class Claims {
    public:
     // Moves on to the next tasks, if any are left.
@@ -43,28 +44,28 @@ class Pool {
     Tasks tasks;
 
    private:
-    friend Pool;
-    Claims(Pool& pool, int thread, Tasks first) : thread(thread), tasks(first), pool_(pool) {}
+    friend WorkerPool;
+    Claims(WorkerPool& pool, int thread, Tasks first) : thread(thread), tasks(first), pool_(pool) {}
 
-    Pool& pool_;
+    WorkerPool& pool_;
     int finished_ = 0;
   };
 
-  // `threads` counts the caller of a job. `heartbeat`, if given, goes up as the caller finishes tasks.
-  explicit Pool(int threads, std::atomic<int32_t>* heartbeat = nullptr);
-  ~Pool();
+  // `threads` includes the thread that calls a job. `heartbeat`, if given, increases as that thread finishes tasks.
+  explicit WorkerPool(int threads, std::atomic<int32_t>* heartbeat = nullptr);
+  ~WorkerPool();
 
-  int threads() const { return seats_.size(); }
+  int threads() const { return queues_.size(); }
 
-  // Calls body(claims) on each of the first `hands` threads that gets any of [0, tasks), and returns when all have
-  // ended. The body runs `claims.tasks` until `claims.next()` is false. One caller at a time.
+  // Calls body(claims) on each of the first `max_threads` threads that gets any of [0, tasks), and returns when all
+  // have ended. The body runs `claims.tasks` until `claims.next()` is false. Only one thread may call this at a time.
   template <class Body>
-  void share(int tasks, int hands, const Body& body) {
+  void share(int tasks, int max_threads, const Body& body) {
     const auto call = [](const void* body, Claims& claims) { (*static_cast<const Body*>(body))(claims); };
-    dispatch({call, &body}, tasks, hands);
+    dispatch({call, &body}, tasks, max_threads);
   }
 
-  // The same with body(task, thread), for tasks that have nothing to pass on to the next.
+  // Works as `share` does, but calls body(task, thread), for tasks that pass nothing on to the next.
   template <class Body>
   void run(int tasks, const Body& body) {
     share(tasks, threads(), [&](Claims& claims) {
@@ -74,28 +75,28 @@ class Pool {
     });
   }
 
-  // The tasks that a thread starts with.
-  static Tasks dealt(int tasks, int hands, int thread);
+  // Returns the tasks that a thread starts with.
+  static Tasks initial_tasks(int tasks, int max_threads, int thread);
 
-  // From inside a task: until its thread has another job, it calls `step` for as long as that returns true. A step is
-  // short, and refers to nothing that may end with the job.
-  void when_idle(int thread, std::function<bool()> step) { seats_[thread].idle_step = std::move(step); }
+  // Makes the thread call `step` while it has no job, for as long as `step` returns true. Call this from inside a task.
+  // A step must be short, and refer to nothing that may end with the job.
+  void when_idle(int thread, std::function<bool()> step) { queues_[thread].idle_step = std::move(step); }
 
  private:
-  struct Job {
+  struct Callback {
     void (*call)(const void* body, Claims& claims);
     const void* body;
   };
 
-  // A cache line for each thread to spin on, so that a small job starts without contention.
-  struct alignas(64) Seat {
+  // A thread's unclaimed tasks. Each thread spins on a cache line of its own, so a small job starts without contention.
+  struct alignas(64) TaskQueue {
     bool is_empty() const { return left.load(std::memory_order_relaxed).size() == 0; }
 
     std::atomic<Tasks> left{Tasks{}};
     alignas(64) std::function<bool()> idle_step;  // only its own thread touches this
   };
 
-  void dispatch(const Job& job, int tasks, int hands);
+  void dispatch(const Callback& job, int tasks, int max_threads);
   Tasks take_own(int thread);
   Tasks take_any(int thread);
   void work(int thread, Tasks first);
@@ -105,8 +106,8 @@ class Pool {
   void stop();
 
   // The job cannot end while a thread holds a claim, so whoever has one may read `job_`.
-  alignas(64) Job job_{};
-  std::vector<Seat> seats_;
+  alignas(64) Callback job_{};
+  std::vector<TaskQueue> queues_;
   std::atomic<int32_t>* const heartbeat_;
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};

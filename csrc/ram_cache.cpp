@@ -8,7 +8,7 @@
 namespace stoker {
 
 constexpr int64_t kEmptyScore = 0, kUnseenScore = 1;  // as in stoker/kernels/placement.py
-// Enough to keep a disk busy. A prompt's misses take the slots of the wave before last, and leave the rest alone.
+// A wave this large keeps a disk busy. A prompt's misses reuse the slots of the wave before last, and leave the rest.
 constexpr size_t kWaveExperts = 32;
 
 RamCache::RamCache(Control* control, ReadQueue& reads, RamSlots slots, std::vector<int32_t> gain,
@@ -32,7 +32,7 @@ void RamCache::run(int layer, const int32_t* routes, int count, int scored_from,
   for (int route = 0; route < count; ++route)
     if (routes[route] >= 0) ++tokens[routes[route]], uses[routes[route]] += route >= scored_from;
   std::vector<int32_t> slots(count);
-  bring(layer, tokens, uses, [&](const Experts& wave) {
+  load_in_waves(layer, tokens, uses, [&](const Experts& wave) {
     std::fill(in_wave.begin(), in_wave.end(), -1);
     for (const int expert : wave) in_wave[expert] = slot_of(layer, expert);
     for (int route = 0; route < count; ++route) slots[route] = routes[route] < 0 ? -1 : in_wave[routes[route]];
@@ -46,7 +46,7 @@ void RamCache::stage(int layer, Transfers* transfers, bool scored) {
   for (const int slot : std::exchange(staged_, {})) --holds_[slot];
   Experts tokens(slots_.experts);
   for (int copy = 0; copy < transfers->fetched_slices; ++copy) tokens[transfers->list()[copy].expert] = 1;
-  bring(layer, tokens, scored ? tokens : Experts(slots_.experts), [&](const Experts& wave) {
+  load_in_waves(layer, tokens, scored ? tokens : Experts(slots_.experts), [&](const Experts& wave) {
     for (const int expert : wave) {
       staged_.push_back(slot_of(layer, expert));
       slots_.addresses[layer * slots_.experts + expert] = slots_.first_address + slots_.offsets[staged_.back()];
@@ -54,8 +54,8 @@ void RamCache::stage(int layer, Transfers* transfers, bool scored) {
   });
 }
 
-void RamCache::bring(int layer, const Experts& tokens, const Experts& uses,
-                     const std::function<void(const Experts&)>& use) {
+void RamCache::load_in_waves(int layer, const Experts& tokens, const Experts& uses,
+                             const std::function<void(const Experts&)>& use) {
   if (control_.failed) return fail();
   // The clock ticks once per layer, though a layer may come here several times in a step, or not at all.
   const int layers = slots_.fitting.size();
@@ -85,7 +85,7 @@ void RamCache::bring(int layer, const Experts& tokens, const Experts& uses,
   }
 }
 
-// Gives it the slot with the lowest score that is not held, if there is one, and starts to read it.
+// Gives the expert the lowest-scored slot that is not held, and starts to read it. Returns false if all are held.
 bool RamCache::place(int layer, int expert) {
   int victim = -1;
   int64_t lowest = std::numeric_limits<int64_t>::max();

@@ -1,4 +1,4 @@
-// RAM as a cache of the experts on disk, with the policy of the device's cache. stoker/experts/disk.py drives it.
+// Host RAM as a cache of experts on disk, with the device cache's policy. stoker/experts/disk/worker.py drives it.
 #pragma once
 
 #include <functional>
@@ -9,14 +9,14 @@
 
 namespace stoker {
 
-// DiskBank in stoker/experts/disk_bank.py.
+// DiskBank in stoker/experts/disk/bank.py.
 struct RamSlots {
-  int experts;                   // in a layer
-  std::vector<int> fitting;      // for each layer: its records fit the first so many slots
-  std::vector<int> parts;        // for each layer: the reads that make up a record
-  std::vector<int64_t> offsets;  // of each slot
-  int64_t blank_offset;          // of a record of zeros
-  int64_t first_address;         // of offset 0, as the device sees it
+  int experts;                   // per layer
+  std::vector<int> fitting;      // per layer: how many of the first slots are large enough for its records
+  std::vector<int> parts;        // per layer: how many reads make up a record
+  std::vector<int64_t> offsets;  // each slot's offset
+  int64_t blank_offset;          // the offset of a record of zeros
+  int64_t first_address;         // the address of offset 0, as the device sees it
   int64_t* addresses;            // [layers, experts]: where the device finds an expert once it is staged
 };
 
@@ -27,25 +27,26 @@ class RamCache {
 
   RamCache(Control* control, ReadQueue& reads, RamSlots slots, std::vector<int32_t> gain, std::vector<int32_t> lift);
 
-  // Calls `run` with the routes as slots, or -1, until each route has had its turn: the hits first, then the misses
-  // in waves. Each wave is read while the one before it runs. Routes before `scored_from` raise no score.
+  // Calls `run` with the routes as slots, or -1, until every route has run: the hits first, then the misses in waves.
+  // Each wave is read from disk while the one before it runs. Routes before `scored_from` raise no score.
   void run(int layer, const int32_t* routes, int count, int scored_from, const Run& run);
 
-  // Reads the experts that the device is about to fetch, and gives their addresses. They stay until the next call.
-  // They must be whole experts, and no more than half of the layer's slots.
+  // Reads the experts that the device is about to fetch, and writes their addresses. They stay in RAM until the next
+  // call. They must be whole experts, and fill at most half of the layer's slots.
   void stage(int layer, Transfers* transfers, bool scored);
 
   void fail();
 
   const int64_t* offsets() const { return slots_.offsets.data(); }
 
-  std::atomic<int64_t> active{0}, missing{0};  // each call's distinct experts
+  std::atomic<int64_t> active{0}, missing{0};  // sums of each call's distinct experts
 
  private:
   using Experts = std::vector<int>;
 
-  // Calls `use` with experts whose slots are complete and held. It has to release them.
-  void bring(int layer, const Experts& tokens, const Experts& uses, const std::function<void(const Experts&)>& use);
+  // Calls `use` with experts whose slots are fully read and held. `use` has to release them.
+  void load_in_waves(int layer, const Experts& tokens, const Experts& uses,
+                     const std::function<void(const Experts&)>& use);
   bool place(int layer, int expert);
   int& slot_of(int layer, int expert) { return slot_of_[layer * slots_.experts + expert]; }
 

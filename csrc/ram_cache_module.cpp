@@ -1,4 +1,4 @@
-// Python's view of the RAM cache and its reads.
+// The Python bindings of the RAM cache and its read queue.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>

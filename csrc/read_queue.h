@@ -14,7 +14,7 @@ struct Read {
   int layer, expert, slot, part;
 };
 
-// Once a read has failed or stalled, or after `close`, it is closed for good: a slot may be half written.
+// The queue closes for good once a read has failed or stalled, or after `close`, because a slot may be half written.
 class ReadQueue {
  public:
   explicit ReadQueue(double patience_seconds) : patience_(patience_seconds) {}
@@ -26,8 +26,8 @@ class ReadQueue {
     added_.notify_one();
   }
 
-  // Waits for all that were added, and keeps the heartbeat going as long as they keep ending. False if it is closed.
-  // It counts beats instead of reading a clock, so a pause of the whole process counts as one beat.
+  // Waits for all added reads, and increments the heartbeat while they make progress. Returns false if the queue is
+  // closed. It counts beats instead of reading a clock, so a pause of the whole process counts as one beat.
   bool wait(std::atomic<int32_t>& heartbeat) {
     std::unique_lock lock(mutex_);
     int silent = 0;
@@ -40,7 +40,7 @@ class ReadQueue {
     return !closed_;
   }
 
-  // For a reader: it sleeps until there is a read, or the queue is closed.
+  // Returns the next read to a reader thread, sleeping until there is one. Returns nothing once the queue is closed.
   std::optional<Read> take() {
     std::unique_lock lock(mutex_);
     added_.wait(lock, [&] { return closed_ || !waiting_.empty(); });

@@ -58,7 +58,7 @@ void repack(const uint8_t* blocks, int64_t count, int block_bytes, const uint8_t
       const auto [to, from, shift, _] = moves[i];
       out[to] ^= Bytes(shift > 0 ? Halves(in[from]) << shift : Halves(in[from]) >> -shift) & masks[i];
     }
-    // Stores are whole vectors. In this order, what one spills into the next blocks is written over.
+    // Stores are whole vectors. In this order, the bytes that one spills into the next blocks are overwritten later.
     const Bytes* result = out.data();
     for (int plane = 0; plane < plane_count; ++plane) {
       const auto [data, width] = planes[plane];

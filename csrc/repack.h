@@ -1,4 +1,4 @@
-// Rearranges the bits of every block of a tensor alike. stoker/checkpoint/repacker.py makes the tables.
+// Applies one rearrangement of bits to every block of a tensor. stoker/checkpoint/repacker.py makes the tables.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ struct RepackedPlane {
   int64_t width;
 };
 
-// A result starts as `flips`. Blocks have kRepackLanes bytes or more.
+// Each block's result starts as `flips`, and the moves are XORed into it. A block has at least kRepackLanes bytes.
 void repack(const uint8_t* blocks, int64_t count, int block_bytes, const uint8_t* flips, const BitMove* moves,
             int move_count, const RepackedPlane* planes, int plane_count);
 

@@ -1,4 +1,4 @@
-// Ops that treat each token's row alone.
+// The ops that treat each token or each sequence separately.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -12,7 +12,7 @@ namespace {
 
 enum Score { kSoftmax, kSigmoid, kSqrtSoftplus };  // Score in stoker/kernels/ops.py
 
-// The places of the `most` greatest, the best first. Ties go to the lower.
+// Writes the indices of the `most` greatest values to `chosen`, the best first. Ties go to the lower index.
 void take_best(const float* values, int count, int most, int32_t* chosen) {
   for (int index = 0; index < count; ++index) {
     int rank = std::min(index, most);
@@ -22,7 +22,8 @@ void take_best(const float* values, int count, int most, int32_t* chosen) {
   }
 }
 
-void settle_routes(int64_t token, const int32_t* positions, const int32_t* forced, int top_k, int32_t* chosen,
+// Applies forced routes and padding to a token's choice, and logs the result.
+void finish_routes(int64_t token, const int32_t* positions, const int32_t* forced, int top_k, int32_t* chosen,
                    int32_t* log) {
   if (forced) std::copy_n(forced + token * top_k, top_k, chosen);
   if (positions[token] < 0) std::fill_n(chosen, top_k, -1);
@@ -38,22 +39,23 @@ std::vector<float> scores_of(const float* logits, int experts, int score) {
   });
   if (score != kSoftmax) return scores;
   const float total = std::accumulate(scores.begin(), scores.end(), 0.f);
-  for (float& each : scores) each /= total;
+  for (float& value : scores) value /= total;
   return scores;
 }
 
-void drop_worst_groups(std::vector<float>& merits, int groups, int kept) {
-  const int size = merits.size() / groups;
+void drop_worst_groups(std::vector<float>& choice_scores, int groups, int kept) {
+  const int size = choice_scores.size() / groups;
   std::vector<float> sums(groups);
   std::vector<int32_t> ranked(groups);
   for (int group = 0; group < groups; ++group) {
-    const float* own = merits.data() + group * size;
+    const float* own = choice_scores.data() + group * size;
     int32_t two[2];
     take_best(own, size, 2, two);
     sums[group] = own[two[0]] + own[two[1]];
   }
   take_best(sums.data(), groups, groups, ranked.data());
-  for (int rank = kept; rank < groups; ++rank) std::fill_n(merits.begin() + ranked[rank] * size, size, -INFINITY);
+  for (int rank = kept; rank < groups; ++rank)
+    std::fill_n(choice_scores.begin() + ranked[rank] * size, size, -INFINITY);
 }
 
 }  // namespace
@@ -114,7 +116,7 @@ void route(Cpu& cpu, const float* logits, int stride, const int32_t* positions, 
     for (int i = 0; i < (renormalise ? top_k : experts); ++i)
       total += std::exp(row[renormalise ? chosen[i] : i] - peak);
     for (int i = 0; i < top_k; ++i) weight[i] = std::exp(row[chosen[i]] - peak) / total;
-    settle_routes(token, positions, forced, top_k, chosen, log);
+    finish_routes(token, positions, forced, top_k, chosen, log);
   });
 }
 
@@ -128,15 +130,15 @@ void route_scored(Cpu& cpu, const float* logits, int stride, const int32_t* posi
     if (by_token) {
       std::copy_n(by_token + int64_t{ids[token]} * top_k, top_k, chosen);
     } else {
-      std::vector<float> merits = scores;
-      for (int expert = 0; bias && expert < experts; ++expert) merits[expert] += bias[expert];
-      if (kept_groups < groups) drop_worst_groups(merits, groups, kept_groups);
-      take_best(merits.data(), experts, top_k, chosen);
+      std::vector<float> choice_scores = scores;
+      for (int expert = 0; bias && expert < experts; ++expert) choice_scores[expert] += bias[expert];
+      if (kept_groups < groups) drop_worst_groups(choice_scores, groups, kept_groups);
+      take_best(choice_scores.data(), experts, top_k, chosen);
     }
     float total = renormalise ? 1e-20f : 1;
     for (int i = 0; renormalise && i < top_k; ++i) total += scores[chosen[i]];
     for (int i = 0; i < top_k; ++i) weights[token * top_k + i] = scores[chosen[i]] / total * scales[chosen[i]];
-    settle_routes(token, positions, forced, top_k, chosen, log);
+    finish_routes(token, positions, forced, top_k, chosen, log);
   });
 }
 

@@ -33,7 +33,7 @@ static inline float to_float(f16 value) {
   return bits & 0x8000 ? -size : size;
 }
 
-// Rounds to nearest, ties to even, and saturates. Adding 0.5 leaves a subnormal's bits at the foot of the mantissa.
+// Rounds to nearest, ties to even, and saturates. Adding 0.5 leaves a subnormal's bits at the bottom of the mantissa.
 static inline f16 to_f16(float value) {
   const uint32_t bits = bit_cast<uint32_t>(value), largest = bit_cast<uint32_t>(65504.f);
   const uint32_t size = (bits & 0x7fffffff) < largest ? bits & 0x7fffffff : largest;
@@ -42,7 +42,7 @@ static inline f16 to_f16(float value) {
   return f16((size < (113 << 23) ? subnormal : normal) | (bits >> 16 & 0x8000));
 }
 
-// Likewise, to E4M3.
+// Converts to FP8 E4M3, rounding and saturating as to_f16 does.
 static inline uint8_t to_e4m3(float value) {
   const uint32_t bits = bit_cast<uint32_t>(value), largest = bit_cast<uint32_t>(448.f);
   const uint32_t size = (bits & 0x7fffffff) < largest ? bits & 0x7fffffff : largest;

@@ -107,13 +107,13 @@ void SimulatedCache::run(const Routing& routing, const int64_t* next_uses, bool*
   });
 }
 
-// The experts are distinct, and no more than the slots.
+// The experts must be distinct, and no more numerous than the slots.
 void SimulatedCache::place(int layer, const int* first, const int* end) {
   int *slot_of = &slot_of_[layer * experts_], *owners = owners_.data(), *missing = missing_.data();
   const int64_t now = clock_, *scores = &scores_[layer * experts_];
   int64_t* used_at = used_at_.data();
   int *hits_end = hits_.data(), *misses_end = misses_.data();
-  std::for_each(first, end, [&](int expert) {  // with no branch, which would be mispredicted
+  std::for_each(first, end, [&](int expert) {  // branchless, since a branch would be mispredicted
     const int absent = missing[expert] = slot_of[expert] < 0;
     *hits_end = *misses_end = expert;
     hits_end += !absent;

@@ -35,13 +35,13 @@ void mark_distinct(const Routing&, bool* distinct);
 // `upcoming`, [layers, experts], holds the first uses after the routing's end, and is moved to its start.
 void find_next_uses(const Routing&, int64_t first_token, int64_t* upcoming, int64_t* next_uses);
 
-// Finds the slot with the lowest score, then the lowest index, in a tree of minima. Most scores rise, and most of those
-// rise again before they matter, so the tree learns of a rise only when that slot comes out lowest.
+// Finds the slot with the lowest score, then the lowest index, in a tree of minima. Most score changes are rises, and
+// most slots rise again before it matters, so the tree is updated for a rise only when that slot comes out lowest.
 class SlotScores {
  public:
   explicit SlotScores(int slots);
   void set(int slot, int64_t score);
-  void set_aside(int slot);  // it is not the lowest until its next `set`
+  void set_aside(int slot);  // excludes the slot from `lowest` until its next `set`
   int lowest();
 
  private:
@@ -52,7 +52,7 @@ class SlotScores {
 class SimulatedCache {
  public:
   SimulatedCache(int layers, int experts, int slots, std::vector<int32_t> gain, std::vector<int32_t> lift);
-  // With `next_uses`, the victim is the expert whose next use is furthest off, whatever the tables say.
+  // With `next_uses`, the victim is the expert whose next use is furthest off (Belady's rule), and scores are ignored.
   void run(const Routing&, const int64_t* next_uses, bool* missed);
 
  private:
@@ -64,7 +64,7 @@ class SimulatedCache {
   std::vector<int> slot_of_, owners_;
   std::vector<int64_t> scores_, used_at_;  // per expert and per slot
   SlotScores slot_scores_;
-  std::vector<int> tokens_, missing_, hits_, misses_;  // of the running layer
+  std::vector<int> tokens_, missing_, hits_, misses_;  // scratch for the current layer
 };
 
 }  // namespace stoker

@@ -1,5 +1,5 @@
-// Attention for several tokens. A page is widened to float once and serves every query row. Rows lie in the lanes,
-// so queries and sums are [dim][row], and the running softmax needs no sum across lanes.
+// Attention for several tokens. A page is widened to float once and serves every query row. Each SIMD lane holds one
+// row, so queries and sums are [dim][row], and the online softmax needs no sum across lanes.
 #pragma once
 
 #include "key_run.h"
@@ -107,10 +107,10 @@ class ManyTokens {
         store(score, weight);
         total += weight;
       }
-      const F32 fade = exp(old_peak - peak);
+      const F32 decay = exp(old_peak - peak);
       for (int d = 0; d < tile.dim; ++d)
-        store(sums + d * kQueryRows + row, load<F32>(sums + d * kQueryRows + row) * fade);
-      store(totals + row, load<F32>(totals + row) * fade + total);
+        store(sums + d * kQueryRows + row, load<F32>(sums + d * kQueryRows + row) * decay);
+      store(totals + row, load<F32>(totals + row) * decay + total);
       store(peaks + row, peak);
     }
     add_product(values, 1, width, scores, sums, tile.dim, count, kQueryRows);

@@ -1,5 +1,5 @@
-// Attention for one token. It has too few rows to fill a vector, so lanes run along the head, whose size must be a
-// multiple of them. So few rows do not pay for a widened copy of a page either: they read it where it lies.
+// Attention for one token. It has too few query rows to fill a vector, so the lanes run along the head, whose size must
+// be a multiple of kLanes. So few rows do not pay for a widened copy of a page either, and read it in place.
 #pragma once
 
 #include "key_run.h"
@@ -30,15 +30,15 @@ class OneToken {
  private:
   template <int R>
   __attribute__((noinline, flatten)) void add_page(const KeyRun& page, int row) const {
-    float scores[R][kPageTokens], fades[R];
+    float scores[R][kPageTokens], decays[R];
     score<R>(page, row, scores);
     for (int r = 0; r < R; ++r) {
       if (page.key_scales) rescale(scores[r], page.key_scales, page.count);
-      fades[r] = weigh(scores[r], page.count, row + r);
+      decays[r] = weigh(scores[r], page.count, row + r);
       if (page.value_scales) rescale(scores[r], page.value_scales, page.count);
     }
     for_pieces<4>(0, tile.dim / kLanes, [&](auto vectors, int first) {
-      add_values<R, vectors.kValue>(page, row, first * kLanes, scores, fades);
+      add_values<R, vectors.kValue>(page, row, first * kLanes, scores, decays);
     });
   }
 
@@ -68,33 +68,33 @@ class OneToken {
     }
   }
 
-  // Turns scores into weights, and returns the factor by which the row's earlier sums fade.
+  // Converts scores to softmax weights, and returns the factor that rescales the row's earlier sums.
   float weigh(float* scores, int count, int row) const {
     for (int key = count; key < kPageTokens; ++key) scores[key] = kMasked;
     F32 peaks = splat(result.peak[row]), total = {};
     for (int key = 0; key < kPageTokens; key += kLanes) peaks = maximum(peaks, load<F32>(scores + key));
-    const float peak = max_lanes(peaks), fade = exp(splat(result.peak[row] - peak))[0];
+    const float peak = max_lanes(peaks), decay = exp(splat(result.peak[row] - peak))[0];
     for (int key = 0; key < kPageTokens; key += kLanes) {
       const F32 weight = exp(load<F32>(scores + key) - peak);
       store(scores + key, weight);
       total += weight;
     }
-    result.total[row] = result.total[row] * fade + sum_each(total, total, total, total)[0];
+    result.total[row] = result.total[row] * decay + sum_each(total, total, total, total)[0];
     result.peak[row] = peak;
-    return fade;
+    return decay;
   }
 
-  // V vectors of each row's sum, from column `first`.
+  // Adds the weighted values to V vectors of each row's sum, from column `first`.
   template <int R, int V>
   void add_values(const KeyRun& page, int row, int first, const float (*weights)[kPageTokens],
-                  const float* fades) const {
+                  const float* decays) const {
     const int64_t dim = tile.dim;
     float* const out = result.out + row * dim + first;
     F32 sums[R][V];
     STOKER_UNROLL
     for (int r = 0; r < R; ++r) {
       STOKER_UNROLL
-      for (int v = 0; v < V; ++v) sums[r][v] = load<F32>(out + r * dim + v * kLanes) * fades[r];
+      for (int v = 0; v < V; ++v) sums[r][v] = load<F32>(out + r * dim + v * kLanes) * decays[r];
     }
     for (int key = 0; key < page.count; ++key) {
       prefetch_halves(page.next_values + key * dim + first, V * kLanes);

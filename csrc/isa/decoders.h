@@ -1,4 +1,4 @@
-// From a format to the type that decodes it.
+// Chooses the decoder type for a format.
 #pragma once
 
 #include "format_float.h"

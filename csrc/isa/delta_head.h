@@ -1,5 +1,5 @@
-// One value head of a Gated DeltaNet. The rows of its state are independent, so a few of them at a time take a whole
-// block of tokens, and stay in the first-level cache while they do.
+// One value head of a Gated DeltaNet. The rows of its state are independent, so a few rows at a time go through a whole
+// block of tokens, and stay in L1 while they do.
 #pragma once
 
 #include STOKER_SIMD
@@ -23,7 +23,7 @@ class DeltaBlock {
   }
 
  private:
-  static constexpr int kMaxDim = 128;  // of DELTA_HEAD_DIMS in stoker/kernels/ops.py
+  static constexpr int kMaxDim = 128;  // the largest of DELTA_HEAD_DIMS in stoker/kernels/ops.py
   static constexpr int kTileRows = 16;
 
   static F32 silu(F32 x) { return x / (1.f + exp(-x)); }
@@ -39,7 +39,7 @@ class DeltaBlock {
     for (int i = 0; i < size; ++i) x[i] *= factor;
   }
 
-  // A token's projections. Only the channels are kept of those before the task's first.
+  // Returns a token's projections. For a token of an earlier step, only the convolution's channels are available.
   const float* inputs(int token) const {
     const int64_t index = first + token;
     return index >= 0 ? task.projected + index * delta_projections(shape)
@@ -68,17 +68,18 @@ class DeltaBlock {
     overlaps[token] = dot(queries[token], keys[token], dim);
 
     const float* logits = inputs(token) + channels + shape.value_heads * shape.value_dim + task.head;
-    const float forget = logits[shape.value_heads] + task.bias;
-    const float log_fade = -task.rate * (forget > 20 ? forget : __builtin_log1pf(__builtin_expf(forget)));
-    fades[token] = log_fade < -40 ? 0 : __builtin_expf(log_fade);  // subnormal products would be slow
-    writes[token] = 1 / (1 + __builtin_expf(-logits[0]));
+    const float decay_logit = logits[shape.value_heads] + task.bias;
+    const float log_decay =
+        -task.rate * (decay_logit > 20 ? decay_logit : __builtin_log1pf(__builtin_expf(decay_logit)));
+    decays[token] = log_decay < -40 ? 0 : __builtin_expf(log_decay);  // subnormal products would be slow
+    betas[token] = 1 / (1 + __builtin_expf(-logits[0]));
   }
 
-  // Four rows take a token. What they read replaces their values.
+  // Advances four rows of the state by one token. Their readouts overwrite the token's values.
   void advance(int token, int row) {
     const int dim = shape.key_dim;
     float* const state = task.state + row * dim;
-    const float fade = fades[token];
+    const float decay = decays[token];
     F32 held[4] = {}, read[4] = {};
     for (int d = 0; d < dim; d += kLanes) {
       const F32 key = load<F32>(keys[token] + d), query = load<F32>(queries[token] + d);
@@ -90,33 +91,33 @@ class DeltaBlock {
       }
     }
     const F32x4 change =
-        (load<F32x4>(values[token] + row) - fade * sum_each(held[0], held[1], held[2], held[3])) * writes[token];
-    store(values[token] + row, fade * sum_each(read[0], read[1], read[2], read[3]) + change * overlaps[token]);
+        (load<F32x4>(values[token] + row) - decay * sum_each(held[0], held[1], held[2], held[3])) * betas[token];
+    store(values[token] + row, decay * sum_each(read[0], read[1], read[2], read[3]) + change * overlaps[token]);
     for (int d = 0; d < dim; d += kLanes) {
       const F32 key = load<F32>(keys[token] + d);
       STOKER_UNROLL
-      for (int i = 0; i < 4; ++i) store(state + i * dim + d, load<F32>(state + i * dim + d) * fade + change[i] * key);
+      for (int i = 0; i < 4; ++i) store(state + i * dim + d, load<F32>(state + i * dim + d) * decay + change[i] * key);
     }
   }
 
   void finish(int token) {
     const int dim = shape.value_dim;
-    float* const reading = values[token];
-    const float inverse = 1 / __builtin_sqrtf(dot(reading, reading, dim) / dim + task.eps);
+    float* const readout = values[token];
+    const float inverse = 1 / __builtin_sqrtf(dot(readout, readout, dim) / dim + task.eps);
     const float* gates = inputs(token) + channels + task.head * dim;
     for (int i = 0; i < dim; i += kLanes) {
-      const F32 gate = load<F32>(gates + i), opening = shape.sigmoid_gate ? 1.f / (1.f + exp(-gate)) : silu(gate);
-      store(reading + i, load<F32>(reading + i) * inverse * load<F32>(task.norm + i) * opening);
+      const F32 gate = load<F32>(gates + i), gate_value = shape.sigmoid_gate ? 1.f / (1.f + exp(-gate)) : silu(gate);
+      store(readout + i, load<F32>(readout + i) * inverse * load<F32>(task.norm + i) * gate_value);
     }
     bf16* out = task.out + int64_t{first + token} * shape.value_heads * dim;
-    for (int i = 0; i < dim; ++i) out[i] = to_bf16(reading[i]);
+    for (int i = 0; i < dim; ++i) out[i] = to_bf16(readout[i]);
   }
 
   const DeltaHead task;
   const DeltaShape shape;
   const int channels, first, count;
   alignas(64) float queries[kTokens][kMaxDim], keys[kTokens][kMaxDim], values[kTokens][kMaxDim];
-  float overlaps[kTokens], fades[kTokens], writes[kTokens];
+  float overlaps[kTokens], decays[kTokens], betas[kTokens];
 };
 
 void delta_head(const DeltaHead& task) {

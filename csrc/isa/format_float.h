@@ -70,7 +70,7 @@ struct ByteFloatMath {
   }
 };
 
-// FP8 through FP16, in which its bits mean a 256th as much.
+// Decodes FP8 through FP16, in which the same bits stand for 1/256 of the value.
 template <bool kScaled>
 struct E4m3Codes {
   using Math = ByteFloatMath;
@@ -81,7 +81,7 @@ struct E4m3Codes {
   STOKER_INLINE Math::Weights decode(const uint8_t* const* planes, size_t step, const float* scale) const {
     const U16 bytes = load<U16>(planes[0] + step * sizeof(U16));
     U16 halves[2] = {(U16)((I16)(bytes << 8) >> 1) & 0xbf80, (U16)((I16)bytes >> 1) & 0xbf80};
-    asm("" : "+m"(halves));  // to load a part is cheaper than to extract it
+    asm("" : "+m"(halves));  // loading a part is cheaper than extracting it
     const auto vector = [&](int j) {
       const F32 values = load_f16((const f16*)&halves[j % 2] + j / 2 * kLanes);
       return kScaled ? values * *scale : values;

@@ -1,4 +1,4 @@
-// The ways in which a step of codes unpacks into signed bytes.
+// The unpackers, each of which converts a step of integer codes to signed bytes.
 #pragma once
 
 #include "integer_math.h"
@@ -19,7 +19,7 @@ STOKER_INLINE Bytes look_up_nibbles(I8 levels, U32 codes) {
   return {shuffle_bytes(levels, nibbles.first), shuffle_bytes(levels, nibbles.second)};
 }
 
-// From a bit for each of a lane's columns to a byte for each: -1 where it is set, or else 0.
+// Expands a bit for each of a lane's columns to a byte for each: -1 where the bit is set, and else 0.
 template <Order kOrder>
 STOKER_INLINE Bytes expand_bits(U32 bits) {
   const I8 repeated = shuffle_bytes((I8)bits, (I8)(lane_numbers() % 4 * 0x04040404));
@@ -63,13 +63,13 @@ struct Integers {
   explicit Integers(const FlatFormat& format)
       : zero(I8{} + format.zero), pairs{pair_values(0) - zero, pair_values(2) - zero} {}
 
-  // What a nibble of two entries says of the one at this bit.
+  // Returns a table from a nibble of two 2-bit entries to the value of the entry at `bit`.
   static I8 pair_values(int bit) {
     const U32 nibbles = lane_numbers() % 4 * 0x04040404 + 0x03020100;
     return (I8)((nibbles >> bit & 0x03030303) << (kHigh == 2 ? kLow : 0));
   }
 
-  // The zero is taken from a part of 2 bits, at no cost.
+  // A 2-bit part is looked up in a table, which subtracts the zero point at no cost.
   template <int kBits>
   STOKER_INLINE Bytes part(const uint8_t* plane, size_t step) const {
     if constexpr (kBits == 4) return split_nibbles(load<U32>(plane + step * sizeof(U32)));
@@ -96,7 +96,7 @@ struct Integers {
   const Bytes pairs;
 };
 
-// Four bits that are the weight's own integer, as where a format has offsets.
+// Four bits that are used as an unsigned integer with no look-up, as in formats that have offsets.
 struct PlainNibbles {
   static constexpr int kPlaneBits[] = {32};
   static constexpr Order kOrder = Order::kAlternate;
@@ -113,7 +113,7 @@ STOKER_INLINE Words unpack_words(const PlainNibbles&, const uint8_t* const* plan
   return {{(I16)(codes & 15), (I16)(codes >> 8 & 15), (I16)(codes >> 4 & 15), (I16)(codes >> 12)}};
 }
 
-// Bytes whose zero is 128.
+// Bytes whose zero point is 128.
 struct CentredBytes {
   static constexpr int kPlaneBits[] = {64};
   static constexpr Order kOrder = Order::kHalves;

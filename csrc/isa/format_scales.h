@@ -1,5 +1,5 @@
-// Scales and offsets as floats. Their planes run on from row to row, so a run of rows decodes in whole vectors
-// however short the rows are, and the loops over codes need not know what a scale is made of.
+// Decodes scales and offsets to floats. Their planes are contiguous from row to row, so a run of rows decodes in whole
+// vectors however short the rows are, and the loops over codes need not know a scale's encoding.
 #pragma once
 
 #include "planes.h"
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kByteLanes = 4 * kLanes;
 
-// A vector of bytes from entries of 4 or 6 bits. It may read on into the coarse factor, which always follows.
+// Loads entries of 4 or 6 bits as a vector of bytes. It may read on into the coarse factor, which always follows.
 template <int kBits>
 STOKER_INLINE U32 load_small_entries(const uint8_t* const* planes, size_t first) {
   const U32 pairs = load_u8_pairs(planes[0] + first / 2), low = (pairs | pairs << 4) & 0x0f0f0f0f;
@@ -18,8 +18,8 @@ STOKER_INLINE U32 load_small_entries(const uint8_t* const* planes, size_t first)
   return low | ((twice | twice << 12) & 0x30303030);
 }
 
-// Entries [begin, end) of a field, each vector times factor(its first entry). `begin` is a multiple of kLanes, so the
-// last vector ends in the plane's padding. Up to kByteLanes more numbers are written.
+// Decodes entries [begin, end) of a field, multiplying each vector by factor(its first entry). `begin` is a multiple of
+// kLanes, so the last vector ends in the plane's padding. Up to kByteLanes extra numbers are written.
 template <class Factor>
 __attribute__((noinline, flatten)) void decode_field(const FlatField& field, const uint8_t* const* planes, size_t begin,
                                                      size_t end, const Factor factor, float* out) {
@@ -34,7 +34,7 @@ __attribute__((noinline, flatten)) void decode_field(const FlatField& field, con
   const auto fill_small = [&](auto bits) {
     for (size_t i = begin; i < end; i += kByteLanes, out += kByteLanes) {
       U32 bytes = load_small_entries<bits.kValue>(from, i);
-      asm("" : "+m"(bytes));  // to load a part is cheaper than to extract it
+      asm("" : "+m"(bytes));  // loading a part is cheaper than extracting it
       STOKER_UNROLL
       for (int at = 0; at < kByteLanes; at += kLanes) store(out + at, integers((uint8_t*)&bytes + at) * factor(i + at));
     }
@@ -82,7 +82,7 @@ class Scales {
 
   const float* scales(int slice, int row) const { return work_ + slice * slice_floats_ + (entry(row) - begin_); }
   const float* offsets(int slice, int row) const { return scales(matrix_.slices + slice, row); }
-  // From one row's to the next one's, within an aligned 16.
+  // The distance from one row's scales to the next row's, within an aligned group of 16 rows.
   size_t stride() const { return group_.row_shift ? 0 : per_row_; }
   size_t slice_stride() const { return slice_floats_; }
 
@@ -121,7 +121,7 @@ class Scales {
   size_t begin_ = 0, end_ = 0, slice_floats_ = 0;
 };
 
-// The scale of a whole row, or 1.
+// Returns the scale of a whole row, or 1 if the format has none.
 inline float row_scale(const Matrix& matrix, int row) {
   const FlatField& field = matrix.format->row_scale;
   return field.bits ? load<float>(matrix.data + matrix.plane_offsets[field.plane] + 4 * (row >> field.row_shift)) : 1;

@@ -10,7 +10,8 @@
 namespace stoker {
 namespace {
 
-// Which of a lane's columns its four bytes hold in each of two vectors. Inputs follow whichever codes unpack to.
+// Which of a lane's columns its four bytes hold in each of two vectors. Inputs are put in the order that the codes
+// unpack to.
 enum class Order {
   kAlternate,  // 0 2 4 6 and 1 3 5 7
   kHalves,     // 0 1 2 3 and 4 5 6 7
@@ -35,8 +36,8 @@ struct IntegerMath {
   };
   static constexpr int kStep = 8 * kLanes;
   static constexpr int kTileTokens = kManyRegisters ? 3 : 2;
-  // With 16 registers two tokens' inputs would be loaded again for every row. One token's stay, and a panel's weights
-  // are then operands in memory, which cost no instruction.
+  // With 16 registers, two tokens' inputs would be reloaded for every row. One token's inputs stay in registers, and a
+  // panel's weights are then memory operands, which cost no instruction.
   static constexpr bool kTallTiles = !kManyRegisters;
   static constexpr bool kAlwaysFinite = true, kMayHaveOffsets = true;
 
@@ -53,7 +54,8 @@ struct IntegerMath {
   }
 };
 
-// Stores a step of BF16 so that vector j has each lane's columns 2j and 2j + 1. Returns `peak` or their magnitudes.
+// Stores a step of BF16 so that vector j has each lane's columns 2j and 2j + 1. Returns the maximum of `peak` and their
+// magnitudes.
 STOKER_INLINE I16 transpose_step(const bf16* x, IntegerMath::Input& to, I16 peak) {
   const U32 a = load<U32>(x), b = load<U32>(x + 2 * kLanes), c = load<U32>(x + 4 * kLanes),
             d = load<U32>(x + 6 * kLanes);
@@ -83,7 +85,7 @@ STOKER_INLINE void quantise_step(IntegerMath::Input& step, F32 inverse) {
         (I16)((columns[IntegerMath::column(kOrder, j, 0)] & 0xffff) | columns[IntegerMath::column(kOrder, j, 1)] << 16);
 }
 
-// Where the input to a matrix's offsets starts: a second input, of floats, with the negated sum of each group.
+// Returns where the group sums start in a prepared input. They are floats, negated, and multiply the matrix's offsets.
 inline size_t group_sums_offset(const Matrix& matrix) {
   return sizeof(F32) + matrix.slices * ceil_div(matrix.cols, IntegerMath::kStep) * sizeof(IntegerMath::Input);
 }
@@ -119,18 +121,18 @@ void prepare_integers(const Matrix& matrix, const bf16* x, uint8_t* input) {
   if (matrix.format->offsets.fine.bits) sum_groups(matrix, begin, scales, (F32*)end);
 }
 
-// The order of IntegerMath::Input.
+// Widens bytes to words, in the order of IntegerMath::Input.
 STOKER_INLINE Words widen(const Bytes& bytes) {
   return {{low_bytes(bytes.first), (I16)bytes.first >> 8, low_bytes(bytes.second), (I16)bytes.second >> 8}};
 }
 
-// An unpacker may have a shorter way to the same words.
+// An unpacker may overload this with a faster way to the same words.
 template <class Unpacker>
 STOKER_INLINE Words unpack_words(const Unpacker& unpacker, const uint8_t* const* planes, size_t step) {
   return widen(unpacker.unpack(planes, step));
 }
 
-// Completes a way to unpack a step into signed bytes as a decoder.
+// Makes a decoder from an unpacker, which converts a step to signed bytes.
 template <class Unpacker>
 struct IntegerCodes : Unpacker {
   using Math = IntegerMath;

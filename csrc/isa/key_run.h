@@ -1,4 +1,4 @@
-// The keys that attention takes at a time.
+// The run of keys that attention processes at a time.
 #pragma once
 
 #include STOKER_SIMD
@@ -12,8 +12,8 @@ STOKER_INLINE void prefetch_halves(const f16* from, int count) {
   for (int i = 0; i < count; i += 32) __builtin_prefetch(from + i, 0, 2);
 }
 
-// From key `first`, which a window may put anywhere in its page, to the end of that page or of the tile.
-// FP8 codes become FP16 in `spare`, which has room for a page's keys and values. Their scales are left to apply.
+// The keys from `first`, which a window may put anywhere in its page, to the end of that page or of the tile. FP8 codes
+// are converted to FP16 in `spare`, which holds a page's keys and values. The caller applies their scales.
 struct KeyRun {
   KeyRun(const AttentionTile& tile, int first, f16* spare) {
     const auto page_of = [&](int key) { return int64_t{tile.pages[key / kPageTokens]} * kPageUnit; };
@@ -41,10 +41,10 @@ struct KeyRun {
   int count;
   const f16 *keys, *values;
   const f16 *key_scales = nullptr, *value_scales = nullptr;
-  const f16 *next_keys, *next_values;  // pages lie anywhere, so the hardware cannot foresee these
+  const f16 *next_keys, *next_values;  // pages are scattered, so the hardware cannot prefetch these
 };
 
-// Where in a tile's scratch a run's spare room is.
+// Returns the part of a tile's scratch that serves as a run's `spare`.
 inline f16* spare_of(const AttentionTile& tile, float* scratch) {
   return reinterpret_cast<f16*>(scratch + attention_scratch_floats(tile.dim) - kPageTokens * tile.dim);
 }

@@ -51,14 +51,15 @@ void narrow(const float* values, float scale, int count, bf16* out) {
   for (int i = 0; i < count; ++i) out[i] = to_bf16(values[i] * scale);
 }
 
-void activate(const Activation& how, const float* gates, const float* ups, float scale, int count, bf16* out) {
+void activate(const Activation& activation, const float* gates, const float* ups, float scale, int count, bf16* out) {
   float activated[kBlockRows];
-  const F32 limit = splat(how.limit);
+  const F32 limit = splat(activation.limit);
   for (int i = 0; i < count; i += kLanes) {
     F32 gate = load<F32>(gates + i), up = load<F32>(ups + i);
     gate = gate > limit ? limit : gate;
     up = up > limit ? limit : up < -limit ? -limit : up;
-    store(activated + i, gate / (1 + exp(-(how.steepness + how.cubic * gate * gate) * gate)) * (up + how.up_shift));
+    store(activated + i, gate / (1 + exp(-(activation.steepness + activation.cubic * gate * gate) * gate)) *
+                             (up + activation.up_shift));
   }
   narrow(activated, scale, count, out);
 }

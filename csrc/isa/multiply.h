@@ -1,5 +1,5 @@
-// The matrix loops. A few tokens meet each step of weights in registers, as it is decoded. More tokens share a panel
-// of weights that is decoded into L1 once, so that their loop is the same for every format of one kind of arithmetic.
+// The matmul loops. With few tokens, each step of weights is multiplied in registers as it is decoded. More tokens
+// share a panel of weights that is decoded into L1 once, so their loop is the same for all formats with one Math.
 #pragma once
 
 #include "format_float.h"
@@ -11,10 +11,10 @@ namespace {
 
 constexpr int kTileRows = 4;
 constexpr int kPanelRows = 2 * kTileRows;
-constexpr int kPanelBytes = 20 * 1024;  // with a tile's inputs, it fits in L1
-constexpr int kRunWeights = 32 * 1024;  // their scales are decoded together, and stay in L1
-// Slices are too short for the hardware prefetcher to get going, so the loop asks this far ahead itself.
-// On 14 Sapphire Rapids cores that takes NVFP4 from 63 to 96 GB/s; twice as far is slower.
+constexpr int kPanelBytes = 20 * 1024;  // a panel and a tile's inputs fit in L1 together
+constexpr int kRunWeights = 32 * 1024;  // weights per run, whose scales are decoded together and stay in L1
+// Slices are too short for the hardware prefetcher to get going, so the loop prefetches this far ahead itself. On 14
+// Sapphire Rapids cores that takes NVFP4 from 63 to 96 GB/s; twice as far is slower.
 constexpr int kPrefetchBytes = 4096;
 
 // Prepared tokens, and where their products with a run of rows are added.
@@ -75,7 +75,7 @@ class Tile {
     }
   }
 
-  // Offsets are a matrix of floats, with a column for each group.
+  // The offsets are multiplied as a matrix of floats, with a column for each group.
   STOKER_INLINE void subtract_offsets(const Run& run, const Tokens& tokens, int row) {
     const size_t groups = run.matrix.cols >> run.matrix.format->offsets.fine.col_shift, stride = run.scales.stride();
     const uint8_t* input = tokens.inputs + group_sums_offset(run.matrix);
@@ -147,7 +147,7 @@ __attribute__((noinline, flatten)) void multiply_panel(const Run& run,
       Tile<Math, kRows, decltype(count)::kValue> tile;
       const auto* weights = panel[0] + first;
       for (size_t step = begin; step < end; ++step, weights += kPanelRows) {
-        asm("" : "+r"(weights));  // or GCC keeps a pointer for each row, and advances them all
+        asm("" : "+r"(weights));  // otherwise GCC keeps a pointer for each row, and advances them all
         tile.add(tokens, step, [&](int r) -> auto& { return weights[r]; });
       }
       tile.finish(run, tokens, row + first, last);
@@ -162,7 +162,7 @@ void multiply_by_panels(const Run& run, const Tokens& tokens) {
   typename Math::Weights panel[kSteps][kPanelRows];
   const int steps = run.matrix.slices * ceil_div(run.matrix.cols, Math::kStep);
   const int size = ceil_div(steps, ceil_div(steps, kSteps));
-  if (run.count < kPanelRows) std::memset(panel, 0, size * sizeof panel[0]);  // tiles read rows that none decodes
+  if (run.count < kPanelRows) std::memset(panel, 0, size * sizeof panel[0]);  // tiles read rows that are never decoded
   for (int begin = 0; begin < steps; begin += size)  // outermost, so that its part of the inputs stays in L2
     for (int row = 0; row < run.count; row += kPanelRows) {
       const int rows = lesser(kPanelRows, run.count - row), end = lesser(begin + size, steps);

@@ -1,4 +1,4 @@
-// Reading the planes of stoker/formats/field.py.
+// Reads the bit planes that stoker/formats/field.py defines.
 #pragma once
 
 #include "../matmul_isa.h"
@@ -19,8 +19,8 @@ STOKER_INLINE void for_steps(const Matrix& matrix, const bf16* x, const Body& bo
   }
 }
 
-// Vector number `index` of a plane whose entries have kBits each. For less than a byte each it reads whole words,
-// and so up to 3 bytes too many; a scale's plane always follows.
+// Loads vector number `index` of a plane whose entries have kBits each. For entries of less than a byte it reads whole
+// words, and so up to 3 bytes too many, which is safe because a plane of scales always follows.
 template <int kBits>
 STOKER_INLINE U32 load_part(const uint8_t* plane, size_t index) {
   constexpr int kVectorBits = kLanes * kBits;
@@ -33,7 +33,7 @@ STOKER_INLINE U32 load_part(const uint8_t* plane, size_t index) {
   return words >> bits % 32 & ((1 << kBits) - 1);
 }
 
-// The same for a field that is cut into parts, each with a plane.
+// Loads a vector of a field whose bits are cut into parts, each with its own plane.
 template <int kBits>
 STOKER_INLINE U32 load_entries(const uint8_t* const* planes, size_t index) {
   constexpr int kPart = kBits >= 8 ? 8 : kBits >= 4 ? 4 : kBits >= 2 ? 2 : 1;

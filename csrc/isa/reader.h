@@ -1,5 +1,5 @@
-// Walks a matrix's codes with a decoder, a few rows at a time. A decoder has:
-//   Math        how its weights meet inputs, and kStep, the columns that it takes at a time
+// Reads a matrix's codes with a decoder, a few rows at a time. A step is one vector's worth of columns. A decoder has:
+//   Math        how its weights are multiplied by inputs, and kStep, the columns in a step
 //   kPlaneBits  the bits that 8 columns have in each plane of codes and signs, perhaps followed by zeros
 //   decode      a step's weights, from a row's planes and the step's first scale
 //   weight      one column of those as a float
@@ -18,7 +18,7 @@ constexpr int code_planes() {
   return count;
 }
 
-// Whether a row's last step may read on past its end: what it finds must be the matrix's own, and finite.
+// Says whether a row's last step may read past the row's end. What it finds there must be in the matrix, and finite.
 template <class Decoder>
 bool steps_are_safe(const Matrix& matrix) {
   using Math = typename Decoder::Math;
@@ -41,7 +41,7 @@ class Reader {
         slice_bytes_(matrix.slice_bytes),
         slice_scales_(scales.slice_stride()) {}
 
-  // The rows that follow are counted from this one, and stay within its aligned 16.
+  // Later calls count rows from this one, and must stay within its aligned group of 16 rows.
   STOKER_INLINE void seek(const Matrix& matrix, const Scales& scales, int slice, int row) {
     STOKER_UNROLL
     for (int p = 0; p < kPlanes; ++p)
@@ -62,7 +62,7 @@ class Reader {
     return decoder_.decode(planes, step, scales_at(row, step));
   }
 
-  // Of integer codes: the step before it is widened and scaled.
+  // For integer codes, returns the step as bytes, before it is widened and scaled.
   STOKER_INLINE auto unpack(size_t row, size_t step) const {
     const uint8_t* planes[kListed] = {};
     STOKER_UNROLL
@@ -70,7 +70,7 @@ class Reader {
     return decoder_.unpack(planes, step);
   }
 
-  // A last, partial step, through a copy that is padded with zeros.
+  // Reads a row's last, partial step through a copy that is padded with zeros.
   Weights read_tail(size_t row, size_t step) const {
     uint8_t copies[kListed][2 * sizeof(F32)] = {};
     const uint8_t* planes[kListed] = {};
@@ -81,7 +81,7 @@ class Reader {
     return decoder_.decode(planes, 0, scales_at(row, step));
   }
 
-  // Asks for one step's share of kRows rows, which are one run of bytes in each plane.
+  // Prefetches one step's share of kRows rows, which are contiguous in each plane.
   template <int kRows>
   STOKER_INLINE void prefetch_rows(size_t first, size_t step) const {
     STOKER_UNROLL

@@ -34,7 +34,7 @@ inline F32 load_spread(const float* from, U32 indices) {
 
 // The gather instruction is several times slower than this on Intel cores with the microcode against Downfall.
 inline U32 gather(const uint32_t* table, U32 indices) {
-  asm("" : "+m"(indices));  // to load a lane is cheaper than to extract it
+  asm("" : "+m"(indices));  // loading a lane is cheaper than extracting it
   const auto at = [&](int lane) { return _mm256_broadcast_ss((const float*)table + ((uint32_t*)&indices)[lane]); };
   const auto four = [&](int lane) {
     return _mm256_blend_ps(_mm256_blend_ps(at(lane), at(lane + 1), 0x22),

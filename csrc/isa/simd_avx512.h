@@ -44,7 +44,7 @@ inline U32 gather(const uint32_t* table, U32 indices) {
 
 inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
 
-// Only this set has it: the low 5 bits of each half of a lane pick a half of a lane of `table`.
+// Only AVX-512 has this primitive. The low 5 bits of each 16-bit index pick a 16-bit word of `table`.
 inline U32 look_up_words(U32 table, I16 indices) {
   return (U32)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
 }

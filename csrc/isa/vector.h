@@ -68,7 +68,8 @@ inline float max_lanes(F32 v) {
   return most;
 }
 
-// Good to about 3e-7 for arguments within ±80, and saturating there, which keeps subnormals out of what follows.
+// Accurate to about 3e-7 for arguments within ±80. Beyond that it saturates, which keeps subnormals out of later
+// sums.
 inline F32 exp(F32 x) {
   x = x < -80.f ? splat(-80.f) : x > 80.f ? splat(80.f) : x;
   const F32 shifted = x * 1.44269504f + 0x1.8p23f;  // the low mantissa bits now hold round(x / ln 2)

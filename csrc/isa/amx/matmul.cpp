@@ -1,5 +1,5 @@
-// Products on AMX tiles. Weights are the left operand, which keeps its rows; tokens are transposed on their way in and
-// out. A few tokens, and shapes that tiles do not fit, are left to the AVX-512 build.
+// Matmuls on AMX tiles. Weights are the left operand, so they keep their row order; tokens are transposed on the way in
+// and out. Small batches, and shapes that tiles do not fit, are left to the AVX-512 build.
 #include "rows.h"
 
 namespace stoker {
@@ -37,7 +37,7 @@ bool uses_tiles(const Matrix& matrix, int tokens) {
          with_decoder(matrix, [&](auto type) { return steps_are_safe<typename decltype(type)::Is>(matrix); });
 }
 
-// Inputs are tiles, [tokens / 16][columns / 32]. The last token fills up the last of them.
+// Prepares inputs as tiles, [tokens / 16][columns / 32]. The last token is repeated to fill the last tiles.
 __attribute__((flatten)) void prepare_tiles(const Matrix& matrix, const bf16* const* x, int tokens, Tile* inputs) {
   const bool fp4 = matrix.format->has_scaled_levels;
   for (int first = 0; first < tokens; first += kTileSide)
@@ -60,14 +60,15 @@ class Sums {
     for_token_tiles([](auto t) { zero_tile<t.kValue>(); });
   }
 
-  // Adds the next 32 columns. Tile registers are not renamed, so neighbouring calls take turns with them.
-  template <int kTurn>
+  // Adds the next 32 columns. The processor does not rename tile registers, so consecutive calls alternate between
+  // them.
+  template <int kParity>
   STOKER_INLINE void add(const Tile& weights) {
-    load_tile<4 + kTurn>(weights);
+    load_tile<4 + kParity>(weights);
     for_token_tiles([&](auto t) {
-      constexpr int kInputs = 6 + (kTurn + t.kValue) % 2;
+      constexpr int kInputs = 6 + (kParity + t.kValue) % 2;
       stream_tile<kInputs>(inputs_[t.kValue * stride_]);
-      add_tile_product<t.kValue, 4 + kTurn, kInputs>();
+      add_tile_product<t.kValue, 4 + kParity, kInputs>();
     });
     ++inputs_;
   }
@@ -100,8 +101,8 @@ class Sums {
   const int tokens_;
 };
 
-// Vector units decode one span while the matrix unit multiplies the one before, a quarter at a time, so that both are
-// in the processor's window together.
+// The vector units decode one span of columns while the matrix unit multiplies the previous one. They alternate a
+// quarter at a time, so that both are in the processor's reorder window together.
 template <class Source>
 STOKER_INLINE void add_rows(const Matrix& matrix, Source& rows, int first, int count, int ahead, Sums& sums) {
   constexpr int kQuarter = kTileSide / kSpanTiles;
@@ -134,7 +135,7 @@ STOKER_INLINE void add_rows(const Matrix& matrix, Source& rows, int first, int c
   });
 }
 
-// `Source` is Rows, or a final class for which the loop is built anew.
+// `Source` is Rows, or a final subclass for which the loop is compiled separately.
 template <class Source>
 __attribute__((noinline, flatten)) void multiply_tiles(const Matrix& matrix, Source&& rows, int first, int count,
                                                        const Tile* inputs, int tokens, float* out) {

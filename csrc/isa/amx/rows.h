@@ -1,4 +1,4 @@
-// Rows of weights as BF16, in tiles.
+// Decodes rows of weights into BF16 tiles.
 #pragma once
 
 #include <type_traits>
@@ -20,14 +20,14 @@ STOKER_INLINE I16 fp4_columns() { return word_numbers() % 8 * 4 + word_numbers()
 
 class Rows {
  public:
-  // As in Reader.
+  // Works as Reader::seek does.
   virtual void seek(int slice, int row) = 0;
-  // Fills rows [begin, end) of the first `count` tiles of a span, and asks for as many bytes of the 16 rows from
+  // Fills rows [begin, end) of the first `count` tiles of a span, and prefetches as many bytes of the 16 rows from
   // `ahead` on.
   virtual void decode(size_t begin, size_t end, size_t span, size_t ahead, Tile* tiles, int count) const = 0;
 };
 
-// NVFP4 and MXFP4, exactly: a scale picks a table, and one permutation looks up 32 weights in it.
+// Decodes NVFP4 and MXFP4 exactly: a scale picks a table, and one permutation looks up 32 weights in it.
 template <int kGroupCols>
 class Fp4Rows final : public Rows {
  public:
@@ -68,7 +68,7 @@ class Fp4Rows final : public Rows {
   const uint8_t *codes_, *scales_;
 };
 
-// Any format, through its decoder. Each weight is rounded to BF16, as on a GPU.
+// Decodes any format through its decoder. Each weight is rounded to BF16, as on a GPU.
 template <class Decoder>
 class DecodedRows final : public Rows {
   static constexpr int kSpanSteps = kSpanCols / Decoder::Math::kStep;
@@ -123,7 +123,7 @@ class DecodedRows final : public Rows {
     alignas(64) float scales[kLanes], offsets[kLanes];  // for each 16 columns
     store(scales, load_spread(scales_.scales(slice_, first_) + at, groups) * format.unit);
     store(offsets, format.offsets.fine.bits ? load_spread(scales_.offsets(slice_, first_) + at, groups) : F32{});
-    asm("" : "+m"(codes), "+m"(scales), "+m"(offsets));  // to load a part is cheaper than to extract it
+    asm("" : "+m"(codes), "+m"(scales), "+m"(offsets));  // loading a part is cheaper than extracting it
     const auto floats = [&](int i) {
       return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(codes[i % 2][i / 2])) * scales[i] - offsets[i];
     };

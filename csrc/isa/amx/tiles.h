@@ -14,7 +14,7 @@ struct Tile {
   U32 rows[kTileSide];
 };
 
-// The registers may be used while one of these lives. Other libraries on this thread give them other shapes.
+// The tile registers may be used while this object lives. Other libraries on the thread configure them differently.
 struct TileRegisters {
   TileRegisters() {
     alignas(64) static constexpr struct {
@@ -37,7 +37,7 @@ STOKER_INLINE void load_tile(const Tile& from) {
   asm volatile("tileloadd (%1,%2,1), %%tmm%c0" ::"i"(kTo), "r"(&from), "r"(sizeof(U32)), "m"(from));
 }
 
-// For a tile that is not worth a place in L1.
+// Loads a tile without keeping it in L1.
 template <int kTo>
 STOKER_INLINE void stream_tile(const Tile& from) {
   asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" ::"i"(kTo), "r"(&from), "r"(sizeof(U32)), "m"(from));

@@ -17,7 +17,7 @@ class Activation:
 class ExpertLayout:
     def __init__(self, *fields: object) -> None: ...
 
-class Turn:
+class NormRope:
     def __init__(self, *fields: object) -> None: ...
 
 class Blocking:

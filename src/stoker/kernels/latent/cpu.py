@@ -22,7 +22,7 @@ class CpuLatentOps:
     def norm_rope(self, x: Tensor, batch: Batch, transform: NormRope, out: Tensor) -> None:
         source = x, *x.stride()[:2], x.dtype == torch.bfloat16
         target = out, *out.stride()[:2], out.dtype == torch.bfloat16
-        self._call("turn", *source, batch.rope_positions, _native_norm_rope(transform), *target, *x.shape)
+        self._call("norm_rope", *source, batch.rope_positions, _native_norm_rope(transform), *target, *x.shape)
 
     def store(self, x: Tensor, batch: Batch, transform: NormRope, kv: KvPages) -> None:
         tokens = batch.positions, batch.rope_positions, batch.rows
@@ -64,11 +64,11 @@ class CpuLatentOps:
         return out
 
 
-def _native_norm_rope(transform: NormRope) -> _native.Turn:
+def _native_norm_rope(transform: NormRope) -> _native.NormRope:
     """The result holds only the addresses of tensors, which their layer keeps alive."""
     rotary, weight = transform.rotary, 0 if transform.weight is None else transform.weight.data_ptr()
     frequencies = (rotary.inverse_frequencies.data_ptr(), len(rotary.inverse_frequencies)) if rotary else (0, 0)
     magnitude = rotary.magnitude if rotary else 1.0
-    return _native.Turn(
+    return _native.NormRope(
         transform.normed, weight, transform.eps, *frequencies, magnitude, transform.first, transform.interleaved
     )

@@ -1,4 +1,4 @@
-// Reading and writing several residual streams. stoker/kernels/streams/ops.py says what each op computes.
+// Reads and writes the residual streams. stoker/kernels/hyper_connections/ops.py says what each op computes.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -10,7 +10,8 @@ namespace {
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-// Divides each of `count` runs of a square matrix by its sum. A run's entries are `step` apart, and runs `pitch`.
+// Divides each row or each column of a square matrix by its sum. Its elements are `step` apart, and the rows or columns
+// start `pitch` apart.
 void normalise(float* matrix, int count, int pitch, int step, float eps) {
   for (float* run = matrix; run < matrix + count * pitch; run += pitch) {
     float total = eps;
@@ -63,7 +64,7 @@ void squeeze_streams(Cpu& cpu, const float* projected, bf16* out, float* weights
 }
 
 void gate_streams(Cpu& cpu, const bf16* normed, const float* logits, bf16* out, int tokens, int count, int hidden) {
-  constexpr int kCols = 256;  // one token's exponentials are worth sharing out
+  constexpr int kCols = 256;  // even one token's exponentials are worth several threads
   const int blocks = ceil_div(hidden, kCols);
   cpu.pool.run(tokens * blocks, [=](int task, int) {
     const int64_t token = task / blocks;
