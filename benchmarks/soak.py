@@ -44,7 +44,8 @@ from stoker.engine.group import Group
 from stoker.engine.request import Request
 from stoker.options import Options
 from stoker.planning import layout
-from stoker.server.limits.heap import tended_heap, use_one_arena
+from stoker.server.limits.allocator import use_trimmable_heap
+from stoker.server.limits.heap import serving_heap
 from stoker.server.listen import Server, listen
 
 MOST_OVERTAKEN = 4 * CLIENTS
@@ -232,7 +233,7 @@ def main() -> None:
     parser.add_argument("--costly-clients", type=int, default=2)
     given = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    use_one_arena()
+    use_trimmable_heap()
     with tempfile.TemporaryDirectory() as folder, listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # so that a slow reader is felt
         model = save_model(Path(folder), given.family, CONTEXT)
@@ -244,7 +245,7 @@ def main() -> None:
         try:
             while not server.started and thread.is_alive():
                 time.sleep(0.01)
-            with tended_heap():
+            with serving_heap():
                 port = listener.getsockname()[1]
                 report = soak(llm, server, port, given.seed, 60 * given.minutes, given.costly_clients)
         finally:

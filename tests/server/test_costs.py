@@ -4,14 +4,18 @@ import asyncio
 import json
 import random
 import threading
+from functools import partial
 from http.client import HTTPConnection
+from unittest.mock import Mock
 
+import httpx
 import pytest
 
 from stoker.chat.cancellation import PreparationCancelledError, cancelled
 from stoker.chat.tokenizer import Tokenizer
 from stoker.sampling import Sampling
 from stoker.server import body
+from stoker.server.access import Access
 from stoker.server.apis.chat_fields import ChatFields
 from stoker.server.errors import RequestError
 from stoker.server.limits import admission, cost, json_size
@@ -127,9 +131,9 @@ def test_values_are_counted_as_a_parser_finds_them(monkeypatch, seed):
 
 @pytest.mark.parametrize("path", ["/tokenize", "/v1/messages/count_tokens"])
 def test_text_that_is_too_long_to_count_is_not_tokenized(http, tokenized, path):
-    text = "word " * 1_800_000
+    text = "słowo " * 760_000  # under the limit in characters, and over it in bytes
     fields = {"prompt": text} if path == "/tokenize" else {"messages": [HI | {"content": text}]}
-    assert "8,000,000" in refusal(http.post(path, json=fields))
+    assert "5,242,880" in refusal(http.post(path, json=fields))
     assert not tokenized
 
 
@@ -237,6 +241,31 @@ def test_a_body_counts_against_the_budget_only_until_its_response(http, monkeypa
     assert "Try again" in refusal(http.post(COMPLETIONS, json={"prompt": "Hi", "ignored": "a" * MIB}), 429)
     for _ in range(5):
         assert http.post("/tokenize", json={"prompt": "Hi", "ignored": "a" * 100 * KIB}).status_code == 200
+
+
+@pytest.mark.slow
+def test_the_replicas_front_counts_a_body_against_the_budget_until_its_response(monkeypatch):
+    from stoker.server.replicas.front import Front  # importing Ray takes seconds
+
+    monkeypatch.setattr(admission, "MEMORY_LIMITS", [(100 * KIB, 2 * MIB)])
+    arrived, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def answer(forwarded):
+        arrived.set()
+        await may_answer.wait()
+        yield [{"type": "http.response.start", "status": 200}, {"type": "http.response.body", "body": b"{}"}]
+
+    async def scenario():
+        front = Front(Mock(options=lambda **_: Mock(remote=answer)), Access())
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(front), base_url="http://localhost") as client:
+            post = partial(client.post, COMPLETIONS, json={"prompt": "a" * 200 * KIB})
+            first = asyncio.create_task(post())
+            await arrived.wait()
+            assert "Try again" in refusal(await post(), 429)
+            may_answer.set()
+            assert (await first).status_code == (await post()).status_code == 200
+
+    asyncio.run(asyncio.wait_for(scenario(), PATIENCE_S))
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES, "/tokenize"])

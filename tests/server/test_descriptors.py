@@ -20,7 +20,7 @@ BODY = json.dumps({"prompt": [1, 2, 3], "max_tokens": 1})
 HEADERS = {"Content-Type": "application/json"}
 # The real command with 1,024 descriptors and experts on disk. It runs no step until its input is closed.
 STOKER = """
-import resource, sys
+import os, resource, sys
 from dataclasses import replace
 from stoker.cli import main
 from stoker.startup import final_plan
@@ -31,6 +31,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 plan, launch = final_plan.agreed_plan, Runner.launch
 final_plan.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], 5))
 Runner.launch = lambda *given: (sys.stdin.read(), launch(*given))[1]
+os.environ["PYTHONMALLOC"] = "pymalloc"  # or main would restart the process, and import torch again
 main()
 """
 

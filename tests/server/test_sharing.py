@@ -15,7 +15,7 @@ from stoker.chat.answer import Answer
 from stoker.engine import group
 from stoker.engine.runner import Runner
 from stoker.output import join
-from stoker.server import generation
+from stoker.server import generation, large_json
 from stoker.server.apis.completions import ChoiceBuilder
 from stoker.server.apis.response_store import ResponseStore
 from stoker.server.limits import unread
@@ -123,6 +123,18 @@ def test_a_prompt_is_checked_and_scored_once_for_all_its_choices(running, steps,
     assert sum(chunk.tokens for chunks in steps for chunk in chunks) == 100 + 7 * (100 % 32)
     scores = [choice["logprobs"]["top_logprobs"][:100] for choice in (single, *many)]
     assert scores == [scores[0]] * 9 and all(scores[0][1:])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_echoed_prompt_is_encoded_once_and_in_batches(running, monkeypatch, stream):
+    batches, to_json = [], large_json.to_json
+    monkeypatch.setattr(large_json, "to_json", lambda value, **kw: batches.append(value) or to_json(value, **kw))
+    body = {"prompt": [9] * 300, "echo": True, "logprobs": 2, "max_tokens": 0, "n": 4, "stream": stream}
+    text = running.http.post("/v1/completions", json=body).text
+    replies = [json.loads(event.removeprefix("data: ")) for event in text.split("\n\n")[: -2 if stream else 1]]
+    tables = [choice["logprobs"] for reply in replies for choice in reply["choices"]]
+    assert tables == [tables[0]] * 4 and [len(column) for column in tables[0].values()] == [300] * 4
+    assert [len(batch) for batch in batches if isinstance(batch, list)] == [256, 44] * 4  # for each column
 
 
 def test_an_unread_stream_stops_gives_up_its_rows_and_goes_on_when_it_is_read(running, steps):

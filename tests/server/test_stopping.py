@@ -22,7 +22,7 @@ BODY = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "stream": True}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "max_tokens": 3, "max_output_tokens": 3}
 # The real command, whose steps do what the third token of a prompt says.
 STOKER = """
-import sys, time
+import os, sys, time
 from stoker.cli import main
 from stoker.engine import watchdog
 from stoker.engine.runner import Runner
@@ -38,6 +38,7 @@ def launch(runner, chunks, launch=Runner.launch):
 
 Runner.launch = launch
 watchdog.HANG_SECONDS = float(sys.argv.pop(1))
+os.environ["PYTHONMALLOC"] = "pymalloc"  # or main would restart the process, and import torch again
 main()
 """
 FAILS, STICKS = BODY | {"prompt": [1, 1, 101]}, BODY | {"prompt": [1, 1, 102], "max_tokens": 1}

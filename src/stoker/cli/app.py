@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from stoker.errors import EngineError, StokerError
+from stoker.server.limits.allocator import use_trimmable_heap
 
 # Each command is the function of this name, in the module of this name.
 _COMMANDS = {
@@ -50,6 +51,8 @@ for name, summary in _COMMANDS.items():
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:
+        use_trimmable_heap()
     # unwinding the stack completes reports and traces
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="stoker")  # Typer itself ends quietly on Ctrl-C and on a closed pipe

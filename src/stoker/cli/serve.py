@@ -15,7 +15,7 @@ from stoker.hardware.local_ray import import_ray
 from stoker.llm import LLM
 from stoker.options import Options
 from stoker.server.access import Access
-from stoker.server.limits.heap import tended_heap, use_one_arena
+from stoker.server.limits.heap import serving_heap
 from stoker.server.listen import Server, is_loopback, listen, url
 from stoker.startup.follower import follow_under_torchrun
 
@@ -61,7 +61,6 @@ def serve(
     access = Access.of(api_key, allowed_host or (), cors_origin or ())
     dialect_for(dialect, "")  # refuse an unknown name before the model loads
     follow_under_torchrun(options)
-    use_one_arena()
     # Bind the port first, so that a port in use is reported before minutes of loading.
     with listen(host, port) as listener, ExitStack() as stack:
         name = (served_model_name or "").strip() or model
@@ -73,7 +72,7 @@ def serve(
             server = stack.enter_context(replicated(ReplicaSettings(model, options, name, access, dialect), replicas))
         else:
             server = Server(stack.enter_context(LLM(model, **asdict(options))), name, access, dialect)
-        stack.enter_context(tended_heap())
+        stack.enter_context(serving_heap())
         typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)
         typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)
         server.run([listener])

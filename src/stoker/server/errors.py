@@ -73,19 +73,21 @@ def add_error_handlers(app: FastAPI) -> None:
     app.add_exception_handler(PreparationCancelledError, _client_left)
 
 
-def _describe_for(request: Request, error: Exception) -> tuple[int, dict[str, Any]]:
-    return (describe_for_anthropic if request.scope["path"].startswith("/v1/messages") else describe)(error)
-
-
-async def _failed(request: Request, error: Exception) -> Response:
-    status, body = _describe_for(request, error)
+def error_response(path: str, error: Exception) -> JSONResponse:
+    """Returns the error in the shape of the API to which `path` belongs."""
+    status, body = (describe_for_anthropic if path.startswith("/v1/messages") else describe)(error)
     return JSONResponse(body, status, _HEADERS.get(status))
 
 
+async def _failed(request: Request, error: Exception) -> Response:
+    return error_response(request.scope["path"], error)
+
+
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    message = f"{error.detail}: {request.method} {request.scope['path']}"
-    _, body = _describe_for(request, RequestError(message, status=error.status_code))
-    return JSONResponse(body, error.status_code, error.headers)
+    path = request.scope["path"]
+    response = error_response(path, RequestError(f"{error.detail}: {request.method} {path}", status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response
 
 
 async def _client_left(request: Request, error: Exception) -> Response:

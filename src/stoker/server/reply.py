@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -16,6 +16,7 @@ from stoker.output import Output
 from stoker.server.disconnect import EventStream, wait_for_outputs
 from stoker.server.errors import INTERNAL_ERROR
 from stoker.server.generation import Generation
+from stoker.server.large_json import encode_in_parts
 
 log = logging.getLogger("stoker")
 
@@ -51,10 +52,8 @@ class Reply(ABC):
         if stream:
             return EventStream(self._generation, self._events())
         answers = await wait_for_outputs(request, self._generation)
-        # A batch of scored prompts runs to megabytes.
-        return Response(
-            await run_in_threadpool(lambda: _encode(self.full_body(answers))), media_type="application/json"
-        )
+        body = await run_in_threadpool(lambda: encode_in_parts(self.full_body(answers)))  # it may run to megabytes
+        return Response(body, media_type="application/json")
 
     async def _events(self) -> AsyncIterator[bytes]:
         """Pieces may come and yet give nothing to send, as while a call inside a thought is held back."""
@@ -82,23 +81,14 @@ class Reply(ABC):
         return await _join_on_thread(events) if piece.prompt_logprobs or piece.finish_reason else b"".join(events)
 
 
-def _encode(reply: Json) -> bytes:
-    """A value that is an iterator becomes a list, an item at a time, since other threads wait while `to_json` runs."""
-
-    def encode(value: object) -> bytes:
-        return b"[%b]" % b",".join(map(to_json, value)) if isinstance(value, Iterator) else to_json(value)
-
-    return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), encode(value)) for name, value in reply.items())
-
-
 async def _join_on_thread(events: Iterator[bytes]) -> bytes:
     """The events are made as they are joined, so that is the slow part."""
     return await run_in_threadpool(b"".join, events)
 
 
-def data_event(data: Json) -> bytes:
+def data_event(data: Json, encode: Callable[..., bytes] = to_json) -> bytes:
     # ASCII only: some clients split lines at U+2028 and U+0085 too.
-    return b"data: " + to_json(data, ensure_ascii=True) + b"\n\n"
+    return b"data: %b\n\n" % encode(data, ensure_ascii=True)
 
 
 def named_event(kind: str, **fields: object) -> bytes:

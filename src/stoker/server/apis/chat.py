@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from itertools import starmap
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,6 +15,7 @@ from stoker.server.apis.openai import ChoicesReply, finite
 from stoker.server.apis.token_text import TokenText
 from stoker.server.chat_generation import broken_call_error, start_chat
 from stoker.server.generation import Generation
+from stoker.server.large_json import encoded_batches
 from stoker.server.served_model import ServedModel
 
 
@@ -77,19 +79,15 @@ class ChatReply(ChoicesReply):
         return {"logprobs": self._logprobs(piece.logprobs), "finish_reason": reason}
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
-        content = [
-            self._token(score.token_id, score.logprob)
-            | {"top_logprobs": [self._token(*top) for top in score.top.items()]}
+        content = (
+            self._token(score.token_id, score.logprob) | {"top_logprobs": list(starmap(self._token, score.top.items()))}
             for score in logprobs
-        ]
-        return {"content": content, "refusal": None} if content else None
+        )
+        return {"content": encoded_batches(content), "refusal": None} if logprobs else None
 
     def _token(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._token_text.text(token),
-            "logprob": finite(logprob),
-            "bytes": self._token_text.utf8(token),
-        }
+        token_text = self._token_text
+        return {"token": token_text.text(token), "logprob": finite(logprob), "bytes": token_text.utf8(token)}
 
 
 def routes(served: ServedModel) -> APIRouter:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 from fastapi import APIRouter, Request, Response
@@ -18,6 +19,7 @@ from stoker.server.errors import RequestError
 from stoker.server.fields import unsupported
 from stoker.server.generation import Generation, start_generation
 from stoker.server.grammar import with_grammar
+from stoker.server.large_json import encoded_batches
 from stoker.server.limits import cost
 from stoker.server.served_model import ServedModel
 
@@ -54,51 +56,71 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
-class ChoiceBuilder:
-    """One choice's text and log-probabilities, piece by piece. The first piece carries the echo, if there is one."""
+def _logprob_table(
+    token_text: TokenText, tokens: Sequence[int], scores: Sequence[Logprob | None], offsets: Sequence[int]
+) -> dict[str, Iterator[bytes]]:
+    """Returns the columns of a choice's `logprobs`, each as batches of JSON."""
 
-    def __init__(self, token_text: TokenText, echo: str | None, prompt: list[int], with_logprobs: bool) -> None:
+    def top(score: Logprob) -> dict[str, float]:
+        """Lists the likeliest tokens and the chosen one. Of two with the same text, the likelier stays."""
+        by_text: dict[str, float] = {}
+        for token, logprob in [*score.top.items(), (score.token_id, score.logprob)]:
+            by_text.setdefault(token_text.text(token), finite(logprob))
+        return by_text
+
+    return {
+        "tokens": encoded_batches(map(token_text.text, tokens)),
+        "token_logprobs": encoded_batches(score and finite(score.logprob) for score in scores),
+        "top_logprobs": encoded_batches(score and top(score) for score in scores),
+        "text_offset": encoded_batches(offsets),
+    }
+
+
+class EchoedPrompt:
+    """A prompt that `echo` puts before its answers. Its table of logprobs is encoded once for all of its choices."""
+
+    def __init__(self, token_text: TokenText, text: str, tokens: list[int]) -> None:
+        self.text = text
+        self._token_text, self._tokens = token_text, tokens
+        self._table: dict[str, list[bytes]] = {}
+
+    def table(self, prompt_logprobs: list[Logprob]) -> dict[str, list[bytes]]:
+        if not self._table:
+            scores = [None, *prompt_logprobs]  # nothing predicts the first token
+            table = _logprob_table(self._token_text, self._tokens, scores, self._offsets())
+            self._table = {name: list(column) for name, column in table.items()}
+        return self._table
+
+    def _offsets(self) -> list[int]:
+        offsets = TextOffsets(self._token_text)
+        starts = [offsets.advance(token) for token in self._tokens]
+        added = max(offsets.end - len(self.text), 0)  # a BOS token is in the prompt's tokens but not in its text
+        return [max(start - added, 0) for start in starts]
+
+
+class ChoiceBuilder:
+    """Turns one answer's pieces into the fields of a choice. The first piece also carries the echo, if there is one."""
+
+    def __init__(self, token_text: TokenText, echo: EchoedPrompt | None, with_logprobs: bool) -> None:
         self._token_text = token_text
         self._echo = echo
-        self._prompt = prompt
         self._with_logprobs = with_logprobs
-        self._offsets = TextOffsets(token_text, start=len(echo or ""))
+        self._offsets = TextOffsets(token_text, start=len(echo.text) if echo else 0)
 
     def add(self, piece: Output) -> Json:
         echo, self._echo = self._echo, None
         return {
-            "text": (echo or "") + piece.text,
+            "text": echo.text + piece.text if echo else piece.text,
             "logprobs": self._table(echo, piece) if self._with_logprobs else None,
             "finish_reason": piece.finish_reason,
         }
 
-    def _table(self, echo: str | None, piece: Output) -> Json:
-        tokens = [each.token_id for each in piece.logprobs]
-        scores: list[Logprob | None] = [*piece.logprobs]
-        offsets = [self._offsets.advance(token) for token in tokens]
-        if echo is not None:
-            tokens = self._prompt + tokens
-            scores = [None, *piece.prompt_logprobs, *scores]  # nothing predicts the first token
-            offsets = self._prompt_offsets(echo) + offsets
-        return {
-            "tokens": [self._token_text.text(token) for token in tokens],
-            "token_logprobs": [score and finite(score.logprob) for score in scores],
-            "top_logprobs": [score and self._top(score) for score in scores],
-            "text_offset": offsets,
-        }
-
-    def _prompt_offsets(self, echo: str) -> list[int]:
-        offsets = TextOffsets(self._token_text)
-        starts = [offsets.advance(token) for token in self._prompt]
-        added = max(offsets.end - len(echo), 0)  # a BOS token is in the prompt's tokens but not in its text
-        return [max(start - added, 0) for start in starts]
-
-    def _top(self, score: Logprob) -> dict[str, float]:
-        """The likeliest tokens and the chosen one. Where two read alike the likelier stays, so the maximum is true."""
-        top: dict[str, float] = {}
-        for token, logprob in [*score.top.items(), (score.token_id, score.logprob)]:
-            top.setdefault(self._token_text.text(token), finite(logprob))
-        return top
+    def _table(self, echo: EchoedPrompt | None, piece: Output) -> Json:
+        tokens = [score.token_id for score in piece.logprobs]
+        table = _logprob_table(self._token_text, tokens, piece.logprobs, list(map(self._offsets.advance, tokens)))
+        if echo:
+            return {name: chain(column, table[name]) for name, column in echo.table(piece.prompt_logprobs).items()}
+        return table
 
 
 class CompletionReply(ChoicesReply):
@@ -145,11 +167,12 @@ def routes(served: ServedModel) -> APIRouter:
         constraints = AnswerConstraints(**fields.answer_format())
         sampling = await with_grammar(served, sampling, GrammarSpec(constraints) if constraints.has_format else None)
         generation = await start_generation(served, prompts, sampling, fields.n, arrived)
-        builders = [
-            ChoiceBuilder(token_text, echo, prompt, with_logprobs=fields.logprobs is not None)
-            for echo, prompt in zip(texts, generation.prompts, strict=True)
-            for _ in range(fields.n)
+        echoed = [
+            None if text is None else EchoedPrompt(token_text, text, prompt)
+            for text, prompt in zip(texts, generation.prompts, strict=True)
         ]
+        with_logprobs = fields.logprobs is not None
+        builders = [ChoiceBuilder(token_text, echo, with_logprobs) for echo in echoed for _ in range(fields.n)]
         return await CompletionReply(generation, served.name, fields, builders).respond(request, fields.stream)
 
     return router

@@ -16,6 +16,7 @@ from stoker.server.errors import describe
 from stoker.server.fields.format import FormatFields
 from stoker.server.fields.sampling import SamplingFields
 from stoker.server.generation import Generation
+from stoker.server.large_json import encode_in_parts
 from stoker.server.reply import Reply, data_event
 
 MAX_N = 128
@@ -89,7 +90,10 @@ class ChoicesReply(Reply):
 
     def _chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
-        return data_event(chunk | ({"usage": usage} if self._include_usage else {}))
+        chunk |= {"usage": usage} if self._include_usage else {}
+        if choices and choices[0]["logprobs"]:
+            return data_event(chunk | {"choices": iter(choices)}, encode_in_parts)
+        return data_event(chunk)
 
     def _usage(self) -> Json:
         usage = self._generation.usage

@@ -16,10 +16,13 @@ from stoker.errors import ContextLengthError
 from stoker.server.apis.chat_fields import ConversationFields
 from stoker.server.body import Fields, Items, at_most, parsed, read_body
 from stoker.server.errors import RequestError
+from stoker.server.large_json import encode_in_parts, encoded_batches
 from stoker.server.served_model import ServedModel
 
-MAX_COUNTED_TOKENS = 1 << 20  # text is counted even if it is beyond the context, which is why one asks
-MAX_COUNTED_CHARACTERS = 8_000_000
+# Text is counted even if it is beyond the context, which is why clients ask. The limit is in bytes, about a million
+# tokens of prose, since bytes bound the number of tokens and are known before any is made.
+MAX_COUNTED_BYTES = 5 * 2**20
+MAX_DECODED_TOKENS = 2**20
 
 
 class TextFields(Fields):
@@ -35,7 +38,7 @@ class ChatTextFields(ConversationFields):
 
 
 class TokensFields(Fields):
-    tokens: Annotated[Items[int], at_most(MAX_COUNTED_TOKENS)]
+    tokens: Annotated[Items[int], at_most(MAX_DECODED_TOKENS)]
 
 
 def chat_tokens(served: ServedModel, conversation: Conversation, opens_answer: bool = True) -> list[int]:
@@ -45,11 +48,11 @@ def chat_tokens(served: ServedModel, conversation: Conversation, opens_answer: b
 
 
 def _counted(text: str, field: str, encode: Callable[[str, int], list[int]]) -> list[int]:
-    check_limit(f"The number of characters in {field}", len(without_nonces(text)), MAX_COUNTED_CHARACTERS)
-    with suppress(ContextLengthError):  # its message would give this limit as the model's context
-        if len(ids := encode(text, MAX_COUNTED_TOKENS)) <= MAX_COUNTED_TOKENS:
-            return ids
-    raise RequestError(f"The number of tokens in {field} is over the limit of {MAX_COUNTED_TOKENS:,}.", param=field)
+    size = len(without_nonces(text).encode(errors="replace"))
+    check_limit(f"The number of bytes in {field}", size, MAX_COUNTED_BYTES)
+    with suppress(ContextLengthError):  # a normalizer has expanded the text. This message would name a wrong context
+        return encode(text, MAX_COUNTED_BYTES)
+    raise RequestError(f"The number of tokens in {field} is over the limit of {MAX_COUNTED_BYTES:,}.", param=field)
 
 
 def routes(served: ServedModel) -> APIRouter:
@@ -63,9 +66,9 @@ def routes(served: ServedModel) -> APIRouter:
         else:
             ids = chat_tokens(served, fields.conversation(), opens_answer=fields.add_generation_prompt)
         ids = tokenizer.with_special_tokens(ids) if fields.add_special_tokens else ids
-        spelt = [tokenizer.backend.id_to_token(id_) for id_ in ids] if fields.return_token_strs else None
-        limit = served.llm.max_model_len
-        return to_json({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spelt})
+        token_strs = encoded_batches(map(tokenizer.backend.id_to_token, ids)) if fields.return_token_strs else None
+        reply = {"count": len(ids), "max_model_len": served.llm.max_model_len}
+        return encode_in_parts(reply | {"tokens": encoded_batches(ids), "token_strs": token_strs})
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:

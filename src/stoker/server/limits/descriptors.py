@@ -7,16 +7,16 @@ import socket
 
 import psutil
 import uvicorn
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.server.errors import RequestError, describe, describe_for_anthropic
+from stoker.server.errors import RequestError, error_response
 
 log = logging.getLogger("stoker")
 
 _RESERVED = 128  # descriptors for reads of the checkpoint, stores, traces, imports and child processes
 _RESERVED_FOR_GET = 16  # connections that POSTs cannot keep, so that /health and /metrics are answered
 _RETRY_SECONDS = 0.02
+_ACCEPTED_AT_ONCE = 16  # so that a burst of new clients does not hold up the connected ones
 
 
 def connection_limit() -> int:
@@ -52,6 +52,8 @@ class LimitedServer(uvicorn.Server):
         while True:
             while len(self.server_state.connections) + len(self._connecting) >= self._limit:
                 await asyncio.sleep(_RETRY_SECONDS)
+            if len(self._connecting) >= _ACCEPTED_AT_ONCE:
+                await asyncio.wait(self._connecting)
             try:
                 connection, _ = await loop.sock_accept(listener)
             except OSError as error:  # such as when the whole machine is out of descriptors
@@ -94,5 +96,6 @@ class _RefuseExcess:
             "Try again later, or raise that limit with `ulimit -n` or systemd's LimitNOFILE.",
             status=429,
         )
-        status, body = (describe_for_anthropic if scope["path"].startswith("/v1/messages") else describe)(error)
-        await JSONResponse(body, status, {"Retry-After": "5", "Connection": "close"})(scope, receive, send)
+        response = error_response(scope["path"], error)
+        response.headers["Connection"] = "close"
+        await response(scope, receive, send)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
@@ -17,10 +16,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from stoker.chat.cancellation import PreparationCancelledError
 from stoker.errors import EngineError
 from stoker.server.access import Access
-from stoker.server.body import MAX_BODY_BYTES
-from stoker.server.errors import RequestError, describe, describe_for_anthropic
+from stoker.server.body import CHARACTER_BYTES, MAX_BODY_BYTES
+from stoker.server.errors import RequestError, error_response
+from stoker.server.limits.admission import Admission, current_reservation
 from stoker.server.replicas.affinity import Affinity
 from stoker.server.replicas.protocol import CONFIRM_EVERY_BYTES, BufferedResponse, ForwardedRequest
 
@@ -43,7 +44,7 @@ class _ClientConnection:
         self.sent_bytes += len(message.get("body", b""))
 
     async def fail_if_open(self) -> None:
-        failure = _failure(self._forwarded, _STOPPED)
+        failure = error_response(_route(self._forwarded), EngineError(_STOPPED))
         if not self.has_started:
             await self.send({"type": "http.response.start", "status": 503, "headers": failure.raw_headers})
             await self.send({"type": "http.response.body", "body": failure.body})
@@ -56,30 +57,33 @@ class Front:
 
     def __init__(self, replicas: DeploymentHandle, access: Access) -> None:
         self._replicas, self._access = replicas, access
+        self._admission = Admission(self._handle)
         self._confirming: set[asyncio.Task[None]] = set()
         self.stopping = asyncio.Event()  # ends the open requests with an error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
-        request, forwarded = (
-            Request(scope, receive),
-            ForwardedRequest({key: scope[key] for key in _SCOPE if key in scope}),
-        )
-        if request.method != "POST":
-            await (await self._broadcast_response(forwarded))(scope, receive, send)
-            return
+        if scope["type"] == "http":
+            with suppress(ClientDisconnect, PreparationCancelledError):
+                await self._admission(scope, receive, send)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        forwarded = ForwardedRequest({key: scope[key] for key in _SCOPE if key in scope})
         try:
-            forwarded = replace(forwarded, body=await self._body(request))
-        except ClientDisconnect:
+            if request.method == "POST":
+                forwarded = replace(forwarded, body=await self._body(request))
+        except RequestError as error:
+            await error_response(_route(forwarded), error)(scope, receive, send)
             return
-        if _route(forwarded) == "/gpu-memory":  # it is for every replica
+        if request.method != "POST" or _route(forwarded) == "/gpu-memory":  # a new budget is for every replica
             await (await self._broadcast_response(forwarded))(scope, receive, send)
             return
+        await current_reservation().start_preparing(len(forwarded.body))
         affinity = await asyncio.to_thread(Affinity.of, forwarded.body, request.headers.get("x-session-id", ""))
+        current_reservation().finish_preparing()
         client = _ClientConnection(forwarded, send)
         relay = asyncio.ensure_future(self._relay(forwarded, affinity, client))
-        ends = asyncio.ensure_future(receive()), asyncio.ensure_future(self.stopping.wait())  # the first is its leaving
+        ends = asyncio.ensure_future(receive()), asyncio.ensure_future(self.stopping.wait())  # a disconnect, or a stop
         try:
             await asyncio.wait([relay, *ends], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -98,16 +102,16 @@ class Front:
             limit = -1
         async for chunk in request.stream():
             if len(body) <= limit:
+                current_reservation().reserve(len(chunk) * CHARACTER_BYTES)
                 body += chunk
         return bytes(body)
 
     async def _relay(self, forwarded: ForwardedRequest, affinity: Affinity, client: _ClientConnection) -> None:
         session = await self._replica_with_response(forwarded, affinity.previous_response) or affinity.key
         forwarded, confirmed = replace(forwarded, id=uuid.uuid4().hex), 0
+        stream = self._replicas.options(method_name="stream", stream=True, session_id=session)
         for _ in range(_TRIES):
-            response: Any = self._replicas.options(method_name="stream", stream=True, session_id=session).remote(
-                forwarded
-            )
+            response: Any = stream.remote(forwarded)
             try:
                 with suppress(RayError, RayServeException):
                     async for messages in response:
@@ -140,7 +144,7 @@ class Front:
     async def _broadcast_response(self, forwarded: ForwardedRequest) -> Response:
         """Any replica may be the one that holds a response, or the one that is healthy."""
         if not (responses := await self._broadcast(forwarded)):
-            return _failure(forwarded, _NONE_READY)
+            return error_response(_route(forwarded), EngineError(_NONE_READY))
         best = min(responses, key=lambda reply: (reply.status, reply.replica_index))
         response = Response(best.body, best.status)
         response.raw_headers = best.headers
@@ -159,13 +163,6 @@ class Front:
 
 def _route(forwarded: ForwardedRequest) -> str:
     return forwarded.scope["path"].removeprefix(forwarded.scope.get("root_path", "")).rstrip("/")
-
-
-def _failure(forwarded: ForwardedRequest, message: str) -> Response:
-    status, body = (describe_for_anthropic if _route(forwarded).startswith("/v1/messages") else describe)(
-        EngineError(message)
-    )
-    return JSONResponse(body, status)
 
 
 class _Families(dict[str, Metric], Collector):
