@@ -22,7 +22,7 @@ from unittest.mock import patch
 from huggingface_hub import hf_hub_download
 
 import stoker
-from stoker.engine.runner import Runner
+from stoker.engine.model_runner import ModelRunner
 from stoker.server.listen import Server, listen, url
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -51,13 +51,13 @@ def conversation(llm: stoker.LLM, tokens: int) -> list[dict[str, str]]:
 
 
 def seconds_to_launch(address: str, body: dict[str, Any]) -> float:
-    launches, launch, data = [], Runner.launch, json.dumps(body).encode()
+    launches, launch, data = [], ModelRunner.forward, json.dumps(body).encode()
 
     def timed(*arguments: Any) -> Any:
         launches.append(time.perf_counter())
         return launch(*arguments)
 
-    with patch.object(Runner, "launch", timed):
+    with patch.object(ModelRunner, "forward", timed):
         began = time.perf_counter()
         urllib.request.urlopen(address, data).read()
     return launches[0] - began

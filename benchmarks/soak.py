@@ -87,7 +87,7 @@ class Line:
     def add(self, requests: Sequence[Request]) -> None:
         with self._lock:
             for request in requests:
-                if request.group not in self._seen and request.prompt_tokens > 1:
+                if request.group not in self._seen and len(request.prompt) > 1:
                     self._seen.add(request.group)
                     request.deliver = self._watched(request.deliver)
             self._add(requests)

@@ -16,7 +16,7 @@ from stoker.state.lending import LendingPages
 def stock(llm: LLM) -> dict[str, Counter[int]]:
     """By kind, each thing that is free, cached or lent. An idle engine has the same ones as when it was new."""
     engine: Any = llm._loop._engine
-    scheduler, windows = engine.scheduler, engine.runner.stepper.pool._windows
+    scheduler, windows = engine.scheduler, engine.model_runner.pool.windows
     found: dict[str, Iterable[int]] = {"pages": _unheld(scheduler.pages), "rows": _unheld(scheduler.rows)}
     if windows:
         found["window pages"] = _window_pages(windows)

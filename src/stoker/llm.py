@@ -41,11 +41,8 @@ class LLM:
         self.sampling_defaults: dict[str, Any] = engine.sampling_defaults
         self._mask_threads = DaemonExecutor("mask", _MASK_THREADS, stack_bytes=STACK_BYTES)
         self._tokenizer = engine.tokenizer
-        self._plan, self._scheduler, self._occupancy = (
-            engine.plan,
-            engine.scheduler,
-            engine.runner.stepper.room.occupancy,
-        )
+        self._plan, self._scheduler = engine.plan, engine.scheduler
+        self._occupancy = engine.model_runner.resizer.occupancy
         self._statistics = engine.recorder.statistics if engine.recorder else None
         self._loop = EngineLoop(engine)
         self._close = weakref.finalize(self, _close, self._loop, self._mask_threads, self._tokenizer.grammars)
@@ -135,9 +132,9 @@ class LLM:
         return {"limit_bytes": budget.limit_bytes, "used_bytes": budget.used_bytes, "expert_slots": slots}
 
     def set_gpu_memory(self, size: int | str) -> dict[str, int]:
-        """Shrinks the expert cache to fit `size`, or lets it grow back, while requests go on. Returns the above."""
-        nbytes, step_tokens = parse_size("gpu_memory", size), self._plan.max_step_tokens
-        if refusal := self._loop.call(lambda engine: engine.runner.set_budget(nbytes, step_tokens)):
+        """Shrinks the expert cache to fit `size`, or lets it grow back, while requests go on. Returns `gpu_memory`."""
+        nbytes = parse_size("gpu_memory", size)
+        if refusal := self._loop.call(lambda engine: engine.runner.set_budget(nbytes)):
             raise StokerError(refusal)
         return self.gpu_memory()
 

@@ -26,7 +26,7 @@ def _corrupt_a_slot(engine):
 LOSSES = {
     "pages": lambda engine: engine.scheduler.pages.acquire((), 1),
     "rows": lambda engine: engine.scheduler.rows.acquire((), 1),
-    "window pages": lambda engine: engine.runner.stepper.pool._windows._free.pop(),
+    "window pages": lambda engine: engine.model_runner.pool.windows._free.pop(),
     "expert slots": _corrupt_a_slot,
     "staging buffers": lambda engine: engine.scheduler.offloading.connector._up._staging._free.get(),
     "save credits": lambda engine: engine.scheduler.offloading.connector.save_limit.take(),

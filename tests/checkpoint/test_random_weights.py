@@ -57,7 +57,7 @@ def check_model(tmp_path, config, fmt):
     for _ in range(2):
         with LLM(tmp_path / "any name.json", device="cpu", random_weights=True, random_format=fmt.upper()) as llm:
             outputs += llm.generate(["Some text"], Sampling(max_tokens=8, seed=0, logprobs=0))
-            layout = llm._loop._engine.runner.stepper.prefill_experts.bank.layouts[0]
+            layout = llm._loop._engine.backend.prefill.bank.layouts[0]
     assert layout.gate is layout.up is layout.down is FORMATS[fmt]
     assert outputs[0] == outputs[1]
     assert all(math.isfinite(each.logprob) for each in outputs[0].logprobs)

@@ -60,7 +60,7 @@ def test_host_memory_alone_puts_experts_on_disk(tmp_path, caplog):
     needed = preview(str(model), Options(**options)).plan.host.used_bytes
     with LLM(model, host_memory=needed - 1, **options) as llm:
         assert llm.generate(PROMPTS, SAMPLING) == answers(LLM(model, host_memory=needed, **options))
-        assert llm._loop._engine.runner.stepper._graphs
+        assert llm._loop._engine.model_runner.graphs
         assert "expert bank" not in llm.status()["memory"]["host"]["parts"]
     assert caplog.text.count("read from disk") == 1
     assert not [thread for thread in threading.enumerate() if thread.name == "stoker-disk"]
@@ -103,10 +103,10 @@ def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device,
     with on_disk(tiny_model, device=device, moe_backend=backend, moe_cache_size=20, moe_collect_stats=True) as llm:
         engine = llm._loop._engine
         outputs = llm.generate([[1]], scored(40))
-        assert engine.runner.stepper._graphs and (engine.backend.cache.tables.owners >= 0).sum() > 12
+        assert engine.model_runner.graphs and (engine.backend.cache.tables.owners >= 0).sum() > 12
         assert llm.decode_miss_stats()["miss_rate"] < 0.4
         outputs += llm.generate(PROMPTS, scored(8))
-        assert (engine.host_experts.work() == CpuWork()) == (backend == "offload")
+        assert (engine.backend.host.work() == CpuWork()) == (backend == "offload")
     assert_as_close_as_bf16(tiny_model, [[1], *PROMPTS], outputs)
 
 

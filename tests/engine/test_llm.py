@@ -22,7 +22,7 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module", params=[False, True], ids=["in_step", "a_step_ahead"])
 def llm(tiny_chat_model, request):
     with pytest.MonkeyPatch.context() as patch, LLM(tiny_chat_model, device="cpu") as llm:
-        patch.setattr(Engine, "_has_landed", lambda self, flight: not request.param)
+        patch.setattr(Engine, "_may_run_ahead", lambda self, pending: request.param)
         yield llm
 
 
@@ -107,7 +107,7 @@ def test_cancelling_stops_the_work_and_frees_the_pages(llm):
 def test_dropping_a_stream_cancels_it(llm):
     stream = llm.stream([1], Sampling(ignore_eos=True))
     next(stream)
-    [request] = llm._loop._engine.requests
+    [request] = llm._scheduler.requests.values()
     del stream
     assert request.cancelled
 
@@ -122,7 +122,7 @@ def test_threads_share_the_engine(llm):
 def test_a_dead_cpu_worker_fails_requests_with_an_error(tiny_model, device, monkeypatch):
     monkeypatch.setattr(_native, "MailboxWatchdog", lambda control, _, make=_native.MailboxWatchdog: make(control, 2))
     with LLM(tiny_model, device=device, moe_backend="hybrid", moe_cache_size=2, moe_hybrid_max_fetch=0) as llm:
-        llm._loop._engine.host_experts.stop()
+        llm._loop._engine.backend.host.stop()
         for _ in range(2):
             with pytest.raises(EngineError, match="stopped answering"):
                 llm.generate([[1], [2, 3]], GREEDY)

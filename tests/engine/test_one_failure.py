@@ -8,8 +8,8 @@ import torch
 
 from stoker import LLM, EngineError, Sampling
 from stoker.chat.text_stream import TextStream
-from stoker.engine.logprobs import Scores
-from stoker.engine.runner import Runner
+from stoker.engine.logprobs import Logprobs
+from stoker.engine.model_runner import ModelRunner
 from stoker.output import Output
 from tests.support.context import PATIENCE_S, settle
 
@@ -64,14 +64,14 @@ def test_an_error_in_its_text(llm, monkeypatch, caplog, step):
 
 
 def test_no_memory_for_its_scores(llm, monkeypatch):
-    break_when(monkeypatch, Scores, "read", lambda scores, row, top: top == 7, lambda: bytearray(1 << 60))
+    break_when(monkeypatch, Logprobs, "read", lambda scores, row, top: top == 7, lambda: bytearray(1 << 60))
     assert "host ran out of memory" in failure_beside_another(llm, llm._request([9, 8], MARKED))
 
 
 @pytest.mark.parametrize("allocate", [bytearray, torch.empty], ids=["python", "torch"])
 def test_no_host_memory_for_its_step(llm, monkeypatch, allocate):
     request = llm._request([9] * 60, MARKED)
-    break_when(monkeypatch, Scores, "__init__", lambda *_: True, lambda: allocate(1 << 58))
+    break_when(monkeypatch, Logprobs, "__init__", lambda *_: True, lambda: allocate(1 << 58))
     assert "host ran out of memory" in failure_beside_another(llm, request)
 
 
@@ -98,11 +98,11 @@ class Panic(BaseException):
 def test_any_other_error_in_a_step_ends_all_even_if_one_cannot_be_told(tiny_model, monkeypatch, kind):
     pieces = queue.SimpleQueue()
 
-    def launch(runner, chunks):
+    def forward(runner, step):
         raise kind("an illegal memory access")
 
     with LLM(tiny_model, device="cpu", moe_cpu_threads=1, max_running_requests=2) as llm:
-        monkeypatch.setattr(Runner, "launch", launch)
+        monkeypatch.setattr(ModelRunner, "forward", forward)
         requests = [llm._request([5, 6], GREEDY) for _ in range(5)]
         for request in requests:
             request.deliver = pieces.put
@@ -117,13 +117,13 @@ def test_any_other_error_in_a_step_ends_all_even_if_one_cannot_be_told(tiny_mode
 def test_another_thread_can_fail_the_engine_and_its_reason_wins(tiny_model, monkeypatch, caplog, is_busy):
     pieces, entered, freed = queue.SimpleQueue(), threading.Event(), threading.Event()
 
-    def launch(runner, chunks):
+    def forward(runner, step):
         entered.set()
         freed.wait(PATIENCE_S)
         raise RuntimeError("connection reset")
 
     with LLM(tiny_model, device="cpu", moe_cpu_threads=1) as llm:
-        monkeypatch.setattr(Runner, "launch", launch)
+        monkeypatch.setattr(ModelRunner, "forward", forward)
         if is_busy:
             llm.submit([5, 6], GREEDY, pieces.put)
             assert entered.wait(PATIENCE_S)

@@ -13,7 +13,7 @@ import pytest
 
 from stoker import LLM, EngineError, Sampling
 from stoker.engine import watchdog
-from stoker.engine.runner import Runner
+from stoker.engine.model_runner import ModelRunner
 from stoker.hardware.pauses import wait_while_running
 from stoker.kernels.mailbox import ANSWERED, POSTED, Mailbox
 from tests.support.backends import open_target
@@ -29,7 +29,7 @@ from stoker import LLM, Sampling
 from stoker.startup import final_plan
 from stoker.engine import watchdog
 from stoker.planning.ram_cache import ram_classes
-from stoker.engine.stepper import Stepper
+from stoker.engine.model_runner import ModelRunner
 from stoker.experts.disk.reads import DiskReads
 from stoker.kernels import _native
 
@@ -57,12 +57,15 @@ def replay_and_stop(graph):
     end.synchronize()
     assert start.elapsed_time(end) > 1000, "the GPU did not have to wait for the stopped process"
 
-def replay(stepper, graph, packed, replay=Stepper._replay):
+def replay(runner, key, step, replay=ModelRunner._replay):
+    graph = runner.graphs[key]
     if device == "cuda" and next(replays) == 2:
-        return replay(stepper, replace(graph, replay=lambda: replay_and_stop(graph)), packed)
-    return replay(stepper, graph, packed)
+        runner.graphs[key] = replace(graph, replay=lambda: replay_and_stop(graph))
+    output = replay(runner, key, step)
+    runner.graphs[key] = graph
+    return output
 
-DiskReads._read, Stepper._replay = read, replay
+DiskReads._read, ModelRunner._replay = read, replay
 options = dict(moe_backend=backend, moe_cache_size=4, moe_cpu_threads=1, max_running_requests=1, max_step_tokens=16)
 if backend == "hybrid":
     options.update(moe_hybrid_max_fetch=0)
@@ -126,12 +129,12 @@ def test_a_wait_counts_its_own_timeouts_and_not_the_clock():
     assert wait_while_running(lambda _: next(answers), 5)
 
 
-def test_the_watchdog_needs_a_whole_run_of_looks_with_work_and_no_progress(monkeypatch):
+def test_the_watchdog_needs_a_whole_run_of_checks_with_work_and_no_progress(monkeypatch):
     monkeypatch.setattr(watchdog, "HANG_SECONDS", 0)
-    idle, slow, stuck = [None] * 1000, [step for step in range(3) for _ in range(watchdog._LOOKS)], [9] * 1000
+    idle, slow, stuck = [None] * 1000, [step for step in range(3) for _ in range(watchdog._CHECKS)], [9] * 1000
     values, left = iter(idle + slow + stuck), queue.SimpleQueue()
     watchdog.StepWatchdog(values.__next__, lambda error: left.put(len(list(values)))).start()
-    assert left.get(timeout=PATIENCE_S) == len(stuck) - 1 - watchdog._LOOKS
+    assert left.get(timeout=PATIENCE_S) == len(stuck) - 1 - watchdog._CHECKS
 
 
 @pytest.mark.parametrize("backend", ["resident", "hybrid"])
@@ -139,14 +142,19 @@ def test_every_op_within_a_step_is_progress_and_an_idle_engine_is_not_watched(ti
     options = {"moe_backend": backend, "moe_cache_size": 4, "moe_hybrid_max_fetch": 0} if backend == "hybrid" else {}
     with LLM(tiny_model, device="cpu", moe_cpu_threads=1, **options) as llm:
         loop, seen = llm._loop, []
-        kernels = loop._engine.runner.stepper._kernels
-        route = kernels.route
-        monkeypatch.setattr(kernels, "route", lambda *given: (seen.append(loop._progress()), route(*given))[1])
+        kernels, host = loop._engine.model_runner.ranks.kernels, loop._engine.backend.host
+
+        def note_progress_and_route(*arguments, route=kernels.route):
+            seen.append((*loop._progress(), host and host.heartbeat()))
+            return route(*arguments)
+
+        monkeypatch.setattr(kernels, "route", note_progress_and_route)
         assert loop._progress() is None
         llm.generate([[1, 2, 3]], Sampling(max_tokens=1))
-    steps, heartbeats = zip(*seen, strict=True)
+    steps, heartbeats, host_heartbeats = zip(*seen, strict=True)
     assert len(set(steps)) == 1 and len(seen) == 3
-    assert [len(set(part)) for part in zip(*heartbeats, strict=True)] == [3] * (2 if backend == "hybrid" else 1)
+    assert len(set(heartbeats)) == 3
+    assert backend == "resident" or len(set(host_heartbeats)) == 3
 
 
 def test_a_step_that_hangs_fails_every_caller_and_lets_the_model_close(tiny_model, monkeypatch):
@@ -154,7 +162,7 @@ def test_a_step_that_hangs_fails_every_caller_and_lets_the_model_close(tiny_mode
     monkeypatch.setattr(watchdog, "HANG_SECONDS", 0.3)
     monkeypatch.setattr("stoker.engine.loop._UNWINDING_SECONDS", 0)
     with LLM(tiny_model, device="cpu", moe_cpu_threads=1) as llm, monkeypatch.context() as patch:
-        patch.setattr(Runner, "launch", lambda *_: freed.wait(PATIENCE_S) and 1 / 0)
+        patch.setattr(ModelRunner, "forward", lambda *_: freed.wait(PATIENCE_S) and 1 / 0)
         llm.submit([1, 2], Sampling(), pieces.put)
         with pytest.raises(EngineError, match=r"no progress for 0\.3 s"):
             llm.generate([[3, 4]])

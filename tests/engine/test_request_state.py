@@ -1,4 +1,4 @@
-"""Models that keep more than KV pages: Gated DeltaNet's slots, and sliding windows."""
+"""Models that keep more than KV pages: Gated DeltaNet's recurrent state, and sliding windows."""
 
 import random
 
@@ -19,7 +19,7 @@ from stoker.planning.advice import FitAdvisor
 from stoker.planning.planner import make_plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import KvSpec, StateLayout
-from stoker.state.windows import Span, WindowPages
+from stoker.state.windows import WindowPages
 from tests.support.models.checkpoints import GPT_OSS_20B, QWEN3_5_35B, save_tiny, tiny_config
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
@@ -36,7 +36,7 @@ def model(request, tmp_path_factory):
 def test_preempted_requests_give_the_right_answer(model, device, monkeypatch):
     preempted, release = [], Scheduler._release
     monkeypatch.setattr(Scheduler, "_release", lambda self, r: (preempted.append(not r.finished), release(self, r)))
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: False)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
     prompts = random_prompts(30, 60, 20, 45)
     with LLM(model, device=device, num_tokens=192, max_step_tokens=16) as llm:
         outputs = llm.generate(prompts, scored(70))
@@ -61,23 +61,25 @@ def test_graphs_change_no_bit(model, device):
 
 
 @pytest.mark.parametrize("window", [1, 32, 40, 128])
-def test_window_pages_never_run_out_or_serve_two_places(window):
+def test_window_pages_never_run_out_or_hold_two_parts_of_sequences(window):
     rng, rows, step_tokens = random.Random(window), 4, 200
     pages = WindowPages(range(StateLayout((KvSpec(1, 64, window),)).window_pages(rows, step_tokens)), window)
     lengths, table, holds = [0] * rows, {}, {}
     for _ in range(500):
-        spans, budget = [], step_tokens
+        chunks, budget = [], step_tokens
         for row in rng.sample(range(rows), rng.randint(1, rows)):
             start, count = lengths[row] * (rng.random() > 0.05), min(budget, rng.choice([1, 2, 33, 97, 200]))
             if count:
-                spans.append(Span(row, start, start + count))
+                chunks.append((row, start, start + count))
                 lengths[row], budget = start + count, budget - count
-        for row, first, added in pages.advance(spans):
-            for place, page in enumerate(added, first):
-                table[row, place], holds[page] = page, (row, place)
-        for row, start, end, *_ in spans:
-            for place in {position // PAGE_TOKENS for position in range(max(0, start - window + 1), end)}:
-                assert holds[table[row, place]] == (row, place)
+        for row, start, end in chunks:
+            first, added = pages.extend(row, start, end) or (0, [])
+            for index, page in enumerate(added, first):
+                table[row, index], holds[page] = page, (row, index)
+        for row, start, end in chunks:
+            pages.slide(row, end, {})
+            for index in {position // PAGE_TOKENS for position in range(max(0, start - window + 1), end)}:
+                assert holds[table[row, index]] == (row, index)
 
 
 def sizes_of(family, **shape):
@@ -100,7 +102,7 @@ def test_large_state_lowers_the_default_number_of_requests_but_not_one_that_is_a
     assert "--max-running-requests 1" in remedies
 
 
-def test_checkpoints_are_given_up_before_the_model_is_unless_a_tier_was_asked_for():
+def test_snapshots_are_given_up_before_the_model_is_unless_a_tier_was_asked_for():
     sizes = sizes_of("qwen3_5_moe_text", **QWEN3_5_35B, num_hidden_layers=40)
     fixed = {"num_tokens": 4096, "max_step_tokens": 512, "max_running_requests": 1, "moe_cache_size": 8}
     needed = make_plan(Options(**fixed), MACHINE, sizes).gpu.used_bytes

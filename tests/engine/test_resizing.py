@@ -73,10 +73,10 @@ def test_a_budget_frees_slots_and_returns_them_in_the_middle_of_an_answer(model,
     with LLM(model, moe_backend="offload", moe_cache_size=80, **options) as llm:
         stream, whole = llm.stream(random_prompts(40)[0], sampling), llm.gpu_memory()
         pieces = list(islice(stream, 5))
-        last_annex = weakref.ref(llm._loop._engine.runner.stepper.room._annexes[-1])
+        last_segment = weakref.ref(llm._loop._engine.model_runner.resizer._segments[-1])
         lowered = llm.set_gpu_memory(whole["used_bytes"] - 30 * 24576)
         pieces += islice(stream, 20)
-        assert (lowered["expert_slots"], lowered["used_bytes"]) == (50, lowered["limit_bytes"]) and not last_annex()
+        assert (lowered["expert_slots"], lowered["used_bytes"]) == (50, lowered["limit_bytes"]) and not last_segment()
         with pytest.raises(StokerError, match="cannot be less than"):
             llm.set_gpu_memory(whole["used_bytes"] - 49 * 24576)
         assert llm.gpu_memory() == lowered and llm.set_gpu_memory("512 GB") == whole
@@ -95,7 +95,7 @@ def test_a_budget_needs_a_cache(model):
 def test_the_cache_hears_of_every_page_that_is_written_before_it_next_runs(seed, monkeypatch):
     monkeypatch.setattr(lending, "IDLE_STEPS", 7)
     draw, ids = random.Random(seed), range(0, 3 * random.Random(seed).randint(1, 200), 3)
-    pages, held, told, written = LendingPages(ids, gives_up_prefixes=True), [], frozenset(), set()
+    pages, held, told, written = LendingPages(ids, evicts_idle_prefixes=True), [], frozenset(), set()
     size = lending.block_pages(len(ids))
     for number in range(400):
         if draw.random() < 0.4 and (new := pages.acquire((), draw.randint(1, len(ids) // 3 + 1))):

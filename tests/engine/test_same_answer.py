@@ -5,9 +5,9 @@ import torch
 
 from stoker import LLM
 from stoker.engine.core import Engine
-from stoker.engine.runner import Runner
+from stoker.engine.model_runner import ModelRunner
+from stoker.engine.sampler import Sampler
 from stoker.engine.scheduler import Scheduler
-from stoker.engine.stepper import Stepper
 from stoker.experts.executor import HybridDecodeExecutor
 from tests.support.models.checkpoints import QWEN3_30B, save_tiny, tiny_config
 from tests.support.oracles.recording import recording
@@ -72,9 +72,9 @@ def test_graphs_change_no_bit(tiny_model, device):
 @recording()
 def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monkeypatch, family):
     monkeypatch.setattr("stoker.planning.layout._prompt_graph_sizes", lambda *_: (64, 16))
-    eager, run_eagerly = [], Stepper._run_eagerly
+    eager, run_eagerly = [], ModelRunner._run_eagerly
     monkeypatch.setattr(
-        Stepper, "_run_eagerly", lambda *given: (eager.append(given[2][0].tokens), run_eagerly(*given))[1]
+        ModelRunner, "_run_eagerly", lambda *given: (eager.append(given[1].num_tokens), run_eagerly(*given))[1]
     )
     model, prompts = save_tiny(tmp_path, family), random_prompts(64, 2, 37, 16, 100 + 21)
     with LLM(model, device=device, moe_backend="hybrid", moe_cache_size=6, max_step_tokens=100) as llm:
@@ -111,7 +111,7 @@ def test_a_reused_prefix_gives_the_right_answer(tiny_model, device):
 def test_preempted_requests_give_the_right_answer(tiny_model, device, monkeypatch, ahead):
     preempted, release = [], Scheduler._release
     monkeypatch.setattr(Scheduler, "_release", lambda self, r: (preempted.append(not r.finished), release(self, r)))
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
     prompts = random_prompts(30, 60, 20, 45)
     outputs = generate(tiny_model, prompts, scored(70), device=device, num_tokens=192, max_step_tokens=16)
     assert any(preempted)
@@ -122,17 +122,21 @@ def test_preempted_requests_give_the_right_answer(tiny_model, device, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["offload", "hybrid"])
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, backend):
-    launch, replay, replays = Runner.launch, Stepper._replay, []
+    replay, replays = ModelRunner._replay, []
 
-    def strict_launch(self, chunks):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(self, chunks)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def forbidding_waits(method):
+        def strict(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return method(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Runner, "launch", strict_launch)
-    monkeypatch.setattr(Stepper, "_replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
+        return strict
+
+    for holder, name in ((ModelRunner, "forward"), (Sampler, "sample"), (ModelRunner, "finish")):
+        monkeypatch.setattr(holder, name, forbidding_waits(getattr(holder, name)))
+    monkeypatch.setattr(ModelRunner, "_replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
     sampling = scored(50, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, presence_penalty=0.5)
     outputs = generate(
         **qwen3_30b(tmp_path, 2),

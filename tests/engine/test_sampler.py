@@ -22,16 +22,24 @@ TOKENIZER = Tokenizer(None, VOCAB, set(), False)
 LOGITS = 1.5 * torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
 
 
-def sample(device, settings, logits=LOGITS, prompt=(0,), steps=1, positions=None):
-    """Each step's tokens, for one request per setting."""
-    sampler, requests = (
-        Sampler(Device(device), len(settings), VOCAB),
-        [Request(list(prompt), s, 99, TOKENIZER) for s in settings],
-    )
-    for row, request in enumerate(requests):
-        sampler.admit(request, row)
-    logits, rows = logits.to(device).expand(len(settings), -1), torch.arange(len(settings), device=device)
-    return [sampler.sample(logits, requests, positions or [step] * len(rows), rows).tolist() for step in range(steps)]
+def running(row, prompt, sampling):
+    request = Request(list(prompt), sampling, 99, TOKENIZER)
+    request.id, request.row, request.tokens = row, row, list(prompt)
+    return request
+
+
+def sample_and_commit(sampler, requests, logits):
+    tokens = sampler.sample(requests, logits.expand(len(requests), -1)).tokens.tolist()
+    for request, token in zip(requests, tokens, strict=True):
+        request.tokens.append(token)
+    return tokens
+
+
+def sample(device, settings, logits=LOGITS, prompt=(0,), steps=1):
+    """Returns each step's tokens, for one request per setting."""
+    sampler = Sampler(Device(device), len(settings), VOCAB)
+    requests = [running(row, prompt, sampling) for row, sampling in enumerate(settings)]
+    return [sample_and_commit(sampler, requests, logits.to(device)) for _ in range(steps)]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +66,8 @@ def test_draws_follow_transformers_distribution(device, settings, processors):
     prompt = LOGITS.argsort()[[3, -1, -3]]
     expected = LogitsProcessorList(processors)(prompt[None], LOGITS[None].clone())[0].softmax(-1)
     neighbours = [Sampling(top_k=2), Sampling(temperature=0), Sampling()]
-    batch = [Sampling(**settings, seed=1)] * DRAWS + neighbours
-    [tokens] = sample(device, batch, prompt=prompt.tolist(), positions=list(range(len(batch))))
+    batch = [Sampling(**settings, seed=seed) for seed in range(DRAWS)] + neighbours
+    [tokens] = sample(device, batch, prompt=prompt.tolist())
     shares = torch.tensor(tokens[:DRAWS]).bincount(minlength=VOCAB) / DRAWS
     assert (shares[expected == 0] == 0).all()
     assert ((shares - expected).abs() <= 4 * (expected / DRAWS).sqrt() + 1 / DRAWS).all()
@@ -84,28 +92,25 @@ def test_presence_and_frequency_penalties_count_the_answer_only(device):
 
 @pytest.mark.parametrize("window", [-1, 0, 1, 3, 40])
 def test_penalties_with_a_window_are_those_of_its_tokens_alone(device, window):
-    """The host is a token behind, as when the engine runs a step ahead, and the request is preempted half way."""
+    """Half way, the request moves to its neighbour's state row, as after a preemption."""
     sampling = Sampling(temperature=0, repetition_penalty=3, frequency_penalty=0.4, repeat_last_n=window)
-    tokens = LOGITS.argsort()[[-1, -2, -1, 0, -3]].tolist()
-    sampler, rows = Sampler(Device(device), 3, VOCAB), torch.tensor([0, 2], device=device)
-    neighbour, request = (Request(tokens, each, 99, TOKENIZER) for each in (Sampling(presence_penalty=1), sampling))
+    prompt, sampler = LOGITS.argsort()[[-1, -2, -1, 0, -3]].tolist(), Sampler(Device(device), 3, VOCAB)
+    neighbour, request = running(0, prompt, Sampling(presence_penalty=1)), running(2, prompt, sampling)
     for step in range(24):
-        request.tokens = tokens[:-1] if step % 12 else tokens[:]
-        if step % 12 == 0:
-            sampler.admit(request, 2)
+        if step == 12:
+            neighbour.row, request.row = request.row, neighbour.row
+        tokens = request.tokens
         recent = torch.tensor(tokens if window < 0 else tokens[len(tokens) - min(window, len(tokens)) :], dtype=int)
         expected = RepetitionPenaltyLogitsProcessor(3.0)(recent[None], LOGITS[None].clone())[0]
         expected -= 0.4 * recent.bincount(minlength=VOCAB)
-        picked = sampler.sample(LOGITS.to(device).expand(2, -1), [neighbour, request], [len(tokens)] * 2, rows)
-        tokens.append(int(picked[1]))
-        assert tokens[-1] == expected.argmax()
+        assert sample_and_commit(sampler, [neighbour, request], LOGITS.to(device))[1] == expected.argmax()
 
 
 def test_stop_tokens_are_banned_until_min_tokens_and_a_bias_of_minus_infinity_always(device):
     best, second = LOGITS.argsort(descending=True)[:2].tolist()
     patient = Sampling(temperature=0, min_tokens=2, stop_token_ids=[best, VOCAB])
     banning = Sampling(top_k=1, logit_bias={best: -math.inf})
-    steps = sample(device, [patient, banning], steps=4)[1:]  # from position 1, which follows the prompt
+    steps = sample(device, [patient, banning], steps=3)
     assert steps == [[second, second], [second, second], [best, second]]
 
 

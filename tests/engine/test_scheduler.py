@@ -21,6 +21,10 @@ def request(prompt, max_tokens, max_len=256):
     return Request(list(prompt), Sampling(max_tokens=max_tokens), max_len, TOKENIZER)
 
 
+def endless(prompt, max_len=256):
+    return Request(list(prompt), Sampling(ignore_eos=True), max_len, TOKENIZER)
+
+
 def next_token(history):
     return hash(tuple(history)) % 50
 
@@ -32,42 +36,73 @@ def expected_tokens(prompt, max_len):
     return tokens
 
 
-class FakeDevice:
-    def __init__(self):
-        self.table, self.kv, self.sampled = {}, {}, {}
+class Driver:
+    """Runs steps as the engine does, on a stand-in for the device."""
 
-    def run(self, chunks):
-        for chunk in chunks:
-            pages = self.table[chunk.row] = self.table.get(chunk.row, [])[: chunk.first_new_page] + chunk.new_pages
-            tokens = chunk.request.tokens[chunk.start : chunk.end] or [self.sampled[chunk.row]]
-            for position, token in zip(range(chunk.start, chunk.end), tokens, strict=True):
-                self.kv[pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
-        results = []
-        for chunk in (chunk for chunk in chunks if chunk.samples):
-            history = [self.kv[self.table[chunk.row][p // PAGE_TOKENS], p % PAGE_TOKENS] for p in range(chunk.end)]
-            self.sampled[chunk.row] = next_token(history)
-            results.append((chunk.request, self.sampled[chunk.row]))
-        return results
+    def __init__(self, rows, pages=200, max_step_tokens=500, caches_prefixes=True):
+        self.scheduler = Scheduler(PageAllocator(range(100, 100 + pages)), rows, max_step_tokens, caches_prefixes)
+        self._tables, self._kv, self._last_tokens, self._pending = {}, {}, {}, {}
 
+    def add(self, requests):
+        for each in requests:
+            self.scheduler.add(each)
+        return requests
 
-def commit(scheduler, results):
-    for each, token in results:
-        each.unseen -= 1
-        if not each.finished and each.accept(token, None).finish_reason:
-            scheduler.remove(each)
+    def step(self):
+        """Launches a step and commits the one before. Returns each request in it, with its sequence."""
+        step = self.scheduler.next_step()
+        batch = dict(zip(self.scheduler.requests_of(step), step.sequences, strict=True)) if step else {}
+        for sequence in batch.values():
+            self._forward(sequence)
+        self.commit()
+        if step:
+            self._pending = {each: self._sample(sequence) for each, sequence in batch.items() if each.needs_token}
+            self.scheduler.launched(step, self._pending)
+        return batch
+
+    def query_lens(self):
+        return [(each, sequence.query_len) for each, sequence in self.step().items()]
+
+    def run(self, steps):
+        """Returns the requests of the last step."""
+        return [list(self.step()) for _ in range(steps)][-1]
+
+    def commit(self):
+        sampled, self._pending = self._pending, {}
+        self.scheduler.commit(sampled)
+        for each, token in sampled.items():
+            if not each.finished and each.add_token(token).finish_reason:
+                self.scheduler.remove(each)
+
+    def _address(self, row, position):
+        return self._tables[row][position // PAGE_TOKENS], position % PAGE_TOKENS
+
+    def _forward(self, sequence):
+        row = sequence.row
+        if sequence.new_pages:
+            self._tables[row] = self._tables.get(row, [])[: sequence.new_pages.first] + sequence.new_pages.ids
+        tokens = sequence.token_ids or [self._last_tokens[row]]
+        for position, token in zip(range(sequence.start, sequence.end), tokens, strict=True):
+            self._kv[self._address(row, position)] = token
+
+    def _sample(self, sequence):
+        history = [self._kv[self._address(sequence.row, position)] for position in range(sequence.end)]
+        self._last_tokens[sequence.row] = next_token(history)
+        return self._last_tokens[sequence.row]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_mix_of_requests_gets_its_own_answers_and_leaks_no_page(seed):
-    rng, device = random.Random(seed), FakeDevice()
+    rng = random.Random(seed)
     budget = rng.choice([3, 40, 500])
-    scheduler = Scheduler(PageAllocator(range(100, 100 + rng.choice([8, 12, 60]))), rng.choice([1, 3, 8]), budget)
+    driver = Driver(pages=rng.choice([8, 12, 60]), rows=rng.choice([1, 3, 8]), max_step_tokens=budget)
+    scheduler = driver.scheduler
     stems = [rng.choices(range(1, 50), k=150) for _ in range(2)]
     prompts = [
         rng.choice(stems)[: rng.randrange(1, 150)] + rng.choices(range(50), k=rng.randrange(40)) for _ in range(30)
     ]
     requests = [request(prompt, rng.choice([1, 5, 100, None])) for prompt in prompts]
-    arrivals, flight, cancelled = list(requests), [], set()
+    arrivals, cancelled = list(requests), set()
     for _ in range(20000):
         if arrivals and rng.random() < 0.2:
             scheduler.add(arrivals.pop())
@@ -76,15 +111,11 @@ def test_any_mix_of_requests_gets_its_own_answers_and_leaks_no_page(seed):
             scheduler.remove(victim)
             victim.abandon()
             cancelled.add(victim)
-        if rng.random() < 0.3:  # the step has landed before the next is scheduled
-            commit(scheduler, flight)
-            flight = []
-        chunks = scheduler.schedule()
-        sizes = [chunk.end - chunk.start for chunk in chunks]
+        if rng.random() < 0.3:  # the step has ended before the next is scheduled
+            driver.commit()
+        sizes = [size for _, size in driver.query_lens()]
         assert sum(sizes) <= budget
         assert sizes[: sizes.count(1)] == [1] * sizes.count(1)
-        previous, flight = flight, device.run(chunks)
-        commit(scheduler, previous)
         if all(each.finished for each in requests):
             break
     for prompt, each in zip(prompts, requests, strict=True):
@@ -94,43 +125,36 @@ def test_any_mix_of_requests_gets_its_own_answers_and_leaks_no_page(seed):
 
 
 def test_running_requests_keep_decoding_while_a_long_prompt_goes_in_chunks():
-    scheduler, short, long = Scheduler(PageAllocator(range(20)), 4, 50), request([1], 100), request([2] * 120, 5)
-    scheduler.add(short)
-    scheduler.schedule()
-    scheduler.add(long)
-    steps = [[(chunk.request, chunk.end - chunk.start) for chunk in scheduler.schedule()] for _ in range(4)]
-    assert steps == [[(short, 1), (long, count)] for count in (49, 49, 22, 1)]
+    driver, short, long = Driver(4, max_step_tokens=50), endless([1]), endless([2] * 120)
+    driver.add([short])
+    driver.step()
+    driver.add([long])
+    assert [driver.query_lens() for _ in range(4)] == [[(short, 1), (long, count)] for count in (49, 49, 22, 1)]
 
 
 def test_a_short_prompt_overtakes_a_long_one_and_goes_on_decoding():
-    scheduler, long = Scheduler(PageAllocator(range(30)), 4, 50), request([2] * 250, 5)
-    short, middling = request([1] * 20, 100), request([3] * 30, 5)
-    scheduler.add(long)
-    scheduler.schedule()
-    scheduler.add(short)
-    scheduler.add(middling)
-    steps = [[(chunk.request, chunk.tokens) for chunk in scheduler.schedule()] for _ in range(2)]
-    assert steps == [[(short, 20), (long, 30)], [(short, 1), (long, 49)]]
+    driver = Driver(4, max_step_tokens=50)
+    [long] = driver.add([endless([2] * 250)])
+    driver.step()
+    short, _ = driver.add([endless([1] * 20), endless([3] * 30)])
+    assert [driver.query_lens() for _ in range(2)] == [[(short, 20), (long, 30)], [(short, 1), (long, 49)]]
 
 
 @pytest.mark.parametrize(("others", "first_and_last"), [(0, (8192, 8192)), (1, (8191, 2048))])
 def test_a_long_prompts_chunks_shrink_with_its_context_only_while_others_decode(others, first_and_last):
-    scheduler, long = Scheduler(PageAllocator(range(4000)), 4, 8192, False), request([2] * 110_000, 5, 120_000)
-    for _ in range(others):
-        scheduler.add(request([1], 200))
-    scheduler.schedule()
-    scheduler.add(long)
-    sizes = []
-    while long.computed < 100_000:
-        sizes.append(scheduler.schedule()[-1].tokens)
+    driver = Driver(4, pages=4000, max_step_tokens=8192, caches_prefixes=False)
+    driver.add([endless([1]) for _ in range(others)])
+    driver.step()
+    [long], sizes = driver.add([endless([2] * 110_000, max_len=120_000)]), []
+    while long.num_computed < 100_000:
+        sizes.append(driver.step()[long].query_len)
     assert (sizes[0], sizes[-1]) == pytest.approx(first_and_last, rel=0.02)
 
 
 def test_prompts_that_arrive_together_share_their_prefix():
-    scheduler = Scheduler(PageAllocator(range(20)), 4, 500)
-    for _ in range(3):
-        scheduler.add(request([3] * 70, 5))
-    assert [chunk.start for chunk in scheduler.schedule()] == [0, 64, 64]
+    driver = Driver(4)
+    driver.add([endless([3] * 70) for _ in range(3)])
+    assert [sequence.start for sequence in driver.step().values()] == [0, 64, 64]
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
@@ -148,27 +172,6 @@ def choices(count, prompt, max_tokens=100, **settings):
     """The requests that the server makes for one prompt and this `n`."""
     shared = SharedPrompt(prompt, Group(), set())
     return [Request(shared, Sampling(max_tokens=max_tokens, **settings), 256, TOKENIZER) for _ in range(count)]
-
-
-class Driver:
-    """Runs steps as the engine does, with each one committed after the next has been launched."""
-
-    def __init__(self, rows, pages=200):
-        self.scheduler = Scheduler(PageAllocator(range(pages)), rows, 500)
-        self._device, self._flight = FakeDevice(), []
-
-    def add(self, requests):
-        for each in requests:
-            self.scheduler.add(each)
-        return requests
-
-    def run(self, steps):
-        """Returns the requests of the last step."""
-        for _ in range(steps):
-            chunks = self.scheduler.schedule()
-            previous, self._flight = self._flight, self._device.run(chunks)
-            commit(self.scheduler, previous)
-        return [chunk.request for chunk in chunks]
 
 
 def test_a_lone_group_uses_every_row_and_lends_one_to_a_short_request():

@@ -82,9 +82,13 @@ def test_the_drivers_refusal_to_pin_leaves_no_error_behind():
 @recording()
 def test_running_out_fails_one_request_and_no_other(tmp_path, device, monkeypatch, family, backend, ahead):
     model, (short, long) = save_tiny(tmp_path, family), random_prompts(40, 150)
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
     with LLM(model, device=device, moe_backend=backend) as llm:
-        kernels, failures, pieces = llm._loop._engine.runner.stepper._kernels, queue.SimpleQueue(), queue.SimpleQueue()
+        kernels, failures, pieces = (
+            llm._loop._engine.model_runner.ranks.kernels,
+            queue.SimpleQueue(),
+            queue.SimpleQueue(),
+        )
         combine = kernels.combine
 
         def combine_few(rows, *arguments):

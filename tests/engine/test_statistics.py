@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stoker import LLM, Sampling, StokerError
-from stoker.engine.stepper import Stepper
+from stoker.engine.model_runner import ModelRunner
 from stoker.experts.simulator import Simulator, miss_rate
 from stoker.experts.stats import recorder, worker
 from stoker.experts.stats.report import report_lines
@@ -170,7 +170,7 @@ def test_decode_neither_waits_for_the_figures_nor_leaves_its_graph(tiny_model, d
 
     monkeypatch.setattr(DecodeTotals, "add", held_add)
     monkeypatch.setattr(recorder.Recorder, "send", strict_send)
-    monkeypatch.delattr(Stepper, "_run_eagerly")
+    monkeypatch.delattr(ModelRunner, "_run_eagerly")
     with LLM(tiny_model, device=device, moe_cache_size=8, moe_collect_stats=True) as llm:
         llm.generate([[1]], tokens(300))
         go.set()

@@ -28,9 +28,9 @@ def test_a_wait_counts_from_arrival(tiny_model):
     scheduler = Scheduler(PageAllocator(range(4)), 2, 50)
     with LLM(tiny_model, device="cpu") as llm:
         request = Request([1], Sampling(), 64, llm._tokenizer)
-    request.arrived -= 500
+    request.arrived_at -= 500
     scheduler.add(request)
-    scheduler.schedule()
+    scheduler.next_step()
     assert scheduler.admissions == [bound == 1920 for bound in QUEUE_BOUNDS_S]
     assert 500 <= scheduler.queue_seconds < 1920
 

@@ -3,15 +3,19 @@
 import json
 import math
 import queue
+import random
 import re
 import shutil
 import threading
+import time
+from dataclasses import replace
 
 import pytest
 
 from stoker import LLM, EngineError, Sampling, StokerError
 from stoker.engine.constraint import Constraint
 from stoker.engine.core import Engine
+from stoker.engine.model_runner import ModelRunner
 
 SCHEMA = {
     "type": "object",
@@ -38,7 +42,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
 def test_each_answer_in_a_batch_follows_its_own_rule(model, device, monkeypatch, ahead):
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
     samplings = [
         Sampling(json_schema=SCHEMA, seed=1, top_k=3),
         Sampling(regex=r"[a-c]{40}/\d", temperature=0),
@@ -54,7 +58,7 @@ def test_each_answer_in_a_batch_follows_its_own_rule(model, device, monkeypatch,
 
 
 def test_min_tokens_and_a_window_of_penalties_hold_a_step_ahead_and_through_preemption(model, device, monkeypatch):
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: False)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
     with LLM(model, device=device, num_tokens=128) as llm:
         [a], [b], [c], [end] = map(llm.tokenize, ("a", "b", "c", "<end>"))
         samplings = [
@@ -86,6 +90,43 @@ def test_a_slow_or_failing_grammar_holds_up_no_other_request(model, monkeypatch)
         assert llm.error is None
         with pytest.raises(StokerError, match="cannot be enforced"):
             llm.generate(["Hi"], Sampling(grammar="start: missing"))
+
+
+def test_a_request_with_a_grammar_runs_in_every_step_without_waiting_for_its_token(model, device, monkeypatch):
+    steps, forward = [], ModelRunner.forward
+    monkeypatch.setattr(ModelRunner, "forward", lambda runner, step: steps.append(step) or forward(runner, step))
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
+    monkeypatch.setattr(Engine, "_mask_patience", lambda self: 60)
+    with LLM(model, device=device) as llm:
+        samplings = [Sampling(regex="[a-c]{99}", max_tokens=20), Sampling(max_tokens=20, ignore_eos=True)]
+        constrained, _ = llm.generate(["Hi", "Ho"], samplings)
+    assert re.fullmatch("[a-c]{20}", constrained.text)
+    assert [[sequence.token_ids for sequence in step.sequences] for step in steps[1:]] == [[[], []]] * 19
+
+
+@pytest.mark.parametrize("num_tokens", [1024, 128], ids=["with_room", "preempted"])
+def test_late_masks_change_no_answer(model, device, monkeypatch, num_tokens):
+    rng, mask_after = random.Random(0), Constraint._mask_after
+
+    def sometimes_late(self, token):
+        time.sleep(rng.choice([0, 0, 0.005]))
+        return mask_after(self, token)
+
+    # The biases and the penalty decide every token, so that rounding in another batch cannot.
+    samplings = [Sampling(regex=f"([a-c]{{{n}}}-){{9}}", temperature=0, repetition_penalty=50) for n in (2, 3, 4)]
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
+    monkeypatch.setattr(Engine, "_mask_patience", lambda self: 0)
+    monkeypatch.setattr(Constraint, "_mask_after", sometimes_late)
+    with LLM(model, device=device, num_tokens=num_tokens) as llm:
+        [a], [b], [c] = map(llm.tokenize, "abc")
+        samplings = [replace(each, logit_bias={a: 100, b: 70, c: 40}, repeat_last_n=2) for each in samplings]
+        outputs = llm.generate(["Go on, and on, and on."] * 4, [*samplings, Sampling(max_tokens=60, ignore_eos=True)])
+        assert bool(llm.status()["preemptions"]) == (num_tokens == 128)
+    for letters, output in zip((2, 3, 4), outputs, strict=False):
+        expected = ""
+        for index in range(9 * (letters + 1)):
+            expected += "-" if index % (letters + 1) == letters else min(set("abc") - set(expected[-2:]))
+        assert (output.text, output.finish_reason) == (expected, "stop")
 
 
 def test_the_checkpoints_sampling_settings(model, tmp_path):

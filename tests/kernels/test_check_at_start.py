@@ -11,7 +11,7 @@ from stoker.kernels.check.inputs import Inputs
 from stoker.options import Options
 from stoker.startup import load
 from stoker.startup.build import build_engine
-from stoker.startup.warm_up import check_kernels
+from stoker.startup.warm_up import WarmUp
 from tests.support.backends import open_target
 from tests.support.models.checkpoints import FAMILIES, TOWERS, tiny_config
 
@@ -19,6 +19,7 @@ planting = pytest.importorskip("tests.support.planting")
 
 DISTINCT_FAMILIES = sorted(FAMILIES.keys() - TOWERS.keys())
 # Between them, these launch every kernel.
+CHECK_KERNELS = WarmUp.check_kernels  # which some tests replace
 EVERY_KERNEL = {
     "gpt_oss": {"moe_backend": "hybrid"},
     "deepseek_v4": {"moe_backend": "resident", "kv_cache_dtype": "fp8"},
@@ -32,7 +33,7 @@ SMALL_STEPS = {"max_step_tokens": 18, "max_running_requests": 3, "max_model_len"
 def checker_of(family, device, folder, monkeypatch):
     """Builds an engine, and returns a function that runs the kernel check on it."""
     tiny_config(family).save_pretrained(folder)
-    monkeypatch.setattr(load, "check_kernels", lambda *_, **__: None, raising=False)
+    monkeypatch.setattr(WarmUp, "check_kernels", lambda *_, **__: None)
     if device == "cpu":
         kernels, _ = open_target("interpreter", monkeypatch)
         planting.allow_rehearsals(monkeypatch)
@@ -40,8 +41,7 @@ def checker_of(family, device, folder, monkeypatch):
     engine = build_engine(
         str(folder), Options(device=device, random_weights=True, **SMALL_STEPS, **EVERY_KERNEL[family])
     )
-    stepper = engine.runner.stepper
-    return lambda: check_kernels(stepper._kernels, stepper, engine.plan, {17}, saves_context=True)
+    return lambda: CHECK_KERNELS(WarmUp(engine.plan, engine.model_runner, None, {17}), saves_context=True)
 
 
 @pytest.mark.slow
@@ -115,11 +115,11 @@ def test_the_check_leaves_no_memory_behind(tiny_model, cache_folder, monkeypatch
 
     def measured(*arguments, **keywords):
         before = torch.cuda.memory_stats()["allocated_bytes.large_pool.current"]
-        check_kernels(*arguments, **keywords)
+        CHECK_KERNELS(*arguments, **keywords)
         growth.append(torch.cuda.memory_stats()["allocated_bytes.large_pool.current"] - before)
 
     Device("cuda").release_matmul_workspace()  # which earlier tests may have left
-    monkeypatch.setattr(load, "check_kernels", measured)
+    monkeypatch.setattr(WarmUp, "check_kernels", measured)
     LLM(tiny_model, device="cuda").close()
     assert growth[0] <= 0
 
@@ -145,7 +145,7 @@ def test_a_wrong_tile_is_replaced_and_the_answer_is_right(tiny_model, backend, t
     cases = planting.count_cases(monkeypatch)
     assert torch.equal(prompt_logprobs("faulty card"), first) and cases == []
 
-    monkeypatch.setattr(load, "check_kernels", lambda *_, **__: None)
+    monkeypatch.setattr(WarmUp, "check_kernels", lambda *_, **__: None)
     assert (prompt_logprobs("unchecked") - expected).abs().max() > 0.2
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from stoker import LLM
-from stoker.engine.stepper import Stepper
+from stoker.engine.model_runner import ModelRunner
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.layers.block_indexer import BlockIndexer
 from stoker.layers.decoder import Decoder
@@ -43,21 +43,21 @@ def check(saved, device):
 
 
 def before_the_step_at(position, monkeypatch, corrupt):
-    """Calls `corrupt` with the stepper and the request's row, before the one step that starts at this position."""
-    begin = Stepper.begin
+    """Calls `corrupt` with the runner and the request's row, before the one step that starts at this position."""
+    forward = ModelRunner.forward
 
-    def corrupt_and_begin(self, orders, *rest):
-        if orders.spans[0].start == position:
-            corrupt(self, orders.spans[0].row)
-        return begin(self, orders, *rest)
+    def corrupt_and_run(self, step):
+        if step.sequences[0].start == position:
+            corrupt(self, step.sequences[0].row)
+        return forward(self, step)
 
-    monkeypatch.setattr(Stepper, "begin", corrupt_and_begin)
+    monkeypatch.setattr(ModelRunner, "forward", corrupt_and_run)
 
 
-def page_of(stepper, row, position):
+def page_of(runner, row, position):
     """The bytes of the KV page that holds this position, for all layers."""
-    page = int(stepper.pool._table[row, position // PAGE_TOKENS])
-    return stepper.room.arena.memory[page_offset(page) :][: stepper.pool.state_layout.page_bytes]
+    page = int(runner.pool._table[row, position // PAGE_TOKENS])
+    return runner.resizer.arena.memory[page_offset(page) :][: runner.pool.state_layout.page_bytes]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "deepseek_v3", "qwen4_exp_text"])
@@ -94,8 +94,8 @@ def test_one_wrong_position_is_caught(check, monkeypatch, share):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_one_wrong_kv_page_is_caught_if_only_the_last_token_reads_it(check, monkeypatch, family):
-    def copy_another_page(stepper, row):
-        page_of(stepper, row, 64).copy_(page_of(stepper, row, 0))
+    def copy_another_page(runner, row):
+        page_of(runner, row, 64).copy_(page_of(runner, row, 0))
 
     before_the_step_at(172, monkeypatch, copy_another_page)
     with pytest.raises(AssertionError, match=r"^1 of 173 positions .*: position 172 of"):
@@ -103,9 +103,9 @@ def test_one_wrong_kv_page_is_caught_if_only_the_last_token_reads_it(check, monk
 
 
 def test_one_token_s_kv_that_is_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
-    def erase_the_last_token(stepper, row):
-        page = page_of(stepper, row, CHUNK_TOKENS - 1).view(torch.float16)
-        page.view(-1, PAGE_TOKENS, stepper.pool.state_layout.specs[0].dim)[:, (CHUNK_TOKENS - 1) % PAGE_TOKENS] = 0
+    def erase_the_last_token(runner, row):
+        page = page_of(runner, row, CHUNK_TOKENS - 1).view(torch.float16)
+        page.view(-1, PAGE_TOKENS, runner.pool.state_layout.specs[0].dim)[:, (CHUNK_TOKENS - 1) % PAGE_TOKENS] = 0
 
     before_the_step_at(CHUNK_TOKENS, monkeypatch, erase_the_last_token)
     with pytest.raises(AssertionError, match=r"positions are off by .*: position 4\d of"):
@@ -113,7 +113,7 @@ def test_one_token_s_kv_that_is_lost_at_a_chunk_boundary_is_caught(check, monkey
 
 
 def test_one_layer_s_recurrent_state_that_is_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
-    before_the_step_at(3 * CHUNK_TOKENS, monkeypatch, lambda stepper, row: stepper.pool.layers[-1][row].zero_())
+    before_the_step_at(3 * CHUNK_TOKENS, monkeypatch, lambda runner, row: runner.pool.layers[-1][row].zero_())
     with pytest.raises(AssertionError, match=r"positions are off by .*: position 120 of"):
         check("qwen3_next")
 

@@ -10,9 +10,9 @@ _SERVER.set_forkserver_preload(["stoker.startup.follower"])
 
 
 class _Forked:
-    """As much of `Popen` as a team uses."""
+    """As much of `Popen` as `Leader` uses."""
 
-    def __init__(self, folder, rank):
+    def __init__(self, module, folder, rank):
         self._process = _SERVER.Process(target=follow, args=(folder, rank))
         self._process.start()
         self.kill = self._process.kill

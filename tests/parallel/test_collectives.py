@@ -10,7 +10,7 @@ from stoker import LLM
 from stoker.hardware import collectives
 from stoker.hardware.collectives import Collectives
 from stoker.hardware.device import Device
-from stoker.parallel.rendezvous import Alone
+from stoker.parallel.rendezvous import SingleRank
 from tests.support.models.checkpoints import save_tiny
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
@@ -34,7 +34,7 @@ def test_a_layer_has_two_reductions_and_a_gpus_graph_holds_them(tmp_path, monkey
         groups.append(Counting(Collectives.join(on, 0, 1, tmp_path).group))
         return Collectives(groups[0])
 
-    monkeypatch.setattr(Alone, "join", join)
+    monkeypatch.setattr(SingleRank, "connect_devices", join)
     model, prompts = save_tiny(tmp_path, family), random_prompts(20)
     with LLM(model, device=device, moe_backend="hybrid", moe_cache_size=6, max_running_requests=1) as llm:
         [group], one_step = groups, ["allreduce"] * (1 + 2 * 3) + ["_allgather_base"]  # with the embedding and the head

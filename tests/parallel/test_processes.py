@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from stoker import LLM, EngineError, Sampling, StokerError
-from stoker.parallel import leader as team
+from stoker.parallel.leader import Leader
 from stoker.server.listen import listen
 from tests.support.oracles.transformers_oracle import random_prompts
 from tests.support.processes import address_of, started
@@ -22,7 +22,7 @@ ASK = {"model": "m", "prompt": "Hi there", "max_tokens": 5, "temperature": 0}
 
 
 def others(llm):
-    return [psutil.Process(pid) for pid in llm._loop._engine.runner.team._pids.values()]
+    return [psutil.Process(pid) for pid in llm._loop._engine.other_ranks._pids.values()]
 
 
 def assert_gone(processes):
@@ -40,7 +40,7 @@ def assert_gone(processes):
 
 def test_closing_leaves_no_process_and_no_folder(forked, tiny_model):
     with LLM(tiny_model, device="cpu", tp_size=2) as llm:
-        ranks, folder = others(llm), llm._loop._engine.runner.team._folder
+        ranks, folder = others(llm), llm._loop._engine.other_ranks._folder
         assert folder.stat().st_mode & 0o777 == 0o700
         assert all(each.laddr.ip == "127.0.0.1" for each in ranks[0].net_connections("tcp"))
     assert not ranks[0].is_running() and not folder.exists()
@@ -66,13 +66,13 @@ def test_a_rank_that_dies_or_hangs_fails_the_requests_and_stops_the_others(forke
 
 
 def test_a_killed_rank_is_blamed_even_if_another_is_heard_first(forked, tiny_model, monkeypatch):
-    hear, killed = team.Team._hear, set()
-    monkeypatch.setattr(team.Team, "_hear", lambda self, rank: rank in killed or hear(self, rank))
+    receive, killed = Leader._receive, set()
+    monkeypatch.setattr(Leader, "_receive", lambda self, rank: rank in killed or receive(self, rank))
     with LLM(tiny_model, device="cpu", tp_size=4, max_running_requests=1) as llm:
         stream = llm.stream([1, 2], ENDLESS)
         list(islice(stream, 3))
         killed.add(2)
-        llm._loop._engine.runner.team._children[2].kill()
+        llm._loop._engine.other_ranks._children[2].kill()
         with pytest.raises(EngineError, match="Rank 2 was killed"):
             list(stream)
 
@@ -81,8 +81,8 @@ def test_a_killed_rank_is_blamed_even_if_another_is_heard_first(forked, tiny_mod
 def test_a_rank_that_lives_but_never_steps_is_a_failure_too(forked, tiny_model, monkeypatch):
     monkeypatch.setattr("stoker.engine.watchdog.HANG_SECONDS", 2.0)
     with LLM(tiny_model, device="cpu", tp_size=2) as llm:
-        ranks, lead = others(llm), llm._loop._engine.runner
-        monkeypatch.setattr(lead.team, "tell", lambda *_, **__: None)
+        ranks, leader = others(llm), llm._loop._engine.other_ranks
+        monkeypatch.setattr(leader, "send", lambda *_, **__: None)
         with pytest.raises(EngineError, match="A step has made no progress for 2 s"):
             llm.generate([[1, 2]], ENDLESS)
         assert_gone(ranks)
@@ -91,7 +91,7 @@ def test_a_rank_that_lives_but_never_steps_is_a_failure_too(forked, tiny_model, 
 @pytest.mark.slow
 def test_another_ranks_work_counts_as_progress(forked, tiny_model):
     with LLM(tiny_model, device="cpu", tp_size=2) as llm:
-        heartbeat, deadline = llm._loop._engine.runner.team.heartbeat, time.monotonic() + PATIENCE_S
+        heartbeat, deadline = llm._loop._engine.other_ranks.heartbeat, time.monotonic() + PATIENCE_S
         llm.generate([[1, 2]], Sampling(max_tokens=1))
         while not heartbeat():
             assert time.monotonic() < deadline
@@ -121,16 +121,16 @@ def test_ranks_go_on_after_a_pause_of_35_seconds(tiny_chat_model, stops_all):
 def test_a_failed_step_on_rank_0_ends_them_all(forked, tiny_model, monkeypatch):
     with LLM(tiny_model, device="cpu", tp_size=2) as llm:
         ranks = others(llm)
-        monkeypatch.setattr(llm._loop._engine.runner.stepper._kernels, "route", lambda *_: bytearray(1 << 60))
+        monkeypatch.setattr(llm._loop._engine.model_runner.ranks.kernels, "route", lambda *_: bytearray(1 << 60))
         with pytest.raises(EngineError, match="MemoryError"):
             llm.generate([[1, 2]], ENDLESS)
         assert_gone(ranks)
 
 
 def test_what_stops_another_rank_from_loading_is_told(forked, tiny_model, tmp_path, monkeypatch):
-    assemble = team.Team.assemble
+    accept = Leader.accept_followers
     monkeypatch.setattr(
-        team.Team, "assemble", lambda self, job: assemble(self, replace(job, name=str(tmp_path / "gone")))
+        Leader, "accept_followers", lambda self, spec: accept(self, replace(spec, name=str(tmp_path / "gone")))
     )
     with pytest.raises(StokerError, match=r"Rank 1: .*gone"):
         LLM(tiny_model, device="cpu", tp_size=2)

@@ -25,12 +25,12 @@ from dataclasses import replace
 from stoker.cli import main
 from stoker.startup import final_plan
 from stoker.planning.ram_cache import ram_classes
-from stoker.engine.runner import Runner
+from stoker.engine.model_runner import ModelRunner
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-plan, launch = final_plan.agreed_plan, Runner.launch
+plan, launch = final_plan.agreed_plan, ModelRunner.forward
 final_plan.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], 5))
-Runner.launch = lambda *given: (sys.stdin.read(), launch(*given))[1]
+ModelRunner.forward = lambda *given: (sys.stdin.read(), launch(*given))[1]
 os.environ["PYTHONMALLOC"] = "pymalloc"  # or main would restart the process, and import torch again
 main()
 """

@@ -13,7 +13,7 @@ import pytest
 from stoker import Sampling
 from stoker.chat.answer import Answer
 from stoker.engine import group
-from stoker.engine.runner import Runner
+from stoker.engine.core import Engine
 from stoker.output import join
 from stoker.server import generation, large_json
 from stoker.server.apis.completions import ChoiceBuilder
@@ -45,9 +45,14 @@ def short_backlog(running, monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The chunks of every step from now on."""
-    steps, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda runner, chunks: steps.append(chunks) or launch(runner, chunks))
+    """For every step from now on, the number of tokens that each request runs in it."""
+    steps, launch = [], Engine._launch
+
+    def note_and_launch(engine, step):
+        steps.append(dict(zip(engine.scheduler.requests_of(step), step.query_lens, strict=True)))
+        return launch(engine, step)
+
+    monkeypatch.setattr(Engine, "_launch", note_and_launch)
     return steps
 
 
@@ -85,24 +90,24 @@ def is_on_event_loop():
 
 def test_a_short_request_starts_at_once_beside_a_large_n(running, monkeypatch):
     monkeypatch.setattr(group, "MAX_UNREAD_TOKENS", 10**6)  # a pause would make room too
-    steps, launch, submit = [], Runner.launch, running.llm.submit
+    steps, launch, submit = [], Engine._launch, running.llm.submit
     is_full, has_arrived = threading.Event(), threading.Event()
 
-    def launch_and_wait(runner, chunks):
+    def launch_and_wait(engine, step):
         """The first step that uses every row lasts until the short request has arrived."""
         if is_full.is_set():
-            steps.append([chunk.request.sampling.max_tokens for chunk in chunks])
-        elif len(chunks) == ROWS:
+            steps.append([request.sampling.max_tokens for request in engine.scheduler.requests_of(step)])
+        elif len(step.sequences) == ROWS:
             is_full.set()
             has_arrived.wait(PATIENCE_S)
-        return launch(runner, chunks)
+        return launch(engine, step)
 
     def submit_and_tell(prompt, sampling, deliver):
         cancel = submit(prompt, sampling, deliver)
         has_arrived.set()
         return cancel
 
-    monkeypatch.setattr(Runner, "launch", launch_and_wait)
+    monkeypatch.setattr(Engine, "_launch", launch_and_wait)
     with open_stream(running, LONG | {"n": 16}):
         assert is_full.wait(PATIENCE_S)
         monkeypatch.setattr(running.llm, "submit", submit_and_tell)
@@ -120,7 +125,7 @@ def test_a_prompt_is_checked_and_scored_once_for_all_its_choices(running, steps,
     calls_for_one, calls[:], steps[:] = list(calls), [], []
     many = running.http.post("/v1/completions", json=body | {"n": 8}).json()["choices"]
     assert calls == calls_for_one
-    assert sum(chunk.tokens for chunks in steps for chunk in chunks) == 100 + 7 * (100 % 32)
+    assert sum(sum(step.values()) for step in steps) == 100 + 7 * (100 % 32)
     scores = [choice["logprobs"]["top_logprobs"][:100] for choice in (single, *many)]
     assert scores == [scores[0]] * 9 and all(scores[0][1:])
 
@@ -146,7 +151,7 @@ def test_an_unread_stream_stops_gives_up_its_rows_and_goes_on_when_it_is_read(ru
         assert running.llm.status()["waiting"] >= 1
         for stream in others:
             stream.close()
-        own = [chunk for chunks in list(steps) for chunk in chunks if chunk.request.sampling.logprobs]
+        own = [request for step in list(steps) for request in step if request.sampling.logprobs]
         assert len(own) < 300  # of 600. The socket's buffers hold about a hundred
         lines = response.read().decode().split("\n\n")
     assert lines[-2] == "data: [DONE]"

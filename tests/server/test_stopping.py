@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from stoker.chat.answer import Answer
-from stoker.engine.runner import Runner
+from stoker.engine.model_runner import ModelRunner
 from stoker.server import listen
 from stoker.state.offload.stores.folder import FolderStore
 from tests.support.context import ask, start
@@ -25,18 +25,18 @@ STOKER = """
 import os, sys, time
 from stoker.cli import main
 from stoker.engine import watchdog
-from stoker.engine.runner import Runner
+from stoker.engine.model_runner import ModelRunner
 
-def launch(runner, chunks, launch=Runner.launch):
-    orders = {chunk.request.tokens[2] for chunk in chunks}
+def forward(runner, step, forward=ModelRunner.forward):
+    orders = {id_ for sequence in step.sequences for id_ in sequence.token_ids[2:3]}
     if 101 in orders:
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
     if 102 in orders:
         print("stuck", flush=True)
         sys.stdin.readline()
-    return launch(runner, chunks)
+    return forward(runner, step)
 
-Runner.launch = launch
+ModelRunner.forward = forward
 watchdog.HANG_SECONDS = float(sys.argv.pop(1))
 os.environ["PYTHONMALLOC"] = "pymalloc"  # or main would restart the process, and import torch again
 main()
@@ -61,7 +61,7 @@ def wait_until(holds):
 def test_draining_refuses_new_requests_and_ends_the_open_ones_and_their_saves(serve, tiny_model, tmp_path, monkeypatch):
     options = {"kv_store": tmp_path, "kv_host_memory": 0, "moe_cpu_threads": 1}
     running = serve(tiny_model, **options)
-    (_, steps), (saving, saves) = gated(monkeypatch, Runner, "launch"), gated(monkeypatch, FolderStore, "put")
+    (_, steps), (saving, saves) = gated(monkeypatch, ModelRunner, "forward"), gated(monkeypatch, FolderStore, "put")
     with running.http.stream("POST", "/v1/completions", json=BODY) as stream:
         running.server.drain()
         for response in (running.http.get("/health"), running.http.post("/v1/completions", json=BODY)):

@@ -29,7 +29,9 @@ def test_those_that_pass_a_loading_request_cannot_evict_its_prefix_for_ever(tiny
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
 def test_a_choice_that_gives_up_its_row_still_gives_the_answer_of_its_seed(models, monkeypatch, family):
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: False)  # so that a token is in flight, as on a GPU
+    monkeypatch.setattr(
+        Engine, "_may_run_ahead", lambda self, pending: True
+    )  # so that a token is in flight, as on a GPU
     prompt, other = random_prompts(140, 20)
     first = Sampling(max_tokens=12, ignore_eos=True, seed=0, presence_penalty=1)
     samplings = [replace(first, seed=seed) for seed in range(3)]

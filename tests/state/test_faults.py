@@ -175,7 +175,7 @@ def make_unreliable(monkeypatch, rng):
     monkeypatch.setattr(FolderStore, "put", put)
     monkeypatch.setattr(guard, "REST_SECONDS", 0)
     monkeypatch.setattr(connector, "MAX_SAVES", 3)
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: False)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
 
 
 @pytest.mark.parametrize("seed", range(3))

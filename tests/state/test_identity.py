@@ -13,7 +13,7 @@ from stoker import LLM, EngineError, StokerError
 from stoker.checkpoint import identity
 from stoker.hardware.device import Device
 from stoker.options import Options
-from stoker.parallel.leader import Team
+from stoker.parallel.leader import Leader
 from stoker.planning.describe import describe
 from stoker.startup import load
 from stoker.startup.build import build_engine
@@ -109,7 +109,9 @@ def test_chmod_or_a_new_hard_link_does_not_count_as_a_changed_file(old, tmp_path
 @pytest.mark.usefixtures("forked")
 def test_ranks_that_opened_different_configs_do_not_start(old, monkeypatch):
     config = json.loads((old / "config.json").read_text()) | {"rms_norm_eps": 0.5}
-    before_calling(monkeypatch, Team, "assemble", lambda: (old / "config.json").write_text(json.dumps(config)))
+    before_calling(
+        monkeypatch, Leader, "accept_followers", lambda: (old / "config.json").write_text(json.dumps(config))
+    )
     with pytest.raises(StokerError, match="changed while the ranks were opening them"):
         start(old, tp_size=2)
 

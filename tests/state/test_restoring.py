@@ -70,8 +70,7 @@ def test_closing_frees_the_pool_and_the_tier(hybrid):
     with start(hybrid, kv_host_memory="64MiB") as llm:
         ask(llm, STEM)
         held = [
-            weakref.ref(each)
-            for each in (llm._loop._engine.runner.stepper.pool, llm._scheduler.offloading.connector._up)
+            weakref.ref(each) for each in (llm._loop._engine.model_runner.pool, llm._scheduler.offloading.connector._up)
         ]
     assert [each() for each in held] == [None, None]
     assert llm.status()["kv_tiers"]["host"]["used_bytes"] == 0

@@ -25,7 +25,7 @@ def text(*lengths):
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
 def test_the_next_turn_goes_on_from_the_answer_or_else_from_the_prompt(llm, hybrid, monkeypatch, ahead):
-    monkeypatch.setattr(Engine, "_has_landed", lambda self, flight: not ahead)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
     prompt, reply, title = text(240, 30, 140)
     answer = ask(llm, prompt, scored(20, prompt_logprobs=None)).token_ids
     ask(llm, title)
@@ -69,14 +69,14 @@ def test_a_retry_goes_on_from_what_was_computed(hybrid, device, monkeypatch):
     [prompt], ends, launched = text(900), queue.SimpleQueue(), []
     with start(hybrid, device, kv_host_memory=0, max_step_tokens=200) as llm:
         runner = llm._loop._engine.runner
-        launch = runner.launch
+        forward = runner.forward
 
-        def launch_and_leave(chunks):
-            launched.append(chunks[0].end)
-            chunks[0].request.cancelled = launched == [200, 400]
-            return launch(chunks)
+        def cancel_at_the_second_step(step):
+            launched.append(step.sequences[0].end)
+            llm._scheduler.running[0].cancelled = launched == [200, 400]
+            return forward(step)
 
-        monkeypatch.setattr(runner, "launch", launch_and_leave)
+        monkeypatch.setattr(runner, "forward", cancel_at_the_second_step)
         llm.submit(prompt, ANSWER, ends.put)
         assert ends.get(timeout=60).finish_reason == "cancelled"
         settle(llm)

@@ -45,7 +45,7 @@ def wipe_device(llm):
     """As other conversations would, and so that nothing left behind can pass for what was loaded."""
     llm._scheduler.pages.forget()
     llm._scheduler.rows.forget()
-    pool = llm._loop._engine.runner.stepper.pool
+    pool = llm._loop._engine.model_runner.pool
     extents = [(page_offset(page), pool.state_layout.page_bytes) for page in pool.page_ids]
     for offset, nbytes in extents + [each for row in range(llm._plan.rows) for each in pool.snapshot_extents(row)]:
         memory(llm)[offset : offset + nbytes] = 0xFF
@@ -53,13 +53,13 @@ def wipe_device(llm):
 
 
 def memory(llm):
-    slots = llm._loop._engine.runner.stepper.pool._slots
+    slots = llm._loop._engine.model_runner.pool._recurrent
     return slots.new_empty(0).set_(slots.untyped_storage())
 
 
 def state_of(llm, prefix):
     """Every byte that the device keeps to go on from `prefix`."""
-    keys, scheduler, pool = [], llm._scheduler, llm._loop._engine.runner.stepper.pool
+    keys, scheduler, pool = [], llm._scheduler, llm._loop._engine.model_runner.pool
     extend_keys(keys, prefix)
     extents = [(page_offset(page), pool.state_layout.page_bytes) for page in scheduler.pages.match(keys)]
     assert len(extents) == len(keys)

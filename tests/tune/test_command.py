@@ -32,7 +32,7 @@ def test_the_engine_uses_a_tuned_table_and_stops_suggesting_tune(tiny_model, tun
         caplog.clear()
         with LLM(tiny_model, device="cpu") as llm:
             [out] = llm.generate(random_prompts(40), scored(1))
-            tables = llm._loop._engine.runner.stepper._kernels.tables
+            tables = llm._loop._engine.model_runner.ranks.kernels.tables
         return [each.logprob for each in out.prompt_logprobs], tables, caplog.text
 
     caplog.set_level(logging.INFO, "stoker")

@@ -66,6 +66,6 @@ def test_the_forced_plain_schedule_matches_resident_bitwise(tiny_model, device, 
     monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", "1")
     with LLM(tiny_model, device=device, moe_backend="hybrid", moe_cache_size=5) as llm:
         engine = llm._loop._engine
-        assert (engine.plan.backend, engine.host_experts, engine.bank.pinned_layers) == ("offload", None, 0)
-        assert not engine.runner.stepper._graphs and not engine.runner.stepper._prompt_graphs
+        assert (engine.plan.backend, engine.backend.host, engine.bank.pinned_layers) == ("offload", None, 0)
+        assert not engine.model_runner.graphs
         assert llm.generate(*case) == expected

@@ -61,7 +61,7 @@ def test_offload_matches_resident_bitwise_with_a_table(tiny_model, device):
     answers = []
     for options in ({"moe_backend": "resident"}, {"moe_backend": "offload", "moe_cache_size": 5}):
         with LLM(tiny_model, device=device, **options) as llm:
-            assert llm._loop._engine.runner.stepper._kernels.tables
+            assert llm._loop._engine.model_runner.ranks.kernels.tables
             answers.append(llm.generate(random_prompts(90, 20, 3), scored(20, temperature=1, seed=1)))
     assert answers[0] == answers[1]
 

@@ -4,8 +4,8 @@ import queue
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,9 @@ from stoker.bench.breakdown import StepMeans, breakdown
 from stoker.bench.window import Window
 from stoker.engine.loop import EngineLoop
 from stoker.engine.request import Request
+from stoker.engine.step import BenchControls
 from stoker.errors import ContextLengthError, EngineError, StokerError
+from stoker.experts.backend import CLOCKED_ONE_IN
 from stoker.experts.calibration.costs import Calibration
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.memory import peak_host_bytes
@@ -26,7 +28,6 @@ from stoker.output import Output
 from stoker.sampling import Sampling
 from stoker.startup.build import build_engine
 from stoker.startup.calibrate import calibrate_without_gpu
-from stoker.startup.load import decode_schedules
 
 DECODE_PROMPT_TOKENS = 128
 _OWN_ROUTING_TOKENS = 128
@@ -44,8 +45,6 @@ class Bench:
         self.trace_tokens = 0 if trace is None else len(trace)
         self._random = random.Random(0)
         self._collects_stats = options.moe_collect_stats
-        if not self._collects_stats:
-            self.engine.runner.take_turns([self.engine.backend.decode])
 
     def close(self) -> None:
         self.loop.close()
@@ -79,23 +78,14 @@ class Bench:
         self.check_fits(prompt_tokens + tokens, batch)
         window, spacing = Window(self.engine, batch, tokens), self.trace_tokens // max(8, batch)
         offsets = [trace_start + index * spacing - prompt_tokens for index in range(batch)]
-        with self._taking_turns(clocked) as clock_share:
-            self.run(offsets, prompt_tokens, tokens, window.add_token)
-        return window.means(prompt_tokens, clock_share)
+        self.run(offsets, prompt_tokens, tokens, window.add_token, times_waits=clocked)
+        return window.means(prompt_tokens, self._real_share_of_waits(clocked))
 
-    @contextmanager
-    def _taking_turns(self, clocked: bool) -> Iterator[float | None]:
-        """Of the backend's decode schedules, those unlike the first clock their waits, and count for all the turns."""
-        turns = decode_schedules(self.engine.backend)
-        with_clocks = [each for each in turns if each is not turns[0]]
-        if not with_clocks or self._collects_stats:
-            yield 1.0 if with_clocks else None
-            return
-        self.engine.runner.take_turns(with_clocks if clocked else turns[:1])
-        try:
-            yield len(with_clocks) / len(turns) if clocked else None
-        finally:
-            self.engine.runner.take_turns(turns[:1])
+    def _real_share_of_waits(self, clocked: bool) -> float | None:
+        """A clocked step counts its waits `CLOCKED_ONE_IN` times, which is too much if every step is clocked."""
+        if not self.engine.backend.clocked_decode:
+            return None
+        return 1.0 if self._collects_stats else 1 / CLOCKED_ONE_IN if clocked else None
 
     def warm_up(self, batch: int) -> None:
         self.run([0] * batch, 1, _MIN_TOKENS)
@@ -128,6 +118,7 @@ class Bench:
         prompt_tokens: int,
         tokens: int,
         on_token: Callable[[int], None] | None = None,
+        times_waits: bool = False,
     ) -> list[float]:
         """Runs a random prompt from each offset. Returns when each token arrived, in seconds from the start.
 
@@ -148,7 +139,7 @@ class Bench:
         for sequence, offset in enumerate(trace_offsets):
             prompt = self._random.choices(range(tokenizer.vocab_size), k=prompt_tokens)
             requests.append(Request(prompt, sampling, self.engine.plan.max_model_len, tokenizer))
-            requests[-1].trace_offset, requests[-1].deliver = offset, partial(deliver, sequence)
+            requests[-1].bench, requests[-1].deliver = BenchControls(offset, times_waits), partial(deliver, sequence)
         began = time.perf_counter()
         self.loop.add(requests)
         for _ in requests:

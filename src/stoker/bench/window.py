@@ -38,7 +38,7 @@ class Window:
         count, is_over = self._counts[-1], self._counts[0] == self._tokens
         if is_over if self._marks else count == max(1, self._tokens // 4) and not is_over:
             engine, now = self._engine, time.perf_counter()
-            work = engine.host_experts.work() if engine.host_experts else CpuWork()
+            work = engine.backend.host.work() if engine.backend.host else CpuWork()
             counters = None if engine.counters is None else engine.counters.clone()
             self._marks.append(_Mark(count, now, work, engine.decode_steps, counters))
 
@@ -57,6 +57,6 @@ class Window:
             seconds=(last.time - first.time) / steps,
             counters=counters,
             waited_seconds=waited,
-            cpu_seconds=work.seconds / steps if self._engine.host_experts else None,
+            cpu_seconds=work.seconds / steps if self._engine.backend.host else None,
             cpu_bytes=work.bytes / steps,
         )

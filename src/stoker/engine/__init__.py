@@ -1,1 +1,1 @@
-"""From options to a running engine: the plan, the scheduler, the runner, the sampler and `LLM`."""
+"""Turns requests into tokens. Everything here runs while the model is served; `core.py` has the loop."""

@@ -1,7 +1,6 @@
-"""Holds an answer to a grammar, by saying before each token which ones may come.
+"""Holds an answer to a grammar, with a mask of the tokens that may come next.
 
-A mask needs the token before it, so such a request cannot run a step ahead. It sits out a step instead, while a thread
-works out its mask, and nothing that the grammar costs is paid by the rest of the batch.
+Each mask is computed on a worker thread, while the forward pass whose logits it applies to is running.
 """
 
 from concurrent.futures import Executor, Future
@@ -15,7 +14,7 @@ from stoker.sampling import Sampling
 
 
 def grammar_of(sampling: Sampling, grammars: Grammars) -> Grammar:
-    """Waits for it to be vetted and compiled, unless the server has had that done."""
+    """Returns the compiled grammar of `sampling`. It waits for the vetting, unless the server has done that."""
     if isinstance(sampling.grammar, Grammar):
         return sampling.grammar
     schema = None if sampling.json_schema is None else dict(sampling.json_schema)
@@ -28,7 +27,7 @@ def grammar_of(sampling: Sampling, grammars: Grammars) -> Grammar:
 
 class Constraint:
     def __init__(self, grammar: Grammar, threads: Executor) -> None:
-        """It costs nothing until the first token, so the choices that wait for a row hold no matcher."""
+        """The grammar's matcher is copied only at the first token, so a choice that is waiting costs no memory."""
         self._grammar = grammar
         self._matcher: LLMatcher | None = None
         self._threads = threads
@@ -38,9 +37,10 @@ class Constraint:
 
     @property
     def is_ready(self) -> bool:
-        return self.mask.done() and not self.error  # in this order, since its thread sets them in the other
+        return self.mask.done() and not self.error  # in this order, since the worker sets `error` first
 
-    def accept(self, token: int) -> None:
+    def advance(self, token: int) -> None:
+        """Starts computing the mask that follows `token`."""
         self.mask = self._threads.submit(self._mask_after, token)
 
     def _mask_after(self, token: int) -> bytes:
@@ -49,7 +49,7 @@ class Constraint:
                 matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
                 matcher.consume_token(token)
                 mask = matcher.compute_bitmask()
-        except Exception as error:  # the sampler would raise it, and end the whole batch
+        except Exception as error:  # otherwise the sampler would raise it, and fail the whole batch
             self.error = repr(error)
             return b""
         self.error = error_of(matcher)

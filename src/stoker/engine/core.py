@@ -1,9 +1,16 @@
-"""A step is schedule, launch, commit. The commit is of the step before, so the device never waits for Python."""
+"""The engine's loop. Each pass schedules a step, queues its forward pass, commits the step before, and samples.
+
+    GPU     ... forward N | sample N | forward N+1                                 | sample N+1 | forward N+2 ...
+    host                               commit N, grammar masks, queue sample N+1,
+                                       schedule N+2, queue forward N+2
+
+So a forward pass is always queued, and the GPU waits neither for Python nor for a grammar. The price is that a request
+which stops at step N has already been scheduled in step N+1, whose result for it is dropped.
+"""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,209 +19,240 @@ import torch
 from torch import Tensor
 
 from stoker.chat.tokenizer import Tokenizer
-from stoker.engine.logprobs import Scores
+from stoker.engine.late_masks import LateMasks
+from stoker.engine.model_runner import ModelRunner
+from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
-from stoker.engine.runner import Flight, Runner
-from stoker.engine.scheduler import Chunk, Scheduler
+from stoker.engine.runner import Completion, OtherRanks, PromptLogprobs, Runner
+from stoker.engine.sampler import Sampled, Sampler
+from stoker.engine.scheduler import Scheduler
+from stoker.engine.step import Mode, Step
 from stoker.errors import EngineError
 from stoker.experts.backend import Backend
 from stoker.experts.bank import ExpertBank
-from stoker.experts.host import HostExperts
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.device import Device
 from stoker.output import Output
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
+from stoker.state.offload.completion import Transfer
 
 log = logging.getLogger("stoker")
 
 _GPU_IS_FULL = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
 _HOST_IS_FULL = "The host ran out of memory for this request. Close other programs, or lower --host-memory."
-_POLL_SECONDS = 0.002  # how long a new request may wait while only transfers or masks are under way
+_POLL_SECONDS = 0.002  # how long a new request may wait while the engine only waits for transfers or masks
+_LONE_MASK_SECONDS = 0.05  # how long a step waits for a grammar mask when there is no other request to hold up
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    """A step that has been launched and not yet committed."""
+
+    step: Step
+    launched_at: float
+    prompt_logprobs: list[PromptLogprobs]
+    sampled: Sampled
+    completion: Completion
+    transfers: list[Transfer]  # of saved context, which start when the step has ended
 
 
 @dataclass
 class Engine:
-    """One thread drives it."""
+    """One thread drives it, by calling `step` while it is `busy`."""
 
     plan: Plan
     sizes: ModelSizes
-    device: Device
     tokenizer: Tokenizer
     scheduler: Scheduler
     runner: Runner
+    model_runner: ModelRunner  # rank 0's own, which `runner` is or wraps
+    other_ranks: OtherRanks | None
+    sampler: Sampler
+    offloading: Offloading | None
     bank: ExpertBank
-    backend: Backend
-    counters: Tensor | None  # the decode executor's, if they were asked for
+    counters: Tensor | None  # the expert cache's, if they were asked for
     recorder: Recorder | None
-    sampling_defaults: dict[str, float] = field(default_factory=dict)  # the checkpoint's
+    sampling_defaults: dict[str, float]  # the checkpoint's
     decode_steps: int = field(default=0, init=False)  # launched so far
-    _flight: Flight | None = field(default=None, init=False)
-    _committed: float = field(default=0.0, init=False)  # when the last step was
+    _pending: PendingStep | None = field(default=None, init=False)
+    _late_masks: LateMasks = field(default_factory=LateMasks, init=False)
+    _committed_at: float = field(default=0.0, init=False)
+    _decode_seconds: float = field(default=_POLL_SECONDS, init=False)  # that the last decode step took
 
     @property
-    def host_experts(self) -> HostExperts | None:
-        return self.backend.host
+    def device(self) -> Device:
+        return self.model_runner.device
 
     @property
-    def requests(self) -> list[Request]:
-        return [*self.scheduler.running, *self.scheduler.waiting]
+    def backend(self) -> Backend:
+        return self.model_runner.backend
 
     @property
     def busy(self) -> bool:
-        return bool(self._flight) or self.scheduler.busy
+        return bool(self._pending) or self.scheduler.busy
 
     def step(self) -> None:
-        if self._flight and self._has_landed(self._flight):
-            self._commit(self._flight)
-            self._flight = None
+        if self._pending and not self._may_run_ahead(self._pending):
+            self._commit_pending()
         self._remove_unwanted()
-        chunks = self.scheduler.schedule()
-        if self.host_experts and (chunks or self._flight):
-            self.host_experts.wake()
-        previous, self._flight, shortage = self._flight, None, None
+        if not (step := self.scheduler.next_step()):
+            self._idle()
+            return
         try:
-            self._flight = self.runner.launch(chunks) if chunks else None
+            self._pending = self._launch(step)
         except Exception as error:
-            if not (shortage := _shortage(error)):
+            if not (reason := _out_of_memory_message(error)):
                 raise
-        if self._flight:
-            self._flight.transfers = self.scheduler.launched(chunks)
-        if self._flight and self._flight.decoded:
-            self._note_decode(chunks)
-        if previous:
-            self._commit(previous)
-        if shortage:
-            self._fail_largest(chunks, shortage)
-        if (offloading := self.scheduler.offloading) and not self._flight:
-            offloading.connector.start(offloading.take_queued())
-        if not chunks and not previous and self.busy:
-            self._wait_for_work()
+            self._recover(step, reason)
 
     def drain(self) -> None:
-        """Waits for the step in flight, which still uses the engine's memory, and starts the last saves."""
+        """Waits for the pending step, which still uses the engine's memory, and starts the last saves."""
         if self.recorder:
             self.recorder.send()
         self.device.synchronize()
-        if offloading := self.scheduler.offloading:
-            if self.host_experts:
-                self.host_experts.check()
-            offloading.connector.start((self._flight.transfers if self._flight else []) + offloading.take_queued())
+        if self.offloading:
+            if self.backend.host:
+                self.backend.host.check()
+            self.offloading.start((self._pending.transfers if self._pending else []) + self.offloading.take_queued())
 
     def close(self) -> None:
-        """Keeps what the run has found out. The saves end last, since a store may be slow."""
+        """Closes every part, even if one fails. The saves end late, since a store may be slow, and need the ranks."""
         with ExitStack() as closing:
-            for part in (
-                self.runner.team,
-                self.scheduler.offloading,
-                self.backend.calibrated,
-                self.recorder and self.recorder.statistics,
-            ):
+            statistics = self.recorder and self.recorder.statistics
+            for part in (self.other_ranks, self.offloading, self.backend.calibrated, statistics):  # last to first
                 if part:
                     closing.callback(part.close)
 
+    def _launch(self, step: Step) -> PendingStep:
+        launched_at, requests = time.perf_counter(), self.scheduler.requests_of(step)
+        if ngrams := self.model_runner.ngrams:
+            ngrams.stage(step, requests)
+        output = self.runner.forward(step)
+        self.decode_steps += step.mode is Mode.DECODE
+        if ngrams:
+            ngrams.read_ahead(step, requests)
+
+        self._commit_pending()  # which also starts each grammar's next mask
+        sampling = [request for request, sequence in zip(requests, step.sequences, strict=True) if sequence.num_logits]
+        sampled = self.sampler.sample(*self._late_masks.take_ready(sampling, output.logits, self._mask_patience()))
+        completion = self.runner.finish(sampled.rows, sampled.tokens)
+
+        self.scheduler.launched(step, sampled.requests)
+        transfers = self.offloading.take_queued() if self.offloading else []
+        return PendingStep(step, launched_at, output.prompt_logprobs, sampled, completion, transfers)
+
+    def _may_run_ahead(self, pending: PendingStep) -> bool:
+        """If the pending step has already ended, its tokens should not wait for another launch."""
+        return not pending.completion.is_done() and not self.model_runner.ngrams
+
+    def _mask_patience(self) -> float:
+        """Waiting for half a step costs other requests nothing, since the forward pass runs meanwhile."""
+        return _LONE_MASK_SECONDS if len(self.scheduler.requests) == 1 else self._decode_seconds / 2
+
+    def _commit_pending(self) -> None:
+        """Waits for the pending step, if there is one, and delivers its tokens."""
+        pending, self._pending = self._pending, None
+        if not pending:
+            return
+        pending.completion.wait()
+        self._record_time(pending)
+        if self.offloading:
+            self.offloading.start(pending.transfers)
+        for scored in pending.prompt_logprobs:
+            if request := self.scheduler.requests.get(scored.request_id):
+                self._deliver(request, partial(request.add_prompt_logprobs, scored.start, scored.logprobs))
+        self._commit_tokens(pending.sampled)
+
+    def _commit_tokens(self, sampled: Sampled) -> None:
+        self.scheduler.commit(sampled.requests)
+        for row, (request, token) in enumerate(zip(sampled.requests, sampled.host_tokens.tolist(), strict=True)):
+            self._deliver(request, partial(request.add_token, token, sampled.logprobs, row))
+
+    def _record_time(self, pending: PendingStep) -> None:
+        began, self._committed_at = max(pending.launched_at, self._committed_at), time.perf_counter()
+        seconds, tokens = self._committed_at - began, pending.step.num_tokens
+        if pending.step.mode is Mode.DECODE:
+            self._decode_seconds = seconds
+            if self.recorder:
+                self.recorder.add_time(tokens, seconds)
+        elif self.offloading:
+            self.offloading.policy.prefill.add(tokens, seconds)
+
+    def _idle(self) -> None:
+        """With nothing to schedule: commits the pending step, or else waits briefly for a mask or a transfer."""
+        had_pending = self._pending is not None
+        self._commit_pending()
+        if self.offloading:
+            self.offloading.start(self.offloading.take_queued())
+        if had_pending:
+            return
+        if self._late_masks:
+            self._late_masks.wait(_POLL_SECONDS)
+            sampled = self.sampler.sample(*self._late_masks.take_ready([], None, 0))
+            self.device.synchronize()
+            self._commit_tokens(sampled)
+        elif self.offloading and self.busy:
+            self.offloading.wait(_POLL_SECONDS)
+
+    def _recover(self, step: Step, reason: str) -> None:
+        """After running out of memory: fails the step's largest request, and starts the others again.
+
+        The plan leaves room for any step, so something outside the engine has taken it.
+        """
+        self._commit_pending()
+        self.runner.abort_step()
+        self.scheduler.restart(step)
+        largest = max(step.sequences, key=lambda sequence: sequence.query_len)
+        if request := self.scheduler.requests.get(largest.request_id):
+            self._fail(request, EngineError(reason))
+
     def _remove_unwanted(self) -> None:
         while self.scheduler.cancellations:
-            if not (request := self.scheduler.cancellations.popleft()).finished:
-                self._answer(request, request.abandon)
-        for request in self.scheduler.foremost:
+            request = self.scheduler.cancellations.popleft()
+            self._deliver(request, request.abandon)
+        for request in self.scheduler.upcoming:
             if request.cancelled:
-                self._answer(request, request.abandon)
-            elif request.constraint and request.constraint.error:
-                self._fail(request, f"The answer cannot be held to its schema or grammar: {request.constraint.error}")
+                self._deliver(request, request.abandon)
+            elif request.constraint and (reason := request.constraint.error):
+                self._fail(request, EngineError(f"The answer cannot be held to its schema or grammar: {reason}"))
 
-    def _wait_for_work(self) -> None:
-        requests = self.scheduler.foremost
-        if masks := [each.constraint.mask for each in requests if each.constraint and not each.can_sample]:
-            wait(masks, _POLL_SECONDS, FIRST_COMPLETED)
-        elif self.scheduler.offloading:
-            self.scheduler.offloading.connector.completions.wait(_POLL_SECONDS)
-
-    def _note_decode(self, chunks: Sequence[Chunk]) -> None:
-        self.decode_steps += 1
-        if self.recorder:
-            self.recorder.add_step([chunk.request.number for chunk in chunks])
-        if self.backend.calibrated:
-            self.backend.calibrated.after_decode_step()
-
-    def _fail_largest(self, chunks: Sequence[Chunk], reason: str) -> None:
-        """The plan leaves room for any step, so something else has taken it. The other requests start again."""
-        self.runner.abandon_step()
-        self.scheduler.restart(chunks)
-        self._fail(max(chunks, key=lambda chunk: chunk.tokens).request, reason)
-
-    def _fail(self, request: Request, reason: str) -> None:
-        if not request.finished:
+    def _deliver(self, request: Request, make_output: Callable[[], Output | None]) -> None:
+        """Making and delivering an output touch only their own request, so an error in them fails no other."""
+        if request.finished:
+            return
+        try:
+            output = make_output()
+        except Exception as error:
+            self._fail(request, _request_error(error))
+            return
+        if request.finished:  # before its last output, so that statistics read after that include all its steps
             self._remove(request)
-            request.fail(EngineError(reason))
+        try:
+            if output:
+                request.deliver(output)
+        except Exception as error:
+            self._fail(request, _request_error(error))
+
+    def _fail(self, request: Request, error: EngineError) -> None:
+        if request.id in self.scheduler.requests:
+            self._remove(request)
+        request.fail(error)
 
     def _remove(self, request: Request) -> None:
-        """Before its last piece is delivered, so that statistics read after that include all its steps."""
         self.scheduler.remove(request)
+        self._late_masks.forget(request)
         if self.recorder:
             self.recorder.send()
 
-    def _has_landed(self, flight: Flight) -> bool:
-        """Then there is nothing to gain by running ahead, and its tokens should not wait for another launch."""
-        return flight.done is None or flight.done.query()
 
-    def _commit(self, flight: Flight) -> None:
-        if flight.done:
-            flight.done.synchronize()
-        if self.host_experts:
-            self.host_experts.check()
-        began, self._committed = max(flight.launched, self._committed), time.perf_counter()
-        if self.recorder and flight.decoded:
-            self.recorder.add_time(flight.decoded, self._committed - began)
-        if offloading := self.scheduler.offloading:
-            offloading.connector.start(flight.transfers)
-            if flight.prefilled:
-                offloading.policy.prefill.add(flight.prefilled, self._committed - began)
-        for chunk, first, scores in flight.prompt_scores:
-            self._answer(chunk.request, partial(_read_prompt_scores, chunk.request, first, scores))
-        tokens = [] if flight.tokens is None else flight.tokens.tolist()
-        for row, (chunk, token) in enumerate(zip(flight.sampling, tokens, strict=True)):
-            chunk.request.unseen -= 1
-            self._answer(chunk.request, partial(_read_token, chunk.request, token, flight.scores, row))
-
-    def _answer(self, request: Request, make_piece: Callable[[], Output | None]) -> None:
-        """Making and delivering a piece touch only their request, so what goes wrong there ends no other."""
-        if request.finished:  # such as when a step ran past its stop
-            return
-        try:
-            piece = make_piece()
-        except Exception as error:
-            self._remove(request)
-            request.fail(_blame(error))
-            return
-        if request.finished:
-            self._remove(request)
-        try:
-            if piece:
-                request.deliver(piece)
-        except Exception as error:
-            if not request.finished:
-                self._remove(request)
-            request.fail(_blame(error))
+def _request_error(error: Exception) -> EngineError:
+    log.error("A request has failed", exc_info=error)
+    return EngineError(_out_of_memory_message(error) or f"This request has failed: {error!r}")
 
 
-def _read_prompt_scores(request: Request, first: int, scores: Scores) -> None:
-    known, top = request.prompt_logprobs, request.sampling.prompt_logprobs or 0
-    known += [scores.read(row, top) for row in range(len(known) - first, len(scores))]  # a preemption repeats some
-
-
-def _read_token(request: Request, token: int, scores: Scores | None, row: int) -> Output:
-    wanted = request.sampling.logprobs
-    return request.accept(token, scores.read(row, wanted) if scores and wanted is not None else None)
-
-
-def _shortage(error: Exception) -> str | None:
-    """What to tell a request, if the error is a lack of memory. For the host's, torch has no class."""
+def _out_of_memory_message(error: Exception) -> str | None:
+    """Returns what to tell a request if `error` is a lack of memory. torch has no exception class for the host's."""
     if isinstance(error, torch.OutOfMemoryError):
         return _GPU_IS_FULL
     return _HOST_IS_FULL if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error) else None
-
-
-def _blame(error: Exception) -> EngineError:
-    log.error("A request has failed", exc_info=error)
-    return EngineError(_shortage(error) or f"This request has failed: {error!r}")

@@ -14,12 +14,12 @@ MAX_UNREAD_TOKENS = 512
 class Group:
     """The scheduler shares rows equally between groups, and does not run one that is paused.
 
-    A stream counts its pieces here, so that it is paused when its reader is far behind, until that has caught up.
+    A stream counts its outputs here. It is paused when its reader is far behind, until the reader has caught up.
     """
 
     def __init__(self, wake_engine: Callable[[], None] = lambda: None) -> None:
         self.is_paused = False
-        self.wake_engine = wake_engine  # which sleeps while all of its requests are paused
+        self.wake_engine = wake_engine  # the engine sleeps while all of its requests are paused
         self._unread = 0
         self._lock = threading.Lock()
 
@@ -47,5 +47,5 @@ class SharedPrompt(list[int]):
         super().__init__(token_ids)
         self.group = group
         self.stop_ids = stop_ids
-        self.keys: list[bytes] = []  # of its pages
-        self.logprobs: list[Logprob] = []
+        self.page_keys: list[bytes] = []
+        self.logprobs: list[Logprob] = []  # of the prompt's tokens, if they were asked for

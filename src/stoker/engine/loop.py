@@ -33,7 +33,7 @@ class _Call:
 
 
 class EngineLoop:
-    """It lets go of the engine, and so of its memory, before `close` returns, unless a step hangs."""
+    """Runs an engine on a thread. It frees the engine's memory before `close` returns, unless a step hangs."""
 
     def __init__(self, engine: Engine) -> None:
         self.error: EngineError | None = None
@@ -41,19 +41,19 @@ class EngineLoop:
         self._lock = threading.Lock()  # no request enters the inbox once `error` is set
         self._engine: Engine | None = engine
         self._ended = threading.Event()
-        self._turns, self._is_idle = 0, True  # of the engine's thread, for the watchdog
-        self._call: _Call | None = None  # that is being answered
+        self._iterations, self._is_idle = 0, True  # the watchdog reads these two
+        self._call: _Call | None = None  # the one that is running
         self._watchdog = StepWatchdog(self._progress, self._abandon)
         self._watchdog.start()
-        # torch's own threads spin after each op, on the cores that ours need. The setting is the calling thread's
-        # and also the default for new ones, so ours takes it and then the caller's is put back.
+        # torch's own threads spin after each op, on the cores that our kernels need, so the engine's thread limits
+        # torch to one. That also changes the default for new threads, so the caller's setting is put back afterwards.
         threads, started = torch.get_num_threads(), threading.Event()
         self._thread = threading.Thread(target=self._run, args=(started,), name="stoker-engine", daemon=True)
         self._thread.start()
         started.wait()
         torch.set_num_threads(threads)
-        if engine.runner.team:
-            engine.runner.team.watch(self.fail)
+        if engine.other_ranks:
+            engine.other_ranks.watch(self.fail)
 
     def add(self, requests: Sequence[Request]) -> None:
         """Requests that are added together can start in one batch."""
@@ -72,7 +72,7 @@ class EngineLoop:
 
     def fail(self, reason: str) -> None:
         """Stops the engine, from any thread. The open requests end with the first reason that was given."""
-        self._refuse(EngineError(reason))
+        self._set_error(EngineError(reason))
         self._inbox.put(None)
 
     def close(self) -> None:
@@ -103,40 +103,41 @@ class EngineLoop:
             engine.device.make_current()
             while self._take_requests(engine) and not self.error:
                 engine.step()
-                self._turns += 1
+                self._iterations += 1
             if not self.error:
                 engine.drain()
         except EngineError as error:
-            self._refuse(EngineError(str(error)))  # without the traceback, which holds the engine
+            self._set_error(EngineError(str(error)))  # without the traceback, which holds the engine
         except BaseException as error:  # such as a panic in a Rust library
             if not self.error:
                 log.exception("The engine has failed")
-            self._refuse(EngineError(f"The engine has failed: {error!r}"))
+            self._set_error(EngineError(f"The engine has failed: {error!r}"))
         self._watchdog.stop()
-        error_for_all = self._refuse(ClosedError("The model has been closed."))
+        if self.error and engine.other_ranks:  # they may be waiting for the rest of a step
+            engine.other_ranks.fail(str(self.error))
+        error_for_all = self._set_error(ClosedError("The model has been closed."))
         while not self._inbox.empty():
             self._take_requests(engine)
-        for request in engine.requests:
+        for request in engine.scheduler.requests.values():
             if not request.finished:
                 request.fail(error_for_all)
         engine.close()
 
     def _progress(self) -> object:
-        """A value that changes as long as the engine's work advances, on any rank. None while it has no work."""
+        """Returns a value that changes as the engine's work advances on any rank, or None while it has no work."""
         if self._is_idle or not (engine := self._engine):
             return None
-        parts = engine.runner.stepper, engine.host_experts, engine.runner.team
-        return self._turns, [part.heartbeat() for part in parts if part]
+        return self._iterations, engine.runner.heartbeat()
 
     def _abandon(self, error: HungError) -> None:
-        """Runs on the watchdog's thread, and answers everyone who waits for the engine's."""
+        """Runs on the watchdog's thread when a step hangs, and fails everyone who waits for the engine's thread."""
         log.error("%s", error)
-        first, engine = self._refuse(error), self._engine
-        if engine and engine.runner.team:
-            engine.runner.team.fail(str(error))
+        first, engine = self._set_error(error), self._engine
+        if engine and engine.other_ranks:
+            engine.other_ranks.fail(str(error))
         if not engine or self._ended.wait(_UNWINDING_SECONDS):
             return
-        waiting: list[Sequence[Request] | _Call | None] = [engine.requests, self._call]
+        waiting: list[Sequence[Request] | _Call | None] = [list(engine.scheduler.requests.values()), self._call]
         with suppress(queue.Empty):
             while True:
                 waiting.append(self._inbox.get_nowait())
@@ -151,13 +152,14 @@ class EngineLoop:
                     request.fail(first)
         self._ended.set()
 
-    def _refuse(self, error: EngineError) -> EngineError:
+    def _set_error(self, error: EngineError) -> EngineError:
+        """Records the error, so that new requests are refused. Returns the first error that was recorded."""
         with self._lock:
             self.error = self.error or error
             return self.error
 
     def _take_requests(self, engine: Engine) -> bool:
-        """Sleeps while there is nothing to do. False once it is told to close."""
+        """Empties the inbox, and sleeps while there is nothing to do. Returns False once it is told to close."""
         while not (self._inbox.empty() and (engine.busy or self.error)):
             self._is_idle = True
             item = self._inbox.get()
@@ -165,14 +167,14 @@ class EngineLoop:
             if item is None:
                 return False
             if isinstance(item, _Call):
-                self._answer(item, engine)
+                self._run_call(item, engine)
                 continue
             for request in item:
                 engine.scheduler.add(request)
         return True
 
-    def _answer(self, call: _Call, engine: Engine) -> None:
-        self._call, self._turns = call, self._turns + 1
+    def _run_call(self, call: _Call, engine: Engine) -> None:
+        self._call, self._iterations = call, self._iterations + 1
         try:
             if not self.error:
                 call.result.set_result(call.work(engine))

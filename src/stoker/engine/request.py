@@ -1,4 +1,4 @@
-"""One request, from its prompt to its last piece of output."""
+"""One request, from its prompt to its last output."""
 
 import secrets
 import time
@@ -10,69 +10,69 @@ from stoker.chat.text_stream import TextStream
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.constraint import Constraint
 from stoker.engine.group import Group, SharedPrompt
+from stoker.engine.logprobs import Logprobs
+from stoker.engine.step import BenchControls
 from stoker.errors import EngineError
-from stoker.output import FinishReason, Logprob, Output
+from stoker.output import FinishReason, Output
 from stoker.sampling import Sampling
 
 
 class Request:
-    """Once it is added to an engine, only `cancel` may be called from another thread."""
+    """Once a request has been added to an engine, other threads may call only `cancel`."""
 
     deliver: Callable[[Output | EngineError], None]
 
     def __init__(self, prompt: list[int], sampling: Sampling, max_len: int, tokenizer: Tokenizer) -> None:
-        self.arrived = time.perf_counter()
+        self.arrived_at = time.perf_counter()
         self.sampling = sampling
         self.seed = secrets.randbits(63) if sampling.seed is None else int(sampling.seed)
         if not isinstance(prompt, SharedPrompt):
             prompt = SharedPrompt(prompt, Group(), stop_ids_of(sampling, tokenizer))
         self.prompt, self.group, self.stop_ids = prompt, prompt.group, prompt.stop_ids
-        # The prompt, then the answer as far as the host has seen it. This list and `keys` are shared with the prompt's
-        # other choices until it is first admitted.
+        # The prompt, then the answer as far as it has been committed. Until the request is first admitted, this list
+        # and `page_keys` are shared with the prompt's other choices.
         self.tokens: list[int] = prompt
-        self.prompt_tokens = len(prompt)
-        # Even a request that only scores its prompt samples a token, and drops it.
+        # Even a request that only scores its prompt samples a token, and then drops it.
         wanted = max_len if sampling.max_tokens is None else max(1, sampling.max_tokens)
         self.max_len = min(max_len, len(prompt) + wanted)
-        self.prompt_logprobs = prompt.logprobs
-        self.cached_tokens: int | None = None  # set when it is first admitted
-        self.trace_offset = 0  # where position 0 lies in a replayed trace
         self.constraint: Constraint | None = None
+        self.bench = BenchControls()
         self.cancelled = self.finished = False
-
-        # The scheduler's:
-        self.cancellations: deque[Request] | None = None  # where it tells of its own
-        self.unseen = 0  # tokens that steps in flight will sample
-        self.computed = 0  # tokens whose KV exists once those steps end
-        self.number = 0  # in order of arrival
-        self.row = -1
-        self.pages: list[int] = []
-        self.keys = prompt.keys
-        self.mapped = 0  # pages that the device's table lists
-        self.published = 0  # pages offered for reuse
-        self.places: list[int] = []  # where its prompt wants checkpoints
-        self.marks: dict[int, int] = {}  # by place, the rows of checkpoints that are not offered yet
-        self.rolling = 0  # the place of the checkpoint that its next one replaces
-        self.saved = 0  # the frontier: tokens that it has asked to be saved
-        self.loadable = self.max_len  # a load has failed beyond this many tokens
-        self.loaded = 0  # tokens that loads have brought for it
-
         self._text = TextStream(
             tokenizer, prompt, sampling.stop, sampling.keep_special, sampling.include_stop_str_in_output
         )
 
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.unseen
+        # Only the scheduler writes the rest.
+        self.id = -1  # in order of arrival
+        self.cancellations: deque[Request] | None = None  # the scheduler's queue, which `cancel` adds the request to
+        self.row = -1  # its state row, while it is running
+        self.num_computed = 0  # tokens whose KV will exist once the launched steps have ended
+        self.has_pending_token = False  # a token has been sampled on the device, and is not in `tokens` yet
+        self.pages: list[int] = []
+        self.page_keys = prompt.page_keys  # the prefix cache's hash of each full page of `tokens`
+        self.num_mapped_pages = 0  # that the device's page table lists
+        self.num_published_pages = 0  # that have been offered to the prefix cache
+        self.cached_tokens: int | None = None  # of the prompt, that it did not compute at its first admission
 
     @property
-    def can_sample(self) -> bool:
-        return self.constraint is None or (not self.unseen and self.constraint.is_ready)
+    def length(self) -> int:
+        """The tokens that the sequence has, including one that is still on the device."""
+        return len(self.tokens) + self.has_pending_token
+
+    @property
+    def needs_token(self) -> bool:
+        """Whether it is running with all of its tokens computed, so that sampling comes next."""
+        return self.row >= 0 and self.num_computed == self.length
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether the grammar's mask for the next token is ready, if the request has a grammar."""
+        return self.constraint is None or self.constraint.is_ready
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether logits at prompt positions are still needed, which a reused prefix would not give."""
-        return self.sampling.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_tokens - 1
+        """Whether it still needs logits at prompt positions, which a cached prefix would not give."""
+        return self.sampling.prompt_logprobs is not None and len(self.prompt.logprobs) < len(self.prompt) - 1
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -80,42 +80,50 @@ class Request:
             self.cancellations.append(self)
             self.group.wake_engine()
 
-    def accept(self, token: int, logprob: Logprob | None) -> Output:
-        """Takes the next token of the answer, and returns the piece to deliver."""
-        piece = self._piece()
-        if len(self.tokens) == self.prompt_tokens:
-            piece.prompt_logprobs = self.prompt_logprobs
+    def add_prompt_logprobs(self, start: int, logprobs: Logprobs) -> None:
+        """Reads those from position `start` on. After a preemption it already has some of them."""
+        known, top = self.prompt.logprobs, self.sampling.prompt_logprobs or 0
+        known += [logprobs.read(row, top) for row in range(len(known) - start, len(logprobs))]
+
+    def add_token(self, token: int, logprobs: Logprobs | None = None, row: int = 0) -> Output:
+        """Appends the answer's next token, which was sampled in this `row` of `logprobs`. Returns what to deliver."""
+        output = self._new_output()
+        if len(self.tokens) == len(self.prompt):
+            output.prompt_logprobs = self.prompt.logprobs
         if self.sampling.max_tokens == 0:
-            return self._finish(piece, "length")
+            return self._finish(output, "length")
         self.tokens.append(token)
-        piece.token_ids, piece.logprobs = [token], [logprob] if logprob else []
+        output.token_ids = [token]
+        if logprobs and self.sampling.logprobs is not None:
+            output.logprobs = [logprobs.read(row, self.sampling.logprobs)]
         if token in self.stop_ids:
-            return self._finish(piece, "stop")
-        piece.text = self._text.add(token, may_stop=len(self.tokens) - self.prompt_tokens > self.sampling.min_tokens)
+            return self._finish(output, "stop")
+        output.text = self._text.add(token, may_stop=len(self.tokens) - len(self.prompt) > self.sampling.min_tokens)
         if self._text.stopped:
-            piece.stop_text = self._text.stop_text
-            return self._finish(piece, "stop")
+            output.stop_text = self._text.stop_text
+            return self._finish(output, "stop")
         if len(self.tokens) >= self.max_len:
-            return self._finish(piece, "length")
+            return self._finish(output, "length")
         if self.constraint:
-            self.constraint.accept(token)
-        return piece
+            self.constraint.advance(token)
+        return output
 
     def abandon(self) -> Output:
-        return self._finish(self._piece(), "cancelled")
+        """Finishes a cancelled request, and returns its last output."""
+        return self._finish(self._new_output(), "cancelled")
 
     def fail(self, error: EngineError) -> None:
         self.finished = True
-        with suppress(Exception):  # there is nobody else to tell
+        with suppress(Exception):  # if its reader cannot be told, there is nobody else to tell
             self.deliver(error)
 
-    def _piece(self) -> Output:
-        return Output(prompt_tokens=self.prompt_tokens, cached_tokens=self.cached_tokens or 0)
+    def _new_output(self) -> Output:
+        return Output(prompt_tokens=len(self.prompt), cached_tokens=self.cached_tokens or 0)
 
-    def _finish(self, piece: Output, reason: FinishReason) -> Output:
-        piece.text += self._text.finish()
-        piece.finish_reason, self.finished = reason, True
-        return piece
+    def _finish(self, output: Output, reason: FinishReason) -> Output:
+        output.text += self._text.finish()
+        output.finish_reason, self.finished = reason, True
+        return output
 
 
 def stop_ids_of(sampling: Sampling, tokenizer: Tokenizer) -> Set[int]:

@@ -1,8 +1,8 @@
-"""Decides each step's batch. It holds host data only, and runs a step ahead of the tokens that it has seen.
+"""Decides what each step runs. It holds host data only, and works one step ahead of the tokens that it has seen.
 
-The device runs steps in order. So a page can be freed, reused or shared as soon as the last step that touches it
-is scheduled, and nothing here waits for a step to end. Only transfers run out of that order: each holds its pages, and
-starts when the steps before it have ended.
+The device runs steps in order. So a page can be freed, reused or shared as soon as the last step that touches it has
+been scheduled, and nothing here waits for a step to end. Only transfers of saved context run outside that order: each
+holds its pages, and starts when the steps before it have ended.
 """
 
 import itertools
@@ -10,42 +10,36 @@ import math
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from stoker.engine.group import Group
 from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
 from stoker.engine.snapshots import Snapshots
+from stoker.engine.step import Mode, ScheduledSequence, Step
 from stoker.engine.waiting import WaitingQueue
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.layout import pages_for
-from stoker.state.offload.completion import Transfer
-from stoker.state.pages import PageAllocator, extend_keys
+from stoker.state.lending import LendingPages
+from stoker.state.pages import NewPages, PageAllocator, extend_keys
+from stoker.state.windows import WindowPages
 
 QUEUE_BOUNDS_S = (0.001, 0.01, 0.05, 0.1, 0.3, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 480.0, 1920.0, math.inf)
-# Roughly the context at which a prompt's token costs twice what it does at the start, since it attends to all that.
+# Roughly the context at which attention makes a prompt's token cost twice what it costs at the start.
 _DOUBLING_CONTEXT = 32768
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A request's tokens [start, end) in one step."""
+class _CachedPrefix(NamedTuple):
+    """What the device already has of a waiting request's tokens."""
 
-    request: Request
-    row: int
-    start: int
-    end: int
-    samples: bool  # it reaches the request's last token
-    admitted: bool  # the row held another request before
-    first_new_page: int
-    new_pages: list[int]  # those that the device's table lacks
-    checkpoint: int | None = None  # the row that it goes on from
-    marks: Mapping[int, int] = field(default_factory=dict)  # the rows that become checkpoints, by their places
+    known_pages: list[int]
+    tokens: int  # that it can skip. If the model needs a snapshot to resume, the known pages may reach further
+    snapshot_rows: list[int]  # the snapshot's state row, if it takes one
 
     @property
-    def tokens(self) -> int:
-        return self.end - self.start
+    def shared_pages(self) -> list[int]:
+        return self.known_pages[: self.tokens // PAGE_TOKENS]
 
 
 class Scheduler:
@@ -54,262 +48,310 @@ class Scheduler:
         pages: PageAllocator,
         max_running: int,
         max_step_tokens: int,
-        shares_prefixes: bool = True,
-        checkpoints: Snapshots | None = None,
+        caches_prefixes: bool = True,
+        windows: WindowPages | None = None,
+        snapshots: Snapshots | None = None,
         offloading: Offloading | None = None,
     ) -> None:
         self.pages = pages
-        self.rows = checkpoints.rows if checkpoints else PageAllocator(range(max_running))
+        self.rows = snapshots.rows if snapshots else PageAllocator(range(max_running))
         self.offloading = offloading
+        self.requests: dict[int, Request] = {}  # all that are waiting or running, by id
         self.waiting = WaitingQueue()
-        self.cancellations: deque[Request] = deque()  # any thread adds to it, so that no step reads the whole queue
         self.running: list[Request] = []  # the oldest first
+        self.cancellations: deque[Request] = deque()  # any thread adds to it, so no step has to scan the whole queue
         self.preemptions = 0
-        self.hit_tokens = 0  # of prompts, that were on the device without a load
-        self.queue_seconds = 0.0  # the sum of the waits for a first admission
-        self.admissions = [0] * len(QUEUE_BOUNDS_S)  # how many of those waits fell under each bound
-        self._numbers = itertools.count()
-        self._checkpoints = checkpoints
-        self._max_running = max_running
-        self._max_step_tokens = max_step_tokens
-        self._shares_prefixes = shares_prefixes
+        self.hit_tokens = 0  # prompt tokens that were on the device without a load
+        self.queue_seconds = 0.0  # the sum of all waits for a first admission
+        self.admissions = [0] * len(QUEUE_BOUNDS_S)  # a histogram of those waits
+        self._ids = itertools.count()
+        self._windows, self._snapshots = windows, snapshots
+        self._max_running, self._max_step_tokens = max_running, max_step_tokens
+        self._caches_prefixes = caches_prefixes
 
     @property
     def busy(self) -> bool:
-        """Whether a step has anything to do. Paused requests give it nothing."""
+        """Whether there is any work. Paused requests do not count."""
         is_running = not all(request.group.is_paused for request in self.running)
         return is_running or bool(self.cancellations) or self.waiting.has_unpaused or self._is_transferring
 
     @property
-    def foremost(self) -> list[Request]:
-        """All that the next step could run."""
-        return [*self.running, *self._next_in_turn(self._max_running)]
-
-    @property
-    def _is_transferring(self) -> bool:
-        return self.offloading is not None and self.offloading.busy
+    def upcoming(self) -> list[Request]:
+        """Every request that the next step could run."""
+        return [*self.running, *self._next_waiting(self._max_running)]
 
     def add(self, request: Request) -> None:
-        request.number, request.cancellations = next(self._numbers), self.cancellations
+        request.id, request.cancellations = next(self._ids), self.cancellations
+        self.requests[request.id] = request
         self.waiting.append(request)
         if request.cancelled:
             self.cancellations.append(request)
 
     def remove(self, request: Request) -> None:
+        del self.requests[request.id]
         if request.row >= 0:
             self._release(request)
-            self.waiting.send_to_back(request.group)  # it has had a turn
+            self.waiting.send_to_back(request.group)  # so that other groups get the row that this frees
         else:
             self._stop_waiting(request)
 
-    def launched(self, chunks: Sequence[Chunk]) -> list[Transfer]:
-        """Call once the step is on the device. Returns the transfers to start when it has ended."""
-        self._release_checkpoints(chunks)
-        for chunk in chunks:
-            if chunk.tokens > 1 or chunk.request.marks:
-                if self._checkpoints:
-                    self._checkpoints.settle(chunk.request)
-                if self.offloading:
-                    self.offloading.save(chunk.request, is_leaving=False)
-        return self.offloading.take_queued() if self.offloading else []
+    def next_step(self) -> Step | None:
+        """Returns None if no request can run now."""
+        if self.offloading:
+            self.offloading.collect_finished()
+        if not self.running and not self._is_transferring:
+            assert all(each.available == each.total for each in (self.pages, self.rows)), "pages or rows have leaked"
+        self._preempt_for_fairness()
+        if not (sequences := self._fill_token_budget()):
+            return None
+        if self._snapshots:  # last, since admitting a request is a better use of a row than a snapshot is
+            for sequence in sequences:
+                sequence.snapshot_rows = self._snapshots.reserve_rows(self.requests[sequence.request_id], sequence)
+        sequences.sort(key=lambda sequence: sequence.query_len > 1)
+        if self._windows:
+            _slide_windows(self._windows, sequences)
+        mode = Mode.DECODE if sequences[-1].query_len == 1 else Mode.PREFILL
+        lent = self.pages.before_step(mode is Mode.DECODE) if isinstance(self.pages, LendingPages) else None
+        return Step(mode, sequences, lent)
 
-    def restart(self, chunks: Sequence[Chunk]) -> None:
-        """After a step that never ran, with none in flight: preempts every request, and forgets every prefix."""
+    def requests_of(self, step: Step) -> list[Request]:
+        return [self.requests[sequence.request_id] for sequence in step.sequences]
+
+    def launched(self, step: Step, sampled: Sequence[Request]) -> None:
+        """Call it once the step is queued on the device, with the requests for which it samples a token."""
+        for request in sampled:
+            request.has_pending_token = True
+        self._release_restored_rows(step)
+        for sequence in step.sequences:
+            if sequence.request_id not in self.requests:  # it has finished since the step was scheduled
+                continue
+            request = self.requests[sequence.request_id]
+            had_snapshots = self._snapshots is not None and self._snapshots.publish(request)
+            if self.offloading and (had_snapshots or sequence.query_len > 1):
+                self.offloading.save(request, self._snapshot_positions(request), is_leaving=False)
+
+    def commit(self, sampled: Sequence[Request]) -> None:
+        """Call it when the tokens of these requests reach the host, just before they are appended."""
+        for request in sampled:
+            request.has_pending_token = False
+
+    def restart(self, failed: Step) -> None:
+        """After a step broke off, and with none pending: preempts every request and empties the prefix cache."""
         for request in self.running[::-1]:
-            request.unseen = 0
+            request.has_pending_token = False
             self._preempt(request)
-        self._release_checkpoints(chunks)
+        self._release_restored_rows(failed)
         if self.offloading:
             self.offloading.drop_queued()
         self.pages.forget()
         self.rows.forget()
 
-    def schedule(self) -> list[Chunk]:
-        """Running requests go first, and single tokens lead the batch.
+    def _fill_token_budget(self) -> list[ScheduledSequence]:
+        """Schedules running requests first, then admits waiting ones.
 
-        A prompt that this step cannot finish comes last, and lets new ones that need up to half of it overtake.
-        While others wait on each step for their next token, a prompt's chunks shrink as its context grows, so that
-        late steps take no longer than early ones.
+        A prompt that this step cannot finish comes last, and new prompts that fit in half of the budget overtake it.
+        While other requests are decoding, a prompt's chunks shrink as its context grows, so that the pauses between
+        their tokens do not grow.
         """
-        if self.offloading:
-            self.offloading.collect()
-        if not self.running and not self._is_transferring:
-            assert all(each.available == each.total for each in (self.pages, self.rows)), "pages or rows have leaked"
-        self._make_way()
         unpaused = [request for request in self.running if not request.group.is_paused]
-        is_streaming = any(request.computed >= request.prompt_tokens for request in unpaused)
+        others_decode = any(request.num_computed >= len(request.prompt) for request in unpaused)
 
-        def reach(request: Request, tokens: int) -> int:
-            return -(-tokens * _DOUBLING_CONTEXT // (_DOUBLING_CONTEXT + is_streaming * request.computed))
+        def chunk_size(request: Request, budget: int) -> int:
+            return -(-budget * _DOUBLING_CONTEXT // (_DOUBLING_CONTEXT + others_decode * request.num_computed))
 
-        chunks, unfinished, budget = [], [], self._max_step_tokens
+        sequences, long_prompts, budget = [], [], self._max_step_tokens
         for request in unpaused:
-            is_due = request.row >= 0 and request.length < request.max_len and request.can_sample
-            if budget and is_due and self._make_room(request, unpaused):
-                if request.length - request.computed > reach(request, budget):
-                    unfinished.append(request)
+            has_work = request.row >= 0 and request.num_computed < request.length < request.max_len
+            if budget and has_work and self._allocate_pages(request, unpaused):
+                if request.length - request.num_computed > chunk_size(request, budget):
+                    long_prompts.append(request)
                 else:
-                    chunks.append(self._advance(request, budget))
-                    budget -= chunks[-1].tokens
-        kept = (budget + 1) // 2 if unfinished else 0
-        while budget and (admitted := self._admit_next(chunks, budget - kept if kept else None)):
-            request, checkpoint = admitted
-            chunks.append(replace(self._advance(request, reach(request, budget)), checkpoint=checkpoint))
-            budget -= chunks[-1].tokens
-        if budget and unfinished:
-            chunks.append(self._advance(unfinished[0], reach(unfinished[0], budget)))
-        for index, chunk in enumerate(chunks):  # last, since a request needs a row more than a checkpoint does
-            if self._checkpoints and (marks := self._checkpoints.mark(chunk.request, chunk.start, chunk.end)):
-                chunks[index] = replace(chunk, marks=marks)
-        return sorted(chunks, key=lambda chunk: chunk.tokens > 1)
+                    sequences.append(self._schedule(request, budget))
+                    budget -= sequences[-1].query_len
+        reserved = (budget + 1) // 2 if long_prompts else 0
+        while budget and (admitted := self._admit_next(sequences, budget - reserved if reserved else None)):
+            request, restore_row = admitted
+            sequences.append(self._schedule(request, chunk_size(request, budget), restore_row))
+            budget -= sequences[-1].query_len
+        if budget and long_prompts:
+            sequences.append(self._schedule(long_prompts[0], chunk_size(long_prompts[0], budget)))
+        return sequences
 
-    def _rows_held(self) -> Counter[Group]:
-        return Counter(request.group for request in self.running)
+    def _schedule(self, request: Request, max_tokens: int, restore_row: int | None = None) -> ScheduledSequence:
+        start, end = request.num_computed, min(request.length, request.num_computed + max_tokens)
+        unmapped = request.pages[request.num_mapped_pages :]
+        sequence = ScheduledSequence(
+            request.id,
+            request.row,
+            start,
+            query_len=end - start,
+            token_ids=request.tokens[start:end],
+            num_logits=int(end == request.length),
+            new_pages=NewPages(request.num_mapped_pages, unmapped) if unmapped else None,
+            restore_row=restore_row,
+            scored_ids=request.prompt[start + 1 : end + 1] if request.scores_prompt else (),
+            top_logprobs=request.sampling.prompt_logprobs or 0,
+            bench=request.bench,
+        )
+        request.num_computed, request.num_mapped_pages = end, len(request.pages)
+        self._publish_pages(request)
+        return sequence
 
-    def _next_in_turn(self, count: int) -> Iterator[Request]:
-        return itertools.islice(self.waiting.in_turn(self._rows_held()), count) if self.waiting else iter(())
+    def _allocate_pages(self, request: Request, batch: list[Request]) -> bool:
+        """Preempts until `request` has its pages. Returns False if it was preempted, or must wait for a transfer.
 
-    def _first_to_preempt(self, candidates: Sequence[Request]) -> Request:
-        """A paused request, or else the youngest in the group that holds the most rows."""
-        held = self._rows_held()
-        return max(reversed(candidates), key=lambda request: (request.group.is_paused, held[request.group]))
-
-    def _make_way(self) -> None:
-        """If the next in turn has no room, preempts one request that is paused or whose group has over its share."""
-        request = next(self._next_in_turn(1), None)
-        if not request or not self.running:
-            return
-        other, held = self._first_to_preempt(self.running), self._rows_held()
-        if not other.group.is_paused and held[other.group] <= held[request.group] + 1:
-            return
-        if len(self.running) < self._max_running:
-            known, start, checkpoint = self._find_prefix(request)
-            if self._is_transferring or self._has_room(request, known[: start // PAGE_TOKENS], checkpoint):
-                return  # what a transfer holds will soon be free
-        self._preempt(other)
-
-    def _has_room(self, request: Request, shared: list[int], checkpoint: list[int]) -> bool:
-        count = pages_for(request.length) - len(shared)
-        return self.pages.has_room(shared, count) and self.rows.has_room(checkpoint, 1)
-
-    def _make_room(self, request: Request, batch: list[Request]) -> bool:
-        """Preempts until `request` has its pages. False if it was preempted itself, or a transfer holds some.
-
-        Those before it in `batch` are already in this step, so they stay.
+        The requests before it in `batch` are already in this step, so they are not preempted.
         """
         while (new := self.pages.acquire((), pages_for(request.length) - len(request.pages))) is None:
             if self.offloading and self.offloading.busy:
-                self.offloading.hurry()
+                self.offloading.hurry_saves()
                 return False
-            earlier = set(batch[: batch.index(request)])
-            other = self._first_to_preempt([each for each in self.running if each not in earlier])
-            self._preempt(other)
-            if other is request:
+            scheduled = set(batch[: batch.index(request)])
+            victim = self._pick_victim([other for other in self.running if other not in scheduled])
+            self._preempt(victim)
+            if victim is request:
                 return False
         request.pages += new
         return True
+
+    def _admit_next(
+        self, scheduled: Sequence[ScheduledSequence], max_tokens: int | None
+    ) -> tuple[Request, int | None] | None:
+        """Admits the first waiting request that can start, and returns it with the row of the snapshot to restore.
+
+        A request that waits for saved context can be overtaken, but a row is kept for it. Once a load has brought it
+        something, nobody overtakes it, or those who did could evict what it loaded again and again.
+        """
+        offloading = self.offloading
+        for request in self._next_waiting(self._max_running - len(self.running)):
+            if offloading and offloading.is_loading(request):
+                if offloading.loaded_tokens(request):
+                    return None
+                continue
+            if request.has_pending_token:  # it was preempted, and needs all of its tokens to compute them again
+                return None
+            if request.scores_prompt and any(other.prompt is request.prompt for other in self.running):
+                continue  # another choice is scoring the prompt for all of them
+            prefix = self._find_prefix(request)
+            if not self._has_room(request, prefix):
+                if offloading:
+                    offloading.hurry_saves()
+                return None
+            others = ((self.requests[sequence.request_id], sequence) for sequence in scheduled)
+            if self._snapshots and self._snapshots.is_being_taken_for(request, prefix.tokens, others):
+                return None
+            if offloading and offloading.should_wait(request, prefix.known_pages, prefix.tokens):
+                if offloading.loaded_tokens(request):
+                    return None
+                continue
+            if max_tokens is not None and request.length - prefix.tokens > max_tokens:
+                return None
+            self._admit(request, prefix)
+            return request, prefix.snapshot_rows[0] if prefix.snapshot_rows else None
+        return None
+
+    def _find_prefix(self, request: Request) -> _CachedPrefix:
+        self._hash_pages(request)
+        reusable = 0 if request.scores_prompt else (request.length - 1) // PAGE_TOKENS  # the last token must run
+        known = self.pages.match(request.page_keys[:reusable])
+        if self._snapshots:
+            return _CachedPrefix(known, *self._snapshots.find(request.page_keys, len(known) * PAGE_TOKENS))
+        return _CachedPrefix(known, len(known) * PAGE_TOKENS, [])
+
+    def _has_room(self, request: Request, prefix: _CachedPrefix) -> bool:
+        new_pages = pages_for(request.length) - len(prefix.shared_pages)
+        return self.pages.has_room(prefix.shared_pages, new_pages) and self.rows.has_room(prefix.snapshot_rows, 1)
+
+    def _admit(self, request: Request, prefix: _CachedPrefix) -> None:
+        pages = self.pages.acquire(prefix.shared_pages, pages_for(request.length) - len(prefix.shared_pages))
+        rows = self.rows.acquire(prefix.snapshot_rows, 1)  # the snapshot's row is held until it has been restored
+        assert pages and rows
+        self._stop_waiting(request)
+        self.running.append(request)
+        request.row, request.pages, request.num_computed = rows[-1], pages, prefix.tokens
+        request.num_mapped_pages, request.num_published_pages = 0, len(prefix.shared_pages)
+        if request.cached_tokens is None:
+            request.tokens, request.page_keys = list(request.tokens), list(request.page_keys)  # its answer extends them
+            request.cached_tokens = prefix.tokens
+            loaded = self.offloading.loaded_tokens(request) if self.offloading else 0
+            self.hit_tokens += max(0, prefix.tokens - loaded)
+            waited = time.perf_counter() - request.arrived_at
+            self.queue_seconds += waited
+            self.admissions[bisect_left(QUEUE_BOUNDS_S, waited)] += 1
+        if self._snapshots:
+            self._snapshots.plan(request, fork=len(prefix.known_pages) * PAGE_TOKENS)
+
+    def _preempt_for_fairness(self) -> None:
+        """If the next waiting request has no room, preempts one that is paused or whose group has over its share."""
+        request = next(self._next_waiting(1), None)
+        if not request or not self.running:
+            return
+        victim, rows = self._pick_victim(self.running), self._rows_by_group()
+        if not victim.group.is_paused and rows[victim.group] <= rows[request.group] + 1:
+            return
+        has_row = len(self.running) < self._max_running
+        # What a transfer holds will soon be free.
+        if not (has_row and (self._is_transferring or self._has_room(request, self._find_prefix(request)))):
+            self._preempt(victim)
+
+    def _pick_victim(self, candidates: Sequence[Request]) -> Request:
+        """Returns a paused request, or else the youngest one in the group that holds the most rows."""
+        rows = self._rows_by_group()
+        return max(reversed(candidates), key=lambda request: (request.group.is_paused, rows[request.group]))
 
     def _preempt(self, request: Request) -> None:
         self._release(request)
         self.waiting.prepend(request)
         self.preemptions += 1
 
-    def _admit_next(self, chunks: Sequence[Chunk], most_tokens: int | None) -> tuple[Request, int | None] | None:
-        """The first in line that does not wait for a store, and the row of the checkpoint that it goes on from.
-
-        Those that do wait keep their places in the batch. After one load they are passed no more, or those that pass
-        could evict what it brought for ever. A preempted request waits until its last token is seen.
-        """
-        for request in self._next_in_turn(self._max_running - len(self.running)):
-            if self.offloading and self.offloading.is_loading(request):
-                if request.loaded:
-                    return None
-                continue
-            if request.unseen or not request.can_sample:
-                return None
-            if request.scores_prompt and any(other.prompt is request.prompt for other in self.running):
-                continue  # another choice is scoring the prompt for all of them
-            known, start, checkpoint = self._find_prefix(request)
-            shared = known[: start // PAGE_TOKENS]
-            count = pages_for(request.length) - len(shared)
-            if not self._has_room(request, shared, checkpoint):
-                if self.offloading:
-                    self.offloading.hurry()
-                return None
-            spans = ((chunk.request, chunk.start, chunk.end) for chunk in chunks)
-            if self._checkpoints and self._checkpoints.is_coming(request, start, spans):
-                return None
-            if self.offloading and self.offloading.delays(request, known, start):
-                if request.loaded:
-                    return None
-                continue
-            if most_tokens is not None and request.length - start > most_tokens:
-                return None
-            self._admit(request, self.pages.acquire(shared, count), self.rows.acquire(checkpoint, 1), start)
-            if self._checkpoints:
-                self._checkpoints.plan(request, len(known) * PAGE_TOKENS)
-            return request, checkpoint[0] if checkpoint else None
-        return None
-
-    def _find_prefix(self, request: Request) -> tuple[list[int], int, list[int]]:
-        """The known pages of its prefix, how many tokens it can skip, and the checkpoint's row if that takes one."""
-        self._extend_keys(request)
-        reusable = 0 if request.scores_prompt else (request.length - 1) // PAGE_TOKENS  # the last token must run
-        known = self.pages.match(request.keys[:reusable])
-        if self._checkpoints:
-            return known, *self._checkpoints.find(request.keys, len(known) * PAGE_TOKENS)
-        return known, len(known) * PAGE_TOKENS, []
-
-    def _admit(self, request: Request, pages: list[int] | None, rows: list[int] | None, start: int) -> None:
-        assert pages and rows
-        self._stop_waiting(request)
-        request.row, request.pages, request.mapped, request.saved = rows[-1], pages, 0, 0
-        request.published, request.computed = start // PAGE_TOKENS, start
-        if request.cached_tokens is None:
-            request.tokens, request.keys = list(request.tokens), list(request.keys)  # its answer will extend them
-            request.cached_tokens = start
-            self.hit_tokens += max(0, start - request.loaded)
-            waited = time.perf_counter() - request.arrived
-            self.queue_seconds += waited
-            self.admissions[bisect_left(QUEUE_BOUNDS_S, waited)] += 1
-        self.running.append(request)
-
-    def _stop_waiting(self, request: Request) -> None:
-        self.waiting.remove(request)
-        if self.offloading:
-            self.offloading.forget(request)
-
-    def _advance(self, request: Request, budget: int) -> Chunk:
-        start, end, mapped = request.computed, min(request.length, request.computed + budget), request.mapped
-        chunk = Chunk(
-            request, request.row, start, end, end == request.length, mapped == 0, mapped, request.pages[mapped:]
-        )
-        request.computed, request.mapped = end, len(request.pages)
-        request.unseen += chunk.samples
-        self._publish(request)
-        return chunk
-
-    def _extend_keys(self, request: Request) -> None:
-        """A request without keys neither finds a prefix nor offers one."""
-        if self._shares_prefixes:
-            extend_keys(request.keys, request.tokens, request.sampling.cache_salt)
-
-    def _publish(self, request: Request) -> None:
-        self._extend_keys(request)
-        while request.published < min(len(request.keys), request.computed // PAGE_TOKENS):
-            self.pages.publish(request.pages[request.published], request.keys[request.published])
-            request.published += 1
-
     def _release(self, request: Request) -> None:
-        self._publish(request)
-        if self._checkpoints:
-            self._checkpoints.release(request)
+        """Frees a running request's pages and row. What it computed stays in the prefix cache, and is saved."""
+        self._publish_pages(request)
+        snapshot_positions = self._snapshot_positions(request)
+        if self._snapshots:
+            self._snapshots.release(request)
         if self.offloading:
-            self.offloading.save(request, is_leaving=True)
+            self.offloading.save(request, snapshot_positions, is_leaving=True)
         self.pages.release(request.pages)
         self.rows.release([request.row])
         self.running.remove(request)
         request.row, request.pages = -1, []
 
-    def _release_checkpoints(self, chunks: Sequence[Chunk]) -> None:
-        self.rows.release([chunk.checkpoint for chunk in chunks if chunk.checkpoint is not None])
+    def _release_restored_rows(self, step: Step) -> None:
+        self.rows.release([sequence.restore_row for sequence in step.sequences if sequence.restore_row is not None])
+
+    def _stop_waiting(self, request: Request) -> None:
+        self.waiting.remove(request)
+        if self.offloading:
+            self.offloading.cancel_load(request)
+
+    def _hash_pages(self, request: Request) -> None:
+        if self._caches_prefixes:  # a request without keys neither finds a prefix nor offers one
+            extend_keys(request.page_keys, request.tokens, request.sampling.cache_salt)
+
+    def _publish_pages(self, request: Request) -> None:
+        self._hash_pages(request)
+        while (index := request.num_published_pages) < min(len(request.page_keys), request.num_computed // PAGE_TOKENS):
+            self.pages.publish(request.pages[index], request.page_keys[index])
+            request.num_published_pages += 1
+
+    def _snapshot_positions(self, request: Request) -> list[int]:
+        return self._snapshots.planned_positions(request) if self._snapshots else []
+
+    def _rows_by_group(self) -> Counter[Group]:
+        return Counter(request.group for request in self.running)
+
+    def _next_waiting(self, count: int) -> Iterator[Request]:
+        return itertools.islice(self.waiting.in_fair_order(self._rows_by_group()), count) if self.waiting else iter(())
+
+    @property
+    def _is_transferring(self) -> bool:
+        return self.offloading is not None and self.offloading.busy
+
+
+def _slide_windows(windows: WindowPages, sequences: Sequence[ScheduledSequence]) -> None:
+    """No page is freed before every sequence has its new ones, since this step still reads what the next will not."""
+    for sequence in sequences:
+        sequence.new_window_pages = windows.extend(sequence.row, sequence.start, sequence.end, sequence.restore_row)
+    for sequence in sequences:
+        windows.slide(sequence.row, sequence.end, sequence.snapshot_rows)

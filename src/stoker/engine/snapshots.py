@@ -1,71 +1,94 @@
-"""Prefix reuse for models that keep more than pages. Host data only.
+"""Prefix caching for models that keep more than KV pages: recurrent state, or a sliding window. Host data only.
 
-A checkpoint is a row that no request runs in: a slot and a window, frozen as they were after a prefix. Rows are handed
-out like pages, so a checkpoint lasts until its row is needed.
+Such a model can resume a prefix only where it has a snapshot of that state. A snapshot lives in a state row that no
+request runs in. Rows are handed out as pages are, so a snapshot lasts until its row is needed.
 """
 
 from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field
 
 from stoker.engine.request import Request
+from stoker.engine.step import ScheduledSequence
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.layout import CHUNK_TOKENS
 from stoker.state.offload.policy import aligned, snapshot_positions
 from stoker.state.pages import PageAllocator, key_at
 
 
+@dataclass
+class _RequestSnapshots:
+    planned: list[int]  # the positions in its prompt that deserve a snapshot
+    unpublished: dict[int, int] = field(default_factory=dict)  # by position, rows that are not in the prefix cache yet
+    rolling: int = 0  # unless 0, the position of its latest other snapshot, which the next one replaces
+
+
 class Snapshots:
     def __init__(self, rows: PageAllocator, marker_ids: Set[int]) -> None:
         self.rows = rows
         self._marker_ids = marker_ids
+        self._running: dict[Request, _RequestSnapshots] = {}
 
-    def find(self, keys: Sequence[bytes], tokens: int) -> tuple[int, list[int]]:
-        """The last place up to `tokens` that has one, and its row in a list. Otherwise 0 and no row."""
-        for place in range(aligned(tokens), 0, -CHUNK_TOKENS):
-            if row := self.rows.match([key_at(keys, place)]):
-                return place, row
+    def find(self, page_keys: Sequence[bytes], max_tokens: int) -> tuple[int, list[int]]:
+        """Returns the last position up to `max_tokens` that has a snapshot, and its row in a list; or 0 and no row."""
+        for position in range(aligned(max_tokens), 0, -CHUNK_TOKENS):
+            if row := self.rows.match([key_at(page_keys, position)]):
+                return position, row
         return 0, []
 
     def plan(self, request: Request, fork: int) -> None:
-        request.places = snapshot_positions(request.tokens, request.computed, fork, self._marker_ids)
-        request.rolling = 0
+        """Call it when the request is admitted. `fork` is where its prompt leaves the longest cached prefix."""
+        planned = snapshot_positions(request.tokens, request.num_computed, fork, self._marker_ids)
+        self._running[request] = _RequestSnapshots(planned)
 
-    def is_coming(self, request: Request, start: int, spans: Iterable[tuple[Request, int, int]]) -> bool:
-        """Whether a step with these spans will leave one that takes `request` further than `start`."""
+    def planned_positions(self, request: Request) -> list[int]:
+        return self._running[request].planned
+
+    def is_being_taken_for(
+        self, request: Request, start: int, scheduled: Iterable[tuple[Request, ScheduledSequence]]
+    ) -> bool:
+        """Whether this step takes a snapshot from which `request` could resume beyond `start`, if it waits for that."""
         return any(
-            key_at(request.keys, place) == key_at(other.keys, place)
-            for other, first, end in spans
-            for place in other.places
-            if max(start, first) < place <= min(end, request.length - 1)
+            key_at(request.page_keys, position) == key_at(other.page_keys, position)
+            for other, sequence in scheduled
+            for position in self.planned_positions(other)
+            if max(start, sequence.start) < position <= min(sequence.end, request.length - 1)
         )
 
-    def mark(self, request: Request, start: int, end: int) -> dict[int, int]:
-        """Takes rows for the checkpoints in (start, end], and returns them by place.
+    def reserve_rows(self, request: Request, sequence: ScheduledSequence) -> dict[int, int]:
+        """Takes rows for the snapshots that fall within `sequence`, and returns them by position.
 
-        Besides those that its prompt wants, a request keeps one at the last boundary that it has crossed. A retry, a
-        preempted request and the next turn go on from there.
+        Besides the planned ones, a request keeps a rolling snapshot at the last boundary that it has crossed. A retry,
+        a preempted request and the conversation's next turn resume from there.
         """
+        start, end, own = sequence.start, sequence.end, self._running[request]
         if aligned(end) <= start:
             return {}
-        if request.rolling:
-            self.rows.withdraw(key_at(request.keys, request.rolling))
-            request.rolling = 0
-        places = list(dict.fromkeys([*(place for place in request.places if start < place <= end), aligned(end)]))
-        rows = self.rows.acquire((), min(len(places), (self.rows.available + 1) // 2))  # others keep theirs
-        marks = dict(zip(places, rows or (), strict=False))
-        request.marks |= marks
-        return marks
+        if own.rolling:
+            self.rows.withdraw(key_at(request.page_keys, own.rolling))
+            own.rolling = 0
+        positions = dict.fromkeys([*(position for position in own.planned if start < position <= end), aligned(end)])
+        # It takes half of the free rows at most, so that other conversations keep their snapshots.
+        rows = self.rows.acquire((), min(len(positions), (self.rows.available + 1) // 2))
+        reserved = dict(zip(positions, rows or (), strict=False))
+        own.unpublished |= reserved
+        return reserved
 
-    def settle(self, request: Request) -> None:
-        """Once the step that writes them is launched, offers the marked rows whose tokens the host has seen."""
-        for place in sorted(request.marks):
-            if place <= len(request.keys) * PAGE_TOKENS:
-                row, key = request.marks.pop(place), key_at(request.keys, place)
-                if place not in request.places and not self.rows.match([key]):
-                    request.rolling = place
+    def publish(self, request: Request) -> bool:
+        """Offers its new snapshots to the prefix cache, and returns whether it had any.
+
+        Call it once the step that writes them has been launched. A snapshot waits until the host has its tokens.
+        """
+        own = self._running[request]
+        positions = sorted(own.unpublished)
+        for position in positions:
+            if position <= len(request.page_keys) * PAGE_TOKENS:
+                row, key = own.unpublished.pop(position), key_at(request.page_keys, position)
+                if position not in own.planned and not self.rows.match([key]):
+                    own.rolling = position
                 self.rows.publish(row, key)
                 self.rows.release([row])
+        return bool(positions)
 
     def release(self, request: Request) -> None:
-        self.settle(request)
-        self.rows.release(list(request.marks.values()))
-        request.marks = {}
+        self.publish(request)
+        self.rows.release(list(self._running.pop(request).unpublished.values()))

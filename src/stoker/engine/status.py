@@ -34,7 +34,7 @@ def read_status(plan: Plan, scheduler: Scheduler, occupancy: Occupancy, stopped:
 
 
 def _tiers(scheduler: Scheduler) -> dict[str, dict[str, int | None]]:
-    """The fastest first. A figure that a store does not tell is None."""
+    """Returns each tier's figures, the fastest tier first. A figure that a store does not report is None."""
     figures: dict[str, dict[str, int | None]] = {"device": {"hit_tokens": scheduler.hit_tokens}}
     if offloading := scheduler.offloading:
         tiers = offloading.connector.tiers

@@ -1,4 +1,4 @@
-"""The requests that have no row, and the order in which they get one."""
+"""The requests that wait for a state row, and the order in which they get one."""
 
 import heapq
 import itertools
@@ -46,8 +46,8 @@ class WaitingQueue:
         if group in self._groups:
             self._groups.move_to_end(group)
 
-    def in_turn(self, rows: Counter[Group]) -> Iterator[Request]:
-        """Each next request is from the group that would hold the fewest rows by then. `rows` are those held now.
+    def in_fair_order(self, rows: Counter[Group]) -> Iterator[Request]:
+        """Yields each time from the group that would hold the fewest rows by then. `rows` counts those held now.
 
         Paused groups are left out. The queue is read only as far as the caller goes, since it may be long.
         """

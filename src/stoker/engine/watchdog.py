@@ -6,7 +6,7 @@ from collections.abc import Callable
 from stoker.errors import EngineError
 
 HANG_SECONDS = 300.0  # a GPU's step and a kernel's compilation show no progress until they end
-_LOOKS = 300  # within that time
+_CHECKS = 300  # within that time
 
 
 class HungError(EngineError):
@@ -16,8 +16,8 @@ class HungError(EngineError):
 class StepWatchdog:
     """Calls `on_hang` once, from its own thread, when `progress` has returned the same value for `HANG_SECONDS`.
 
-    `progress` returns None while there is nothing to do. The watchdog counts its own looks instead of reading a clock,
-    so a pause of any length counts as one look.
+    `progress` returns None while there is nothing to do. The watchdog counts its own checks instead of reading a clock,
+    so a pause of any length counts as one check.
     """
 
     def __init__(self, progress: Callable[[], object], on_hang: Callable[[HungError], None]) -> None:
@@ -38,9 +38,9 @@ class StepWatchdog:
 
     def _watch(self, progress: Callable[[], object], on_hang: Callable[[HungError], None], seconds: float) -> None:
         seen, silent = None, 0
-        while not self._stopped.wait(seconds / _LOOKS):
+        while not self._stopped.wait(seconds / _CHECKS):
             before, seen = seen, progress()
             silent = silent + 1 if seen is not None and seen == before else 0
-            if silent == _LOOKS:
+            if silent == _CHECKS:
                 on_hang(HungError(f"A step has made no progress for {seconds:g} s. Check the GPU and the disks."))
                 return

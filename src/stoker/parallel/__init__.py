@@ -1,1 +1,5 @@
-"""Tensor parallelism: a process for each rank. Rank 0 is the user's own, and alone schedules and samples."""
+"""Tensor parallelism, with a process for each rank.
+
+Rank 0, the leader, is the user's own process, and it alone schedules and samples. The followers run the steps that it
+sends them.
+"""

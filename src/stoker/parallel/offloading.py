@@ -1,116 +1,122 @@
-"""Saved context with several ranks. Each keeps its own shard, and rank 0 makes them look like one connector.
+"""Saved context with several ranks. Each rank saves its own shard, and rank 0 makes them look like one connector.
 
-Pages and rows lie at the same offsets on every rank, so one transfer serves them all.
+Pages and state rows lie at the same offsets on every rank, so one `Transfer` describes the work of all.
 """
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker.errors import EngineError
+from stoker.hardware.device import Device
 from stoker.hardware.threads import DaemonExecutor
-from stoker.parallel.leader import Team
-from stoker.startup.load import Rank
+from stoker.parallel.leader import Leader
 from stoker.state.offload.codec import EntryInfo
 from stoker.state.offload.completion import Completions, FinishedTransfers, Transfer
 from stoker.state.offload.connector import Connector
 from stoker.state.offload.tiers import Tiers
 
-Outcome = tuple[bool, int, float]  # whether it succeeded, and a load's `reached` and `seconds`
+
+class Outcome(NamedTuple):
+    """How a transfer ended on one rank. The last two are as in `Transfer`."""
+
+    succeeded: bool
+    reached: int = 0
+    seconds: float = 0.0
 
 
-class JointTiers(Tiers):
-    """An entry counts only where every rank has it, and is as far away as the furthest shard."""
+class LeaderTiers(Tiers):
+    """An entry counts only if every rank has it, and is in the slowest tier that any rank's shard is in."""
 
-    def __init__(self, team: Team, *arguments: Any) -> None:
+    def __init__(self, leader: Leader, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._team = team
+        self._leader = leader
 
-    def depths(self, labels: Sequence[EntryInfo]) -> list[int | None]:
-        answers, own = self._team.ask("depths", labels), super().depths(labels)
+    def depths(self, entries: Sequence[EntryInfo]) -> list[int | None]:
+        replies, own = self._leader.call("depths", entries), super().depths(entries)
         try:
-            by_entry = zip(own, *(answer.result() for answer in answers), strict=True)
-        except EngineError:  # the team has stopped the engine
-            return [None] * len(labels)
+            by_entry = zip(own, *(reply.result() for reply in replies), strict=True)
+        except EngineError:  # a rank has failed, which stops the engine
+            return [None] * len(entries)
         return [None if None in depths else max(depths) for depths in by_entry]
 
 
-class JointConnector(Connector):
-    def __init__(self, rank: Rank, team: Team) -> None:
-        super().__init__(*rank.for_connector)
-        self.completions = self._joint = _JointCompletions(team)
+class LeaderConnector(Connector):
+    """Starts each transfer on the followers too."""
+
+    def __init__(self, leader: Leader, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.completions = self._all_ranks = _LeaderCompletions(leader)
 
     def start(self, transfers: Iterable[Transfer]) -> None:
-        super().start(map(self._joint.start_others, transfers))
+        super().start(map(self._all_ranks.start_on_followers, transfers))
 
 
-class _JointCompletions(Completions):
-    """A transfer is reported when it has ended on all ranks, and has got only as far as on the last of them."""
+class _LeaderCompletions(Completions):
+    """Reports a transfer once it has ended on all ranks. A load has got only as far as on the least advanced rank."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, leader: Leader) -> None:
         super().__init__()
-        self._team, self._numbers = team, itertools.count()
+        self._leader, self._ids = leader, itertools.count()
         self._own: dict[Transfer, Future[Outcome]] = {}
-        self._told: dict[Transfer, tuple[int, float]] = {}  # its number, and the deadline that the others know
+        self._sent: dict[Transfer, tuple[int, float]] = {}  # its id, and the deadline that the followers know
 
-    def start_others(self, transfer: Transfer) -> Transfer:
-        self._own[transfer], self._told[transfer] = Future(), (number := next(self._numbers), transfer.deadline)
-        outcomes = [self._own[transfer], *self._team.ask("transfer", number, transfer)]
-        left = threading.Semaphore(len(outcomes) - 1)
+    def start_on_followers(self, transfer: Transfer) -> Transfer:
+        self._own[transfer], self._sent[transfer] = Future(), (transfer_id := next(self._ids), transfer.deadline)
+        outcomes = [self._own[transfer], *self._leader.call("transfer", transfer_id, transfer)]
+        unfinished = threading.Semaphore(len(outcomes) - 1)
 
-        def note(_: object) -> None:
-            if not left.acquire(blocking=False):
+        def report_if_last(_: object) -> None:
+            if not unfinished.acquire(blocking=False):
                 self._report_all(transfer, outcomes)
 
         for outcome in outcomes:
-            outcome.add_done_callback(note)
+            outcome.add_done_callback(report_if_last)
         return transfer
 
     def report(self, transfer: Transfer, succeeded: bool) -> None:
-        self._own.pop(transfer).set_result((succeeded, transfer.reached, transfer.seconds))
+        self._own.pop(transfer).set_result(Outcome(succeeded, transfer.reached, transfer.seconds))
 
     def take(self) -> FinishedTransfers:
-        record = super().take()
-        for transfer in (*record.saved, *record.failed_saves, *record.loaded, *record.failed_loads):
-            del self._told[transfer]
-        for transfer, (number, deadline) in self._told.items():
+        """Also passes on the deadlines that the scheduler has brought forward since the last call."""
+        finished = super().take()
+        for transfer in (*finished.saved, *finished.failed_saves, *finished.loaded, *finished.failed_loads):
+            del self._sent[transfer]
+        for transfer, (transfer_id, deadline) in self._sent.items():
             if transfer.deadline < deadline:
-                self._told[transfer] = number, transfer.deadline
-                self._team.tell("hurry", number, transfer.deadline)
-        return record
+                self._sent[transfer] = transfer_id, transfer.deadline
+                self._leader.send("set_deadline", transfer_id, transfer.deadline)
+        return finished
 
-    def _report_all(self, transfer: Transfer, outcomes: Sequence[Future[Outcome]]) -> None:
-        successes, reached, seconds = zip(
-            *((False, 0, 0) if f.exception() else f.result() for f in outcomes), strict=True
-        )
-        transfer.reached, transfer.seconds = min(reached), max(seconds)
-        super().report(transfer, all(successes))
+    def _report_all(self, transfer: Transfer, futures: Sequence[Future[Outcome]]) -> None:
+        outcomes = [Outcome(False) if future.exception() else future.result() for future in futures]
+        transfer.reached = min(outcome.reached for outcome in outcomes)
+        transfer.seconds = max(outcome.seconds for outcome in outcomes)
+        super().report(transfer, all(outcome.succeeded for outcome in outcomes))
 
 
-class FollowedContext(Completions):
-    """The side of the other ranks."""
+class FollowerTransfers(Completions):
+    """Runs rank 0's searches and transfers on a follower's connector. Rank 0 calls its `methods`."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, connector: Connector, device: Device) -> None:
         super().__init__()
-        assert rank.tiers
-        self._device = rank.device
-        self._connector = Connector(*rank.for_connector)
-        self._connector.completions = self
-        self._starts, self._searches = (
-            DaemonExecutor("kv-start", 1, rank.device.make_current),
-            DaemonExecutor("kv-depths"),
-        )
+        self._connector, self._device = connector, device
+        connector.completions = self
+        self._starts, self._searches = DaemonExecutor("kv-start", 1, device.make_current), DaemonExecutor("kv-depths")
         self._running: dict[Transfer, tuple[int, Future[Outcome]]] = {}
-        depths = partial(self._searches.submit, rank.tiers.depths)
-        self.methods: dict[str, Any] = {"depths": depths, "transfer": self._start, "hurry": self._hurry}
+        self.methods: dict[str, Callable[..., Any]] = {
+            "depths": partial(self._searches.submit, connector.tiers.depths),
+            "transfer": self._start,
+            "set_deadline": self._set_deadline,
+        }
 
     def report(self, transfer: Transfer, succeeded: bool) -> None:
-        self._running.pop(transfer)[1].set_result((succeeded, transfer.reached, transfer.seconds))
+        self._running.pop(transfer)[1].set_result(Outcome(succeeded, transfer.reached, transfer.seconds))
 
     def close(self) -> None:
         self._starts.shutdown()
@@ -119,19 +125,19 @@ class FollowedContext(Completions):
                 transfer.deadline = 0
         self._connector.close()
 
-    def _start(self, number: int, transfer: Transfer) -> Future[Outcome]:
+    def _start(self, transfer_id: int, transfer: Transfer) -> Future[Outcome]:
         outcome: Future[Outcome] = Future()
-        self._running[transfer] = number, outcome
+        self._running[transfer] = transfer_id, outcome
         self._starts.submit(self._start_after, self._device.record_event(), transfer)
         return outcome
 
-    def _start_after(self, steps: torch.Event | None, transfer: Transfer) -> None:
-        """Rank 0 knows only that its own device has ended them."""
-        if steps:
-            steps.synchronize()
+    def _start_after(self, earlier_steps: torch.Event | None, transfer: Transfer) -> None:
+        """Rank 0 knows only that its own device has ended the earlier steps."""
+        if earlier_steps:
+            earlier_steps.synchronize()
         self._connector.start([transfer])
 
-    def _hurry(self, number: int, deadline: float) -> None:
-        for transfer, (its_number, _) in list(self._running.items()):
-            if its_number == number:
+    def _set_deadline(self, transfer_id: int, deadline: float) -> None:
+        for transfer, (running_id, _) in list(self._running.items()):
+            if running_id == transfer_id:
                 transfer.deadline = min(transfer.deadline, deadline)

@@ -1,4 +1,4 @@
-"""Where ranks meet: a folder that only their user can enter, with a socket from each rank to rank 0."""
+"""How ranks find each other: in a folder that only their user can enter, where each connects to rank 0's socket."""
 
 import os
 import pickle
@@ -14,35 +14,38 @@ from stoker.hardware.collectives import NO_COLLECTIVES, Collectives
 from stoker.hardware.device import Device
 
 SOCKET = "socket"
-BEAT_SECONDS = 1.0  # every rank tells rank 0 this often that it is alive, and how far it has got
+HEARTBEAT_SECONDS = 1.0  # every follower tells rank 0 this often that it is alive, and how far it has got
 
 _FOLDER_KEY = "stoker/folder"
 
 
-class Seat(Protocol):
-    """A rank's place among the others while they start. All make the same calls in the same order."""
+class RankGroup(Protocol):
+    """One rank's view of all ranks during start-up. They must all make the same calls in the same order."""
 
     @property
     def shard(self) -> Shard: ...
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value."""
+        """Returns every rank's value, in the order of the ranks."""
 
-    def join(self, device: Device) -> Collectives: ...
+    def connect_devices(self, device: Device) -> Collectives: ...
 
 
-class Alone:
+class SingleRank:
     shard = WHOLE
 
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
-    def join(self, device: Device) -> Collectives:
+    def connect_devices(self, device: Device) -> Collectives:
         return NO_COLLECTIVES
 
 
-class Line:
-    """Any thread sends, and one receives. The connection's own pickler would put tensors in shared memory."""
+class Channel:
+    """A connection on which any thread may send and one thread receives.
+
+    It pickles messages itself, because the connection's own pickler would move tensors to shared memory.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -58,7 +61,7 @@ class Line:
 
 
 def torchrun_rank(ranks: int) -> int | None:
-    """This process's rank, if torchrun has started them all."""
+    """Returns this process's rank if torchrun has started the ranks, and otherwise None."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or ranks == 1 or os.environ["WORLD_SIZE"] == "1":
         return None
     if {os.environ["WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"]} != {str(ranks)}:
@@ -66,8 +69,8 @@ def torchrun_rank(ranks: int) -> int | None:
     return int(os.environ["RANK"])
 
 
-def folder_through_torchrun(folder: Path | None) -> Path:
-    """Rank 0 gives it."""
+def share_folder_through_torchrun(folder: Path | None) -> Path:
+    """Rank 0 passes its folder and the others pass None. Every rank gets the folder back."""
     store, _, _ = next(import_module("torch.distributed").rendezvous("env://"))
     key = f"{_FOLDER_KEY}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     if folder:

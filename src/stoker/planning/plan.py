@@ -39,6 +39,11 @@ class Plan:
         return sum(self.ram_classes.values())
 
     @property
+    def max_batch_tokens(self) -> int:
+        """The most tokens in any batch, a graph's padding included."""
+        return max(self.max_step_tokens, self.max_running_requests, *self.graph_sizes, *self.prompt_graph_sizes)
+
+    @property
     def rows(self) -> int:
         return self.max_running_requests + self.spare_rows
 

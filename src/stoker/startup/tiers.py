@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stoker.checkpoint.identity import ModelIdentity
 from stoker.errors import StokerError
-from stoker.parallel.rendezvous import Seat
+from stoker.parallel.rendezvous import RankGroup
 from stoker.planning.plan import Plan
 from stoker.state.layout import StateLayout
 from stoker.state.offload.codec import Codec, fingerprint
@@ -18,18 +18,18 @@ from stoker.state.offload.tiers import Tiers
 
 
 def agreed_codec(
-    model: ModelIdentity, trace: Tensor | None, state_layout: StateLayout, seat: Seat, has_store: bool
+    model: ModelIdentity, trace: Tensor | None, state_layout: StateLayout, group: RankGroup, has_store: bool
 ) -> Codec:
     """Checks that all ranks opened the same model, and returns the codec that names this rank's saved context.
 
     No other model sees this process's memory, so only an outer store needs the weights to be read for a digest.
     """
-    if not all(map(model.is_same_as, seat.gather(model))):
+    if not all(map(model.is_same_as, group.gather(model))):
         raise StokerError("The model's files changed while the ranks were opening them. Start it again.")
     if trace is not None:  # other routes give other keys and values
         model = model.with_input("replayed_routes", xxhash.xxh3_128_hexdigest(trace.long().numpy().tobytes()))
-    shard = seat.shard
-    digested = seat.gather(model.digested() if has_store and not shard.rank else None)[0]
+    shard = group.shard
+    digested = group.gather(model.digested() if has_store and not shard.rank else None)[0]
     return Codec(fingerprint(digested, state_layout, shard.rank, shard.ranks))
 
 

@@ -1,20 +1,23 @@
-"""Steps that compute nothing, but reach every kernel and take as much memory as any request can."""
+"""Dummy steps that compute nothing, but reach every kernel and take as much memory as any request can."""
 
 import shlex
 from collections.abc import Set
+from dataclasses import dataclass
 
 import torch
 
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.weights import Weights
+from stoker.engine.model_runner import GraphKey, ModelRunner
 from stoker.engine.request import Request
-from stoker.engine.runner import Runner
-from stoker.engine.stepper import Stepper
+from stoker.engine.sampler import Sampler
+from stoker.engine.step import Mode
 from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Workspace
 from stoker.kernels.table_lookup import use_tables
 from stoker.kernels.tables import MAX_GEMV_TOKENS
 from stoker.options import Options
+from stoker.parallel.rendezvous import RankGroup
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import SCORED_ROWS
 from stoker.sampling import Sampling
@@ -29,7 +32,7 @@ _SAMPLINGS = (
 
 
 def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options) -> set[int]:
-    """Returns the sizes of step that warm-up must add: theirs, and the first that takes the GEMM by default."""
+    """Gives the kernels their tuned tiles. Returns the step sizes at which the choice of kernel or tile changes."""
     command = ["stoker", "tune", name]
     command += ["--device", options.device] if options.device != "auto" else []
     command += ["--format", options.random_format] if options.random_format else []
@@ -38,40 +41,60 @@ def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options)
     return use_tables(kernels, shapes, shlex.join(command)) | {MAX_GEMV_TOKENS + 1}
 
 
-def run_every_shape(stepper: Stepper, plan: Plan, edges: Set[int] = frozenset()) -> None:
-    stepper.reserve(plan.max_step_tokens)
-    for tokens in _sizes_up_to(plan.max_step_tokens, edges):
-        stepper.run_idle([tokens])
-    for sequences in _sizes_up_to(plan.max_running_requests, edges)[:-1]:
-        stepper.run_idle([1] * sequences)
-    for rows in _sizes_up_to(max(plan.max_running_requests, SCORED_ROWS)):
-        stepper.idle_logits(rows)
+@dataclass(frozen=True)
+class WarmUp:
+    plan: Plan
+    runner: ModelRunner
+    clocked_runner: ModelRunner | None  # see `MeasuredRunner`
+    tuned_sizes: Set[int]  # from `load_tables`
+
+    def run_every_shape(self) -> None:
+        self.runner.reserve_activations()
+        for tokens in _sizes_up_to(self.plan.max_step_tokens, self.tuned_sizes)[:-1]:
+            self.runner.dummy_forward(Mode.PREFILL, [tokens])
+        for sequences in _sizes_up_to(self.plan.max_running_requests, self.tuned_sizes):
+            for runner in self._decode_runners:
+                runner.dummy_forward(Mode.DECODE, [1] * sequences)
+        for rows in _sizes_up_to(max(self.plan.max_running_requests, SCORED_ROWS)):
+            self.runner.dummy_logits(rows)
+
+    def check_kernels(self, saves_context: bool) -> None:
+        """Call it once the weights are loaded and the kernels compiled. It overwrites the KV pool and expert slots."""
+        device, kernels, memory = self.runner.device, self.runner.ranks.kernels, self.runner.resizer.arena.memory
+        pool = memory[: pages_for(self.plan.num_tokens) * self.runner.pool.state_layout.page_bytes]
+
+        def rehearsal() -> None:
+            self.run_every_shape()
+            if saves_context:  # no step launches these two kernels
+                half = min(len(pool) // 2, _STAGED_HALF_BYTES)
+                extents = device.staged(torch.tensor([[0, half, half], [half, 0, half]]))
+                staging = device.staged(torch.zeros(2 * half, dtype=torch.uint8))
+                kernels.gather(memory, extents, staging)
+                kernels.scatter(memory, extents, staging)
+
+        kernels.check(rehearsal, Workspace(pool, self.plan.has_cache))
+
+    def run_every_sampler(self, sampler: Sampler, tokenizer: Tokenizer) -> None:
+        for rows in {self.plan.max_running_requests, 1}:
+            for sampling in _SAMPLINGS:
+                request = Request([0], sampling, self.plan.max_model_len, tokenizer)
+                sampler.sample([request] * rows, self.runner.dummy_logits(rows))  # in state row -1, the last
+
+    def capture_graphs(self, group: RankGroup) -> None:
+        """A graph pads its batch, and so changes the sizes of the collectives. So all ranks have it, or none."""
+        backend = self.runner.backend
+        for tokens in self.plan.prompt_graph_sizes if all(group.gather(backend.has_prompt_graphs)) else ():
+            self.runner.capture(GraphKey(Mode.PREFILL, 1, tokens))
+        for sequences in self.plan.graph_sizes if all(group.gather(backend.has_graphs)) else ():
+            for runner in self._decode_runners:
+                runner.capture(GraphKey(Mode.DECODE, sequences, 1))
+
+    @property
+    def _decode_runners(self) -> list[ModelRunner]:
+        return [self.runner, self.clocked_runner] if self.clocked_runner else [self.runner]
 
 
-def check_kernels(kernels: Kernels, stepper: Stepper, plan: Plan, edges: Set[int], saves_context: bool) -> None:
-    """Call it once the weights are loaded and the kernels compiled. It overwrites the KV pool and the cache's slots."""
-    memory = stepper.room.arena.memory
-    pool = memory[: pages_for(plan.num_tokens) * stepper.pool.state_layout.page_bytes]
-
-    def rehearsal() -> None:
-        run_every_shape(stepper, plan, edges)
-        if saves_context:  # no step launches these
-            half = min(len(pool) // 2, _STAGED_HALF_BYTES)
-            extents = stepper.device.staged(torch.tensor([[0, half, half], [half, 0, half]]))
-            staging = stepper.device.staged(torch.zeros(2 * half, dtype=torch.uint8))
-            kernels.gather(memory, extents, staging)
-            kernels.scatter(memory, extents, staging)
-
-    kernels.check(rehearsal, Workspace(pool, plan.has_cache))
-
-
-def run_every_sampler(runner: Runner, plan: Plan, tokenizer: Tokenizer) -> None:
-    for rows in {plan.max_running_requests, 1}:
-        for sampling in _SAMPLINGS:
-            runner.sample_idle([Request([0], sampling, plan.max_model_len, tokenizer)] * rows)
-
-
-def _sizes_up_to(largest: int, edges: Set[int] = frozenset()) -> list[int]:
-    """Launchers choose by the next power of two of a size, or of a multiple of it, or by a table's `edges`."""
-    sizes = {largest, *edges, *(1 << power for power in range(largest.bit_length()))}
+def _sizes_up_to(largest: int, extra: Set[int] = frozenset()) -> list[int]:
+    """Returns sizes, largest first, that reach every kernel variant. Launchers choose by the next power of two."""
+    sizes = {largest, *extra, *(1 << power for power in range(largest.bit_length()))}
     return sorted((size for size in sizes if size <= largest), reverse=True)

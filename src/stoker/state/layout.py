@@ -1,4 +1,4 @@
-"""What each layer keeps between steps. A model's list of these is all that the plan and the pool know of it."""
+"""What each layer keeps between steps. The list of these specs is all that the plan and the pool know of a model."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from stoker.hardware.arena import ALIGNMENT
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS
 
 RECURRENT_DTYPE = torch.float32
-CHUNK_TOKENS = 128  # checkpoints fall on multiples of this, and pages are stored in runs of it
+CHUNK_TOKENS = 128  # snapshots fall on multiples of this, and saved context is stored in chunks of it
 CHUNK_PAGES = CHUNK_TOKENS // PAGE_TOKENS
 _LINES_ALIGNMENT = 64
 
@@ -18,9 +18,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def window_places(window: int, tokens: int) -> range:
-    """Which of a sequence's pages the token after `tokens` still reads."""
-    return range(max(0, tokens + 1 - window) // PAGE_TOKENS, pages_for(tokens))
+def window_page_indices(window: int, position: int) -> range:
+    """Returns the indices of the pages of earlier tokens that the token at `position` still attends to."""
+    return range(max(0, position + 1 - window) // PAGE_TOKENS, pages_for(position))
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class StateLayout:
         return bool(self.recurrent_bytes or self.window)
 
     def snapshot_bytes(self, tokens: int) -> int:
-        return self.recurrent_bytes + len(window_places(self.window, tokens)) * self.window_page_bytes
+        return self.recurrent_bytes + len(window_page_indices(self.window, tokens)) * self.window_page_bytes
 
     def in_fp8(self) -> "StateLayout":
         return StateLayout(tuple(replace(spec, fp8=True) if isinstance(spec, KvSpec) else spec for spec in self.specs))

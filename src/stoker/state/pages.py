@@ -1,14 +1,22 @@
-"""Who holds which KV page, and which prefix each full page stands for. Host data only.
+"""The page allocator and the prefix cache: who holds each KV page, and which prefix a full one has. Host data only.
 
-Keys name what is in users' stores, so the way that they are made must not change.
+Page keys also name the entries in users' stores, so the way that they are made must not change.
 """
 
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from stoker.kernels.ops import PAGE_TOKENS
+
+
+class NewPages(NamedTuple):
+    """Entries for a page table, from index `first` on."""
+
+    first: int
+    ids: list[int]
 
 
 def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: str = "") -> None:
@@ -24,14 +32,14 @@ def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: str = "") -> Non
 
 
 def key_at(keys: Sequence[bytes], tokens: int) -> bytes:
-    """The key of the first `tokens`, which are whole pages."""
+    """Returns the key of the prefix of this many tokens, which must be whole pages."""
     return keys[tokens // PAGE_TOKENS - 1]
 
 
 class PageAllocator:
     """A page that nobody holds keeps its key, and can be shared again, until its memory is needed.
 
-    Rows are handed out by one too, and a row with a key is a checkpoint.
+    State rows have an allocator of this class too. A row with a key is a snapshot.
     """
 
     def __init__(self, page_ids: Sequence[int]) -> None:
@@ -47,7 +55,7 @@ class PageAllocator:
         return len(self._blank) + len(self._idle)
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix. They are not held yet."""
+        """Returns the pages of the longest cached prefix, without holding them."""
         pages = []
         for key in keys:
             if key not in self._page_of:
@@ -69,19 +77,19 @@ class PageAllocator:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offers a full page to later sequences. Of two with the same prefix, the first is kept if it is held."""
+        """Adds a full page to the prefix cache. If another page has its key and is held, that one stays instead."""
         self.withdraw(key)
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
     def withdraw(self, key: bytes) -> None:
-        """Blanks the page with this key, unless it is held."""
+        """Drops the page with this key from the prefix cache, unless it is held."""
         if (page := self._page_of.get(key, -1)) in self._idle:
             self._idle.move_to_end(page, last=False)
             self._blank.append(self._evict())
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # a sequence's tail is given up before its head, which it needs
+        for page in reversed(pages):  # so that a prefix is evicted from its end, since its end needs its start
             self._holders[page] -= 1
             if self._holders[page] == 0:
                 del self._holders[page]
@@ -91,7 +99,7 @@ class PageAllocator:
                     self._blank.append(page)
 
     def forget(self) -> None:
-        """Withdraws every page that was offered and is not held."""
+        """Drops every page that is not held from the prefix cache."""
         while self._idle:
             self._blank.append(self._evict())
 

@@ -1,58 +1,49 @@
-"""Which pages hold each row's sliding window. Host data only."""
+"""Tracks which pages hold each state row's sliding window. Host data only."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
-from stoker.state.layout import pages_for, window_places
-
-
-class Span(NamedTuple):
-    """A row's positions [start, end) in a step."""
-
-    row: int
-    start: int
-    end: int
-    checkpoint: int | None = None  # the row that it goes on from
-    marks: Mapping[int, int] = {}  # the rows that become checkpoints, by their places in (start, end]
+from stoker.state.layout import pages_for, window_page_indices
+from stoker.state.pages import NewPages
 
 
 class WindowPages:
-    """With `StateLayout.window_pages` pages it never runs out, so the scheduler need not know of it.
+    """Given `StateLayout.window_pages` pages it never runs out, so admission does not have to count them.
 
-    A checkpoint's pages are full and never change, so rows share them.
+    A snapshot's pages are full and never change, so rows share them by reference count.
     """
 
     def __init__(self, page_ids: Iterable[int], window: int) -> None:
         self._free = list(page_ids)
         self._window = window
-        self._held: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by row, then by place in the sequence
+        self._held: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by row, then by index in its page table
         self._holders: Counter[int] = Counter()
 
     def pages(self, row: int) -> list[int]:
-        """The oldest first."""
+        """Returns the row's pages, the oldest first."""
         return list(self._held[row].values())
 
-    def renew(self, row: int, tokens: int) -> None:
-        """Gives a row pages of its own for the window that follows `tokens`."""
+    def renew(self, row: int, position: int) -> None:
+        """Gives a row fresh pages for the window that the token at `position` sees."""
         self._hold(row, {})
-        self._hold(row, {place: self._free.pop() for place in window_places(self._window, tokens)})
+        self._hold(row, {index: self._free.pop() for index in window_page_indices(self._window, position)})
 
-    def advance(self, spans: Sequence[Span]) -> list[tuple[int, int, list[int]]]:
-        """Takes a whole step. Returns each row that has new pages, the place of the first, and those pages."""
-        added = []
-        for row, start, end, checkpoint, _ in spans:
-            if start == 0 or checkpoint is not None:
-                self._hold(row, {})
-            pages = {} if checkpoint is None else dict(self._held[checkpoint])
-            pages |= {place: self._free.pop() for place in range(pages_for(start), pages_for(end))}
-            if pages:
-                self._hold(row, self._held[row] | pages)
-                added.append((row, min(pages), list(pages.values())))
-        for row, _, end, _, marks in spans:  # only now, since this step still reads what the next one will not
-            for tokens, target in (*marks.items(), (end, row)):
-                self._hold(target, {place: self._held[row][place] for place in window_places(self._window, tokens)})
-        return added
+    def extend(self, row: int, start: int, end: int, restore_row: int | None = None) -> NewPages | None:
+        """Takes the pages for positions [start, end), after those of the snapshot in `restore_row` if there is one."""
+        if start == 0 or restore_row is not None:
+            self._hold(row, {})
+        pages = {} if restore_row is None else dict(self._held[restore_row])
+        pages |= {index: self._free.pop() for index in range(pages_for(start), pages_for(end))}
+        if not pages:
+            return None
+        self._hold(row, self._held[row] | pages)
+        return NewPages(min(pages), list(pages.values()))
+
+    def slide(self, row: int, end: int, snapshot_rows: Mapping[int, int]) -> None:
+        """Shares each snapshot's window with its row, and frees the pages that the token at `end` no longer sees."""
+        for position, target in (*snapshot_rows.items(), (end, row)):
+            indices = window_page_indices(self._window, position)
+            self._hold(target, {index: self._held[row][index] for index in indices})
 
     def _hold(self, row: int, pages: dict[int, int]) -> None:
         self._holders.update(pages.values())

@@ -4,16 +4,18 @@ Where two candidates all but tie, rounding picks either, and the answer then dif
 oracle is made to repeat the engine's choices. Recording adds no kernel to a forward pass, and graphs stay in use.
 """
 
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import torch
 
-from stoker.engine.runner import Runner
-from stoker.engine.stepper import Stepper
+from stoker.engine.core import Engine
+from stoker.engine.model_runner import ModelRunner
 
 UNKNOWN = -1  # in place of the choices at a position that this engine did not compute
+_latest = threading.local()  # each engine has a thread of its own
 
 
 @dataclass(eq=False)
@@ -50,7 +52,10 @@ def routes_of(output):
 @contextmanager
 def recording():
     """Engines that are built inside are recorded for as long as they live. It also serves as a decorator."""
-    with patch("stoker.startup.load.Stepper", _RecordingStepper), patch("stoker.startup.load.Runner", _RecordingRunner):
+    with (
+        patch("stoker.startup.load.ModelRunner", _RecordingRunner),
+        patch("stoker.startup.build.Engine", _RecordingEngine),
+    ):
         yield
 
 
@@ -64,67 +69,63 @@ class _Overlay:
         return getattr(self._inner, name)
 
 
-class _RecordingStepper(Stepper):
-    def __init__(self, *arguments, **keywords):
-        super().__init__(*arguments, **keywords)
-        self.latest = None  # the batch of the last step, its route log, and its layers' selections
-        self._captured = {}  # the same for each graph, whose replay writes to those tensors again
+class _RecordingRunner(ModelRunner):
+    """Keeps the tensors in which the last step left its routes and its layers' selections."""
 
-    def _step(self, batch, experts):
-        step, selections = super()._step(batch, experts), []
+    def _context(self, mode, batch):
+        context, selections = super()._context(mode, batch), []
 
         def select(*arguments):
-            selections.append(step.kernels.latent.select(*arguments))
+            selections.append(context.kernels.latent.select(*arguments))
             return selections[-1]
 
-        log = step.route_log
+        log, sizes = context.route_log, self.resizer._sizes
         if log is None:
-            log = batch.ids.new_empty(self.room._sizes.layers, len(batch.ids), self.room._sizes.top_k)
-        self.latest = batch, log, selections
-        kernels = _Overlay(step.kernels, latent=_Overlay(step.kernels.latent, select=select))
-        return replace(step, kernels=kernels, route_log=log)
+            log = batch.ids.new_empty(sizes.layers, len(batch.ids), sizes.top_k)
+        _latest.tensors = log, selections
+        kernels = _Overlay(context.kernels, latent=_Overlay(context.kernels.latent, select=select))
+        return replace(context, kernels=kernels, route_log=log)
 
-    def _capture(self, packed, step):
-        graph = super()._capture(packed, step)
-        self._captured[id(graph)] = self.latest
-        return graph
+    def capture(self, key):
+        super().capture(key)
+        vars(self.graphs[key])["recorded"] = _latest.tensors  # each replay writes to the same tensors again
 
-    def _replay(self, graph, packed):
-        self.latest = self._captured[id(graph)]
-        return super()._replay(graph, packed)
+    def _replay(self, key, step):
+        _latest.tensors = self.graphs[key].recorded
+        return super()._replay(key, step)
 
 
-class _RecordingRunner(Runner):
-    def __init__(self, *arguments, **keywords):
-        super().__init__(*arguments, **keywords)
+class _RecordingEngine(Engine):
+    def __init__(self, **parts):
+        super().__init__(**parts)
         self._runs, self._current = [], {}
 
-    def launch(self, chunks):
-        flight = super().launch(chunks)
-        batch, log, selections = self.stepper.latest
-        made = {"routes": log.clone()}
+    def _launch(self, step):
+        requests = self.scheduler.requests_of(step)
+        pending = super()._launch(step)
+        log, selections = _latest.tensors
+        choices = {"routes": log.clone()}
         if selections:
-            made["selections"] = torch.stack(selections)[..., :-1]
-        # A prompt's graph has its padding before the tokens, and decode has it after them.
-        first = 0 if batch.max_query_len == 1 else len(batch.ids) - sum(chunk.tokens for chunk in chunks)
-        runs = [self._run_for(chunk) for chunk in chunks]
-        for chunk, run in zip(chunks, runs, strict=True):
-            run.chunks.append({kind: each[:, first : first + chunk.tokens] for kind, each in made.items()})
-            run.end, first = chunk.end, first + chunk.tokens
-            if chunk.admitted:
-                self._current[chunk.request] = run
+            choices["selections"] = torch.stack(selections)[..., :-1]
+        runs, first = list(map(self._run_for, requests, step.sequences)), 0
+        for sequence, run in zip(step.sequences, runs, strict=True):
+            if not run.chunks:
+                self._current[sequence.request_id] = run
                 self._runs.append(run)
-        for chunk, _, scores in flight.prompt_scores:
-            _tag(scores, [self._current[chunk.request]] * len(scores))
-        if flight.scores:
-            _tag(flight.scores, [self._current[chunk.request] for chunk in flight.sampling])
-        return flight
+            run.chunks.append({kind: values[:, first:][:, : sequence.query_len] for kind, values in choices.items()})
+            run.end, first = sequence.end, first + sequence.query_len
+        for scored in pending.prompt_logprobs:
+            _tag(scored.logprobs, [self._current[scored.request_id]] * len(scored.logprobs))
+        if pending.sampled.logprobs:
+            _tag(pending.sampled.logprobs, [self._current[request.id] for request in pending.sampled.requests])
+        return pending
 
-    def _run_for(self, chunk):
-        """A reused prefix is taken to be that of the latest run which computed the same tokens."""
-        if not chunk.admitted:
-            return self._current[chunk.request]
-        tokens, start = chunk.request.tokens, chunk.start
+    def _run_for(self, request, sequence):
+        """A cached prefix is taken to be that of the latest run which computed the same tokens."""
+        is_newly_admitted = sequence.new_pages and sequence.new_pages.first == 0
+        if not is_newly_admitted:
+            return self._current[request.id]
+        tokens, start = request.tokens, sequence.start
         sources = [run for run in self._runs if 0 < start <= run.end and run.tokens[:start] == tokens[:start]]
         return Run(tokens, start, start, sources[-1] if sources else None)
 

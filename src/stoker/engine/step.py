@@ -1,0 +1,67 @@
+"""A step on the host: what the scheduler has decided for one forward pass, as plain data that every rank receives.
+
+`batch.py` turns it into the device's form, `Batch`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from stoker.state.pages import NewPages
+
+
+class Mode(Enum):
+    """It picks the schedule that runs the experts, since a prompt's tokens must not be cached like an answer's."""
+
+    PREFILL = auto()  # some sequence runs a chunk of its prompt
+    DECODE = auto()
+
+
+@dataclass(frozen=True)
+class BenchControls:
+    """What a benchmark asks for one of its requests. Only `measuring.py` reads it."""
+
+    trace_offset: int = 0  # where the request's position 0 lies in a replayed trace
+    times_waits: bool = False  # its decode steps time how long each layer waits for missed experts
+
+
+@dataclass(slots=True)
+class ScheduledSequence:
+    """One request's part of a step.
+
+    The scheduler runs a step ahead of the tokens that it has seen. If the sequence's next token is still on the device,
+    `token_ids` is empty and `start` is an upper bound: the device supplies the token and the true position.
+    """
+
+    request_id: int
+    row: int  # its state row
+    start: int  # the position of its first token in this step
+    query_len: int
+    token_ids: list[int]
+    num_logits: int  # logits are wanted for this many of its last tokens; 0 in the middle of a prompt
+    new_pages: NewPages | None = None  # that its page table lacks
+    new_window_pages: NewPages | None = None  # the same for its sliding window's table
+    restore_row: int | None = None  # the state row of a snapshot to restore before this chunk
+    snapshot_rows: Mapping[int, int] = field(default_factory=dict)  # the state rows to save snapshots in, by position
+    scored_ids: Sequence[int] = ()  # for prompt log-probabilities: the token that follows each one from `start` on
+    top_logprobs: int = 0  # how many alternatives to report beside each of those
+    bench: BenchControls = BenchControls()
+
+    @property
+    def end(self) -> int:
+        return self.start + self.query_len
+
+
+@dataclass(frozen=True)
+class Step:
+    mode: Mode
+    sequences: Sequence[ScheduledSequence]  # those of one token come first
+    lent_blocks: frozenset[int] | None = None  # the KV pool's blocks that the expert cache may use, if that has changed
+
+    @property
+    def query_lens(self) -> list[int]:
+        return [sequence.query_len for sequence in self.sequences]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self.query_lens)
