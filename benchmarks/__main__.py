@@ -8,8 +8,20 @@ COMMANDS = {
     "inputs": ("workloads.inputs", "write the model configs and workload A's synthetic trace"),
     "recorded-trace": ("workloads.recorded", "convert a published routing trace, such as workload B's"),
     "random-gguf": ("workloads.random_gguf", "write workload G, a GGUF file of random weights"),
-    "grammar": ("grammar", "decode speed under a regex, a JSON schema and a strict tool"),
-    "chart": ("chart", "draw the README's chart from the logs of speed and freetoken"),
+    "granite-gguf": ("peers.granite_gguf", "write workload C's model as a GGUF file"),
+    "speed": ("speed.cases", "decode and prefill speed of workloads A and B, and of the large families"),
+    "grammar": ("speed.grammar", "decode speed under a regex, a JSON schema and a strict tool"),
+    "hybrid-layer": ("speed.hybrid_layer", "one MoE layer, with and without overlap of the CPU and the GPU"),
+    "cpu-formats": ("speed.cpu_formats", "the CPU's expert kernels in each format"),
+    "policy": ("speed.policy", "the cache policy's misses against LRU's on recorded traces"),
+    "tuning": ("tuning.cases", "what tuning the expert kernels gains"),
+    "gpu-memory": ("memory.gpu", "peak memory against the plan"),
+    "ranks-memory": ("memory.ranks", "the host memory of several ranks against that of one"),
+    "loading": ("memory.loading", "loading a checkpoint against a plain read of its file"),
+    "beyond-ram": ("memory.beyond_ram", "speed when the experts do not fit in RAM"),
+    "freetoken": ("peers.freetoken_bench", "FreeToken on workload A or B"),
+    "few-sms": ("peers.few_sms", "run a module on a part of the GPU's multiprocessors"),
+    "chart": ("peers.chart", "draw the README's chart from the logs of speed and freetoken"),
 }
 
 

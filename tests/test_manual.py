@@ -1,13 +1,12 @@
 """The manual's commands work, with a tiny model in place of each that it names, and its links lead somewhere.
 
 Every `stoker` command is parsed by the real CLI, and run unless it needs GPUs or another server. Every benchmark's
-command is parsed by its script. Other programs' commands are left alone, but for curl.
+command is parsed by its own parser. Other programs' commands are left alone, but for curl.
 """
 
 import argparse
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -22,6 +21,7 @@ import typer
 from huggingface_hub import hf_hub_download
 from typer.testing import CliRunner
 
+from benchmarks.__main__ import main as run_benchmark
 from stoker.cli.app import app
 from stoker.options import Options
 from tests.support.manual import PAGES, ROOT, blocks, commands, prose, spans, split
@@ -37,7 +37,14 @@ BRIEFLY = {  # later flags win
     "tune": ["--batch", "1", "--time-limit", "0.5"],
     "serve": ["--host", "127.0.0.1", "--port", "0"],
 }
-OTHER_PROGRAMS_FLAGS = {"--fuse-qkv", "--settings"}
+OTHER_PROGRAMS_FLAGS = {
+    "--fuse-qkv",
+    "--settings",
+    "--n-cpu-moe",
+    "--ubatch-size",
+    "--moe-cache-mib",
+    "--moe-cache-cpu-share",
+}
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +164,7 @@ def test_python_examples_run(model, url, granite):
 
 def test_flags_in_sentences_exist():
     by_command = {each.name: flags_of(real_command(each.name)) for each in app.registered_commands}
-    scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
+    scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
     known = {"--version", *re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts)}.union(*by_command.values())
     stale = []
     for page in PAGES:
@@ -171,18 +178,16 @@ def test_flags_in_sentences_exist():
 
 
 class ParsedError(Exception):
-    """Ends a benchmark before it starts."""
+    """Ends a benchmark before it starts. Its arguments are the words that the parser did not know."""
 
 
 def test_benchmarks_scripts_and_targets_take_their_commands(monkeypatch):
-    def parse_and_stop(parser, real):
-        real(parser)
-        raise ParsedError
+    def parse_and_stop(parser, real, *arguments):
+        _, unknown = real(parser, *arguments)
+        raise ParsedError(*unknown)
 
-    for name in ("parse_args", "parse_intermixed_args"):
-        stopping = partialmethod(parse_and_stop, getattr(argparse.ArgumentParser, name))
-        monkeypatch.setattr(argparse.ArgumentParser, name, stopping)
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    stopping = partialmethod(parse_and_stop, argparse.ArgumentParser.parse_known_args)
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stopping)
     targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
     inline = [span for page in PAGES for span in spans(page) if re.match(r"(python|pytest|make) ", span)]
     found = [*(each for page in PAGES for each in commands(page)), *split("\n".join(inline), {})]
@@ -192,10 +197,11 @@ def test_benchmarks_scripts_and_targets_take_their_commands(monkeypatch):
             assert {each for each in command.arguments if "=" not in each} <= set(targets), str(command)
         for each in command.arguments:
             assert not re.match(r"(tests|benchmarks|scripts|examples)/", each) or (ROOT / each).exists(), str(command)
-        if command.program == "python" and command.arguments[1:] and command.arguments[0].startswith("benchmarks/"):
-            monkeypatch.setattr(sys, "argv", command.arguments)
-            with pytest.raises(ParsedError):
-                runpy.run_path(str(ROOT / command.arguments[0]), run_name="__main__")
+        if command.program == "python" and command.arguments[:2] == ["-m", "benchmarks"] and command.arguments[2:]:
+            with pytest.raises(ParsedError) as stopped:
+                run_benchmark(command.arguments[2:])
+            passed_on = flags_of(real_command("serve")) if command.arguments[2] == "grammar" else set()
+            assert set(stopped.value.args) <= passed_on, str(command)
 
 
 @EACH_PAGE

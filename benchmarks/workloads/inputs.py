@@ -48,7 +48,7 @@ def existing_input(folder: Path, name: str) -> Path:
     """Returns an input's path, after checking that it exists: Stoker would look for a missing config on the hub."""
     if not (folder / name).is_file():
         command = "recorded-trace" if name == B_TRACE else "inputs"
-        raise FileNotFoundError(f"{folder / name} is missing. `python -m benchmarks {command}` writes it.")
+        raise SystemExit(f"{folder / name} is missing. `python -m benchmarks {command}` writes it.")
     return folder / name
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.experts.policy import score_tables
+from stoker.experts.policy import HALF_LIFE_TOKENS, score_tables
 from stoker.experts.trace import Trace
 from stoker.kernels import _native
 
@@ -14,10 +14,11 @@ _NEVER = 1 << 43  # the next use of an expert that has none; kNever in csrc/simu
 class Simulator:
     """Simulates the `offload` cache, starting empty, with slots that each hold any expert. It is not thread-safe."""
 
-    def __init__(self, layers: int, experts: int, slots: int, policy: str) -> None:
+    def __init__(self, layers: int, experts: int, slots: int, policy: str, half_life: int = HALF_LIFE_TOKENS) -> None:
         self._layers, self._experts = layers, experts
         slots = min(slots, layers * experts)
-        self._cache = _native.SimulatedCache(layers, experts, slots, *score_tables(policy, layers)) if slots else None
+        tables = score_tables(policy, layers, half_life)
+        self._cache = _native.SimulatedCache(layers, experts, slots, *tables) if slots else None
 
     def run(self, trace: Trace, next_uses: np.ndarray | None = None) -> np.ndarray:
         """Returns which routes missed, in the shape of `trace.experts`. Calls must cut a trace between steps.

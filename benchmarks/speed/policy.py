@@ -1,13 +1,10 @@
-"""The default cache policy's misses over LRU's on recorded routing, as a Markdown table, and a check of its half-life.
+"""Simulates the default cache policy against LRU on recorded traces, and prints a Markdown table.
 
-python benchmarks/policy.py TRACES
-
-TRACES is a folder of .npz traces. Those with "synthetic" in their names are left out.
+It also checks the policy's half-life, by giving each trace the value that is best on all the other traces.
 """
 
 import argparse
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -20,15 +17,14 @@ HALF_LIVES = sorted({4, 6, 8, 12, 16, 24, 32, 48, 64, HALF_LIFE_TOKENS})
 
 
 def miss_rates(traces: list[Trace], policy: str, half_life: int = HALF_LIFE_TOKENS) -> np.ndarray:
-    """[traces, shares], after each trace's first quarter."""
+    """Returns the miss rates after each trace's first quarter, with shape [traces, shares]."""
 
-    def one(trace: Trace, share: float) -> float:
+    def simulate(trace: Trace, share: float) -> float:
         layers, experts = trace.experts.shape[1], trace.num_experts
-        missed = Simulator(layers, experts, round(share * layers * experts), policy).run(trace)
+        missed = Simulator(layers, experts, round(share * layers * experts), policy, half_life).run(trace)
         return miss_rate(trace, missed, len(trace) // 4)
 
-    with patch("stoker.experts.policy.HALF_LIFE_TOKENS", half_life):
-        return np.array([[one(trace, share) for share in SHARES] for trace in traces])
+    return np.array([[simulate(trace, share) for share in SHARES] for trace in traces])
 
 
 def geometric_mean(ratios: np.ndarray) -> float:
@@ -39,12 +35,12 @@ def summary(ratios: np.ndarray) -> str:
     return f"geometric mean {geometric_mean(ratios):.3f}, worst {ratios.max():.3f}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("traces", type=Path)
-    paths = sorted(path for path in parser.parse_args().traces.glob("*.npz") if "synthetic" not in path.name)
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, help='a folder of .npz files; those named "synthetic" are left out')
+    paths = sorted(path for path in parser.parse_args(argv).traces.glob("*.npz") if "synthetic" not in path.name)
     if len(paths) < 2:
-        parser.error("the folder needs two recorded traces or more: each is checked by the others")
+        parser.error("the folder needs two recorded traces or more, since each is checked against the others")
     traces = [read_trace(path) for path in paths]
     lru = miss_rates(traces, "lru")
     if not lru.all():
@@ -63,7 +59,3 @@ def main() -> None:
     print(f"With the half-life that the other traces choose: {summary(held_out)}")
     if (lru < 1).any():
         print(f"Default, without the cells where LRU misses everything: {summary(default[lru < 1])}")
-
-
-if __name__ == "__main__":
-    main()

@@ -38,6 +38,9 @@ _TOOL = {"type": "function", "function": {"name": "save", "strict": True, "param
 CASES: dict[str, dict[str, Any]] = {
     "free": {},
     "regex": {"guided_regex": "[A-Za-z ]+"},
+    # llguidance reuses a mask while its state stays the same. A count changes the state at every token, so each mask
+    # here walks most of the vocabulary, which is the costly case.
+    "counted_regex": {"guided_regex": "[A-Za-z ]{1,20000}"},
     "json_schema": {"response_format": _JSON_FORMAT},
     "strict_tool": {"tools": [_TOOL], "tool_choice": "required"},
     "thinking": {"response_format": _JSON_FORMAT, "chat_template_kwargs": {"enable_thinking": True}},

@@ -1,9 +1,6 @@
-"""Draws the README's chart, Stoker against FreeToken, as SVG on standard output.
+"""Draws the README's chart of Stoker against FreeToken, as SVG on standard output.
 
-    python -m benchmarks chart speed.jsonl --a offload.log hybrid.log --b offload.log hybrid.log > docs/speed.svg
-
-The first file holds the lines of speed.py. The others hold FreeToken's for that workload, a file for each of its
-modes: {"batch": 1, "tok_s": [...]} and {"prompt": 128, "ttft_ms": [...]}. In each cell its better median counts.
+Each cell compares Stoker with the median of FreeToken's faster mode.
 """
 
 import argparse
@@ -14,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Cell = tuple[str, int]  # a figure's key, and its batch or prompt tokens
+Cell = tuple[str, int]  # a figure's JSON key, and its batch size or prompt length
 
 CELLS: dict[Cell, str] = {
     ("tok_s", 1): "Decode, batch 1",
@@ -31,8 +28,8 @@ OURS, PEER, TEXT = "#d9590b", "#8c959f", "#767e88"
 LABELS_WIDTH, PANEL_WIDTH, LONGEST_BAR, BAR, TOP, ROW = 125, 350, 225, 14, 58, 42
 
 
-def lines_of(path: Path) -> Iterator[dict[str, Any]]:
-    """Its JSON objects. A log may hold other lines too."""
+def json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the lines of a log that are JSON objects, and skips the others."""
     for line in path.read_text(errors="replace").splitlines():
         with suppress(ValueError):
             if isinstance(value := json.loads(line), dict):
@@ -40,7 +37,7 @@ def lines_of(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def figures_of(lines: list[dict[str, Any]]) -> dict[Cell, float]:
-    """The last of each."""
+    """Returns the last figure that the log has for each cell. A list of runs counts as its median."""
     figures = {}
     for line in lines:
         for key in UNITS.keys() & line.keys():
@@ -54,8 +51,9 @@ def speed(cell: Cell, figure: float) -> float:
 
 
 def compared(name: str, ours: Path, modes: list[Path]) -> dict[Cell, tuple[float, float]]:
-    our_figures = figures_of([line for line in lines_of(ours) if line.get("case") == name])
-    peers, pairs = [figures_of(list(lines_of(path))) for path in modes], {}
+    """Returns our figure and the peer's best for each cell of one workload."""
+    our_figures = figures_of([line for line in json_lines(ours) if line.get("case") == name])
+    peers, pairs = [figures_of(list(json_lines(path))) for path in modes], {}
     for cell, label in CELLS.items():
         theirs = [figures[cell] for figures in peers if cell in figures]
         if cell not in our_figures or not theirs:
@@ -64,8 +62,8 @@ def compared(name: str, ours: Path, modes: list[Path]) -> dict[Cell, tuple[float
     return pairs
 
 
-def text(x: float, y: float, words: str, more: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}"{more}>{words}</text>'
+def text(x: float, y: float, words: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{words}</text>'
 
 
 def bar(x: float, y: float, width: float, colour: str, words: str) -> str:
@@ -74,7 +72,7 @@ def bar(x: float, y: float, width: float, colour: str, words: str) -> str:
 
 
 def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
-    """FreeToken's bar has one length everywhere, and ours is as many times that as it is faster."""
+    """Yields the SVG's lines. FreeToken's bars all have one length, and ours are longer by our speed-up."""
     ratios = {
         (name, cell): speed(cell, ours) / speed(cell, theirs)
         for name, pairs in panels.items()
@@ -103,10 +101,11 @@ def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("ours", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ours", type=Path, help="the output of `python -m benchmarks speed INPUTS a b`")
     for name in TITLES:
-        parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, metavar="LOG")
-    arguments = parser.parse_args(argv)
-    panels = {name: compared(name, arguments.ours, getattr(arguments, name)) for name in TITLES}
+        logs = f"the output of `python -m benchmarks freetoken` for {name.upper()}, one file for each mode"
+        parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, metavar="LOG", help=logs)
+    args = parser.parse_args(argv)
+    panels = {name: compared(name, args.ours, getattr(args, name)) for name in TITLES}
     print(*draw(panels), sep="\n")

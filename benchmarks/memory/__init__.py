@@ -1,0 +1,1 @@
+"""Peak memory, loading, and running with less RAM than the experts need."""

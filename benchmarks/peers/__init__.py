@@ -1,0 +1,1 @@
+"""Harnesses that time other engines on the same workloads. Their packages are not among our dependencies."""

@@ -1,0 +1,1 @@
+"""The speed of decode and prefill, and of the parts that set it."""

@@ -1,0 +1,1 @@
+"""What `stoker tune` gains, and the tables that Stoker ships."""
