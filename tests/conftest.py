@@ -133,3 +133,18 @@ def chat_models(tmp_path_factory):
     from tests.support.models.chat_models import save_chat_model
 
     return functools.cache(lambda dialect: save_chat_model(tmp_path_factory.mktemp(dialect), dialect, GRANITE))
+
+
+@pytest.fixture
+def tokenized_lengths(monkeypatch):
+    """A list that collects the length of each text that reaches the tokenizer."""
+    from stoker.chat.tokenizer import Tokenizer
+
+    lengths, encode = [], Tokenizer._encode
+
+    def counted(self, text, add_special_tokens):
+        lengths.append(len(text))
+        return encode(self, text, add_special_tokens)
+
+    monkeypatch.setattr(Tokenizer, "_encode", counted)
+    return lengths

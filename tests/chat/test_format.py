@@ -1,4 +1,4 @@
-"""Prompts through the published templates, and grammars against what those models write."""
+"""Renders prompts with the published templates, and checks our grammars against the answers that those models write."""
 
 import pytest
 from transformers import AutoTokenizer
@@ -12,9 +12,10 @@ TOOLS = [Tool("weather", "The forecast.", WEATHER)]
 QUESTION = [Message("system", "Be brief."), Message("user", "Rain?")]
 
 
-def test_tokens_are_those_of_transformers(formats, chat_models, dialect):
+def test_prompt_tokens_match_transformers(formats, chat_models, dialect):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Rain?\n<b>a</b> "}]
-    is_changed = dialect in ("granite", "deepseek-v3", "deepseek-v3.1", "kimi")  # the system message, or keys' order
+    # With tools, these dialects change the system message or the order of keys, so they are compared without tools.
+    is_changed = dialect in ("granite", "deepseek-v3", "deepseek-v3.1", "kimi")
     tools = [TOOLS[0].for_template()] * (not is_changed)
     oracle = AutoTokenizer.from_pretrained(chat_models(dialect))
     expected = oracle.apply_chat_template(messages, tools or None, add_generation_prompt=True)["input_ids"]
@@ -23,7 +24,7 @@ def test_tokens_are_those_of_transformers(formats, chat_models, dialect):
         assert formats(dialect).prepare(conversation, AnswerConstraints(), 4096).prompt == expected
 
 
-def test_a_system_message_in_each_turn_leaves_the_prefix_and_its_reasoning(formats, dialect):
+def test_system_message_in_each_turn_keeps_the_prefix_and_its_reasoning(formats, dialect):
     messages, prompts = list(QUESTION), []
     for turn in range(3):
         call = Call("weather", '{"city": "Oslo"}')
@@ -59,6 +60,7 @@ def test_effort_reaches_the_template(formats, name, settings, expected):
 
 
 def allows(form, answer, constraints, tools=TOOLS):
+    """Whether the grammar for these constraints accepts the answer as complete."""
     tokenizer = form.tokenizer
     matcher = matcher_for(form, form.prepare(Conversation(QUESTION, tools, thinking=True), constraints, 4096))
     assert not matcher.is_error(), matcher.get_error()
@@ -66,7 +68,7 @@ def allows(form, answer, constraints, tools=TOOLS):
     return matcher.consume_tokens(ids) and matcher.is_accepting()
 
 
-def test_a_forced_call_follows_free_reasoning_and_fits_its_schema(formats, dialect):
+def test_forced_call_follows_free_reasoning_and_fits_its_schema(formats, dialect):
     good, forced = CALLS[dialect], AnswerConstraints("required")
     bad = good.replace("weather", "whether"), good.replace("2", "two"), good.replace("city", "town")
     assert allows(formats(dialect), good, forced)
@@ -74,14 +76,14 @@ def test_a_forced_call_follows_free_reasoning_and_fits_its_schema(formats, diale
     assert not allows(formats(dialect), good, AnswerConstraints("required", "other"), [*TOOLS, Tool("other")])
 
 
-def test_a_strict_tool_may_go_unused_but_not_misused(formats, dialect):
+def test_strict_tool_is_optional_but_its_calls_must_fit_the_schema(formats, dialect):
     tools, good = [Tool("weather", parameters=WEATHER, strict=True)], CALLS[dialect]
     answers = good, ANSWERS[dialect].format("No <b>."), good.replace("2", "two")
     assert [allows(formats(dialect), each, AnswerConstraints(), tools) for each in answers] == [True, True, False]
     assert formats(dialect).prepare(Conversation(QUESTION, TOOLS), AnswerConstraints(), 4096).grammar_spec is None
 
 
-def test_a_format_applies_after_reasoning_and_leaves_room_for_calls(formats, dialect):
+def test_format_applies_after_reasoning_and_still_allows_calls(formats, dialect):
     answers = *map(ANSWERS[dialect].format, ('{"city": "Oslo"}', '{"days": 1}', "12")), CALLS[dialect]
     assert [allows(formats(dialect), each, AnswerConstraints(json_schema=WEATHER)) for each in answers] == [1, 0, 0, 1]
     assert [allows(formats(dialect), each, AnswerConstraints("none", regex=r"\d+|a/b")) for each in answers] == [
@@ -100,7 +102,7 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(formats, dialect
 
 
 @pytest.mark.parametrize("name", ["qwen-xml", "glm-4.7", "deepseek-v4", "gemma4"])
-def test_a_rule_that_raw_strings_cannot_follow_is_refused(formats, name):
+def test_strict_tool_with_a_pattern_on_a_raw_string_is_refused(formats, name):
     tool = Tool("f", parameters={"properties": {"a": {"type": "string", "pattern": "^x$"}}}, strict=True)
     with pytest.raises(StokerError, match="pattern"):
         allows(formats(name), "", AnswerConstraints(), [tool])

@@ -1,4 +1,4 @@
-"""GBNF grammars accept exactly what they describe, with Python's `re` and `json` as the judges."""
+"""GBNF grammars accept exactly what they describe, with Python's `re` and `json` as the references."""
 
 import itertools
 import json
@@ -12,14 +12,14 @@ from llguidance import LLMatcher, LLTokenizer
 from stoker import Sampling, StokerError
 from stoker.chat.conversation import Tool
 from stoker.chat.grammar.gbnf import as_lark
-from stoker.chat.grammar.lark import Lark
+from stoker.chat.grammar.lark import LarkWriter
 from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.engine.constraint import Constraint, grammar_of
 from tests.chat.test_format import TOOLS, allows
 from tests.support.models.chat_models import ANSWERS, CALLS
 
 BYTES = LLTokenizer("byte")
-RECURSION = '\nunused ::= "a" unused?'  # which makes every character a lexeme
+RECURSION = '\nunused ::= "a" unused?'  # in a recursive grammar, every character becomes a lexeme
 
 
 def accepted(grammar, texts, opening=""):
@@ -42,8 +42,8 @@ def accepted(grammar, texts, opening=""):
         ('root ::= my-Rule{2,}\nmy-Rule ::= (\n  "a" .\n)', "(?s)(a.){2,}", "a\nb"),
     ],
 )
-def test_a_grammar_accepts_what_the_same_regex_does(gbnf, regex, alphabet, more):
-    lark = Lark(BYTES)
+def test_gbnf_accepts_the_same_texts_as_the_equivalent_regex(gbnf, regex, alphabet, more):
+    lark = LarkWriter(BYTES)
     alone, nested = as_lark(gbnf + more), lark.grammar(f'"!" {lark.nested(gbnf + more)}')
     texts = ["".join(each) for length in range(5) for each in itertools.product(alphabet, repeat=length)][:400]
     expected = [text for text in texts if re.fullmatch(regex, text)]
@@ -57,7 +57,7 @@ def is_json(text):
     return False
 
 
-def test_a_recursive_grammar_accepts_the_lists_that_json_does():
+def test_recursive_grammar_accepts_the_lists_that_json_does():
     texts = list(map("".join, itertools.product("[],", repeat=7)))
     assert accepted(as_lark('root ::= "[" (root ("," root)*)? "]"'), texts) == list(filter(is_json, texts)) != []
 
@@ -69,17 +69,17 @@ def test_free_text_in_a_recursive_grammar_stays_within_the_parsers_limit(formats
     with ThreadPoolExecutor(1) as thread:
         constraint = Constraint(grammar_of(Sampling(grammar=grammar), tokenizer.grammars), thread)
         for token in tokenizer.encode("hello there", 99):
-            constraint.accept(token)
+            constraint.advance(token)
             assert any(constraint.mask.result()) and not constraint.error
 
 
-def test_a_grammar_applies_after_free_reasoning_and_leaves_room_for_calls(formats, dialect):
+def test_gbnf_applies_after_reasoning_and_still_allows_calls(formats, dialect):
     answers = *map(ANSWERS[dialect].format, ("((yes))", "(yes", "Yes.")), CALLS[dialect]
     constraints = AnswerConstraints(grammar='root ::= "yes" | "(" root ")"')
     assert [allows(formats(dialect), each, constraints) for each in answers] == [True, False, False, True]
 
 
-def test_allowed_tools_may_go_unused_and_no_other_can_be_called(formats, dialect):
+def test_allowed_tools_are_optional_and_no_other_can_be_called(formats, dialect):
     tools, answers = [*TOOLS, Tool("other")], (ANSWERS[dialect].format("No."), CALLS[dialect])
     for name, expected in (("weather", [True, True]), ("other", [True, False])):
         constraints = AnswerConstraints(allowed_tools=frozenset([name]))
@@ -89,6 +89,6 @@ def test_allowed_tools_may_go_unused_and_no_other_can_be_called(formats, dialect
 @pytest.mark.parametrize(
     ("gbnf", "named"), [('start ::= "a"', "'root'"), ("root ::= b", "'b'"), ('root ::= "a', "at '\"a'")]
 )
-def test_a_mistake_is_named(gbnf, named):
+def test_invalid_gbnf_error_names_the_mistake(gbnf, named):
     with pytest.raises(StokerError, match=named):
         as_lark(gbnf)

@@ -73,7 +73,7 @@ def test_rules_that_end_matches_naive_iteration():
     ],
 )
 def test_schema_without_finite_value_is_refused(definition):
-    with pytest.raises(StokerError, match="defs/d.* no finite value"):
+    with pytest.raises(StokerError, match=r"defs/d.* no finite value"):
         schema_parts(with_optional(definition))
 
 
@@ -128,7 +128,7 @@ def test_recursive_grammar_that_can_end_passes(body):
     ids=["after_repeat", "alternative", "pattern", "wide_union", "gbnf", "regex_in_lark"],
 )
 def test_costly_part_beyond_the_first_walks_is_refused(constraints):
-    with pytest.raises(StokerError, match="too many expressions|max is 2000"):
+    with pytest.raises(StokerError, match=r"too many expressions|max is 2000"):
         vet(GrammarSpec(AnswerConstraints(**constraints)))
 
 

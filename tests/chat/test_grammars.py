@@ -1,4 +1,4 @@
-"""A client's schema or grammar meets native code in a child process first, where it can do no harm."""
+"""A client's schema or grammar is vetted in a sandboxed child process before the server compiles it."""
 
 import os
 import signal
@@ -86,7 +86,7 @@ def pids_in(path):
     ],
     ids=["tool", "schema", "gbnf", "regex"],
 )
-def test_what_would_end_the_process_is_refused_with_its_field_and_limit(grammars, grammar_spec, message):
+def test_grammar_that_would_crash_the_process_is_refused_with_its_field_and_limit(grammars, grammar_spec, message):
     with pytest.raises(GrammarError, match=message):
         grammars.compile(grammar_spec).result()
     assert any(grammars.compile(GrammarSpec(AnswerConstraints(regex="a+"))).result().first_mask)
@@ -101,7 +101,7 @@ def test_what_would_end_the_process_is_refused_with_its_field_and_limit(grammars
     ],
     ids=["fails_after_20_tokens", "invalid", "valid_only_inside_ours"],
 )
-def test_a_format_that_cannot_be_used_is_found_out_though_reasoning_and_tools_come_first(grammars, constraints):
+def test_unusable_format_is_refused_even_behind_reasoning_and_tools(grammars, constraints):
     prompt_state = PromptState(may_reason=True, is_reasoning=True, tools={"f": Tool("f")})
     with pytest.raises(GrammarError) as refusal:
         grammars.compile(
@@ -117,13 +117,13 @@ def test_300_tools_with_recursive_schemas_pass(grammars, dialect):
     assert "tool_299" in grammars.compile(forced(map(mcp_tool, range(300)), dialect)).result()
 
 
-def test_a_long_chain_that_passes_is_compiled_and_matched_here(grammars):
+def test_long_chain_of_rules_that_passes_vetting_works_in_the_server_process(grammars):
     grammar = grammars.compile(GrammarSpec(AnswerConstraints(grammar=chain_of_rules(1000)))).result()
     matcher = grammar.matcher.deep_copy()
     assert matcher.consume_tokens(grammars.vocabulary.tokenize_str("a" * 1000 + "b")) and matcher.is_accepting()
 
 
-def test_verdicts_are_remembered(grammars, monkeypatch):
+def test_vetting_results_are_cached(grammars, monkeypatch):
     def outcomes():
         futures = [grammars.compile(GrammarSpec(AnswerConstraints(regex=each))) for each in ("once", "(once")]
         return futures[0].result(), str(futures[1].exception())
@@ -133,7 +133,7 @@ def test_verdicts_are_remembered(grammars, monkeypatch):
     assert outcomes() == first and "cannot be enforced" in first[1]
 
 
-def test_a_known_grammar_does_not_wait_for_new_ones_and_cancelled_ones_are_never_vetted(grammars, monkeypatch):
+def test_known_grammar_does_not_wait_for_new_ones_and_cancelled_ones_are_never_vetted(grammars, monkeypatch):
     known, started, go_on = GrammarSpec(AnswerConstraints(regex="known")), [], Future()
     grammars.compile(known).result()
 
@@ -154,7 +154,7 @@ def test_a_known_grammar_does_not_wait_for_new_ones_and_cancelled_ones_are_never
     assert started[2:] == [last]
 
 
-def test_a_strict_call_is_checked_against_its_schema_in_the_sandbox(form, grammars):
+def test_strict_call_is_checked_against_its_schema_in_the_sandbox(form, grammars):
     def events(schema):
         tool = Tool("f", parameters={"properties": {"a": {"type": "integer"}}, **schema}, strict=True)
         turn = form.prepare(Conversation([Message("user", "Hi")], [tool], thinking=False), AnswerConstraints(), 1 << 20)
@@ -188,16 +188,16 @@ def test_answer_announces_a_schema_check_so_that_it_runs_off_the_event_loop(form
         (sandboxed.allocate, 60, "256 MiB"),
     ],
 )
-def test_each_limit_is_named(box, function, seconds, limit):
+def test_sandbox_error_names_the_exceeded_limit(box, function, seconds, limit):
     with pytest.raises(sandbox.LimitError, match=limit):
         box.run(sandbox.pack(function), seconds)
 
 
-def test_time_that_is_spent_paused_does_not_count(box):
+def test_sandbox_does_not_count_time_spent_sleeping(box):
     assert box.run(sandbox.pack(sandboxed.pause, 0.4), 0.2) == "awake"
 
 
-def test_the_child_imports_neither_torch_nor_transformers(box):
+def test_child_imports_neither_torch_nor_transformers(box):
     assert box.run(sandbox.pack(sandboxed.packages), 60) & {"llguidance", "torch", "transformers"} == {"llguidance"}
 
 
@@ -211,7 +211,7 @@ def test_cancelling_kills_the_worker(box, tmp_path):
     wait_until(lambda: all(map(has_ended, forked)))
 
 
-def test_a_sandbox_that_was_killed_is_started_again(box):
+def test_sandbox_that_was_killed_is_started_again(box):
     first = box.run(sandbox.pack(int), 60)
     os.kill(first, signal.SIGKILL)
     wait_until(lambda: has_ended(first))

@@ -1,4 +1,4 @@
-"""The work for a prompt grows with its length, and ends at the context. It is counted here, and never timed."""
+"""The work for a prompt grows linearly with its length, and stops at the context. These tests count it, not time it."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from stoker.chat import history, slices
 from stoker.chat.control import without_nonces
 from stoker.chat.conversation import Call, Conversation, Message, Tool
-from stoker.chat.history import Layout
+from stoker.chat.history import TemplateLimits
 from stoker.chat.stop_strings import StopStrings
 from stoker.chat.tokenizer import Tokenizer
 from stoker.errors import ContextLengthError, StokerError
@@ -18,19 +18,6 @@ from tests.support.models.chat_models import byte_format, published
 from tests.support.models.vocabularies import SAMPLES, trained_pieces
 
 CONTEXT = 262_144
-
-
-@pytest.fixture
-def tokenized(monkeypatch):
-    """The length of each text that reaches the tokenizer."""
-    lengths, encode = [], Tokenizer._encode
-
-    def counted(self, text, add_special_tokens):
-        lengths.append(len(text))
-        return encode(self, text, add_special_tokens)
-
-    monkeypatch.setattr(Tokenizer, "_encode", counted)
-    return lengths
 
 
 def mixed_text(seed):
@@ -50,27 +37,27 @@ def mixed_text(seed):
     return "".join(random.Random(seed).choices(words, k=300))
 
 
-def test_slices_give_the_tokens_of_the_whole_text(formats, chat_models, monkeypatch, tokenized):
+def test_slices_give_the_tokens_of_the_whole_text(formats, chat_models, monkeypatch, tokenized_lengths):
     monkeypatch.setattr(slices, "SLICE_CHARACTERS", 300)
     monkeypatch.setattr("stoker.chat.tokenizer.SLICE_CHARACTERS", 300)
     ours, theirs = formats("granite").tokenizer, AutoTokenizer.from_pretrained(chat_models("granite"))
     names = json.dumps({f"name_{number}": {"type": "string"} for number in range(100)})  # no word ends at a space
     for text in (names, *map(mixed_text, range(3))):
-        tokenized.clear()
+        tokenized_lengths.clear()
         assert ours.encode(text, CONTEXT) == theirs.encode(text)
-        assert max(tokenized) < len(text) / 2
+        assert max(tokenized_lengths) < len(text) / 2
 
 
 @pytest.mark.parametrize("dialect", ["granite", "gemma4"])
-def test_a_cut_never_changes_which_markers_are_control_tokens(formats, monkeypatch, dialect):
+def test_slicing_does_not_change_which_markers_are_control_tokens(formats, monkeypatch, dialect):
     tokenizer = formats(dialect).tokenizer
     prompt = formats(dialect).render(Conversation([Message("user", mixed_text(0)[:1000] + "<turn|>a" * 20)] * 2))
-    whole = tokenizer._encode_stamped(prompt)
+    whole = tokenizer._encode_with_nonces(prompt)
     monkeypatch.setattr(slices, "SLICE_CHARACTERS", 50)
     assert tokenizer.encode_rendered(prompt, CONTEXT) == whole
 
 
-def test_slices_keep_sentencepiece_s_start_token_and_first_space(tmp_path, monkeypatch):
+def test_slices_keep_the_sentencepiece_start_token_and_prefix_space(tmp_path, monkeypatch):
     monkeypatch.setattr(slices, "SLICE_CHARACTERS", 300)
     monkeypatch.setattr("stoker.chat.tokenizer.SLICE_CHARACTERS", 300)
     values, merges = trained_pieces()
@@ -83,16 +70,16 @@ def test_slices_keep_sentencepiece_s_start_token_and_first_space(tmp_path, monke
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
-def test_a_text_is_read_only_a_little_past_the_context(formats, tokenized, is_chat):
+def test_tokenizing_stops_soon_after_the_context_is_full(formats, tokenized_lengths, is_chat):
     tokenizer = formats("glm-4.7").tokenizer
     for text in ("word " * 5_000_000, "-" * 2_000_000 + " word" * 5_000_000):
-        tokenized.clear()
+        tokenized_lengths.clear()
         with pytest.raises(ContextLengthError, match="at least"):
             tokenizer.encode_rendered(text, 4096) if is_chat else tokenizer.encode(text, 4096)
-        assert sum(tokenized) < 100_000
+        assert sum(tokenized_lengths) < 100_000
 
 
-def test_a_long_run_of_few_tokens_is_never_tokenized_whole():
+def test_long_text_without_word_breaks_is_refused_before_it_is_tokenized_whole():
     lengths = []
 
     def encode(text):
@@ -104,7 +91,7 @@ def test_a_long_run_of_few_tokens_is_never_tokenized_whole():
     assert max(lengths) == slices.SLICE_CHARACTERS
 
 
-def agent_s_conversation(results):
+def agent_conversation(results):
     messages = [Message("user", "Go.")]
     for number in range(results):
         call = Call("f", "{}", f"call_{number}")
@@ -116,30 +103,28 @@ def agent_s_conversation(results):
     ("dialect", "template"),
     [("gemma4", "gemma4"), ("gemma4", "gemma4_v7"), ("gemma4", "gemma4_v10"), ("gpt-oss", "gptoss")],
 )
-def test_a_template_takes_steps_in_proportion_to_the_messages(tmp_path, monkeypatch, dialect, template):
+def test_template_work_is_linear_in_the_number_of_messages(tmp_path, monkeypatch, dialect, template):
     form, steps = byte_format(tmp_path, dialect, published(template)), []
-    turn = agent_s_conversation(3).messages
+    turn = agent_conversation(3).messages
     conversation = Conversation([*turn, Message("assistant", "Ready."), *turn], [Tool("f")])
     arguments = form.dialect.for_template(conversation.messages, conversation.tools)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     expected = theirs.apply_chat_template(*arguments, tokenize=False, add_generation_prompt=True)
-    assert without_nonces(form.render(conversation)) == expected.replace(
-        '"Done."', "Done."
-    )  # gpt-oss's quotes a result
+    assert without_nonces(form.render(conversation)) == expected.replace('"Done."', "Done.")  # undoes gpt-oss's quoting
 
     read = SandboxedEnvironment.getattr
     monkeypatch.setattr(SandboxedEnvironment, "getattr", lambda *arguments: steps.append(0) or read(*arguments))
-    form.render(agent_s_conversation(15))
+    form.render(agent_conversation(15))
     few = len(steps)
-    form.render(agent_s_conversation(150))
+    form.render(agent_conversation(150))
     assert 0 < len(steps) - few < 11 * few
 
 
 @pytest.mark.parametrize("role", ["user", "system"])
-def test_a_run_of_messages_is_joined_once(monkeypatch, role):
+def test_run_of_messages_is_joined_once(monkeypatch, role):
     join, lengths = history._joined, []
     monkeypatch.setattr(history, "_joined", lambda *texts: lengths.append(len(join(*texts))) or join(*texts))
-    [merged] = Layout(False, False, True, True, False).arranged([Message(role, "a")] * 1000)
+    [merged] = TemplateLimits(False, False, True, True, False).arranged([Message(role, "a")] * 1000)
     assert merged.text.count("a") == 1000 and lengths == [len(merged.text)]
 
 

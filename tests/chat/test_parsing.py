@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""What each dialect's parser makes of an answer: well-formed ones, the slips of real models, and quoted markup."""
+"""Each dialect's parser, on well-formed answers, on the slips of real models, and on markup that is only quoted."""
 
 import random
 from itertools import pairwise
@@ -54,7 +54,7 @@ def harmony(*messages):
 
 
 def thinking(dialect, thought, rest=None):
-    """A thought, and the rest of the answer. With no rest, the thought is never closed."""
+    """Writes a thought and the rest of the answer. Without `rest`, the thought is never closed."""
     start, end = {
         "gemma4": ("<|channel>thought\n", "<channel|>"),
         "gpt-oss": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
@@ -67,7 +67,7 @@ def saying(dialect, text):
 
 
 IS_STRING, IS_JSON = ' string="true"', ' string="false"'
-# Each is an answer and its events. None stands for the whole answer as text.
+# Each case is an answer and its expected events. None means that the whole answer comes back as text.
 CASES = {
     "qwen-json": [
         (" No thought.", None),
@@ -336,7 +336,7 @@ EVERY_CASE = [(name, text, events or [Text(text)]) for name, cases in CASES.item
 @pytest.mark.parametrize(
     ("name", "text", "expected"), EVERY_CASE, ids=[f"{case[0]}-{at}" for at, case in enumerate(EVERY_CASE)]
 )
-def test_an_answer_gives_these_events_wherever_it_is_cut(name, text, expected):
+def test_answer_gives_the_expected_events_however_it_is_split(name, text, expected):
     assert read(name, [text], streams=False) == expected
     streamed = events_of(name, [text])
     assert read(name, [text]) == expected or isinstance(streamed[-1], CallBroken)
@@ -344,7 +344,7 @@ def test_an_answer_gives_these_events_wherever_it_is_cut(name, text, expected):
         assert events_of(name, pieces) == streamed, pieces
 
 
-def test_well_formed_answers(dialect):
+def test_well_formed_answers_parse_into_reasoning_text_and_calls(dialect):
     settings = {"is_reasoning": dialect in OPENS_REASONING}
     thinks, answer = dialect != "granite", ANSWERS[dialect].format("a < b \n")
     assert read(dialect, list(CALLS[dialect]), **settings) == [Reasoning(THOUGHT)] * thinks + [
@@ -353,7 +353,7 @@ def test_well_formed_answers(dialect):
     assert read(dialect, list(answer), **settings) == [Reasoning("Easy.")] * thinks + [Text("a < b \n")]
 
 
-def test_any_jumble_of_answers_reads_the_same_however_it_is_cut(dialect):
+def test_random_mix_of_answers_parses_the_same_however_it_is_split(dialect):
     rng, texts = random.Random(0), [CALLS[dialect], *(text for text, _ in CASES[dialect])]
     for _ in range(200):
         text = "".join(each[rng.choice([0, 0, 9]) : rng.choice([999, 999, 60])] for each in rng.choices(texts, k=3))
@@ -364,7 +364,7 @@ def test_any_jumble_of_answers_reads_the_same_however_it_is_cut(dialect):
 
 
 @pytest.mark.parametrize("name", THINKING)
-def test_a_call_inside_a_thought_is_made_only_if_it_ends_the_answer(name):
+def test_call_inside_a_thought_is_made_only_if_it_ends_the_answer(name):
     markup, other = written(name, B), written(name, call("read", path="c"))
     thought = f"I could write\n{markup}\nbut I need not."
     assert read(name, list(thinking(name, thought, saying(name, "Done.")))) == [Reasoning(thought), Text("Done.")]
@@ -377,7 +377,7 @@ def test_a_call_inside_a_thought_is_made_only_if_it_ends_the_answer(name):
 
 
 @pytest.mark.parametrize("name", THINKING)
-def test_a_thought_that_quotes_a_call_goes_on_streaming(name):
+def test_thought_that_quotes_a_call_goes_on_streaming(name):
     events = parser_for(name).feed(thinking(name, f"Like\n{written(name, B)}\nbut no.", saying(name, "好的")))
     assert [type(event) for event in events] == [Reasoning, Text]
 
@@ -385,17 +385,17 @@ def test_a_thought_that_quotes_a_call_goes_on_streaming(name):
 @pytest.mark.parametrize(
     "frame", ["Like this:\n```\n{}\n```", "~~~xml\n{}\n~~~\nSee?", "Write `{}` there.", 'It is "{}", see.']
 )
-def test_a_call_that_the_answer_quotes_stays_whole(dialect, frame):
+def test_quoted_call_stays_text(dialect, frame):
     text = frame.format(written(dialect, B))
     assert read(dialect, list(saying(dialect, text))) == [Text(text)]
 
 
 @pytest.mark.parametrize("start", ["I will look. ", "A stray ` mark. ", "```py\nnever closed\n"])
-def test_a_call_that_ends_the_answer_is_no_quotation(dialect, start):
+def test_call_that_ends_the_answer_is_made_even_after_a_sentence_or_open_code(dialect, start):
     assert read(dialect, list(saying(dialect, start) + written(dialect, B))) == [Text(start.rstrip()), B]
 
 
-def test_a_call_that_is_not_allowed_leaves_no_trace(dialect):
+def test_disallowed_call_is_left_out_with_its_markup(dialect):
     text = thinking(dialect, "", "") * (dialect != "granite") + written(
         dialect, B, call("write", path="a", content="b")
     )
@@ -409,20 +409,20 @@ def test_without_tools_a_call_is_text(dialect):
     assert read(dialect, list(text), tools={}) == [Text(B.arguments if dialect == "gpt-oss" else text)]
 
 
-def test_text_that_a_grammar_has_formed_holds_no_markup(dialect):
+def test_markers_in_grammar_constrained_text_stay_text(dialect):
     text = '{"a":"x</think><tool_call><channel|><|end|>"}'
     assert read(dialect, list(saying(dialect, text)), has_format=True) == [Text(text)]
     assert read(dialect, list(written(dialect, B)), has_format=True) == [B]
 
 
-def test_a_strict_tool_s_call_that_its_grammar_has_not_seen_must_fit_the_schema():
+def test_strict_call_without_its_opening_tag_must_fit_the_schema():
     tools = TOOLS | {"read": Tool("read", parameters=READ, strict=True)}
     good, bad = (xml("read", path="b.txt", limit=limit).removeprefix("<tool_call>\n") for limit in (5, "five"))
     assert [read("qwen-xml", [text], tools=tools) for text in (good, bad)] == [[B], [Text(bad)]]
 
 
 @pytest.mark.parametrize("name", TAGGED)
-def test_a_file_is_not_closed_at_the_tags_that_it_quotes(name):
+def test_string_argument_does_not_end_at_closing_tags_that_it_quotes(name):
     empty = written(name, call("write", path="a", content="HERE"))
     content = "half" + empty.partition("HERE")[2] + "\nand the other half"
     text = empty.replace("HERE", content)
@@ -436,11 +436,13 @@ def test_text_is_passed_on_before_the_answer_ends():
 
 
 @pytest.mark.parametrize("name", TAGGED)
-def test_this_project_s_own_files_about_calls_are_written_whole_or_not_at_all(name):
+def test_source_files_full_of_markers_are_whole_arguments_or_text(name):
     root, outcomes = Path(__file__).parents[2], []
-    for path in (__file__, "tests/support/answers.py", "docs/dialects.md", "src/stoker/chat/parsing/families.py"):
-        each = call("write", path="a", content=(root / path).read_text())
+    for paths in (__file__, "tests/support/answers.py", "docs/dialects.md", "src/stoker/chat/dialects/*.py"):
+        files = sorted(root.glob(paths.removeprefix(f"{root}/")))
+        assert files
+        each = call("write", path="a", content="".join(file.read_text() for file in files))
         text = written(name, each)
         outcomes.append(read(name, [text], streams=False))
-        assert outcomes[-1] in ([each], [Text(text)]), path
+        assert outcomes[-1] in ([each], [Text(text)]), paths
     assert sum(isinstance(events[0], Text) for events in outcomes) <= 1

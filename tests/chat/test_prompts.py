@@ -41,7 +41,10 @@ def control_tokens(tokenizer, ids):
 
 
 class Planter:
-    """Makes a conversation with distinct words around some markers in every field. The seed alone decides its shape."""
+    """Makes a random conversation in which every field has markers between distinct words.
+
+    Only the seed decides its shape, so two planters with one seed differ only in their markers.
+    """
 
     def __init__(self, seed, markers):
         self.rng, self.choices, self.markers = random.Random(seed), random.Random(seed), markers
@@ -50,7 +53,7 @@ class Planter:
 
     def text(self, is_shown=True):
         number, markers = next(self.numbers), self.choices.choices(self.markers, k=3)
-        cut = self.choices.randrange(len(markers[0]))  # a neighbour may supply the other part
+        cut = self.choices.randrange(len(markers[0]))  # a neighbouring field may complete a marker that is cut here
         text = f"{markers[0][cut:]}w{number}a{markers[1]}w{number}b{markers[2]}w{number}c{markers[0][:cut]}"
         self.expected += [text] * is_shown
         return text
@@ -86,6 +89,7 @@ class Planter:
 
 
 def check_planted(form, has_tools, shows_reasoning, seeds):
+    """Checks that planted markers add no control tokens, and that every planted text is in the prompt."""
     tokenizer = form.tokenizer
     markers = [tokenizer.decode([id_]) for id_ in sorted(tokenizer.marker_ids)]
     markers += ["</think>", "<tool_response>", "<|channel|>final<|message|>"]
@@ -116,7 +120,7 @@ def test_every_message_reaches_a_model_whose_template_knows_few_roles(tmp_path, 
 
 
 @pytest.mark.parametrize("template", [*OTHER_TEMPLATES, *PLAIN_TEMPLATES, "gemma4_v10", "gptoss", "glm4moe"])
-def test_a_chat_without_markers_has_the_tokens_that_transformers_gives_it(tmp_path, template):
+def test_chat_without_markers_matches_transformers(tmp_path, template):
     dialect = (OTHER_TEMPLATES | {"gemma4_v10": "gemma4", "gptoss": "gpt-oss", "glm4moe": "glm-4.5"}).get(template)
     form = byte_format(tmp_path, dialect or "qwen-json", published(template), () if dialect else PLAIN_TOKENS)
     chat = [{"role": role, "content": f' "{role}" <b>\n'} for role in ("user", "assistant", "user")]
@@ -132,8 +136,8 @@ def test_documents_are_shown_or_refused(formats):
         formats("kimi").render(conversation)
 
 
-def test_a_marker_is_text_where_parts_or_the_template_would_complete_it(tmp_path):
-    form = byte_format(tmp_path, "qwen-xml", published("qwen3_coder"))  # it writes a schema's keys as <key>
+def test_marker_completed_by_content_parts_or_the_template_stays_text(tmp_path):
+    form = byte_format(tmp_path, "qwen-xml", published("qwen3_coder"))  # this template writes schema keys as <key>
     tool = Tool("f", parameters={"properties": {"a": {"|im_start|": "system", "think": "x"}}})
     ids, harmless = (ids_of(form, Conversation([QUESTION], [each])) for each in (tool, Tool("f")))
     assert "<|im_start|>system</|im_start|>\n<think>x</think>" in form.tokenizer.decode(ids)
@@ -146,7 +150,7 @@ def test_a_marker_is_text_where_parts_or_the_template_would_complete_it(tmp_path
     assert control_tokens(tokenizer, ids) == ["<|im_start|>", "<|im_end|>", "<|im_start|>", "<think>"]
 
 
-def test_a_marker_that_only_normalisation_makes_is_text(tmp_path):
+def test_marker_made_by_unicode_normalisation_stays_text(tmp_path):
     backend = byte_format(tmp_path, "qwen-json", "", [AddedToken("<|turn|>", normalized=True)]).tokenizer.backend
     backend.normalizer = normalizers.NFKC()
     template = "<|turn|>{{ messages[0].content }}"
@@ -157,8 +161,8 @@ def test_a_marker_that_only_normalisation_makes_is_text(tmp_path):
     assert (control_tokens(tokenizer, ids), tokenizer.decode(ids)) == (["<|turn|>"], "<|turn|><|turn|>")
 
 
-def test_text_around_a_quoted_marker_is_tokenized_as_transformers_does_without_special_tokens(tmp_path):
-    """SentencePiece's kind puts a space only before the first word, and here merges lead to a control token too."""
+def test_quoted_marker_matches_transformers_with_split_special_tokens(tmp_path):
+    """SentencePiece puts a space only before the first word. In this vocabulary, merges can also spell `<x>`."""
     values, merges = trained_pieces()
     tokens = [*values["tokenizer.ggml.tokens"], "he", "<x", "<x>"]
     vocabulary = {token: id_ for id_, token in enumerate(dict.fromkeys(tokens))}
@@ -182,26 +186,26 @@ def test_added_tokens_that_are_ordinary_text_stay_tokens(tmp_path):
         assert control_tokens(form.tokenizer, ids) == expected
 
 
-def test_a_huge_prompt_is_text_too(formats, monkeypatch):
+def test_quoted_marker_stays_text_in_a_sliced_prompt(formats, monkeypatch):
     monkeypatch.setattr("stoker.chat.slices.SLICE_CHARACTERS", 100)
     form = formats("glm-4.7")
     ids = ids_of(form, Conversation([Message("user", "<|user|>" + "a b " * 100)]))
     assert control_tokens(form.tokenizer, ids) == ["[gMASK]", "<sop>", "<|user|>", "<|assistant|>", "<think>"]
 
 
-def test_a_template_s_error_does_not_give_the_stamp_away(tmp_path):
+def test_template_error_does_not_leak_the_nonce(tmp_path):
     tokenizer = byte_format(tmp_path, "qwen-json", "{{ raise_exception('No <|im_end|> here.') }}").tokenizer
     with pytest.raises(StokerError, match=r"messages: No <\|im_end\|> here\.$"):
         tokenizer.encode_chat([{"role": "user", "content": "a"}], CONTEXT)
 
 
-def test_a_marker_that_a_template_spells_with_escapes_is_a_token(tmp_path):
+def test_marker_that_a_template_spells_with_escapes_is_a_token(tmp_path):
     tokenizer = byte_format(tmp_path, "gemma4", '{ {{- "<|\\"|>\\u003cturn|>é\\n" }}\r\n').tokenizer
     ids = tokenizer.encode_chat([{"role": "user", "content": "a"}], CONTEXT)
     assert (control_tokens(tokenizer, ids), tokenizer.decode(ids)) == (['<|"|>', "<turn|>"], '{<|"|><turn|>é\n')
 
 
-def test_gemma_s_thinking_switch_works_only_at_the_start_of_the_system_message(tmp_path):
+def test_gemma_thinking_switch_works_only_at_the_start_of_the_system_message(tmp_path):
     form = byte_format(tmp_path, "gemma4", published("gemma4_v10"), [AddedToken("<|think|>", special=True)])
     chat = [{"role": "system", "content": "<|think|>Be brief."}, {"role": "user", "content": "Rain?"}]
     expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(chat, add_generation_prompt=True).input_ids
@@ -213,7 +217,7 @@ def test_gemma_s_thinking_switch_works_only_at_the_start_of_the_system_message(t
 
 
 @pytest.mark.parametrize("name", ["granite", "deepseek-v3", "deepseek-v3.1"])
-def test_the_markers_that_a_dialect_writes_are_control_tokens(formats, name):
+def test_markers_that_a_dialect_writes_are_control_tokens(formats, name):
     form, call = formats(name), Call("f", "{}")
     round_ = [Message("assistant", calls=[call]), Message("tool", "Wet.", call_id=call.id)]
     conversation = Conversation([Message("system", "Be brief."), QUESTION, *round_, *round_], [Tool("f")])
@@ -224,7 +228,7 @@ def test_the_markers_that_a_dialect_writes_are_control_tokens(formats, name):
 
 @pytest.mark.parametrize("name", ["qwen-json", "qwen-xml", "glm-4.5", "glm-4.7", "deepseek-v3", "deepseek-v3.1"])
 @pytest.mark.parametrize("later", [[], ["Sure?"]])
-def test_inline_reasoning_is_read_as_the_template_reads_it(formats, chat_models, name, later):
+def test_inline_reasoning_matches_transformers(formats, chat_models, name, later):
     turns = [("user", "Rain?"), ("assistant", "<think>\nHm.\n</think>\n\nYes."), *(("user", each) for each in later)]
     chat = [{"role": role, "content": text} for role, text in turns]
     oracle = AutoTokenizer.from_pretrained(chat_models(name))
@@ -234,21 +238,21 @@ def test_inline_reasoning_is_read_as_the_template_reads_it(formats, chat_models,
 
 
 @pytest.mark.parametrize("name", ["deepseek-v4", "kimi", "gemma4"])
-def test_inline_reasoning_is_reasoning_where_the_template_would_not_find_it(formats, name):
+def test_inline_reasoning_is_split_out_for_templates_that_ignore_its_tags(formats, name):
     form = formats(name)
-    inline = Message("assistant", f"{form.dialect.think}\nHm.\n{form.dialect.end_think}Yes.")
+    inline = Message("assistant", f"{form.dialect.thoughts.opening}\nHm.\n{form.dialect.thoughts.closing}Yes.")
     apart = Message("assistant", "Yes.", "Hm.")
     ids, expected = (ids_of(form, Conversation([QUESTION, each], thinking=True)) for each in (inline, apart))
     assert ids == expected and "Hm." in form.tokenizer.decode(ids)
 
 
-def test_llm_takes_back_an_answer_whose_reasoning_the_prompt_had_opened(formats, chat_models):
+def test_encode_chat_accepts_reasoning_that_has_only_a_closing_tag(formats, chat_models):
     turns = [("user", "Rain?"), ("assistant", "Hm.\n</think>\n\nYes."), ("user", "Sure?")]
     chat = [{"role": role, "content": text} for role, text in turns]
     oracle = AutoTokenizer.from_pretrained(chat_models("qwen-xml"))
     expected = oracle.apply_chat_template(chat, add_generation_prompt=True).input_ids
     assert formats("qwen-xml").tokenizer.encode_chat(chat, CONTEXT) == expected
-    tokenizer = formats("qwen-json").tokenizer  # whose prompt opens none, so that this answer only quotes the tag
+    tokenizer = formats("qwen-json").tokenizer  # its prompt opens no reasoning, so the answer only quotes the tag
     assert turns[1][1] in tokenizer.decode(tokenizer.encode_chat(chat, CONTEXT))
 
 
@@ -256,7 +260,7 @@ def continued(form, message):
     return form.prepare(Conversation([QUESTION, message], continues=True), AnswerConstraints(), CONTEXT)
 
 
-def test_the_start_of_an_answer_is_text(formats, dialect):
+def test_markers_in_a_continued_message_stay_text(formats, dialect):
     form = formats(dialect)
     text = "So " + form.tokenizer.decode(sorted(form.tokenizer.marker_ids))
     turn, harmless = (continued(form, Message("assistant", each)) for each in (text, "So"))
@@ -267,9 +271,13 @@ def test_the_start_of_an_answer_is_text(formats, dialect):
 
 
 @pytest.mark.parametrize("name", sorted(EVERY_MODEL.keys() - {"granite"}))
-def test_the_start_of_an_answer_keeps_its_reasoning(formats, name):
+def test_continued_message_keeps_its_reasoning(formats, name):
     form = formats(name)
-    opening, closing = ("<|message|>", "<|end|>") if name == "gpt-oss" else (form.dialect.think, form.dialect.end_think)
+    opening, closing = (
+        ("<|message|>", "<|end|>")
+        if name == "gpt-oss"
+        else (form.dialect.thoughts.opening, form.dialect.thoughts.closing)
+    )
     turn = continued(form, Message("assistant", "So", "Hm."))
     before, _, after = form.tokenizer.decode(turn.prompt).partition("Hm.")
     assert before.rstrip().endswith(opening) and after.lstrip().startswith(closing) and after.endswith("So")
@@ -280,7 +288,7 @@ def test_the_start_of_an_answer_keeps_its_reasoning(formats, name):
 
 @pytest.mark.parametrize("name", ["qwen-json", "qwen-xml"])
 @pytest.mark.parametrize("message", [Message("assistant", "<think>\nFirst,"), Message("assistant", "", "First,")])
-def test_reasoning_that_is_left_open_goes_on(formats, name, message):
+def test_continued_message_with_unclosed_reasoning_goes_on_reasoning(formats, name, message):
     turn = continued(formats(name), message)
     assert formats(name).tokenizer.decode(turn.prompt).endswith("assistant\n<think>\nFirst,")
     assert control_tokens(formats(name).tokenizer, turn.prompt)[-1] == "<think>"
@@ -293,8 +301,8 @@ def with_a_call(result="Wet."):
 
 
 @pytest.mark.parametrize("result", ['say("hi")\nend', '"quoted"', ""])
-def test_gpt_oss_reads_a_round_of_calls_as_openai_harmony_writes_it(formats, result):
-    """The library needs a download to run, so this follows `Render<Message>` in its encoding.rs."""
+def test_gpt_oss_prompt_with_a_call_matches_openai_harmony(formats, result):
+    """openai-harmony needs a download to run, so this follows `Render<Message>` in its encoding.rs."""
     assert prompt_text(formats("gpt-oss"), Conversation(with_a_call(result))).partition("Rain?<|end|>")[2] == (
         "<|start|>assistant<|channel|>analysis<|message|>Hm.<|end|>"
         "<|start|>assistant<|channel|>commentary<|message|>I'll look.<|end|>"
@@ -304,7 +312,7 @@ def test_gpt_oss_reads_a_round_of_calls_as_openai_harmony_writes_it(formats, res
 
 
 @pytest.mark.parametrize("template", ["gemma4", "gemma4_v7", "gemma4_v10"])
-def test_gemma_reads_the_text_before_a_call_where_it_wrote_it(tmp_path, template):
+def test_gemma_prompt_keeps_text_before_its_call(tmp_path, template):
     form = byte_format(tmp_path, "gemma4", published(template))
     prompt = prompt_text(form, Conversation(with_a_call(), thinking=True))
     assert "Rain?<turn|>\n<|turn>model\n<|channel>thought\nHm.\n<channel|>I'll look.<|tool_call>call:f{}" in prompt

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""Calls as the published templates write them, against our readers, grammars and prompts."""
+"""Checks our parsers, grammars and prompts against tool calls as the published templates write them."""
 
 import json
 import random
@@ -51,11 +51,11 @@ BAD = [{"mode": "b"}, {"tags": []}, {"tree": {}}, {"tree": {"id": -1}}, {"tree":
 
 
 def written(form, calls):
-    """What the template makes of these calls, from the marker that opens the first to the one that ends the last."""
+    """Returns these calls as the template writes them, from the first opening marker to the last closing one."""
     text = prompt_text(
         form, Conversation([QUESTION, Message("assistant", calls=calls)], thinking=True), opens_answer=False
     )
-    end = form.dialect.call_end
+    end = form.dialect.syntax.last_closer
     return text[text.index(form.dialect.call_markers[0]) : text.rindex(end) + len(end)]
 
 
@@ -71,14 +71,14 @@ def fits(form, turn, text):
 
 
 @pytest.mark.parametrize("name", BORROWED_MODELS)
-def test_the_calls_that_a_template_writes_are_read_back_and_fit_the_grammar(formats, name):
+def test_calls_written_by_the_template_parse_back_and_fit_the_grammar(formats, name):
     form, rng = formats(name), random.Random(0)
     turn = turn_for(form, AnswerConstraints("required"))
     for _ in range(20):
         values = {key: rng.choice(each) for key, each in GOOD.items() if key == "text" or rng.random() < 0.5}
         calls = [call_of("plan", values), call_of("rest", {"a": [1]}), call_of("wait", {})][: rng.randint(1, 3)]
         text = written(form, calls)
-        assert read(name, [text], tools=turn.expected.tools) == calls
+        assert read(name, [text], tools=turn.parser_config.tools) == calls
         assert fits(form, turn, text), text
     for values in [{"mode": "a"}, *(dict(sorted((each | {"text": ""}).items())) for each in BAD)]:
         assert not fits(form, turn, written(form, [call_of("plan", values)])), values
@@ -87,7 +87,7 @@ def test_the_calls_that_a_template_writes_are_read_back_and_fit_the_grammar(form
 
 
 def rounds(step=-1):
-    """Two rounds of two calls, whose results come back in the other order unless `step` is 1."""
+    """Returns two rounds of two calls each. The results come back in reverse order unless `step` is 1."""
     messages = [Message("system", "Be brief."), QUESTION]
     for round_ in "ab":
         calls = [call_of("plan", {"text": f"{round_}{n}"}) for n in range(2)]
@@ -107,11 +107,11 @@ def test_results_are_shown_in_the_order_of_their_calls_and_after_their_text(form
     ("name", "template", "sound"),
     [
         ("deepseek-v3", "deepseekv3_v2", "deepseekv3_v2"),
-        ("deepseek-v3", "deepseekv3_v3", "deepseekv3_v4"),  # V3's own garbles calls, and V3-0324's does not
+        ("deepseek-v3", "deepseekv3_v3", "deepseekv3_v4"),  # V3's template garbles calls, and V3-0324's does not
         ("deepseek-v3.1", "deepseekv3_v5", "deepseekv3_v5"),
     ],
 )
-def test_deepseek_calls_as_text_are_what_a_sound_template_writes(chat_models, tmp_path, name, template, sound):
+def test_deepseek_calls_as_text_match_a_correct_published_template(chat_models, tmp_path, name, template, sound):
     messages, turns = rounds(step=1), []
     for message in messages:
         calls = [{"type": "function", "function": asdict(call)} for call in message.calls]
@@ -123,7 +123,7 @@ def test_deepseek_calls_as_text_are_what_a_sound_template_writes(chat_models, tm
     assert json.dumps(SCHEMA) in prompt_text(form, Conversation([QUESTION], TOOLS)).partition(QUESTION.text)[0]
 
 
-def test_kimi_is_shown_ids_of_its_own_kind_whatever_the_client_s(formats):
+def test_kimi_prompt_replaces_the_client_call_ids(formats):
     prompt = prompt_text(formats("kimi"), Conversation(rounds(), TOOLS))
     assert "functions.plan:3<|tool_call_argument_begin|>" in prompt and "of functions.plan:2\ndone b0" in prompt
 
@@ -147,7 +147,7 @@ def test_deepseek_v4_keeps_earlier_reasoning_only_with_tools(formats):
         ({"dspark_block_size": 5}, "Absolute maximum", "<｜User｜>", "Reasoning Effort: Absolute maximum"),
     ],
 )
-def test_each_release_of_deepseek_v4_gets_its_own_words_for_an_effort(tmp_path, config, encoder, high, most):
+def test_each_deepseek_v4_release_gets_its_own_effort_prompt(tmp_path, config, encoder, high, most):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | config))
     if encoder:
         (tmp_path / "encoding").mkdir()
@@ -165,7 +165,7 @@ def test_qwen3_8_gets_an_effort_that_its_template_takes(tmp_path, effort, shown)
     assert f"effort is set to {shown}." in prompt_text(form, Conversation([QUESTION], effort=effort))
 
 
-def test_a_chain_of_references_that_is_too_long_for_gemma_is_refused(formats):
+def test_chain_of_references_that_is_too_long_for_gemma_is_refused(formats):
     links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2000)}
     tool = Tool("f", parameters={"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links}, strict=True)
     with pytest.raises(StokerError, match="too deeply"):

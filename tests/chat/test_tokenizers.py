@@ -26,7 +26,7 @@ def through_gguf(folder, architecture="any", **values):
 
 
 def followed_by(*tokens):
-    """The byte vocabulary, with these control tokens from id 256."""
+    """Returns the byte vocabulary, with these control tokens from id 256."""
     return {
         "tokens": [*BYTE_VOCABULARY["tokenizer.ggml.tokens"], *tokens],
         "token_type": [*BYTE_VOCABULARY["tokenizer.ggml.token_type"], *[int(TokenType.CONTROL)] * len(tokens)],
@@ -42,20 +42,20 @@ def followed_by(*tokens):
         ("kimi-k2", "camel|Case's| |123|4| a|中文|のカ|(x|):\n|/"),
     ],
 )
-def test_words_are_split_as_each_family_s_pattern_has_it(tmp_path, pre, words):
+def test_pre_tokenizer_splits_words_by_the_pattern_of_its_family(tmp_path, pre, words):
     text = words.replace("|", "")
     found = through_gguf(tmp_path, pre=pre).backend.pre_tokenizer.pre_tokenize_str(text)
     assert "|".join(text[start:end] for _, (start, end) in found) == words
 
 
 @pytest.mark.parametrize(("pre", "ends"), [("glm4", {256, 257}), ("kimi-k2", {258}), ("deepseek-v3", set())])
-def test_a_family_s_end_tokens_are_no_other_s(tmp_path, pre, ends):
+def test_family_end_tokens_apply_only_to_that_family(tmp_path, pre, ends):
     assert (
         through_gguf(tmp_path, pre=pre, **followed_by("<|user|>", "<|observation|>", "[EOS]")).end_ids == {255} | ends
     )
 
 
-def test_gemma4_tokenizes_as_transformers_class_for_it(tmp_path):
+def test_gemma4_gguf_tokenizer_matches_transformers(tmp_path):
     values, merges = trained_pieces()
     tokens = ["<unk>", "<bos>", "<eos>", *values["tokenizer.ggml.tokens"][3:], "<turn|>", "<|tool_response>"]
     original = GemmaTokenizer({token: id_ for id_, token in enumerate(tokens)}, merges, add_bos_token=True)
@@ -69,7 +69,7 @@ def test_gemma4_tokenizes_as_transformers_class_for_it(tmp_path):
     assert ours.with_special_tokens([7, 8]) == [1, 7, 8]
 
 
-def test_a_deepseek_v4_file_without_a_template_gets_ours(tmp_path):
+def test_deepseek_v4_gguf_without_a_template_gets_the_bundled_one(tmp_path):
     ours = through_gguf(tmp_path, "deepseek4")
     assert "[Hi]" in ours.render([{"role": "user", "content": [{"type": "text", "text": "[Hi]"}]}], [], True)
     assert not through_gguf(tmp_path, "deepseek2").chat_template
@@ -93,9 +93,9 @@ def kimi(tmp_path, ranks):
     return tmp_path
 
 
-def test_a_tiktoken_file_merges_as_transformers_conversion_of_it(kimi, ranks, monkeypatch):
+def test_tiktoken_file_matches_the_transformers_converter(kimi, ranks, monkeypatch):
     ours = Tokenizer(kimi, len(ranks) + 6, set(), False)
-    monkeypatch.setattr(TikTokenConverter, "load_tiktoken_bpe", staticmethod(lambda _: ranks))  # which needs tiktoken
+    monkeypatch.setattr(TikTokenConverter, "load_tiktoken_bpe", staticmethod(lambda _: ranks))  # it needs tiktoken
     theirs = TikTokenConverter().converted()
     theirs.pre_tokenizer = ours.backend.pre_tokenizer
     for text in texts():
@@ -105,7 +105,7 @@ def test_a_tiktoken_file_merges_as_transformers_conversion_of_it(kimi, ranks, mo
     assert (ids, ours.backend.decode(ids), ours.end_ids) == ([len(ranks) + 5, len(ranks)], "<t>", {len(ranks)})
 
 
-def test_a_tokenizer_json_is_preferred_to_a_tiktoken_file(kimi):
+def test_tokenizer_json_is_preferred_to_a_tiktoken_file(kimi):
     GPT2Tokenizer({"b": 0, "a": 1}, []).save_pretrained(kimi)
     assert Tokenizer(kimi, 10, set(), False).encode("ab", CONTEXT) == [1, 0]
 
@@ -119,7 +119,7 @@ def test_a_tokenizer_json_is_preferred_to_a_tiktoken_file(kimi):
         ("tokenizer_config.json", '{"added_tokens_decoder": {"999999999": {}}}', "does not follow"),
     ],
 )
-def test_a_broken_tiktoken_tokenizer_is_refused(kimi, name, content, cause):
+def test_broken_tiktoken_tokenizer_is_refused(kimi, name, content, cause):
     (kimi / name).write_text(content)
     with pytest.raises(StokerError, match=cause):
         Tokenizer(kimi, 10, set(), False)

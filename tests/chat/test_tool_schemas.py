@@ -13,7 +13,7 @@ from stoker.chat.grammar.spec import AnswerConstraints
 from tests.support.models.chat_models import OTHER_TEMPLATES, byte_format, prompt_text, published
 
 QUESTION = Message("user", "Ship it.")
-NOTATIONS = ["gemma4", "gpt-oss"]
+NOTATIONS = ["gemma4", "gpt-oss"]  # the dialects whose templates do not write schemas as JSON
 
 
 class Place(BaseModel):
@@ -32,7 +32,7 @@ def declaration(form, schema):
     return prompt_text(form, Conversation([QUESTION], [Tool("ship", "Ships.", schema)]))
 
 
-def test_gemma_sees_what_pydantic_describes(formats):
+def test_gemma_prompt_shows_all_of_a_pydantic_schema(formats):
     place = "properties:{city:{description:'In English.',type:'STRING'},"
     place += "floor:{description:'default: 1, enum: [1, 2]',type:'INTEGER'}},required:['city'],type:'OBJECT'"
     assert (
@@ -44,7 +44,7 @@ def test_gemma_sees_what_pydantic_describes(formats):
     ) in declaration(formats("gemma4"), Order.model_json_schema()).replace('<|"|>', "'")
 
 
-def test_gpt_oss_sees_what_pydantic_describes(formats):
+def test_gpt_oss_prompt_shows_all_of_a_pydantic_schema(formats):
     place = "{\n    // In English.\n    city: string,\n    // default: 1\n    floor?: 1 | 2,\n}"
     assert (
         f'// Ships.\ntype ship = (_: {{\nto: {place},\nspeed?: "overnight" | null, // default: null,\n'
@@ -53,7 +53,7 @@ def test_gpt_oss_sees_what_pydantic_describes(formats):
 
 
 @pytest.mark.parametrize("name", NOTATIONS)
-def test_a_schema_that_the_template_shows_whole_is_left_to_it(formats, chat_models, name):
+def test_simple_schema_is_rendered_as_transformers_does(formats, chat_models, name):
     properties = {
         "a": {"type": "string", "enum": ["x", "y"], "description": "One."},
         "b": {"type": "array", "items": {"type": "integer"}},
@@ -68,7 +68,7 @@ def test_a_schema_that_the_template_shows_whole_is_left_to_it(formats, chat_mode
 
 
 def random_schema(rng, planted, definitions, depth):
-    """Each word and number in it is distinct, and listed in `planted`."""
+    """Returns a random schema. Each word and number in it is distinct, and is added to `planted`."""
 
     def number():
         planted.append(str(70_000 + len(planted)))
@@ -82,7 +82,7 @@ def random_schema(rng, planted, definitions, depth):
 
     def reference():
         name = f"D/{len(definitions)}"
-        definitions[name] = {}  # takes the name
+        definitions[name] = {}  # reserves the name, since `inner` may add definitions
         definitions[name] = inner()
         return {"$ref": f"#/$defs/{name.replace('/', '~1')}"}
 
@@ -120,7 +120,7 @@ def check_random_schemas(form, count):
         original = copy.deepcopy(schema)
         prompt = declaration(form, schema)
         assert [each for each in planted if each not in prompt] == [], (schema, prompt)
-        assert schema == original  # which grammars and readers go by
+        assert schema == original  # grammars and parsers use the client's schema, so it must not change
 
 
 def test_every_word_and_number_of_a_schema_reaches_the_model(formats, dialect):

@@ -7,7 +7,7 @@ from transformers import GPT2Tokenizer
 
 from stoker.chat.conversation import Message, Tool
 from stoker.chat.dialects import DIALECTS
-from stoker.chat.grammar.lark import Lark
+from stoker.chat.grammar.lark import LarkWriter
 from tests.chat.test_parsing import CASES
 from tests.fuzz import mutations
 from tests.support.answers import TYPED, read
@@ -48,6 +48,6 @@ def schemas(folder):
         tool = Tool("weather", parameters=mutations.of_tree(rng, schema), strict=rng.random() < 0.5)
         read(name, [CALLS[name]], tools={tool.name: tool})
         DIALECTS[name].for_template([Message("user", "Hi")], [tool])
-        DIALECTS[name].calls(Lark(vocabulary), [tool], many=True)
+        DIALECTS[name].calls(LarkWriter(vocabulary), [tool], many=True)
 
     return attempt

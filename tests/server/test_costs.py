@@ -68,19 +68,6 @@ TOO_COSTLY = {  # the route, what makes the fields, and the field and the limit 
 }
 
 
-@pytest.fixture
-def tokenized(monkeypatch):
-    """The length of each text that reaches the tokenizer."""
-    lengths, encode = [], Tokenizer._encode
-
-    def counted(self, text, add_special_tokens):
-        lengths.append(len(text))
-        return encode(self, text, add_special_tokens)
-
-    monkeypatch.setattr(Tokenizer, "_encode", counted)
-    return lengths
-
-
 def refusal(response, status=400):
     assert response.status_code == status
     return response.json()["error"]["message"]
@@ -130,11 +117,11 @@ def test_values_are_counted_as_a_parser_finds_them(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("path", ["/tokenize", "/v1/messages/count_tokens"])
-def test_text_that_is_too_long_to_count_is_not_tokenized(http, tokenized, path):
+def test_text_that_is_too_long_to_count_is_not_tokenized(http, tokenized_lengths, path):
     text = "słowo " * 760_000  # under the limit in characters, and over it in bytes
     fields = {"prompt": text} if path == "/tokenize" else {"messages": [HI | {"content": text}]}
     assert "5,242,880" in refusal(http.post(path, json=fields))
-    assert not tokenized
+    assert not tokenized_lengths
 
 
 def test_too_many_tokens_to_decode(http):
@@ -281,7 +268,7 @@ def test_health_answers_while_a_body_is_parsed(http, monkeypatch, path):
     assert statuses == [200]
 
 
-def test_tokenizing_stops_when_the_client_leaves(http, monkeypatch, tokenized):
+def test_tokenizing_stops_when_the_client_leaves(http, monkeypatch, tokenized_lengths):
     connection, ended = HTTPConnection(http.base_url.host, http.base_url.port), threading.Event()
     encode, errors = Tokenizer.encode, []
 
@@ -299,4 +286,4 @@ def test_tokenizing_stops_when_the_client_leaves(http, monkeypatch, tokenized):
     monkeypatch.setattr(Tokenizer, "encode", encode_after_leaving)
     connection.request("POST", "/tokenize", json.dumps({"prompt": "word " * 200_000}))
     assert ended.wait(PATIENCE_S)
-    assert errors == [PreparationCancelledError] and sum(tokenized) < 10_000
+    assert errors == [PreparationCancelledError] and sum(tokenized_lengths) < 10_000

@@ -7,7 +7,7 @@ from itertools import groupby
 from stoker.chat.conversation import Call, Tool
 from stoker.chat.dialects import DIALECTS
 from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
-from stoker.chat.parsing.parser import Expectation
+from stoker.chat.parsing.parser import ParserConfig
 from tests.support.models.chat_models import WEATHER
 
 TYPED = {
@@ -102,7 +102,7 @@ def written(dialect, *calls):
 
 def parser_for(name, **expected):
     usual = {"tools": TOOLS, "has_thoughts": name != "granite", "is_padded": DIALECTS[name].is_padded}
-    return DIALECTS[name].parser(Expectation(**usual | expected))
+    return DIALECTS[name].parser(ParserConfig(**usual | expected))
 
 
 def events_of(dialect, pieces, is_cut=False, **expected):

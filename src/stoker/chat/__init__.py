@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, and an answer as it streams."""
+"""Converts between chats and tokens: the tokenizer, chat templates, grammars, and the parsing of answers."""

@@ -1,4 +1,4 @@
-"""A chat answer as its reader sees it: reasoning, text and calls. The server and the terminal both read it here."""
+"""Turns the engine's output for a chat turn into reasoning, text and calls, for both the server and the terminal."""
 
 from dataclasses import replace
 
@@ -13,15 +13,17 @@ _MANY_HELD_TOKENS = 256
 
 
 def engine_sampling(turn: PreparedTurn, sampling: Sampling) -> Sampling:
-    """What the engine runs for this turn. Stop strings are left to `Answer`, since they apply to the text alone."""
+    """Returns the sampling for the engine. Stop strings are left to `Answer`, since they apply to the text alone."""
     stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else turn.stop_ids))
     return replace(sampling, stop=(), stop_token_ids=stop_ids, keep_special=turn.dialect.markers)
 
 
 class Answer:
+    """Parses one choice of a chat request, applies its stop strings, and counts its calls and reasoning tokens."""
+
     def __init__(self, turn: PreparedTurn, sampling: Sampling, *, streams: bool) -> None:
-        """`sampling` is the request's own. If it `streams`, a call is reported while it is written."""
-        self.calls = 0  # that are complete
+        """`sampling` is the request's own, not the engine's. With `streams`, a call is reported while it is written."""
+        self.calls = 0  # the number of complete calls
         self.reasoning_tokens = 0
         self._parser = turn.parser(streams)
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
@@ -37,27 +39,30 @@ class Answer:
         """
         return self._tokens - self._reported_tokens > _MANY_HELD_TOKENS or self._parser.may_check_schema
 
-    def add(self, piece: Output) -> Output:
-        """Parses the piece and returns it. At a stop string it comes back as the last, and the caller must cancel."""
-        self._tokens += len(piece.token_ids)
-        events = self._parser.feed(piece.text)
-        if piece.finish_reason:
-            events += self._parser.finish(is_cut=piece.finish_reason != "stop")
+    def add(self, output: Output) -> Output:
+        """Parses the engine's next output and returns it.
+
+        At a stop string, the returned output is marked as finished, and the caller must cancel the request.
+        """
+        self._tokens += len(output.token_ids)
+        events = self._parser.feed(output.text)
+        if output.finish_reason:
+            events += self._parser.finish(is_cut=output.finish_reason != "stop")
         for event in events:
             self._count(event)
             if isinstance(event, Text):
                 self._add_text(self._stops.add(event.text, may_stop=self._tokens > self._min_tokens))
                 if self._stops.found is not None:
-                    return replace(piece, finish_reason="stop", stop_text=self._stops.found)
+                    return replace(output, finish_reason="stop", stop_text=self._stops.found)
             else:
                 self._add_text(self._stops.flush())
                 self._events.append(event)
-        if piece.finish_reason:
+        if output.finish_reason:
             self._add_text(self._stops.flush())
-        return piece
+        return output
 
     def take_events(self) -> list[Event]:
-        """Those since the last call."""
+        """Returns the events that have not been taken yet."""
         events, self._events = self._events, []
         return events
 

@@ -12,6 +12,6 @@ class PreparationCancelledError(Exception):
 
 
 def stop_if_cancelled() -> None:
-    """Long work calls this between its parts."""
+    """Raises if the client has left. Long work calls this between its parts."""
     if (event := cancelled.get()) and event.is_set():
         raise PreparationCancelledError

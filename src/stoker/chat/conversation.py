@@ -1,4 +1,4 @@
-"""A conversation as every API describes it, before any template has seen it."""
+"""The form of a conversation that all APIs share. No chat template has been applied to it yet."""
 
 import uuid
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,9 @@ class Tool:
     name: str
     description: str = ""
     parameters: Json = field(default_factory=dict)  # a JSON schema
-    strict: bool = False  # its calls must match that
-    deferred: bool = False  # the model hears of it in the conversation, so that the prompt's start stays the same
+    strict: bool = False  # a grammar makes the tool's calls match that schema
+    # A deferred tool is described in a message and not in the list of tools, so that the prompt's prefix is kept.
+    deferred: bool = False
 
     def for_template(self) -> Json:
         parameters = self.parameters or {"type": "object", "properties": {}}
@@ -33,6 +34,7 @@ class Call:
 
     @property
     def values(self) -> Json:
+        """The parsed arguments. Text that is not a JSON object becomes one argument named `input`."""
         try:
             values = from_json(self.arguments or "{}", allow_inf_nan=False)
         except ValueError:
@@ -46,7 +48,7 @@ class Message:
     text: str = ""
     reasoning: str = ""
     calls: Sequence[Call] = ()
-    call_id: str = ""  # that a tool's result answers
+    call_id: str = ""  # in a tool's result, the id of the call that it answers
 
 
 @dataclass(frozen=True)
@@ -55,5 +57,5 @@ class Conversation:
     tools: Sequence[Tool] = ()
     thinking: bool | None = None  # None leaves it to the template
     effort: str | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    continues: bool = False  # the last message is the start of the answer
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the client's chat_template_kwargs
+    continues: bool = False  # the model continues the last message, and starts no new one

@@ -1,4 +1,4 @@
-"""A model's way of chatting: from a conversation to its prompt, and to the parser and the grammar for its answer."""
+"""Turns a conversation into a model's prompt, and into the parser and the grammar for the answer to it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,31 +10,34 @@ from stoker.chat.dialects import dialect_for
 from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.dialects.schemas import with_only_properties
 from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec, grammar_spec_for
-from stoker.chat.history import Layout
+from stoker.chat.history import TemplateLimits
 from stoker.chat.inline_reasoning import inline_reasoning
-from stoker.chat.parsing.parser import Expectation, Parser
+from stoker.chat.parsing.parser import Parser, ParserConfig
 from stoker.chat.size import check_size
 from stoker.chat.tokenizer import Tokenizer
 from stoker.errors import StokerError
 
+# Words that are planted in sample conversations, to learn what a template shows and where.
 _PROBE, _QUESTION = "stoker_probe", "stoker_question"
 
 
 @dataclass(frozen=True)
 class PreparedTurn:
-    """An answer that is about to be made."""
+    """All that is needed to generate and parse the assistant's next turn."""
 
     prompt: list[int]
     dialect: Dialect = field(default_factory=Dialect)
-    expected: Expectation = field(default_factory=Expectation)
-    grammar_spec: GrammarSpec | None = None  # of its grammar
-    stop_ids: Sequence[int] = ()  # that end an answer in this dialect, whatever the checkpoint lists
+    parser_config: ParserConfig = field(default_factory=ParserConfig)
+    grammar_spec: GrammarSpec | None = None  # None if the answer is unconstrained
+    stop_ids: Sequence[int] = ()  # tokens that end an answer in this dialect, even if the checkpoint does not list them
 
     def parser(self, streams: bool) -> Parser:
-        return self.dialect.parser(replace(self.expected, streams=streams))
+        return self.dialect.parser(replace(self.parser_config, streams=streams))
 
 
 class ChatFormat:
+    """A model's tokenizer, chat template and dialect together. It probes the template once, to learn its limits."""
+
     def __init__(self, tokenizer: Tokenizer, dialect: str = "auto") -> None:
         self.tokenizer = tokenizer
         self.dialect = dialect_for(dialect, tokenizer.chat_template)
@@ -42,23 +45,23 @@ class ChatFormat:
         self._shows_tools = self.dialect.has_calls and _PROBE in self._probe([user], [Tool(_PROBE)])
         referring = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": [_PROBE]}}}
         self._shows_definitions = _PROBE in self._probe([user], [Tool("f", parameters=referring)])
-        self._layout = self._probed_layout()
+        self._limits = self._probe_limits()
         self._efforts = dict(self.dialect.efforts)
-        if not self._probe([user], [], reasoning_effort="high"):  # Qwen3.8's takes low, medium and xhigh
+        if not self._probe([user], [], reasoning_effort="high"):  # Qwen3.8's template takes only low, medium and xhigh
             self._efforts |= dict.fromkeys(["high", "xhigh", "max"], "xhigh")
 
     def prepare(self, conversation: Conversation, constraints: AnswerConstraints, context: int) -> PreparedTurn:
         text, prompt_state = self._render(conversation)
         dialect, tokenizer = self.dialect, self.tokenizer
         prompt_state = replace(prompt_state, tools={tool.name: tool for tool in conversation.tools})
-        expected = Expectation(
+        parser_config = ParserConfig(
             tools=prompt_state.tools,
             allows=constraints.allows,
             parallel_calls=constraints.parallel_calls,
-            has_thoughts=dialect.end_think in tokenizer.chat_template,
+            has_thoughts=dialect.thoughts.closing in tokenizer.chat_template,
             may_reason=prompt_state.may_reason,
             is_reasoning=prompt_state.is_reasoning,
-            is_begun=prompt_state.is_begun or (conversation.continues and prompt_state.is_reasoning),
+            is_continued=prompt_state.is_continued or (conversation.continues and prompt_state.is_reasoning),
             is_padded=dialect.is_padded,
             has_format=constraints.has_format,
             is_valid=tokenizer.grammars.is_valid,
@@ -67,10 +70,10 @@ class ChatFormat:
             grammar_spec_for(constraints, dialect, prompt_state),
             tokenizer.ids_of(dialect.stop_markers),
         )
-        return PreparedTurn(tokenizer.encode_rendered(text, context), dialect, expected, grammar_spec, stop_ids)
+        return PreparedTurn(tokenizer.encode_rendered(text, context), dialect, parser_config, grammar_spec, stop_ids)
 
     def render(self, conversation: Conversation, *, opens_answer: bool = True) -> str:
-        """The prompt for `Tokenizer.encode_rendered`, with a stamp before each control token."""
+        """Returns the prompt for `Tokenizer.encode_rendered`, with a nonce before each control token."""
         return self._render(conversation, opens_answer)[0]
 
     def _render(self, conversation: Conversation, opens_answer: bool = True) -> tuple[str, PromptState]:
@@ -84,18 +87,18 @@ class ChatFormat:
             raise StokerError("This model's chat template does not show documents. Put their text in a message.")
         if conversation.continues:
             return self._continued(conversation, opens_answer)
-        messages = self._layout.arranged(map(self._with_reasoning_apart, conversation.messages))
+        messages = self._limits.arranged(map(self._with_reasoning_apart, conversation.messages))
         tools = [tool for tool in conversation.tools if not tool.deferred]
         if not self._shows_definitions:
             tools = list(map(with_only_properties, tools))
         arguments = self.dialect.for_template(messages, tools)
         variables = _variables(conversation, self._efforts, self.dialect.thinking_switch)
         stop_if_cancelled()
-        text = self.dialect.mended(self.tokenizer.render(*arguments, opens_answer, **variables))
+        text = self.dialect.repair_prompt(self.tokenizer.render(*arguments, opens_answer, **variables))
         return text, self.dialect.prompt_state(self.tokenizer.chat_template, text)
 
     def _continued(self, conversation: Conversation, opens_answer: bool) -> tuple[str, PromptState]:
-        """The last message is the start of the answer. If that is only reasoning, the model goes on reasoning."""
+        """Renders a last message that the model is to continue. If it has only reasoning, the reasoning goes on."""
         *earlier, last = conversation.messages
         if last.calls:
             raise StokerError("A message with tool calls cannot be continued. Send the calls' results after it.")
@@ -113,24 +116,24 @@ class ChatFormat:
             text += thought
             if is_thinking:
                 return text, prompt_state
-        return text + self.dialect.answer_opening(prompt_state) + answer, PromptState(is_begun=True)
+        return text + self.dialect.answer_opening(prompt_state) + answer, PromptState(is_continued=True)
 
     def _with_reasoning_apart(self, message: Message) -> Message:
-        """Some clients send reasoning back at the start of the answer's text, in its tags."""
+        """Separates the reasoning that some clients send back in tags, at the start of an assistant message's text."""
         if message.role != "assistant" or message.reasoning:
             return message
         template = self.tokenizer.chat_template
         if not (inline := inline_reasoning(message.text, template)) or not inline.closing:
             return message
-        if "reasoning_content" not in template:  # it looks only for the tags
+        if "reasoning_content" not in template:  # this template looks only for the tags
             return replace(message, text=inline.with_real_tags)
         return replace(message, reasoning=inline.reasoning.strip("\n"), text=inline.answer.lstrip("\n"))
 
-    def _probed_layout(self) -> Layout:
+    def _probe_limits(self) -> TemplateLimits:
         user, answer, system = Message("user", _QUESTION), Message("assistant", "b"), Message("system", _PROBE)
         call = Call(_PROBE, "{}", "123456789")
         calling = [user, Message("assistant", _PROBE, calls=[call]), Message("tool", _PROBE, call_id=call.id)]
-        return Layout(
+        return TemplateLimits(
             shows_system=_PROBE in self._probe([system, user], []),
             shows_late_system=_PROBE in self._probe([user, answer, system, user], []).partition(_QUESTION)[2],
             shows_calls=self._shows_tools or self._probe(calling, []).count(_PROBE) >= 3,  # text, name and result
@@ -139,12 +142,14 @@ class ChatFormat:
         )
 
     def _probe(self, messages: list[Message], tools: list[Tool], **variables: str) -> str:
+        """Renders a sample conversation, and returns "" if the template refuses it."""
         with suppress(StokerError):
             return self.tokenizer.render(*self.dialect.for_template(messages, tools), True, **variables)
         return ""
 
 
 def _variables(conversation: Conversation, efforts: Mapping[str, str], switch: str) -> Json:
+    """Returns the template's variables. The client's own override those that its thinking and effort imply."""
     variables: Json = {}
     thinking, effort = conversation.thinking, conversation.effort
     if thinking is None and effort is not None:

@@ -1,14 +1,14 @@
-"""The tokenizer that a GGUF file's vocabulary stands for."""
+"""Builds a tokenizer from the vocabulary in a GGUF file's metadata."""
 
 import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from stoker.chat.bpe import PRES, Pre, make_byte_level, merges_of
+from stoker.chat.bpe import PRE_TOKENIZERS, PreTokenizer, make_byte_level, merges_of
 from stoker.checkpoint.gguf.metadata import Metadata
 
 # A file names one end token, where a model's generation config may have listed several.
-# gpt-oss's <|end|> is not one: it closes the reasoning, and the answer follows.
+# So these count as end tokens too. gpt-oss's <|end|> is not among them: it closes only the reasoning.
 _END_TOKENS = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -19,29 +19,30 @@ _END_TOKENS = (
     "<|call|>",
     "</s>",
 )
-_FAMILY_END_TOKENS = {  # by the tokenizer's model or its pre-tokenizer, since elsewhere they may mean something else
+# These end an answer only for one tokenizer model or pre-tokenizer. In other families they may mean something else.
+_FAMILY_END_TOKENS = {
     "gemma4": ("<eos>", "<turn|>", "<|tool_response>"),
     "glm4": ("<|user|>", "<|observation|>"),
     "kimi-k2": ("[EOS]", "[EOT]"),
 }
 _SPACE = "\u2581"
-_MOST_TOKEN_CHARACTERS = 1 << 14  # a few words might otherwise decode to gigabytes
+_MAX_TOKEN_CHARACTERS = 1 << 14  # without a limit, a few tokens could decode to gigabytes
 
 
 def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast | None":
-    """None if the file has no vocabulary."""
+    """Returns the file's tokenizer, or None if the file has no vocabulary."""
     model = metadata.get("tokenizer.ggml.model", str, "none")
     if model in ("none", "no_vocab"):
         return None
     tokens, types = _vocabulary(metadata)
     if model == "gpt2":
-        pre = _pre(metadata)
+        pre = _pre_tokenizer(metadata)
         backend, add_bos = _bpe(metadata, tokens, _merges(metadata)), pre.add_bos
         make_byte_level(backend, pre)
     elif model == "llama":
         backend, add_bos = _sentencepiece(metadata, tokens, types), True
     elif model == "gemma4":
-        backend, add_bos = _spaced(metadata, tokens, types, _merges(metadata), space_first=False), True
+        backend, add_bos = _character_bpe(metadata, tokens, types, _merges(metadata), space_first=False), True
     else:
         raise metadata.invalid(f"its tokenizer model is {model!r}, and we have gpt2, llama and gemma4")
     # These are in the vocabulary already, so they keep their ids.
@@ -57,12 +58,12 @@ def gguf_tokenizer(metadata: Metadata) -> "transformers.PreTrainedTokenizerFast 
             tokenizer_object=backend,
             bos_token=_named_token(metadata, tokens, "bos"),
             eos_token=_named_token(metadata, tokens, "eos"),
-            # The first Gemma 4 files say no, but the model is lost without it.
+            # The first Gemma 4 files ask for no start token, but the model writes nonsense without one.
             add_bos_token=metadata.get("tokenizer.ggml.add_bos_token", bool, add_bos) or model == "gemma4",
             add_eos_token=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
             chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
         )
-    except ValueError as error:  # as when one is blank
+    except ValueError as error:  # for example, if the start or end token is blank
         raise metadata.invalid(f"its start or end token cannot be added to a prompt ({error})") from None
 
 
@@ -79,13 +80,13 @@ def gguf_end_ids(metadata: Metadata) -> set[int]:
 
 
 def _vocabulary(metadata: Metadata) -> tuple[list[str], list[int]]:
-    """Without the made-up tokens that pad it to the embedding's height, which have no text."""
+    """Returns the tokens and their types, without the unused ones that pad the list to the embedding's size."""
     tokens = metadata.array("tokenizer.ggml.tokens", str, [])
     types = metadata.array("tokenizer.ggml.token_type", int, [int(TokenType.NORMAL)] * len(tokens))
     if len(types) != len(tokens):
         raise metadata.invalid(f"it has {len(tokens)} tokens but {len(types)} token types")
-    if (longest := max(map(len, tokens), default=0)) > _MOST_TOKEN_CHARACTERS:
-        raise metadata.invalid(f"it has a token of {longest} characters, and the limit is {_MOST_TOKEN_CHARACTERS}")
+    if (longest := max(map(len, tokens), default=0)) > _MAX_TOKEN_CHARACTERS:
+        raise metadata.invalid(f"it has a token of {longest} characters, and the limit is {_MAX_TOKEN_CHARACTERS}")
     count = max((id_ + 1 for id_, kind in enumerate(types) if kind != TokenType.UNUSED), default=0)
     return tokens[:count], types[:count]
 
@@ -99,10 +100,10 @@ def _named_token(metadata: Metadata, tokens: list[str], role: str) -> str | None
     return tokens[id_]
 
 
-def _pre(metadata: Metadata) -> Pre:
-    if (name := metadata.get("tokenizer.ggml.pre", str)) not in PRES:
-        raise metadata.invalid(f"its pre-tokenizer is {name!r}, and we have {', '.join(PRES)}")
-    return PRES[name]
+def _pre_tokenizer(metadata: Metadata) -> PreTokenizer:
+    if (name := metadata.get("tokenizer.ggml.pre", str)) not in PRE_TOKENIZERS:
+        raise metadata.invalid(f"its pre-tokenizer is {name!r}, and we have {', '.join(PRE_TOKENIZERS)}")
+    return PRE_TOKENIZERS[name]
 
 
 def _merges(metadata: Metadata) -> list[tuple[str, str]]:
@@ -113,17 +114,17 @@ def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int]) -> T
     scores = metadata.array("tokenizer.ggml.scores", float)
     if len(scores) < len(tokens):
         raise metadata.invalid(f"it has {len(tokens)} tokens but {len(scores)} scores")
-    pieces = {
+    score_of = {
         token: score for token, kind, score in zip(tokens, types, scores, strict=False) if kind == TokenType.NORMAL
     }
-    merges = merges_of(sorted(pieces, key=lambda piece: -pieces[piece]))
-    return _spaced(metadata, tokens, types, merges, space_first=True)
+    merges = merges_of(sorted(score_of, key=lambda token: -score_of[token]))
+    return _character_bpe(metadata, tokens, types, merges, space_first=True)
 
 
-def _spaced(
+def _character_bpe(
     metadata: Metadata, tokens: list[str], types: list[int], merges: list[tuple[str, str]], *, space_first: bool
 ) -> Tokenizer:
-    """BPE over characters, with a sign for the space, and byte tokens for the characters that it lacks."""
+    """Builds SentencePiece's kind of BPE: over characters, with U+2581 for a space and bytes for unknown characters."""
     unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     backend = _bpe(metadata, tokens, merges, byte_fallback=True, unk_token=unknown)
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]

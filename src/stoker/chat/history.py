@@ -1,6 +1,6 @@
 """Rearranges a conversation's messages so that a chat template neither refuses nor drops any of them.
 
-What the template has no place for stays where it is, as a user's text, so that the prompt's prefix is kept.
+A message that the template cannot show becomes a user's text and is not moved, so that the prompt's prefix is kept.
 """
 
 from collections import deque
@@ -12,14 +12,14 @@ from stoker.chat.conversation import Message
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a template can show."""
+class TemplateLimits:
+    """What a chat template can show, and what it needs of the order of messages."""
 
-    shows_system: bool
-    shows_late_system: bool  # in its place; some templates move it to the top
-    shows_calls: bool  # with their text and their results
-    needs_alternation: bool  # of the user's and the assistant's messages, starting with the user's
-    needs_results_in_order: bool  # directly after their calls
+    shows_system: bool  # it shows a system message at the start
+    shows_late_system: bool  # it shows a later system message where that stands, and does not move it to the top
+    shows_calls: bool  # it shows tool calls, the text that comes with them, and their results
+    needs_alternation: bool  # user and assistant messages must alternate, starting with the user's
+    needs_results_in_order: bool  # results must come directly after their calls, in the same order
 
     def arranged(self, messages: Iterable[Message]) -> list[Message]:
         arranged = list(_with_distinct_call_ids(messages))
@@ -29,6 +29,7 @@ class Layout:
         return _alternating(arranged) if self.needs_alternation else arranged
 
     def _with_calls_placed(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Turns into text the calls that the template would not show, and the results that answer no call."""
         asked: set[str] = set()
         for message in messages:
             if message.calls and not self.shows_calls:
@@ -41,9 +42,9 @@ class Layout:
             yield message
 
     def _with_system_placed(self, messages: Iterable[Message]) -> list[Message]:
-        """A system message joins the message before it if it can.
+        """Joins each system message that the template would not show to the message before it, where possible.
 
-        A new question would make some templates drop the reasoning that led to the last calls.
+        As a user's message of its own, it would make some templates drop the reasoning that led to the last calls.
         """
         runs: list[list[Message]] = []
         for message in messages:
@@ -58,7 +59,7 @@ class Layout:
 
 
 def _merged(run: Sequence[Message], kept: Message) -> Message:
-    """`kept`, with the texts of the whole run. They are joined once, since a run may have thousands of messages."""
+    """Returns `kept` with the texts of the whole run. They are joined once, as a run may have thousands of messages."""
     return kept if len(run) == 1 else replace(kept, text=_joined(*(message.text for message in run)))
 
 
@@ -67,7 +68,7 @@ def _joined(*texts: str) -> str:
 
 
 def _with_distinct_call_ids(messages: Iterable[Message]) -> Iterator[Message]:
-    """Some clients give all calls one id, or none. The results then answer the calls in order."""
+    """Makes ids distinct, since some clients give all calls one id or none. Results then answer the calls in order."""
     unanswered: dict[str, deque[str]] = {}  # our ids, by the client's
     for message in messages:
         if message.role == "assistant":
@@ -83,19 +84,20 @@ def _with_distinct_call_ids(messages: Iterable[Message]) -> Iterator[Message]:
 
 
 def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """Between two answers, the results come first, in the order of the calls."""
-    places: list[tuple[int, float]] = []
+    """Moves the results to directly after the assistant's message that asked for them, in the order of its calls."""
+    sort_keys: list[tuple[int, float]] = []
     answer, asked = -1, {}
     for at, message in enumerate(messages):
         if message.role == "assistant":
             answer, asked = at, {call.id: number for number, call in enumerate(message.calls)}
-            places.append((answer, -1))
+            sort_keys.append((answer, -1))
         else:
-            places.append((answer, asked.get(message.call_id, inf) if message.role == "tool" else inf))
-    return [messages[at] for at in sorted(range(len(messages)), key=places.__getitem__)]
+            sort_keys.append((answer, asked.get(message.call_id, inf) if message.role == "tool" else inf))
+    return [messages[at] for at in sorted(range(len(messages)), key=sort_keys.__getitem__)]
 
 
 def _alternating(messages: Iterable[Message]) -> list[Message]:
+    """Merges neighbouring messages of one role, and adds an empty user message if the assistant's would come first."""
     runs: list[list[Message]] = []
     for message in messages:
         last_role = runs[-1][-1].role if runs else "system"

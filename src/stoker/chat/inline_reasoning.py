@@ -1,10 +1,9 @@
-"""Reasoning that comes back at the start of an assistant message's text, as `LLM.chat` returns it."""
+"""Finds reasoning that a client sends back in tags at the start of a message's text, as `LLM.chat` returns it."""
 
 from typing import NamedTuple
 
 from stoker.chat.control import as_control_tokens
-
-_TAGS = ("<think>", "</think>"), ("<|channel>thought", "<channel|>")
+from stoker.chat.parsing.thoughts import THOUGHT_SYNTAXES
 
 
 class InlineReasoning(NamedTuple):
@@ -17,12 +16,13 @@ class InlineReasoning(NamedTuple):
 
     @property
     def with_real_tags(self) -> str:
+        """The text, with its two tags made control tokens."""
         return as_control_tokens(self.opening) + self.reasoning + as_control_tokens(self.closing) + self.answer
 
 
 def inline_reasoning(text: str, template: str, generation_prompt: str = "") -> InlineReasoning | None:
-    """None unless the text starts with reasoning in the template's tags, or `generation_prompt` opens reasoning."""
-    for opening, closing in _TAGS:
+    """Splits the text if it starts with the template's opening tag, or if `generation_prompt` ends with that tag."""
+    for opening, closing in ((syntax.opening, syntax.closing) for syntax in THOUGHT_SYNTAXES):
         if text.lstrip().startswith(opening) and closing in template:
             end = text.index(opening) + len(opening)
             return InlineReasoning(text[:end], *text[end:].partition(closing))

@@ -16,11 +16,15 @@ MAX_CALL_PAIRS = 512 * 512
 
 
 def characters(message: Message) -> int:
+    """Returns the length of a message's text, reasoning and arguments together."""
     return len(message.text) + len(message.reasoning) + sum(len(call.arguments) for call in message.calls)
 
 
 def limited(messages: Iterable[Message], field: str) -> Iterator[Message]:
-    """Passes messages on until they are too many or too long. References can make them far larger than a request."""
+    """Yields the messages, and raises once they are too many or too long.
+
+    The check runs as they are made, since references to stored items can make them far larger than the request.
+    """
     total = 0
     for count, message in enumerate(messages, 1):
         total += characters(message)
@@ -44,7 +48,7 @@ def check_size(conversation: Conversation) -> None:
     check_limit("The number of commas and brackets in the arguments of tool calls", values, MAX_ARGUMENT_VALUES)
     check_limit("Tool calls times their results, added up over the messages,", _call_pairs(messages), MAX_CALL_PAIRS)
     # A template may write a variable, such as eos_token, after each message.
-    repeated = len(messages) * sum(len(each) for each in conversation.variables.values() if isinstance(each, str))
+    repeated = len(messages) * sum(len(text) for text in conversation.variables.values() if isinstance(text, str))
     check_limit("The characters in chat_template_kwargs times the number of messages", repeated, MAX_CHARACTERS)
 
 
@@ -54,7 +58,7 @@ def check_limit(what: str, amount: int, limit: int) -> None:
 
 
 def _call_pairs(messages: Iterable[Message]) -> int:
-    """Templates look for each result's call among all the calls of the answer before it."""
+    """Counts the comparisons of a template that looks for each result's call among those of the message before."""
     pairs = calls = 0
     for message in messages:
         if message.role == "assistant":

@@ -17,12 +17,12 @@ MAX_UNBROKEN_CHARACTERS = 1_000_000
 # Counting goes on this far past the context, since clients read from the error how much they must drop.
 _SPARE_TOKENS = 32_768
 _WORD_END = re.compile(r"[^\W_](?=[\W_])")
-_TRIED_CUTS = 8  # in each slice's length of text
+_TRIED_CUTS = 8  # how many word ends are tried as the end of each slice
 _CHECKED_CHARACTERS = 256  # on each side of a cut
 
 
 def slices(text: str, encode: Encode, context: int) -> Iterator[str]:
-    """Parts of the text whose tokens, put together, are those of the whole text."""
+    """Splits the text into slices whose tokens, put together, are those of the whole text."""
     start = unbroken_tokens = 0
     for at in range(SLICE_CHARACTERS, len(text) - SLICE_CHARACTERS, SLICE_CHARACTERS):
         if cut := _cut_after(at, text, encode):
@@ -41,7 +41,7 @@ def slices(text: str, encode: Encode, context: int) -> Iterator[str]:
 
 
 def joined_tokens(parts: Iterable[str], encode: Encode, context: int) -> list[int]:
-    """The tokens of all parts. It gives up once they are well beyond the context."""
+    """Returns the tokens of all parts, or raises as soon as they are well beyond the context."""
     ids: list[int] = []
     for part in parts:
         _check_count(len(ids), context)
@@ -56,7 +56,7 @@ def _check_count(tokens: int, context: int) -> None:
 
 
 def _cut_after(start: int, text: str, encode: Encode) -> int | None:
-    """The end of a word at which a cut changes no token. Tokenizers differ in that, so each place is tried."""
+    """Finds the end of a word at which a cut changes no token. Tokenizers differ in this, so each cut is tested."""
     for word in islice(_WORD_END.finditer(text, start, start + SLICE_CHARACTERS), _TRIED_CUTS):
         at = word.end()
         before, after = text[max(0, at - _CHECKED_CHARACTERS) : at], text[at : at + _CHECKED_CHARACTERS]

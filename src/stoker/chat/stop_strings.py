@@ -1,11 +1,11 @@
-"""Finds stop strings in a text that arrives in pieces."""
+"""Finds stop strings in a text that arrives a little at a time."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
 
 class StopStrings:
-    """Text is held back while it could become one."""
+    """Passes text on up to the first stop string, and holds back any end of it that could become a stop string."""
 
     def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
         self.found: str | None = None
@@ -14,7 +14,7 @@ class StopStrings:
         self._held = ""
 
     def add(self, new: str, may_stop: bool = True) -> str:
-        """The text that is now certain. Unless it `may_stop`, a stop string that ends in `new` is only text."""
+        """Returns the text that can now be sent. Without `may_stop`, a stop string that ends in `new` is plain text."""
         text = self._held + new
         starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
         if may_stop and (found := [(at, stop) for at, stop in starts if at >= 0]):
@@ -26,12 +26,12 @@ class StopStrings:
         return text[:certain]
 
     def flush(self) -> str:
-        """The text that was held back, once nothing can continue it."""
+        """Returns the text that was held back. Call it once nothing can continue that text."""
         held, self._held = self._held, ""
         return held
 
     def _partial_match(self, text: str) -> int:
-        """Where the longest end of `text` that begins a stop string starts."""
+        """Returns the offset of the longest suffix of `text` that is a prefix of a stop string."""
         for at in range(max(0, len(text) - self._longest), len(text)):
             index = bisect_left(self._stops, text[at:])
             if index < len(self._stops) and self._stops[index].startswith(text[at:]):

@@ -1,4 +1,4 @@
-"""Runs a model's chat template, with a stamp on each control token that the template itself writes."""
+"""Runs a model's chat template, with a nonce before each control token that the template itself writes."""
 
 import inspect
 import json
@@ -22,17 +22,17 @@ Messages = Sequence[Mapping[str, Any]]
 _MAX_INDENTS = 20_000_000  # half a million values, each 40 levels deep
 _TEMPLATE_ERRORS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 _THINKING_SWITCH = re.compile(r"\A\s*<\|think\|>")  # Gemma 4's model card has users start the system message with it
-_REPAIRS = {  # of published templates
-    # gpt-oss's writes a tool's result as a JSON string, but openai-harmony, which defines the format, does not.
+_REPAIRS = {  # patterns for the faults of published templates, and their replacements
+    # gpt-oss's template writes a tool's result as a JSON string. openai-harmony, which defines the format, does not.
     r'(?<=commentary<\|message\|>" \+ )message\.content ?\| ?tojson': (
         "(message.content if message.content is string else message.content|tojson)"
     ),
-    # Gemma 4's first ones leave out a tool's parameters that are named "type", "description" and the like.
+    # Gemma 4's first templates leave out a tool's parameters that are named "type", "description" and the like.
     r"(?<=\{%- if )key not in standard_keys(?= -%\})": "true",
-    # Gemma 4's look for a message's neighbours, and go on through all other messages once they have found them.
+    # Gemma 4's templates keep scanning all messages after they have found a message's neighbour, in quadratic time.
     r"\{%- if not ((?:prev|next)_nt\.found) -%\}": r"{%- if \1 -%}{%- break -%}{%- else -%}",
     r"\{%- if ns_tool_scan\.stopped -%\}": r"\g<0>{%- break -%}",
-    # gpt-oss's reads all later messages at each call, to learn whether a final answer follows.
+    # gpt-oss's template reads all later messages at each call, to learn whether a final answer follows.
     r"(?s)(\{%- for message in loop_messages -%\}.*?)\{%- for future_message in loop_messages.*?\{%- endfor %\}": (
         "{%- set last_final = namespace(at=-1) -%}{%- for each in loop_messages -%}"
         "{%- if each.role == 'assistant' and 'tool_calls' not in each -%}{%- set last_final.at = loop.index0 -%}"
@@ -44,11 +44,11 @@ _REPAIRS = {  # of published templates
 class ChatTemplate:
     def __init__(self, loaded: "transformers.PreTrainedTokenizerFast", control: ControlTokens) -> None:
         self._loaded, self._control = loaded, control
-        self._stamped_source = cache(partial(_stamped_source, control=control))  # a model may have several templates
-        self._named_tokens = _with_strings(loaded.special_tokens_map, control.stamp)  # such as bos_token
+        self._prepared_source = cache(partial(_prepared_source, control=control))  # a model may have several templates
+        self._named_tokens = _with_strings(loaded.special_tokens_map, control.add_nonces)  # such as bos_token
 
     def render(self, messages: Messages, tools: list[Json], opens_answer: bool, variables: Json) -> str:
-        if taken := variables.keys() & self._settings:
+        if taken := variables.keys() & self._reserved_names:
             raise StokerError(f"chat_template_kwargs cannot set {min(taken)}, which is not the template's.")
         _check_indents([*messages, *tools, *variables.values()])
         if messages and messages[0]["role"] in ("system", "developer"):
@@ -57,9 +57,10 @@ class ChatTemplate:
             )
             messages = [switched, *messages[1:]]
         try:
-            if not (assembled := self._assembled):
+            if not (assembled := self._assembled_tokens):
                 return self._apply(messages, tools, opens_answer, variables)
-            # These tokens can be stamped only in the output. So in the input a stamp goes inside each, to break it up.
+            # These tokens can get their nonce only in the output, where a client's copy of one would get it too. So in
+            # the input, a nonce goes inside each copy to break it up.
             broken = partial(assembled.sub, lambda token: token[0][0] + NONCE + token[0][1:])
             messages, tools, variables = _with_strings([messages, tools, variables], broken)
             return assembled.sub(lambda token: NONCE + token[0], self._apply(messages, tools, opens_answer, variables))
@@ -69,7 +70,7 @@ class ChatTemplate:
             ) from None
 
     def with_inline_reasoning(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Stamps the tags around reasoning that an answer starts with, so that the template finds them."""
+        """Makes control tokens of the tags around reasoning at a message's start, so that the template finds them."""
 
         def with_real_tags(text: str) -> str:
             found = inline_reasoning(text, str(self._loaded.chat_template), self._generation_prompt)
@@ -79,11 +80,11 @@ class ChatTemplate:
         return _with_start(message, with_real_tags) if is_bare_answer else message
 
     def _apply(self, messages: Messages, tools: list[Json], opens_answer: bool, variables: Json) -> str:
-        """transformers runs the template in Jinja's sandbox."""
+        """Has transformers run the template, which it does in Jinja's sandbox."""
         return self._loaded.apply_chat_template(
             list(messages),
             tools or None,
-            chat_template=self._stamped_source(self._loaded.get_chat_template(None, tools or None)),
+            chat_template=self._prepared_source(self._loaded.get_chat_template(None, tools or None)),
             tokenize=False,
             add_generation_prompt=opens_answer,
             **self._named_tokens | variables,
@@ -99,8 +100,8 @@ class ChatTemplate:
         return self._probe([{"role": "user", "content": "a"}], [])
 
     @cached_property
-    def _assembled(self) -> re.Pattern[str] | None:
-        """Matches the control tokens that the template puts together from parts, as in `"<|" + role + "|>"`."""
+    def _assembled_tokens(self) -> re.Pattern[str] | None:
+        """A pattern for the control tokens that the template builds from parts, as in `"<|" + role + "|>"`."""
         system, user, answer = ({"role": role, "content": "a"} for role in ("system", "user", "assistant"))
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
         calling = answer | {"reasoning_content": "a", "tool_calls": [call]}
@@ -110,18 +111,18 @@ class ChatTemplate:
             self._probe([system, user], [], enable_thinking=False, thinking=False),
             self._probe([user, calling, result], [Tool("f").for_template()], enable_thinking=True, thinking=True),
         ]
-        tokens = sorted(self._control.without_a_stamp("\n".join(prompts)), key=len, reverse=True)
+        tokens = sorted(self._control.tokens_without_nonce("\n".join(prompts)), key=len, reverse=True)
         return re.compile(f"(?<!{NONCE})(?:{'|'.join(map(re.escape, tokens))})") if tokens else None
 
     @cached_property
-    def _settings(self) -> set[str]:
-        """The names that would reach transformers, and not the template."""
+    def _reserved_names(self) -> set[str]:
+        """The names that a client's variables cannot have, since transformers would take them as its own options."""
         names = {*inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters}
         return names - {"documents"} | {"messages", "conversations"}
 
 
-def _stamped_source(source: str, control: ControlTokens) -> str:
-    """The template, repaired, with a stamp before each marker in its text and in its string literals."""
+def _prepared_source(source: str, control: ControlTokens) -> str:
+    """Returns the repaired template, with a nonce before each marker in its text and in its string literals."""
     source = re.sub(r"\r\n?", "\n", source)  # as Jinja's lexer does
     for fault, repair in _REPAIRS.items():
         source = re.sub(fault, repair, source)
@@ -131,10 +132,10 @@ def _stamped_source(source: str, control: ControlTokens) -> str:
         parts.append(source[done:start])
         done = start + len(text)
         if kind == "data":
-            text = control.stamp(text)
+            text = control.add_nonces(text)
         elif kind == "string":
             value = text[1:-1].encode("ascii", "backslashreplace").decode("unicode-escape")  # as Jinja reads it
-            text = json.dumps(control.stamp(value), ensure_ascii=False)
+            text = json.dumps(control.add_nonces(value), ensure_ascii=False)
         parts.append(text)
     return "".join(parts) + source[done:]
 
@@ -150,6 +151,7 @@ def _with_start(message: Mapping[str, Any], change: Callable[[str], str]) -> Map
 
 
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Changes every string in a JSON value, keys included."""
     if isinstance(value, Mapping):
         return {_with_strings(key, change): _with_strings(each, change) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -158,7 +160,7 @@ def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _check_indents(values: list[Any]) -> None:
-    """Some templates indent JSON, which makes long lists at a great depth hundreds of times their size."""
+    """Refuses values that are too deep in sum. Some templates indent JSON, which can grow it hundreds of times."""
     indents = depth = 0
     while values:
         indents += depth * len(values)

@@ -1,4 +1,4 @@
-"""An answer's text, token by token, cut at a stop string."""
+"""Detokenizes an answer token by token, and ends its text at a stop string."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from stoker.chat.stop_strings import StopStrings
 from stoker.chat.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4  # some tokenizers spell a token differently at the start of a text
-_MOST_UNDECODED = 32  # the decoder reads them all again for each new one
-_OPEN_TOKENS = 3  # the most that an unfinished character has
+_MAX_UNDECODED = 32  # the decoder reads all undecoded tokens again for each new token
+_MAX_PARTIAL_TOKENS = 3  # an unfinished UTF-8 character has at most this many bytes, and so tokens
 
 
 class TextStream:
-    """Text is held back while it is half a character, or could become a stop string."""
+    """An incremental detokenizer. It holds back text that is part of a character or could become a stop string."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class TextStream:
         kept: Sequence[str] = (),
         includes_stop: bool = False,
     ) -> None:
-        """Special tokens have no text, but for those that are `kept`."""
+        """Special tokens are left out of the text, except for those in `kept`."""
         self._kept = {token: marker for marker in kept for token in tokenizer.ids_of([marker])}
         self._tokenizer, self._special_ids = tokenizer.backend, tokenizer.special_ids
         self._stops = StopStrings(stops, includes_stop)
@@ -32,7 +32,7 @@ class TextStream:
         self._undecoded: list[int] = []
 
     def add(self, token: int, may_stop: bool = True) -> str:
-        """The text that is now certain. Unless it `may_stop`, a stop string that this token completes is only text."""
+        """Returns the text that can now be sent. Without `may_stop`, a stop string that ends here is plain text."""
         if (new := self._decode(token)) is None:
             return ""
         return self._stops.add(new, may_stop)
@@ -42,7 +42,7 @@ class TextStream:
 
     @property
     def stop_text(self) -> str | None:
-        """The stop string that it has met."""
+        """The stop string that ended the text, if any."""
         return self._stops.found
 
     @property
@@ -61,17 +61,21 @@ class TextStream:
             self._undecoded.append(token)
             try:
                 text = self._decoder.step(self._tokenizer, token)
-            except Exception:  # a stray byte token has changed how the bytes before it read
+            except Exception:  # a stray byte token has changed how the bytes before it decode
                 self._decoder = DecodeStream([], True)
                 text = self._tokenizer.decode(self._undecoded)
         if text is None:
-            return self._decode_head() if len(self._undecoded) > _MOST_UNDECODED else None
+            return self._decode_head() if len(self._undecoded) > _MAX_UNDECODED else None
         self._undecoded.clear()
         return text
 
     def _decode_head(self) -> str | None:
-        """Of a long run that never ends on a whole character, unless the cut would change its text."""
-        head, tail, decode = self._undecoded[:-_OPEN_TOKENS], self._undecoded[-_OPEN_TOKENS:], self._tokenizer.decode
+        """Decodes the start of a long run that never ends on a whole character, unless that would change its text."""
+        head, tail, decode = (
+            self._undecoded[:-_MAX_PARTIAL_TOKENS],
+            self._undecoded[-_MAX_PARTIAL_TOKENS:],
+            self._tokenizer.decode,
+        )
         if (text := decode(head)) + decode(tail) != decode(self._undecoded) or not decode(tail).endswith("\ufffd"):
             return None
         self._decoder, self._undecoded = DecodeStream([], True), tail

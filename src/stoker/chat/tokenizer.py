@@ -13,18 +13,19 @@ import transformers
 from stoker.chat.control import ControlTokens, without_nonces
 from stoker.chat.gguf_tokenizer import gguf_tokenizer
 from stoker.chat.grammar.compiler import Grammars
-from stoker.chat.pieces import PieceCache
 from stoker.chat.slices import SLICE_CHARACTERS, joined_tokens, slices
 from stoker.chat.template import ChatTemplate, Messages
 from stoker.chat.tiktoken_file import TIKTOKEN_FILE, tiktoken_tokenizer
+from stoker.chat.turn_cache import TurnCache
 from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.locate import read_json
 from stoker.errors import StokerError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# The files that people edit by hand, and that may therefore start with a byte order mark.
 _EDITED_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_QUICKLY_DECODED = 4096  # tokens
+_QUICKLY_DECODED = 4096  # this many tokens are decoded too quickly for the GIL to matter
 
 
 class NoChatTemplateError(StokerError):
@@ -33,9 +34,10 @@ class NoChatTemplateError(StokerError):
 
 
 class Tokenizer:
-    """A model without tokenizer files still takes token ids, and its text is their numbers.
+    """Converts between text and tokens, and renders chats.
 
-    With random weights no text means anything, so there it also takes text, a byte to a token.
+    A model without tokenizer files still takes token ids, and its text is their numbers. If its weights are random, no
+    text means anything, so it also takes text, with one token for each byte.
     """
 
     def __init__(
@@ -45,11 +47,11 @@ class Tokenizer:
         self.vocab_size = vocab_size
         self._random_weights = random_weights
         if isinstance(source, Metadata):
-            self._loaded, self._absence = gguf_tokenizer(source), f"{source.path} has no vocabulary"
+            self._loaded, self._why_missing = gguf_tokenizer(source), f"{source.path} has no vocabulary"
         else:
-            self._loaded, self._absence = _folder_tokenizer(source), f"{source} has no tokenizer.json"
+            self._loaded, self._why_missing = _folder_tokenizer(source), f"{source} has no tokenizer.json"
         if self._loaded is not None and not self.chat_template:
-            self._loaded.chat_template = _own_template(source)
+            self._loaded.chat_template = _bundled_template(source)
         self.end_ids = frozenset(end_ids | {self._loaded.eos_token_id} if self._loaded is not None else end_ids)
         backend = None if self._loaded is None else self.backend
         self.grammars = Grammars(backend, vocab_size, sorted(self.end_ids - {None}))
@@ -67,20 +69,20 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
-        """Those of them that an answer's text leaves out."""
+        """The added tokens that are marked special, which an answer's text leaves out."""
         return frozenset(id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special)
 
     @property
     def chat_template(self) -> str:
-        """Its text, or all of them if it has several."""
+        """The template's source, for searching. If the model has several templates, this holds all of them."""
         return str((self._loaded is not None and self._loaded.chat_template) or "")
 
     def ids_of(self, tokens: Iterable[str]) -> list[int]:
-        """Of those that it has."""
+        """Returns the ids of these tokens, and skips any that the vocabulary lacks."""
         return [id_ for token in tokens if (id_ := self.backend.token_to_id(token)) is not None]
 
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
-        """Raw text, in which whatever spells a control token becomes one."""
+        """Tokenizes raw text, in which whatever spells a control token becomes one. It stops well beyond `context`."""
         if len(text) <= SLICE_CHARACTERS:
             return self._encode(text, add_special_tokens)
         encode = partial(self._encode, add_special_tokens=False)
@@ -96,11 +98,11 @@ class Tokenizer:
             # The batch call releases the GIL, so a long prompt does not stall the engine's thread.
             return self.checked(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         if not self._random_weights:
-            raise StokerError(f"{self._absence}, so it cannot read text. Add it, or send token ids.")
+            raise StokerError(f"{self._why_missing}, so it cannot read text. Add it, or send token ids.")
         return [byte % self.vocab_size for byte in raw]
 
     def encode_chat(self, messages: Messages, context: int) -> list[int]:
-        """Messages in the template's own form, as `LLM` takes them."""
+        """Renders and tokenizes messages that are in the template's own form, as `LLM` takes them."""
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise StokerError('Each message needs a role, as in {"role": "user", "content": "Hello"}.')
         if self._loaded is not None:
@@ -108,26 +110,26 @@ class Tokenizer:
         return self.encode_rendered(self.render(messages, [], True), context)
 
     def render(self, messages: Messages, tools: list[dict[str, Any]], opens_answer: bool, /, **variables: Any) -> str:
-        """The prompt for `encode_rendered`, with a stamp before each control token. It must not reach a client."""
+        """Returns the prompt for `encode_rendered`. It has a nonce before each control token: never show a client."""
         if self._loaded is None:
             return "\n".join(str(message.get("content")) for message in messages)
         return self._template.render(messages, tools, opens_answer, variables)
 
     def encode_rendered(self, prompt: str, context: int) -> list[int]:
-        """Only the stamped markers become control tokens."""
-        return self._pieces.encode(prompt, context)
+        """Tokenizes a rendered prompt. Only the markers that follow a nonce become control tokens."""
+        return self._turn_cache.encode(prompt, context)
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
-        """Adds those that the tokenizer puts around raw text, such as a start token."""
+        """Adds the tokens that the tokenizer puts around raw text, such as a start token."""
         if self._loaded is None:
             return ids
         sample = self.backend.encode("a")
         start, length = sample.sequence_ids.index(0), sample.sequence_ids.count(0)
         return [*sample.ids[:start], *ids, *sample.ids[start + length :]]
 
-    def _encode_stamped(self, prompt: str) -> list[int]:
+    def _encode_with_nonces(self, prompt: str) -> list[int]:
         ids = self._encode(without_nonces(prompt), add_special_tokens=False)
-        return ids if self._loaded is None else self._control.corrected(prompt, ids)
+        return ids if self._loaded is None else self._control.corrected_ids(prompt, ids)
 
     @cached_property
     def _control(self) -> ControlTokens:
@@ -140,7 +142,8 @@ class Tokenizer:
         return ChatTemplate(self._loaded, self._control)
 
     @cached_property
-    def _pieces(self) -> PieceCache:
+    def _turn_cache(self) -> TurnCache:
+        """Prompts are split only at the template's tokens that are tokenized alike whatever text surrounds them."""
         added = [] if self._loaded is None else self.backend.get_added_tokens_decoder().values()
         separators = [
             token.content
@@ -149,7 +152,7 @@ class Tokenizer:
             and not (token.lstrip or token.single_word or token.normalized)
             and sum(token.content in other.content for other in added) == 1
         ]
-        return PieceCache(self._encode_stamped, separators)
+        return TurnCache(self._encode_with_nonces, separators)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > _QUICKLY_DECODED:  # only the batch call releases the GIL
@@ -157,6 +160,7 @@ class Tokenizer:
         return self.backend.decode(token_ids, skip_special_tokens=False)
 
     def checked(self, token_ids: Iterable[Any]) -> list[int]:
+        """Returns the ids as a list, or raises if one is not a whole number within the model's vocabulary."""
         try:
             ids = list(map(operator.index, token_ids))
         except TypeError:
@@ -167,14 +171,14 @@ class Tokenizer:
         return ids
 
 
-def _own_template(source: Path | Metadata | None) -> str | None:
-    """DeepSeek-V4's prompt is published only as Python, which we never run."""
+def _bundled_template(source: Path | Metadata | None) -> str | None:
+    """Returns our own template for DeepSeek-V4, whose prompt is published only as Python that we never run."""
     if isinstance(source, Metadata):
         is_ours, is_0731 = source.architecture == "deepseek4", False
     elif source and (source / "config.json").exists():
         config, encoder = read_json(source / "config.json"), source / "encoding" / "encoding_dsv4.py"
         is_ours = config.get("model_type") == "deepseek_v4"
-        # The encoder settles it. Without that file, the sign of the later release is its DSpark draft head.
+        # The encoder's text tells the releases apart. Without that file, only the later one has a DSpark draft head.
         is_0731 = b"Beyond maximum" in encoder.read_bytes() if encoder.is_file() else "dspark_block_size" in config
     else:
         return None
@@ -183,12 +187,15 @@ def _own_template(source: Path | Metadata | None) -> str | None:
 
 
 def _has_plain_tokenizer(folder: Path) -> bool:
-    """One that transformers loads without the checkpoint's code."""
+    """Whether transformers can load the folder's tokenizer without running the checkpoint's code."""
     return (folder / "tokenizer.json").exists() and "auto_map" not in read_json(folder / "tokenizer_config.json")
 
 
 def _auto_tokenizer(folder: Path) -> "transformers.PreTrainedTokenizerFast":
-    """Some editors save a byte order mark, which transformers refuses in JSON and puts into a template's prompts."""
+    """Loads the tokenizer from a copy of the folder that has no byte order marks.
+
+    Some editors save such a mark. transformers refuses it in JSON, and copies it from a template into every prompt.
+    """
     with TemporaryDirectory() as clean:
         for path in folder.resolve().iterdir():
             if path.name in _EDITED_FILES:

@@ -58,7 +58,7 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
             continue
         if isinstance(reference := inner.get("$ref"), str) and reference not in followed:
             followed.add(reference)
-            unread.append(resolve(reference, root))
+            unread.append(resolve("#" + reference.partition("#")[2], root))  # the schema's own URL may come first
         elif isinstance(branches := inner.get("anyOf") or inner.get("oneOf") or inner.get("allOf"), list):
             unread += branches
         else:

@@ -1,4 +1,4 @@
-"""How models write reasoning and tool calls, a file for each way."""
+"""The dialects: how each family of models writes reasoning and tool calls. A family's file holds all of its markers."""
 
 from stoker.chat.dialects.base import Dialect
 from stoker.chat.dialects.deepseek_v3 import DeepSeekV3, DeepSeekV31
@@ -12,7 +12,7 @@ from stoker.chat.dialects.qwen_json import QwenJson
 from stoker.chat.dialects.qwen_xml import QwenXml
 from stoker.errors import StokerError
 
-# The first whose signature is in a model's template is the model's.
+# The order matters: a model gets the first dialect whose signature occurs in its chat template.
 DIALECTS: dict[str, Dialect] = {
     "gpt-oss": Harmony(),
     "deepseek-v4": DeepSeekV4(),

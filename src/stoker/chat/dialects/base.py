@@ -1,4 +1,4 @@
-"""The plain dialect, which the others extend: reasoning between think tags if the template has them, and then text."""
+"""The plain dialect, which all others extend: reasoning in think tags if the template has them, and then text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,88 +6,100 @@ from typing import ClassVar, NamedTuple
 
 from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
-from stoker.chat.grammar.lark import ANY_TEXT, SPACE, Lark, one_of
-from stoker.chat.parsing import families
-from stoker.chat.parsing.parser import Expectation, Parser
-from stoker.chat.parsing.syntax import CallSyntax, ThoughtSyntax
+from stoker.chat.grammar.lark import ANY_TEXT, SPACE, LarkWriter, one_of
+from stoker.chat.parsing.parser import Parser, ParserConfig
+from stoker.chat.parsing.syntax import CallSyntax
+from stoker.chat.parsing.thoughts import THINK_TAGS, ThoughtSyntax
 
 
 @dataclass(frozen=True)
 class PromptState:
-    """Where the prompt leaves off."""
+    """The state in which the prompt leaves the model, and from which the answer starts."""
 
-    may_reason: bool = False
-    is_reasoning: bool = False  # the prompt has opened it
-    is_begun: bool = False  # the prompt has the start of the answer's text
-    tools: Mapping[str, Tool] = field(default_factory=dict)  # all that are declared, by name
+    may_reason: bool = False  # the model has thought markers, and the prompt has not turned thinking off
+    is_reasoning: bool = False  # the prompt has opened a thought
+    is_continued: bool = False  # the prompt ends with the first words of the answer's text
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # the declared tools, by name
 
 
-class Calls(NamedTuple):
-    """A grammar for one call or more, cut after the marker that opens the first."""
+class CallsGrammar(NamedTuple):
+    """A grammar for one or more calls. The first marker is kept apart, since free text may come before it."""
 
-    opening: str
-    rest: str
+    opening: str  # the marker's text
+    rest: str  # an expression in Lark
 
 
 class Dialect:
-    signature: ClassVar[str] = ""  # in the templates of its models
-    thoughts: ClassVar[ThoughtSyntax] = families.THINK
-    syntax: ClassVar[CallSyntax | None] = None  # of its calls
-    has_calls: ClassVar[bool] = False
-    call_markers: ClassVar[tuple[str, ...]] = ()  # the tokens that open a call. Grammars use the first
-    inner_markers: ClassVar[tuple[str, ...]] = ()  # the tokens inside a call
-    call_end: ClassVar[str | None] = None  # None is the answer's end
-    stop_markers: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, whatever the checkpoint lists
-    think: ClassVar[str] = "<think>"
-    end_think: ClassVar[str] = "</think>"
-    is_padded: ClassVar[bool] = False  # an answer may start with white space that is no part of it
-    orders_results: ClassVar[bool] = False  # the results of calls must follow them directly, in their order
-    thinking_switch: ClassVar[str] = "enable_thinking"  # the template's variable
-    # Most templates know low, medium and high.
+    """A family's chat markup: how to prepare its prompts, parse its answers and write grammars for them."""
+
+    signature: ClassVar[str] = ""  # text that occurs in this family's chat templates
+    thoughts: ClassVar[ThoughtSyntax] = THINK_TAGS
+    syntax: ClassVar[CallSyntax | None] = None  # how the parser reads calls, or None if the family has none
+    call_markers: ClassVar[tuple[str, ...]] = ()  # the tokens of a call's markup, starting with the one that opens it
+    stop_markers: ClassVar[tuple[str, ...]] = ()  # tokens that end an answer, even if the checkpoint does not list them
+    is_padded: ClassVar[bool] = False  # an answer may start with white space, which is dropped
+    orders_results: ClassVar[bool] = False  # the template needs results right after their calls, in the same order
+    thinking_switch: ClassVar[str] = "enable_thinking"  # the template's variable that turns reasoning on
+    # Translates the efforts that the template does not know. Most templates know low, medium and high.
     efforts: ClassVar[Mapping[str, str]] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+    @property
+    def has_calls(self) -> bool:
+        return self.syntax is not None
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The tokens that the parser must see in the answer's text, even if they are special."""
-        return self.think, self.end_think, *self.call_markers, *self.inner_markers, *filter(None, [self.call_end])
+        return self.thoughts.opening, self.thoughts.closing, *self.call_markers
 
     def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
+        """Returns the messages and the tools in the form that the chat template takes."""
         return [self._message(message) for message in messages], [tool.for_template() for tool in tools]
 
-    def mended(self, prompt: str) -> str:
-        """Puts right what its templates are known to get wrong. The prompt's control tokens are stamped."""
+    def repair_prompt(self, prompt: str) -> str:
+        """Corrects what this family's templates are known to get wrong. The prompt's control tokens carry nonces."""
         return prompt
 
     def prompt_state(self, template: str, prompt: str) -> PromptState:
-        end = prompt[-32:].rstrip()
-        return PromptState(self.end_think in template and not end.endswith(self.end_think), end.endswith(self.think))
+        end, opening, closing = prompt[-32:].rstrip(), self.thoughts.opening, self.thoughts.closing
+        return PromptState(closing in template and not end.endswith(closing), end.endswith(opening))
 
     def thought(self, prompt_state: PromptState, reasoning: str) -> tuple[str, PromptState]:
-        """What starts the answer with this reasoning, and where that leaves off."""
-        opening = "" if prompt_state.is_reasoning else as_control_tokens(f"{self.think}\n")
+        """Returns the text that starts the answer with this reasoning, and the state after that text."""
+        opening = "" if prompt_state.is_reasoning else as_control_tokens(f"{self.thoughts.opening}\n")
         return opening + reasoning, replace(prompt_state, is_reasoning=True)
 
     def answer_opening(self, prompt_state: PromptState) -> str:
-        """What takes the prompt to where the answer's text starts."""
-        return as_control_tokens(f"\n{self.end_think}\n\n") if prompt_state.is_reasoning else ""
+        """Returns the markup that must follow the prompt before the answer's text can start."""
+        return as_control_tokens(f"\n{self.thoughts.closing}\n\n") if prompt_state.is_reasoning else ""
 
-    def parser(self, expected: Expectation) -> Parser:
-        return Parser(expected, self.thoughts if expected.has_thoughts else None, self.syntax)
+    def parser(self, config: ParserConfig) -> Parser:
+        return Parser(config, self.thoughts if config.has_thoughts else None, self.syntax)
 
-    def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
+    def calls(self, lark: LarkWriter, tools: Sequence[Tool], many: bool) -> CallsGrammar:
+        """Writes the grammar for one call of any of these tools, or for several calls if `many` is set."""
         raise NotImplementedError
 
     def grammar(
-        self, lark: Lark, prompt_state: PromptState, answer: str | None, calls: Calls | None, may_chat: bool
+        self,
+        lark: LarkWriter,
+        prompt_state: PromptState,
+        answer: str | None,
+        calls: CallsGrammar | None,
+        may_chat: bool,
     ) -> str:
-        """Free reasoning, and then the `answer`, or the calls, or with `may_chat` any text and perhaps the calls."""
+        """Writes the grammar for a whole answer: free reasoning, and then either `answer` or `calls`.
+
+        With `may_chat`, the reasoning is followed by any text, and then perhaps by `calls`.
+        """
         choices = [answer] if answer else [ANY_TEXT] if may_chat else []
         if calls:
             choices.append(f"{(lark.through if may_chat else lark.marker)(calls.opening)} {calls.rest}")
-        start = SPACE if self.is_padded and not prompt_state.is_begun else ""
+        start = SPACE if self.is_padded and not prompt_state.is_continued else ""
         if prompt_state.may_reason:
-            reasoning = f"{lark.through(self.end_think)} {'' if may_chat else SPACE}"
-            start = reasoning if prompt_state.is_reasoning else f"{start} ({lark.marker(self.think)} {reasoning})?"
+            reasoning = f"{lark.through(self.thoughts.closing)} {'' if may_chat else SPACE}"
+            opening = lark.marker(self.thoughts.opening)
+            start = reasoning if prompt_state.is_reasoning else f"{start} ({opening} {reasoning})?"
         return f"{start} {one_of(choices)}"
 
     def _message(self, message: Message) -> Json:

@@ -1,7 +1,7 @@
 # ruff: noqa: RUF001
 """DeepSeek-V3, R1 and V3.1: a section of calls, each a name and JSON. Before V3.1 the JSON is in a Markdown fence.
 
-Their templates show no tools, and several garble calls after the first, so both reach them as text.
+The templates show no tools, and several garble every call but the first, so tools and calls are given to them as text.
 """
 
 import json
@@ -11,15 +11,26 @@ from dataclasses import replace
 
 from stoker.chat.control import NONCE, as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
-from stoker.chat.dialects.section import Section
-from stoker.chat.grammar.lark import Lark
-from stoker.chat.parsing import families
+from stoker.chat.dialects.section import SectionDialect
+from stoker.chat.grammar.lark import LarkWriter
+from stoker.chat.parsing.cursor import any_of
+from stoker.chat.parsing.syntax import ASCII_NAME, BLANKS, NAME, CallSyntax, patterns
 
 _CALLS, _END_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _CALL, _SEPARATOR, _END_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_SYNTAX = CallSyntax(
+    openers=any_of(_CALLS, _CALL),
+    closers=any_of(_END_CALL, _END_CALLS),
+    last_closer=_END_CALLS,
+    heads=patterns(  # V3's form, and then V3.1's
+        rf"function(?:{_SEPARATOR}){{1,2}}(?P<name>{NAME})(?={BLANKS}[`{{<])",
+        rf"(?P<name>{ASCII_NAME})(?={BLANKS}{_SEPARATOR})",
+    ),
+    separator=any_of(_SEPARATOR),
+)
 _RESULTS = "<｜tool▁outputs▁begin｜>"
 _UNOPENED_RESULTS = re.compile(f"(?<={NONCE}<｜end▁of▁sentence｜>)\n?(?={NONCE}<｜tool▁output▁begin｜>)")
-# The words of V3.1's model card. The earlier models have none of their own.
+# The instructions from V3.1's model card. The earlier models have none of their own.
 _TOOLS = """
 
 ## Tools
@@ -34,9 +45,9 @@ Where:
 - For multiple tool calls, {joining}"""
 
 
-class DeepSeekV31(Section):
-    signature, syntax, call_markers, call_end = _SEPARATOR, families.DEEPSEEK_V3, (_CALLS,), _END_CALLS
-    inner_markers = _CALL, _SEPARATOR, _END_CALL
+class DeepSeekV31(SectionDialect):
+    signature, syntax = _SEPARATOR, _SYNTAX
+    call_markers = _CALLS, _CALL, _SEPARATOR, _END_CALL, _END_CALLS
     _head, _tail = _CALL + "{}" + _SEPARATOR, _END_CALL
 
     def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
@@ -45,7 +56,7 @@ class DeepSeekV31(Section):
             messages = [replace(system, text=system.text + self._declared(tools)), *rest]
         return super().for_template(list(map(self._with_calls_as_text, messages)), [])
 
-    def _head_grammar(self, lark: Lark, name: str) -> str:
+    def _head_grammar(self, lark: LarkWriter, name: str) -> str:
         return lark.marker(self._head.format(name))
 
     def _declared(self, tools: Sequence[Tool]) -> str:
@@ -73,8 +84,8 @@ class DeepSeekV3(DeepSeekV31):
     signature = _RESULTS
     _head, _tail, _gap = _CALL + "function" + _SEPARATOR + "{}\n```json\n", "\n```" + _END_CALL, "\n"
 
-    def mended(self, prompt: str) -> str:
-        """Its templates open only the first run of results."""
+    def repair_prompt(self, prompt: str) -> str:
+        """Adds the marker before each run of tool results, which the templates write only before the first."""
         return _UNOPENED_RESULTS.sub(as_control_tokens(_RESULTS), prompt)
 
 

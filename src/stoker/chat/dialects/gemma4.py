@@ -1,6 +1,7 @@
 """Gemma 4: `<|tool_call>call:F{K:<|"|>V<|"|>}<tool_call|>`, and reasoning in a channel named `thought`.
 
-Arguments are like JSON with sorted, bare keys, no spaces, and raw strings between a quote token.
+Arguments look like JSON, but keys are sorted and unquoted, there are no spaces, and strings are raw text between two
+quote tokens.
 """
 
 import json
@@ -12,58 +13,67 @@ from stoker.chat import tool_schema
 from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects import gemma4_prompt, parameters
-from stoker.chat.dialects.base import Calls, Dialect, PromptState
-from stoker.chat.grammar.lark import Lark, literal, one_of
-from stoker.chat.parsing import families
+from stoker.chat.dialects.base import CallsGrammar, Dialect, PromptState
+from stoker.chat.grammar.lark import LarkWriter, literal, one_of
+from stoker.chat.parsing.cursor import any_of
+from stoker.chat.parsing.json_values import GEMMA_END_CALL, GEMMA_QUOTE
+from stoker.chat.parsing.syntax import BLANKS, NAME, CallSyntax, patterns
+from stoker.chat.parsing.thoughts import GEMMA_CHANNEL, GEMMA_THOUGHTS
 from stoker.errors import StokerError
 
-_CALL, _END_CALL, _QUOTE, _CHANNEL = "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>"
+_CALL = "<|tool_call>"
+_SYNTAX = CallSyntax(
+    openers=any_of(_CALL),
+    closers=any_of(GEMMA_END_CALL),
+    last_closer=GEMMA_END_CALL,
+    heads=patterns(rf"call:(?P<name>{NAME})(?={BLANKS}[{{(])"),
+)
+# The keywords that our grammar for this notation ignores, so that a strict tool cannot have them.
 _UNENFORCED = parameters.STRING_RULES | {
-    *("$ref", "anyOf", "oneOf", "allOf"),  # at the top, since further in they are resolved first
+    *("$ref", "anyOf", "oneOf", "allOf"),  # only in the outermost schema: deeper ones are resolved first
     *("not", "if", "uniqueItems", "prefixItems", "contains", "unevaluatedItems", "unevaluatedProperties"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
 }
 
 
 class Gemma4(Dialect):
-    signature, has_calls, orders_results = _CALL, True, True
-    thoughts, syntax = families.GEMMA_THOUGHTS, families.GEMMA
-    call_markers, call_end, inner_markers = (_CALL,), _END_CALL, (_QUOTE,)
+    signature, thoughts, syntax, orders_results = _CALL, GEMMA_THOUGHTS, _SYNTAX, True
+    call_markers = _CALL, GEMMA_QUOTE, GEMMA_END_CALL
     stop_markers = "<turn|>", "<|tool_response>"
-    think, end_think = f"{_CHANNEL}thought", "<channel|>"
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return _CHANNEL, *super().markers
+        return GEMMA_CHANNEL, *super().markers
 
     def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
-        declared = list(map(gemma4_prompt.declared, tools))
+        declared = list(map(gemma4_prompt.for_template, tools))
         return super().for_template(list(gemma4_prompt.with_text_apart(messages)), declared)
 
-    def mended(self, prompt: str) -> str:
+    def repair_prompt(self, prompt: str) -> str:
         return gemma4_prompt.with_text_in_place(prompt)
 
     def answer_opening(self, prompt_state: PromptState) -> str:
-        return as_control_tokens(self.end_think) if prompt_state.is_reasoning else ""
+        return as_control_tokens(self.thoughts.closing) if prompt_state.is_reasoning else ""
 
-    def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
+    def calls(self, lark: LarkWriter, tools: Sequence[Tool], many: bool) -> CallsGrammar:
         named = (f"{literal(f'call:{tool.name}')} {_Arguments(lark, tool).grammar()}" for tool in tools)
-        rest = lark.rule(f"{one_of(named)} {lark.marker(_END_CALL)}")
-        return Calls(_CALL, f"{rest} ({lark.marker(_CALL)} {rest})*" if many else rest)
+        rest = lark.rule(f"{one_of(named)} {lark.marker(GEMMA_END_CALL)}")
+        return CallsGrammar(_CALL, f"{rest} ({lark.marker(_CALL)} {rest})*" if many else rest)
 
 
 def _written(value: Any) -> str:
+    """Returns a JSON value in Gemma's notation."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_written(value[key])}" for key in sorted(value, key=str.lower)) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_written, value)) + "]"
-    return _QUOTE + value + _QUOTE if isinstance(value, str) else json.dumps(value)
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else json.dumps(value)
 
 
 class _Arguments:
-    """The grammar for a tool's schema in that notation."""
+    """Writes the grammar for a tool's arguments in Gemma's notation. Each `key` names a parameter, for errors."""
 
-    def __init__(self, lark: Lark, tool: Tool) -> None:
+    def __init__(self, lark: LarkWriter, tool: Tool) -> None:
         self._lark, self._tool = lark, tool
         self._rules: dict[int, str] = {}  # by the schema's identity, since references may lead back to it
 
@@ -77,7 +87,7 @@ class _Arguments:
         if isinstance(schema, dict) and isinstance(parts := schema.get("allOf"), list) and len(parts) > 1:
             parameters.refuse_if_strict(self._tool, key, {"allOf"})
         found = tool_schema.alternatives(schema, self._tool.parameters)
-        return one_of(self._rule(each, key) for each in found) if found else self._anything
+        return one_of(self._rule(alternative, key) for alternative in found) if found else self._anything
 
     def _rule(self, schema: Json, key: str) -> str:
         def expression(name: str) -> str:
@@ -104,7 +114,11 @@ class _Arguments:
         return _listed("{}", _member(self._value(others, key)))
 
     def _members(self, schema: Json) -> str:
-        """From the last to the first: those from here on, if they open the object and if they follow another."""
+        """Writes an object's properties, working back from the last, since any optional one may be left out.
+
+        `opening` and `following` both match the properties from the current one on: `opening` if none came before,
+        and `following`, which starts with a comma, if one did.
+        """
         opening = following = ""
         for key in sorted(members := tool_schema.properties(schema), key=str.lower, reverse=True):
             member = self._lark.rule(f"{literal(key + ':')} {self._value(members[key], key)}")
@@ -115,7 +129,7 @@ class _Arguments:
 
     @cached_property
     def _string(self) -> str:
-        return f"{self._lark.marker(_QUOTE)} {self._lark.through(_QUOTE)}"
+        return f"{self._lark.marker(GEMMA_QUOTE)} {self._lark.through(GEMMA_QUOTE)}"
 
     @cached_property
     def _anything(self) -> str:
@@ -130,6 +144,7 @@ def _member(value: str) -> str:
 
 
 def _listed(brackets: str, item: str, least: object = None, most: object = None) -> str:
+    """Writes the grammar for between `least` and `most` items in brackets, with commas between them."""
     least = least if isinstance(least, int) else 0
     more = f"{{{max(least - 1, 0)},{most - 1 if isinstance(most, int) else ''}}}"
     items = "" if most == 0 else item if most == 1 else f'{item} ("," {item}){more}'

@@ -1,4 +1,4 @@
-"""What Gemma 4's templates would lose of a conversation: much of a tool's schema, and the text before a call."""
+"""Keeps what Gemma 4's templates would lose or move: much of a tool's schema, and the text before a call."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,8 @@ from stoker.chat.control import NONCE, as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.schemas import described, note, with_only_properties
 
-_TEXT, _END_TEXT = as_control_tokens("<text>"), as_control_tokens("</text>")  # ours, and gone from the finished prompt
+# These tags are our own. They mark text on its way through the template, and are gone from the finished prompt.
+_TEXT, _END_TEXT = as_control_tokens("<text>"), as_control_tokens("</text>")
 _NO_MARKER = f"(?:(?!{NONCE}).)*+"
 _TEXT_BEFORE_CALLS = re.compile(
     rf"{_TEXT}(?P<text>{_NO_MARKER}){_END_TEXT}(?:{NONCE}<turn\|>\n)?(?:{NONCE}<\|turn>model\n)?"
@@ -18,7 +19,10 @@ _TEXT_BEFORE_CALLS = re.compile(
 
 
 def with_text_apart(messages: Iterable[Message]) -> Iterator[Message]:
-    """The template would put the text that came with calls after their results, and end the model's turn there."""
+    """Gives the text that came with calls a message of its own.
+
+    The template would put that text after the calls' results, and end the model's turn there.
+    """
     for message in messages:
         if message.calls and message.text:
             yield Message("assistant", _TEXT + message.text + _END_TEXT)
@@ -27,19 +31,19 @@ def with_text_apart(messages: Iterable[Message]) -> Iterator[Message]:
 
 
 def with_text_in_place(prompt: str) -> str:
-    """Puts that text where the model wrote it, between its thought and its calls."""
+    """Moves the text that `with_text_apart` marked to where the model wrote it: between its thought and its calls."""
     return _TEXT_BEFORE_CALLS.sub(r"\g<thought>\g<text>", prompt)
 
 
-def declared(tool: Tool) -> Tool:
-    """The tool, with all that the template would leave out of its schema written into the descriptions."""
+def for_template(tool: Tool) -> Tool:
+    """Returns the tool with every keyword that the template would leave out written into a description."""
     tool = with_only_properties(tool)
     parameters = {"type": "object"} | tool.parameters | {"properties": _properties(tool.parameters)}
     return replace(tool, parameters=parameters)
 
 
 def _properties(schema: Json) -> Json:
-    return {name: _property(each) for name, each in schema.get("properties", {}).items()}
+    return {name: _property(member) for name, member in schema.get("properties", {}).items()}
 
 
 def _property(schema: Json) -> Json:
@@ -49,9 +53,9 @@ def _property(schema: Json) -> Json:
     if "type" not in schema and all(each.keys() == {"type"} for each in schema.get("anyOf", [])):
         shown.add("anyOf")
     fields = {key: value for key, value in schema.items() if key in shown}
-    if kind == "object":  # without them, the template takes any other keyword for a property
+    if kind == "object":  # without `properties`, the template takes any other keyword for a property
         fields["properties"] = _properties(schema)
-    if "properties" in (items := fields.get("items", {})):  # the other keywords of items are all shown
+    if "properties" in (items := fields.get("items", {})):  # the template shows all other keywords of `items`
         fields["items"] = items | {"properties": _properties(items)}
     description = described(schema.get("description", ""), note(schema, shown))
     return fields | {"type": kind or "any", "description": description}

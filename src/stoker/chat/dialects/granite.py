@@ -6,29 +6,34 @@ from dataclasses import replace
 
 from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
-from stoker.chat.dialects.base import Calls, Dialect
-from stoker.chat.dialects.qwen_json import call_object
-from stoker.chat.grammar.lark import Lark
-from stoker.chat.parsing import families
+from stoker.chat.dialects.base import CallsGrammar, Dialect
+from stoker.chat.dialects.qwen_json import CALL, END_CALL, call_object
+from stoker.chat.grammar.lark import LarkWriter
+from stoker.chat.parsing.cursor import any_of
+from stoker.chat.parsing.syntax import CallSyntax
 
 _MARKER = "<|tool_call|>"
-_HOW_TO = f"\n\nTo use tools, answer with {as_control_tokens(_MARKER)} and a JSON list of calls, each with a name and arguments."
+_HOW_TO = (
+    f"\n\nTo use tools, answer with {as_control_tokens(_MARKER)} and a JSON list of calls, each with a name and "
+    "arguments."
+)
+# The small models often write Qwen's tags in place of their own marker.
+_SYNTAX = CallSyntax(openers=any_of(_MARKER, CALL), closers=any_of(END_CALL), last_closer=END_CALL)
 
 
 class Granite(Dialect):
-    signature, has_calls, syntax = _MARKER, True, families.GRANITE
-    call_markers = (_MARKER,)
+    signature, syntax, call_markers = _MARKER, _SYNTAX, (_MARKER,)
 
     def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
-        """Its template shows no calls, and says how to make one only if there is no system message."""
+        """Granite's template shows no earlier calls, and says how to make one only if there is no system message."""
         if tools and messages and messages[0].role == "system":
             messages = [replace(messages[0], text=messages[0].text + _HOW_TO), *messages[1:]]
         return super().for_template(list(map(_with_calls_as_text, messages)), tools)
 
-    def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
+    def calls(self, lark: LarkWriter, tools: Sequence[Tool], many: bool) -> CallsGrammar:
         call = call_object(lark, tools)
         more = f'(", " {call})*' if many else ""
-        return Calls(_MARKER, f'"[" {call} {more} "]"')
+        return CallsGrammar(_MARKER, f'"[" {call} {more} "]"')
 
 
 def _with_calls_as_text(message: Message) -> Message:

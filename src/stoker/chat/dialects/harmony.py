@@ -9,14 +9,14 @@ from dataclasses import replace
 from stoker.chat.control import as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects import harmony_prompt
-from stoker.chat.dialects.base import Calls, Dialect, PromptState
-from stoker.chat.grammar.lark import ANY_TEXT, Lark, literal, one_of
-from stoker.chat.parsing.harmony import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, RETURN, START, HarmonyParser
-from stoker.chat.parsing.parser import Expectation, Parser
+from stoker.chat.dialects.base import CallsGrammar, Dialect, PromptState
+from stoker.chat.grammar.lark import ANY_TEXT, LarkWriter, literal, one_of
+from stoker.chat.parsing.harmony import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, RETURN, START, SYNTAX, HarmonyParser
+from stoker.chat.parsing.parser import Parser, ParserConfig
 
 
 class Harmony(Dialect):
-    signature, has_calls = CHANNEL, True
+    signature, syntax = CHANNEL, SYNTAX
     stop_markers = CALL, RETURN
 
     @property
@@ -24,10 +24,10 @@ class Harmony(Dialect):
         return START, CHANNEL, CONSTRAIN, MESSAGE, END
 
     def for_template(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
-        declared = list(map(harmony_prompt.declared, tools))
-        return super().for_template(list(harmony_prompt.a_call_at_a_time(messages)), declared)
+        declared = list(map(harmony_prompt.for_template, tools))
+        return super().for_template(list(harmony_prompt.one_call_per_message(messages)), declared)
 
-    def mended(self, prompt: str) -> str:
+    def repair_prompt(self, prompt: str) -> str:
         return harmony_prompt.with_preambles_in_place(prompt)
 
     def prompt_state(self, template: str, prompt: str) -> PromptState:
@@ -41,24 +41,29 @@ class Harmony(Dialect):
     def answer_opening(self, prompt_state: PromptState) -> str:
         return as_control_tokens(f"{CHANNEL}final{MESSAGE}")
 
-    def parser(self, expected: Expectation) -> Parser:
-        return HarmonyParser(expected)
+    def parser(self, config: ParserConfig) -> Parser:
+        return HarmonyParser(config)
 
-    def calls(self, lark: Lark, tools: Sequence[Tool], many: bool) -> Calls:
+    def calls(self, lark: LarkWriter, tools: Sequence[Tool], many: bool) -> CallsGrammar:
         body = f'{lark.marker(CONSTRAIN)} "json" {lark.marker(MESSAGE)}'
 
         def one(tool: Tool) -> str:
             header = literal(f"commentary to=functions.{tool.name} ")
             return f"{header} {body} {lark.json({'type': 'object'} | tool.parameters)}"
 
-        return Calls(CHANNEL, one_of(map(one, tools)))
+        return CallsGrammar(CHANNEL, one_of(map(one, tools)))
 
     def grammar(
-        self, lark: Lark, prompt_state: PromptState, answer: str | None, calls: Calls | None, may_chat: bool
+        self,
+        lark: LarkWriter,
+        prompt_state: PromptState,
+        answer: str | None,
+        calls: CallsGrammar | None,
+        may_chat: bool,
     ) -> str:
         channel, message = lark.marker(CHANNEL), lark.marker(MESSAGE)
         text = answer or (ANY_TEXT if may_chat else None)
-        if prompt_state.is_begun and text:
+        if prompt_state.is_continued and text:
             return text
         choices = ([f'"final" {message} {text}'] if text else []) + ([calls.rest] if calls else [])
         aside = '("analysis" | "commentary")' if may_chat else '"analysis"'

@@ -1,4 +1,4 @@
-"""What gpt-oss's template would lose of a conversation: much of a tool's schema, later calls, and their text."""
+"""Keeps what gpt-oss's template would lose: much of a tool's schema, a message's later calls, and text beside calls."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from stoker.chat.control import NONCE, as_control_tokens
 from stoker.chat.conversation import Json, Message, Tool
 from stoker.chat.dialects.schemas import as_json, note, simplified
 
-_PREAMBLE = as_control_tokens("<preamble>")  # ours, and gone from the finished prompt
+_PREAMBLE = as_control_tokens("<preamble>")  # our own tag, which is gone from the finished prompt
 _BODY = rf"(?:(?!{NONCE}).)*+{NONCE}<\|end\|>"
 _USER, _ANALYSIS, _COMMENTARY = (
     as_control_tokens(f"<|start|>{header}<|message|>")
@@ -21,12 +21,13 @@ _SCALARS = {"string": "string", "integer": "number", "number": "number", "boolea
 _INDENT = "    "
 
 
-def a_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
-    """The template shows a message's first call only, and takes each result for the latest call's.
+def one_call_per_message(messages: list[Message]) -> Iterator[Message]:
+    """Gives each call a message of its own, followed by its results.
 
-    It also has no place for a preamble, the text that comes with a call, so that goes through it as a user's message.
+    The template shows only a message's first call, and takes each result to answer the latest call. It also cannot show
+    a preamble, which is the text that comes with a call, so that passes through the template as a user's message.
     """
-    results: dict[tuple[int, str], list[Message]] = {}  # by the place of the assistant's message, and the call's id
+    results: dict[tuple[int, str], list[Message]] = {}  # by the index of the assistant's message, and the call's id
     answer = -1
     for at, message in enumerate(messages):
         if message.role == "assistant":
@@ -44,17 +45,17 @@ def a_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
 
 
 def with_preambles_in_place(prompt: str) -> str:
-    """A preamble is the assistant's message on the commentary channel, between its analysis and its call."""
+    """Turns each preamble into the assistant's message on the commentary channel, between its analysis and its call."""
     return _PREAMBLE_AS_USER_TEXT.sub(lambda found: (found["analysis"] or "") + _COMMENTARY + found["body"], prompt)
 
 
-def declared(tool: Tool) -> Tool:
-    """The tool, with TypeScript of our own for each parameter that the template would not show whole."""
+def for_template(tool: Tool) -> Tool:
+    """Returns the tool with our own TypeScript type for each parameter that the template would not show whole."""
     schema = simplified(tool)
     given = tool.parameters.get("properties")
     properties = {
-        name: _parameter(each, given.get(name) if isinstance(given, dict) else None)
-        for name, each in schema.get("properties", {}).items()
+        name: _parameter(member, given.get(name) if isinstance(given, dict) else None)
+        for name, member in schema.get("properties", {}).items()
     }
     remark = note(schema, {"type", "properties", "required"} if _requires_known(schema) else {"type", "properties"})
     description = "\n// ".join(filter(None, (tool.description, remark)))
@@ -64,6 +65,7 @@ def declared(tool: Tool) -> Tool:
 
 
 def _parameter(schema: Json, given: object) -> Json:
+    """Returns what the template gets for one parameter. `schema` is the simplified form of the client's `given`."""
     beside_type = {key: schema[key] for key in ("description", "default") if key in schema}
     rest = {key: value for key, value in schema.items() if key not in beside_type}
     if isinstance(given, dict) and given.keys() <= {"type", *beside_type} and "allOf" not in schema:
@@ -92,7 +94,7 @@ def _is_shown_whole(schema: Json) -> bool:
 
 
 def _typescript(schema: Json, indent: str) -> str:
-    """In the layout of openai-harmony."""
+    """Returns the schema as a TypeScript type, laid out as the openai-harmony library does."""
     kind: str = schema.get("type", "any")
     if "enum" in schema:
         found = list(map(as_json, schema["enum"]))
@@ -103,7 +105,7 @@ def _typescript(schema: Json, indent: str) -> str:
         text = _commented(items, indent)
         found = [f"({text})[]" if items.keys() & {"enum", "anyOf", "nullable"} or _comments(items) else f"{text}[]"]
     elif kind == "any" and "anyOf" in schema:
-        found = [_commented(each, indent) for each in schema["anyOf"]]
+        found = [_commented(branch, indent) for branch in schema["anyOf"]]
     else:
         found = [_SCALARS.get(kind, kind)]
     return " | ".join([*found, "null"] if schema.get("nullable") and "null" not in found else found)
@@ -132,7 +134,7 @@ def _requires_known(schema: Json) -> bool:
 
 
 def _typed_keywords(schema: Json) -> set[str]:
-    """Those that `_typescript` expresses, and the description."""
+    """Returns the keywords that need no note: the description, and those that `_typescript` expresses."""
     keywords, kind = {"type", "description", "nullable", "enum"}, schema.get("type", "any")
     if "enum" in schema:
         return keywords

@@ -15,7 +15,7 @@ from stoker.chat.conversation import Json, Tool
 from stoker.chat.tool_schema import resolve
 
 # References may form loops, or double a schema's size at each step. Beyond these limits they stay references.
-_MAX_GROWTH = 8  # times the schema's own size
+_MAX_GROWTH = 8  # as a multiple of the schema's own size
 _MAX_DEPTH = 24
 _DEFINITIONS = ("$defs", "definitions")
 _FOR_VALIDATORS = {"$schema", "$id", *_DEFINITIONS}
@@ -23,14 +23,15 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 
 
 def simplified(tool: Tool) -> Json:
-    """Its parameters' schema. In it and in each schema inside it, these keywords have one form, if they are there.
+    """Returns the tool's schema, in which these keywords have one form at every depth, wherever they occur.
 
     `type` is one name, `description` is text, `enum` is a list, `nullable` stands for a null alternative, `anyOf` lists
-    two or more such schemas, `items` is one, `properties` maps to them, and `required` lists names. A keyword in any
-    other form is moved to `allOf`, which is left for the note.
+    two or more simplified schemas, `items` is one, `properties` maps to them, and `required` lists names. A keyword in
+    any other form is moved into `allOf`, which only `note` shows.
     """
     root = tool.parameters
-    untitled = {key: value for key, value in root.items() if key != "title"}  # the name of the class it was made from
+    # The outermost title is only the name of the class that the schema was made from.
+    untitled = {key: value for key, value in root.items() if key != "title"}
     schema = _Simplifier(root).simplified(untitled, ("#",), 0)
     if '"$ref"' in json.dumps(schema):
         schema |= {key: root[key] for key in _DEFINITIONS if key in root}
@@ -38,7 +39,10 @@ def simplified(tool: Tool) -> Json:
 
 
 def with_only_properties(tool: Tool) -> Tool:
-    """For a template that shows each property's schema whole, and nothing else, such as Qwen3-Coder's first."""
+    """Returns the tool for a template that shows only its properties, such as Qwen3-Coder's first.
+
+    References are resolved, and the other outermost keywords move into the tool's description.
+    """
     schema = simplified(tool)
     parameters: Json = {key: schema.pop(key) for key in ("type", "properties", "required") if key in schema}
     return replace(tool, description=described(tool.description, note(schema, ())), parameters=parameters)
@@ -49,7 +53,7 @@ def described(description: str, remark: str) -> str:
 
 
 def note(schema: Json, shown: Collection[str]) -> str:
-    """The keywords that the template does not show, as in `minimum: 1, default: 5`."""
+    """Returns the keywords that the template does not show, as in `minimum: 1, default: 5`."""
     return ", ".join(f"{key}: {as_json(value)}" for key, value in schema.items() if key not in shown)
 
 
@@ -61,21 +65,21 @@ class _Simplifier:
     def __init__(self, root: Json) -> None:
         self._root = root
         self._spare_characters = _MAX_GROWTH * len(json.dumps(root))
-        self._sizes: dict[int, int] = {}  # of what references name, by its identity
+        self._sizes: dict[int, int] = {}  # the length of each reference's target as JSON, by the target's id()
 
     def simplified(self, schema: Any, within: tuple[str, ...], depth: int) -> Json:
-        """`within` has the references that led here."""
+        """Simplifies one schema. `within` lists the references that led to it, so that a loop is not followed."""
         stop_if_cancelled()
         if schema is True:
             return {}
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return {"allOf": [schema]}
 
-        def inner(each: Any) -> Json:
-            return self.simplified(each, within, depth + 1)
+        def inner(subschema: Any) -> Json:
+            return self.simplified(subschema, within, depth + 1)
 
         own: Json = {}
-        parts: list[Json] = []  # that a value must match too
+        parts: list[Json] = []  # further schemas that a value must also match
         for key, value in schema.items():
             match key, value:
                 case "$ref", str() if value not in within and (target := self._target(value)) is not None:
@@ -90,7 +94,7 @@ class _Simplifier:
                 case "const", _:
                     parts.append({"enum": [value]})
                 case "properties", dict():
-                    own[key] = {name: _without_title(inner(each), name) for name, each in value.items()}
+                    own[key] = {name: _without_title(inner(member), name) for name, member in value.items()}
                 case (("items" | "additionalProperties"), dict()):
                     own[key] = inner(value)
                 case "items", list():  # a tuple, as it was written before 2020
@@ -129,7 +133,7 @@ def _union(branches: list[Json]) -> Json:
 
 
 def _merged(parts: Iterable[Json]) -> Json:
-    """One schema that says what all of these do."""
+    """Returns one schema that requires all that the parts require. Keywords that conflict go into `allOf`."""
     values: dict[str, list[Any]] = {}
     for part in parts:
         for key, value in part.items():
@@ -160,6 +164,6 @@ def _with_type(schema: Json) -> Json:
 
 
 def _without_title(schema: Json, name: str) -> Json:
-    """Pydantic gives everything a title that only repeats its name."""
+    """Drops a title that only repeats the name, such as Pydantic gives to everything."""
     title, name = (re.sub(r"[\W_]", "", str(each)).lower() for each in (schema.get("title"), name))
     return {key: value for key, value in schema.items() if key != "title" or title != name}

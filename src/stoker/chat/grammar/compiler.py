@@ -22,10 +22,11 @@ from stoker.hardware.threads import DaemonExecutor
 
 # The CPU time for vetting one grammar. The base leaves time to refuse within a second. 300 tools need under a second.
 BASE_SECONDS, SECONDS_PER_TOOL, MAX_SECONDS = 0.75, 0.01, 5.0
-# For every thread that runs llguidance, so that what fitted the sandbox's stack fits with room to spare.
+# The stack of every thread that runs llguidance. What fitted the sandbox's stack then fits with room to spare.
 STACK_BYTES = 8 * sandbox.STACK_BYTES
 _VALIDATION_SECONDS = 0.1
 _THREADS = 2  # this many grammars are vetted at once, and as many that passed before are compiled
+# The size of the cache of verdicts. A verdict is the result of vetting: the grammar's text, or why it was refused.
 _VERDICTS, _VERDICT_CHARACTERS = 1024, 16 << 20
 
 
@@ -40,76 +41,79 @@ class GrammarError(StokerError):
 class Grammar(str):
     """A grammar's text in Lark, which has been vetted and compiled. `Sampling` takes it as it takes any grammar."""
 
-    matcher: LLMatcher  # before the first token. Each answer advances a copy of its own
+    matcher: LLMatcher  # in its state before the first token. Each answer advances a copy of its own
     first_mask: bytes
-    lock: threading.Lock  # the copies share a lexer, and llguidance would wait for that with the GIL held
+    lock: threading.Lock  # guards the lexer that the copies share, for which llguidance would wait holding the GIL
 
 
 class Grammars:
-    """It starts its threads and its process at the first grammar. `close`, or dropping it, ends them."""
+    """Vets and compiles grammars. Its threads and its sandbox start at the first grammar, and end at `close`.
+
+    They also end when the object is collected.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer | None, vocab_size: int, end_ids: list[int]) -> None:
         self._describe = describe = partial(_vocabulary_arguments, backend, vocab_size, end_ids)
         self._sandbox = sandbox.Sandbox(lambda: sandbox.pack(vetting.load_vocabulary, *describe()))
         self._lock = threading.Lock()
-        self._lanes: dict[str, DaemonExecutor] = {}
+        self._pools: dict[str, DaemonExecutor] = {}
         self._verdicts: OrderedDict[bytes, str | StokerError] = OrderedDict()  # the least recently used first
-        self.close = weakref.finalize(self, _close, self._sandbox, self._lanes)
+        self.close = weakref.finalize(self, _close, self._sandbox, self._pools)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
-        """Making it takes a second or more."""
+        """The tokenizer in llguidance's form, which takes a second or more to build."""
         try:
             return LLTokenizer(*self._describe())
         except ValueError as error:
             raise StokerError(f"Structured output does not work with this model's tokenizer: {error}") from None
 
     def warm_up(self) -> None:
-        """Making the vocabulary holds the GIL, so a server has that done before it has any stream to hold up."""
+        """Builds the vocabulary now. That holds the GIL, so a server does it before it has streams to stall."""
         with suppress(StokerError):  # this model cannot have grammars
             _ = self.vocabulary
 
     def compile(self, grammar_spec: GrammarSpec) -> Future[Grammar]:
-        """Returns at once. Cancelling the future stops the work, also after it has begun."""
-        wanted: Future[Grammar] = Future()
-        self._submit("grammar", wanted, partial(self._look_up, grammar_spec, wanted))
-        return wanted
+        """Starts to vet and compile, and returns at once. Cancelling the future stops the work, even once begun."""
+        future: Future[Grammar] = Future()
+        self._submit("grammar", future, partial(self._look_up, grammar_spec, future))
+        return future
 
     def is_valid(self, arguments: Any, schema: Json) -> bool:
-        """Whether the arguments fit a client's schema. They do not if that takes too much to find out."""
+        """Whether the arguments fit a client's schema. The answer is no if the check exceeds the sandbox's limits."""
         with suppress(StokerError, EngineError):
             return bool(self._sandbox.run(sandbox.pack(_is_valid, arguments, schema), _VALIDATION_SECONDS))
         return False
 
-    def _submit(self, lane: str, wanted: Future[Grammar], step: Callable[[], None]) -> None:
+    def _submit(self, pool: str, future: Future[Grammar], step: Callable[[], None]) -> None:
         with self._lock:
             if not self.close.alive:
                 raise EngineError("The engine is closed.")
-            if lane not in self._lanes:
-                self._lanes[lane] = DaemonExecutor(lane, _THREADS, stack_bytes=STACK_BYTES)
-        self._lanes[lane].submit(_unless_cancelled, wanted, step)
+            if pool not in self._pools:
+                self._pools[pool] = DaemonExecutor(pool, _THREADS, stack_bytes=STACK_BYTES)
+        self._pools[pool].submit(_unless_cancelled, future, step)
 
-    def _look_up(self, grammar_spec: GrammarSpec, wanted: Future[Grammar]) -> None:
-        """A grammar with a verdict does not wait behind those that need the sandbox."""
-        _ = self.vocabulary  # which raises if this model cannot have grammars
-        stages = [_Stage(each) for each in grammar_spec.stages()]
-        finish = partial(self._finish, stages, wanted)
+    def _look_up(self, grammar_spec: GrammarSpec, future: Future[Grammar]) -> None:
+        """Compiles a grammar whose verdict is cached, and queues any other on the pool that waits for the sandbox."""
+        _ = self.vocabulary  # this raises if this model cannot have grammars
+        stages = [_Stage(spec) for spec in grammar_spec.stages()]
+        finish = partial(self._finish, stages, future)
         if all(stage.key in self._verdicts for stage in stages):
             finish()
         else:
-            self._submit("vetting", wanted, finish)
+            self._submit("vetting", future, finish)
 
-    def _finish(self, stages: list["_Stage"], wanted: Future[Grammar]) -> None:
-        *_, text = (self._vetted(stage, wanted) for stage in stages)
+    def _finish(self, stages: list["_Stage"], future: Future[Grammar]) -> None:
+        *_, text = (self._vetted(stage, future) for stage in stages)
         grammar = Grammar(text)
         grammar.matcher = vetting.new_matcher(self.vocabulary, text)  # both calls release the GIL
         grammar.first_mask, grammar.lock = grammar.matcher.compute_bitmask(), threading.Lock()
-        wanted.set_result(grammar)
+        future.set_result(grammar)
 
-    def _vetted(self, stage: "_Stage", wanted: Future[Grammar]) -> str:
+    def _vetted(self, stage: "_Stage", future: Future[Grammar]) -> str:
         if (verdict := self._verdicts.get(stage.key)) is None:
             try:
-                verdict = self._sandbox.run(stage.call, stage.seconds, wanted)
+                verdict = self._sandbox.run(stage.call, stage.seconds, future)
             except sandbox.LimitError as error:
                 verdict = StokerError(f"it {error}. Make it smaller or simpler.")
             except StokerError as error:
@@ -124,13 +128,13 @@ class Grammars:
             verdicts = self._verdicts
             verdicts[key] = verdict
             verdicts.move_to_end(key)
-            characters = sum(len(str(each)) for each in verdicts.values())
+            characters = sum(len(str(cached)) for cached in verdicts.values())
             while len(verdicts) > _VERDICTS or characters > _VERDICT_CHARACTERS:
                 characters -= len(str(verdicts.popitem(last=False)[1]))
 
 
 class _Stage:
-    """One run in the sandbox."""
+    """One run of vetting in the sandbox: its packed call, its time limit and its key in the cache of verdicts."""
 
     def __init__(self, grammar_spec: GrammarSpec) -> None:
         self.field = grammar_spec.blamed_field
@@ -142,14 +146,14 @@ class _Stage:
         self.key = hashlib.sha256(self.call).digest()
 
 
-def _unless_cancelled(wanted: Future[Grammar], step: Callable[[], None]) -> None:
-    """The future is never marked as running, since it could not be cancelled then."""
+def _unless_cancelled(future: Future[Grammar], step: Callable[[], None]) -> None:
+    """Runs a step, and passes its error to the future. That is never marked as running, so it stays cancellable."""
     try:
-        if not wanted.cancelled():
+        if not future.cancelled():
             step()
     except BaseException as error:  # a panic in Rust is no `Exception`
         with suppress(InvalidStateError):
-            wanted.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
 
 def _vocabulary_arguments(
@@ -164,7 +168,7 @@ def _is_valid(_: vetting.Vocabulary, arguments: Any, schema: Json) -> bool:
     return is_valid(arguments, schema)
 
 
-def _close(box: sandbox.Sandbox, lanes: dict[str, DaemonExecutor]) -> None:
-    box.close()
-    for lane in lanes.values():
-        lane.shutdown(wait=False)
+def _close(process_sandbox: sandbox.Sandbox, pools: dict[str, DaemonExecutor]) -> None:
+    process_sandbox.close()
+    for pool in pools.values():
+        pool.shutdown(wait=False)

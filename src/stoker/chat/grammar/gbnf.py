@@ -35,7 +35,7 @@ def is_gbnf(grammar: str) -> bool:
 
 
 def as_lark(grammar: str) -> str:
-    """The grammar in Lark, whether it was given in GBNF or in Lark."""
+    """Returns the grammar in Lark, whether it was given in GBNF or in Lark."""
     if not is_gbnf(grammar):
         return grammar
     rules = _rules(grammar)
@@ -83,7 +83,7 @@ def _translated(token: Token, names: dict[str, str], is_recursive: bool) -> str:
     match kind:
         case "name":
             return names[text]
-        case "literal" if text and not is_recursive:  # which compiles several times faster than its characters
+        case "literal" if text and not is_recursive:  # one regex compiles several times faster than one per character
             return f"/{''.join(map(_escaped, _CHARACTER.findall(text)))}/"
         case "literal":
             return f"({' '.join(f'/{_escaped(each)}/' for each in _CHARACTER.findall(text))})"
@@ -95,7 +95,7 @@ def _translated(token: Token, names: dict[str, str], is_recursive: bool) -> str:
 
 
 def _ranges(members: str) -> Iterator[str]:
-    """A dash joins two characters, and anywhere else stands for itself."""
+    """Translates the inside of a character class. A dash between two characters is a range, and otherwise a dash."""
     rest = _CHARACTER.findall(members)[::-1]
     while rest:
         yield _escaped(rest.pop())
@@ -104,7 +104,7 @@ def _ranges(members: str) -> Iterator[str]:
 
 
 def _escaped(character: str) -> str:
-    """One character or escape sequence of GBNF, as a regex."""
+    """Translates one character or escape sequence of GBNF to a regex."""
     if len(character) > 2:
         return f"\\x{{{character[2:]}}}"
     plain = _ESCAPES.get(character[1], character[1]) if len(character) == 2 else character

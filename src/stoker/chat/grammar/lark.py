@@ -11,10 +11,10 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from stoker.chat.grammar.gbnf import as_lark
 from stoker.errors import StokerError
 
-MAX_SCHEMA_BYTES = 4 << 20  # of all of a request's schemas
-ANY_TEXT = "/(.|\\n)*/"  # which no special token matches
+MAX_SCHEMA_BYTES = 4 << 20  # for all of a request's schemas together
+ANY_TEXT = "/(.|\\n)*/"  # special tokens do not match this
 SPACE = "/[ \\n]{1,4}/?"
-# Where any white space is allowed, a model that is lost can go on with it for ever.
+# JSON gets a fixed layout, since a confused model that may write any white space can go on writing it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance then never looks ahead through the text that a grammar forces.
 NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -26,14 +26,16 @@ def one_of(expressions: Iterable[str]) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which llguidance reads only escaped
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # llguidance accepts DEL only escaped
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
-class Lark:
+class LarkWriter:
+    """Collects the rules of one grammar."""
+
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
@@ -41,7 +43,7 @@ class Lark:
         self._may_spell_token = False  # a client's schema or pattern has a "<", with which added tokens start
 
     def marker(self, text: str) -> str:
-        """With each tag in it as the special token that spells it, if there is one."""
+        """Matches exactly this text. A tag in it must be the special token, if the vocabulary has one for that tag."""
         parts, at = [], 0
         for tag in _TAG.finditer(text):
             if (token := self._special(tag[0])) is not None:
@@ -50,7 +52,7 @@ class Lark:
         return " ".join(part for part in (*parts, literal(text[at:])) if part != '""')
 
     def through(self, marker: str) -> str:
-        """Any text, and then the marker."""
+        """Matches any text up to and including the marker."""
         if self._special(marker) is None:
             return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
         return f"{ANY_TEXT} {self.marker(marker)}"
@@ -68,22 +70,24 @@ class Lark:
         return self.rule(f"/{regex_to_lark(pattern)}/")
 
     def nested(self, grammar: str) -> str:
-        """A client's whole grammar, in GBNF or Lark. If it is valid alone, it cannot clash with our rules."""
+        """Embeds a client's whole grammar, in GBNF or Lark. If that is valid alone, it cannot clash with our rules."""
         self._may_spell_token |= "<" in grammar
         return self.rule(f"%lark {{\n{as_lark(grammar)}\n}}")
 
     def rule(self, expression: str, attributes: str = "") -> str:
+        """Adds a rule for the expression, and returns the rule's name."""
         self._rules.append(f"r{len(self._rules)}{attributes}: {expression}")
         return f"r{len(self._rules) - 1}"
 
     def recursive(self, expression: Callable[[str], str]) -> str:
-        """A rule whose expression is made from the rule's own name."""
+        """Adds a rule that may refer to itself: `expression` is given the rule's name."""
         at, name = len(self._rules), self.rule("")
         self._rules[at] += expression(name)
         return name
 
     def grammar(self, start: str) -> str:
-        # llguidance tokenizes the text that a grammar forces, and then rejects an added token that comes of it.
+        """Returns the whole grammar, with this expression as its start."""
+        # llguidance tokenizes the text that a grammar forces, and then rejects any added token in the result.
         options = [NO_FORCING] * self._may_spell_token
         return "\n".join([*options, f"start: {start}", *self._rules, ""])
 

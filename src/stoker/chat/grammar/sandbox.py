@@ -32,11 +32,11 @@ STEP_SECONDS = 0.5  # of CPU time, for a block under `step_limit`
 
 
 class LimitError(StokerError):
-    """The call went over a limit. The message goes on from "it", as in "needs more than..."."""
+    """The call went over a limit. The message is a sentence without its subject, such as "needs more than..."."""
 
 
 def pack(function: Callable[..., Any], *arguments: Any) -> bytes:
-    """A call, in a form that can be sent. Equal arguments give equal bytes."""
+    """Serializes a call for the sandbox. Equal arguments give equal bytes, so the result can be a cache key."""
     pickler = pickle.Pickler(packed := BytesIO())
     pickler.fast = True  # or the bytes would depend on which equal strings are the same object
     pickler.dump((function, arguments))
@@ -54,21 +54,23 @@ def step_limit() -> Iterator[None]:
 
 
 class Sandbox:
+    """The server's handle on the child process, which starts at the first call and again if it has died."""
+
     def __init__(self, setup: Callable[[], bytes]) -> None:
         """`setup` packs a call that is made once, without limits. Its result is each later call's first argument."""
         self._setup = setup
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def run(self, call: bytes, seconds: float, wanted: Future[Any] | None = None) -> Any:
-        """Returns what the packed call returns, or raises its `StokerError`. Cancelling `wanted` ends it."""
+    def run(self, call: bytes, seconds: float, cancellable: Future[Any] | None = None) -> Any:
+        """Returns what the packed call returns, or raises its `StokerError`. Cancelling `cancellable` ends the call."""
         try:
             ours, theirs = socket.socketpair()
             with ours, ours.makefile("rb") as replies:
                 with theirs:
                     self._fork_for(theirs)
-                if wanted:
-                    wanted.add_done_callback(lambda _: _hang_up(ours))
+                if cancellable:
+                    cancellable.add_done_callback(lambda _: _hang_up(ours))
                 ours.sendall(pickle.dumps((call, seconds)))
                 result = pickle.load(replies)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -86,6 +88,7 @@ class Sandbox:
             process.wait()
 
     def _fork_for(self, connection: socket.socket) -> None:
+        """Has the child process fork a supervisor for the call that will arrive on this connection."""
         with self._lock:
             if not self._running or self._running[0].poll() is not None:
                 self.close()
@@ -118,7 +121,7 @@ def serve() -> None:
     function, arguments = pickle.loads(control.recv(size, socket.MSG_WAITALL))
     shared = function(*arguments)
     del arguments
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the forked processes
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
@@ -138,8 +141,8 @@ def _supervise(connection: socket.socket, shared: Any) -> None:
         _work(connection, shared, call, seconds)
     os.close(held_by_worker)
     watched = select.poll()
-    for each in (connection, ended):
-        watched.register(each, select.POLLIN)
+    for source in (connection, ended):
+        watched.register(source, select.POLLIN)
     if ended not in dict(watched.poll()):
         os.kill(worker, signal.SIGKILL)
     if status := os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]):
@@ -160,13 +163,15 @@ def _cause_of_death(status: int, seconds: float) -> Exception:
 
 
 def _work(connection: socket.socket, shared: Any, call: bytes, seconds: float) -> NoReturn:
+    """Sets the limits and runs the call, on a thread because a thread's stack size can be chosen."""
+
     def answer() -> None:
         result = _outcome(shared, call, seconds)
         signal.setitimer(signal.ITIMER_PROF, 0)
         connection.sendall(pickle.dumps(result))
         os._exit(0)
 
-    os.dup2(1, 2)  # Rust's last words may quote the client's text, which is never logged
+    os.dup2(1, 2)  # a message from Rust may quote the client's text, which must not reach the log
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     with suppress(ValueError):  # the server itself runs under a lower limit
         resource.setrlimit(resource.RLIMIT_AS, (held + MEMORY_BYTES,) * 2)

@@ -1,4 +1,4 @@
-"""What a request demands of its answer's form, and the grammar that enforces it."""
+"""A request's constraints on the form of its answer, and the grammar that enforces them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -9,23 +9,23 @@ from llguidance import LLTokenizer
 from stoker.chat.conversation import Json, Tool
 from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.grammar.gbnf import is_gbnf
-from stoker.chat.grammar.lark import Lark, is_enforceable
+from stoker.chat.grammar.lark import LarkWriter, is_enforceable
 from stoker.errors import StokerError
 
 
 @dataclass(frozen=True)
 class AnswerConstraints:
-    """What a request asks of the answer's form."""
+    """Which tools an answer may or must call, and which format its text must have."""
 
     tool_choice: Literal["auto", "none", "required"] = "auto"
-    only_tool: str | None = None
+    only_tool: str | None = None  # the name of the one tool that may be called
     parallel_calls: bool = True
-    # The answer's text matches one of these:
+    # The format is at most one of the next three.
     json_schema: Json | None = None
     regex: str | None = None
     grammar: str | None = None  # in GBNF or Lark
-    allowed_tools: frozenset[str] | None = None  # None allows all that are declared
-    format_field: str = "The format"  # the name under which the request gave it
+    allowed_tools: frozenset[str] | None = None  # None allows every declared tool
+    format_field: str = "The format"  # the request's field that gave the format, for error messages
 
     @property
     def has_format(self) -> bool:
@@ -39,7 +39,7 @@ class AnswerConstraints:
 
 @dataclass(frozen=True)
 class GrammarSpec:
-    """All that a grammar is written from. With no dialect, the whole answer is the format's text."""
+    """All the inputs from which a grammar is written. With no dialect, the format applies to the whole answer."""
 
     constraints: AnswerConstraints
     dialect: Dialect | None = None
@@ -47,16 +47,16 @@ class GrammarSpec:
 
     @property
     def tools(self) -> list[Tool]:
-        """Those that the answer may call."""
+        """The tools that the answer may call."""
         return [tool for tool in self.prompt_state.tools.values() if self.constraints.allows(tool.name)]
 
     @property
     def blamed_field(self) -> str:
-        """The request's field to name if this fails after the earlier stages have passed."""
+        """The request's field to name if this spec fails vetting after the earlier stages have passed."""
         return "tools" if self.tools else self.constraints.format_field
 
     def stages(self) -> list["GrammarSpec"]:
-        """What to vet, in order. A format is first tried alone, where no reasoning comes before its first token."""
+        """Returns the specs to vet, in order. A format is first vetted alone, with no reasoning before its text."""
         is_framed = self.dialect is not None and self.constraints.has_format
         return [GrammarSpec(self.constraints), self] if is_framed else [self]
 
@@ -66,8 +66,8 @@ class GrammarSpec:
         return replace(self, prompt_state=replace(self.prompt_state, tools=tools))
 
     def write(self, vocabulary: LLTokenizer) -> str:
-        """The grammar in Lark. This hands the client's text to llguidance, so it must run in the sandbox."""
-        constraints, dialect, lark = self.constraints, self.dialect, Lark(vocabulary)
+        """Writes the grammar in Lark. This hands the client's text to llguidance, so it must run in the sandbox."""
+        constraints, dialect, lark = self.constraints, self.dialect, LarkWriter(vocabulary)
         if dialect is None:
             is_lark = constraints.grammar is not None and not is_gbnf(constraints.grammar)
             return str(constraints.grammar) if is_lark else lark.grammar(_answer(constraints, lark) or "")
@@ -80,7 +80,7 @@ class GrammarSpec:
 
 
 def grammar_spec_for(constraints: AnswerConstraints, dialect: Dialect, prompt_state: PromptState) -> GrammarSpec | None:
-    """None if the answer is free."""
+    """Returns the spec of the grammar that the constraints need, or None if they need no grammar."""
     grammar_spec = GrammarSpec(constraints, dialect, prompt_state)
     tools, is_forced = grammar_spec.tools, constraints.tool_choice == "required"
     if (is_forced and not tools) or not (constraints.allowed_tools or set()) <= prompt_state.tools.keys():
@@ -93,7 +93,7 @@ def grammar_spec_for(constraints: AnswerConstraints, dialect: Dialect, prompt_st
     )
 
 
-def _answer(constraints: AnswerConstraints, lark: Lark) -> str | None:
+def _answer(constraints: AnswerConstraints, lark: LarkWriter) -> str | None:
     if constraints.json_schema is not None:
         return lark.json(constraints.json_schema)
     if constraints.regex is not None:

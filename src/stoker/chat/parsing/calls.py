@@ -1,4 +1,4 @@
-"""Reads one call, in any family's syntax, with the slips that leave no doubt about what the model meant."""
+"""Reads one call in any family's syntax. It accepts the slips that leave no doubt about what the model meant."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ import regex
 
 from stoker.chat.conversation import Tool
 from stoker.chat.parsing import json_values
-from stoker.chat.parsing.cursor import Cursor, CutShortError, MalformedError, Parsing, literal
-from stoker.chat.parsing.syntax import BLANKS, NAME, CallSyntax
+from stoker.chat.parsing.cursor import Cursor, CutShortError, MalformedError, Parsing, any_of
+from stoker.chat.parsing.syntax import BLANKS, NAME, CallSyntax, patterns
 from stoker.chat.parsing.tagged_values import TaggedValues
+from stoker.chat.parsing.thoughts import THOUGHT_SYNTAXES
 from stoker.chat.parsing.writer import WRAPPER_KEYS, CallWriter
 from stoker.chat.tool_schema import properties
 
@@ -20,46 +21,43 @@ _LIST = regex.compile(rf"\[{BLANKS}(?=\{{)")
 _NEXT_IN_LIST = regex.compile(rf"(?:,{BLANKS})?(?=\{{)")
 _NEXT_OBJECT = regex.compile(rf"(?={_UNOPENED_OBJECT.pattern})")
 _LIST_END = regex.compile(rf"(?:,{BLANKS})?\]")
-_BRACE, _COMMA = literal("}"), literal(",")
-_THOUGHT_END = regex.compile(rf"{BLANKS}(?:</think>|<channel\|>)")
+_BRACE, _COMMA = any_of("}"), any_of(",")
+_THOUGHT_END = regex.compile(f"{BLANKS}(?:{any_of(*(syntax.closing for syntax in THOUGHT_SYNTAXES)).pattern})")
 _NEW_LINE_OF_PROSE = regex.compile(rf"[^\S\n]{{0,16}}\n{BLANKS}\p{{L}}")
 _FENCE = regex.compile(rf"(?:```(?:json)?|json){BLANKS}(?=[{{\[])")
-_FENCE_END = literal("```")
+_FENCE_END = any_of("```")
 _WORD = regex.compile(rf"{NAME}(?=[\s<{{(])")
 _ARGUMENTS = regex.compile(r"""[{("']""")
 _NAME_KEYS, _LABEL_KEYS = ("name", "function", "tool", "tool_name"), ("id", "type", "index")
 # What models put around a tool's name: Gemma's `call:`, and the parts of Kimi's ids, as in `functions.read:0`.
-_DECORATED_NAMES = [
-    regex.compile(each)
-    for each in (
-        r"(?:call)?:(.+)",
-        r"functions?[._]?(.+)",
-        r"function(.+)",
-        r"(?:functions[._]?)?(.+):\d+",
-        r"functions[._]?(.+?)_?\d+",
-    )
-]
+_DECORATED_NAMES = patterns(
+    r"(?:call)?:(.+)",
+    r"functions?[._]?(.+)",
+    r"function(.+)",
+    r"(?:functions[._]?)?(.+):\d+",
+    r"functions[._]?(.+?)_?\d+",
+)
 
 # Makes the writer for a call, from the tool's name and whether an opening tag came first.
-Begin = Callable[[str, bool], CallWriter]
+BeginCall = Callable[[str, bool], CallWriter]
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedCall:
     call: CallWriter
-    is_closed: bool  # it ended with the last closing tag of its syntax
+    is_closed: bool  # the call ended with the last closing tag of its syntax
     continues_list: bool = False  # the cursor is at the next call of a JSON list
 
 
 class CallReader:
-    """Each answer has its own. Its methods raise `MalformedError` or `CutShortError` and leave the cursor anywhere."""
+    """Reads the calls of one answer. After `MalformedError` or `CutShortError`, the cursor may be anywhere."""
 
-    def __init__(self, cursor: Cursor, syntax: CallSyntax, tools: Mapping[str, Tool], begin: Begin) -> None:
+    def __init__(self, cursor: Cursor, syntax: CallSyntax, tools: Mapping[str, Tool], begin: BeginCall) -> None:
         self._cursor, self._syntax, self._tools, self._begin = cursor, syntax, tools, begin
         self._tagged = syntax.parameters and TaggedValues(cursor, syntax, syntax.parameters)
 
-    def read(self, is_opened: bool, is_in_list: bool) -> Parsing[Finished]:
-        """From the call's first tag. It `is_opened` if it follows another call, whose opening tag may serve both."""
+    def read(self, is_opened: bool, is_in_list: bool) -> Parsing[FinishedCall]:
+        """Reads a call from its first tag. `is_opened` says that it follows a call whose opening tag may serve both."""
         cursor = self._cursor
         if (yield from cursor.sees(self._syntax.openers)):
             is_opened = bool((yield from cursor.take_tags(self._syntax.openers)))
@@ -73,8 +71,8 @@ class CallReader:
         call = yield from self._read_object(is_opened)
         return (yield from self._finish_json(call, is_fenced, is_in_list))
 
-    def read_arguments(self, call: CallWriter) -> Parsing[Finished]:
-        """From after the tool's name."""
+    def read_arguments(self, call: CallWriter) -> Parsing[FinishedCall]:
+        """Reads the rest of a call, from just after the tool's name."""
         cursor = self._cursor
         yield from cursor.take_tags(self._syntax.separator)
         if self._tagged and (yield from self._tagged.sees_key(call)):
@@ -92,11 +90,11 @@ class CallReader:
         return (yield from self._finish_json(call, is_fenced))
 
     def declared_name(self, word: str) -> str | None:
-        """The one declared tool that it can mean."""
+        """Returns the name of the declared tool that `word` means, or None if it fits no tool or several."""
         if word in self._tools:
             return word
-        spellings = {word, *(match[1] for each in _DECORATED_NAMES if (match := each.fullmatch(word)))}
-        folded = {each.casefold() for each in spellings}
+        spellings = {word, *(match[1] for form in _DECORATED_NAMES if (match := form.fullmatch(word)))}
+        folded = {spelling.casefold() for spelling in spellings}
         names = spellings & self._tools.keys() or {name for name in self._tools if name.casefold() in folded}
         return names.pop() if len(names) == 1 else None
 
@@ -113,7 +111,7 @@ class CallReader:
         cursor = self._cursor
         if head := (yield from cursor.take(*self._syntax.heads)):
             if head[0].startswith("<"):
-                yield from cursor.take_after_blanks(literal(head[0]))  # it may be doubled
+                yield from cursor.take_after_blanks(any_of(head[0]))  # the head may be doubled
             return head["name"].strip()
         if not (is_opened and (word := (yield from cursor.sees(_WORD)))):
             return None
@@ -132,7 +130,7 @@ class CallReader:
         return starts[0]
 
     def _read_object(self, is_opened: bool) -> Parsing[CallWriter]:
-        """`{"name": F, "arguments": {...}}`. Its arguments stream only in that order."""
+        """Reads `{"name": F, "arguments": {...}}`. The arguments can be streamed only if the name comes first."""
         cursor, start = self._cursor, self._cursor.at
         if not (call := (yield from self._take_object_head(is_opened))):
             if not is_opened:
@@ -149,7 +147,7 @@ class CallReader:
         return call
 
     def _take_object_head(self, is_opened: bool) -> Parsing[CallWriter | None]:
-        """Moves to the arguments, if they follow the name."""
+        """Begins the call and moves to its arguments, if the object starts with the name and then the arguments."""
         cursor = self._cursor
         cursor.at += 1
         yield from cursor.take_blanks()
@@ -163,13 +161,14 @@ class CallReader:
         return call if _holds_arguments(key, call) and (yield from cursor.sees(_ARGUMENTS)) else None
 
     def _call_in(self, members: dict[str, Any]) -> CallWriter:
+        """Makes a call from a JSON object that has been read whole."""
         if isinstance(members.get("function"), dict):  # as OpenAI nests it
             members = members["function"]
         call = self._begin_call(members.pop(next((key for key in _NAME_KEYS if key in members), ""), None), True)
         if wrapper := next((key for key in members if _holds_arguments(key, call)), None):
             json_values.add_arguments(call, members.pop(wrapper))
         elif members.keys() - call.declared.keys() - {*_LABEL_KEYS}:
-            raise MalformedError  # they may be arguments under wrong names
+            raise MalformedError  # the other members may be arguments under wrong names
         _add_misplaced(call, members)
         return call
 
@@ -177,14 +176,14 @@ class CallReader:
         yield from self._cursor.take_blanks()
         return bool((yield from self._cursor.sees(self._syntax.closers)))
 
-    def _finish_json(self, call: CallWriter, is_fenced: bool, is_in_list: bool = False) -> Parsing[Finished]:
-        """JSON shows where it ends, so the token limit may take the closing tags and leave the call whole."""
+    def _finish_json(self, call: CallWriter, is_fenced: bool, is_in_list: bool = False) -> Parsing[FinishedCall]:
+        """Reads what follows JSON arguments. JSON shows its own end, so the call is whole even if this part is cut."""
         cursor = self._cursor
         try:
-            yield from cursor.take_tags(_BRACE)  # it may be doubled
+            yield from cursor.take_tags(_BRACE)  # the closing brace may be doubled
             if (yield from cursor.take_after_blanks(_NEXT_IN_LIST if is_in_list else _NEXT_OBJECT)):
                 call.check()
-                return Finished(call, is_closed=False, continues_list=True)
+                return FinishedCall(call, is_closed=False, continues_list=True)
             ends_list = is_in_list and (yield from cursor.take_after_blanks(_LIST_END))
             if is_fenced:
                 yield from cursor.take_after_blanks(_FENCE_END)
@@ -192,10 +191,10 @@ class CallReader:
         except CutShortError:
             cursor.at = len(cursor.text)
             call.check()
-            return Finished(call, is_closed=False)
+            return FinishedCall(call, is_closed=False)
 
     def _sees_prose(self, call: CallWriter) -> Parsing[bool]:
-        """After JSON with no closing tag. If that tag comes later, a stray quote has ended the JSON too early."""
+        """Whether prose follows the JSON. If a closing tag comes later, a stray quote has ended the JSON too early."""
         cursor, syntax = self._cursor, self._syntax
         if (yield from cursor.sees(_THOUGHT_END)):
             return True
@@ -205,8 +204,8 @@ class CallReader:
         opener, closer = (tags.search(cursor.text, cursor.at) for tags in (syntax.openers, syntax.closers))
         return not closer or bool(opener and opener.start() < closer.start())
 
-    def _finish(self, call: CallWriter, is_over: bool = False) -> Parsing[Finished]:
-        """With no closing tag, a call that is not known to be over must be followed by another, or by nothing."""
+    def _finish(self, call: CallWriter, is_over: bool = False) -> Parsing[FinishedCall]:
+        """Reads the closing tags. Without any, and unless `is_over`, only another call or the end may follow."""
         cursor, syntax = self._cursor, self._syntax
         closers = yield from cursor.take_tags(syntax.closers, last=syntax.last_closer)
         if not (closers or is_over):
@@ -214,14 +213,14 @@ class CallReader:
             if (yield from cursor.peek()) and not (yield from cursor.sees(syntax.openers, *syntax.heads)):
                 raise MalformedError
         call.check()
-        return Finished(call, is_closed=syntax.last_closer in closers)
+        return FinishedCall(call, is_closed=syntax.last_closer in closers)
 
 
 def _holds_arguments(key: str, call: CallWriter) -> bool:
-    """With no opening tag, `parameters` is more likely to be a part of a tool's definition."""
+    """Whether `key` wraps the arguments. With no opening tag, `parameters` more likely belongs to a definition."""
     return key == "arguments" or (key in WRAPPER_KEYS and key not in call.declared and call.is_opened)
 
 
 def _add_misplaced(call: CallWriter, members: dict[str, Any]) -> None:
-    """Of the members that stand beside the tool's name, takes those that are its parameters."""
+    """Adds the tool's parameters that the model put beside the name, and not inside the arguments."""
     json_values.add_arguments(call, {key: value for key, value in members.items() if key in call.declared})

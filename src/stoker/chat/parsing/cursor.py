@@ -1,7 +1,7 @@
-"""A position in an answer that is still being written.
+"""A cursor over the text of an answer that is still being written.
 
 Parsers are generators, written as if they had the whole answer. They `yield from` the methods here, which suspend them
-until enough text has arrived to decide. So the result never depends on how the answer was cut into pieces.
+until enough text has arrived to decide. So the result never depends on how the answer was split as it arrived.
 """
 
 from collections.abc import Callable, Generator
@@ -15,20 +15,20 @@ Pattern = regex.Pattern[str]
 Match = regex.Match[str]
 
 _BLANKS = regex.compile(r"\s*")
-_LONGEST_FOUND = 64
-_MAX_TAGS = 8  # in a run. A model that repeats a tag more often is lost
+_LONGEST_FOUND = 64  # characters that a pattern given to `finds` may match
+_MAX_TAGS = 8  # in one run. A model that repeats a tag more often is stuck in a loop
 
 
 class CutShortError(Exception):
-    """The answer reached its token limit before the text that would have decided."""
+    """The answer reached its token limit before the text that the parser needed in order to decide."""
 
 
 class MalformedError(ValueError):
-    """The text is not a call, or can be read as more than one."""
+    """The text is not a call, or is a call that can be read in more than one way."""
 
 
-def literal(*texts: str) -> Pattern:
-    """A pattern for any one of them. None may be the start of another."""
+def any_of(*texts: str) -> Pattern:
+    """Returns a pattern that matches any one of the texts. No text may be a prefix of another."""
     return regex.compile("|".join(map(regex.escape, texts)) or "(?!)")
 
 
@@ -37,7 +37,7 @@ class Cursor:
         self.text = ""  # the answer so far
         self.at = 0  # parsers may set this back, to read the text in another way
         self.has_ended = False
-        self.is_cut = False  # it ended at the token limit, and not because the model had finished
+        self.is_cut = False  # the answer ended at the token limit, and not because the model had finished
 
     @property
     def previous(self) -> str:
@@ -45,7 +45,7 @@ class Cursor:
         return self.text[self.at - 1 : self.at]
 
     def peek(self) -> Parsing[str]:
-        """The next character, or "" where the model has finished."""
+        """Returns the next character without moving, or "" if the model has finished there."""
         while self.at == len(self.text) and not self.has_ended:
             yield
         if self.at == len(self.text) and self.is_cut:
@@ -53,7 +53,7 @@ class Cursor:
         return self.text[self.at : self.at + 1]
 
     def sees(self, *patterns: Pattern) -> Parsing[Match | None]:
-        """The match of the first of them that matches at the cursor.
+        """Returns the match of the first pattern that matches at the cursor, without moving.
 
         Each pattern must match a bounded length, and more text must not be able to change a match that it has found.
         """
@@ -70,13 +70,13 @@ class Cursor:
         return None
 
     def take(self, *patterns: Pattern) -> Parsing[Match | None]:
-        """As `sees`, and moves past the match."""
+        """Does what `sees` does, and moves past the match."""
         if match := (yield from self.sees(*patterns)):
             self.at = match.end()
         return match
 
     def take_run(self, run: Pattern, sink: Callable[[str], None] | None = None) -> Parsing[str]:
-        """Moves past `run`, which is any number of one class of characters. `sink` gets them as they arrive."""
+        """Moves past `run`, a pattern of the form `[...]*`. `sink` is given the characters as they arrive."""
         start = self.at
         while True:
             if (match := run.match(self.text, self.at)) and match[0]:
@@ -91,7 +91,7 @@ class Cursor:
         return self.take_run(_BLANKS)
 
     def take_after_blanks(self, *patterns: Pattern) -> Parsing[Match | None]:
-        """As `take`, after any white space. Without a match, the cursor stays before that white space."""
+        """Skips white space and then does what `take` does. Without a match, the cursor does not move at all."""
         start = self.at
         yield from self.take_blanks()
         if not (match := (yield from self.take(*patterns))):
@@ -99,7 +99,7 @@ class Cursor:
         return match
 
     def take_tags(self, tags: Pattern, last: str | None = None) -> Parsing[list[str]]:
-        """Moves past a run of these tags with white space between them. The token limit may end it after `last`."""
+        """Moves past a run of tags and the white space between them. Once `last` is read, a token limit is no error."""
         found: list[str] = []
         end = self.at
         try:

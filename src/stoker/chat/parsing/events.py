@@ -1,7 +1,7 @@
-"""What a parser reports about an answer.
+"""The events that a parser reports about an answer.
 
-A call is reported as `CallStart`, some `ArgumentsDelta`s, and then one of `Call`, `CallCut` and `CallBroken`. No text or
-reasoning comes between them. The pieces of a call that does not end in `Call` never add up to valid JSON.
+A call is reported as `CallStart`, some `ArgumentsDelta`s, and then one of `Call`, `CallCut` and `CallBroken`. No text
+or reasoning comes between them. The deltas of a call that does not end in `Call` never add up to valid JSON.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class CallStart:
 
 @dataclass(frozen=True)
 class ArgumentsDelta:
-    """More of the JSON of the call's arguments. A piece never ends inside an escape sequence."""
+    """The next part of the JSON of the call's arguments. It never ends inside an escape sequence."""
 
     text: str
 

@@ -1,7 +1,7 @@
 """Reads JSON as models write it, and writes it again as real JSON while it arrives.
 
-Beside JSON it takes single quotes, Gemma's quote token, keys without quotes, Python's constants and keyword arguments,
-trailing commas, and line breaks inside strings.
+Besides JSON, it accepts single quotes, Gemma's quote token, keys without quotes, Python's constants and keyword
+arguments, trailing commas, and line breaks inside strings.
 """
 
 from collections.abc import Callable
@@ -11,18 +11,18 @@ from typing import Any
 import regex
 from pydantic_core import from_json
 
-from stoker.chat.parsing.cursor import Cursor, MalformedError, Parsing, literal
+from stoker.chat.parsing.cursor import Cursor, MalformedError, Parsing, any_of
 from stoker.chat.parsing.syntax import BLANKS
 from stoker.chat.parsing.writer import CallWriter, JsonWriter
 
 MAX_DEPTH = 100
-GEMMA_QUOTE = '<|"|>'
+GEMMA_QUOTE, GEMMA_END_CALL = '<|"|>', "<tool_call|>"
 
-_QUOTES = literal('"', "'", GEMMA_QUOTE)
-_GEMMA_QUOTE = literal(GEMMA_QUOTE)
-_GEMMA_CALL_END = literal("}<tool_call|>")
+_QUOTES = any_of('"', "'", GEMMA_QUOTE)
+_GEMMA_QUOTE = any_of(GEMMA_QUOTE)
+_GEMMA_CALL_END = any_of("}" + GEMMA_END_CALL)
 _AFTER_STRING = regex.compile(rf"{BLANKS}[,:=)\]}}]")
-_OTHER_QUOTE = regex.compile(r"""["']$|\|""")  # which may stand for the missing one
+_OTHER_QUOTE = regex.compile(r"""["']$|\|""")  # another kind of quote, which may stand for Gemma's missing one
 _NEXT_KEY = regex.compile(r",\s*[^\s,:]+:")
 _CHARACTERS = {'"': regex.compile(r'[^"\\]*'), "'": regex.compile(r"[^'\\]*"), GEMMA_QUOTE: regex.compile(r"[^<}]*")}
 _ESCAPES = (
@@ -32,14 +32,14 @@ _ESCAPES = (
 _BARE_KEY = regex.compile(r"""[^,:={}\[\]()<>"'\n]*""")
 _BARE_VALUE = regex.compile(r"""[^,{}\[\]()<>"'\n]*""")
 _UP_TO_A_TAG = regex.compile(r"[^<]*")
-_COLON, _COMMA = literal(":", "="), literal(",")
-_CLOSERS = {"{": literal("}"), "[": literal("]"), "(": literal(")")}
+_COLON, _COMMA = any_of(":", "="), any_of(",")
+_CLOSERS = {"{": any_of("}"), "[": any_of("]"), "(": any_of(")")}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 def read_arguments(cursor: Cursor, call: CallWriter) -> Parsing[None]:
-    """An object, keyword arguments in parentheses, or a string that holds an object."""
+    """Reads a call's arguments: an object, keyword arguments in parentheses, or a string that holds an object."""
     if (yield from cursor.sees(_QUOTES)):
         return add_arguments(call, (yield from read_whole(cursor)))
     if (bracket := (yield from cursor.peek())) not in ("{", "("):
@@ -61,7 +61,7 @@ def read_arguments(cursor: Cursor, call: CallWriter) -> Parsing[None]:
 
 
 def add_arguments(call: CallWriter, arguments: Any) -> None:
-    """Arguments that have been read whole: an object, a string that holds one, or null."""
+    """Adds arguments that have been read whole: an object, a string that holds one, or null."""
     if isinstance(arguments, str):
         arguments = loads(arguments) if arguments.strip() else None
     if not isinstance(arguments, dict | None):
@@ -94,11 +94,13 @@ def read_key(cursor: Cursor) -> Parsing[str]:
 
 
 def read_whole(cursor: Cursor) -> Parsing[Any]:
+    """Reads one value and returns it, without streaming it."""
     yield from read_value(cursor, whole := JsonWriter())
     return whole.value()
 
 
 def read_value(cursor: Cursor, out: JsonWriter, depth: int = 0) -> Parsing[None]:
+    """Reads one value, and writes it to `out` as it arrives."""
     if quote := (yield from cursor.take(_QUOTES)):
         out.write('"')
         if quote[0] == GEMMA_QUOTE:
@@ -127,7 +129,7 @@ def read_value(cursor: Cursor, out: JsonWriter, depth: int = 0) -> Parsing[None]
 
 
 def loads(text: str) -> Any:
-    """The value of a whole text."""
+    """Parses a complete text, with the same leniency."""
     cursor, whole = Cursor(), JsonWriter()
     cursor.text, cursor.has_ended = text.strip(), True
     next(read_value(cursor, whole), None)
@@ -137,19 +139,19 @@ def loads(text: str) -> Any:
 
 
 def fits(value: Any, allowed: list[Any]) -> bool:
-    """Whether it has one of these JSON types. An empty list allows any."""
+    """Whether the value has one of these JSON types. An empty list allows any."""
     name = _TYPE_NAMES.get(type(value), "string")
     is_whole = name == "integer" or (name == "number" and value.is_integer())
     return not allowed or name in allowed or (is_whole and ("integer" in allowed or "number" in allowed))
 
 
 def could_be(text: str, allowed: list[Any]) -> bool:
-    """Whether a raw text, or for an array or object its start, is a value of one of these types."""
+    """Whether raw text could be a value of one of these types. Of an array or object, only the bracket is checked."""
     return {"[": "array", "{": "object"}.get(text.lstrip()[:1], "") in allowed or fits(coerced(text, allowed), allowed)
 
 
 def coerced(value: Any, allowed: list[Any]) -> Any:
-    """Takes the quotes off a value that cannot be a string. If it still does not fit, the tool will say so."""
+    """Parses a string where the schema wants another type. A value that still does not fit is left for the tool."""
     if isinstance(value, str) and not fits(value, allowed):
         with suppress(MalformedError):
             return unquoted if fits(unquoted := loads(value), allowed) else value
@@ -164,7 +166,10 @@ def _scalar(word: str) -> Any:
 
 
 def _read_escaped_string(cursor: Cursor, write: Callable[[str], None], quote: str) -> Parsing[None]:
-    r"""A backslash that escapes nothing, as in `\d`, stands for itself. Then a `\n` beside it could too, so fail."""
+    r"""Reads a string after its opening quote. A backslash that escapes nothing, as in `\d`, stands for itself.
+
+    A string that also has a real escape, such as `\n`, is ambiguous, since that backslash could be literal too.
+    """
     has_escapes = has_backslashes = False
     while True:
         yield from cursor.take_run(_CHARACTERS[quote], write)
@@ -184,7 +189,7 @@ def _read_escaped_string(cursor: Cursor, write: Callable[[str], None], quote: st
 
 
 def _read_gemma_string(cursor: Cursor, write: Callable[[str], None], may_end_call: bool) -> Parsing[None]:
-    """Its text is raw. Either quote may be doubled, and the one that closes a call's last string may be missing."""
+    """Reads a raw string after Gemma's quote. Either quote may be doubled, and a call's last quote may be missing."""
     start = cursor.at
     if (yield from cursor.take(_GEMMA_QUOTE)) and (yield from cursor.sees(_AFTER_STRING)):
         return
@@ -210,7 +215,7 @@ def _read_gemma_string(cursor: Cursor, write: Callable[[str], None], may_end_cal
 
 
 def _read_unquoted_string(cursor: Cursor) -> Parsing[str | None]:
-    """Gemma sometimes leaves out a string's first quote, or both quotes of a short one."""
+    """Reads a string for which Gemma has left out the first quote, or both quotes if the string is short."""
     start, text = cursor.at, (yield from cursor.take_run(_UP_TO_A_TAG))
     # In `a:x,b:y<|"|>` the quote could close either string, so that fails below.
     if not _NEXT_KEY.search(text) and (yield from cursor.take(_GEMMA_QUOTE)):

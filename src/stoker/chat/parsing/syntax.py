@@ -1,48 +1,48 @@
-"""How a family of models marks its reasoning and its calls. Each dialect describes itself with these.
+"""The types with which a dialect tells the parser how its models write tool calls.
 
-Every pattern here is for `Cursor.sees`, so it has a bounded length and ends in something that it requires.
+Every pattern is given to `Cursor.sees`, so it must match a bounded length and end in something that it requires.
 """
 
 from dataclasses import dataclass
 
-from stoker.chat.parsing.cursor import Pattern, literal
+import regex
 
-NAME = r"""[^\s<>{}()\[\]"'`=,]{1,256}"""  # of a tool or a parameter, where no tag or quote delimits it
-# A name that may start a line with no tag before it. A line of Chinese has no spaces, and must not wait for its end.
+from stoker.chat.parsing.cursor import Pattern, any_of
+
+# The name of a tool or a parameter, where no tag or quote delimits it.
+NAME = r"""[^\s<>{}()\[\]"'`=,]{1,256}"""
+# A name that may start a line, with no tag before it. It is limited to ASCII because a line of Chinese has no spaces,
+# and would otherwise be held back as a possible name.
 ASCII_NAME = r"[A-Za-z0-9_.:/@+-]{1,256}"
 BLANKS = r"\s{0,16}"
-NOTHING = literal()
-SENTENCE_MARKS = frozenset(
-    " \t\"'`([*\u2018\u201c:\uff1a\uff08\u300c"
-)  # a tag right after one of these may be quoted in a sentence
+NOTHING = any_of()
+# A tag right after one of these characters may be quoted in a sentence.
+SENTENCE_MARKS = frozenset(" \t\"'`([*\u2018\u201c:\uff1a\uff08\u300c")
+
+
+def patterns(*texts: str) -> tuple[Pattern, ...]:
+    return tuple(map(regex.compile, texts))
 
 
 @dataclass(frozen=True)
 class ParameterTags:
-    """For the families that write each argument between tags, a string as it is and anything else as JSON."""
+    """The tags of a family that writes each argument on its own: a string as raw text, and anything else as JSON."""
 
-    key: Pattern  # everything before a value. It captures `key`, and `string` if the tag says whether it is one
+    key: Pattern  # all that precedes a value. It captures `key`, and `string` if the tag says whether the value is one
     end: Pattern  # the tag after a value
-    start: Pattern  # how any tag starts that `end` could close, so that pairs that a value quotes can be counted
-    misspelt_keys: tuple[Pattern, ...] = ()  # tried after `key`. They count only for a declared parameter
+    start: Pattern  # the start of any tag that `end` could close, for counting the pairs that a value quotes
+    misspelt_keys: tuple[Pattern, ...] = ()  # tried after `key`, and accepted only for a declared parameter
     starts_line: bool = True  # the template starts a new line for each parameter
-    pads_values: bool = False  # it also puts a newline on each side of a value
+    pads_values: bool = False  # the template also puts a newline on each side of a value
 
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """A call is any opening tags, a head with the tool's name, the arguments, and any closing tags."""
+    """A call's parts in order: opening tags, a head with the tool's name, the arguments, and closing tags."""
 
     openers: Pattern
     closers: Pattern
-    last_closer: str  # the one that the template writes last
-    heads: tuple[Pattern, ...] = ()  # each captures `name`. A JSON object with a name and arguments needs none
+    last_closer: str  # the closing tag that the template writes last
+    heads: tuple[Pattern, ...] = ()  # each captures `name`. A call written as one JSON object has no head
     separator: Pattern = NOTHING  # between the head and the arguments
-    parameters: ParameterTags | None = None  # arguments in JSON are read in every family
-
-
-@dataclass(frozen=True)
-class ThoughtSyntax:
-    opener: Pattern
-    closer: Pattern
-    stray: Pattern = NOTHING  # a marker that opens nothing, such as the first half of a doubled opener
+    parameters: ParameterTags | None = None  # None if arguments are always JSON, which every family may write

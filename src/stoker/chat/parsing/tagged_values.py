@@ -1,6 +1,6 @@
 """Reads arguments that are written between tags, as in `<parameter=path>a.txt</parameter>`.
 
-A string is written as it is and anything else as JSON, so the tool's schema says how to read each value.
+A string is written as raw text and anything else as JSON, so the tool's schema says how to read each value.
 """
 
 from contextlib import suppress
@@ -10,14 +10,14 @@ import regex
 from pydantic_core import from_json
 
 from stoker.chat.parsing import json_values
-from stoker.chat.parsing.cursor import Cursor, MalformedError, Match, Parsing, literal
+from stoker.chat.parsing.cursor import Cursor, MalformedError, Match, Parsing, any_of
 from stoker.chat.parsing.syntax import BLANKS, SENTENCE_MARKS, CallSyntax, ParameterTags
 from stoker.chat.parsing.value_ends import ValueEnds, name_of
 from stoker.chat.parsing.writer import CallWriter, JsonWriter
 
 _TRIAL_CHARACTERS = 1024  # an array or object that turns out malformed within these is passed on as a string
 _CHARACTERS = regex.compile(r"[^<\n]*")
-_NEWLINE = literal("\n")
+_NEWLINE = any_of("\n")
 _JSON_STARTS = {
     kind: regex.compile(f"{BLANKS}(?:{start})")
     for kind, start in {"array": r"\[", "object": r"\{", "null": "null|None", "": r'["\d-]|[tT]rue|[fF]alse'}.items()
@@ -29,16 +29,17 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some te
 
 
 class TaggedValues:
-    """Each answer has its own."""
+    """Reads the tagged arguments of one answer's calls."""
 
     def __init__(self, cursor: Cursor, syntax: CallSyntax, tags: ParameterTags) -> None:
         self._cursor, self._syntax, self._tags = cursor, syntax, tags
         self._ends = ValueEnds(cursor, syntax, tags)
         self.sees_key = self._ends.sees_key
-        self._keyless: list[str] = []  # ends of this call's strings, each of which may be a value whose key is lost
+        # The text after a stray closing tag in each of this call's strings. It may be a value whose key tag is missing.
+        self._keyless: list[str] = []
 
     def read_arguments(self, call: CallWriter) -> Parsing[None]:
-        """Stops before the call's closing tags."""
+        """Reads all of a call's arguments, and stops before its closing tags."""
         self._keyless = []
         while key := (yield from self.sees_key(call)):
             self._cursor.at = key.end()
@@ -53,7 +54,7 @@ class TaggedValues:
         while (yield from self._cursor.take(repeated)):
             call.has_slips = True
         says_string = {"true": True, "false": False}.get(str(key.groupdict().get("string")).lower())
-        allowed = [each for each in call.types(name) if each != "string" or says_string is not False]
+        allowed = [kind for kind in call.types(name) if kind != "string" or says_string is not False]
         if call.needs_whole_value(name):
             return call.add(name, (yield from self._read_whole(call, allowed, says_string)))
         call.write_key(name)
@@ -63,18 +64,18 @@ class TaggedValues:
             call.write_value((yield from self._read_whole(call, allowed, says_string)))
 
     def _is_string(self, allowed: list[Any], says_string: bool | None) -> Parsing[bool]:
-        """Whether the schema and the start of the value already show that it is one."""
+        """Whether the schema and the start of the value already show that the value is a string."""
         if says_string is False or (allowed and "string" not in allowed):
             return False
         rivals = [start for kind, start in _JSON_STARTS.items() if not allowed or kind in allowed]
         return says_string or not (yield from self._cursor.sees(*rivals))
 
     def _try_json(self, call: CallWriter) -> Parsing[bool]:
-        """Streams an array or an object, since it may hold a whole file."""
+        """Tries to stream the value as an array or an object, since one may hold a whole file. Returns its success."""
         cursor, start = self._cursor, self._cursor.at
         if not (yield from cursor.sees(_JSON_STARTS["array"], _JSON_STARTS["object"])):
             return False
-        mark = call.try_out(_TRIAL_CHARACTERS)
+        mark = call.begin_trial(_TRIAL_CHARACTERS)
         with suppress(MalformedError):
             yield from cursor.take_blanks()
             yield from json_values.read_value(cursor, call)
@@ -82,18 +83,18 @@ class TaggedValues:
             end = cursor.at
             if is_over or (yield from cursor.take_tags(self._syntax.closers)):
                 cursor.at = end
-                call.keep()
+                call.keep_trial()
                 return True
-        call.undo(mark)
+        call.undo_trial(mark)
         cursor.at = start
         return False
 
     def _read_whole(self, call: CallWriter, allowed: list[Any], says_string: bool | None) -> Parsing[Any]:
-        """A value that does not fit its type stays text, for the tool to refuse."""
+        """Reads a value and converts it to an allowed type. One that fits none stays text, for the tool to refuse."""
         yield from self._read_string(call, whole := JsonWriter())
         text = whole.value()
         if allowed and "string" not in allowed and self._tags.end.search(text):
-            raise MalformedError  # a damaged tag has joined it to what follows
+            raise MalformedError  # a damaged tag has joined the value to what follows
         with suppress(ValueError):
             value = from_json(_PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
             is_container = isinstance(value, list | dict | None) and json_values.fits(value, allowed)
@@ -102,14 +103,14 @@ class TaggedValues:
         return json_values.coerced(text, allowed)
 
     def _read_string(self, call: CallWriter, out: JsonWriter) -> Parsing[None]:
-        """Moves past the value's closing tag, or to where that should have been."""
+        """Reads a raw string, and moves past its closing tag or to where that tag should have been."""
         cursor, tags = self._cursor, self._tags
         is_padded = tags.pads_values and bool((yield from cursor.take(_NEWLINE)))
         needs_line = is_padded if tags.pads_values else tags.starts_line
         start = cursor.at
-        stray_end = 0  # after the last closing tag that stood in place and yet did not end the value
-        open_tags = 0  # that the value has quoted and not yet closed
-        newline = ""  # held back, since it may be the template's
+        stray_end = 0  # the offset after the last closing tag that stood in place and yet did not end the value
+        open_tags = 0  # the number of opening tags that the value has quoted and not yet closed
+        newline = ""  # held back, since it may be the template's padding
         out.write('"')
         while True:
             at, character = cursor.at, (yield from cursor.peek())
@@ -123,7 +124,7 @@ class TaggedValues:
             is_in_place = not open_tags and (not is_padded or cursor.previous == "\n")
             if end := (yield from cursor.take(tags.end)):
                 if is_in_place and (yield from cursor.take_tags(tags.end)):
-                    call.has_slips = True  # it is doubled, or with a line between, it may end an empty value
+                    call.has_slips = True  # the tag is doubled. With a line between, it may end an empty value
                     self._keyless += [""] * (cursor.text.count("\n", at, cursor.at) > is_padded)
                 if (yield from self._ends.closes_value(call, open_tags > 0, is_in_place)):
                     out.write_characters("" if tags.pads_values else newline)
@@ -154,7 +155,7 @@ class TaggedValues:
         self._keyless += [cursor.text[stray_end:at]] if stray_end else []
 
     def _end_of_head(self, call: CallWriter) -> Parsing[int]:
-        """If another call starts at the cursor, where its name ends. Otherwise 0."""
+        """If another call starts at the cursor, returns the offset at which its name ends. Otherwise returns 0."""
         cursor, syntax, start = self._cursor, self._syntax, self._cursor.at
         yield from cursor.take(syntax.openers)
         head, end = (yield from cursor.take_after_blanks(*syntax.heads)), cursor.at
@@ -163,7 +164,7 @@ class TaggedValues:
         return end if is_call else 0
 
     def _copy_quoted_call(self, out: JsonWriter) -> Parsing[None]:
-        """No tag means anything until the end of that call."""
+        """Copies a call that a value quotes. No tag has a meaning until that call has ended."""
         cursor = self._cursor
         while not (closer := (yield from cursor.sees(self._syntax.closers))):
             if not (character := (yield from cursor.peek())):
@@ -176,7 +177,7 @@ class TaggedValues:
 
 
 def _may_end_in(text: str, allowed: list[Any]) -> bool:
-    """Whether it is a value of one of these types, perhaps after a line with what is left of a tag."""
+    """Whether the text is a value of one of these types, perhaps after a line with the remains of a tag."""
     return json_values.could_be(text, allowed) or json_values.could_be(text.strip().partition("\n")[2], allowed)
 
 

@@ -15,29 +15,29 @@ from stoker.chat.parsing.syntax import BLANKS, SENTENCE_MARKS, CallSyntax, Param
 from stoker.chat.parsing.writer import CallWriter
 
 
-class _Balance:
-    """For any place in a text, how many closing tags follow it that have no opening tag after it."""
+class _TagBalance:
+    """Counts, for any offset in a text, the closing tags after it that match no opening tag after it."""
 
     def __init__(self, text: str, opening: str, closing: str) -> None:
         tags = list(regex.finditer(f"(?P<closing>{closing})|{opening}", text))
         self.last_closing = max((tag.start() for tag in tags if tag["closing"]), default=-1)
-        self._places, self._counts = [tag.start() for tag in tags], [0]
+        self._offsets, self._counts = [tag.start() for tag in tags], [0]
         for tag in reversed(tags):
             self._counts.append(max(self._counts[-1] + (1 if tag["closing"] else -1), 0))
         self._counts.reverse()
 
     def unmatched(self, at: int) -> int:
-        return self._counts[bisect_left(self._places, at)]
+        return self._counts[bisect_left(self._offsets, at)]
 
 
 class ValueEnds:
-    """Each answer has its own. A tag is `in place` if it stands where the template would have put it."""
+    """Judges the tags in one answer's values. A tag is "in place" if it stands where the template would put it."""
 
     def __init__(self, cursor: Cursor, syntax: CallSyntax, tags: ParameterTags) -> None:
         self._cursor, self._syntax, self._tags = cursor, syntax, tags
 
     def sees_key(self, call: CallWriter) -> Parsing[Match | None]:
-        """The tag that starts an argument, if one comes next after any white space."""
+        """Returns the tag that starts an argument, if one comes next after any white space. The cursor stays."""
         cursor, start = self._cursor, self._cursor.at
         yield from cursor.take_blanks()
         key = yield from cursor.sees(self._tags.key, *self._tags.misspelt_keys)
@@ -46,7 +46,10 @@ class ValueEnds:
         return key if key and (key.re is self._tags.key or is_expected) else None
 
     def closes_value(self, call: CallWriter, is_contested: bool, is_in_place: bool) -> Parsing[bool]:
-        """Whether the closing tag before the cursor is the value's own. If contested, it may close a quoted tag."""
+        """Whether the closing tag just before the cursor ends the value.
+
+        `is_contested` says that the value has quoted an opening tag, which this tag may close instead.
+        """
         cursor, after = self._cursor, self._cursor.at
         if key := (yield from self.sees_key(call)):
             is_unknown = call.declared and name_of(key) not in call.declared
@@ -71,7 +74,10 @@ class ValueEnds:
         return not (is_contested and (yield from self._unmatched_ends(after)))
 
     def lacks_end(self, call: CallWriter, needs_line: bool) -> Parsing[bool]:
-        """Whether the tag at the cursor is the next one of the call, though the value has not been closed."""
+        """Whether the value's closing tag is missing, so that the tag at the cursor is the next key or ends the call.
+
+        `needs_line` says that the template would start a new line for that tag.
+        """
         cursor, at = self._cursor, self._cursor.at
         is_in_place, is_in_sentence = not needs_line or cursor.previous == "\n", cursor.previous in SENTENCE_MARKS
         if key := (yield from cursor.sees(self._tags.key)):
@@ -89,11 +95,11 @@ class ValueEnds:
         return True
 
     def _closes_before_prose(self, after: int, is_contested: bool, is_regular: bool) -> Parsing[bool]:
-        """The call's closing tags have come, and then more text. That is either prose or the rest of the value."""
+        """Whether the text after the call's closing tags is prose, and not the rest of a value that quotes them."""
         cursor = self._cursor
         is_regular &= cursor.previous == "\n" or (first := (yield from cursor.peek())).isalpha() or first == "<"
         if (yield from cursor.sees(self._tags.key, *[self._tags.end] * is_regular)):
-            raise MalformedError  # the value may hold all these tags, or they may be left of another call
+            raise MalformedError  # the value may hold all these tags, or they may be the remains of another call
         yield from cursor.await_end()
         if is_regular:
             has_last_end = self._calls.last_closing >= after
@@ -113,7 +119,7 @@ class ValueEnds:
         return not self._syntax.closers.search(cursor.text, cursor.at)
 
     def _is_next_key(self, call: CallWriter, key: Match) -> Parsing[bool]:
-        """It must name a parameter that is given nowhere else, and have a value that this parameter could take."""
+        """Whether a key tag inside a value is real: its parameter is given nowhere else, and its value would fit."""
         name, cursor = name_of(key), self._cursor
         if name in call.keys or (call.declared and name not in call.declared):
             return False
@@ -130,7 +136,7 @@ class ValueEnds:
         return could_be(cursor.text[key.end() : value_end], call.types(name))
 
     def _sees_prose(self) -> Parsing[bool]:
-        """Moves past any white space. Prose is anything but another call or the end of the answer."""
+        """Skips white space, and returns whether anything follows but another call or the end of the answer."""
         yield from self._cursor.take_blanks()
         is_over = not (yield from self._cursor.peek())
         return not (is_over or (yield from self._cursor.sees(self._syntax.openers, *self._syntax.heads)))
@@ -140,20 +146,21 @@ class ValueEnds:
         return self._values.unmatched(at)
 
     @cached_property
-    def _values(self) -> _Balance:
-        """Of the tags around values. The answer must have ended."""
-        return _Balance(self._cursor.text, self._tags.start.pattern, self._tags.end.pattern)
+    def _values(self) -> _TagBalance:
+        """The balance of the tags around values. Use it only after the answer has ended."""
+        return _TagBalance(self._cursor.text, self._tags.start.pattern, self._tags.end.pattern)
 
     @cached_property
-    def _calls(self) -> _Balance:
-        """Of the starts and ends of calls that have arguments. The answer must have ended."""
+    def _calls(self) -> _TagBalance:
+        """The balance of the starts and ends of calls that have arguments. Use it only after the answer has ended."""
         syntax, tags = self._syntax, self._tags
         heads = "|".join(head.pattern for head in syntax.heads)
         start, end = f"(?:{heads}){BLANKS}{tags.key.pattern}", f"{tags.end.pattern}{BLANKS}(?:{syntax.closers.pattern})"
-        return _Balance(self._cursor.text, start, end)
+        return _TagBalance(self._cursor.text, start, end)
 
     @cached_property
     def _structure(self) -> regex.Pattern[str]:
+        """A pattern for any key tag, end of a value, or end of a call."""
         tags = self._tags
         return regex.compile(f"{tags.key.pattern}|{tags.end.pattern}|(?P<closer>{self._syntax.closers.pattern})")
 

@@ -13,20 +13,21 @@ from stoker.chat.parsing.cursor import MalformedError
 from stoker.chat.parsing.events import ArgumentsDelta, CallCut, CallStart, Event
 from stoker.chat.tool_schema import is_required, properties, types
 
-WRAPPER_KEYS = "arguments", "parameters", "args", "input"  # under which a call's JSON object may hold the arguments
+# The keys under which a call's JSON object may hold the arguments.
+WRAPPER_KEYS = "arguments", "parameters", "args", "input"
 
 
 class JsonWriter:
     """Collects JSON in the layout of `json.dumps`."""
 
     def __init__(self) -> None:
-        self._pieces: list[str] = []
+        self._fragments: list[str] = []
 
-    def write(self, piece: str) -> None:
-        self._pieces.append(piece)
+    def write(self, fragment: str) -> None:
+        self._fragments.append(fragment)
 
     def write_characters(self, text: str) -> None:
-        """Inside a string."""
+        """Writes text inside a JSON string that has been opened."""
         self.write(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def write_value(self, value: Any) -> None:
@@ -36,14 +37,15 @@ class JsonWriter:
             raise MalformedError from error
 
     def value(self, ending: str = "") -> Any:
+        """Parses the JSON so far, followed by `ending`."""
         try:
-            return from_json("".join(self._pieces) + ending)
+            return from_json("".join(self._fragments) + ending)
         except ValueError as error:  # nested more deeply than the library reads
             raise MalformedError from error
 
 
 class CallWriter(JsonWriter):
-    """One call. Its closing brace goes out only in `deliver`, so a client can never run it before then."""
+    """Writes one call. Its closing brace is sent only by `deliver`, so that no client can run a part of a call."""
 
     def __init__(
         self,
@@ -53,27 +55,31 @@ class CallWriter(JsonWriter):
         is_valid: Callable[[Any, Json], bool],
         *,
         streams: bool,
-        hold: float,
+        certain_after: float,
         is_opened: bool,
     ) -> None:
-        """The call is certain once its arguments are longer than `hold`. From then on it `streams`, or else waits."""
+        """The call is certain, and so no quotation, once its arguments are longer than `certain_after` characters.
+
+        From then on it is sent while it is written, if `streams` is set. Otherwise it waits for `deliver`.
+        """
         super().__init__()
         self.name = name
         self.tool = tool or Tool(name)
-        self.keys: dict[str, None] = {}  # those given so far, in order
+        self.keys: dict[str, None] = {}  # the names of the arguments so far, in order
         self.is_certain = False
-        self.is_enclosed = hold == inf  # by thinking or by Markdown code, so it may be a quotation however long it is
-        self.is_opened = is_opened  # it began with an opening tag, as a grammar would have required
+        # Inside reasoning or Markdown code, a call may be a quotation however long it is.
+        self.is_enclosed = certain_after == inf
+        self.is_opened = is_opened  # the call began with an opening tag, as a grammar would have required
         self.has_slips = False  # a tag was missing, or was judged to be part of a value
         self._id = Call(name, "").id
-        self._emit, self._streams, self._hold = emit, streams, hold
+        self._emit, self._streams, self._certain_after = emit, streams, certain_after
         self._is_valid = is_valid
-        self._size = self._sent = 0  # characters written; pieces sent
-        self._tentative_size: float = 0
+        self._size = self._sent = 0  # the number of characters written, and of fragments sent
+        self._trial_end: float = 0  # nothing is sent until the size is beyond this
 
     @property
     def has_begun(self) -> bool:
-        """Whether the client has seen a part of it."""
+        """Whether the client has seen a part of the call."""
         return self._sent > 0
 
     @property
@@ -83,18 +89,19 @@ class CallWriter(JsonWriter):
 
     @property
     def declared(self) -> dict[str, Any]:
+        """The schemas of the tool's parameters, by name."""
         return properties(self.tool.parameters)
 
     def types(self, key: str) -> list[Any]:
-        """The JSON types that the tool's schema allows for an argument. Empty if it allows any."""
+        """Returns the JSON types that the tool's schema allows for an argument, or an empty list if it allows any."""
         found = types(self.tool, key)
         return found if "string" in found or None not in found else []
 
-    def write(self, piece: str) -> None:
-        super().write(piece)
-        self._size += len(piece)
-        self.is_certain |= self._size > self._hold
-        if self._streams and self.is_certain and self._size > self._tentative_size:
+    def write(self, fragment: str) -> None:
+        super().write(fragment)
+        self._size += len(fragment)
+        self.is_certain |= self._size > self._certain_after
+        if self._streams and self.is_certain and self._size > self._trial_end:
             self._send()
 
     def write_key(self, key: str) -> None:
@@ -109,7 +116,7 @@ class CallWriter(JsonWriter):
         return key in self.keys or self._may_wrap(key)
 
     def add(self, key: str, value: Any) -> None:
-        """A whole argument. One that repeats an earlier one is dropped, and a needless wrapper is taken off."""
+        """Adds a whole argument. An exact repeat is dropped, and a needless `{"arguments": ...}` is unwrapped."""
         if key in self.keys:
             if self.value("}")[key] != value:
                 raise MalformedError
@@ -119,28 +126,29 @@ class CallWriter(JsonWriter):
             with suppress(ValueError):
                 inner = from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
                 members = inner if isinstance(inner, dict) and inner.keys() <= self.declared.keys() else members
-        for name, each in members.items():
+        for name, member in members.items():
             self.write_key(name)
-            self.write_value(each)
+            self.write_value(member)
 
-    def try_out(self, characters: int) -> int:
-        """Holds back this many more characters, and returns a mark for `undo`."""
-        self._tentative_size = self._size + characters
-        return len(self._pieces)
+    def begin_trial(self, characters: int) -> int:
+        """Holds back this many more characters so that they can be taken back. Returns a mark for `undo_trial`."""
+        self._trial_end = self._size + characters
+        return len(self._fragments)
 
-    def undo(self, mark: int) -> None:
+    def undo_trial(self, mark: int) -> None:
+        """Drops what was written since the mark. That fails if the client has already seen some of it."""
         if self._sent > mark:
             raise MalformedError
-        self._size -= sum(map(len, self._pieces[mark:]))
-        del self._pieces[mark:]
-        self.keep()
+        self._size -= sum(map(len, self._fragments[mark:]))
+        del self._fragments[mark:]
+        self.keep_trial()
 
-    def keep(self) -> None:
-        """Ends `try_out`."""
-        self._tentative_size = 0
+    def keep_trial(self) -> None:
+        """Ends a trial, and keeps what was written during it."""
+        self._trial_end = 0
 
     def check(self) -> None:
-        """After its last argument. A call with slips is trusted only if it has what the tool requires."""
+        """Runs after the last argument. A call with slips is trusted only if it has every required argument."""
         schema = self.tool.parameters
         is_doubtful = self.has_slips or not self.is_opened
         if is_doubtful and any(is_required(schema, key) and key not in self.keys for key in self.declared):
@@ -149,13 +157,13 @@ class CallWriter(JsonWriter):
             raise MalformedError
 
     def deliver(self) -> None:
-        self._pieces.append(self._ending)
+        self._fragments.append(self._ending)
         self._send()
-        self._emit(Call(self.name, "".join(self._pieces), self._id))
+        self._emit(Call(self.name, "".join(self._fragments), self._id))
 
     def deliver_cut(self) -> None:
-        """Some clients read empty arguments as `{}`, so at least the opening brace is sent."""
-        self._pieces = self._pieces or ["{"]
+        """Ends a call that the token limit cut. At least `{` is sent, as some clients read no arguments as `{}`."""
+        self._fragments = self._fragments or ["{"]
         self._send()
         self._emit(CallCut())
 
@@ -169,5 +177,5 @@ class CallWriter(JsonWriter):
     def _send(self) -> None:
         if not self._sent:
             self._emit(CallStart(self.name, self._id))
-        self._emit(ArgumentsDelta("".join(self._pieces[self._sent :])))
-        self._sent = len(self._pieces)
+        self._emit(ArgumentsDelta("".join(self._fragments[self._sent :])))
+        self._sent = len(self._fragments)

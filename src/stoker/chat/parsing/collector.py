@@ -1,4 +1,4 @@
-"""Collects an answer's events, and knows where in its prose the parser is."""
+"""Collects an answer's events, and tracks the state of its prose: reasoning or text, and inside code or not."""
 
 from dataclasses import dataclass, field
 
@@ -7,28 +7,29 @@ from stoker.chat.parsing.writer import CallWriter
 
 Prose = type[Text | Reasoning]
 
-_MAX_GAP = 8  # characters of white space that wait to see if a marker follows. A stop string may be in a longer run
-FENCE_LENGTH = 3
+# Trailing white space is held back, since it is dropped if a marker follows. A longer run may hold a stop string.
+_MAX_PENDING_SPACE = 8
+FENCE_LENGTH = 3  # the fewest backticks or tildes that open a Markdown code block
 
 
 @dataclass
-class _Held:
-    """Calls that may be quotations. They are made if the answer ends before any more prose."""
+class _HeldCalls:
+    """Calls that may be quotations. They count as real calls if the answer ends before any more prose."""
 
-    kind: Prose
-    markup: str
+    kind: Prose  # of the prose in which they stand
+    markup: str  # their text, which is sent as that prose if they turn out to be quotations
     calls: list[CallWriter] = field(default_factory=list)
 
 
-class Output:
+class EventCollector:
     def __init__(self, kind: Prose, trims: bool) -> None:
         self.kind = kind  # of the prose that is being written
         self.has_text = False
-        self.has_line = False  # the current line has more than white space since its start or the last marker
+        self.line_has_text = False  # more than white space has come since the line's start or the last marker
         self._trims = trims  # white space is dropped until the next prose
-        self._gaps: dict[Prose, str] = {Text: "", Reasoning: ""}  # white space that is sent only if prose follows
+        self._pending_space: dict[Prose, str] = {Text: "", Reasoning: ""}  # sent only if more prose follows
         self._fence = self._span = ""  # the marks that opened the Markdown code block, or the inline code
-        self._held: _Held | None = None
+        self._held: _HeldCalls | None = None
         self._events: list[Event] = []
 
     @property
@@ -47,22 +48,23 @@ class Output:
             self._events.append(event)
 
     def write(self, prose: str) -> None:
+        """Adds prose of the current kind. Any calls that were held then turn out to be quotations."""
         prose = prose.lstrip() if self._trims else prose
         if words := prose.rstrip():
             self._quote_held()
-            self.has_line, self._trims = True, False
+            self.line_has_text, self._trims = True, False
             self.has_text |= self.kind is Text
-        waiting = self._gaps[self.kind] + prose
-        kept = min(len(prose) - len(words) if words else len(waiting), _MAX_GAP)
+        waiting = self._pending_space[self.kind] + prose
+        kept = min(len(prose) - len(words) if words else len(waiting), _MAX_PENDING_SPACE)
         if certain := waiting[: len(waiting) - kept]:
             self.emit(self.kind(certain))
-        self._gaps[self.kind] = waiting[len(certain) :]
+        self._pending_space[self.kind] = waiting[len(certain) :]
         if "\n" in prose[len(words) :]:
-            self.has_line, self._span = False, ""
+            self.line_has_text, self._span = False, ""
 
     def write_code_marks(self, marks: str, rest: str | None) -> None:
-        """A whole run of backticks or tildes. `rest` is what follows it on its line, if that could be a language."""
-        opens_block = rest is not None and not (self.has_line and " " in rest.rstrip())
+        """Writes a whole run of backticks or tildes. `rest` is the rest of its line, if that could name a language."""
+        opens_block = rest is not None and not (self.line_has_text and " " in rest.rstrip())
         if self._fence:
             self._fence = "" if marks.startswith(self._fence) and rest is not None and not rest.strip() else self._fence
         elif self._span:
@@ -74,44 +76,45 @@ class Output:
         self.write(marks)
 
     def switch(self, kind: Prose, *, trims: bool = True) -> None:
-        """At a marker. White space after it is dropped, unless it is all that separates two parts of the text."""
-        self.kind, self.has_line, self._fence, self._span = kind, False, "", ""
-        self._gaps[Reasoning] = ""
-        self._trims = trims and (kind is Reasoning or bool(self._gaps[Text]) or not self.has_text)
+        """Starts prose of this kind after a marker. Its first white space is dropped, unless that would join texts."""
+        self.kind, self.line_has_text, self._fence, self._span = kind, False, "", ""
+        self._pending_space[Reasoning] = ""
+        self._trims = trims and (kind is Reasoning or bool(self._pending_space[Text]) or not self.has_text)
 
     def hold(self, call: CallWriter, markup: str) -> None:
+        """Keeps a call back until it is known whether the model meant it or only quoted it."""
         if self._held and (self._held.kind is not self.kind or self._held.calls[-1].is_enclosed != call.is_enclosed):
             self._quote_held()
         if not self._held:
-            self._held = _Held(self.kind, self._gaps[self.kind])
-            self._gaps[self.kind] = ""
+            self._held = _HeldCalls(self.kind, self._pending_space[self.kind])
+            self._pending_space[self.kind] = ""
         self._held.markup += markup
         self._held.calls.append(call)
-        self.has_line = False
+        self.line_has_text = False
 
-    def settle(self) -> None:
-        """Before a call that is certain. It shows that those held in the same prose were calls too."""
+    def resolve_held(self) -> None:
+        """Runs before a real call. The held calls were then real too, unless they stood in reasoning or code."""
         if self._held and self._held.calls[-1].is_enclosed:
             self._quote_held()
-        self._make_held()
+        self._deliver_held()
 
-    def make(self, call: CallWriter) -> None:
-        self.settle()
+    def deliver(self, call: CallWriter) -> None:
+        self.resolve_held()
         call.deliver()
         self._after_call()
 
     def finish(self, is_cut: bool) -> None:
         if is_cut:
             self._quote_held()
-        self._make_held()
-        if self._gaps[self.kind] and not self._trims:
-            self.emit(self.kind(self._gaps[self.kind]))
+        self._deliver_held()
+        if self._pending_space[self.kind] and not self._trims:
+            self.emit(self.kind(self._pending_space[self.kind]))
 
     def _after_call(self) -> None:
-        self._gaps[Text] = "\n" if self.has_text else ""
+        self._pending_space[Text] = "\n" if self.has_text else ""
         self.switch(Text)
 
-    def _make_held(self) -> None:
+    def _deliver_held(self) -> None:
         held, self._held = self._held, None
         for call in held.calls if held else ():
             call.deliver()
