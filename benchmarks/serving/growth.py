@@ -1,6 +1,6 @@
-"""CPU time and memory of jobs at a usual size and at ten times that.
+"""Measures the CPU time and memory of jobs at a usual size and at ten times that.
 
-    python benchmarks/growth.py [JOB ...]
+    python -m benchmarks growth [JOB ...]
 
 Requests go over HTTP to a tiny model whose layers are skipped: attention is quadratic by nature, and would hide the
 rest. Each size runs in a new process. Time is the process's CPU time, the client's included, and memory is the rise in
@@ -27,11 +27,13 @@ from unittest.mock import patch
 
 import psutil
 import torch
-from tiny_chat import save_model
 
+from benchmarks.serving.tiny_chat import save_model
 from stoker import LLM, Sampling
 from stoker.hardware.memory import release_heap
 from stoker.layers.decoder import Decoder
+from stoker.llm import chat_format
+from stoker.server.limits.allocator import use_trimmable_heap
 from stoker.server.listen import Server, listen
 from stoker.state.offload.stores.folder import FolderStore
 from stoker.state.offload.stores.memory import MemoryStore
@@ -39,34 +41,37 @@ from stoker.state.offload.stores.memory import MemoryStore
 Json = dict[str, Any]
 Job = Iterator[Callable[[], object]]  # sets up, yields the work, and cleans up
 
-_CONTEXT, _CHAT = 400_000, "/v1/chat/completions"
+_CONTEXT, _CHAT, _RESPONSES = 400_000, "/v1/chat/completions", "/v1/responses"
 _NOISE_MIB = 4  # less than this says nothing of growth
 
 
-class Service:
+class RunningServer:
     def __init__(self, llm: LLM, port: int) -> None:
         self.llm, self._port = llm, port
 
-    def send(self, body: Json) -> HTTPConnection:
+    def send(self, body: Json, path: str = _CHAT) -> HTTPConnection:
         connection = HTTPConnection("127.0.0.1", self._port, timeout=600)
-        connection.request("POST", _CHAT, json.dumps(body))
+        connection.request("POST", path, json.dumps(body))
         return connection
 
-    def ask(self, body: Json) -> None:
-        receive(self.send(body))
+    def ask(self, body: Json, path: str = _CHAT) -> bytes:
+        reply = receive(self.send(body, path))
         self.wait_until(lambda status: not status["kv_tokens_used"])  # for the saves
+        return reply
 
-    def wait_until(self, holds: Callable[[Json], bool]) -> None:
+    def wait_until(self, condition: Callable[[Json], bool]) -> None:
         deadline = time.monotonic() + 600
-        while not holds(self.llm.status()):
+        while not condition(self.llm.status()):
             assert time.monotonic() < deadline
             time.sleep(0.02)
 
 
-def receive(connection: HTTPConnection) -> None:
+def receive(connection: HTTPConnection) -> bytes:
     with closing(connection):
         response = connection.getresponse()
-        assert (body := response.read()) and response.status == 200 and b'"error"' not in body, body[-300:]
+        body = response.read()
+        assert body and response.status == 200 and b'"error":{' not in body, body[-300:]
+    return body
 
 
 def question(text: str = "Hi", **fields: Any) -> Json:
@@ -74,7 +79,7 @@ def question(text: str = "Hi", **fields: Any) -> Json:
 
 
 @contextmanager
-def service(folder: Path, **options: Any) -> Iterator[Service]:
+def running_server(folder: Path, **options: Any) -> Iterator[RunningServer]:
     def skip(model: Decoder, step: Any) -> torch.Tensor:
         return torch.zeros(len(step.batch.ids), model.residual_size)
 
@@ -82,7 +87,7 @@ def service(folder: Path, **options: Any) -> Iterator[Service]:
     sizes = {"num_tokens": _CONTEXT, "max_step_tokens": 2048, "cuda_graph_max_bs": 0, "kv_host_memory": 0}
     llm = LLM(model, device="cpu", random_weights=True, moe_cpu_threads=1, **sizes | options)
     with listen("127.0.0.1", 0) as listener, patch.object(Decoder, "forward", skip):
-        server, running = Server(llm, "tiny"), Service(llm, listener.getsockname()[1])
+        server, running = Server(llm, "tiny"), RunningServer(llm, listener.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -93,50 +98,83 @@ def service(folder: Path, **options: Any) -> Iterator[Service]:
             thread.join()
 
 
-def prompt(folder: Path, tokens: int, saved: bool = False) -> Job:
-    """A conversation in turns of 500 tokens."""
+def conversation(tokens: int) -> list[Json]:
+    """Returns messages of 500 tokens each."""
     rng = random.Random(0)
-    turns = [
-        {"role": ("user", "assistant")[at % 2], "content": rng.randbytes(244).hex()} for at in range(tokens // 500)
-    ]
-    with service(folder, **{"kv_store": folder, "kv_host_memory": "1GiB"} if saved else {}) as running:
+    return [{"role": ("user", "assistant")[at % 2], "content": rng.randbytes(244).hex()} for at in range(tokens // 500)]
+
+
+def prompt(folder: Path, tokens: int, saved: bool = False) -> Job:
+    """Sends one long conversation."""
+    turns = conversation(tokens)
+    with running_server(folder, **{"kv_store": folder, "kv_host_memory": "1GiB"} if saved else {}) as running:
         yield partial(running.ask, question(messages=turns))
 
 
-def answer(folder: Path, tokens: int, token: str) -> Job:
-    """Of one token over and over, as from a model that is lost."""
-    with service(folder) as running:
-        bias = {running.llm._tokenizer.backend.token_to_id(token): 100}
-        yield partial(running.ask, question(max_tokens=tokens, logit_bias=bias, ignore_eos=True, stream=True))
+def answer(folder: Path, tokens: int, token: str, **fields: Any) -> Job:
+    """Streams an answer of one token over and over, as from a model that is stuck in a loop."""
+    with running_server(folder) as running:
+        bias = {chat_format(running.llm, "auto").tokenizer.backend.token_to_id(token): 100}
+        yield partial(running.ask, question(max_tokens=tokens, logit_bias=bias, ignore_eos=True, stream=True, **fields))
+
+
+def stop_strings(folder: Path, characters: int) -> Job:
+    """Streams an answer that keeps matching all but the end of each of 256 stop strings."""
+    return answer(folder, 2000, "a", stop=["a" * (characters - 3) + f"{number:03}" for number in range(256)])
+
+
+def item_references(folder: Path, count: int) -> Job:
+    """Sends a conversation in which every answer is a reference to a stored item of 16 tokens."""
+    with running_server(folder) as running:
+        stored = json.loads(running.ask(question(input="Hi", guided_regex="a{16}"), _RESPONSES))
+        turn = [{"role": "user", "content": "Again"}, {"type": "item_reference", "id": stored["output"][0]["id"]}]
+        yield partial(running.ask, question(input=[*turn * count, turn[0]]), _RESPONSES)
+
+
+def previous_response(folder: Path, tokens: int) -> Job:
+    """Continues a stored conversation of this many tokens."""
+    with running_server(folder) as running:
+        stored = json.loads(running.ask(question(input=conversation(tokens)), _RESPONSES))
+        yield partial(running.ask, question(input="And then?", previous_response_id=stored["id"]), _RESPONSES)
+
+
+def echo(folder: Path, choices: int) -> Job:
+    """Scores a prompt of 2,000 tokens with 20 alternatives, and echoes it in each choice."""
+    body = {"prompt": "coal " * 400, "echo": True, "logprobs": 20, "max_tokens": 1, "n": choices}
+    with running_server(folder) as running:
+        yield partial(running.ask, body, "/v1/completions")
 
 
 def queue(folder: Path, requests: int) -> Job:
-    """Each on its own connection. Once all wait, every second client leaves."""
+    """Queues requests on a connection each. Once all are waiting, every second client leaves."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     def work() -> None:
-        gate = threading.Event()
+        gate, submitted, submit = threading.Event(), threading.Semaphore(0), running.llm.submit
+
+        def counting_submit(*arguments: Any) -> Callable[[], None]:
+            submitted.release()
+            return submit(*arguments)
 
         def hold_the_engine(piece: object) -> None:
             gate.wait()
 
         running.llm.submit([1], Sampling(max_tokens=1), hold_the_engine)
-        connections = [running.send(question(f"Question {number}")) for number in range(requests)]
-        inbox, deadline = running.llm._loop._inbox, time.monotonic() + 600
-        while inbox.qsize() + running.llm.status()["waiting"] < requests and time.monotonic() < deadline:
-            time.sleep(0.02)
+        with patch.object(running.llm, "submit", counting_submit):
+            connections = [running.send(question(f"Question {number}")) for number in range(requests)]
+            assert all(submitted.acquire(timeout=600) for _ in connections)
         gate.set()
         for connection in connections[::-2]:
             connection.close()
         for connection in connections[-2::-2][::-1]:
             receive(connection)
 
-    with service(folder) as running:
+    with running_server(folder) as running:
         yield work
 
 
 def tools(folder: Path, count: int, **fields: Any) -> Job:
-    """Each with four parameters."""
+    """Sends a request with this many tools, each with four parameters."""
 
     def tool(number: int) -> Json:
         kinds: list[Json] = [{"type": "string"}, {"type": "integer"}, {"enum": ["a", f"b{number}"]}, {"type": "array"}]
@@ -144,16 +182,16 @@ def tools(folder: Path, count: int, **fields: Any) -> Job:
         schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         return {"function": {"name": f"tool_{number}", "description": "Does a thing. " * 8, "parameters": schema}}
 
-    with service(folder) as running:
+    with running_server(folder) as running:
         yield partial(running.ask, question(tools=list(map(tool, range(count))), max_tokens=64, **fields))
 
 
 def entries(folder: Path, count: int, on_disk: bool) -> Job:
-    """Opens a full store of 1 KiB entries, and replaces a fifth of them. In RAM it first fills it."""
+    """Opens a full store of 1 KiB entries, and replaces a fifth of them. A store in RAM is filled first."""
     if on_disk:
-        place = Path(FolderStore(folder, count << 10).location)
+        location = Path(FolderStore(folder, count << 10).location)
         for number in range(count):
-            (place / f"{number:064x}").write_bytes(bytes(1024))
+            (location / f"{number:064x}").write_bytes(bytes(1024))
 
     def work() -> None:
         with closing(FolderStore(folder, count << 10) if on_disk else MemoryStore(count << 10)) as store:
@@ -171,6 +209,10 @@ JOBS: dict[str, tuple[Callable[[Path, int], Job], int]] = {  # with their usual 
     "answer": (partial(answer, token="a"), 2000),
     "answer_of_end_tokens": (partial(answer, token="<|im_end|>"), 2000),
     "answer_of_stray_bytes": (partial(answer, token="ÿ"), 2000),
+    "stop_strings": (stop_strings, 100),
+    "item_references": (item_references, 500),
+    "previous_response": (previous_response, 30_000),
+    "echo": (echo, 2),
     "queue": (queue, 400),
     "tools": (tools, 50),
     "forced_tools": (partial(tools, tool_choice="required"), 50),
@@ -203,11 +245,12 @@ def measure(name: str, size: int) -> Json:
     return {"size": size, "cpu_s": round(seconds, 3), "mib": round(mib, 1)}
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
-    too_steep = False
-    for name in parser.parse_args().jobs or JOBS:
+    names, too_steep = parser.parse_args(argv).jobs or JOBS, False
+    use_trimmable_heap()
+    for name in names:
         results = []
         for size in (JOBS[name][1], 10 * JOBS[name][1]):
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
@@ -217,7 +260,3 @@ def main() -> None:
         too_steep |= is_steep
         print(json.dumps({"job": name, "usual": usual, "tenfold": tenfold, "too_steep": is_steep}), flush=True)
     sys.exit(too_steep)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,8 @@
-"""What the server spends on a long conversation that it has seen before, until the engine would start its prefill.
+"""Measures the server's time on a long conversation that it has seen before, up to the start of its prefill.
 
-    python benchmarks/server_overhead.py --tokens 100000
+    python -m benchmarks server-overhead --tokens 100000
 
-Granite's tokenizer and template, over one small random layer, so that computing the conversation once is quick. The
+The model is Granite's tokenizer and template over one small random layer, so that the first prefill is quick. The
 time runs from sending the request to the launch of its first step: HTTP, JSON, the template, tokenizing, and finding
 the prefix.
 """
@@ -23,6 +23,7 @@ from huggingface_hub import hf_hub_download
 
 import stoker
 from stoker.engine.model_runner import ModelRunner
+from stoker.server.limits.allocator import use_trimmable_heap
 from stoker.server.listen import Server, listen, url
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -40,7 +41,7 @@ def small_model(folder: Path) -> Path:
 
 
 def conversation(llm: stoker.LLM, tokens: int) -> list[dict[str, str]]:
-    """Turns of Stoker's own source."""
+    """Returns chat turns that quote Stoker's own source."""
     text = "".join(path.read_text() for path in sorted(Path(stoker.__file__).parent.rglob("*.py")))
     messages: list[dict[str, str]] = []
     while tokens > 0 or len(messages) % 2:
@@ -63,10 +64,11 @@ def seconds_to_launch(address: str, body: dict[str, Any]) -> float:
     return launches[0] - began
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=100_000)
-    tokens = parser.parse_args().tokens
+    tokens = parser.parse_args(argv).tokens
+    use_trimmable_heap()
     with tempfile.TemporaryDirectory() as folder, listen("127.0.0.1", 0) as listener:
         llm = stoker.LLM(small_model(Path(folder)), device="cpu", random_weights=True, num_tokens=tokens + 16384)
         server, history = Server(llm, "small"), conversation(llm, tokens)
@@ -81,7 +83,3 @@ def main() -> None:
         print(json.dumps({"tokens": len(llm.tokenize(history)), **results}))
         server.should_exit = True
         thread.join()
-
-
-if __name__ == "__main__":
-    main()

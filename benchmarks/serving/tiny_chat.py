@@ -7,7 +7,7 @@ from tokenizers import pre_tokenizers
 from transformers import AutoConfig, GPT2Tokenizer
 
 FAMILIES: dict[str, dict[str, Any]] = {
-    "qwen3_next": {  # pages and slots
+    "qwen3_next": {  # KV pages and recurrent state
         "layer_types": ["linear_attention", "full_attention", "linear_attention"],
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
@@ -17,7 +17,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 96,
     },
-    "gpt_oss": {"num_local_experts": 8, "intermediate_size": 128, "sliding_window": 40},  # pages and windows
+    "gpt_oss": {"num_local_experts": 8, "intermediate_size": 128, "sliding_window": 40},  # KV pages and sliding windows
 }
 _COMMON = {
     "hidden_size": 128,

@@ -1,6 +1,6 @@
 """Watches the soak's server from a process that does nothing else, so that a late answer is the server's doing.
 
-    python benchmarks/soak_watch.py PORT PID KILL_AT_MIB
+    python -m benchmarks.serving.soak_watch PORT PID KILL_AT_MIB
 
 Ten times a second it asks for `/health` and reads the server's memory. When its input ends, it prints the samples as
 one JSON object.
@@ -13,20 +13,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
-from pathlib import Path
 
 import psutil
-from soak_clients import PATIENCE_SECONDS
+
+from benchmarks.serving.soak_clients import TIMEOUT_SECONDS
 
 _INTERVAL_SECONDS = 0.1
 
 
 def resident_mib(server: psutil.Process) -> float:
-    """That of the server and its child processes, but for the soak's own."""
+    """Returns the resident memory of the server and its child processes, without the soak's own."""
     total = server.memory_info().rss
     for child in server.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if not any(Path(word).match("soak*.py") for word in child.cmdline()[:2]):
+            if not any(word.startswith("benchmarks.serving.") for word in child.cmdline()[:3]):
                 total += child.memory_info().rss
     return total / 2**20
 
@@ -44,7 +44,7 @@ def watch_memory(server: psutil.Process, kill_at_mib: float, ended: threading.Ev
 def watch_health(port: int, ended: threading.Event) -> tuple[list[float], int]:
     """Returns how many milliseconds each answer took, and how many were not a 200."""
     waits, failures = list[float](), 0
-    with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)) as connection:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)) as connection:
         while not (waits and ended.wait(_INTERVAL_SECONDS)):
             began = time.monotonic()
             try:

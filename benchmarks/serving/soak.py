@@ -1,7 +1,7 @@
-"""Drives a server on loopback with more work than its KV pool holds, and then checks its books.
+"""Drives a server on loopback with more work than its KV pool holds, and checks what is left afterwards.
 
-    python benchmarks/soak.py --minutes 20
-    python benchmarks/soak.py --minutes 5 --device cuda
+    python -m benchmarks soak --minutes 20
+    python -m benchmarks soak --minutes 5 --device cuda
 
 Ordinary clients mix lengths, share prefixes, leave early, read slowly and make mistakes. Costly ones send requests that
 are long, wide, deep or many. The model is tiny and random, with an expert cache, saved context in RAM and a folder
@@ -21,41 +21,38 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, Self
-from unittest.mock import patch
 from weakref import WeakSet
 
 import numpy
 import psutil
 import torch
-from soak_accounts import discrepancies, live_requests, stock
-from soak_clients import CONTEXT, PATIENCE_SECONDS, Json
-from soak_costly import DESCRIPTORS
-from soak_load import CLIENTS
-from soak_watch import resident_mib
-from tiny_chat import FAMILIES, save_model
 
-from stoker import LLM
+from benchmarks.serving.soak_clients import CONTEXT, TIMEOUT_SECONDS, Json
+from benchmarks.serving.soak_costly import DESCRIPTORS
+from benchmarks.serving.soak_load import CLIENTS
+from benchmarks.serving.soak_watch import resident_mib
+from benchmarks.serving.tiny_chat import FAMILIES, save_model
+from stoker import LLM, Sampling
 from stoker.engine.group import Group
-from stoker.engine.request import Request
-from stoker.options import Options
-from stoker.planning import layout
 from stoker.server.limits.allocator import use_trimmable_heap
 from stoker.server.limits.heap import serving_heap
 from stoker.server.listen import Server, listen
+from tests.support.engine_audit import borrowing_slots, discrepancies, finish_saves, inventory, is_busy, live_requests
 
-MOST_OVERTAKEN = 4 * CLIENTS
-MOST_GROWTH = 0.1  # of the memory at rest, from the start to the end
-MOST_PEAK_MIB = 1024  # beyond the memory at the start
-KILL_AT_MIB = 4096  # likewise
-MOST_IDLE_SHARE = 0.01
+MAX_OVERTAKEN = 4 * CLIENTS
+MAX_GROWTH = 0.1  # as a share of the memory at rest, from the start to the end
+MAX_PEAK_MIB = 1024  # beyond the memory at the start
+KILL_AT_MIB = 4096  # beyond the memory at the start
+MAX_IDLE_SHARE = 0.01
 HEALTH_TARGET_MS = 200
 _WARM_UP_SHARE = 0.025  # of the soak's time
-_MOST_REST_SECONDS = 10
+_MAX_REST_SECONDS = 10
+_ROOT = Path(__file__).parents[2]
 _OPTIONS = {
     "random_weights": True,
     "moe_backend": "hybrid",
@@ -70,8 +67,8 @@ _OPTIONS = {
 }
 
 
-class Line:
-    """Watches the order in which requests start, which does not depend on the machine's speed.
+class StartOrder:
+    """Counts how many later requests start before each request, which does not depend on the machine's speed.
 
     Only a request's first choice counts, since its others are meant to wait for later requests. Nor do the one-token
     prompts of `many_connections`, hundreds of which may rightly pass a request while its context is read from disk.
@@ -79,18 +76,17 @@ class Line:
 
     def __init__(self, llm: LLM) -> None:
         self.most_overtaken, self.longest_wait_s = 0, 0.0
-        self.waiting: dict[int, int] = {}  # by arrival, how many later ones have started
+        self.waiting: dict[int, int] = {}  # by order of arrival, how many later requests have started
         self._seen, self._lock = WeakSet[Group](), threading.Lock()
-        self._numbers, self._add = itertools.count(), llm._loop.add
-        llm._loop.add = self.add  # type: ignore[method-assign]
+        self._numbers, self._submit = itertools.count(), llm.submit
+        llm.submit = self.submit  # type: ignore[method-assign]
 
-    def add(self, requests: Sequence[Request]) -> None:
+    def submit(self, prompt: Any, sampling: Sampling | None, deliver: Callable[[Any], None]) -> Callable[[], None]:
         with self._lock:
-            for request in requests:
-                if request.group not in self._seen and len(request.prompt) > 1:
-                    self._seen.add(request.group)
-                    request.deliver = self._watched(request.deliver)
-            self._add(requests)
+            if prompt.group not in self._seen and len(prompt) > 1:
+                self._seen.add(prompt.group)
+                deliver = self._watched(deliver)
+            return self._submit(prompt, sampling, deliver)
 
     def _watched(self, deliver: Callable[[Any], None]) -> Callable[[Any], None]:
         number, arrived = next(self._numbers), time.monotonic()
@@ -107,34 +103,33 @@ class Line:
         return watch
 
 
-def command(script: str, *arguments: object) -> list[str]:
-    return [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+def command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", f"benchmarks.serving.{module}", *map(str, arguments)]
 
 
 def load(port: int, seed: int, seconds: float, costly_clients: int) -> Json:
-    return json.loads(subprocess.check_output(command("soak_load.py", port, seed, seconds, costly_clients)))
+    return json.loads(subprocess.check_output(command("soak_load", port, seed, seconds, costly_clients), cwd=_ROOT))
 
 
 def watched_load(port: int, seed: int, seconds: float, costly_clients: int, kill_at_mib: float) -> tuple[Json, Json]:
     """Returns the clients' results, and the samples of `/health` and of memory."""
-    watch = command("soak_watch.py", port, os.getpid(), kill_at_mib)
-    with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+    watch = command("soak_watch", port, os.getpid(), kill_at_mib)
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=_ROOT) as watcher:
         return load(port, seed, seconds, costly_clients), json.loads(watcher.communicate()[0])
 
 
-def settle(llm: LLM, server: Server) -> None:
-    deadline, engine = time.monotonic() + PATIENCE_SECONDS, llm._loop._engine
-    assert engine and engine.scheduler.offloading, llm.error
-    while server.server_state.connections or server.server_state.tasks or engine.busy:
+def wait_until_idle(llm: LLM, server: Server) -> None:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while server.server_state.connections or server.server_state.tasks or is_busy(llm):
         assert time.monotonic() < deadline and not llm.error, llm.error or "it never came to rest"
         time.sleep(0.1)
-    engine.scheduler.offloading.connector.tiers.flush()
+    finish_saves(llm)
     time.sleep(1)  # for threads that spin
 
 
 @dataclass(frozen=True)
-class Rest:
-    """What the server holds and does when it has no clients."""
+class IdleSample:
+    """The memory, descriptors and CPU that the server uses while it has no clients."""
 
     mib: float
     device_mib: float
@@ -143,7 +138,7 @@ class Rest:
 
     @classmethod
     def of(cls, llm: LLM, server: Server, seconds: float) -> Self:
-        settle(llm, server)
+        wait_until_idle(llm, server)
         process, began = psutil.Process(), time.process_time()
         time.sleep(seconds)
         busy_share = (time.process_time() - began) / seconds
@@ -151,53 +146,56 @@ class Rest:
 
 
 def own_peak_mib() -> float:
-    """`getrusage` would count the process that started this one."""
+    """Returns this process's peak resident memory. `getrusage` would count the process that started this one."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def record_complaints() -> list[logging.LogRecord]:
-    complaints = BufferingHandler(10**6)
-    complaints.setLevel(logging.WARNING)
-    complaints.addFilter(lambda record: "has gone from" not in record.getMessage())  # as from any full store
+def record_warnings() -> list[logging.LogRecord]:
+    warnings = BufferingHandler(10**6)
+    warnings.setLevel(logging.WARNING)
+    warnings.addFilter(lambda record: "has gone from" not in record.getMessage())  # any full store logs its evictions
     for name in ("stoker", "uvicorn", "asyncio"):
-        logging.getLogger(name).addHandler(complaints)
-    return complaints.buffer
+        logging.getLogger(name).addHandler(warnings)
+    return warnings.buffer
 
 
 def soak(llm: LLM, server: Server, port: int, seed: int, seconds: float, costly_clients: int) -> Json:
-    """The start is taken after ordinary clients alone have filled the caches and loaded the code that they need."""
-    new, line, complaints = stock(llm), Line(llm), record_complaints()
-    new_mib, rest_seconds = resident_mib(psutil.Process()), min(_MOST_REST_SECONDS, seconds / 12)
+    """Runs the soak and returns its report.
+
+    The starting memory is measured after ordinary clients alone have filled the caches and loaded the code they need.
+    """
+    new, order, warnings = inventory(llm), StartOrder(llm), record_warnings()
+    new_mib, rest_seconds = resident_mib(psutil.Process()), min(_MAX_REST_SECONDS, seconds / 12)
     warm_up = load(port, seed, _WARM_UP_SHARE * seconds, costly_clients=0)["ordinary"]
-    start = Rest.of(llm, server, rest_seconds)
+    start = IdleSample.of(llm, server, rest_seconds)
     clients, samples = watched_load(port, seed, seconds, costly_clients, start.mib + KILL_AT_MIB)
-    end, status = Rest.of(llm, server, rest_seconds), llm.status()
+    end, status = IdleSample.of(llm, server, rest_seconds), llm.status()
 
     waits, mib = sorted(samples["health_ms"]), samples["mib"]
     peak_mib = max(*mib, own_peak_mib())  # samples can miss a brief peak
     hits = {tier: figures["hit_tokens"] for tier, figures in status["kv_tiers"].items()}
     failed = {
         "requests are still in memory": live_requests(),
-        "answers never started": line.waiting,
+        "answers never started": order.waiting,
         "files or sockets were left open": end.descriptors > start.descriptors,
-        "a request starved": line.most_overtaken > MOST_OVERTAKEN,
+        "a request starved": order.most_overtaken > MAX_OVERTAKEN,
         "/health failed": samples["health_failures"],
-        "memory went beyond its cap": peak_mib > start.mib + MOST_PEAK_MIB,
-        "memory grew": end.mib > (1 + MOST_GROWTH) * start.mib or end.device_mib > (1 + MOST_GROWTH) * start.device_mib,
-        "it is busy while idle": end.busy_share > MOST_IDLE_SHARE,
+        "memory went beyond its cap": peak_mib > start.mib + MAX_PEAK_MIB,
+        "memory grew": end.mib > (1 + MAX_GROWTH) * start.mib or end.device_mib > (1 + MAX_GROWTH) * start.device_mib,
+        "it is busy while idle": end.busy_share > MAX_IDLE_SHARE,
         "the load was too light to preempt and to use every tier": not all([status["preemptions"], *hits.values()]),
     }
     problems = [*warm_up["faults"], *clients["ordinary"].pop("faults"), *clients["costly"].pop("faults")]
-    problems += discrepancies(llm, new) + [problem for problem, is_so in failed.items() if is_so]
-    problems += [f"logged: {record.getMessage()}" for record in complaints[:20]]
+    problems += discrepancies(llm, new) + [problem for problem, has_happened in failed.items() if has_happened]
+    problems += [f"logged: {record.getMessage()}" for record in warnings[:20]]
     return {
-        "requests": {kind: sum(results["acts"].values()) for kind, results in clients.items()},
+        "requests": {kind: sum(results["actions"].values()) for kind, results in clients.items()},
         **clients,
         "preemptions": status["preemptions"],
         "hit_tokens": hits,
         "kv_faults": status["kv_faults"],
-        "most_overtaken": line.most_overtaken,
-        "longest_wait_s": round(line.longest_wait_s, 1),
+        "most_overtaken": order.most_overtaken,
+        "longest_wait_s": round(order.longest_wait_s, 1),
         "health": {
             "asked": len(waits),
             "beyond_target": sum(wait > HEALTH_TARGET_MS for wait in waits),
@@ -218,12 +216,7 @@ def soak(llm: LLM, server: Server, port: int, seed: int, seconds: float, costly_
     }
 
 
-def spare_slots(options: Options, *rest: Any, planned: Callable[..., int] = layout._spare_slots) -> int:
-    """A cache of a given size borrows no pages, and so small a model would otherwise get a slot for every expert."""
-    return planned(replace(options, moe_cache_size=None), *rest)
-
-
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--device", default="cpu")
@@ -231,13 +224,13 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--costly-clients", type=int, default=2)
-    given = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    given = parser.parse_args(argv)
     use_trimmable_heap()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with tempfile.TemporaryDirectory() as folder, listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # so that a slow reader is felt
         model = save_model(Path(folder), given.family, CONTEXT)
-        with patch.object(layout, "_spare_slots", spare_slots):
+        with borrowing_slots():
             llm = LLM(model, device=given.device, moe_cpu_threads=given.threads, kv_store=folder, **_OPTIONS)
         server = Server(llm, "soak")
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -253,7 +246,3 @@ def main() -> None:
             thread.join()
     print(json.dumps(report))
     sys.exit(bool(report["problems"]))
-
-
-if __name__ == "__main__":
-    main()

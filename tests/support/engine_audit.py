@@ -1,30 +1,34 @@
-"""Checks that an idle engine has everything back. It reads the engine's own books."""
+"""Checks that an idle engine has leaked nothing, by reading its private state. The soak benchmark uses it too."""
 
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from stoker import LLM
 from stoker.engine.request import Request
 from stoker.kernels.placement import UNAVAILABLE
+from stoker.planning import layout
 from stoker.state.lending import LendingPages
 
 
-def stock(llm: LLM) -> dict[str, Counter[int]]:
-    """By kind, each thing that is free, cached or lent. An idle engine has the same ones as when it was new."""
+def inventory(llm: LLM) -> dict[str, Counter[int]]:
+    """Counts, by kind, each resource that is free, cached or lent. An idle engine has the same as a new one."""
     engine: Any = llm._loop._engine
     scheduler, windows = engine.scheduler, engine.model_runner.pool.windows
-    found: dict[str, Iterable[int]] = {"pages": _unheld(scheduler.pages), "rows": _unheld(scheduler.rows)}
+    found: dict[str, Iterable[int]] = {"pages": _free_pages(scheduler.pages), "rows": _free_pages(scheduler.rows)}
     if windows:
         found["window pages"] = _window_pages(windows)
     if engine.backend.cache:
         found["expert slots"] = _expert_slots(engine.backend.cache, engine.plan.spare_slots)
     if scheduler.offloading:
         connector = scheduler.offloading.connector
-        stages = [*connector._down._staging._free.queue, *connector._up._staging._free.queue]
+        stages = [*connector._save_mover._staging._free.queue, *connector._load_mover._staging._free.queue]
         found["staging buffers"] = [stage.memory.data_ptr() for stage in stages]
         found["save credits"] = range(connector.save_limit._left._value)
         found["backlog credits"] = range(connector.tiers._backlog._left._value)
@@ -32,8 +36,8 @@ def stock(llm: LLM) -> dict[str, Counter[int]]:
 
 
 def discrepancies(llm: LLM, new: dict[str, Counter[int]]) -> list[str]:
-    """`new` is the stock before the first request."""
-    now = stock(llm)
+    """Describes how the engine differs from `new`, its inventory before the first request."""
+    now = inventory(llm)
     return [
         f"{kind}: {(new[kind] - now[kind]).total()} lost, {(now[kind] - new[kind]).total()} too many"
         for kind in new
@@ -41,12 +45,31 @@ def discrepancies(llm: LLM, new: dict[str, Counter[int]]) -> list[str]:
     ]
 
 
+def is_busy(llm: LLM) -> bool:
+    assert llm._loop._engine, llm.error
+    return llm._loop._engine.busy
+
+
+def finish_saves(llm: LLM) -> None:
+    engine: Any = llm._loop._engine
+    engine.scheduler.offloading.connector.tiers.flush()
+
+
+def borrowing_slots() -> AbstractContextManager[object]:
+    """Lets an expert cache of a given size borrow from the KV pool, which only a cache of a planned size does.
+
+    Left to the planner, a tiny model would get a slot for every expert, and have no need to borrow.
+    """
+    usual = layout._spare_slots
+    return patch.object(layout, "_spare_slots", lambda given, *rest: usual(replace(given, moe_cache_size=None), *rest))
+
+
 def live_requests() -> int:
     gc.collect()
-    return sum(type(each) is Request for each in gc.get_objects())
+    return sum(type(object_) is Request for object_ in gc.get_objects())
 
 
-def _unheld(allocator: Any) -> Iterator[int]:
+def _free_pages(allocator: Any) -> Iterator[int]:
     keyed = {page for key, page in allocator._page_of.items() if allocator._key_of.get(page) == key}
     yield from (page for page in allocator._blank if page not in allocator._holders and page not in keyed)
     yield from (page for page in allocator._idle if page not in allocator._holders and page in keyed)
@@ -55,14 +78,17 @@ def _unheld(allocator: Any) -> Iterator[int]:
 
 
 def _window_pages(windows: Any) -> Iterator[int]:
-    """A row keeps its window until it is used again, so those count if their holders are rightly counted."""
+    """Yields the free window pages, and the held ones whose reference count is right.
+
+    A state row keeps its window pages until the row is used again.
+    """
     holders = Counter(page for pages in windows._held.values() for page in pages.values())
     yield from (page for page in windows._free if not windows._holders[page])
     yield from (page for page, count in holders.items() if windows._holders[page] == count)
 
 
 def _expert_slots(cache: Any, spare_slots: int) -> Iterator[int]:
-    """Those that can be taken, and are empty or hold the bytes of the one expert that is said to be there.
+    """Yields the slots that can be evicted, and are empty or hold the bytes of the one expert that the tables name.
 
     Up to `spare_slots` may be without memory instead, while the KV pool has it.
     """

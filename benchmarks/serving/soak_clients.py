@@ -1,4 +1,4 @@
-"""The soak's ordinary clients. Each act sends a request, and raises unless it gets an answer or the proper error."""
+"""The soak's ordinary clients. Each action sends a request, and raises unless it gets an answer or the proper error."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from typing import Any
 Json = dict[str, Any]
 
 CONTEXT = 2048
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 _WORDS = ["coal", "grate", "boiler", "steam", "shovel", "ash", "Łódź", "炉", "fire", "valve", "the", "and"]
 _CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Łódź"]}}, "required": ["city"]}
 _TOOL = {"name": "weather", "parameters": _CITY | {"additionalProperties": False}, "strict": True}
@@ -24,49 +24,49 @@ _LAST_EVENTS = {
 }
 
 
-class Library:
-    """What all clients quote. It is finite, so that the server's caches of text fill up early."""
+class SharedTexts:
+    """The prefixes and chat turns that all clients use. They are few, so the server's caches of text fill early."""
 
     def __init__(self, seed: int) -> None:
         rng = random.Random(seed)
-        self.stems = [rng.choices(range(256), k=1500) for _ in range(24)]
+        self.prefixes = [rng.choices(range(256), k=1500) for _ in range(24)]
         self.turns = [" ".join(rng.choices(_WORDS, k=rng.randrange(2, 36))) for _ in range(200)]
 
 
 class Client:
-    def __init__(self, port: int, library: Library, seed: str) -> None:
-        self._port, self._library, self._rng = port, library, random.Random(seed)
-        self.acts: dict[Callable[[], None], int] = {
+    def __init__(self, port: int, shared: SharedTexts, seed: str) -> None:
+        self._port, self._shared, self._rng = port, shared, random.Random(seed)
+        self.actions: dict[Callable[[], None], int] = {
             self.complete: 30,
-            self.crowd: 2,
+            self.overfill_kv_pool: 2,
             self.chat: 20,
             self.constrain: 8,
             self.score: 4,
             self.leave: 16,
             self.read_slowly: 4,
-            self.err: 14,
+            self.send_bad_request: 14,
             self.watch: 4,
         }
 
     def pick(self) -> Callable[[], None]:
-        return self._rng.choices(list(self.acts), list(self.acts.values()))[0]
+        return self._rng.choices(list(self.actions), list(self.actions.values()))[0]
 
     def complete(self) -> None:
         body = self._completion()
-        usage = json.loads(self._ask("/v1/completions", body))["usage"]
+        usage = json.loads(self._request("/v1/completions", body))["usage"]
         expected = len(body["prompt"]), body["n"] * body["max_tokens"]
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == expected, usage
 
-    def crowd(self) -> None:
-        """Its prompts fit the pool together, and its answers do not."""
+    def overfill_kv_pool(self) -> None:
+        """Sends prompts that fit the KV pool together, with answers that do not, to force preemption."""
         prompts = [self._rng.choices(range(256), k=380) for _ in range(8)]
-        reply = json.loads(self._ask("/v1/completions", {"prompt": prompts, "max_tokens": 70, "ignore_eos": True}))
+        reply = json.loads(self._request("/v1/completions", {"prompt": prompts, "max_tokens": 70, "ignore_eos": True}))
         assert reply["usage"]["completion_tokens"] == 8 * 70, reply["usage"]
 
     def chat(self) -> None:
         path, most = self._rng.choice(list(_LAST_EVENTS)), self._length(100)
         body = {"input" if "responses" in path else "messages": self._messages(), "stream": True}
-        events = self._ask(path, body | {"max_tokens": most, "max_output_tokens": most})
+        events = self._request(path, body | {"max_tokens": most, "max_output_tokens": most})
         assert re.fullmatch(_LAST_EVENTS[path], last := events.split(b"\n\n")[-2]), last
 
     def constrain(self) -> None:
@@ -75,23 +75,23 @@ class Client:
             body |= {"tools": [{"function": _TOOL}], "tool_choice": "required"}
         else:
             body |= {"structured_outputs": {"regex": "[0-9]{12}"}}
-        message = json.loads(self._ask("/v1/chat/completions", body))["choices"][0]["message"]
+        message = json.loads(self._request("/v1/chat/completions", body))["choices"][0]["message"]
         text = message["tool_calls"][0]["function"]["arguments"] if calls else message["content"]
         assert re.fullmatch('{"city": "(Oslo|Łódź)"}' if calls else "[0-9]{12}", text), message
 
     def score(self) -> None:
         prompt = self._prompt()[:600]
         reply = json.loads(
-            self._ask("/v1/completions", {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 1})
+            self._request("/v1/completions", {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 1})
         )
         _, *scores = reply["choices"][0]["logprobs"]["token_logprobs"]
         assert len(scores) == len(prompt) - 1 and all(-9999 < score <= 0 for score in scores)
 
     def leave(self) -> None:
-        """Halfway through its body, in the queue, or with a part of its answer."""
+        """Disconnects halfway through the body, in the queue, or after a part of the answer."""
         body, when = json.dumps(self._completion() | {"stream": self._rng.random() < 0.7}).encode(), self._rng.random()
         head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-        with socket.create_connection(("127.0.0.1", self._port), PATIENCE_SECONDS) as connection:
+        with socket.create_connection(("127.0.0.1", self._port), TIMEOUT_SECONDS) as connection:
             connection.sendall(head + (body[: len(body) // 2] if when < 0.1 else body))
             if when < 0.5:
                 time.sleep(self._rng.random())
@@ -102,7 +102,7 @@ class Client:
                     assert more, seen
 
     def read_slowly(self) -> None:
-        """Its answer is far more than the sockets hold."""
+        """Pauses while reading an answer that is far larger than the sockets' buffers."""
         body = self._completion() | {"n": 1, "max_tokens": 60, "logprobs": 100, "stream": True}
         with self._send("/v1/completions", body) as response:
             events = response.read(2000)
@@ -112,7 +112,7 @@ class Client:
             events += response.read()
         assert events.count(b"text_completion") == 60 and events.endswith(b"[DONE]\n\n"), events[-200:]
 
-    def err(self) -> None:
+    def send_bad_request(self) -> None:
         good = {"messages": self._messages(), "max_tokens": 5}
         mistakes: list[tuple[str, Json | bytes, int]] = [
             ("/v1/chat/completions", json.dumps(good).encode()[:-9], 400),
@@ -126,17 +126,17 @@ class Client:
             ("/v1/completions", {"prompt": [[5], [-1]]}, 400),
             ("/v1/embeddings", good, 404),
         ]
-        assert json.loads(self._ask(*self._rng.choice(mistakes)))["error"]["message"]
+        assert json.loads(self._request(*self._rng.choice(mistakes)))["error"]["message"]
 
     def watch(self) -> None:
-        assert self._ask(self._rng.choice(["/health", "/metrics", "/page/figures"]), None)
+        assert self._request(self._rng.choice(["/health", "/metrics", "/page/figures"]), None)
 
     def _length(self, most: int) -> int:
         return round(most ** self._rng.random())
 
     def _prompt(self) -> list[int]:
         shared = self._rng.choice([0, self._length(1500), self._rng.randrange(1500), 1500])
-        return self._rng.choice(self._library.stems)[:shared] + self._rng.choices(range(256), k=self._length(200))
+        return self._rng.choice(self._shared.prefixes)[:shared] + self._rng.choices(range(256), k=self._length(200))
 
     def _completion(self) -> Json:
         extras: list[Json] = [{"temperature": 0}, {"top_p": 0.9}, {"frequency_penalty": 0.5}, {"logprobs": 2}]
@@ -145,10 +145,10 @@ class Client:
 
     def _messages(self) -> list[Json]:
         first, count = 7 * self._rng.randrange(28), self._rng.choice([1, 3, 5])
-        texts = [*self._library.turns[first : first + count - 1], self._rng.choice(self._library.turns)]
+        texts = [*self._shared.turns[first : first + count - 1], self._rng.choice(self._shared.turns)]
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
 
-    def _ask(self, path: str, body: Json | bytes | None, status: int = 200) -> bytes:
+    def _request(self, path: str, body: Json | bytes | None, status: int = 200) -> bytes:
         with self._send(path, body, status) as response:
             return response.read()
 
@@ -164,7 +164,7 @@ def send(port: int, path: str, body: Json | bytes | None) -> HTTPConnection:
     """Sends a request on a new connection, whose buffer is small so that the server feels a slow reader."""
     connection = HTTPConnection("127.0.0.1", port)
     connection.sock = socket.socket()
-    connection.sock.settimeout(PATIENCE_SECONDS)
+    connection.sock.settimeout(TIMEOUT_SECONDS)
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
     connection.sock.connect(("127.0.0.1", port))
     data = json.dumps(body).encode() if isinstance(body, dict) else body
