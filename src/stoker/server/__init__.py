@@ -1,1 +1,1 @@
-"""The HTTP server. Each API is one module that translates to and from `bridge`, which alone drives the engine."""
+"""The HTTP server. Each API in `apis/` translates to and from a `Generation`, which alone drives the engine."""

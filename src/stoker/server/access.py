@@ -1,4 +1,4 @@
-"""Who may call the server: the key, and what keeps a web page from calling it through its visitor's browser."""
+"""Decides who may call the server: checks the API key, and keeps other sites from calling it through a browser."""
 
 import ipaddress
 import secrets
@@ -19,12 +19,12 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = None
-    hosts: frozenset[str] = frozenset()  # names, beyond this machine's own
-    origins: frozenset[str] = frozenset()  # of the pages elsewhere that may call it
+    hosts: frozenset[str] = frozenset()  # host names to answer to, besides this machine's own
+    origins: frozenset[str] = frozenset()  # origins of other sites whose pages may call the server
 
     @classmethod
     def of(cls, api_key: str | None, hosts: Sequence[str], origins: Sequence[str]) -> "Access":
-        """From flags, as they are typed."""
+        """Builds the rules from the command line's flags, each of which may hold a comma-separated list."""
         names = frozenset(_hostname(host) for flag in hosts for host in flag.split(","))
         if "" in names:
             raise StokerError("--allowed-host needs a name, such as llm.example.org, or * for any.")
@@ -40,7 +40,11 @@ class Access:
             raise RequestError(message, status=401, code="invalid_api_key")
 
     async def check_source(self, request: Request) -> None:
-        """A page can point a name of its own at this machine, but an address is nobody's name."""
+        """Checks the Host and Origin headers.
+
+        A web page can point its own DNS name at this machine, so unknown names are refused. An IP address is always
+        allowed, since no page can rebind one.
+        """
         host, origin = request.headers.get("host", "localhost").lower(), request.headers.get("origin")
         if not self._is_allowed_host(_hostname(host)):
             message = f"This server does not answer to the name {host[:80]!r}. Start it with --allowed-host NAME."
@@ -58,7 +62,7 @@ class Access:
 
 
 def _hostname(address: str) -> str:
-    """The host in a URL, or before a port."""
+    """Returns the host name in a URL or in `host:port`, or an empty string if there is none."""
     address = address.strip()
     with suppress(ValueError):
         return (urlsplit(address if "//" in address else f"//{address}").hostname or "").rstrip(".")
@@ -66,7 +70,7 @@ def _hostname(address: str) -> str:
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it."""
+    """Normalizes an origin to the form in which a browser sends it."""
     scheme, _, rest = text.strip().lower().partition("://")
     if scheme == "*":
         return scheme

@@ -1,4 +1,4 @@
-"""The application: which routes exist, and which need the key."""
+"""Builds the FastAPI application: its routes, its middleware, and which routes need the API key."""
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -45,13 +45,13 @@ def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastA
 
 
 async def _refuse_if_stopping(request: Request) -> None:
-    """Figures and stored responses can be read until the end."""
+    """Refuses new work while the server drains. Metrics and stored responses can be read until the end."""
     if request.app.state.is_stopping and request.method == "POST":
         raise EngineError(_STOPPING)
 
 
 class _IgnoreTrailingSlash:
-    """Starlette would redirect instead, which many clients do not follow for a POST."""
+    """Strips a path's trailing slash. Starlette would redirect, which many clients do not follow for a POST."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""From a request's bytes to its checked fields."""
+"""Reads a request's body, parses it as JSON and validates its fields, within limits on its size."""
 
 import asyncio
 import codecs
@@ -20,15 +20,15 @@ MAX_BODY_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as t
 CHARACTER_BYTES, _KEY_BYTES, _VALUE_BYTES = 8, 300, 40
 
 T = TypeVar("T")
-# Only the first error is reported, so a long list must not collect millions.
+# Only the first error is reported, so validation stops there instead of collecting millions.
 Items = Annotated[list[T], Field(fail_fast=True)]
-# Fields that we cannot honour, each with the values that ask for nothing.
+# Maps each field that Stoker cannot honour to its neutral values, which are accepted.
 Unsupported = dict[str, Container[Any]]
 
 
 @dataclass(frozen=True)
 class AtMost:
-    """The numbers up to a bound."""
+    """The set of all numbers up to a bound, for use in `Unsupported`."""
 
     bound: float
 
@@ -37,7 +37,7 @@ class AtMost:
 
 
 class Fields(BaseModel):
-    """A JSON object. Unknown fields are ignored, and null means unset."""
+    """The base class of every JSON object in a request. Unknown fields are ignored, and null means unset."""
 
     model_config = ConfigDict(strict=True)
 
@@ -61,6 +61,7 @@ class Fields(BaseModel):
 
     @classmethod
     def checked(cls, data: Any) -> Self:
+        """Validates parsed JSON, and raises a `RequestError` that names the first wrong field."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -71,7 +72,7 @@ class Fields(BaseModel):
 
 
 def at_most(limit: int) -> BeforeValidator:
-    """For a list or an object. Unlike `max_length`, it refuses a longer one before any item has been validated."""
+    """Limits the length of a list or an object. Unlike `max_length`, it refuses before any item is validated."""
     return BeforeValidator(lambda given: check_length(given, limit))
 
 
@@ -82,7 +83,7 @@ def check_length(given: Any, limit: int) -> Any:
 
 
 def or_text(part: type[Fields]) -> BeforeValidator:
-    """For a list of these parts, in place of which a string may be given."""
+    """Lets a list of content parts be given as a plain string instead."""
     return BeforeValidator(_text_as_part, json_schema_input_type=str | list[part])  # type: ignore[valid-type]
 
 
@@ -93,7 +94,7 @@ def _text_as_part(content: Any) -> Any:
 
 
 async def read_body(request: Request) -> bytes:
-    """Returns once it is the request's turn to be prepared."""
+    """Reads the body, reserving memory as it comes, and then waits until the request may be prepared."""
     chunks = []
     size = colons = commas = 0
     async for chunk in request.stream():
@@ -109,7 +110,7 @@ async def read_body(request: Request) -> bytes:
 
 
 def parsed(body: bytes) -> Any:
-    """The body is taken as JSON whatever its Content-Type, since `curl -d` calls it a form."""
+    """Parses the body as JSON whatever its Content-Type, since `curl -d` labels it as a form."""
     check_values(body)
     try:
         # Unlike the standard library's, this parser refuses lone surrogates and bounds the nesting.

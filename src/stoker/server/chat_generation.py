@@ -16,7 +16,10 @@ from stoker.server.served_model import ServedModel
 
 
 async def start_chat(served: ServedModel, chat_request: ChatRequest, streams: bool) -> tuple[Generation, list[Answer]]:
-    """Each piece that the generation gives has been added to its answer."""
+    """Renders and tokenizes the prompt, compiles any grammar, and submits the request to the engine.
+
+    It returns one `Answer` for each choice. The generation feeds each piece to its `Answer` before yielding it.
+    """
     arrived = time.perf_counter()
     context = served.llm.max_model_len
 
@@ -34,7 +37,10 @@ async def start_chat(served: ServedModel, chat_request: ChatRequest, streams: bo
 
 
 def broken_call_error(event: CallBroken) -> EngineError:
-    """A stream that has sent a part of the call cannot take it back, so it fails, and clients ask again."""
+    """Returns the error that ends a stream whose tool call proves invalid after a part of it has been sent.
+
+    The stream cannot take that part back, and clients retry a failed request.
+    """
     return EngineError(
         f"The model's call of {event.name[:80]!r} is unfinished or can be read in more than one way, so it is not "
         "completed. Send the request again."

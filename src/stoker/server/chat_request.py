@@ -1,4 +1,4 @@
-"""The one request that the chat APIs translate to."""
+"""`ChatRequest`, to which all three chat APIs translate, and helpers for building its messages."""
 
 import base64
 import re
@@ -11,7 +11,8 @@ from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.sampling import Sampling
 
 _REASONING_PREFIX = "stoker:"
-# Claude Code's first line, which differs between conversations. Proxies carry it into the other APIs.
+# Claude Code's system prompt starts with this line, which differs between conversations and so would defeat the prefix
+# cache. Proxies carry it into the other APIs too.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
@@ -30,7 +31,7 @@ def message_of(role: Role, texts: Iterable[str], separator: str = "\n") -> Messa
 
 
 def with_instructions(messages: Sequence[Message], *instructions: str) -> list[Message]:
-    """Adds them to the end of the system prompt, where they stay in the prefix from turn to turn."""
+    """Appends instructions to the system prompt, where they stay in the cached prefix from turn to turn."""
     if not any(instructions):
         return list(messages)
     has_system = bool(messages) and messages[0].role == "system"
@@ -43,12 +44,12 @@ def without_reasoning_before(index: int, messages: Sequence[Message]) -> list[Me
 
 
 def encode_reasoning(reasoning: str) -> str:
-    """Reasoning that a client does not want to see, in a field that it will send back. It is not secret."""
+    """Packs reasoning that a client wants hidden into a field that it will send back. It is not secret."""
     return _REASONING_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
 def decode_reasoning(encoded: str) -> str:
-    """Another server's is nothing to us."""
+    """Undoes `encode_reasoning`. It returns an empty string for a value that another server made."""
     with suppress(ValueError):
         return (
             base64.b64decode(encoded.removeprefix(_REASONING_PREFIX)).decode()

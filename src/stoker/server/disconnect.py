@@ -13,7 +13,7 @@ from stoker.server.generation import Generation
 
 
 class EventStream(StreamingResponse):
-    """Sends `events`, the server-sent events made from `generation`."""
+    """A response of server-sent events that cancels its generation when it ends for any reason."""
 
     def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold events back
@@ -21,7 +21,7 @@ class EventStream(StreamingResponse):
         self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Not a `finally` inside `events`: Starlette abandons that generator, perhaps before its first line.
+        # A `finally` inside `events` would not do: Starlette abandons that generator, perhaps before it starts.
         try:
             await super().__call__(scope, receive, send)
         finally:
@@ -29,7 +29,7 @@ class EventStream(StreamingResponse):
 
 
 async def wait_for_outputs(request: Request, generation: Generation) -> list[list[Output]]:
-    """The whole answers, or `ClientDisconnect`. The request's body must have been read."""
+    """Returns every choice's pieces, or raises `ClientDisconnect`. The request's body must have been read."""
     outputs = asyncio.ensure_future(generation.outputs())
     left = asyncio.ensure_future(request.receive())  # after the body, the only message is the disconnect
     try:

@@ -1,4 +1,4 @@
-"""What a client is told when its request fails."""
+"""Turns exceptions into the error responses of OpenAI's and Anthropic's APIs."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class RequestError(StokerError):
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status, and the body in OpenAI's shape."""
+    """Returns the HTTP status for an error, and its body in OpenAI's shape."""
     message, param, code = _shortened(str(error)), None, None
     match error:
         case RequestError():
@@ -51,7 +51,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def _shortened(text: str) -> str:
-    """A message may quote a value or a key of any length. Its start and its end say what is wrong."""
+    """Cuts the middle out of a long message, which may quote a client's value of any length."""
     return text if len(text) <= 2 * _KEPT_CHARACTERS else f"{text[:_KEPT_CHARACTERS]} [...] {text[-_KEPT_CHARACTERS:]}"
 
 
@@ -91,4 +91,4 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 
 
 async def _client_left(request: Request, error: Exception) -> Response:
-    return Response(status_code=499)  # nobody reads it
+    return Response(status_code=499)  # nginx's status for a client that has left

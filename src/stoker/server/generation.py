@@ -1,4 +1,4 @@
-"""The engine as the event loop sees it. Nothing here knows an API's shapes."""
+"""Submits a request's choices to the engine, and brings their output to the event loop. It knows no API's shapes."""
 
 import asyncio
 import copy
@@ -30,15 +30,18 @@ class Usage:
 
 
 class Generation:
-    """`n` running answers to each prompt; answer `i` belongs to prompt `i // n`. Its owner must call `cancel`."""
+    """A running request: `n` choices for each prompt, where choice `i` answers prompt `i // n`.
+
+    The engine delivers each choice's output in *pieces*, usually of one token. The owner must call `cancel` at the end.
+    """
 
     def __init__(self, served: ServedModel, prompt_count: int, n: int) -> None:
-        """Takes its place in the queue at once, so that the limits hold for requests that arrive together."""
+        """Counts the request as open at once, so that the limits hold for requests that arrive together."""
         self.prompts: Sequence[list[int]] = ()  # set by `submit`
         self.n = n
         self.count = prompt_count * n
         self.usage = Usage()  # complete once `pieces` has ended
-        self.answers: Sequence[Answer] = ()  # in a chat, each parses its pieces, and ends at a stop string
+        self.answers: Sequence[Answer] = ()  # in a chat, the parser of each choice, which also finds stop strings
         self._served = served
         self._group = new_group(served.llm)
         self._loop = asyncio.get_running_loop()
@@ -55,7 +58,7 @@ class Generation:
         served.metrics.extra_choices += self._extra_choices
 
     def submit(self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float) -> None:
-        """It takes time in proportion to the prompts, so it runs on a thread, and `cancel` may come meanwhile."""
+        """Hands every choice to the engine. This can be slow, so it runs on a thread, and `cancel` may come meanwhile."""
         llm = self._served.llm
         self.prompts = share_prompts(llm, prompts, sampling, self._group)
         self.usage.prompt_tokens = sum(map(len, self.prompts))
@@ -70,7 +73,7 @@ class Generation:
                 return
 
     async def pieces(self, keep_alive_seconds: float | None = None) -> AsyncIterator[tuple[int, Output] | None]:
-        """Every answer's pieces, as they are made, each with the answer's index. None stands for a long wait."""
+        """Yields each piece with its choice's index as it is made, and None after `keep_alive_seconds` without one."""
         running = set(range(self.count))
         while running:
             try:
@@ -90,13 +93,13 @@ class Generation:
             self.usage.answer_tokens += len(piece.token_ids)
             if piece.finish_reason:
                 running.remove(index)
-                self._cancels[index] = lambda: None  # which lets go of the request and its copy of the prompt
+                self._cancels[index] = lambda: None  # frees the engine's request and its copy of the prompt
                 if index % self.n == 0:
                     self.usage.cached_tokens += piece.cached_tokens
             yield index, piece
 
     async def outputs(self) -> list[list[Output]]:
-        """The whole answers, in order and in pieces."""
+        """Waits for the end, and returns the pieces of each choice."""
         answers: list[list[Output]] = [[] for _ in range(self.count)]
         async for item in self.pieces():
             if item:
@@ -104,7 +107,7 @@ class Generation:
         return answers
 
     def cancel(self) -> None:
-        """Stops whatever still runs, and gives up its place in the queue."""
+        """Stops the choices that still run, and counts the request as closed."""
         if self._is_cancelled:
             return
         self._is_cancelled = True
@@ -118,7 +121,7 @@ class Generation:
         self._loop.call_soon_threadsafe(self._receive, index, piece)
 
     def _receive(self, index: int, piece: Output | EngineError) -> None:
-        """Counted here and not in `pieces`, which a slow client delays and one that has left never reads."""
+        """Queues a piece and updates the metrics. `pieces` cannot do that, since a slow or absent client stalls it."""
         self._inbox.put_nowait((index, piece))
         self._choice_metrics[index].add(piece)
 
@@ -126,7 +129,7 @@ class Generation:
 async def start_generation(
     served: ServedModel, prompts: Sequence[Prompt], sampling: Sampling, n: int, arrived: float
 ) -> Generation:
-    """Every mistake in a request is raised here, while the response can still have a status of its own."""
+    """Submits a request. Any mistake in it is raised here, before the response's status has been sent."""
     generation = Generation(served, len(prompts), n)
     try:
         await asyncio.to_thread(generation.submit, prompts, sampling, arrived)
@@ -141,14 +144,14 @@ def _queue_is_full(limit: str) -> RequestError:
 
 
 async def _parse(answer: Answer, piece: Output) -> Output:
-    """Long work goes to Starlette's threads and not to asyncio's, where a stream would wait behind new requests."""
+    """Parses a piece. Slow parsing goes to Starlette's threads, since asyncio's may be busy with new requests."""
     return await run_in_threadpool(answer.add, piece) if answer.may_parse_slowly else answer.add(piece)
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:
-    """With one seed, a prompt's answers would all be the same."""
+    """Gives each choice its own seed, since with the same seed a prompt's choices would be identical."""
     if sampling.seed is None or choice == 0:
         return sampling
-    own = copy.copy(sampling)  # `replace` would check and copy every other field again
-    object.__setattr__(own, "seed", (sampling.seed + choice) % 2**64)
-    return own
+    seeded = copy.copy(sampling)  # `replace` would check and copy every other field again
+    object.__setattr__(seeded, "seed", (sampling.seed + choice) % 2**64)
+    return seeded

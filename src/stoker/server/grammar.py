@@ -1,4 +1,4 @@
-"""Gets a request's grammar ready before its answer begins, while no thread that other requests need is held."""
+"""Compiles a request's grammar before its answer begins, without holding a thread that other requests need."""
 
 import asyncio
 from dataclasses import replace
@@ -15,7 +15,7 @@ from stoker.server.served_model import ServedModel
 
 
 async def with_grammar(served: ServedModel, sampling: Sampling, grammar_spec: GrammarSpec | None) -> Sampling:
-    """All of the request's choices share the compiled grammar. The work on it stops if the client leaves."""
+    """Returns `sampling` with the compiled grammar, which all choices share. Compiling stops if the client leaves."""
     if grammar_spec is None:
         return sampling
     compiled = asyncio.wrap_future(served.chat_format.tokenizer.grammars.compile(grammar_spec))

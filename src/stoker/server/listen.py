@@ -1,4 +1,4 @@
-"""The socket, and the uvicorn server on it."""
+"""Opens the listening socket, and runs uvicorn on it until a signal comes or the engine fails."""
 
 import asyncio
 import errno
@@ -27,13 +27,13 @@ from stoker.server.limits.unread import UnreadClosingServer
 log = logging.getLogger("stoker")
 
 DRAIN_SECONDS = 60.0  # for the open requests, after SIGTERM
-CLOSING_SECONDS = 80.0  # for the saves after that, which have a limit of their own
-INTERRUPT_SECONDS = 5.0  # for all that, after Ctrl-C
-FAILED_SECONDS = 2.0  # for which /health tells of a failure
+CLOSING_SECONDS = 80.0  # for saving context after that, which has a limit of its own
+INTERRUPT_SECONDS = 5.0  # for both together, after Ctrl-C
+FAILED_SECONDS = 2.0  # for /health to report an engine's failure before the server stops
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Takes the port. Clients that connect before a `Server` runs on it wait in the backlog."""
+    """Binds the port. Clients that connect before a `Server` runs on it wait in the backlog."""
     try:
         listener = socket.create_server((host, port), family=_family(host))
     except OSError as error:
@@ -50,7 +50,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine could reach a server on `host`, which is an address or a name."""
+    """Tells whether only this machine could reach a server on `host`, which is an address or a name."""
     try:
         found = socket.getaddrinfo(host, None, _family(host))
     except (OSError, UnicodeError) as error:
@@ -68,14 +68,14 @@ def url(listener: socket.socket) -> str:
 
 
 class Server(LimitedServer, UnreadClosingServer):
-    """`run([listener])` serves until a signal comes, `should_exit` is set or the engine fails, and closes `llm`.
+    """The server of one engine. `run([listener])` serves until a signal, `should_exit` or the engine's failure.
 
-    In the last case it raises `EngineError`. After a signal, it passes that on to the handler that it found.
+    `run` then closes `llm`. It raises `EngineError` after a failure, and passes a signal on to the previous handler.
     """
 
     def __init__(self, llm: LLM, model_name: str, access: Access | None = None, dialect: str = "auto") -> None:
         app = create_app(llm, model_name, access or Access(), dialect)
-        plain: dict[str, Any] = {"loop": "asyncio", "http": "h11"}  # whatever else is installed, as it is with Ray
+        plain: dict[str, Any] = {"loop": "asyncio", "http": "h11"}  # not uvloop or httptools, which Ray installs
         super().__init__(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2, **plain))
         self._llm, self._state = llm, app.state
         self._stops_at = math.inf  # by `time.monotonic`
@@ -89,7 +89,7 @@ class Server(LimitedServer, UnreadClosingServer):
                 timer.cancel()
 
     def drain(self) -> None:
-        """Takes no new request, and stops when the open ones and their saves have ended."""
+        """Refuses new requests, and stops once the open ones and their saves of context have ended."""
         log.info("Stopping. Open requests have %.0f s to end; Ctrl-C or another SIGTERM ends them now.", DRAIN_SECONDS)
         self._state.is_stopping = True
         self._stop_within(DRAIN_SECONDS)
@@ -112,7 +112,7 @@ class Server(LimitedServer, UnreadClosingServer):
         return await super().on_tick(counter) or time.monotonic() > self._stops_at
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # First, because uvicorn waits for the open requests, and this ends each with an error that its client can read.
+        # The engine closes first, which ends each open request with a readable error. uvicorn would wait for them.
         await asyncio.to_thread(self._llm.close)
         await super().shutdown(sockets)
         if isinstance(self._llm.error, HungError) and threading.current_thread() is threading.main_thread():
@@ -125,12 +125,12 @@ class Server(LimitedServer, UnreadClosingServer):
         return self._llm.error is not None and not isinstance(self._llm.error, ClosedError)
 
     def _stop_within(self, seconds: float) -> bool:
-        """Whether that is sooner than was planned."""
+        """Sets a deadline for stopping, and returns whether it is earlier than the previous one."""
         planned, self._stops_at = self._stops_at, min(self._stops_at, time.monotonic() + seconds)
         return self._stops_at < planned
 
     def _exit_within(self, seconds: float, status: int) -> None:
-        """Whatever a device or a store is doing. Only the main thread's server owns the process."""
+        """Ends the process after `seconds`, even if a device or a store hangs. Only the main thread's server does."""
         if threading.current_thread() is threading.main_thread():
             self._timers.append(timer := threading.Timer(seconds, self._exit_now, [status]))
             timer.daemon = True

@@ -1,4 +1,4 @@
-"""`/metrics`: the server's own counts, and the engine's figures, which are read at each scrape."""
+"""`/metrics`: serves the request metrics, and the engine's figures, which are read at each scrape."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,21 +13,21 @@ from prometheus_client.utils import floatToGoString
 
 from stoker.server.served_model import ServedModel
 
-_EXPERT_COUNTERS = {  # by their keys in the run's totals
+_EXPERT_COUNTERS = {  # by their keys in the routing statistics' totals
     "steps": ("stoker:decode_steps", "Decode steps."),
-    "tokens": ("stoker:decode_tokens", "Tokens in those steps."),
+    "tokens": ("stoker:decode_tokens", "Tokens in decode steps."),
     "active": ("stoker:expert_lookups", "Distinct routed experts, summed over decode steps and layers."),
     "missing": ("stoker:expert_misses", "Routed experts that were not in the cache."),
     "fetched": ("stoker:expert_fetches", "Missing experts that were copied to the cache."),
     "link_bytes": ("stoker:expert_fetched_bytes", "The bytes of the fetched experts."),
     "wait_seconds": ("stoker:expert_wait_seconds", "Time that decode waited for missing experts."),
 }
-_TIER_METRICS: dict[str, tuple[type[Counter | Gauge], str]] = {  # by their keys in the status
+_TIER_METRICS: dict[str, tuple[type[Counter | Gauge], str]] = {  # by their keys in `LLM.status`
     "hit_tokens": (Counter, "Prompt tokens that this tier saved computing."),
-    "read_bytes": (Counter, "Bytes loaded from it."),
-    "written_bytes": (Counter, "Bytes saved to it."),
-    "used_bytes": (Gauge, "Bytes that it holds."),
-    "capacity_bytes": (Gauge, "Bytes that it may hold."),
+    "read_bytes": (Counter, "Bytes loaded from this tier."),
+    "written_bytes": (Counter, "Bytes saved to this tier."),
+    "used_bytes": (Gauge, "Bytes that this tier holds."),
+    "capacity_bytes": (Gauge, "Bytes that this tier may hold."),
 }
 
 
@@ -46,12 +46,10 @@ class EngineCollector(Collector):
 
     def _requests(self, status: Mapping[str, Any]) -> Iterator[Metric]:
         used = status["kv_tokens_used"] / status["kv_tokens"]
-        yield self._single_sample(Gauge, "vllm:num_requests_running", "Answers in the batch.", status["running"])
-        yield self._single_sample(Gauge, "vllm:num_requests_waiting", "Answers in the queue.", status["waiting"])
-        yield self._single_sample(
-            Gauge, "vllm:kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1.", used
-        )
-        yield self._single_sample(Counter, "vllm:num_preemptions", "Returns to the queue.", status["preemptions"])
+        yield self._sample(Gauge, "vllm:num_requests_running", "Answers in the batch.", status["running"])
+        yield self._sample(Gauge, "vllm:num_requests_waiting", "Answers in the queue.", status["waiting"])
+        yield self._sample(Gauge, "vllm:kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1.", used)
+        yield self._sample(Counter, "vllm:num_preemptions", "Returns to the queue.", status["preemptions"])
         waits = Histogram("vllm:request_queue_time_seconds", "The wait for a first step.", labels=[*self._labels])
         buckets = [(floatToGoString(bound), count) for bound, count in status["admitted_within"].items()]
         waits.add_metric([*self._labels.values()], buckets, status["queue_seconds"])
@@ -73,20 +71,16 @@ class EngineCollector(Collector):
                 if figures.get(key) is not None:
                     family.add_metric([*self._labels.values(), tier], figures[key])
             yield family
-        yield self._single_sample(
-            Counter, "stoker:kv_faults", "Bad entries and failed calls to a store.", status["kv_faults"]
-        )
-        yield self._single_sample(
-            Counter, "stoker:kv_saves_skipped", "Saves beyond the cap.", status["kv_saves_skipped"]
-        )
+        yield self._sample(Counter, "stoker:kv_faults", "Bad entries and failed calls to a store.", status["kv_faults"])
+        yield self._sample(Counter, "stoker:kv_saves_skipped", "Saves beyond the cap.", status["kv_saves_skipped"])
 
     def _experts(self, routing: Mapping[str, Any]) -> Iterator[Metric]:
-        yield self._single_sample(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])
+        yield self._sample(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])
         for key, (name, help_text) in _EXPERT_COUNTERS.items():
             if (total := routing["totals"][key]) is not None:
-                yield self._single_sample(Counter, name, help_text, total)
+                yield self._sample(Counter, name, help_text, total)
 
-    def _single_sample(self, kind: type[Counter | Gauge], name: str, help_text: str, value: float) -> Metric:
+    def _sample(self, kind: type[Counter | Gauge], name: str, help_text: str, value: float) -> Metric:
         family = kind(name, help_text, labels=[*self._labels])
         family.add_metric([*self._labels.values()], value)
         return family

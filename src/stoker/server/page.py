@@ -21,7 +21,7 @@ _HEADERS = {
 
 
 def files() -> APIRouter:
-    """They hold nothing about the model, and must load before the page can ask for the key."""
+    """Serves the page's files without the API key: they say nothing of the model, and the page asks for the key."""
     router = APIRouter()
     paths = {path.name: path for path in _FOLDER.iterdir()}
 

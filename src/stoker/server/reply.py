@@ -1,4 +1,4 @@
-"""Sends an answer, whole or as events, and stops the work if the client leaves. Each API says what it looks like."""
+"""Sends a generation's output as one JSON body or as server-sent events, and cancels it if the client leaves."""
 
 import asyncio
 import logging
@@ -24,23 +24,25 @@ KEEP_ALIVE_SECONDS = 10.0  # agents hang up after 300 s of silence, and proxies 
 
 
 class Reply(ABC):
+    """The response to one request. Each API's subclass gives the body and the events their shape."""
+
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
 
     @abstractmethod
     def full_body(self, answers: list[list[Output]]) -> Json:
-        """From each answer's pieces."""
+        """Returns the body of a response that is not streamed, from each choice's pieces, for `encode_in_parts`."""
 
     @abstractmethod
     def start_events(self) -> Iterator[bytes]:
-        """The events that go out at once."""
+        """Yields the events that open a stream, before the first token."""
 
     @abstractmethod
     def piece_events(self, index: int, piece: Output) -> Iterator[bytes]: ...
 
     @abstractmethod
     def keep_alive_events(self) -> Iterator[bytes]:
-        """What this API's clients count as a sign of life."""
+        """Yields what this API's clients accept as a sign of life during a silence."""
 
     @abstractmethod
     def end_events(self) -> Iterator[bytes]: ...
@@ -56,7 +58,7 @@ class Reply(ABC):
         return Response(body, media_type="application/json")
 
     async def _events(self) -> AsyncIterator[bytes]:
-        """Pieces may come and yet give nothing to send, as while a call inside a thought is held back."""
+        """Yields the stream. Pieces can come with nothing to send, as while a call inside reasoning is held back."""
         yield await _join_on_thread(self.start_events())
         sent = time.monotonic()
         try:
@@ -67,7 +69,7 @@ class Reply(ABC):
                 if data:
                     sent = time.monotonic()
                     yield data
-                    await asyncio.sleep(0)  # or a backlog would hold the loop, which must notice a client leaving
+                    await asyncio.sleep(0)  # without this a backlog would hold the loop, and hide a disconnect
             yield await _join_on_thread(self.end_events())
         except EngineError as error:
             yield b"".join(self.error_events(error))
@@ -76,13 +78,13 @@ class Reply(ABC):
             yield b"".join(self.error_events(EngineError(INTERNAL_ERROR)))
 
     async def _events_for(self, index: int, piece: Output) -> bytes:
-        """A first piece may bring a whole prompt's scores, and at the last one an API may store the whole response."""
+        """Encodes a piece, on a thread if it has a prompt's logprobs or is the last, which may store a response."""
         events = self.piece_events(index, piece)
         return await _join_on_thread(events) if piece.prompt_logprobs or piece.finish_reason else b"".join(events)
 
 
 async def _join_on_thread(events: Iterator[bytes]) -> bytes:
-    """The events are made as they are joined, so that is the slow part."""
+    """Runs a generator of events on a thread, and joins what it yields."""
     return await run_in_threadpool(b"".join, events)
 
 
@@ -96,6 +98,6 @@ def named_event(kind: str, **fields: object) -> bytes:
 
 
 def discard(events: Iterable[bytes]) -> None:
-    """For a reply that builds its whole as it streams."""
+    """Runs a generator of events only for its side effects, for a reply that builds its full body as it streams."""
     for _ in events:
         pass

@@ -1,4 +1,4 @@
-"""What the server sees of its answers, counted under vLLM's names. Only the event loop writes here."""
+"""Counts requests, tokens and latencies under vLLM's metric names. Only the event loop writes these counts."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from stoker.errors import EngineError
 from stoker.output import Output
 
-_TOKEN_SECONDS_BUCKETS = (
+_GAP_BUCKETS = (
     0.002,
     0.004,
     0.006,
@@ -27,9 +27,9 @@ _TOKEN_SECONDS_BUCKETS = (
     10,
     60,
 )
-_REQUEST_SECONDS_BUCKETS = (0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 20, 40, 60, 120, 240, 480, 1920)
-_TOKEN_BUCKETS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-_REASONS = {"stop": "stop", "length": "length", "cancelled": "abort", "failed": "error"}  # ours, and vLLM's
+_REQUEST_BUCKETS = (0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 20, 40, 60, 120, 240, 480, 1920)
+_LENGTH_BUCKETS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_REASONS = {"stop": "stop", "length": "length", "cancelled": "abort", "failed": "error"}  # to vLLM's names
 
 
 class RequestMetrics:
@@ -48,19 +48,15 @@ class RequestMetrics:
         self.prefix_queries = counter("vllm:prefix_cache_queries", "Prompt tokens sought in the prefix cache.")
         self.prefix_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self.first_token = histogram(
-            "vllm:time_to_first_token_seconds", "From arrival to a first token.", _REQUEST_SECONDS_BUCKETS
+            "vllm:time_to_first_token_seconds", "From arrival to a first token.", _REQUEST_BUCKETS
         )
-        self.next_token = histogram(
-            "vllm:inter_token_latency_seconds", "From one token to the next.", _TOKEN_SECONDS_BUCKETS
-        )
-        self.mean_token = histogram(
-            "vllm:request_time_per_output_token_seconds", "An answer's mean gap.", _TOKEN_SECONDS_BUCKETS
-        )
+        self.next_token = histogram("vllm:inter_token_latency_seconds", "From one token to the next.", _GAP_BUCKETS)
+        self.mean_token = histogram("vllm:request_time_per_output_token_seconds", "An answer's mean gap.", _GAP_BUCKETS)
         self.end_to_end = histogram(
-            "vllm:e2e_request_latency_seconds", "From arrival to an answer's end.", _REQUEST_SECONDS_BUCKETS
+            "vllm:e2e_request_latency_seconds", "From arrival to an answer's end.", _REQUEST_BUCKETS
         )
-        self.prompt_length = histogram("vllm:request_prompt_tokens", "A finished answer's prompt.", _TOKEN_BUCKETS)
-        self.answer_length = histogram("vllm:request_generation_tokens", "A finished answer's tokens.", _TOKEN_BUCKETS)
+        self.prompt_length = histogram("vllm:request_prompt_tokens", "A finished answer's prompt.", _LENGTH_BUCKETS)
+        self.answer_length = histogram("vllm:request_generation_tokens", "A finished answer's tokens.", _LENGTH_BUCKETS)
         ends = Counter("vllm:request_success", "Answers that ended.", [*labels, "finished_reason"], registry=registry)
         self.ended = {
             reason: ends.labels(**labels, finished_reason=vllm_reason) for reason, vllm_reason in _REASONS.items()
@@ -68,7 +64,7 @@ class RequestMetrics:
 
         # For the limits on the queue:
         self.open_requests = 0
-        self.extra_choices = 0  # of those requests, beyond the first of each
+        self.extra_choices = 0  # choices of the open requests, beyond the first of each
 
         # For the page:
         self.tokens = 0
@@ -77,12 +73,12 @@ class RequestMetrics:
 
 
 class ChoiceMetrics:
-    """Counts one answer's pieces. `arrived` is by `time.perf_counter`."""
+    """Records the metrics of one choice as its pieces come. `arrived` is a time from `time.perf_counter`."""
 
     def __init__(self, metrics: RequestMetrics, arrived: float) -> None:
         self._metrics = metrics
         self._arrived = arrived
-        self._first = self._latest = arrived  # when its tokens came
+        self._first = self._latest = arrived  # the times of its first and latest tokens
         self._tokens = 0
         self._has_ended = False
 
@@ -101,7 +97,7 @@ class ChoiceMetrics:
                 self._finish(piece)
 
     def stop(self, piece: Output) -> None:
-        """The server has found a stop string in this piece, so the cancellation that follows is no abort."""
+        """Records the end at a stop string that the server found, so that the cancellation after it is no abort."""
         if not self._has_ended:
             self._has_ended = True
             self._metrics.ended["stop"].inc()

@@ -1,4 +1,4 @@
-"""`/openapi.json`. Routes read their own bodies, so FastAPI cannot tell their shapes."""
+"""`/openapi.json`. Routes read their own bodies, so their schemas are added here and not found by FastAPI."""
 
 from importlib.metadata import version
 from typing import Any

@@ -1,4 +1,4 @@
-"""What every route is given."""
+"""The model that a server offers, with what every route needs to use it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ class ServedModel:
     chat_format: ChatFormat
 
     def routing(self) -> dict[str, Any] | None:
-        """None without --moe-collect-stats. It waits for the statistics' thread, so keep it off the event loop."""
+        """Returns the routing statistics, or None without --moe-collect-stats. It blocks, so call it on a thread."""
         try:
             return self.llm.decode_routing_stats()
         except StokerError:

@@ -30,7 +30,7 @@ class ChatReply(ChoicesReply):
         super().__init__(generation, name, fields)
         self._answers = answers
         self._token_text = token_text
-        self._last_calls = [-1] * len(answers)  # for each, the index of the call that began last
+        self._last_calls = [-1] * len(answers)  # for each choice, the index of its latest tool call
 
     def full_choice(self, index: int, output: Output) -> Json:
         message = self._message_fields(index)
@@ -51,7 +51,7 @@ class ChatReply(ChoicesReply):
             yield {"delta": delta, **self._logprobs_and_finish_reason(index, piece)}
 
     def _message_fields(self, index: int) -> Json:
-        """Of a message or a delta, from the answer's new events."""
+        """Returns the fields of a message or a delta, from the answer's new events."""
         texts: list[str] = []
         thoughts: list[str] = []
         calls: dict[int, Json] = {}

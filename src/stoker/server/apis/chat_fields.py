@@ -1,4 +1,4 @@
-"""OpenAI Chat Completions: a request's fields, and what they ask."""
+"""OpenAI Chat Completions: a request's fields, and their translation to a `ChatRequest`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from stoker.server.fields.thinking import VERBOSITY_INSTRUCTIONS, ThinkingFields
 
 
 class ChatPart(ContentPart):
-    thinking: Any = None  # of a part of that type, in vLLM's and Mistral's APIs
+    thinking: Any = None  # the content of a `thinking` part, in vLLM's and Mistral's APIs
 
 
 class CalledFunction(Fields):
@@ -122,7 +122,7 @@ class ToolChoice(Fields):
 
 
 class ConversationFields(ThinkingFields):
-    """What `/tokenize` shares with a request for an answer."""
+    """The fields that decide the prompt, which `/tokenize` takes too."""
 
     unsupported: ClassVar = {"chat_template": []}
 
@@ -141,9 +141,10 @@ class ConversationFields(ThinkingFields):
         )
 
     def _with_names(self) -> Iterator[Message]:
-        """Templates have no place for a speaker's name, so it goes before the text, where it tells the model something.
+        """Yields the messages with each speaker's name before the text, since templates have no field for a name.
 
-        A lone assistant's name does not, and the model would copy it into its answers.
+        A name that adds nothing is left out: that of a tool which its call already names, and that of the only
+        assistant, which the model would copy into its answers.
         """
         assistants = {sent.name for sent in self.messages if sent.role == "assistant" and sent.name}
         calls = {call.id for sent in self.messages for call in sent.tool_calls}

@@ -10,7 +10,7 @@ _CHARACTERS = re.compile(r'(?:[^"\\]+|\\.)*+')
 
 
 class CustomInput:
-    """Takes the text out of the arguments' JSON, piece by piece."""
+    """Extracts a custom tool's text from the JSON of its arguments as that streams in."""
 
     def __init__(self) -> None:
         self._start = ""
@@ -26,7 +26,10 @@ class CustomInput:
 
 
 def input_of(call: Call) -> str:
-    """The model may give its one argument another name. Anything else goes to the tool as JSON, for it to refuse."""
+    """Returns a finished call's text, even if the model has given the one argument another name.
+
+    Any other arguments go to the tool as JSON, for it to refuse.
+    """
     values = call.values
     text = values.get("input", next(iter(values.values())) if len(values) == 1 else None)
     return text if isinstance(text, str) else call.arguments

@@ -31,7 +31,7 @@ class MessagesReply(Reply):
         self._end: Json = {"stop_reason": None, "stop_sequence": None}
         self._blocks: list[Json] = []
         self._open: str | None = None  # the last block's type, until it is closed
-        self._parts: list[str] = []  # its text
+        self._parts: list[str] = []  # the open block's text so far
         self._thinks = fields.thinking.type != "disabled"
         self._shows_thinking = fields.thinking.display != "omitted"
 
@@ -58,7 +58,8 @@ class MessagesReply(Reply):
                     self._blocks[-1]["input"] = event.values
                     yield from self._close()
                 case CallCut():
-                    # Clients run a block when it stops, and a whole reply has no way to hold half of an object.
+                    # The block is dropped unclosed: clients run a call when its block stops, and an unstreamed reply
+                    # cannot hold half of a JSON object.
                     self._blocks.pop()
                     self._open = None
                 case CallBroken():
@@ -68,7 +69,7 @@ class MessagesReply(Reply):
             self._end = {"stop_reason": self._stop_reason(piece), "stop_sequence": piece.stop_text}
 
     def keep_alive_events(self) -> Iterator[bytes]:
-        """Claude Code gives up on pings after ten minutes, but not on a model that seems to think."""
+        """Sends an empty delta where it can, since Claude Code gives up after ten minutes of nothing but pings."""
         if self._open == "tool_use":
             yield self._delta("input_json_delta", partial_json="")
         elif self._thinks and self._open != "text":
@@ -122,7 +123,7 @@ class MessagesReply(Reply):
         return {**self._head, "content": self._blocks, **self._end, "usage": self._usage()}
 
     def _usage(self) -> Json:
-        """Here the cached tokens are not among the input tokens."""
+        """Returns the usage. In this API, `input_tokens` does not include the cached tokens."""
         usage = self._generation.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""Anthropic Messages: a request's fields, and what they ask."""
+"""Anthropic Messages: a request's fields, and their translation to a `ChatRequest`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ _STATUS_NOTES = {"failed": "The call failed.", "running": "The call is still run
 
 
 class AnthropicTool(Fields):
-    type: str = "custom"  # the others are Anthropic's own, and have no schema to show
+    type: str = "custom"  # other types are Anthropic's own tools, which have no schema to show
     name: str = ""
     description: str = ""
     input_schema: Json = Field(default_factory=dict)
@@ -52,7 +52,7 @@ class ChangedTool(Fields):
 
 
 class ToolReferences:
-    """Each reference to a tool shows all of it, so what they add up to is bounded."""
+    """Expands `tool_reference` blocks. Each shows a whole tool, so their total size is limited."""
 
     def __init__(self, tools: list[Tool]) -> None:
         self._tools = {tool.name: tool for tool in tools}
@@ -66,7 +66,7 @@ class ToolReferences:
 
 
 class ContentBlock(ContentPart):
-    """Any of them: each type uses its own few fields."""
+    """A content block of any type. Each type uses only a few of the fields."""
 
     thinking: str = ""
     signature: str = ""
@@ -87,7 +87,7 @@ class ContentBlock(ContentPart):
         return f"This tool can no longer be called: {name}" if self.type == "tool_removal" else self.value()
 
     def tool_message(self, tools: ToolReferences) -> Message:
-        """Of a `tool_result`."""
+        """Returns the message for a `tool_result` block."""
         texts = [text_of(self.content)]
         if are_parts(self.content) and any(part["type"] == "tool_reference" for part in self.content):
             texts = [ContentBlock.checked(part).rendered(tools) for part in self.content]
@@ -106,7 +106,7 @@ class OutputConfig(Fields):
 class AnthropicMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
-    # Of a system message:
+    # Only a system message has these:
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: OutputConfig = OutputConfig()
 
@@ -153,16 +153,16 @@ class KeptTurns(Fields):
 
 
 class ContextEdit(Fields):
-    """Of Anthropic's edits, Stoker has only the one that clears earlier thinking."""
+    """An edit in `context_management`. Stoker supports only the one that clears earlier thinking."""
 
     type: Literal["clear_thinking_20251015"]
     keep: Literal["all"] | KeptTurns = KeptTurns(type="thinking_turns", value=1)
 
     def apply(self, messages: list[Message]) -> list[Message]:
-        """A turn runs from one question to the next, through any calls."""
+        """Keeps the thinking of the last few turns. A turn runs from one user message to the next."""
         if self.keep == "all" or self.keep.type == "all":
             return messages
-        question, thinking_turns = 0, set()  # the indices of their questions
+        question, thinking_turns = 0, set()  # each turn as the index of its user message
         for index, message in enumerate(messages):
             question = index if message.role == "user" else question
             if message.reasoning:
@@ -175,7 +175,7 @@ class ContextManagement(Fields):
 
 
 class CountFields(Fields):
-    """All that decides the prompt."""
+    """The fields that decide the prompt, which `count_tokens` takes too."""
 
     unsupported: ClassVar = unsupported.MESSAGES_PROMPT
 

@@ -1,4 +1,4 @@
-"""OpenAI Models. There is one, and it answers to any name."""
+"""OpenAI Models. The server has one model, which answers to any name."""
 
 import time
 

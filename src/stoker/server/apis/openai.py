@@ -1,4 +1,4 @@
-"""What OpenAI's APIs share: a few fields, and the envelope around the choices of two of them."""
+"""What OpenAI's APIs share: a few fields, and the envelope around the choices of Chat Completions and Completions."""
 
 import time
 import uuid
@@ -24,7 +24,7 @@ MIN_LOGPROB = -9999.0  # the specification's stand-in for minus infinity, which 
 
 
 def or_mode_string(choice: type[Fields]) -> BeforeValidator:
-    """For `tool_choice`, which is a word or an object."""
+    """Lets `tool_choice` be given as a string, such as "auto", instead of an object."""
     return BeforeValidator(
         lambda given: {"type": given} if isinstance(given, str) else given,
         json_schema_input_type=Literal["none", "auto", "required"] | choice,
@@ -36,7 +36,7 @@ class StreamOptions(Fields):
 
 
 class CommonFields(SamplingFields, FormatFields):
-    """Of Chat Completions and Completions."""
+    """The fields that Chat Completions and Completions share."""
 
     n: int = Field(1, ge=1, le=MAX_N, validation_alias=AliasChoices("n", "n_cmpl"))  # the second is llama-server's
     stream: bool = False
@@ -55,14 +55,14 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def full_choice(self, index: int, output: Output) -> Json:
-        """A finished answer's own fields: all but `index`."""
+        """Returns a finished choice's fields, without `index`."""
 
     @abstractmethod
     def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
-        """Likewise for one piece of a stream."""
+        """Yields the choice's fields, without `index`, for each chunk that a streamed piece gives."""
 
     def first_chunk_choice(self) -> Json | None:
-        """Likewise for a chunk that goes out before an answer's first piece, if the API has one."""
+        """Returns the choice's fields in a chunk that precedes its first piece, if the API has such a chunk."""
         return None
 
     def full_body(self, answers: list[list[Output]]) -> Json:

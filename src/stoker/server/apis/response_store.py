@@ -1,4 +1,4 @@
-"""The latest responses, in memory, for `previous_response_id` and `item_reference`."""
+"""Keeps the latest responses in memory, for `previous_response_id` and `item_reference`."""
 
 import threading
 from collections import OrderedDict
@@ -12,16 +12,16 @@ from stoker.chat.size import characters
 from stoker.server.errors import RequestError
 
 MAX_RESPONSES = 1024
-MAX_CHARACTERS = 256 << 20  # as if each had its own copy of its history
+MAX_CHARACTERS = 256 << 20  # counted as if each response had its own copy of its history
 _OBJECT_CHARACTERS = 256  # what a message or a call takes even if it is empty
 _RETENTION_NOTE = "Only the latest responses are kept, until the server stops."
 
 
 class _StoredResponse(NamedTuple):
     response: bytes
-    history: Sequence[Message]  # with its answer
+    history: Sequence[Message]  # including this response's answer
     characters: int
-    item_ids: list[str]  # of its output
+    item_ids: list[str]  # of the items in its output
 
 
 class ResponseStore:
@@ -41,7 +41,7 @@ class ResponseStore:
                 excess -= self._drop(next(iter(self._responses))).characters
 
     def item(self, id_: str) -> Json:
-        """An item of a stored response's output."""
+        """Returns an item of a stored response's output."""
         with self._lock:
             if id_ not in self._items:
                 raise RequestError(

@@ -48,9 +48,9 @@ class ResponsesReply(Reply):
         self._items: list[Json] = []
         self._response: Json = head | {"status": "in_progress", "output": self._items}
         self._open: str | None = None  # the last item's type, until it is closed
-        self._parts: list[str] = []  # its text
+        self._parts: list[str] = []  # the open item's text so far
         self._numbers = itertools.count()
-        self._input: CustomInput | None = None  # if that item is a custom tool's call
+        self._input: CustomInput | None = None  # set if the open item is a custom tool's call
 
     def full_body(self, answers: list[list[Output]]) -> Json:
         discard(self.piece_events(0, join(answers[0])))
@@ -84,7 +84,7 @@ class ResponsesReply(Reply):
             self._store_response(self._response)
 
     def keep_alive_events(self) -> Iterator[bytes]:
-        """Codex does not count comments."""
+        """Sends a real event, since Codex does not take a comment as a sign of life."""
         yield self._event("in_progress", response=self._response)
 
     def end_events(self) -> Iterator[bytes]:
@@ -180,7 +180,7 @@ class ResponsesReply(Reply):
 
 
 def _head(name: str, fields: ResponsesFields, chat_request: ChatRequest) -> Json:
-    """A response repeats its request's settings."""
+    """Returns a response's fixed fields, most of which repeat the request's settings."""
     echoed = {"instructions", "previous_response_id", "store", "max_output_tokens", "parallel_tool_calls", "metadata"}
     return fields.model_dump(include=echoed | {"reasoning"}) | {
         "id": f"resp_{uuid.uuid4().hex}",
@@ -201,7 +201,7 @@ def _head(name: str, fields: ResponsesFields, chat_request: ChatRequest) -> Json
 
 
 def _is_cut_call(item: Json) -> bool:
-    """No result will ever answer it, so it is no part of the conversation."""
+    """Tells whether this is an unfinished call, which no result will answer and so stays out of the history."""
     return item["type"] in _CALL_FIELDS and item["status"] == "incomplete"
 
 

@@ -1,4 +1,4 @@
-"""OpenAI Responses: a request's fields, and what they ask."""
+"""OpenAI Responses: a request's fields, and their translation to a `ChatRequest`."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ from stoker.server.fields.format import FormatFields, ResponseFormat
 from stoker.server.fields.sampling import SamplingFields
 from stoker.server.fields.thinking import VERBOSITY_INSTRUCTIONS, ThinkingFields, Verbosity
 
-MAX_METADATA_CHARACTERS = 65_536  # a stream repeats it in each sign of life
+MAX_METADATA_CHARACTERS = 65_536  # a stream repeats the metadata in each keep-alive event
 _TOOL_LISTS = ("additional_tools", "tool_search_output")  # items that declare more tools
 
 Parts = Annotated[Items[ContentPart], or_text(ContentPart)]
@@ -34,7 +34,7 @@ class ToolList(Fields):
 
 
 class InputItem(Fields):
-    """Any of them: each type uses its own few fields."""
+    """An item of `input`, of any type. Each type uses only a few of the fields."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -54,7 +54,7 @@ class InputItem(Fields):
 
     @property
     def is_reference(self) -> bool:
-        """The SDK lets a reference leave out its type."""
+        """Tells whether this is an `item_reference`, whose type the SDK lets a client leave out."""
         return self.type == "item_reference" or self.model_fields_set == {"id"}
 
     @cached_property
@@ -85,12 +85,13 @@ class InputItem(Fields):
                 raise RequestError(f"Stoker does not support input items of type {self.type}.", param="input")
         if self.type in _TOOL_LISTS:
             return Message("system", "\n".join(map(tool_loaded_note, template_tools(self.declared_tools))))
-        # Mostly what another server's own tools did and found, which must not gain a system message's authority.
+        # Other types are mostly what another server's hosted tools did and found. They get the role of a tool, so that
+        # they do not gain a system message's authority.
         return Message("tool", as_json(self.model_dump(exclude_unset=True, exclude={"id"})))
 
 
 def merge_assistant_items(messages: Iterable[Message]) -> list[Message]:
-    """An answer comes back as several items, and a template wants one message."""
+    """Merges consecutive assistant messages: an answer comes back as several items, and a template wants one."""
     result: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
@@ -150,7 +151,7 @@ class ResponsesFields(SamplingFields, FormatFields, ThinkingFields):
         return {"text.format": self.text.format} | super().format_fields()
 
     def functions(self) -> Iterator[tuple[str, ResponsesTool]]:
-        """The function and custom tools that the model may call, each with its namespace's name."""
+        """Yields the function and custom tools that the model may call, each with its namespace's name."""
         return callable_tools([*self.tools, *self._tools_in_input()])
 
     def history(self, earlier: Sequence[Message], stored_item: Callable[[str], Json]) -> list[Message]:

@@ -12,16 +12,16 @@ from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_NAME_CHARACTERS, MAX_TOOLS, check_limit
 from stoker.server.body import Fields, Items, at_most
 
-_CLIENT_TYPES = ("function", "custom")  # the others are hosted tools, which are skipped since Codex always lists some
+_CLIENT_TYPES = ("function", "custom")  # hosted tools are skipped and not refused, since Codex always lists some
 
 
 def full_name(namespace: str, name: str) -> str:
-    """As the model knows it."""
+    """Returns the name by which the model knows a tool in a namespace."""
     return f"{namespace}__{name}" if namespace else name
 
 
 class InputFormat(Fields):
-    """What a custom tool's input looks like. The model is shown the grammar, and is not held to it."""
+    """The format of a custom tool's input. Its grammar is shown to the model, but not enforced."""
 
     type: Literal["text", "grammar"] = "text"
     syntax: str = ""
@@ -30,7 +30,7 @@ class InputFormat(Fields):
 
 class ResponsesTool(Fields):
     type: str
-    name: str = Field("", max_length=MAX_NAME_CHARACTERS)  # a namespace's is repeated in each of its tools
+    name: str = Field("", max_length=MAX_NAME_CHARACTERS)  # a namespace's name is repeated in each of its tools
     description: str = ""
     parameters: Json = Field(default_factory=dict)
     output_schema: Json = Field(default_factory=dict)
@@ -45,7 +45,7 @@ class ResponsesTool(Fields):
         return self
 
     def tool(self, namespace: str) -> Tool:
-        """Open models know only functions, so a custom tool is one with the single string parameter `input`."""
+        """Converts the tool. Open models know only functions, so a custom tool becomes one with a string `input`."""
         notes, parameters = [self.description], self.parameters
         if self.type == "custom":
             parameters = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -57,14 +57,14 @@ class ResponsesTool(Fields):
 
 
 def callable_tools(tools: Iterable[ResponsesTool]) -> Iterator[tuple[str, ResponsesTool]]:
-    """The function and custom tools among these, each with its namespace's name."""
+    """Yields the function and custom tools among `tools`, each with its namespace's name."""
     for tool in tools:
         namespace, members = (tool.name, tool.tools) if tool.type == "namespace" else ("", [tool])
         yield from ((namespace, member) for member in members if member.type in _CLIENT_TYPES)
 
 
 def template_tools(declared: Iterable[ResponsesTool]) -> Iterator[Tool]:
-    """As the model sees them. Templates have no namespaces, so a namespace's description goes with its first tool."""
+    """Yields the tools as the model sees them. A namespace's description goes with its first tool."""
     for outer in declared:
         for index, (namespace, member) in enumerate(callable_tools([outer])):
             tool = member.tool(namespace)
@@ -80,7 +80,7 @@ class NamedTool(Fields):
     namespace: str = ""
 
     def full_names(self, functions: Sequence[tuple[str, ResponsesTool]]) -> list[str]:
-        """Of the tools that it stands for. A nested tool may be named without its namespace."""
+        """Returns the names of the tools that this one selects. A nested tool may be named without its namespace."""
         if self.type == "namespace":
             return [full_name(namespace, tool.name) for namespace, tool in functions if namespace == self.name]
         if self.type not in _CLIENT_TYPES:
@@ -95,7 +95,7 @@ class ToolChoice(NamedTool):
     tools: Annotated[Items[NamedTool], at_most(MAX_TOOLS)] = Field(default_factory=list)
 
     def echo(self) -> str | Json:
-        """As a response repeats it."""
+        """Returns `tool_choice` in the form in which a response repeats it."""
         return self.type if self.type in ("none", "auto", "required") else self.model_dump(exclude_unset=True)
 
     def constraints(self, functions: Sequence[tuple[str, ResponsesTool]], parallel_calls: bool) -> AnswerConstraints:

@@ -1,4 +1,4 @@
-"""Single tokens as text, for reports of log-probabilities."""
+"""Spells single tokens as text, for reports of log-probabilities."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _MAX_PENDING_TOKENS = 16  # a run this long that never ends on a whole character
 
 
 class TokenText:
-    """How tokens read in the middle of a text."""
+    """Gives the text that a token has in the middle of a sequence, and caches it."""
 
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
@@ -21,7 +21,7 @@ class TokenText:
         return self._known[token_id]
 
     def utf8(self, token_id: int) -> list[int] | None:
-        """The token's bytes, or None if it holds part of a character."""
+        """Returns the token's bytes, or None if it holds only part of a character."""
         text = self.text(token_id)
         return None if _REPLACEMENT in text else list(text.encode())
 
@@ -31,7 +31,7 @@ class TokenText:
 
 
 class TextOffsets:
-    """Follows a text token by token, counting characters. Tokens that share a character share an offset."""
+    """Counts the characters of a text token by token. Tokens that share a character share an offset."""
 
     def __init__(self, token_text: TokenText, start: int = 0) -> None:
         self.end = start
@@ -39,7 +39,7 @@ class TextOffsets:
         self._pending: list[int] = []
 
     def advance(self, token_id: int) -> int:
-        """Where this token starts."""
+        """Adds a token, and returns the offset at which it starts."""
         start = self.end
         self._pending.append(token_id)
         text = self._token_text.decode(self._pending) if len(self._pending) > 1 else self._token_text.text(token_id)

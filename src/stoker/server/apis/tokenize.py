@@ -42,7 +42,7 @@ class TokensFields(Fields):
 
 
 def chat_tokens(served: ServedModel, conversation: Conversation, opens_answer: bool = True) -> list[int]:
-    """Of its prompt, whether or not that fits the context."""
+    """Returns the tokens of a conversation's prompt, whether or not that fits the context."""
     prompt = served.chat_format.render(conversation, opens_answer=opens_answer)
     return _counted(prompt, "messages", served.chat_format.tokenizer.encode_rendered)
 

@@ -39,7 +39,7 @@ class ContentPart(Fields):
 
 
 def text_of(content: Any) -> str:
-    """Of a tool's result: text, a list of parts, or any JSON that the tool returned."""
+    """Returns a tool's result as text. The result may be text, a list of parts, or any other JSON."""
     if content is None or isinstance(content, str):
         return content or ""
     if are_parts(content):
@@ -52,16 +52,17 @@ def are_parts(content: Any) -> bool:
 
 
 def attachment_note(what: str) -> str:
+    """Returns the note that the model reads in place of an attachment that is not text."""
     return f"[An attachment ({what[:200]}) is left out here. You read only text, so you cannot see it.]"
 
 
 def tool_loaded_note(tool: Tool) -> str:
-    """Shows a deferred tool at the place in the conversation where it is loaded."""
+    """Returns the text that shows a deferred tool at the point in the conversation where it is loaded."""
     return f"This tool can now be called: {json.dumps(tool.for_template()['function'], ensure_ascii=False)}"
 
 
 def as_json(part: Any) -> str:
-    """For a type that has no text of its own, such as what another server's hosted tool has left in the history."""
+    """Shows a part of an unknown type as JSON, such as what another server's hosted tool has left in the history."""
     return json.dumps(_without_binary(part), ensure_ascii=False)
 
 
@@ -98,7 +99,7 @@ def _with_headings(text: str, **headings: Any) -> str:
 
 
 def _decoded(data: Any) -> str:
-    """The text of a file in Base64, with or without a data URL's head. It is empty if the file is not text."""
+    """Returns the text of a file in Base64 or in a data URL, or an empty string if the file is not text."""
     with suppress(ValueError):
         text = base64.b64decode(str(data or "").rpartition(",")[2]).decode("utf-8-sig")
         return "" if "\0" in text or text.startswith("%PDF") else text

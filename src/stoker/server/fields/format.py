@@ -1,4 +1,4 @@
-"""The fields that hold an answer's text to a schema, a regex or a grammar, under every server's names."""
+"""The fields that constrain an answer to a schema, a regex or a grammar, under every server's names for them."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -27,7 +27,7 @@ Choices = Annotated[Items[str], Field(min_length=1, max_length=MAX_CHOICES)]
 
 
 class ResponseFormat(Fields):
-    """As Responses and Messages write it. llama-server has this form in Chat Completions too."""
+    """A format in the form of Responses and Messages. llama-server takes this form in Chat Completions too."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Json | None = Field(default=None, alias="schema")
@@ -36,7 +36,7 @@ class ResponseFormat(Fields):
     @model_validator(mode="before")
     @classmethod
     def _unwrapped(cls, data: Any) -> Any:
-        """Chat Completions nests the schema and its description in `json_schema`. A schema implies its `type`."""
+        """Flattens Chat Completions' nested `json_schema`, and fills in the `type` where a schema implies it."""
         match data:
             case {"json_schema": dict(nested)}:
                 data = {"schema": _schema_in(nested), "description": nested.get("description")} | data
@@ -52,7 +52,7 @@ class ResponseFormat(Fields):
         return {"text": None, "json_object": self.schema_ or _ANY_OBJECT, "json_schema": self.schema_}[self.type]
 
     def instruction(self) -> str:
-        """A grammar cannot convey descriptions, so the model is shown a format that has any."""
+        """Returns text for the system prompt if the format has descriptions, which a grammar cannot convey."""
         schema = json.dumps(self.effective_schema(), ensure_ascii=False)
         if self.type == "text" or not (self.description or '"description": "' in schema):
             return ""
@@ -60,14 +60,14 @@ class ResponseFormat(Fields):
 
 
 def _schema_in(nested: Json) -> Any:
-    """Some programs put the schema itself where the object with its name should be."""
+    """Returns the schema in a `json_schema` object. Some programs send the bare schema in place of that object."""
     if nested.get("schema") is not None:
         return nested["schema"]
     return {key: value for key, value in nested.items() if key not in ("schema", "name", "strict", "description")}
 
 
 class StructuredOutputs(Fields):
-    """vLLM's."""
+    """vLLM's `structured_outputs`."""
 
     unsupported: ClassVar = {"structural_tag": [], "whitespace_pattern": [], "disable_additional_properties": [False]}
 
@@ -93,11 +93,11 @@ class FormatFields(Fields):
     format: Literal["", "json"] | Json = ""
 
     def format_fields(self) -> dict[str, ResponseFormat]:
-        """The API's own fields for a format, by their names."""
+        """Returns the API's own fields that hold a `ResponseFormat`, by name."""
         return {"response_format": self.response_format}
 
     def answer_format(self) -> Json:
-        """`json_schema`, `regex` or `grammar`, and its field name, for `AnswerConstraints`. Empty for free text."""
+        """Returns `AnswerConstraints`' keywords for the one format that was given, or none for free text."""
         vllm = self.structured_outputs
         candidates: list[tuple[str, str, Any]] = [
             *((name, "json_schema", format_.effective_schema()) for name, format_ in self.format_fields().items()),
@@ -123,5 +123,5 @@ class FormatFields(Fields):
 
 
 def _grammar_of(choices: list[str] | None) -> str | None:
-    """In GBNF."""
+    """Returns a GBNF grammar that matches any one of the strings."""
     return "root ::= " + " | ".join(f'"{choice.translate(_GBNF_ESCAPES)}"' for choice in choices) if choices else None

@@ -27,13 +27,13 @@ _LENGTH_FIELDS = (
 
 
 def documented_range(minimum: float, maximum: float | None = None) -> Any:
-    """A range that the schema states, and `Sampling` checks."""
+    """States a range in the OpenAPI schema only. `Sampling` enforces it."""
     bounds: Json = {"minimum": minimum} if maximum is None else {"minimum": minimum, "maximum": maximum}
     return Field(json_schema_extra=bounds)
 
 
 class SamplingOptions(Fields):
-    """They stand at the top level of a request, or in Ollama's `options`."""
+    """The sampling fields, which may stand at the top level of a request or in Ollama's `options`."""
 
     unsupported: ClassVar[Unsupported] = unsupported.SAMPLERS
 
@@ -55,7 +55,7 @@ class SamplingOptions(Fields):
     ignore_eos: bool | None = None
     cache_salt: str | None = None
 
-    # The longest answer. A negative number is no limit.
+    # Names for the limit on an answer's tokens. A negative number means no limit.
     max_tokens: Annotated[int, Field(ge=-1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
     n_predict: Annotated[int, Field(ge=-2)] | None = None
@@ -67,14 +67,14 @@ class SamplingOptions(Fields):
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
     def _stop_list(cls, stop: Any) -> Any:
-        """Settings pages send an empty string for none."""
+        """Takes one string or a list, and drops empty strings, which settings pages send to mean none."""
         stops = [stop] if isinstance(stop, str) else stop
         return [text for text in stops if text != ""] if isinstance(stops, list) else stops
 
     @field_validator("logit_bias", mode="plain", json_schema_input_type=dict[int, float] | list[tuple[int, float]])
     @classmethod
     def _biases(cls, given: Any) -> dict[int, float]:
-        """llama-server also takes a list of pairs, and `false` to ban a token."""
+        """Takes OpenAI's object or llama-server's list of pairs, in which `false` bans a token."""
         check_length(given, MAX_BIASES)
         biases: dict[int, float] = defaultdict(float)
         for pair in given.items() if isinstance(given, dict) else given if isinstance(given, list) else [None]:
@@ -86,7 +86,7 @@ class SamplingOptions(Fields):
         return dict(biases)
 
     def settings(self) -> Json:
-        """Those that were given, by `Sampling`'s names."""
+        """Returns the fields that the request gave, as keywords for `Sampling`."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         settings = {name: value for name, value in given.items() if name in _SAME_IN_SAMPLING}
         if lengths := [given[name] for name in _LENGTH_FIELDS if name in given]:

@@ -12,7 +12,7 @@ from stoker.server.chat_request import without_reasoning_before
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 
-# No open model has a setting for it, so it is said in words.
+# No open model has a setting for verbosity, so the system prompt asks for it.
 VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
 
@@ -20,12 +20,12 @@ class ReasoningOptions(Fields):
     unsupported: ClassVar = {"mode": ["standard"], "experimental": [{}], "exclude": [False]}
 
     effort: Effort | None = None
-    context: Literal["auto", "current_turn", "all_turns"] = "auto"  # whose reasoning the template is given
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"  # the turns whose reasoning is kept
     enabled: bool | None = Field(default=None, exclude=True)  # OpenRouter's
 
 
 class Thinking(Fields):
-    """Anthropic's form, which DeepSeek's and GLM's APIs have too. Budgets are accepted, and not enforced."""
+    """Anthropic's `thinking`, which DeepSeek's and GLM's APIs have too. Budgets are accepted but not enforced."""
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"] = "disabled"
     display: str = "summarized"
@@ -37,7 +37,7 @@ class Thinking(Fields):
 
     @property
     def is_on(self) -> bool:
-        """With `between_tools`, Anthropic's models do not think either."""
+        """Tells whether the model should think. With `between_tools`, Anthropic's own models do not either."""
         return self.type in ("enabled", "adaptive")
 
 

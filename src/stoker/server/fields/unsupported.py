@@ -1,7 +1,7 @@
 """The request fields that would change the answer, and that Stoker cannot honour.
 
-They come from the lists of OpenAI's and Anthropic's SDKs, llama-server, vLLM and Ollama. Each has the values that ask
-for nothing, and any other value is a 400 that names the field. A field that only tunes one of these, such as
+They come from the lists of OpenAI's and Anthropic's SDKs, llama-server, vLLM and Ollama. Each maps to its neutral
+values, and any other value gets a 400 that names the field. A field that only tunes one of these, such as
 `mirostat_tau`, changes nothing alone, so it is ignored like any unknown field.
 """
 
@@ -93,7 +93,7 @@ CHAT_COMPLETIONS: Unsupported = _EVERY_CHAT_API | {
     "web_search_options": [],
 }
 
-# What only Chat Completions has, and that clients may try in the two other chat APIs.
+# Fields that only Chat Completions supports, and that clients may try in the two other chat APIs.
 _CHAT_COMPLETIONS_ONLY: Unsupported = {
     "add_generation_prompt": [True],
     "continue_final_message": [False],

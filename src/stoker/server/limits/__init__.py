@@ -1,1 +1,1 @@
-"""What keeps one client from taking the memory, time or connections that others need."""
+"""Limits that keep one client from taking the memory, time or connections that others need."""

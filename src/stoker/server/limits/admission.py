@@ -15,21 +15,21 @@ from stoker.chat.cancellation import cancelled, stop_if_cancelled
 from stoker.server.errors import RequestError
 
 _KIB, _MIB = 2**10, 2**20
-# A request that reserves more than the first figure is refused if all requests together would pass the second.
+# Pairs of (size, total): a request that reserves over `size` is refused if all together would pass `total`.
 MEMORY_LIMITS = ((32 * _MIB, 1024 * _MIB), (_MIB, 1536 * _MIB))
-# Of the requests that are larger than the first figure, so many are prepared at a time. Smaller ones never wait.
+# Pairs of (size, count): only `count` requests over `size` are prepared at once. Smaller ones never wait.
 _PREPARED_AT_ONCE = ((2 * _MIB, 1), (64 * _KIB, 2))
 
 _reservation: ContextVar["Reservation"] = ContextVar("reservation")
 
 
 def current_reservation() -> "Reservation":
-    """That of the request which is being handled."""
+    """Returns the reservation of the request that is being handled."""
     return _reservation.get()
 
 
 class Admission:
-    """The middleware that gives out tickets. Only the event loop uses it and them."""
+    """The ASGI middleware that gives each request a `Reservation`. Only the event loop may use either."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -37,16 +37,18 @@ class Admission:
         self.semaphores = [(size, asyncio.Semaphore(count)) for size, count in _PREPARED_AT_ONCE]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        own = Reservation(self, receive)
-        _reservation.set(own)
-        cancelled.set(own.has_left)
+        reservation = Reservation(self, receive)
+        _reservation.set(reservation)
+        cancelled.set(reservation.has_left)
         try:
-            await self._app(scope, own.receive, send)
+            await self._app(scope, reservation.receive, send)
         finally:
-            own.close()
+            reservation.close()
 
 
 class Reservation:
+    """One request's share of memory and of the right to be prepared. It also notices when the client leaves."""
+
     def __init__(self, admission: Admission, receive: Receive) -> None:
         self.has_left = threading.Event()
         self._admission, self._receive = admission, receive
@@ -83,9 +85,10 @@ class Reservation:
         self._admission.reserved_bytes -= self._reserved_bytes
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # or its traceback would hold the request in a cycle until a full collection
 
     async def receive(self) -> Message:
-        """For the application, which must hear of the disconnect even though the watcher has taken that message."""
+        """Replaces ASGI's `receive`, so that the application hears of a disconnect that the watcher has consumed."""
         return await (asyncio.shield(self._watcher) if self._watcher else self._receive())
 
     async def _watch(self) -> Message:

@@ -1,4 +1,4 @@
-"""What a request's answers will cost, which is a product of its fields. It is checked before they are submitted."""
+"""Bounds the cost of a request's choices, which is a product of its fields, before they are submitted."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,17 +13,17 @@ from stoker.server.errors import RequestError
 from stoker.server.limits.admission import current_reservation
 
 MAX_PROMPT_TOKENS = 2**21  # of all prompts
-MAX_CHOICE_TOKENS = 2**24  # those times n, since each choice has its own list of them
+MAX_CHOICE_TOKENS = 2**24  # prompt tokens times n, since each choice has its own list of them
 MAX_ECHOED_CHARACTERS = 2**24
 MAX_LOGPROBS_HELD = 2**20
 MAX_TOKEN_SETTINGS = 2**19  # the entries of logit_bias and stop_token_ids, for all choices
 
-# Estimates of the memory that each takes until the response has ended.
+# Estimates of the memory that each token, logprob and setting takes until the response has ended.
 _TOKEN_BYTES, _CHOICE_TOKEN_BYTES, _LOGPROB_BYTES, _SETTING_BYTES = 40, 8, 400, 100
 
 
 def tokenize_prompts(llm: LLM, prompts: Sequence[Prompt]) -> list[list[int]]:
-    """It takes time in proportion to the prompts, so keep it off the event loop."""
+    """Tokenizes the prompts, up to a limit on their total. It is slow, so keep it off the event loop."""
     result, tokens = [], 0
     for prompt in prompts:
         stop_if_cancelled()
@@ -34,7 +34,7 @@ def tokenize_prompts(llm: LLM, prompts: Sequence[Prompt]) -> list[list[int]]:
 
 
 async def admit_history(history: Sequence[Message]) -> None:
-    """A conversation that a request only refers to costs as much as one that it sends."""
+    """Charges for a stored conversation that a request refers to, as if the request had sent it."""
     size = sum(map(characters, history))
     current_reservation().reserve(size * CHARACTER_BYTES)
     await current_reservation().start_preparing(size)
@@ -47,7 +47,7 @@ def reserve_echoes(echoes: Sequence[str | None], n: int) -> None:
 
 
 def admit(prompts: Sequence[list[int]], sampling: Sampling, n: int, context: int, streams: bool) -> Sampling:
-    """Refuses the request, or reserves its memory, ends its turn to be prepared, and returns what to submit."""
+    """Refuses a costly request, or reserves its memory and ends its preparation. Returns the sampling to submit."""
     stop_if_cancelled()
     tokens, choices = sum(map(len, prompts)), len(prompts) * n
     _check("The number of prompt tokens times n", tokens * n, MAX_CHOICE_TOKENS, "n")

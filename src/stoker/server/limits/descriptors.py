@@ -14,13 +14,13 @@ from stoker.server.errors import RequestError, error_response
 log = logging.getLogger("stoker")
 
 _RESERVED = 128  # descriptors for reads of the checkpoint, stores, traces, imports and child processes
-_RESERVED_FOR_GET = 16  # connections that POSTs cannot keep, so that /health and /metrics are answered
+_RESERVED_FOR_GET = 16  # connections that POSTs cannot use, so that /health and /metrics are answered
 _RETRY_SECONDS = 0.02
 _ACCEPTED_AT_ONCE = 16  # so that a burst of new clients does not hold up the connected ones
 
 
 def connection_limit() -> int:
-    """How many connections fit beside the files that are open now. It first raises the soft limit to the hard one."""
+    """Raises the soft limit on descriptors to the hard one, and returns how many connections then fit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     free = hard - psutil.Process().num_fds()

@@ -16,7 +16,7 @@ _NAME_BYTES = 80
 
 
 def check_values(body: bytes) -> None:
-    if len(body) <= 2 * MAX_STRUCTURE:  # then it cannot pass any of the limits
+    if len(body) <= 2 * MAX_STRUCTURE:  # too short to exceed any of the limits
         return
     remaining = {
         f"{MAX_VALUES:,} JSON values": MAX_VALUES,
@@ -50,7 +50,7 @@ def check_values(body: bytes) -> None:
 
 
 def _refusal(limit: str, body: bytes, field_end: int) -> RequestError:
-    """`field_end` is the place of the colon after the name of the top-level field that was being read."""
+    """Returns the error that names a top-level field. `field_end` is the offset of the colon after its name."""
     name = body[max(0, field_end - _NAME_BYTES) : field_end].rpartition(b'"')[0].rpartition(b'"')[2]
     field = name.decode(errors="replace")
     return RequestError(f"With {field or 'its fields'}, the request is over the limit of {limit}.", param=field or None)

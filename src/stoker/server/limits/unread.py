@@ -8,15 +8,18 @@ import uvicorn
 UNREAD_SECONDS = 300
 # Linux doubles this. Left alone it would grow to megabytes, which is many thousands of tokens that nobody reads.
 _SEND_BUFFER_BYTES = 128 * 1024
-_TICKS_PER_SECOND = 10  # uvicorn's
+_TICKS_PER_SECOND = 10  # how often uvicorn calls `on_tick`
 
 
 class UnreadClosingServer(uvicorn.Server):
-    """It counts uvicorn's ticks instead of reading a clock, so time in which the process is stopped does not count."""
+    """Closes a connection whose unsent data has not shrunk for `UNREAD_SECONDS`.
+
+    It counts uvicorn's ticks instead of reading a clock, so time in which the process is stopped does not count.
+    """
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
-        self._unsent: dict[asyncio.Transport, tuple[int, int]] = {}  # bytes, and the seconds since they last shrank
+        self._unsent: dict[asyncio.Transport, tuple[int, int]] = {}  # unsent bytes, and seconds since they last shrank
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         for listener in sockets or ():  # connections inherit it

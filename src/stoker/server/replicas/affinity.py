@@ -1,4 +1,4 @@
-"""What a request has in common with the other turns of its conversation."""
+"""Derives a key that stays the same across a conversation's turns, so that they go to the same replica."""
 
 import codecs
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ _PROMPT_START = 1024  # characters or token ids. A shorter prompt changes its ke
 
 @dataclass(frozen=True)
 class Affinity:
-    key: str = ""  # none lets any replica answer
+    key: str = ""  # an empty key lets any replica answer
     previous_response: str = ""
 
     @classmethod
     def of(cls, body: bytes, session: str = "") -> "Affinity":
-        """`session` is the client's own name for the conversation. A wrong body is for a replica to refuse."""
+        """Reads a body, and leaves a wrong one for a replica to refuse. `session` is the `x-session-id` header."""
         try:
             check_values(body)
             fields = from_json(body.removeprefix(codecs.BOM_UTF8))
@@ -40,7 +40,7 @@ class Affinity:
 
 
 def _conversation_start(fields: dict[str, Any]) -> Any:
-    """The text before the first answer. Not the field `system`, in which Claude Code numbers its requests."""
+    """Returns the text before the first answer, without the field `system`, where Claude Code numbers its requests."""
     if isinstance(prompt := fields.get("prompt"), str | list):
         return prompt[:_PROMPT_START]
     messages = fields.get("messages") or fields.get("input")
@@ -54,7 +54,7 @@ def _is_prompt_message(message: Any) -> bool:
 
 
 def _texts(content: Any) -> list[Any]:
-    """Clients move marks such as `cache_control` from turn to turn, and send a string as a part to carry one."""
+    """Returns only the text, since clients move `cache_control` between turns, and wrap a string in a part for it."""
     if isinstance(content, list):
         return [part.get("text") for part in content if isinstance(part, dict)]
     return [content] if content else []

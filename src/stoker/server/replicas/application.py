@@ -1,4 +1,4 @@
-"""The deployments, and the builder that `serve run` and a Serve config name."""
+"""Defines the Ray Serve deployments, and the builder that `serve run` and a Serve config name."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -20,13 +20,13 @@ from stoker.server.replicas.router import ReplicaRouter
 
 _UNLIMITED = 1 << 20  # requests wait in an engine's queue, which has a limit and keeps their streams alive
 _DEFAULT_BATCH = 8
-_MAX_PER_MACHINE = 100  # that Ray allows
+_MAX_PER_MACHINE = 100  # the most replicas that Ray allows on one machine
 _CLOSING_SECONDS = 90  # an engine waits up to a minute for its store
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class _Arguments(BaseModel):
-    """The flags of `stoker serve`. The others are the engine's."""
+    """The server's flags of `stoker serve`. Any other argument is an engine option."""
 
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, str_strip_whitespace=True)
 
@@ -42,7 +42,7 @@ class _Arguments(BaseModel):
 
 class _Ingress:
     def __init__(self, replicas: DeploymentHandle, access: Access, allow_unauthenticated: bool) -> None:
-        """Serve's address is known only once it runs, which is after `build`."""
+        """Refuses a public address without a key. `build` cannot, since Serve's address is known only once it runs."""
         if access.api_key is None and not allow_unauthenticated and not is_loopback(host := _serve_host()):
             raise StokerError(
                 f"Anyone who can reach {host} could use this server. Set api_key, or allow_unauthenticated: true "
@@ -61,7 +61,7 @@ def _serve_host() -> str:
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
-    """For a cluster that is already running. `arguments` are the flags of `stoker serve`, as text or as values."""
+    """Builds the application for a running cluster. `arguments` are the flags of `stoker serve`, as text or values."""
     try:
         given = _Arguments.model_validate({name.replace("-", "_"): value for name, value in arguments.items()})
     except ValidationError as error:
@@ -85,7 +85,7 @@ def engines(settings: ReplicaSettings, count: int) -> serve.Application:
     options = settings.options
     if options.moe_record_trace:
         raise StokerError("Replicas would overwrite each other's --moe-record-trace. Record it with a single server.")
-    takes_a_share = options.moe_cpu_threads and options.host_memory  # or else each plans for a whole machine
+    takes_a_share = options.moe_cpu_threads and options.host_memory  # otherwise each replica plans for a whole machine
     deployment = serve.deployment(
         Replica,
         name="Engine",
@@ -112,7 +112,7 @@ def gpus_per_replica(options: Options) -> int:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """`serve run` passes only text."""
+    """Converts an argument to its engine option's type, since `serve run` passes only text."""
     kind: Any = next((option.type for option in fields(Options) if option.name == name), Any)
     try:
         return TypeAdapter(kind).validate_python(value)

@@ -1,4 +1,4 @@
-"""The one address: hands each request to a replica, whose application makes every check and every answer."""
+"""The front: takes every request at one address and forwards it to a replica, which checks and answers it."""
 
 import asyncio
 import uuid
@@ -53,7 +53,7 @@ class _ClientConnection:
 
 
 class Front:
-    """An ASGI application. It keeps nothing, so there may be several."""
+    """The front's ASGI application. It keeps no state between requests, so several may run."""
 
     def __init__(self, replicas: DeploymentHandle, access: Access) -> None:
         self._replicas, self._access = replicas, access
@@ -94,7 +94,7 @@ class Front:
         await client.fail_if_open()
 
     async def _body(self, request: Request) -> bytes:
-        """Without the key, or beyond the limit, no more is kept than a replica needs to refuse it."""
+        """Reads the body within the memory budget. Of one that a replica will refuse, it keeps only enough for that."""
         limit, body = MAX_BODY_BYTES, bytearray()
         try:
             await self._access.check_key(request)
@@ -128,13 +128,13 @@ class Front:
                 return
 
     async def _confirm(self, forwarded: ForwardedRequest, total_bytes: int) -> None:
-        """It runs beside the stream, which should not wait for another replica's reply."""
+        """Tells the replicas how much the client has taken. It runs as a task, so that the stream does not wait."""
         with suppress(TimeoutError, RayServeException):
             replies = self._replicas.broadcast("confirm", forwarded.id, total_bytes)
             await replies.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)
 
     async def _replica_with_response(self, forwarded: ForwardedRequest, response_id: str) -> str:
-        """The replica that has stored this response."""
+        """Returns the id of the replica that has stored this response, or an empty string."""
         if not response_id:
             return ""
         path = f"{forwarded.scope.get('root_path', '')}/v1/responses/{response_id}"
@@ -142,7 +142,7 @@ class Front:
         return next((reply.replica_id for reply in responses if reply.status == 200), "")
 
     async def _broadcast_response(self, forwarded: ForwardedRequest) -> Response:
-        """Any replica may be the one that holds a response, or the one that is healthy."""
+        """Asks every replica and returns the lowest status, since any may be the healthy one or hold a response."""
         if not (responses := await self._broadcast(forwarded)):
             return error_response(_route(forwarded), EngineError(_NONE_READY))
         best = min(responses, key=lambda reply: (reply.status, reply.replica_index))
@@ -165,13 +165,13 @@ def _route(forwarded: ForwardedRequest) -> str:
     return forwarded.scope["path"].removeprefix(forwarded.scope.get("root_path", "")).rstrip("/")
 
 
-class _Families(dict[str, Metric], Collector):
+class _MetricFamilies(dict[str, Metric], Collector):
     def collect(self) -> list[Metric]:
         return list(self.values())
 
 
 def _merged_metrics(responses: list[BufferedResponse]) -> bytes:
-    families = _Families()
+    families = _MetricFamilies()
     for reply in responses:
         for family in text_string_to_metric_families(reply.body.decode()):
             merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))

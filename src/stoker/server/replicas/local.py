@@ -1,4 +1,4 @@
-"""Replicas that share this machine, under a Ray of our own. The front runs in this process."""
+"""`--replicas`: runs replicas on this machine, under a private Ray. The front runs in this process."""
 
 import asyncio
 import logging
@@ -29,14 +29,15 @@ from stoker.server.replicas.application import engines, gpus_per_replica
 from stoker.server.replicas.front import Front
 from stoker.server.replicas.replica import ReplicaSettings
 
-_RAY_BYTES = 2**30  # its own processes
+_RAY_BYTES = 2**30  # RAM for Ray's own processes
 _NAME = "stoker"
-_FAILURE = re.compile(r"Error:\n(?:.*^stoker\.errors\.\w+: )?(.*)", re.MULTILINE | re.DOTALL)  # ours, or a traceback
+# Stoker's message, or a traceback.
+_FAILURE = re.compile(r"Error:\n(?:.*^stoker\.errors\.\w+: )?(.*)", re.MULTILINE | re.DOTALL)
 
 
 @contextmanager
 def replicated(settings: ReplicaSettings, count: int) -> Iterator[uvicorn.Server]:
-    """The server, once every replica is ready."""
+    """Starts the replicas, and yields the front's server once all of them are ready."""
     options = _share(settings.options, count)
     application = engines(replace(settings, options=options), count)
     Location.find(settings.model)  # a wrong name should not wait for Ray
@@ -69,7 +70,7 @@ class _Server(LimitedServer, UnreadClosingServer):
 
 
 def _wait_until_ready() -> None:
-    """Once one replica runs, Serve would try another for ever."""
+    """Raises at the first replica that fails to start. Serve would retry it for ever once another one runs."""
     while (status := serve.status().applications[_NAME]).status != "RUNNING":
         messages = "".join(deployment.message for deployment in status.deployments.values())
         if failure := _FAILURE.search(messages):
@@ -80,7 +81,7 @@ def _wait_until_ready() -> None:
 
 
 def _share(options: Options, count: int) -> Options:
-    """Each one's part of the cores and of the free memory, where the flags do not say."""
+    """Gives each replica its share of the cores and of the free memory, unless the flags set them."""
     is_gpu = Device(options.device).is_gpu
     free = min(psutil.virtual_memory().available, cgroup_free_bytes() or UNLIMITED) - _RAY_BYTES
     return replace(

@@ -1,4 +1,4 @@
-"""What passes between the front and a replica."""
+"""The messages that pass between the front and a replica."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +13,15 @@ MAX_UNCONFIRMED_BYTES = 4 * CONFIRM_EVERY_BYTES
 class ForwardedRequest:
     scope: dict[str, Any]  # ASGI's
     body: bytes = b""
-    id: str = ""  # by which the front confirms. A call without one is never made to wait
+    id: str = ""  # names the request when the front confirms. Without an id there is no flow control
 
 
 @dataclass(frozen=True)
 class BufferedResponse:
-    """A response that was not streamed."""
+    """A replica's complete response to a request that was sent to all replicas."""
 
     status: int
-    replica_index: int  # its replica's, from 0
+    replica_index: int  # from 0
     replica_id: str
     headers: list[tuple[bytes, bytes]]
     body: bytes

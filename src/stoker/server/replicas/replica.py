@@ -1,4 +1,4 @@
-"""One engine and the usual application, in a process of Ray's."""
+"""A replica: one engine and the single server's application, in a Ray actor."""
 
 import asyncio
 import logging
@@ -61,11 +61,11 @@ class Replica:
             raise
         self._app = create_app(self._llm, settings.name, settings.access, settings.dialect)
         self._running: set[asyncio.Task[None]] = set()
-        self._flow_controls: dict[str, _FlowControl] = {}  # by the ids of their calls
+        self._flow_controls: dict[str, _FlowControl] = {}  # by request id
         log.info("Replica %d is ready, as process %d", _replica_index(), os.getpid())
 
     async def stream(self, forwarded: ForwardedRequest) -> AsyncIterator[list[Message]]:
-        """The response's ASGI messages, with those that are waiting sent together."""
+        """Yields the response's ASGI messages, batching those that are waiting."""
         outbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": forwarded.body})
@@ -82,7 +82,7 @@ class Replica:
             inbox.put_nowait({"type": "http.disconnect"})  # Ray cancels us when the client leaves
 
     async def confirm(self, request_id: str, total_bytes: int) -> None:
-        """The front has passed on so much of this call's response. Every replica is told."""
+        """Notes how much of a response the front has passed on. The front tells every replica."""
         if flow_control := self._flow_controls.get(request_id):
             flow_control.confirm(total_bytes)
 
@@ -97,7 +97,7 @@ class Replica:
             raise EngineError(str(self._llm.error))
 
     def __del__(self) -> None:
-        """Ray calls this once the requests have ended. It completes the saves."""
+        """Closes the engine, which completes its saves of context. Ray calls this once the requests have ended."""
         if hasattr(self, "_llm"):
             self._llm.close()
 
@@ -129,7 +129,7 @@ def _replica_index() -> int:
 
 
 def _keep_grpc_on_loopback() -> None:
-    """Once we are built, Serve opens a gRPC port on every interface, even in a Ray that is on loopback."""
+    """Keeps a replica's gRPC port on loopback in a local Ray. Serve would open it on every interface."""
     if ray.util.get_node_ip_address() == "127.0.0.1":
         add_port = serve_replica.add_port_to_grpc_server
         serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")

@@ -5,10 +5,10 @@ import { call, events } from "./server.js";
 
 const turns = $("#turns");
 let messages = [];
-let answering = null;
+let openRequest = null; // its AbortController
 
-function setAnswering(controller) {
-  answering = controller;
+function setOpenRequest(controller) {
+  openRequest = controller;
   $("#send").hidden = $("#send").disabled = controller !== null;
   $("#stop").hidden = controller === null;
 }
@@ -25,22 +25,22 @@ async function ask(content) {
   const [thought, answer] = [html("p", { class: "thought note" }), html("p", { class: "assistant" })];
   turns.append(html("p", { class: "user" }, content), thought, answer);
   turns.scrollTop = turns.scrollHeight;
-  setAnswering(new AbortController());
+  setOpenRequest(new AbortController());
   try {
     const body = JSON.stringify({ messages: [...conversation, question], stream: true });
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: answering.signal });
+    const response = await call("v1/chat/completions", { method: "POST", body, signal: openRequest.signal });
     for await (const { choices } of events(response)) {
       const { reasoning_content: reasoning, content: text } = choices[0].delta;
       if (reasoning) append(thought, reasoning);
       append(answer, text);
     }
   } catch (error) {
-    if (!answering.signal.aborted) append(turns, html("p", { class: "error" }, error.message));
+    if (!openRequest.signal.aborted) append(turns, html("p", { class: "error" }, error.message));
   }
   // A question without an answer is forgotten, since templates want the roles to alternate.
   if (answer.textContent) conversation.push(question, { role: "assistant", content: answer.textContent });
   else answer.remove();
-  setAnswering(null);
+  setOpenRequest(null);
 }
 
 $("#ask").addEventListener("submit", (event) => {
@@ -49,10 +49,10 @@ $("#ask").addEventListener("submit", (event) => {
   $("#question").value = "";
 });
 
-$("#stop").addEventListener("click", () => answering.abort());
+$("#stop").addEventListener("click", () => openRequest.abort());
 
 $("#clear").addEventListener("click", () => {
-  answering?.abort();
+  openRequest?.abort();
   messages = [];
   turns.replaceChildren();
 });

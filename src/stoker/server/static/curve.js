@@ -1,16 +1,16 @@
-// The miss curve: simulated caches of several sizes, with today's size marked.
+// The miss curve: simulated caches of several sizes, with the current size marked.
 
 import { $, count, percent, svg } from "./dom.js";
 
 const MARGIN = { left: 40, right: 14, top: 22, bottom: 38 };
 const QUARTERS = [0, 0.25, 0.5, 0.75, 1];
-const CEILINGS = [0.04, 0.08, 0.2, 0.4, 0.6, 0.8, 1]; // their quarters are whole percentages
+const CEILINGS = [0.04, 0.08, 0.2, 0.4, 0.6, 0.8, 1]; // tops for the y axis, whose quarters are whole percentages
 
 export function drawCurve({ miss_curve: curve, slots }) {
   const chart = $("#curve");
   const [width, height] = [chart.clientWidth, chart.clientHeight];
   const experts = curve.at(-1).slots;
-  const ceiling = CEILINGS.find((each) => curve.every((point) => point.miss_rate <= each));
+  const ceiling = CEILINGS.find((limit) => curve.every((point) => point.miss_rate <= limit));
   const x = (size) => MARGIN.left + (size / experts) * (width - MARGIN.left - MARGIN.right);
   const y = (rate) => MARGIN.top + (1 - rate / ceiling) * (height - MARGIN.top - MARGIN.bottom);
   const label = (at, anchor, text) => svg("text", { ...at, "text-anchor": anchor }, text);
@@ -21,9 +21,9 @@ export function drawCurve({ miss_curve: curve, slots }) {
     label({ x: x(share * experts), y: y(0) + 17 }, "middle", count(Math.round(share * experts))),
   ]);
   const dots = curve.map(({ slots: size, miss_rate: rate }) => {
-    const look = size === slots ? { r: 5, class: "today" } : { r: 3 };
+    const style = size === slots ? { r: 5, class: "today" } : { r: 3 };
     const tip = svg("title", {}, `${count(size)} slots: ${percent(rate, 1)}`);
-    return svg("circle", { cx: x(size), cy: y(rate), ...look }, tip);
+    return svg("circle", { cx: x(size), cy: y(rate), ...style }, tip);
   });
   const anchor = slots > 0.8 * experts ? "end" : "middle";
   chart.replaceChildren(

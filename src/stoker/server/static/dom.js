@@ -1,4 +1,4 @@
-// Elements and numbers. Strings only ever become text nodes, so nothing from the server is read as HTML.
+// Builds elements and formats numbers. Strings only ever become text nodes, so nothing from the server is read as HTML.
 
 export const $ = (selector) => document.querySelector(selector);
 

@@ -4,22 +4,22 @@ import { $, count, percent } from "./dom.js";
 
 const canvas = $("#heat");
 let routing = null;
-let pointed = null;
+let hovered = null;
 
 export function drawHeat(latest) {
   routing = latest;
   const { routes, totals } = routing;
   const most = Math.max(...routes.map((layer) => Math.max(...layer)));
   const mean = routes[0].reduce((sum, routed) => sum + routed) / routes[0].length;
-  // Among hundreds of experts a few hot ones would leave the rest blank, so the mean gets a quarter of the ink at least.
+  // Among hundreds of experts a few hot ones would leave the rest blank, so the mean gets at least 25% opacity.
   const gamma = mean < most / 4 ? Math.log(1 / 4) / Math.log(mean / most) : 1;
   [canvas.width, canvas.height] = [routes[0].length, routes.length];
-  const pen = canvas.getContext("2d");
-  pen.fillStyle = getComputedStyle(canvas).color;
+  const context = canvas.getContext("2d");
+  context.fillStyle = getComputedStyle(canvas).color;
   routes.forEach((counts, layer) =>
     counts.forEach((routed, expert) => {
-      pen.globalAlpha = (routed / most) ** gamma;
-      pen.fillRect(expert, layer, 1, 1);
+      context.globalAlpha = (routed / most) ** gamma;
+      context.fillRect(expert, layer, 1, 1);
     }),
   );
   $("#last-layer").textContent = canvas.height - 1;
@@ -30,18 +30,18 @@ export function drawHeat(latest) {
 
 function describe() {
   const { routes, totals, experts_for_90pct } = routing;
-  const routed = pointed && routes[pointed.layer]?.[pointed.expert];
+  const routed = hovered && routes[hovered.layer]?.[hovered.expert];
   $("#heat-note").textContent = Number.isInteger(routed)
-    ? `Layer ${pointed.layer}, expert ${pointed.expert}: ${count(routed)} of ${count(totals.tokens)} tokens.`
+    ? `Layer ${hovered.layer}, expert ${hovered.expert}: ${count(routed)} of ${count(totals.tokens)} tokens.`
     : `In a layer, ${experts_for_90pct.toFixed(0)} of the ${canvas.width} experts take 90% of the routes.`;
 }
 
-function point(event) {
+function onPointer(event) {
   const layer = Math.floor((event.offsetY / canvas.clientHeight) * canvas.height);
   const expert = Math.floor((event.offsetX / canvas.clientWidth) * canvas.width);
-  pointed = event.type === "mouseleave" ? null : { layer, expert };
+  hovered = event.type === "mouseleave" ? null : { layer, expert };
   describe();
 }
 
-canvas.addEventListener("mousemove", point);
-canvas.addEventListener("mouseleave", point);
+canvas.addEventListener("mousemove", onPointer);
+canvas.addEventListener("mouseleave", onPointer);

@@ -2,8 +2,8 @@
 
 import { $, count, duration, percent } from "./dom.js";
 
-const HISTORY = 60;
-const SPAN = 3; // readings; one alone would hold too few tokens of a slow model
+const HISTORY = 60; // points in the speed's sparkline
+const SPEED_READINGS = 3; // the speed is over this many, since one alone would hold too few tokens of a slow model
 const speeds = [];
 let readings = [];
 
@@ -13,12 +13,12 @@ function tile(id, value, note) {
 }
 
 function drawSpeed(figures) {
-  const earlier = readings.find((each) => each.tokens <= figures.tokens); // a restarted server counts from 0 again
+  const earlier = readings.find((reading) => reading.tokens <= figures.tokens); // a restarted server counts from 0 again
   const speed = earlier ? (figures.tokens - earlier.tokens) / (figures.clock_s - earlier.clock_s) : 0;
-  readings = [...readings, figures].slice(-SPAN);
+  readings = [...readings, figures].slice(-SPEED_READINGS);
   if (speeds.push(speed) > HISTORY) speeds.shift();
   const top = Math.max(1, ...speeds);
-  const points = speeds.map((each, index) => [HISTORY - speeds.length + index, 10 * (1 - each / top)]);
+  const points = speeds.map((value, index) => [HISTORY - speeds.length + index, 10 * (1 - value / top)]);
   $("#history").setAttribute("points", points.join(" "));
   const last = figures.last_tok_s === null ? "no answer yet" : `last answer ${figures.last_tok_s.toFixed(1)} tok/s`;
   tile("#speed", `${speed.toFixed(speed < 100 ? 1 : 0)} tok/s`, last);
