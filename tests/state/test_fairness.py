@@ -1,3 +1,5 @@
+"""Fairness between requests when one is loading its prefix, or has to give up its state row."""
+
 import queue
 from dataclasses import replace
 
@@ -11,7 +13,7 @@ from tests.support.context import PATIENCE_S, ask, hits, settle, start, wipe_dev
 from tests.support.oracles.transformers_oracle import random_prompts
 
 
-def test_those_that_pass_a_loading_request_cannot_evict_its_prefix_for_ever(tiny_model, tmp_path):
+def test_a_loading_request_is_not_starved_by_the_requests_that_overtake_it(tiny_model, tmp_path):
     long, *short = random_prompts(400, *[100] * 24)
     with start(tiny_model, kv_store=tmp_path, num_tokens=512, moe_cpu_threads=1) as llm:
         ask(llm, long[:140])
@@ -23,15 +25,13 @@ def test_those_that_pass_a_loading_request_cannot_evict_its_prefix_for_ever(tiny
         llm._loop.add(requests)
         order = [ends.get(timeout=PATIENCE_S) for _ in requests]
         assert hits(llm)["disk"] >= 128
-    assert order.index(0) <= 12  # a batch may pass it during its search, and another during its load
+    assert order.index(0) <= 12  # one batch may overtake it during its search, and another during its load
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
-def test_a_choice_that_gives_up_its_row_still_gives_the_answer_of_its_seed(models, monkeypatch, family):
-    monkeypatch.setattr(
-        Engine, "_may_run_ahead", lambda self, pending: True
-    )  # so that a token is in flight, as on a GPU
+def test_a_preempted_choice_gives_the_same_seeded_answer(models, monkeypatch, family):
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)  # so that a step is pending, as on a GPU
     prompt, other = random_prompts(140, 20)
     first = Sampling(max_tokens=12, ignore_eos=True, seed=0, presence_penalty=1)
     samplings = [replace(first, seed=seed) for seed in range(3)]

@@ -1,4 +1,4 @@
-"""A fault costs a recompute and one warning, and never an answer or a page."""
+"""A fault in saved context costs a recompute and one warning. It never changes an answer or leaks a page."""
 
 import errno
 import logging
@@ -59,7 +59,7 @@ def test_a_bad_chunk_is_computed_again_and_replaced(models, tmp_path, caplog, ca
 
 
 @pytest.mark.parametrize(("kind", "damage"), [("bundle", flip_a_bit), ("chunk", lambda path: path.unlink())])
-def test_a_bundle_that_is_bad_or_lacks_a_chunk_gives_way_to_an_earlier_one(hybrid, tmp_path, kind, damage):
+def test_an_earlier_snapshot_is_used_if_the_last_is_damaged_or_lacks_a_chunk(hybrid, tmp_path, kind, damage):
     with start(hybrid, kv_store=tmp_path) as llm:
         ask(llm, PROMPT[:150])
         ask(llm, PROMPT)
@@ -70,7 +70,7 @@ def test_a_bundle_that_is_bad_or_lacks_a_chunk_gives_way_to_an_earlier_one(hybri
     assert_as_close_as_bf16(hybrid, [PROMPT], [output])
 
 
-def test_a_full_disk_leaves_no_bundle_without_its_chunks_and_can_still_be_read(hybrid, tmp_path, monkeypatch, caplog):
+def test_a_full_disk_leaves_no_snapshot_without_its_chunks_and_can_still_be_read(hybrid, tmp_path, monkeypatch, caplog):
     def refuse_chunks(self, name, blob, put=FolderStore.put):
         if "chunk" in name:
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -113,7 +113,7 @@ def test_a_load_that_is_slower_than_computing_is_given_up(models, monkeypatch, c
 
 @pytest.fixture
 def gate(monkeypatch):
-    """Holds up one method of the store in RAM."""
+    """Blocks a method of the RAM store. Gives two events: one is set on a call, and the other lets it go on."""
     reached, opened = threading.Event(), threading.Event()
 
     def close(method):
@@ -125,8 +125,8 @@ def gate(monkeypatch):
     opened.set()
 
 
-@pytest.mark.parametrize("leaves", [False, True])
-def test_others_decode_while_a_request_loads(hybrid, gate, leaves):
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_other_requests_decode_while_one_loads(hybrid, gate, is_cancelled):
     pieces = queue.SimpleQueue()
     with start(hybrid, kv_host_memory="64MiB") as llm:
         ask(llm, PROMPT)
@@ -136,16 +136,16 @@ def test_others_decode_while_a_request_loads(hybrid, gate, leaves):
         assert reached.wait(PATIENCE_S)
         assert len(llm.generate([[1, 2, 3]], ANSWER)[0].token_ids) == ANSWER.max_tokens
         assert pieces.empty()
-        if leaves:
+        if is_cancelled:
             cancel()
             assert pieces.get(timeout=PATIENCE_S).finish_reason == "cancelled"
             assert llm.status()["kv_tokens_used"] == 384
         opened.set()
         settle(llm)
-    assert leaves or pieces.get().cached_tokens == 384
+    assert is_cancelled or pieces.get().cached_tokens == 384
 
 
-def test_a_load_does_not_wait_for_saves_which_keep_their_pages_or_are_skipped(models, gate, monkeypatch):
+def test_a_blocked_save_holds_its_pages_and_later_saves_are_skipped_but_loads_go_on(models, gate, monkeypatch):
     monkeypatch.setattr(connector, "MAX_SAVES", 1)
     first, second = random_prompts(140, 140, seed=1)
     with start(models("qwen3_moe"), kv_host_memory="64MiB") as llm:
@@ -180,23 +180,25 @@ def make_unreliable(monkeypatch, rng):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt_oss"])
-def test_any_mix_of_saves_loads_aborts_evictions_and_faults(models, device, tmp_path, monkeypatch, family, seed):
+def test_a_random_mix_of_saves_loads_aborts_evictions_and_faults_changes_no_answer(
+    models, device, tmp_path, monkeypatch, family, seed
+):
     rng, stems = random.Random(seed), random_prompts(520, 520, 520, seed=seed)
     make_unreliable(monkeypatch, random.Random(seed))
     sizes = {"num_tokens": 896, "max_running_requests": 3, "max_step_tokens": rng.choice([100, 600])}
     prompts, outputs = [], []
     with start(models(family), device, kv_host_memory="2MiB", kv_store=tmp_path, kv_store_size="3MiB", **sizes) as llm:
         for _ in range(7):
-            wave = [
+            batch = [
                 rng.choice(stems)[: rng.choice([130, 250, 380, 520])] + rng.choices(range(256), k=rng.randrange(8))
                 for _ in range(rng.randint(2, 5))
             ]
-            inboxes = [queue.SimpleQueue() for _ in wave]
+            inboxes = [queue.SimpleQueue() for _ in batch]
             cancels = [
                 llm.submit(prompt, scored(rng.choice([1, 40]), prompt_logprobs=None), inbox.put)
-                for prompt, inbox in zip(wave, inboxes, strict=True)
+                for prompt, inbox in zip(batch, inboxes, strict=True)
             ]
-            for prompt, inbox in zip(wave, inboxes, strict=True):
+            for prompt, inbox in zip(batch, inboxes, strict=True):
                 pieces = [inbox.get(timeout=PATIENCE_S)]
                 if rng.random() < 0.3:
                     rng.choice(cancels)()

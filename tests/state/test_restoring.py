@@ -1,4 +1,4 @@
-"""What comes back from a tier is what went in, and the answer is that of a run which kept it on the device."""
+"""A tier gives back the bytes that were saved, and the answer equals that of a run which kept them on the device."""
 
 import shutil
 import weakref
@@ -28,7 +28,7 @@ def check_restored(llm, tier, state, kept):
 
 @pytest.mark.parametrize("dtype", ["auto", "fp8"])
 @recording()
-def test_from_ram(model, device, dtype):
+def test_context_is_restored_from_ram(model, device, dtype):
     with start(model, device, kv_host_memory="64MiB", kv_cache_dtype=dtype) as llm:
         state, kept = kept_on_the_device(llm)
         wipe_device(llm)
@@ -38,8 +38,8 @@ def test_from_ram(model, device, dtype):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "kimi_k2", "kimi_k25", "glm4_moe"])
-def test_from_ram_in_the_large_families_that_share_a_profile(models, family, device):
-    test_from_ram(models(family), device, "auto")
+def test_context_is_restored_from_ram_in_the_large_families(models, family, device):
+    test_context_is_restored_from_ram(models(family), device, "auto")
 
 
 def check_across_a_restart(model, device, store, tier, host_memory):
@@ -50,16 +50,16 @@ def check_across_a_restart(model, device, store, tier, host_memory):
 
 
 @pytest.mark.parametrize("host_memory", [0, "64MiB"])
-def test_from_a_folder_across_a_restart(model, device, tmp_path, host_memory):
+def test_context_is_restored_from_a_folder_after_a_restart(model, device, tmp_path, host_memory):
     check_across_a_restart(model, device, tmp_path, "disk", host_memory)
 
 
 @pytest.mark.slow
-def test_from_valkey_across_a_restart(model, valkey):
+def test_context_is_restored_from_valkey_after_a_restart(model, valkey):
     check_across_a_restart(model, "cpu", valkey.url, "valkey", 0)
 
 
-def test_closing_at_once_still_saves(hybrid, tmp_path):
+def test_context_is_saved_if_the_engine_closes_right_after_a_request(hybrid, tmp_path):
     with start(hybrid, kv_store=tmp_path, kv_host_memory="64MiB") as llm:
         llm.generate([STEM + FIRST])
     with start(hybrid, kv_store=tmp_path) as llm:
@@ -70,7 +70,8 @@ def test_closing_frees_the_pool_and_the_tier(hybrid):
     with start(hybrid, kv_host_memory="64MiB") as llm:
         ask(llm, STEM)
         held = [
-            weakref.ref(each) for each in (llm._loop._engine.model_runner.pool, llm._scheduler.offloading.connector._up)
+            weakref.ref(each)
+            for each in (llm._loop._engine.model_runner.pool, llm._scheduler.offloading.connector._load_mover)
         ]
     assert [each() for each in held] == [None, None]
     assert llm.status()["kv_tiers"]["host"]["used_bytes"] == 0
@@ -80,7 +81,7 @@ def test_a_load_leaves_alone_the_pages_that_are_resident(models):
     with start(models("qwen3_moe"), kv_host_memory="64MiB") as llm:
         state, kept = kept_on_the_device(llm)
         pages = llm._scheduler.pages
-        pages.release(pages.acquire((), pages.total - 5))  # which leaves a chunk and a page
+        pages.release(pages.acquire((), pages.total - 5))  # evicts all but five pages: one chunk and one more page
         assert ask(llm, STEM + SECOND) == kept
         assert hits(llm) == {"device": len(STEM) + 160, "host": len(STEM) - 160}
         assert torch.equal(state_of(llm, STEM), state)

@@ -1,4 +1,4 @@
-"""Prefix reuse on the device, with no store, for models that keep more than pages."""
+"""Prefix reuse on the device, with no store, for models with recurrent state or a sliding window."""
 
 import queue
 
@@ -23,8 +23,8 @@ def text(*lengths):
     return random_prompts(*lengths, vocab_size=MARKER)
 
 
-@pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
-def test_the_next_turn_goes_on_from_the_answer_or_else_from_the_prompt(llm, hybrid, monkeypatch, ahead):
+@pytest.mark.parametrize("ahead", [False, True], ids=["no_pending_step", "pending_step"])
+def test_the_next_turn_resumes_from_the_answers_snapshot_or_else_the_prompts(llm, hybrid, monkeypatch, ahead):
     monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
     prompt, reply, title = text(240, 30, 140)
     answer = ask(llm, prompt, scored(20, prompt_logprobs=None)).token_ids
@@ -35,7 +35,7 @@ def test_the_next_turn_goes_on_from_the_answer_or_else_from_the_prompt(llm, hybr
     assert_as_close_as_bf16(hybrid, prompts, outputs)
 
 
-def test_an_edit_goes_on_from_before_its_turn(llm, hybrid):
+def test_an_edited_history_resumes_from_before_the_edited_turn(llm, hybrid):
     early, late, edit = text(300, 400, 50)
     ask(llm, [*early, MARKER, *late])
     output = ask(llm, prompt := [*early, MARKER, *edit])
@@ -43,7 +43,7 @@ def test_an_edit_goes_on_from_before_its_turn(llm, hybrid):
     assert_as_close_as_bf16(hybrid, [prompt], [output])
 
 
-def test_a_prefix_that_two_prompts_share_serves_the_third(llm, hybrid):
+def test_a_prefix_that_two_prompts_share_is_reused_by_the_third(llm, hybrid):
     system, *questions = text(270, 200, 200, 200)
     prompts = [system + question for question in questions]
     outputs = [ask(llm, prompt) for prompt in prompts]
@@ -51,21 +51,21 @@ def test_a_prefix_that_two_prompts_share_serves_the_third(llm, hybrid):
     assert_as_close_as_bf16(hybrid, prompts, outputs)
 
 
-def test_answers_to_one_prompt_compute_it_once(llm, hybrid):
+def test_identical_prompts_in_one_batch_are_computed_once(llm, hybrid):
     prompts = text(300) * 3
     outputs = llm.generate(prompts, ANSWER)
     assert [output.cached_tokens for output in outputs] == [0, 256, 256]
     assert_as_close_as_bf16(hybrid, prompts, outputs)
 
 
-def test_by_default_a_conversation_outlasts_more_side_requests_than_there_are_checkpoints(hybrid, device):
+def test_by_default_a_conversation_outlasts_more_side_requests_than_there_are_snapshot_rows(hybrid, device):
     conversation, *titles = text(300, *[140] * 5)
     with start(hybrid, device, max_running_requests=1, kv_host_memory=None) as llm:
         outputs = [ask(llm, prompt) for prompt in (conversation, *titles, conversation)]
     assert outputs[-1].cached_tokens == 256
 
 
-def test_a_retry_goes_on_from_what_was_computed(hybrid, device, monkeypatch):
+def test_a_retry_resumes_from_where_the_cancelled_request_stopped(hybrid, device, monkeypatch):
     [prompt], ends, launched = text(900), queue.SimpleQueue(), []
     with start(hybrid, device, kv_host_memory=0, max_step_tokens=200) as llm:
         runner = llm._loop._engine.runner

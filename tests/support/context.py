@@ -1,4 +1,4 @@
-"""Driving an engine's saved context."""
+"""Helpers for tests of saved context: they start an engine, wait for its transfers, and inspect its KV pool."""
 
 import time
 
@@ -14,7 +14,7 @@ ANSWER = scored(6, prompt_logprobs=None)
 
 
 def start(model, device="cpu", **options):
-    """In `offload`, where equal state gives equal bits."""
+    """Starts an engine on the `offload` backend, where equal state gives bitwise equal answers."""
     defaults = {
         "moe_backend": "offload",
         "moe_cache_size": 4,
@@ -26,7 +26,7 @@ def start(model, device="cpu", **options):
 
 
 def settle(llm):
-    """Waits until every transfer has ended, and checks that every page and row is back."""
+    """Waits until every transfer has ended, and checks that every page and state row has been released."""
     scheduler, deadline = llm._scheduler, time.monotonic() + PATIENCE_S
     while llm._loop._engine.busy or any(each.available < each.total for each in (scheduler.pages, scheduler.rows)):
         assert time.monotonic() < deadline and not llm.error
@@ -42,7 +42,7 @@ def ask(llm, prompt, sampling=ANSWER):
 
 
 def wipe_device(llm):
-    """As other conversations would, and so that nothing left behind can pass for what was loaded."""
+    """Evicts every prefix and overwrites its memory, so that leftovers cannot pass for what was loaded."""
     llm._scheduler.pages.forget()
     llm._scheduler.rows.forget()
     pool = llm._loop._engine.model_runner.pool
@@ -53,12 +53,12 @@ def wipe_device(llm):
 
 
 def memory(llm):
-    slots = llm._loop._engine.model_runner.pool._recurrent
-    return slots.new_empty(0).set_(slots.untyped_storage())
+    recurrent = llm._loop._engine.model_runner.pool._recurrent
+    return recurrent.new_empty(0).set_(recurrent.untyped_storage())
 
 
 def state_of(llm, prefix):
-    """Every byte that the device keeps to go on from `prefix`."""
+    """Returns every byte that the device keeps in order to resume from `prefix`."""
     keys, scheduler, pool = [], llm._scheduler, llm._loop._engine.model_runner.pool
     extend_keys(keys, prefix)
     extents = [(page_offset(page), pool.state_layout.page_bytes) for page in scheduler.pages.match(keys)]

@@ -27,8 +27,8 @@ class Connector:
         self.save_limit = InFlightLimit(MAX_SAVES)
         self._worker = TransferWorker(state_layout, tiers)
         readers = min(LOAD_THREADS, max(2, default_threads(beside_gpu=False)))
-        self._down = Mover(device, kernels, arena.memory, StagingPool(device, 1))
-        self._up = Mover(device, kernels, arena.memory, StagingPool(device, readers))
+        self._save_mover = Mover(device, kernels, arena.memory, StagingPool(device, 1))
+        self._load_mover = Mover(device, kernels, arena.memory, StagingPool(device, readers))
         self._saves = DaemonExecutor("kv-save", 1, device.new_stream())
         self._loads, self._readers = DaemonExecutor("kv-load"), DaemonExecutor("kv-read", readers, device.new_stream())
         self._searches = DaemonExecutor("kv-find")
@@ -62,17 +62,17 @@ class Connector:
         for executor in (self._loads, self._readers, self._saves):
             executor.shutdown()
         self.tiers.close()
-        del self._down, self._up
+        del self._save_mover, self._load_mover
 
     def _save(self, transfer: Transfer) -> None:
-        succeeded = self._attempt(self._worker.save, transfer, self._down)
+        succeeded = self._attempt(self._worker.save, transfer, self._save_mover)
         self.save_limit.give_back()
         self.completions.report(transfer, succeeded)
 
     def _load(self, transfer: Transfer) -> None:
         began = time.monotonic()
         transfer.deadline = min(transfer.deadline, began + transfer.patience_seconds)
-        succeeded = self._attempt(self._worker.load, transfer, self._up, self._on_readers)
+        succeeded = self._attempt(self._worker.load, transfer, self._load_mover, self._on_readers)
         transfer.seconds = time.monotonic() - began
         self.completions.report(transfer, succeeded)
 
