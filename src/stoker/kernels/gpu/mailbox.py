@@ -75,7 +75,7 @@ def _poll(control: tl.tensor, shadow: tl.tensor, answered: tl.tensor, alive: tl.
 
 
 @ChainedKernel
-@triton.jit(do_not_specialize=["looks"])
+@triton.jit(do_not_specialize=["checks"])
 def _await_answer(control: tl.tensor, shadow: tl.tensor, checks: tl.int32) -> None:
     """Polls with one warp. Reads of one pinned word are serialised, so on an H100 each extra warp adds a microsecond.
 
