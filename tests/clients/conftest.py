@@ -12,7 +12,7 @@ BUILD = Path(__file__).parents[2] / "build"
 
 @pytest.fixture(scope="session")
 def installed():
-    """The path of a program in build/."""
+    """Returns a function that finds a program in build/, and skips the test if it is missing outside CI."""
 
     def find(path):
         if not (BUILD / path).exists():

@@ -25,7 +25,7 @@ class Agent:
     tool: str
     values: dict
     config_path: str
-    config: str  # the user's own: for another server, and with no outside traffic
+    config: str  # the user's own settings, which name another server and cause no outside traffic
     variables: dict = field(default_factory=dict)
 
 
@@ -93,7 +93,7 @@ def servers(tmp_path_factory, granite):
 
 
 def record(monkeypatch, llm):
-    """Each request's prompt, sampling and pieces."""
+    """Returns a list that fills with each request's prompt, sampling and pieces."""
     requests, submit = [], llm.submit
 
     def recording(prompt, sampling, deliver, *rest, **named):
@@ -104,12 +104,14 @@ def record(monkeypatch, llm):
     return requests
 
 
-# The hybrid model is the hard case: it resumes only where a state was saved.
+# qwen-xml's model is the hard case: with recurrent state, it resumes only from a snapshot.
 @pytest.mark.parametrize(
     "dialect", [pytest.param(each, marks=[] if each == "qwen-xml" else pytest.mark.exhaustive) for each in MODELS]
 )
 @pytest.mark.parametrize("name", AGENTS)
-def test_a_turn_with_a_tool_call(name, dialect, installed, servers, python, home, project, monkeypatch):
+def test_an_agent_runs_a_tool_and_reuses_its_prompt(
+    name, dialect, installed, servers, python, home, project, monkeypatch
+):
     agent, program = AGENTS[name], installed(f"clients/node_modules/.bin/{name}")
     running = servers(dialect)
     (project / "note.txt").write_text(NOTE)
@@ -149,7 +151,7 @@ MAY_WRITE = {
 
 @pytest.mark.parametrize("ending", ["token limit", "end of turn"])
 @pytest.mark.parametrize("name", AGENTS)
-def test_a_call_that_is_cut_short_is_never_run(name, ending, installed, servers, python, home, project, monkeypatch):
+def test_an_agent_never_runs_a_truncated_call(name, ending, installed, servers, python, home, project, monkeypatch):
     """A whole call comes first, to show that the client would have run the command."""
     agent, program = AGENTS[name], installed(f"clients/node_modules/.bin/{name}")
     running, key = servers("qwen-xml"), "cmd" if name == "codex" else "command"

@@ -43,7 +43,7 @@ TASKS = {  # one of each kind of request that the harness makes
 
 
 def numbers(responses):
-    """Log-likelihoods, each with whether the text is the greedy one."""
+    """Flattens responses to their log-likelihoods, each with whether the text is the greedy one."""
     return [each for [response] in responses for each in (response if isinstance(response, list) else [response])]
 
 

@@ -1,4 +1,4 @@
-"""More time or memory than small input justifies is a finding."""
+"""Limits a fuzz case's CPU time and memory, since a small input that needs much of either is a bug."""
 
 import resource
 import signal
@@ -11,7 +11,7 @@ CASE_BYTES = 512 << 20  # of address space, beyond what is in use
 
 
 class Hang(BaseException):
-    """No reader's `except` catches it."""
+    """A case has run out of time. It is no `Exception`, so that the code under test cannot catch it."""
 
 
 def _give_up(*_):
@@ -20,7 +20,7 @@ def _give_up(*_):
 
 @contextmanager
 def limited():
-    """A MemoryError comes out as itself, even if a reader has put it in its own words."""
+    """Runs a block under the limits. A MemoryError comes out as itself, even if the code under test wrapped it."""
     limits, handler = resource.getrlimit(resource.RLIMIT_AS), signal.signal(signal.SIGPROF, _give_up)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + CASE_BYTES, limits[1]))
     signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)

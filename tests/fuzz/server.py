@@ -1,4 +1,4 @@
-"""Requests to every route that takes a body, and the grammars in them, through the application and a real engine."""
+"""Fuzzes every route that takes a body, and the grammars in them, through the application and a real engine."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from tests.server.test_any_body import BODIES
 from tests.support.models.chat_models import EVERY_MODEL, WEATHER, byte_format, save_chat_model
 
 _CHAT = "/v1/chat/completions"
-_MOST_TOKENS = 4  # of an answer, whose length is the one cost that a client may choose freely
+_MOST_TOKENS = 4  # of an answer, whose length is the one cost that has no limit
 _LAST_EVENTS = "data: [DONE]", "event: message_stop", "event: response.completed", "event: response.incomplete"
 # It stands in for Granite's template, which is a download.
 _GRANITE = "{{ tools | tojson }}{% for message in messages %}{{ message | tojson }}<|end_of_text|>{% endfor %}"

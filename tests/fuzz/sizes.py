@@ -5,18 +5,18 @@ import json
 
 from tests.fuzz.mutations import member
 
-MOST_BYTES = 1 << 20  # that one change adds
+MOST_BYTES = 1 << 20  # the most that one change adds
 _MOST_DEPTH = 250  # a little beyond what the server reads
 _UNITS = ["-", " ", "\n", "a ", "<", "{", "\\", '"', "é", "炉", "0", "<|im_end|>", "<think>"]
 
 
 def count(rng, most):
-    """Each order of magnitude is as likely as another."""
+    """Returns a random count up to `most`, with each order of magnitude equally likely."""
     return round(max(most, 1) ** rng.random())
 
 
 def grown(rng, tree):
-    """A copy with one member made longer, wider or deeper."""
+    """Returns a copy of `tree` with one member made longer, wider or deeper."""
     tree = copy.deepcopy(tree)
     parent, key = member(rng, tree)
     value = parent[key]
@@ -39,11 +39,11 @@ def grown(rng, tree):
             parent[key] = {f"{name}{at or ''}": each for at in range(times) for name, each in value.items()}
         case _:
             parent[key] = count(rng, 2**32)
-    return json.loads(json.dumps(tree))  # in which no two members are the same object
+    return json.loads(json.dumps(tree))  # so that no two members are the same object
 
 
 def _inside_itself(rng, value, times):
-    """One of its members is replaced by the whole, again and again, as a schema's property may be."""
+    """Nests a value inside one of its own members again and again, as a schema may nest in its property."""
     outer = copy.deepcopy(value)
     parent, key = member(rng, outer)
     parent[key] = "stoker_hole"
@@ -53,7 +53,7 @@ def _inside_itself(rng, value, times):
 
 
 def _numbered(value, number):
-    """So that tools, calls and the values of an enum differ from one another."""
+    """Appends a number to names and ids, so that tools, calls and an enum's values differ from one another."""
     if isinstance(value, dict):
         named = ("name", "id", "function")
         return value | {key: _numbered(value[key], number) for key in named if key in value}
@@ -61,7 +61,7 @@ def _numbered(value, number):
 
 
 def schema(rng):
-    """An object whose one property is a chain of definitions. Some chains double in size with each link."""
+    """Returns a schema whose one property is a chain of definitions. Some chains double in size with each link."""
     link = rng.choice(
         [
             lambda inner: inner,
@@ -102,7 +102,7 @@ def regex(rng):
 
 
 def grammar(rng):
-    """In GBNF or Lark: a chain of rules, the last of which is long or deeply nested."""
+    """Returns a chain of rules in GBNF or Lark, the last of which is long or deeply nested."""
     first, defines, name = rng.choice([("root", " ::=", "r"), ("start", ":", "r"), ("start", ":", "R")])
     link = rng.choice(["@", '"a" @', "@ @", '@ | @ "a"', "@? @?", "(@)*", '"(" @ ")" | "a"', "@{2,9}"])
     before, after = rng.choice([('"a"? ', ""), ("(", ")"), ("(", ")*"), ('"a" | ', ""), ("(", "){2}")])

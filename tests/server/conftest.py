@@ -15,7 +15,7 @@ from tests.support.scripted import script
 
 
 @dataclass
-class Running:
+class RunningServer:
     llm: LLM
     server: Server
     client: openai.OpenAI
@@ -38,7 +38,7 @@ def serving(model, api_key=None, name="tiny", hosts=(), origins=(), dialect="aut
                 httpx.Client(base_url=address, timeout=120) as http,
                 anthropic.Anthropic(base_url=address, api_key=api_key or "none", max_retries=0, timeout=120) as claude,
             ):
-                yield Running(llm, server, client, http, claude)
+                yield RunningServer(llm, server, client, http, claude)
         finally:
             server.should_exit = True
             thread.join()
@@ -52,14 +52,14 @@ def running(tiny_chat_model):
 
 @pytest.fixture(scope="module")
 def servers(chat_models):
-    """By dialect. Each is started once."""
+    """Returns a function from a dialect to its server, which is started once."""
     with ExitStack() as stack:
         yield functools.cache(lambda dialect: stack.enter_context(serving(chat_models(dialect))))
 
 
 @pytest.fixture
 def say(monkeypatch):
-    """Has a server's model give these answers in turn, and returns the prompts as it reads them."""
+    """Scripts a server's model to give these answers in order. Returns a list that fills with the prompts it reads."""
 
     def say(running, *answers):
         prompts = []

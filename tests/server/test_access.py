@@ -1,3 +1,5 @@
+"""Checks of Host, Origin and the API key, and other guards against what a client sends."""
+
 import json
 import logging
 import shutil
@@ -18,7 +20,7 @@ def status(http, **headers):
     return http.post("/v1/completions", json=BODY, headers=headers).status_code
 
 
-def test_a_foreign_page_cannot_drive_the_server(http):
+def test_foreign_hosts_and_origins_get_403(http):
     own = ({"host": "LocalHost:1"}, {"host": "[::1]:1"}, {"origin": str(http.base_url).rstrip("/")})
     foreign = (
         {"origin": "https://page.example"},
@@ -32,7 +34,7 @@ def test_a_foreign_page_cannot_drive_the_server(http):
     assert "access-control-allow-origin" not in preflight.headers
 
 
-def test_a_proxy_and_a_page_can_be_allowed(serve, tiny_chat_model):
+def test_allowed_host_and_cors_origin_are_accepted(serve, tiny_chat_model):
     http = serve(tiny_chat_model, hosts=["https://LLM.example/"], origins=["HTTPS://ui.example:443/"]).http
     assert status(http, host="llm.example:8443") == status(http, origin="https://llm.example") == 200
     assert [status(http, origin=f"{scheme}://ui.example") for scheme in ("https", "http")] == [200, 403]
@@ -42,7 +44,7 @@ def test_a_proxy_and_a_page_can_be_allowed(serve, tiny_chat_model):
         Access.of(None, [], ["ui.example"])
 
 
-def test_anthropics_errors_have_their_own_shape(serve, tiny_chat_model):
+def test_messages_errors_have_anthropics_shape(serve, tiny_chat_model):
     claude = serve(tiny_chat_model, api_key="secret").claude
     assert claude.messages.create(**HELLO).usage.output_tokens == 1
     with pytest.raises(anthropic.AuthenticationError) as raised:
@@ -58,14 +60,14 @@ def test_a_full_queue_is_a_429(client, monkeypatch):
 
 
 @pytest.mark.parametrize(("depth", "expected"), [(190, 200), (201, 400)])
-def test_the_limit_on_nesting(http, depth, expected):
+def test_json_nested_too_deeply_is_refused(http, depth, expected):
     body = json.dumps(BODY)[:-1] + f', "unknown": {"[" * depth}{"]" * depth}}}'
     assert http.post("/v1/completions", content=body).status_code == expected
 
 
 @pytest.mark.parametrize("field", ["tools", "chat_template_kwargs"])
 @pytest.mark.parametrize(("depth", "cause"), [(1, "the context holds"), (180, "nest too much")])
-def test_a_long_list_is_refused_where_indenting_would_swell_it(http, field, depth, cause):
+def test_a_deep_list_is_refused_before_the_template_indents_it(http, field, depth, cause):
     values = json.loads("[" * depth + ",".join("0" * 120_000) + "]" * depth)
     tool = {"type": "function", "function": {"name": "f", "parameters": {"enum": values}}}
     given = [tool] if field == "tools" else {"controls": tool}

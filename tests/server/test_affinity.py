@@ -1,4 +1,4 @@
-"""Which requests count as one conversation."""
+"""The key that keeps a conversation on one replica is the same in all of its turns."""
 
 import json
 
@@ -11,24 +11,26 @@ def key(session="", **fields):
     return Affinity.of(json.dumps(fields).encode(), session).key
 
 
-def said(role, content):
+def message(role, content):
     return {"role": role, "content": content}
 
 
 def test_a_chat_keeps_its_key_and_another_with_the_same_system_prompt_has_its_own():
-    first = [said("system", "Be brief."), said("user", "Why?")]
-    later = [*first, said("assistant", None), said("tool", "42"), said("user", "And?")]
-    assert key(messages=first) == key(messages=later, temperature=1) != key(messages=[first[0], said("user", "How?")])
+    first = [message("system", "Be brief."), message("user", "Why?")]
+    later = [*first, message("assistant", None), message("tool", "42"), message("user", "And?")]
+    assert (
+        key(messages=first) == key(messages=later, temperature=1) != key(messages=[first[0], message("user", "How?")])
+    )
 
 
-def test_claude_codes_moving_marks_do_not_change_the_key():
-    marked = [said("user", [{"type": "text", "text": "Why?", "cache_control": {"type": "ephemeral"}}])]
-    later = [said("user", "Why?"), said("assistant", "So."), said("user", "And?")]
+def test_cache_control_and_the_system_field_do_not_change_the_key():
+    marked = [message("user", [{"type": "text", "text": "Why?", "cache_control": {"type": "ephemeral"}}])]
+    later = [message("user", "Why?"), message("assistant", "So."), message("user", "And?")]
     assert key(messages=marked, system="cch=1") == key(messages=later, system="cch=2") != ""
 
 
-def test_a_responses_input_may_be_text_and_then_items():
-    items = [said("user", [{"type": "input_text", "text": "Why?"}]), {"type": "reasoning"}, said("user", "And?")]
+def test_responses_input_has_the_same_key_as_text_and_as_items():
+    items = [message("user", [{"type": "input_text", "text": "Why?"}]), {"type": "reasoning"}, message("user", "And?")]
     assert key(input="Why?") == key(input=items) != key(input="How?")
 
 
@@ -37,7 +39,7 @@ def test_a_prompt_keeps_its_key_as_it_grows(start):
     assert key(prompt=start) == key(prompt=start + start[:7]) != key(prompt=start[1:])
 
 
-def test_a_client_may_name_its_conversation():
+def test_session_id_and_prompt_cache_key_override_the_content():
     assert key(input="a", prompt_cache_key="k") == key(input="b", prompt_cache_key="k") != key(input="a")
     assert key("s", input="a", prompt_cache_key="k") == key("s", input="b") != key("t", input="b")
 
@@ -45,5 +47,5 @@ def test_a_client_may_name_its_conversation():
 @pytest.mark.parametrize(
     "body", [b"", b"\xff", b"[1]", b"[" * 9999, b'{"messages": [3], "previous_response_id": 3}', b'{"prompt": 1}']
 )
-def test_a_wrong_body_may_go_anywhere(body):
+def test_a_malformed_body_has_no_affinity(body):
     assert Affinity.of(body) == Affinity("", "")

@@ -50,15 +50,15 @@ BODIES = {
 VALUES = [None, True, -1, 1e308, "", '"/\\\n<|end|>é\0', "object", [], [[]], [None], ["a", 1], {}, {"type": []}, _TEXT]
 
 
-def places(value):
+def members(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from places(value[key])
+        yield from members(value[key])
 
 
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("dialect", MODELS)
-def test_a_body_with_any_value_anywhere(servers, monkeypatch, dialect, path):
+def test_a_body_with_one_random_value_gets_200_or_400(servers, monkeypatch, dialect, path):
     running, rng, statuses = servers(dialect), random.Random(dialect), set()
 
     def submit(prompt, sampling, deliver):
@@ -69,8 +69,8 @@ def test_a_body_with_any_value_anywhere(servers, monkeypatch, dialect, path):
     monkeypatch.setattr(running.llm, "submit", submit)
     for _ in range(80):
         body = copy.deepcopy(BODIES[path])
-        holder, key = rng.choice(list(places(body)))
-        holder[key] = rng.choice(VALUES)
+        parent, key = rng.choice(list(members(body)))
+        parent[key] = rng.choice(VALUES)
         statuses.add(running.http.post(path, json=body).status_code)
         assert statuses <= {200, 400}, body
     assert statuses == {200, 400}

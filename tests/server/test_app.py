@@ -1,3 +1,5 @@
+"""The routes that are not an API of their own, the API key, and the listening socket."""
+
 import json
 
 import openai
@@ -11,19 +13,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning") 
 BODY = {"prompt": "Hi", "max_tokens": 1}
 
 
-def test_models(client):
+def test_models_lists_one_model_that_answers_to_any_name(client):
     [model] = client.models.list()
     assert (model.id, model.object, model.max_model_len) == ("tiny", "model", 512)
     assert client.models.retrieve("any/name") == model
 
 
-def test_trailing_slashes(http):
+def test_a_trailing_slash_is_ignored(http):
     responses = [http.get("/health/"), http.get("/v1/models/"), http.post("/v1/completions/", json=BODY)]
     assert [response.status_code for response in responses] == [200, 200, 200]
     assert responses[1].json()["object"] == "list"
 
 
-def test_body_as_curl_sends_a_file_saved_on_windows(http):
+def test_a_body_with_a_bom_and_a_form_content_type_is_read_as_json(http):
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
     assert http.post("/v1/completions", content=json.dumps(BODY).encode("utf-8-sig"), headers=headers).is_success
 
@@ -55,6 +57,6 @@ def test_stopped_engine_gives_503(serve, tiny_chat_model):
         assert (response.status_code, response.json()["error"]["type"]) == (503, "server_error")
 
 
-def test_port_in_use():
+def test_a_port_in_use_is_named_in_the_error():
     with listen("127.0.0.1", 0) as first, pytest.raises(StokerError, match=r"in use.*--port"):
         listen("127.0.0.1", first.getsockname()[1])

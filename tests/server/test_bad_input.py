@@ -1,3 +1,5 @@
+"""A malformed request gets a 4xx that names its mistake, and leaves the engine running."""
+
 import json
 
 import openai
@@ -82,22 +84,22 @@ def test_bad_field_is_named(http, path, fields, named, stream):
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b"\xff", b'{"top_p": NaN}', b"[" * 5000], ids=range(7))
-def test_body_that_is_no_json_object(http, body):
+def test_a_body_that_is_not_a_json_object_is_refused(http, body):
     assert "JSON" in refusal(http.post(CHAT, content=body))
 
 
-def test_body_over_the_limit(http):
+def test_a_body_over_the_limit_gets_413(http):
     assert "32 MiB" in refusal(http.post(CHAT, content=b" " * (MAX_BODY_BYTES + 1)), 413)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_prompt_beyond_the_context(client, stream):
+def test_a_prompt_beyond_the_context_gets_context_length_exceeded(client, stream):
     with pytest.raises(openai.BadRequestError, match="512") as raised:
         client.chat.completions.create(model="tiny", stream=stream, **user("word " * 600))
     assert raised.value.code == "context_length_exceeded"
 
 
-def test_wrong_path_or_method(http):
+def test_a_wrong_path_or_method_gets_an_error_in_json(http):
     assert "/v1/nothing" in refusal(http.get("/v1/nothing"), 404)
     assert "GET" in refusal(http.get(CHAT), 405)
 

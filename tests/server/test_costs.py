@@ -124,7 +124,7 @@ def test_text_that_is_too_long_to_count_is_not_tokenized(http, tokenized_lengths
     assert not tokenized_lengths
 
 
-def test_too_many_tokens_to_decode(http):
+def test_detokenize_refuses_too_many_tokens(http):
     assert "1,048,576" in refusal(http.post("/detokenize", json={"tokens": [9] * (2**20 + 1)}))
 
 
@@ -171,7 +171,7 @@ def test_the_products_of_fields_are_bounded_above_real_use():
         admitted(262_144, n=128)
 
 
-def test_an_answer_s_logprobs_are_bounded_unless_they_are_streamed():
+def test_answer_logprobs_are_bounded_unless_streamed():
     assert admitted(10, logprobs=20).max_tokens == 2**20 // 21
     assert admitted(10, logprobs=20, streams=True).max_tokens is None
     assert admitted(262_000, logprobs=20, max_tokens=10**6).max_tokens == 10**6  # the context ends it first
@@ -201,7 +201,7 @@ def test_large_requests_share_a_budget_that_leaves_room_for_small_ones():
     asyncio.run(scenario())
 
 
-def test_large_requests_take_turns_and_smaller_ones_pass_them():
+def test_large_requests_wait_to_be_prepared_and_small_ones_do_not():
     async def scenario():
         middleware, done, started = Admission(dispatch), asyncio.Event(), []
 

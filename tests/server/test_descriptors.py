@@ -1,4 +1,4 @@
-"""More clients than file descriptors."""
+"""A server with more clients than file descriptors refuses some or lets them wait, and keeps running."""
 
 import json
 import resource

@@ -1,3 +1,5 @@
+"""A client that leaves cancels its request, and an engine that stops ends its streams with an error."""
+
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning") 
 PATIENCE_S = 60  # reached only by a test that fails
 
 
-class Silenced:
-    """Stands between the server and the engine and drops every piece, so a request stays open however fast it runs."""
+class SilentEngine:
+    """Drops every piece between the engine and the server, so that a request stays open however fast it runs."""
 
     def __init__(self, llm, monkeypatch):
         self.started, self.cancelled = threading.Semaphore(0), threading.Semaphore(0)
@@ -31,7 +33,7 @@ class Silenced:
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_client_that_leaves_cancels_every_choice(http, llm, monkeypatch, stream):
-    engine = Silenced(llm, monkeypatch)
+    engine = SilentEngine(llm, monkeypatch)
     connection = HTTPConnection(http.base_url.host, http.base_url.port)
     connection.request("POST", "/v1/completions", json.dumps({"prompt": "Hi", "n": 2, "stream": stream}))
     assert all(engine.started.acquire(timeout=PATIENCE_S) for _ in range(2))
@@ -41,7 +43,7 @@ def test_client_that_leaves_cancels_every_choice(http, llm, monkeypatch, stream)
 
 
 def test_backlog_is_not_written_to_a_client_that_has_left(running, monkeypatch, caplog):
-    engine, resume = Silenced(running.llm, monkeypatch), threading.Event()
+    engine, resume = SilentEngine(running.llm, monkeypatch), threading.Event()
     connection = HTTPConnection(running.http.base_url.host, running.http.base_url.port)
     connection.request("POST", "/v1/completions", json.dumps({"prompt": "Hi", "stream": True}))
     response = connection.getresponse()
@@ -56,7 +58,7 @@ def test_backlog_is_not_written_to_a_client_that_has_left(running, monkeypatch, 
 
 
 def test_engine_failure_ends_a_stream_with_an_error(client, llm, monkeypatch):
-    engine = Silenced(llm, monkeypatch)
+    engine = SilentEngine(llm, monkeypatch)
     stream = client.completions.create(model="tiny", prompt="Hi", stream=True)
     engine.deliver(EngineError("The device is gone."))
     with pytest.raises(openai.APIError, match="The device is gone"):

@@ -1,3 +1,5 @@
+"""`/gpu-memory` lowers and restores the budget of a running server."""
+
 import pytest
 
 from tests.server.conftest import serving
@@ -24,14 +26,14 @@ def test_a_lower_budget_shrinks_the_cache_and_keeps_the_answer(cached):
     assert post(cached, " 512 gb").json() == whole
 
 
-def test_it_needs_the_key(cached):
+def test_gpu_memory_needs_the_api_key(cached):
     assert cached.http.get("/gpu-memory").status_code == post(cached, "8GiB", headers={}).status_code == 401
 
 
 @pytest.mark.parametrize(
     ("size", "words"), [("1MiB", "cannot be less than"), (8, "with its unit"), ("much", "8GiB"), (None, "gpu_memory")]
 )
-def test_a_budget_that_cannot_be_kept_changes_nothing(cached, size, words):
+def test_an_invalid_or_too_small_budget_changes_nothing(cached, size, words):
     before, reply = cached.llm.gpu_memory(), post(cached, size)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
     assert cached.llm.gpu_memory() == before

@@ -1,3 +1,5 @@
+"""`/metrics` agrees with the replies, the engine's statistics and the manual."""
+
 import json
 import re
 import threading
@@ -76,7 +78,7 @@ def test_counts_agree_with_the_replies(serve, tiny_chat_model):
     assert not [family for family in REGISTRY.collect() if ":" in family.name]
 
 
-def test_latencies_by_a_known_clock(monkeypatch):
+def test_latency_histograms_match_a_fake_clock(monkeypatch):
     counts, ticks = request_metrics.RequestMetrics("tiny"), iter([12.0, 12.5, 14.0])
     choice_metrics = request_metrics.ChoiceMetrics(counts, arrived=10.0)
     monkeypatch.setattr(request_metrics, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
@@ -87,7 +89,7 @@ def test_latencies_by_a_known_clock(monkeypatch):
     assert sums == [2, 2, 1, 4]
 
 
-def test_gauges_while_the_engine_is_busy_and_then_preemptions(serve, tiny_chat_model, monkeypatch):
+def test_gauges_show_a_busy_engine_and_preemptions_are_counted(serve, tiny_chat_model, monkeypatch):
     running = serve(tiny_chat_model, num_tokens=160, max_running_requests=2)
     submit, submitted = running.llm.submit, threading.Semaphore(0)
     held, start, stalled, resume = (threading.Event() for _ in range(4))
@@ -141,7 +143,7 @@ def test_a_failure_counts_as_an_error_and_a_stopped_engine_is_still_scraped(serv
     assert scrape(running)("vllm:request_success_total", finished_reason="error") == 1
 
 
-def test_expert_counters_and_memory(serve, tiny_chat_model):
+def test_expert_and_memory_metrics_match_the_statistics_and_the_plan(serve, tiny_chat_model):
     running = serve(tiny_chat_model, **CACHED)
     complete(running, prompt=[5] * 8, max_tokens=11)
     metric, plan = scrape(running), running.llm._plan
@@ -155,7 +157,7 @@ def test_expert_counters_and_memory(serve, tiny_chat_model):
     assert metric("stoker:memory_limit_bytes", memory="host") == plan.host.limit_bytes
 
 
-def test_hits_and_bytes_by_tier(serve, tiny_chat_model):
+def test_saved_context_metrics_count_hits_and_bytes_by_tier(serve, tiny_chat_model):
     running = serve(tiny_chat_model, num_tokens=192, kv_host_memory="8MiB", kv_min_load=0)
     for token in (7, 7, 8, 7):
         reply = complete(running, prompt=[token] * 170, max_tokens=1)
@@ -167,13 +169,13 @@ def test_hits_and_bytes_by_tier(serve, tiny_chat_model):
     assert (metric("stoker:kv_capacity_bytes"), metric("stoker:kv_faults_total")) == (8 << 20, 0)
 
 
-def test_without_the_flag_there_are_no_expert_counters(running):
+def test_expert_counters_are_absent_without_moe_collect_stats(running):
     ours = {family.name for family in scrape(running).families if family.name.startswith("stoker:")}
     assert {name.split("_")[0] for name in ours} == {"stoker:memory", "stoker:kv"}
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/page/figures"])
-def test_waiting_for_the_statistics_holds_up_nobody_else(running, monkeypatch, path):
+def test_health_answers_while_a_route_waits_for_statistics(running, monkeypatch, path):
     entered, release = threading.Event(), threading.Event()
     monkeypatch.setattr(running.llm, "decode_routing_stats", lambda: (entered.set(), release.wait(), None)[-1])
     with ThreadPoolExecutor(1) as pool:

@@ -12,7 +12,7 @@ from stoker import Output, Sampling
 
 pytestmark = pytest.mark.slow
 
-PATIENCE_MS = 60_000  # reached only by a test that fails
+TIMEOUT_MS = 60_000  # reached only by a test that fails
 MARKUP = '<img src="/page/none.png" onerror="document.title = 1"><b>bold</b> &amp;'
 ALPHAS = """canvas => [...canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data]
     .filter((_, index) => index % 4 == 3)"""
@@ -23,7 +23,7 @@ def browser():
     if not (chromium := shutil.which("chromium")):
         absent = pytest.fail if os.environ.get("CI") else pytest.skip
         absent("needs chromium on PATH: apt-get install chromium")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
 
@@ -31,7 +31,7 @@ def browser():
 @pytest.fixture
 def visit(browser, serve):  # after `serve`, so that the page closes before its server does
     context, origins, urls, errors = browser.new_context(), [], [], []
-    context.set_default_timeout(PATIENCE_MS)
+    context.set_default_timeout(TIMEOUT_MS)
 
     def visit(running, expected_error=None):
         def logged(message):
@@ -52,7 +52,7 @@ def visit(browser, serve):  # after `serve`, so that the page closes before its 
     assert [url for url in urls if not url.startswith(tuple(origins))] == []
 
 
-class Scripted:
+class ScriptedEngine:
     """Takes the engine's place, so that a test decides what the model says, and when."""
 
     def __init__(self, llm, monkeypatch):
@@ -89,7 +89,8 @@ def test_a_chat_with_the_model_shows_in_the_live_figures(visit, serve, tiny_chat
     expect(page.locator("#turns .assistant")).to_have_text(re.compile(r"\S"))
     expect(page.locator("#speed .note")).to_have_text(re.compile(r"last answer [\d.]+ tok/s"))
     expect(page.locator("#first-token b")).to_have_text(re.compile(r"\d m?s"))
-    expect(page.locator("#history")).to_have_attribute("points", re.compile(r",(?!10\b)"))  # it left the floor
+    # The sparkline has risen above zero.
+    expect(page.locator("#history")).to_have_attribute("points", re.compile(r",(?!10\b)"))
 
 
 def test_each_tier_of_saved_context_has_a_row(visit, serve, tiny_model, tmp_path):
@@ -145,7 +146,7 @@ def test_a_hot_expert_leaves_the_rare_ones_visible(visit, serve, tiny_model, mon
 def test_an_answer_streams_and_markup_stays_text(visit, serve, tiny_chat_model, monkeypatch):
     monkeypatch.setattr("stoker.server.reply.KEEP_ALIVE_SECONDS", 0.001)
     running = serve(tiny_chat_model, name=MARKUP)
-    model, page = Scripted(running.llm, monkeypatch), visit(running)
+    model, page = ScriptedEngine(running.llm, monkeypatch), visit(running)
     expect(page.locator("#model")).to_have_text(MARKUP)
     send(page, MARKUP)
     model.say(MARKUP)
@@ -160,7 +161,7 @@ def test_an_answer_streams_and_markup_stays_text(visit, serve, tiny_chat_model, 
     assert re.search("你好.*And then", model.prompt, re.S)
     page.click("#stop")
     expect(page.locator("#send")).to_be_visible()
-    for _ in range(PATIENCE_MS // 20):
+    for _ in range(TIMEOUT_MS // 20):
         if model.cancelled:
             break
         page.wait_for_timeout(20)

@@ -47,7 +47,7 @@ def test_the_schema_and_the_server_agree_on_what_is_well_formed(http, document):
         assert (is_valid, http.post(path, json=body).status_code) == (is_good, 200 if is_good else 400), body
 
 
-def test_the_stated_ranges_are_the_servers(http, document):
+def test_the_server_enforces_the_ranges_in_the_schema(http, document):
     fields = document["components"]["schemas"]["CompletionFields"]["properties"]
     ends = [(name, field[end], step) for name, field in fields.items() for end, step in _ENDS if end in field]
     assert len(ends) > 12
@@ -58,7 +58,7 @@ def test_the_stated_ranges_are_the_servers(http, document):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("number", [2**64, 10**400], ids=["beyond_64_bits", "beyond_a_float"])
-def test_a_tool_whose_schema_has_a_huge_number(running, number, strict):
+def test_a_huge_number_in_a_tool_schema_is_no_server_error(running, number, strict):
     parameters = {"type": "object", "properties": {"a": {"type": "integer", "maximum": number}}}
     tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
     response = running.http.post("/v1/chat/completions", json=_HI | {"tools": tools, "tool_choice": "required"})

@@ -1,4 +1,4 @@
-"""One client's choices, or its failure to read, must not cost the others anything. The tests count steps and tokens."""
+"""One client's many choices or unread stream do not hold up other clients. The tests count steps, not time."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def short_backlog(running, monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """For every step from now on, the number of tokens that each request runs in it."""
+    """Records every step that the engine runs from now on."""
     steps, launch = [], Engine._launch
 
     def note_and_launch(engine, step):
@@ -74,7 +74,7 @@ def open_stream(running, body):
 
 
 def wait_until_blocked(running):
-    """Until the server cannot write to a client, and the engine has paused that client's request."""
+    """Waits until the server cannot write to a client, and the engine has paused that client's request."""
 
     def is_blocked():
         is_full = any(each.flow.write_paused for each in list(running.server.server_state.connections))
@@ -142,7 +142,7 @@ def test_an_echoed_prompt_is_encoded_once_and_in_batches(running, monkeypatch, s
     assert [len(batch) for batch in batches if isinstance(batch, list)] == [256, 44] * 4  # for each column
 
 
-def test_an_unread_stream_stops_gives_up_its_rows_and_goes_on_when_it_is_read(running, steps):
+def test_an_unread_stream_pauses_frees_its_rows_and_resumes_when_read(running, steps):
     body = HEAVY | SEEDED | {"n": ROWS, "max_tokens": 150}
     with open_stream(running, body) as response:
         wait_until_blocked(running)
@@ -161,7 +161,7 @@ def test_an_unread_stream_stops_gives_up_its_rows_and_goes_on_when_it_is_read(ru
     assert texts == [expected.text for expected in running.llm.generate(["Hi"] * ROWS, samplings)]
 
 
-def test_an_unread_stream_is_closed_after_so_many_seconds_of_the_servers_own(running, monkeypatch):
+def test_an_unread_stream_is_closed_after_the_timeout_in_server_ticks(running, monkeypatch):
     server, count_second = running.server, running.server.count_second
     monkeypatch.setattr(server, "count_second", lambda: None)
 
@@ -183,12 +183,12 @@ def test_an_unread_stream_is_closed_after_so_many_seconds_of_the_servers_own(run
             response.read()
 
 
-def test_an_unread_python_stream_pauses_and_goes_on_with_the_same_answer(running, steps):
+def test_an_unread_python_stream_pauses_and_resumes_with_the_same_answer(running, steps):
     llm, sampling = running.llm, Sampling(max_tokens=50, **SEEDED)
     stream = llm.stream("Hi", sampling)
     pieces = [next(stream)]
     wait_until(lambda: not llm._loop._engine.busy)
-    assert len(steps) <= 1 + group.MAX_UNREAD_TOKENS + 1  # one was read, and one was in flight
+    assert len(steps) <= 1 + group.MAX_UNREAD_TOKENS + 1  # one was read, and one was in a pending step
     before = llm.status()["preemptions"]
     expected = llm.generate(["Hi"] * ROWS, sampling)[0]
     assert llm.status()["preemptions"] == before + 1
@@ -204,7 +204,7 @@ def test_closing_a_paused_python_stream_frees_its_pages(running):
     wait_until(lambda: not running.llm.status()["kv_tokens_used"])
 
 
-def test_choices_that_fill_their_limit_leave_room_for_plain_requests(running, monkeypatch):
+def test_a_request_with_one_choice_passes_when_extra_choices_are_at_their_limit(running, monkeypatch):
     monkeypatch.setattr(generation, "MAX_EXTRA_CHOICES", 15)
     with open_stream(running, HEAVY | {"n": 16}):
         assert running.http.post("/v1/completions", json=SHORT | {"n": 2}).status_code == 429
@@ -226,22 +226,22 @@ def test_the_limit_on_requests_holds_when_they_arrive_at_once(running, monkeypat
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompts_scores_and_a_stored_response_are_built_off_the_event_loop(running, monkeypatch, stream):
-    places, scored = [], SHORT | {"prompt": [5, 6, 7], "max_tokens": 2, "echo": True, "logprobs": 5}
-    for holder in (ChoiceBuilder, ResponseStore):
+    on_loop, scored = [], SHORT | {"prompt": [5, 6, 7], "max_tokens": 2, "echo": True, "logprobs": 5}
+    for class_ in (ChoiceBuilder, ResponseStore):
         monkeypatch.setattr(
-            holder, "add", lambda *given, add=holder.add: places.append(is_on_event_loop()) or add(*given)
+            class_, "add", lambda *given, add=class_.add: on_loop.append(is_on_event_loop()) or add(*given)
         )
     running.http.post("/v1/completions", json=scored | {"stream": stream})
     running.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2, "stream": stream})
-    assert places == [False] * (2 + stream)
+    assert on_loop == [False] * (2 + stream)
 
 
 @pytest.mark.slow
-def test_text_that_the_parser_has_long_held_is_read_off_the_event_loop(servers, say, monkeypatch):
+def test_long_held_back_text_is_parsed_off_the_event_loop(servers, say, monkeypatch):
     running, add, stretches = servers("qwen-xml"), Answer.add, []
     words = "a b c d " * 10
     monkeypatch.setattr("stoker.chat.answer._MANY_HELD_TOKENS", 16)
-    say(running, f"<think>The tag `</think>` ends it. {words}")  # it is quoted only if another follows
+    say(running, f"<think>The tag `</think>` ends it. {words}")  # the parser cannot tell yet whether this tag is quoted
 
     def watched_add(answer, piece):
         known = len(answer._events)

@@ -20,7 +20,7 @@ PATIENCE_S = 60  # reached only by a test that fails
 PROMPT = list(range(1, 200))
 BODY = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "stream": True}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi", "max_tokens": 3, "max_output_tokens": 3}
-# The real command, whose steps do what the third token of a prompt says.
+# The real command, except that a step fails if a prompt's third token is 101, and hangs if it is 102.
 STOKER = """
 import os, sys, time
 from stoker.cli import main
@@ -28,10 +28,10 @@ from stoker.engine import watchdog
 from stoker.engine.model_runner import ModelRunner
 
 def forward(runner, step, forward=ModelRunner.forward):
-    orders = {id_ for sequence in step.sequences for id_ in sequence.token_ids[2:3]}
-    if 101 in orders:
+    commands = {id_ for sequence in step.sequences for id_ in sequence.token_ids[2:3]}
+    if 101 in commands:
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
-    if 102 in orders:
+    if 102 in commands:
         print("stuck", flush=True)
         sys.stdin.readline()
     return forward(runner, step)
@@ -41,24 +41,24 @@ watchdog.HANG_SECONDS = float(sys.argv.pop(1))
 os.environ["PYTHONMALLOC"] = "pymalloc"  # or main would restart the process, and import torch again
 main()
 """
-FAILS, STICKS = BODY | {"prompt": [1, 1, 101]}, BODY | {"prompt": [1, 1, 102], "max_tokens": 1}
+FAILS, HANGS = BODY | {"prompt": [1, 1, 101]}, BODY | {"prompt": [1, 1, 102], "max_tokens": 1}
 
 
-def gated(monkeypatch, holder, name):
-    """Returns an event for its first call, and one that lets calls go on."""
-    entered, opened, method = threading.Event(), threading.Event(), getattr(holder, name)
-    monkeypatch.setattr(holder, name, lambda *given: (entered.set(), opened.wait(PATIENCE_S), method(*given))[-1])
+def gated(monkeypatch, class_, name):
+    """Blocks a method. Returns an event that its first call sets, and an event that unblocks it."""
+    entered, opened, method = threading.Event(), threading.Event(), getattr(class_, name)
+    monkeypatch.setattr(class_, name, lambda *given: (entered.set(), opened.wait(PATIENCE_S), method(*given))[-1])
     return entered, opened
 
 
-def wait_until(holds):
+def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_S
-    while not holds():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
-def test_draining_refuses_new_requests_and_ends_the_open_ones_and_their_saves(serve, tiny_model, tmp_path, monkeypatch):
+def test_draining_refuses_new_requests_and_finishes_open_ones_and_saves(serve, tiny_model, tmp_path, monkeypatch):
     options = {"kv_store": tmp_path, "kv_host_memory": 0, "moe_cpu_threads": 1}
     running = serve(tiny_model, **options)
     (_, steps), (saving, saves) = gated(monkeypatch, ModelRunner, "forward"), gated(monkeypatch, FolderStore, "put")
@@ -78,7 +78,7 @@ def test_draining_refuses_new_requests_and_ends_the_open_ones_and_their_saves(se
         assert ask(llm, PROMPT).cached_tokens == 128
 
 
-def test_draining_has_a_limit(serve, tiny_model, monkeypatch):
+def test_draining_fails_open_requests_at_its_deadline(serve, tiny_model, monkeypatch):
     running = serve(tiny_model, moe_cpu_threads=1)
     monkeypatch.setattr(listen, "DRAIN_SECONDS", 0)
     with running.http.stream("POST", "/v1/completions", json=BODY | {"n": 128, "max_tokens": 300}) as stream:
@@ -87,7 +87,7 @@ def test_draining_has_a_limit(serve, tiny_model, monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
-def test_an_error_in_reading_an_answer_reaches_only_its_client(http, monkeypatch, caplog, path):
+def test_an_error_in_parsing_an_answer_fails_only_that_request(http, monkeypatch, caplog, path):
     with monkeypatch.context() as patch:
         patch.setattr(Answer, "add", lambda *_: 1 / 0)
         last = http.post(path, json=CHAT | {"stream": True}).text.split("\n\n")[-2]
@@ -104,7 +104,7 @@ def hang_seconds():
 
 @pytest.fixture
 def process(tiny_model, hang_seconds):
-    """With a client of it, as `http`."""
+    """Runs `stoker serve` in a child process. Its attribute `http` is a client of that server."""
     command = [sys.executable, "-c", STOKER, str(hang_seconds), "serve", tiny_model, "--device", "cpu", "--port", "0"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with ExitStack() as stack:
@@ -119,7 +119,7 @@ def process(tiny_model, hang_seconds):
 
 @pytest.mark.slow
 def test_sigterm_drains(process):
-    with process.http.stream("POST", "/v1/completions", json=STICKS) as stream:
+    with process.http.stream("POST", "/v1/completions", json=HANGS) as stream:
         assert process.stdout.readline() == "stuck\n"
         process.send_signal(signal.SIGTERM)
         wait_until(lambda: process.http.get("/health").status_code == 503)
@@ -130,8 +130,8 @@ def test_sigterm_drains(process):
 
 
 @pytest.mark.slow
-def test_ctrl_c_stops_it_even_while_it_drains_and_a_step_never_ends(process):
-    with process.http.stream("POST", "/v1/completions", json=STICKS):
+def test_ctrl_c_ends_a_draining_server_with_a_stuck_step(process):
+    with process.http.stream("POST", "/v1/completions", json=HANGS):
         assert process.stdout.readline() == "stuck\n"
         process.send_signal(signal.SIGTERM)
         assert process.stderr.readline().startswith("Stopping")
@@ -142,7 +142,7 @@ def test_ctrl_c_stops_it_even_while_it_drains_and_a_step_never_ends(process):
 
 @pytest.mark.slow
 def test_a_device_error_fails_all_requests_and_health_and_then_the_process(process):
-    with process.http.stream("POST", "/v1/completions", json=STICKS | {"max_tokens": 9}) as first:
+    with process.http.stream("POST", "/v1/completions", json=HANGS | {"max_tokens": 9}) as first:
         assert process.stdout.readline() == "stuck\n"
         with process.http.stream("POST", "/v1/completions", json=FAILS) as second:
             process.stdin.close()
@@ -156,7 +156,7 @@ def test_a_device_error_fails_all_requests_and_health_and_then_the_process(proce
 @pytest.mark.slow
 @pytest.mark.parametrize("hang_seconds", [1])
 def test_a_step_that_hangs_fails_health_and_its_requests_and_ends_the_process(process):
-    with process.http.stream("POST", "/v1/completions", json=STICKS) as stream:
+    with process.http.stream("POST", "/v1/completions", json=HANGS) as stream:
         wait_until(lambda: process.http.get("/health").status_code == 503)
         assert b"no progress for 1 s" in stream.read()
     assert process.wait(listen.CLOSING_SECONDS / 2) == 1

@@ -1,4 +1,4 @@
-"""What a client's schema or grammar can cost the server and its other clients."""
+"""A client's schema or grammar cannot crash the server or hold up its other clients."""
 
 import http.client
 import json
@@ -42,7 +42,7 @@ def test_a_refusal_names_the_field_and_the_limit_before_any_stream(running, path
     assert running.http.post(path, json=HI | {"guided_regex": "a+"}).status_code == 200
 
 
-def test_the_choices_share_one_compilation_and_each_goes_its_own_way(running, monkeypatch):
+def test_choices_share_one_compiled_grammar_and_match_independently(running, monkeypatch):
     compiled, new_matcher = [], vetting.new_matcher
     monkeypatch.setattr(vetting, "new_matcher", lambda *given: compiled.append(given) or new_matcher(*given))
     body = {"prompt": "Hi", "n": 16, "seed": 1, "guided_choice": ["a1x", "b2y", "c3z"]}

@@ -58,7 +58,7 @@ class Generation:
         served.metrics.extra_choices += self._extra_choices
 
     def submit(self, prompts: Sequence[Prompt], sampling: Sampling, arrived: float) -> None:
-        """Hands every choice to the engine. This can be slow, so it runs on a thread, and `cancel` may come meanwhile."""
+        """Hands every choice to the engine. This may be slow, so it runs on a thread, and can race with `cancel`."""
         llm = self._served.llm
         self.prompts = share_prompts(llm, prompts, sampling, self._group)
         self.usage.prompt_tokens = sum(map(len, self.prompts))

@@ -29,7 +29,7 @@ def create(running, messages=(HELLO,), **fields):
     return running.claude.messages.create(model="m", messages=messages, **{"max_tokens": 32000} | fields)
 
 
-def test_the_billing_block_is_no_part_of_the_prompt(running, say):
+def test_the_billing_header_is_left_out_of_the_prompt(running, say):
     prompts = say(running, "Hi.", "Hi.")
     for version in "12":
         texts = f"x-anthropic-billing-header: v={version}", LONG
@@ -40,7 +40,7 @@ def test_the_billing_block_is_no_part_of_the_prompt(running, say):
     assert usage.input_tokens <= 128
 
 
-def test_a_call_that_comes_back_edited_and_without_its_thinking_keeps_all_before_its_turn(running, say):
+def test_an_edited_call_without_its_thinking_still_reuses_the_earlier_prefix(running, say):
     prompts = say(running, CALLS["qwen-xml"], HI, HI)
     fields = {"system": "Edited. " + LONG, "tools": [TOOL], "thinking": {"type": "adaptive"}}
     use = create(running, **fields).content[-1].to_dict()
@@ -73,7 +73,7 @@ def test_a_deferred_tool_appears_at_its_reference(running, say):
     assert prompts[1].startswith(prompts[0]) and '"city"' in prompts[1]
 
 
-def test_a_conversation_goes_on_after_an_image_that_claude_code_merges_the_next_prompt_into(running, say):
+def test_a_message_with_an_image_and_a_merged_prompt_is_answered(running, say):
     prompts = say(running, "I cannot see it.", "Fine.")
     for blocks in ([IMAGE], [IMAGE, {"type": "text", "text": "Never mind"}]):
         create(running, [{"role": "user", "content": blocks}])
@@ -95,7 +95,7 @@ def test_an_item_reference_stands_for_the_stored_item(running, say):
         responses.create(input=[HELLO, *references, result], tools=tools)
 
 
-def test_stop_reasons_and_an_answer_that_is_begun(running, say):
+def test_messages_reports_each_stop_reason_and_continues_a_prefilled_answer(running, say):
     prompts = say(running, "one two END three", "one two three", " blue.", "word " * 200)
     stopped, cut = create(running, stop_sequences=["END"]), create(running, max_tokens=2)
     begun = create(running, [HELLO, {"role": "assistant", "content": "It is"}])
@@ -118,7 +118,7 @@ def test_each_client_gets_its_own_error_for_a_history_beyond_the_context(running
     assert running.claude.messages.count_tokens(model="m", messages=long).input_tokens > 5000
 
 
-def test_codex_offers_nested_functions_beside_hosted_tools(running, say):
+def test_namespaced_functions_are_callable_beside_hosted_tools(running, say):
     prompts = say(running, CALLS["qwen-xml"].replace("weather", "sky__weather"), HI)
     function = {"type": "function", "name": "weather", "parameters": WEATHER}
     fields = {"tools": [{"type": "web_search"}, {"type": "namespace", "name": "sky", "tools": [function]}]}
@@ -172,7 +172,7 @@ def test_a_long_prefill_gets_headers_and_each_clients_keep_alive(running, monkey
         assert any(failure in line for line in lines)
 
 
-def test_tokenize_and_detokenize(running):
+def test_tokenize_and_detokenize_round_trip(running):
     text = running.http.post("/tokenize", json={"prompt": "Łódź is", "return_token_strs": True}).json()
     assert (text["count"], text["max_model_len"], text["token_strs"][-1]) == (len(text["tokens"]), 4096, "Ġis")
     assert running.http.post("/detokenize", json={"tokens": text["tokens"]}).json() == {"prompt": "Łódź is"}

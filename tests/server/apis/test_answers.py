@@ -12,11 +12,11 @@ from tests.support.answers import WRITE, call, is_json, written
 
 QUESTION = [{"role": "user", "content": "Write it."}]
 FILE = "".join(f'print("Łódź", {number} < 9)\n' for number in range(6))
-WRITING = call("write", path="a.py", content=FILE)
-MARKUP = written("glm-4.7", WRITING)
+WRITE_CALL = call("write", path="a.py", content=FILE)
+MARKUP = written("glm-4.7", WRITE_CALL)
 CALL = f"Plan.</think>Writing.{MARKUP}"
-STOPPED_IN_FILE = CALL[: CALL.index("3 < 9")]  # the model ends its turn here
-CUT_IN_FILE = 90  # tokens
+ENDS_MID_FILE = CALL[: CALL.index("3 < 9")]  # the model ends its turn here
+TOKENS_TO_MID_FILE = 90  # tokens
 
 
 @pytest.fixture
@@ -62,55 +62,55 @@ def test_arguments_stream_in_pieces_that_add_up_to_the_unstreamed_call(running, 
         messages_pieces(messages(running, stream=True)),
         responses_pieces(responses(running, stream=True)),
     ]
-    assert all(len(pieces) > 50 and "".join(pieces) == WRITING.arguments for pieces in streams)
-    assert chat(running).choices[0].message.tool_calls[0].function.arguments == WRITING.arguments
+    assert all(len(pieces) > 50 and "".join(pieces) == WRITE_CALL.arguments for pieces in streams)
+    assert chat(running).choices[0].message.tool_calls[0].function.arguments == WRITE_CALL.arguments
     assert messages(running).content[-1].input == {"path": "a.py", "content": FILE}
-    assert responses(running).output[-1].arguments == WRITING.arguments
+    assert responses(running).output[-1].arguments == WRITE_CALL.arguments
 
 
-def is_half(arguments):
-    return "print" in arguments and WRITING.arguments.startswith(arguments) and not is_json(arguments)
+def is_partial(arguments):
+    return "print" in arguments and WRITE_CALL.arguments.startswith(arguments) and not is_json(arguments)
 
 
-def test_chat_leaves_a_cut_call_s_json_incomplete(running, say):
+def test_chat_leaves_the_json_of_a_truncated_call_incomplete(running, say):
     say(running, CALL, CALL)
     chunks, [whole] = (
-        list(chat(running, stream=True, max_tokens=CUT_IN_FILE)),
-        chat(running, max_tokens=CUT_IN_FILE).choices,
+        list(chat(running, stream=True, max_tokens=TOKENS_TO_MID_FILE)),
+        chat(running, max_tokens=TOKENS_TO_MID_FILE).choices,
     )
     assert chunks[-1].choices[0].finish_reason == whole.finish_reason == "length"
-    assert is_half(arguments := "".join(chat_pieces(chunks)))
+    assert is_partial(arguments := "".join(chat_pieces(chunks)))
     assert (whole.message.content, whole.message.tool_calls[0].function.arguments) == ("Writing.", arguments)
 
 
-def test_messages_never_stops_a_cut_call_s_block(running, say):
+def test_messages_never_closes_the_block_of_a_truncated_call(running, say):
     say(running, CALL, CALL)
     events, whole = (
-        list(messages(running, stream=True, max_tokens=CUT_IN_FILE)),
-        messages(running, max_tokens=CUT_IN_FILE),
+        list(messages(running, stream=True, max_tokens=TOKENS_TO_MID_FILE)),
+        messages(running, max_tokens=TOKENS_TO_MID_FILE),
     )
     assert events[-2].delta.stop_reason == whole.stop_reason == "max_tokens"
-    assert is_half("".join(messages_pieces(events)))
+    assert is_partial("".join(messages_pieces(events)))
     assert [event.index for event in events if event.type == "content_block_stop"] == [0, 1]
     assert [block.type for block in whole.content] == ["thinking", "text"]
 
 
-def test_responses_never_marks_a_cut_call_as_done(running, say):
+def test_responses_never_marks_a_truncated_call_as_done(running, say):
     prompts = say(running, CALL, CALL, "</think>Sorry.")
-    events = responses(running, stream=True, max_output_tokens=CUT_IN_FILE)
+    events = responses(running, stream=True, max_output_tokens=TOKENS_TO_MID_FILE)
     assert [event.item.type for event in events if event.type == "response.output_item.done"] == [
         "reasoning",
         "message",
     ]
-    for response in (events[-1].response, responses(running, max_output_tokens=CUT_IN_FILE)):
+    for response in (events[-1].response, responses(running, max_output_tokens=TOKENS_TO_MID_FILE)):
         assert response.status == response.output[-1].status == "incomplete"
-        assert is_half(response.output[-1].arguments)
+        assert is_partial(response.output[-1].arguments)
     responses(running, previous_response_id=response.id)
     assert "Writing." in prompts[2] and "Łódź" not in prompts[2]
 
 
-def test_a_stream_fails_if_its_call_is_never_finished_and_a_whole_reply_has_it_as_text(running, say):
-    say(running, *[STOPPED_IN_FILE] * 6)
+def test_an_unfinished_call_fails_a_stream_and_is_text_in_an_unstreamed_reply(running, say):
+    say(running, *[ENDS_MID_FILE] * 6)
     for ask, pieces_of, error in [
         (chat, chat_pieces, openai.APIError),
         (messages, messages_pieces, anthropic.APIStatusError),
@@ -118,15 +118,15 @@ def test_a_stream_fails_if_its_call_is_never_finished_and_a_whole_reply_has_it_a
         seen = []
         with pytest.raises(error, match="unfinished"):
             seen.extend(ask(running, stream=True))
-        assert is_half("".join(pieces_of(seen)))
+        assert is_partial("".join(pieces_of(seen)))
     events = responses(running, stream=True)
     assert (events[-1].type, events[-1].response.output[-1].status) == ("response.failed", "incomplete")
-    assert is_half("".join(responses_pieces(events))) and events[-2].type.endswith("arguments.delta")
+    assert is_partial("".join(responses_pieces(events))) and events[-2].type.endswith("arguments.delta")
     texts = chat(running).choices[0].message.content, messages(running).content[-1].text, responses(running).output_text
-    assert set(texts) == {STOPPED_IN_FILE.partition("</think>")[2]}
+    assert set(texts) == {ENDS_MID_FILE.partition("</think>")[2]}
 
 
-def test_a_call_against_tool_choice_leaves_no_markup(running, say):
+def test_a_call_despite_tool_choice_none_leaves_no_markup(running, say):
     say(running, *[CALL] * 3)
     [choice] = chat(running, tool_choice="none").choices
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == ("Writing.", None, "stop")
@@ -145,7 +145,7 @@ def test_a_call_that_the_model_only_thinks_about_is_not_made(running, say):
 
 
 @pytest.mark.parametrize("key", ["input", "patch"])
-def test_a_custom_tool_s_call_comes_back_as_its_text(running, say, key):
+def test_a_custom_tool_call_returns_its_input_as_text(running, say, key):
     prompts = say(running, *["</think>" + written("glm-4.7", call("apply_patch", **{key: FILE}))] * 2, "</think>Done.")
     tools = [{"type": "custom", "name": "apply_patch"}]
     events = responses(running, stream=True, tools=tools)

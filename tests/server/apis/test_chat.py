@@ -1,3 +1,5 @@
+"""Chat Completions, through the openai package."""
+
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -13,7 +15,7 @@ def chat(client, **fields):
     return client.chat.completions.create(**defaults | fields)
 
 
-def test_answer_is_the_engines(client, llm):
+def test_chat_matches_llm_chat(client, llm):
     expected = llm.chat(HELLO, GREEDY)
     reply = ChatCompletion.model_validate(chat(client).to_dict())
     [choice] = reply.choices
@@ -43,7 +45,7 @@ def test_stream_ends_with_done_and_has_no_usage_unless_asked(http):
     assert '"usage"' not in response.text
 
 
-def test_text_parts_and_developer_role(client, llm):
+def test_text_parts_are_joined_and_developer_is_read_as_system(client, llm):
     sent = [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]},
@@ -92,7 +94,7 @@ def test_choices_differ_and_a_seed_repeats_them_in_a_stream(client):
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (chat(client).usage.prompt_tokens, 24)
 
 
-def test_logprobs(client, llm):
+def test_logprobs_match_llm_chat_streamed_and_not(client, llm):
     expected = llm.chat(HELLO, Sampling(max_tokens=8, temperature=0, logprobs=3)).logprobs
     content = chat(client, logprobs=True, top_logprobs=3).choices[0].logprobs.content
     assert [each.logprob for each in content] == pytest.approx([each.logprob for each in expected], abs=0.05)

@@ -1,3 +1,5 @@
+"""Completions and its scoring of prompts, through the openai package."""
+
 import json
 import math
 from dataclasses import replace
@@ -18,7 +20,7 @@ def complete(client, **fields):
     return client.completions.create(**{"model": "tiny", "prompt": PROMPT, "temperature": 0} | fields)
 
 
-def test_answer_is_the_engines_and_has_16_tokens_by_default(client, llm):
+def test_completion_matches_llm_generate_and_defaults_to_16_tokens(client, llm):
     [expected] = llm.generate([PROMPT], Sampling(max_tokens=16, temperature=0))
     reply = Completion.model_validate(complete(client).to_dict())
     [choice] = reply.choices
@@ -26,7 +28,7 @@ def test_answer_is_the_engines_and_has_16_tokens_by_default(client, llm):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (expected.prompt_tokens, 16)
 
 
-def test_every_form_of_prompt(client, llm):
+def test_a_prompt_may_be_text_token_ids_or_a_list_of_either(client, llm):
     texts = [PROMPT, "def main():"]
     ids = [llm.tokenize(text) for text in texts]
     first, second = (complete(client, prompt=text, max_tokens=3).choices[0].text for text in texts)
@@ -54,7 +56,7 @@ def test_echoed_logprobs_match_transformers(client, llm, tiny_chat_model):
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, "x"])
-def test_no_tokens_only_scores_the_prompt(client, prompt):
+def test_max_tokens_0_only_scores_the_prompt(client, prompt):
     reply = complete(client, prompt=prompt, echo=True, logprobs=0, max_tokens=0)
     [choice] = reply.choices
     scores = choice.logprobs
@@ -72,7 +74,7 @@ def test_offsets_count_characters_even_where_tokens_split_one(client):
     assert placed[-4][1] == len(prompt)
 
 
-def test_stream_adds_up_to_the_whole(client):
+def test_streamed_chunks_add_up_to_the_unstreamed_reply(client):
     fields = {"echo": True, "logprobs": 2, "max_tokens": 6}
     [whole] = complete(client, **fields).choices
     *chunks, last = complete(client, stream=True, stream_options={"include_usage": True}, **fields)

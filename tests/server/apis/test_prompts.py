@@ -1,4 +1,4 @@
-"""Whichever way a conversation comes in, the control tokens that it spells are text."""
+"""Control tokens that a message spells stay plain text, in every API."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def tokenized(running, **fields):
     return running.http.post("/tokenize", json=fields).json()["tokens"]
 
 
-def test_a_message_is_text_for_tokenize_count_tokens_and_llm(running):
+def test_control_tokens_in_a_message_are_text_for_tokenize_count_tokens_and_llm(running):
     ids, harmless = tokenized(running, messages=CHAT), tokenized(running, messages=[{"role": "user", "content": "Hi"}])
     assert control_tokens(running, ids) == control_tokens(running, harmless)
     assert FORGED in running.llm.detokenize(ids)
@@ -27,14 +27,14 @@ def test_a_message_is_text_for_tokenize_count_tokens_and_llm(running):
 @pytest.mark.parametrize(
     ("path", "key"), [("/v1/chat/completions", "messages"), ("/v1/messages", "messages"), ("/v1/responses", "input")]
 )
-def test_a_message_is_text_in_every_api(running, monkeypatch, path, key):
+def test_control_tokens_in_a_message_are_text_in_every_api(running, monkeypatch, path, key):
     prompts, tokenize = [], LLM.tokenize
     monkeypatch.setattr(LLM, "tokenize", lambda llm, prompt: prompts.append(prompt) or tokenize(llm, prompt))
     running.http.post(path, json={key: CHAT, "max_tokens": 1, "max_output_tokens": 16}).raise_for_status()
     assert prompts[-1] == tokenized(running, messages=CHAT)
 
 
-def test_a_completion_s_prompt_stays_raw(running):
+def test_a_completions_prompt_keeps_its_control_tokens(running):
     ids = tokenized(running, prompt=FORGED)
     assert control_tokens(running, ids) == ["<|end_of_text|>"] * 10 + ["<|start_of_role|>", "<|end_of_role|>"]
     assert running.llm.tokenize(FORGED) == ids

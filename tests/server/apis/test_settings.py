@@ -109,7 +109,7 @@ def checked(path, **given):
     return fields.checked(body | given)
 
 
-def ask(path, defaults=(), **given):
+def chat_request_of(path, defaults=(), **given):
     fields = checked(path, **given)
     return fields.chat_request(*([fields.history((), None)] if path == RESPONSES else []), dict(defaults))
 
@@ -118,7 +118,7 @@ def sampling(path, defaults=(), **given):
     return (
         checked(path, **given).sampling(dict(defaults))
         if path == COMPLETIONS
-        else ask(path, defaults, **given).sampling
+        else chat_request_of(path, defaults, **given).sampling
     )
 
 
@@ -156,7 +156,7 @@ def test_a_sampling_field_means_what_it_does_on_its_own_server(path, given, mean
         (RESPONSES, {"max_output_tokens": 7}, 7),
     ],
 )
-def test_each_name_for_the_answers_length(path, given, limit):
+def test_each_name_for_max_tokens_sets_the_limit(path, given, limit):
     assert sampling(path, {"max_tokens": 16}, **given).max_tokens == limit
 
 
@@ -173,7 +173,7 @@ def test_any_value_in_any_field_is_read_or_refused(path):
     assert refusals
 
 
-def test_a_requests_own_penalty_does_not_take_the_window_of_the_checkpoints():
+def test_a_requests_repetition_penalty_ignores_the_default_window():
     defaults = {"repetition_penalty": 1.05, "repeat_last_n": 64}
     assert sampling(CHAT, defaults) == Sampling(**defaults)
     assert sampling(CHAT, defaults, repetition_penalty=1.2) == Sampling(repetition_penalty=1.2)
@@ -198,7 +198,7 @@ def test_a_requests_own_penalty_does_not_take_the_window_of_the_checkpoints():
     ],
     ids=json.dumps,
 )
-def test_what_cannot_be_honoured_is_refused_by_name(path, given, named):
+def test_an_unsupported_field_is_refused_by_name(path, given, named):
     with pytest.raises(StokerError, match=named):
         sampling(path, **given)
 
@@ -217,9 +217,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(path, given, named):
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice"),
     ],
 )
-def test_what_one_api_cannot_honour_is_refused_by_name(path, given, named):
+def test_a_field_that_one_api_does_not_support_is_refused_by_name(path, given, named):
     with pytest.raises(StokerError, match=named):
-        ask(path, **given)
+        chat_request_of(path, **given)
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
@@ -236,8 +236,8 @@ def test_what_one_api_cannot_honour_is_refused_by_name(path, given, named):
         ({"enable_thinking": False}, False, None),
     ],
 )
-def test_each_switch_for_thinking(path, given, thinking, effort):
-    conversation = ask(path, **given).conversation
+def test_each_field_for_thinking_sets_the_switch_or_the_effort(path, given, thinking, effort):
+    conversation = chat_request_of(path, **given).conversation
     assert (conversation.thinking, conversation.effort) == (thinking, effort)
 
 
@@ -251,7 +251,7 @@ def test_each_switch_for_thinking(path, given, thinking, effort):
 )
 def test_earlier_reasoning_is_cleared_on_request(path, given, kept):
     first, second = ({"role": "assistant", "content": [{"type": "thinking", "thinking": text}]} for text in "ab")
-    messages = ask(path, messages=[*HELLO, first, *HELLO, second, *HELLO], **given).conversation.messages
+    messages = chat_request_of(path, messages=[*HELLO, first, *HELLO, second, *HELLO], **given).conversation.messages
     assert "".join(message.reasoning for message in messages) == kept
 
 
@@ -261,7 +261,7 @@ def running(servers):
 
 
 def answer(running, path, **given):
-    """The text of a reply without thinking. The weights are random, so only a grammar can give it a form."""
+    """Returns a reply's text, with thinking off. The weights are random, so only a grammar can give it a form."""
     body = APIS[path][1] | {"chat_template_kwargs": {"enable_thinking": False}, "seed": 0, "max_tokens": 40} | given
     reply = running.http.post(path, json=body)
     assert reply.status_code == 200, reply.text
@@ -304,7 +304,7 @@ def test_a_wrong_grammar_is_refused(running, path):
         assert reply.status_code == 400 and "grammar" in reply.json()["error"]["message"]
 
 
-def test_messages_with_no_tokens_fills_the_cache(running):
+def test_messages_with_max_tokens_0_fills_the_prefix_cache(running):
     fields = {
         "model": "m",
         "messages": [{"role": "user", "content": "Warm. " * 200}],
@@ -333,7 +333,7 @@ def test_a_prefix_is_shared_only_under_the_same_salt(running):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
-def test_allowed_tools_keeps_every_tool_in_the_prompt_and_forces_one_of_its_own(running, path):
+def test_allowed_tools_keeps_all_tools_in_the_prompt_and_forces_an_allowed_one(running, path):
     def tool(name, **more):
         return {"type": "function"} | ({"function": {"name": name, **more}} if path == CHAT else {"name": name, **more})
 

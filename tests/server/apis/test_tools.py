@@ -8,6 +8,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from tests.server.conftest import serving
 from tests.support.models.chat_models import (
     ANSWERS,
     ARGUMENTS,
@@ -25,7 +26,10 @@ FUNCTION = {"name": "weather", "description": "Get the weather forecast for a ci
 
 
 def chat(running, stream, **fields):
-    """Each of these returns the first answer's reasoning and arguments, and the second's text and cached tokens."""
+    """Runs a round trip, and returns the first reasoning and arguments, then the second text and cached tokens.
+
+    `messages` and `responses` do the same through their APIs.
+    """
 
     def ask(messages, **more):
         tools = [{"type": "function", "function": FUNCTION | {"parameters": WEATHER, "strict": True}}]
@@ -94,7 +98,7 @@ STREAM = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streame
 @APIS
 @STREAM
 @pytest.mark.parametrize("dialect", MODELS)
-def test_a_round_trip_in_each_dialect(servers, say, dialect, api, stream):
+def test_a_tool_call_round_trips_in_each_dialect(servers, say, dialect, api, stream):
     running = servers(dialect)
     prompts = say(running, CALLS[dialect], ANSWERS[dialect].format("Stay in."))
     reasoning, arguments, text, cached = api(running, stream)
@@ -106,7 +110,7 @@ def test_a_round_trip_in_each_dialect(servers, say, dialect, api, stream):
 
 
 @pytest.mark.parametrize("dialect", BORROWED_MODELS)
-def test_a_round_trip_in_the_dialects_of_the_largest_models(servers, say, dialect):
+def test_a_tool_call_round_trips_in_the_dialects_of_the_largest_models(servers, say, dialect):
     running = servers(dialect)
     prompts = say(
         running, CALLS[dialect], "Stay in." if dialect in FORGETS_REASONING else ANSWERS[dialect].format("Stay in.")
@@ -118,9 +122,7 @@ def test_a_round_trip_in_the_dialects_of_the_largest_models(servers, say, dialec
 
 
 @pytest.fixture(scope="module")
-def real(granite):
-    from tests.server.conftest import serving
-
+def granite_server(granite):
     with serving(granite) as running:
         yield running
 
@@ -128,8 +130,8 @@ def real(granite):
 @pytest.mark.slow
 @APIS
 @STREAM
-def test_a_round_trip_with_real_granite(real, api, stream):
-    _, arguments, text, cached = api(real, stream, temperature=0)
+def test_a_tool_call_round_trips_on_granite(granite_server, api, stream):
+    _, arguments, text, cached = api(granite_server, stream, temperature=0)
     assert arguments["city"] == "Paris"
     assert "41" in text and cached
 
@@ -138,7 +140,7 @@ class Verdict(BaseModel):
     is_wet: bool
 
 
-def test_the_packages_parse_structured_output_from_random_weights(servers):
+def test_the_sdks_parse_structured_output_from_random_weights(servers):
     running, question = servers("granite"), {"model": "m", "messages": [QUESTION], "max_tokens": 60}
     parsed = [
         running.client.chat.completions.parse(**question, response_format=Verdict).choices[0].message.parsed,
@@ -151,7 +153,7 @@ def test_the_packages_parse_structured_output_from_random_weights(servers):
 
 
 @pytest.mark.parametrize("dialect", ["granite", "qwen-json", "qwen-xml"])
-def test_random_weights_are_forced_to_call(servers, dialect):
+def test_tool_choice_forces_a_call_from_random_weights(servers, dialect):
     schema = {"properties": {"wet": {"type": "boolean"}}, "required": ["wet"], "additionalProperties": False}
     tools = [{"name": name, "input_schema": {"type": "object"} | schema} for name in ("other", "note")]
     reply = servers(dialect).claude.messages.create(
