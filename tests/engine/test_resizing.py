@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 
 from stoker import LLM, EngineError, StokerError
+from stoker.engine.model_runner import ModelRunner
 from stoker.state import lending
 from stoker.state.lending import LendingPages
 from tests.support.context import ask, hits
@@ -56,6 +57,18 @@ def test_without_a_store_no_prefix_is_given_up(model, small_cache, monkeypatch):
     with LLM(model, device="cpu", moe_backend="offload", **OPTIONS) as llm:
         long, short = random_prompts(1500, 5)
         assert [ask(llm, prompt, ANSWER).cached_tokens for prompt in (long, short, long)] == [0, 0, 1472]
+
+
+def test_a_step_that_fails_before_it_starts_still_takes_its_pages_back_from_the_cache(model, small_cache, monkeypatch):
+    with LLM(model, device="cpu", moe_backend="offload", **OPTIONS) as llm:
+        long, short = random_prompts(2000, 5)
+        ask(llm, short, ANSWER)
+        assert llm.status()["expert_slots"] == 96
+        with monkeypatch.context() as patch, pytest.raises(EngineError, match="ran out of memory"):
+            patch.setattr(ModelRunner, "forward", lambda *_: bytearray(1 << 60))
+            llm.generate([long], ANSWER)
+        ask(llm, long, ANSWER)
+        assert llm.status()["expert_slots"] == 40
 
 
 def test_a_size_that_was_asked_for_is_kept(model):

@@ -106,6 +106,18 @@ def test_penalties_with_a_window_are_those_of_its_tokens_alone(device, window):
         assert sample_and_commit(sampler, [neighbour, request], LOGITS.to(device))[1] == expected.argmax()
 
 
+def test_sampling_again_after_running_out_of_memory_gives_the_same_penalties(device, monkeypatch):
+    sampling = Sampling(temperature=0, repetition_penalty=9, repeat_last_n=2)
+    expected = sample(device, [sampling], steps=12)
+    sampler, requests, tokens = Sampler(Device(device), 1, VOCAB), [running(0, [0], sampling)], []
+    for _ in range(12):
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(Sampler, "_penalise", lambda *_: bytearray(1 << 60))
+            sampler.sample(requests, LOGITS[None].to(device))
+        tokens.append(sample_and_commit(sampler, requests, LOGITS.to(device)))
+    assert tokens == expected
+
+
 def test_stop_tokens_are_banned_until_min_tokens_and_a_bias_of_minus_infinity_always(device):
     best, second = LOGITS.argsort(descending=True)[:2].tolist()
     patient = Sampling(temperature=0, min_tokens=2, stop_token_ids=[best, VOCAB])

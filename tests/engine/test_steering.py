@@ -15,7 +15,10 @@ import pytest
 from stoker import LLM, EngineError, Sampling, StokerError
 from stoker.engine.constraint import Constraint
 from stoker.engine.core import Engine
+from stoker.engine.late_masks import LateMasks
 from stoker.engine.model_runner import ModelRunner
+from stoker.engine.sampler import Sampler
+from tests.support.models.byte_model import save_byte_model
 
 SCHEMA = {
     "type": "object",
@@ -27,17 +30,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """With a vocabulary of single bytes, made here so that no download is needed."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    from tests.support.models.checkpoints import save_tiny
-
-    folder = save_tiny(tmp_path_factory.mktemp("bytes"), "qwen3_moe", vocab_size=300)
-    backend = Tokenizer(models.BPE({each: n for n, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
-    return folder
+    return save_byte_model(tmp_path_factory.mktemp("bytes"), "qwen3_moe")
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
@@ -90,6 +83,22 @@ def test_a_slow_or_failing_grammar_holds_up_no_other_request(model, monkeypatch)
         assert llm.error is None
         with pytest.raises(StokerError, match="cannot be enforced"):
             llm.generate(["Hi"], Sampling(grammar="start: missing"))
+
+
+def test_running_out_of_memory_while_sampling_after_a_late_mask_fails_only_that_request(model, monkeypatch):
+    is_idle, mask_after, wait = threading.Event(), Constraint._mask_after, LateMasks.wait
+
+    def wait_and_run_out(self, seconds):
+        monkeypatch.setattr(Sampler, "_forbidden", lambda *_: bytearray(1 << 60))
+        is_idle.set()
+        wait(self, seconds)
+
+    monkeypatch.setattr(Constraint, "_mask_after", lambda self, token: is_idle.wait(60) and mask_after(self, token))
+    monkeypatch.setattr(LateMasks, "wait", wait_and_run_out)
+    with LLM(model, device="cpu") as llm:
+        with pytest.raises(EngineError, match="ran out of memory"):
+            llm.generate(["Hi"], Sampling(regex="[a-z]{9}"))
+        assert len(llm.generate(["Hi"], Sampling(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
 
 
 def test_a_request_with_a_grammar_runs_in_every_step_without_waiting_for_its_token(model, device, monkeypatch):

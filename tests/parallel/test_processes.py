@@ -127,6 +127,22 @@ def test_a_failed_step_on_rank_0_ends_them_all(forked, tiny_model, monkeypatch):
         assert_gone(ranks)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fail", "message"), [(lambda *_: 1 / 0, "ZeroDivisionError"), (lambda *_: bytearray(1 << 60), "out of memory")]
+)
+def test_a_failure_between_the_forward_pass_and_sampling_stops_every_rank(
+    forked, tiny_model, monkeypatch, fail, message
+):
+    """The followers are then waiting for the sampled tokens."""
+    with LLM(tiny_model, device="cpu", tp_size=2) as llm:
+        ranks = others(llm)
+        monkeypatch.setattr(llm._loop._engine.sampler, "sample", fail)
+        with pytest.raises(EngineError, match=message):
+            llm.generate([[1, 2]], ENDLESS)
+        assert_gone(ranks)
+
+
 def test_what_stops_another_rank_from_loading_is_told(forked, tiny_model, tmp_path, monkeypatch):
     accept = Leader.accept_followers
     monkeypatch.setattr(

@@ -189,11 +189,22 @@ class Engine:
             return
         if self._late_masks:
             self._late_masks.wait(_POLL_SECONDS)
-            sampled = self.sampler.sample(*self._late_masks.take_ready([], None, 0))
-            self.device.synchronize()
-            self._commit_tokens(sampled)
+            self._sample_late_requests()
         elif self.offloading and self.busy:
             self.offloading.wait(_POLL_SECONDS)
+
+    def _sample_late_requests(self) -> None:
+        """Samples and commits, outside any step, for the requests whose late masks have arrived."""
+        try:
+            sampled = self.sampler.sample(*self._late_masks.take_ready([], None, 0))
+        except Exception as error:
+            if not (reason := _out_of_memory_message(error)):
+                raise
+            for request in [request for request in self.scheduler.running if request.needs_token]:
+                self._fail(request, EngineError(reason))
+        else:
+            self.device.synchronize()
+            self._commit_tokens(sampled)
 
     def _recover(self, step: Step, reason: str) -> None:
         """After running out of memory: fails the step's largest request, and starts the others again.
@@ -202,6 +213,8 @@ class Engine:
         """
         self._commit_pending()
         self.runner.abort_step()
+        if step.lent_blocks is not None:  # the step may have failed before it told the expert cache
+            self.model_runner.resizer.use_lent_blocks(step.lent_blocks)
         self.scheduler.restart(step)
         largest = max(step.sequences, key=lambda sequence: sequence.query_len)
         if request := self.scheduler.requests.get(largest.request_id):

@@ -92,7 +92,8 @@ class Sampler:
         """Counts the tokens of requests that are new to their rows, and drops the token that has left each window."""
         leaving = []
         for index, request in enumerate(requests):
-            if request.sampling.has_penalties and self._counted.get(request.row) != (request.id, len(request.tokens)):
+            counted = self._counted.pop(request.row, None)  # so that the row is counted again if sampling breaks off
+            if request.sampling.has_penalties and counted != (request.id, len(request.tokens)):
                 self._counts[request.row].copy_(self._device.upload(_count_tokens(request, self._counts.shape[1])))
             elif start := _window_start(request):
                 leaving.append((index, request.tokens[start - 1]))
