@@ -78,7 +78,7 @@ def borrowing_cache(session: Session) -> Iterator[Figures]:
     for borrows in (True, False):
         with session.start(workload) as bench:
             decode, plan = _decode(session, bench, 1), bench.engine.plan
-            yield decode | {"borrows": borrows, "expert_slots": bench.engine.runner.stepper.room.occupancy.slots}
+            yield decode | {"borrows": borrows, "expert_slots": bench.engine.model_runner.resizer.occupancy.slots}
         del bench  # the next engine needs its memory
         workload = workload.with_options(moe_cache_size=plan.expert_slots, num_tokens=plan.num_tokens)
 

@@ -19,6 +19,7 @@ from benchmarks.workloads.synthetic import trace_with_miss_rate
 from stoker import EngineError, Output, Sampling
 from stoker.bench.protocol import Bench
 from stoker.engine.request import Request
+from stoker.engine.step import BenchControls
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
@@ -110,7 +111,7 @@ class Answer:
     ) -> None:
         sampling = Sampling(max_tokens=tokens, temperature=temperature, ignore_eos=True)
         request = Request(prompt, sampling, bench.engine.plan.max_model_len, bench.engine.tokenizer)
-        request.trace_offset, request.deliver = trace_offset, self._deliver
+        request.bench, request.deliver = BenchControls(trace_offset), self._deliver
         self.cancel, self._on_token = request.cancel, on_token
         self.stamps: list[float] = []
         self.is_over = False

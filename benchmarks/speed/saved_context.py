@@ -108,8 +108,8 @@ def _conversation(session: Session, bench: Bench) -> Figures:
 
 
 def _offloading(bench: Bench) -> Offloading:
-    assert bench.engine.scheduler.offloading
-    return bench.engine.scheduler.offloading
+    assert bench.engine.offloading
+    return bench.engine.offloading
 
 
 def _wait_for_saves(bench: Bench) -> None:

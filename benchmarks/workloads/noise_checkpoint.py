@@ -90,6 +90,7 @@ def write_gguf_header(folder: Path, layers: int, fmt: str) -> tuple[Path, int]:
     for key, size in (sizes | {"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS}).items():
         writer.add_uint32(f"qwen3moe.{key}", size)
     writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(1e7)
     for name, shape in gguf_tensors(layers):
         type_ = gguf.GGMLQuantizationType["F32" if len(shape) == 1 or "gate_inp" in name else fmt.upper()]
         nbytes = math.prod(gguf.quant_shape_to_byte_shape(shape, type_))

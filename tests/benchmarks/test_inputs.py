@@ -1,12 +1,16 @@
-"""What `python -m benchmarks inputs` writes is workload A as docs/benchmarks.md describes it."""
+"""The inputs that the benchmarks build are what docs/benchmarks.md says, and Stoker accepts them."""
+
+import os
 
 import pytest
 
-from benchmarks.workloads import inputs
+from benchmarks.workloads import inputs, noise_checkpoint
 from stoker.experts.simulator import Simulator, miss_rate
 from stoker.experts.trace import read_trace
 from stoker.options import Options
 from stoker.planning.preview import preview
+
+pytestmark = pytest.mark.slow
 
 
 def test_workload_a_has_its_documented_slots_and_miss_rate(run_benchmark, tmp_path):
@@ -17,3 +21,13 @@ def test_workload_a_has_its_documented_slots_and_miss_rate(run_benchmark, tmp_pa
     trace = read_trace(tmp_path / inputs.A_TRACE)[:768]
     missed = Simulator(40, 256, plan.expert_slots, "frequency").run(trace)
     assert miss_rate(trace, missed, len(trace) // 4) == pytest.approx(0.207, abs=0.005)
+
+
+@pytest.mark.parametrize("fmt", ["nvfp4", "q4_k"])
+def test_the_loading_benchmarks_checkpoint_has_a_valid_header(tmp_path, fmt):
+    is_gguf = fmt not in noise_checkpoint.SAFETENSORS
+    write_header = noise_checkpoint.write_gguf_header if is_gguf else noise_checkpoint.write_safetensors_header
+    path, size = write_header(tmp_path, 2, fmt)
+    os.truncate(path, size)
+    sizes = preview(str(path if is_gguf else tmp_path), Options(device="cpu", host_memory="64GiB")).sizes
+    assert sizes.experts == 2 * noise_checkpoint.EXPERTS
