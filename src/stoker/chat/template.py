@@ -153,9 +153,9 @@ def _with_start(message: Mapping[str, Any], change: Callable[[str], str]) -> Map
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Changes every string in a JSON value, keys included."""
     if isinstance(value, Mapping):
-        return {_with_strings(key, change): _with_strings(each, change) for key, each in value.items()}
+        return {_with_strings(key, change): _with_strings(inner, change) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_strings(each, change) for each in value]
+        return [_with_strings(inner, change) for inner in value]
     return change(value) if isinstance(value, str) else value
 
 
@@ -168,5 +168,5 @@ def _check_indents(values: list[Any]) -> None:
             raise StokerError(
                 f"The tools and messages nest too much: their values' depths add up to over {_MAX_INDENTS:,}."
             )
-        nests = (each.values() if isinstance(each, dict) else each for each in values if isinstance(each, dict | list))
+        nests = (held.values() if isinstance(held, dict) else held for held in values if isinstance(held, dict | list))
         values, depth = list(chain.from_iterable(nests)), depth + 1

@@ -52,9 +52,7 @@ class TurnCache:
 
     def _remember(self, new: dict[str, list[int]]) -> None:
         with self._lock:
-            self._size += sum(
-                _size(text_slice, ids) for text_slice, ids in new.items() if text_slice not in self._cached
-            )
+            self._size += sum(_size(text, ids) for text, ids in new.items() if text not in self._cached)
             self._cached.update(new)
             while self._size > _MAX_SIZE:
                 self._size -= _size(*self._cached.popitem(last=False))

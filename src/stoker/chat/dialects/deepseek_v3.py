@@ -63,8 +63,8 @@ class DeepSeekV31(SectionDialect):
         call = self._head.format("tool_call_name") + "tool_call_arguments" + self._tail
         return _TOOLS.format(
             tools="".join(
-                f"### {each['name']}\nDescription: {each['description']}\n\nParameters: {_json(each['parameters'])}\n\n"
-                for each in (tool.for_template()["function"] for tool in tools)
+                f"### {f['name']}\nDescription: {f['description']}\n\nParameters: {_json(f['parameters'])}\n\n"
+                for f in (tool.for_template()["function"] for tool in tools)
             ),
             example=as_control_tokens(_CALLS + call + "{additional_tool_calls}" + _END_CALLS),
             joining="put each on a new line" if self._gap else "chain them directly without separators or spaces",

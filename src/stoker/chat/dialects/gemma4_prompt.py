@@ -47,10 +47,12 @@ def _properties(schema: Json) -> Json:
 
 
 def _property(schema: Json) -> Json:
-    kind = schema.get("type") or " | ".join(dict.fromkeys(each.get("type", "any") for each in schema.get("anyOf", [])))
+    kind = schema.get("type") or " | ".join(
+        dict.fromkeys(branch.get("type", "any") for branch in schema.get("anyOf", []))
+    )
     shown = {"type", "description", "nullable"}
     shown |= {"string": {"enum"}, "array": {"items"}, "object": {"properties", "required"}}.get(kind, set())
-    if "type" not in schema and all(each.keys() == {"type"} for each in schema.get("anyOf", [])):
+    if "type" not in schema and all(branch.keys() == {"type"} for branch in schema.get("anyOf", [])):
         shown.add("anyOf")
     fields = {key: value for key, value in schema.items() if key in shown}
     if kind == "object":  # without `properties`, the template takes any other keyword for a property

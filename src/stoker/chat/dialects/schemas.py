@@ -123,12 +123,12 @@ class _Simplifier:
 
 
 def _union(branches: list[Json]) -> Json:
-    others = [each for each in branches if each != {"type": "null"}] or branches[:1]
+    others = [branch for branch in branches if branch != {"type": "null"}] or branches[:1]
     nullable = {"nullable": True} if len(others) < len(branches) else {}
     if len(others) == 1:
         return others[0] | nullable
-    if all(each.keys() - {"type"} == {"enum"} for each in others):
-        return {"enum": [choice for each in others for choice in each["enum"]]} | nullable
+    if all(branch.keys() - {"type"} == {"enum"} for branch in others):
+        return {"enum": [choice for branch in others for choice in branch["enum"]]} | nullable
     return {"anyOf": others} | nullable
 
 
@@ -139,20 +139,20 @@ def _merged(parts: Iterable[Json]) -> Json:
         for key, value in part.items():
             values.setdefault(key, []).append(value)
     merged: Json = {}
-    conflicts = [each for listed in values.pop("allOf", []) for each in listed]
+    conflicts = [conflict for listed in values.pop("allOf", []) for conflict in listed]
     for key, given in values.items():
         if key == "properties":
             members: dict[str, list[Json]] = {}
-            for name, member in (item for each in given for item in each.items()):
+            for name, member in (item for declared in given for item in declared.items()):
                 members.setdefault(name, []).append(member)
-            merged[key] = {name: each[0] if len(each) == 1 else _merged(each) for name, each in members.items()}
+            merged[key] = {name: group[0] if len(group) == 1 else _merged(group) for name, group in members.items()}
         elif key == "required":
-            merged[key] = list(dict.fromkeys(name for each in given for name in each))
+            merged[key] = list(dict.fromkeys(name for names in given for name in names))
         elif key == "description":
             merged[key] = "\n".join(dict.fromkeys(given))
         else:
             merged[key] = given[0]
-            conflicts += [{key: each} for each in given[1:] if each != given[0]]
+            conflicts += [{key: other} for other in given[1:] if other != given[0]]
     return merged | ({"allOf": conflicts} if conflicts else {})
 
 
@@ -165,5 +165,5 @@ def _with_type(schema: Json) -> Json:
 
 def _without_title(schema: Json, name: str) -> Json:
     """Drops a title that only repeats the name, such as Pydantic gives to everything."""
-    title, name = (re.sub(r"[\W_]", "", str(each)).lower() for each in (schema.get("title"), name))
+    title, name = (re.sub(r"[\W_]", "", str(text)).lower() for text in (schema.get("title"), name))
     return {key: value for key, value in schema.items() if key != "title" or title != name}

@@ -86,7 +86,7 @@ def _translated(token: Token, names: dict[str, str], is_recursive: bool) -> str:
         case "literal" if text and not is_recursive:  # one regex compiles several times faster than one per character
             return f"/{''.join(map(_escaped, _CHARACTER.findall(text)))}/"
         case "literal":
-            return f"({' '.join(f'/{_escaped(each)}/' for each in _CHARACTER.findall(text))})"
+            return f"({' '.join(f'/{_escaped(character)}/' for character in _CHARACTER.findall(text))})"
         case "set":
             return f"/[{'^' * text.startswith('^')}{''.join(_ranges(text.removeprefix('^')))}]/"
         case "any":

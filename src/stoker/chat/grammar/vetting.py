@@ -25,9 +25,9 @@ from stoker.errors import StokerError
 _MIN_PARSER_ITEMS = 50_000
 _WALKS = 3  # from the start of the whole grammar
 _MIN_WALK_TOKENS, _MAX_WALK_TOKENS = 3, 64
-# CPU time after which no further walk starts, for the whole grammar and again for its parts.
+# The CPU time for all walks, once for the whole grammar and again for its parts. One mask may run past it.
 _WALKING_SECONDS = 0.15
-_PART_SECONDS = 0.02  # the most that one part gets of that
+_PART_SECONDS = 0.02  # the most that one part gets of that, once it has had `_MIN_WALK_TOKENS`
 _LIMIT_ERROR = re.compile("too many|max is", re.IGNORECASE)  # how llguidance words the errors of its own limits
 
 
@@ -98,11 +98,11 @@ def _try_parts(vocabulary: Vocabulary, parts_by_tool: dict[str, list[Part]]) -> 
     """Walks through each part, the largest first, until time is up. Returns the errors of limits, by tool."""
     parts = [(part, tool) for tool, own in parts_by_tool.items() for part in own]
     parts.sort(key=lambda entry: -entry[0].size)
-    rng, deadline = random.Random(0), time.process_time() + _WALKING_SECONDS
+    walker = _Walker(vocabulary, closing_chance=0.05)  # a low chance keeps a walk inside a string's pattern
     outcomes: dict[str, str | None] = {}  # by the part's text, since tools often repeat a part
     errors = {}
     for done, (part, tool) in enumerate(parts):
-        if (seconds_left := deadline - time.process_time()) < 0:
+        if (seconds_left := walker.seconds_left) < 0:
             break
         with sandbox.step_limit():
             if (grammar := part.write()) not in outcomes:
@@ -110,7 +110,7 @@ def _try_parts(vocabulary: Vocabulary, parts_by_tool: dict[str, list[Part]]) -> 
                 matcher = new_matcher(vocabulary.tokens, f"{NO_FORCING}\n{grammar}", precomputes=False)
                 seconds = min(seconds_left / (len(parts) - done), _PART_SECONDS)
                 # A part may fail to compile for harmless reasons, such as a keyword that needs those of its parent.
-                outcomes[grammar] = None if matcher.is_error() else _walk(vocabulary, matcher, rng, seconds, 0.05)
+                outcomes[grammar] = None if matcher.is_error() else walker.walk(matcher, seconds)
         if (error := outcomes[grammar]) and _LIMIT_ERROR.search(error):
             errors[tool] = error
     return errors
@@ -119,33 +119,41 @@ def _try_parts(vocabulary: Vocabulary, parts_by_tool: dict[str, list[Part]]) -> 
 def _try_whole(vocabulary: Vocabulary, grammar: str) -> None:
     """Raises if any walk exceeds a limit, or if all fail. A dead end on one path leaves the other paths usable."""
     matcher = new_matcher(vocabulary.tokens, grammar)
-    deadline = time.process_time() + _WALKING_SECONDS
+    walker = _Walker(vocabulary, closing_chance=0.5)
     matcher.compute_bitmask()
     if error := error_of(matcher):
         raise StokerError(error)
-    rng = random.Random(0)
-    errors: list[str | None] = []
-    while len(errors) < _WALKS and time.process_time() < deadline:
-        errors.append(error := _walk(vocabulary, matcher.deep_copy(), rng, _WALKING_SECONDS / _WALKS, 0.5))
-        if error and (_LIMIT_ERROR.search(error) or sum(map(bool, errors)) == _WALKS):
+    errors = [walker.walk(matcher.deep_copy(), _WALKING_SECONDS / _WALKS) for _ in range(_WALKS)]
+    for error in filter(None, errors):
+        if _LIMIT_ERROR.search(error) or all(errors):
             raise StokerError(error)
 
 
-def _walk(vocabulary: Vocabulary, matcher: LLMatcher, rng: random.Random, seconds: float, closing: float) -> str | None:
-    """Feeds the matcher random tokens that it allows, and returns the error that it runs into, if any.
+class _Walker:
+    """Makes random walks through grammars, for `_WALKING_SECONDS` in all from its creation."""
 
-    `closing` is the chance of ending free text at each token where that is allowed.
-    """
-    start = time.process_time()
-    for length in range(_MAX_WALK_TOKENS):
-        if time.process_time() - start > (seconds if length >= _MIN_WALK_TOKENS else _WALKING_SECONDS):
-            break
-        allowed = int.from_bytes(matcher.compute_bitmask(), "little") & ~vocabulary.ends
-        if not allowed or matcher.is_stopped():
-            break
-        closers = allowed & vocabulary.closers
-        matcher.consume_token(_random_token(closers if closers and rng.random() < closing else allowed, rng))
-    return error_of(matcher)
+    def __init__(self, vocabulary: Vocabulary, closing_chance: float) -> None:
+        """`closing_chance` is the chance of ending free text, at each token where the grammar allows that."""
+        self._vocabulary, self._closing_chance = vocabulary, closing_chance
+        self._rng, self._deadline = random.Random(0), time.process_time() + _WALKING_SECONDS
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.process_time()
+
+    def walk(self, matcher: LLMatcher, seconds: float) -> str | None:
+        """Feeds the matcher random tokens that it allows, and returns the error that it runs into, if any."""
+        end = time.process_time() + seconds
+        for length in range(_MAX_WALK_TOKENS):
+            if self.seconds_left < 0 or (length >= _MIN_WALK_TOKENS and time.process_time() > end):
+                break
+            allowed = int.from_bytes(matcher.compute_bitmask(), "little") & ~self._vocabulary.ends
+            if not allowed or matcher.is_stopped():
+                break
+            closers = allowed & self._vocabulary.closers
+            closes = closers and self._rng.random() < self._closing_chance
+            matcher.consume_token(_random_token(closers if closes else allowed, self._rng))
+        return error_of(matcher)
 
 
 def _random_token(mask: int, rng: random.Random) -> int:

@@ -175,11 +175,8 @@ class Parser:
     def _give_up(self, start: int, is_cut: bool) -> Parsing[bool]:
         """Deals with a call that is malformed or cut short. Returns False if its text is to be read again as prose."""
         cursor, call, self._call = self._cursor, self._call, None
-        if (
-            is_cut
-            and self._certain_after < inf
-            and (call or (not self._certain_after and (yield from self._is_opener_at(start))))
-        ):
+        may_be_cut_call = is_cut and self._certain_after < inf
+        if may_be_cut_call and (call or (not self._certain_after and (yield from self._is_opener_at(start)))):
             if call and (call.is_opened or call.keys):
                 self._collector.resolve_held()
                 call.deliver_cut()
@@ -202,14 +199,14 @@ class Parser:
 
     def _begin(self, name: str, is_opened: bool) -> CallWriter:
         """Makes the writer for a call whose name has been read."""
-        doubt = 0 if is_opened else sys.maxsize if self._is_untagged else _EXAMPLE_CHARACTERS
+        example_length = 0 if is_opened else sys.maxsize if self._is_untagged else _EXAMPLE_CHARACTERS
         self._call = CallWriter(
             name,
             self._config.tools.get(name),
             self._emit_for_call,
             self._config.is_valid,
             streams=self._config.streams,
-            certain_after=max(self._certain_after, doubt),
+            certain_after=max(self._certain_after, example_length),
             is_opened=is_opened,
         )
         return self._call
@@ -231,10 +228,8 @@ class Parser:
         return self._collector.line_has_text and self._cursor.previous in SENTENCE_MARKS
 
     def _is_in_code(self) -> bool:
-        is_indented = not self._collector.line_has_text and self._cursor.text.endswith(
-            ("    ", "\t"), 0, self._cursor.at
-        )
-        return self._collector.is_in_code or is_indented
+        follows_indent = self._cursor.text.endswith(("    ", "\t"), 0, self._cursor.at)
+        return self._collector.is_in_code or (follows_indent and not self._collector.line_has_text)
 
 
 class _BrokenError(Exception):
