@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stoker import LLM
-from stoker.checkpoint.config import Quantisation
+from stoker.checkpoint.quantisation import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.weights import Weights
 from stoker.engine.core import Engine

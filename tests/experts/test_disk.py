@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stoker import EngineError
-from stoker.checkpoint.config import Quantisation
+from stoker.checkpoint.quantisation import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.weights import Weights
 from stoker.experts.cache import ExpertCache

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from stoker import LLM, StokerError
-from stoker.checkpoint.config import Quantisation
+from stoker.checkpoint.quantisation import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.weights import Weights
 from stoker.hardware.device import Device

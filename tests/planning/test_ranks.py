@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from stoker import LLM, StokerError
-from stoker.checkpoint.config import Quantisation
+from stoker.checkpoint.quantisation import Quantisation
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.shard import Shard
 from stoker.checkpoint.weights import Weights

@@ -8,7 +8,6 @@ from transformers import AutoConfig
 
 from stoker.checkpoint.locate import Location, read_json
 from stoker.checkpoint.quantisation import WEIGHT_TRANSFORM
-from stoker.checkpoint.quantisation import Quantisation as Quantisation
 from stoker.errors import StokerError
 
 Config = Any  # a transformers config; each family has its own fields

@@ -61,7 +61,7 @@ class Shard:
         return range(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
 
     def shared_heads(self, count: int, what: str) -> range:
-        """Returns the KV heads for this rank's query heads. With fewer heads than ranks, neighbours each hold a copy."""
+        """Returns the KV heads for this rank. With fewer heads than ranks, neighbouring ranks each hold a copy."""
         if self.ranks % count:
             return self.heads(count, what)
         return range(first := count * self.rank // self.ranks, first + 1)

@@ -14,8 +14,7 @@ from torch import Tensor
 from stoker.checkpoint.shard import WHOLE, ExpertShare, Shard
 from stoker.checkpoint.source import MatrixRef, ReadRequest, TensorSource
 from stoker.checkpoint.stacks import MatrixStack, Submatrix
-from stoker.checkpoint.threads import Progress as Progress
-from stoker.checkpoint.threads import Task, run_tasks, task_bytes
+from stoker.checkpoint.threads import Progress, Task, run_tasks, task_bytes
 from stoker.errors import StokerError
 from stoker.formats import BF16, Activation, ExpertLayout, Format, Matrix, Planes
 from stoker.formats.base import round_up

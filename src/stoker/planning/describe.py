@@ -6,7 +6,7 @@ from functools import partial
 
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
-from stoker.checkpoint.config import Config, Quantisation, end_token_ids, parse_config
+from stoker.checkpoint.config import Config, end_token_ids, parse_config
 from stoker.checkpoint.gguf.config import gguf_config, with_implied_keys
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
@@ -14,7 +14,7 @@ from stoker.checkpoint.gguf.source import GgufSource
 from stoker.checkpoint.hub import is_on_hub
 from stoker.checkpoint.identity import ModelIdentity
 from stoker.checkpoint.locate import Location, read_json
-from stoker.checkpoint.quantisation import settings_of
+from stoker.checkpoint.quantisation import Quantisation, settings_of
 from stoker.checkpoint.random import RandomSource
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.shard import WHOLE, Shard, SplitError

@@ -20,7 +20,7 @@ _MAX_ORDERED_COLS = 1 << 15
 
 
 def group_of(module: ModuleTensors, key: str, axis: int) -> int:
-    """Returns how many columns share a scale. The last group may be partial, so the config's size is tried first."""
+    """Returns how many columns share a scale. The last group may be partial, so shapes alone may not tell."""
     shape, cols = module.shape(key), module.cols
     count = shape[axis] if len(shape) == 2 else 0
     stated = [size for size in module.setting_values("group_size") if isinstance(size, int) and size > 0]
