@@ -1,4 +1,4 @@
-"""The accuracy tests can fail: one small fault is planted in a real engine, and the oracle must find it.
+"""Shows that the accuracy tests can fail: each test plants one small fault in a real engine for the oracle to find.
 
 The models route each token to 2 of 8 experts, so rounding flips some of their routes, as it does in the other tests.
 """
@@ -55,7 +55,7 @@ def before_the_step_at(position, monkeypatch, corrupt):
 
 
 def page_of(runner, row, position):
-    """The bytes of the KV page that holds this position, for all layers."""
+    """Returns the bytes of the KV page that holds this position, for all layers."""
     page = int(runner.pool._table[row, position // PAGE_TOKENS])
     return runner.resizer.arena.memory[page_offset(page) :][: runner.pool.state_layout.page_bytes]
 
@@ -80,11 +80,11 @@ def test_huge_errors_at_a_fifth_of_the_positions_are_not_clipped(saved):
 def test_one_wrong_position_is_caught(check, monkeypatch, share):
     forward = Decoder.forward
 
-    def leak_a_neighbour(self, step, *rest):
-        residual = forward(self, step, *rest)
-        if step.batch.max_query_len > 1:
-            is_hit = (step.batch.positions == 70)[:, None]
-            step.kernels.in_torch(lambda: residual.add_((share * residual.roll(1, 0)).where(is_hit, 0)))
+    def leak_a_neighbour(self, ctx, *rest):
+        residual = forward(self, ctx, *rest)
+        if ctx.batch.max_query_len > 1:
+            is_hit = (ctx.batch.positions == 70)[:, None]
+            ctx.kernels.in_torch(lambda: residual.add_((share * residual.roll(1, 0)).where(is_hit, 0)))
         return residual
 
     monkeypatch.setattr(Decoder, "forward", leak_a_neighbour)
@@ -102,7 +102,7 @@ def test_one_wrong_kv_page_is_caught_if_only_the_last_token_reads_it(check, monk
         check(family)
 
 
-def test_one_token_s_kv_that_is_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
+def test_kv_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
     def erase_the_last_token(runner, row):
         page = page_of(runner, row, CHUNK_TOKENS - 1).view(torch.float16)
         page.view(-1, PAGE_TOKENS, runner.pool.state_layout.specs[0].dim)[:, (CHUNK_TOKENS - 1) % PAGE_TOKENS] = 0
@@ -112,7 +112,7 @@ def test_one_token_s_kv_that_is_lost_at_a_chunk_boundary_is_caught(check, monkey
         check("qwen3_moe")
 
 
-def test_one_layer_s_recurrent_state_that_is_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
+def test_recurrent_state_lost_at_a_chunk_boundary_is_caught(check, monkeypatch):
     before_the_step_at(3 * CHUNK_TOKENS, monkeypatch, lambda runner, row: runner.pool.layers[-1][row].zero_())
     with pytest.raises(AssertionError, match=r"positions are off by .*: position 120 of"):
         check("qwen3_next")

@@ -1,6 +1,6 @@
 """Records the discrete choices of a real engine: each token's experts, and the keys that sparse attention selects.
 
-Where two candidates all but tie, rounding picks either, and the answer then differs by far more than rounding. So an
+Where two candidates nearly tie, rounding may pick either, and the answer then differs by far more than rounding. So the
 oracle is made to repeat the engine's choices. Recording adds no kernel to a forward pass, and graphs stay in use.
 """
 
@@ -14,22 +14,22 @@ import torch
 from stoker.engine.core import Engine
 from stoker.engine.model_runner import ModelRunner
 
-UNKNOWN = -1  # in place of the choices at a position that this engine did not compute
+UNKNOWN = -1  # stands for the choices at a position that this engine did not compute
 _latest = threading.local()  # each engine has a thread of its own
 
 
 @dataclass(eq=False)
 class Run:
-    """A request's computation from its admission on. A preempted request has several, whose choices may differ."""
+    """A request's computation since it was admitted. A preempted request has several runs, whose choices may differ."""
 
     tokens: list[int]
     start: int
     end: int
-    prefix: "Run | None"  # which computed the positions before `start`
+    prefix: "Run | None"  # the run that computed the positions before `start`
     chunks: list[dict[str, torch.Tensor]] = field(default_factory=list)
 
     def choices(self, kind):
-        """[layers, positions, K] of "routes" or "selections". A model without sparse attention has none of those."""
+        """Returns the "routes" or "selections" as [layers, positions, K], or None if the model makes no such choice."""
         if kind not in self.chunks[0]:
             return None
         own = torch.cat([chunk[kind] for chunk in self.chunks], 1).cpu().long()
@@ -39,19 +39,19 @@ class Run:
 
 
 def run_of(logprob):
-    """The run that computed a `Logprob`, or None if its engine was not recorded."""
+    """Returns the run that computed a `Logprob`, or None if its engine was not recorded."""
     return getattr(logprob, "run", None)
 
 
 def routes_of(output):
-    """[layers, positions, K], for an output whose request was never preempted."""
+    """Returns the routes as [layers, positions, K], for an output whose request was never preempted."""
     [run] = set(map(run_of, output.prompt_logprobs + output.logprobs))
     return run.choices("routes")
 
 
 @contextmanager
 def recording():
-    """Engines that are built inside are recorded for as long as they live. It also serves as a decorator."""
+    """Records the engines that are built inside the block, for as long as they live. It also works as a decorator."""
     with (
         patch("stoker.startup.load.ModelRunner", _RecordingRunner),
         patch("stoker.startup.build.Engine", _RecordingEngine),
@@ -131,7 +131,7 @@ class _RecordingEngine(Engine):
 
 
 def _tag(scores, runs):
-    """Each `Logprob` that is read from these scores gets the run of its row. That is no part of its equality."""
+    """Makes each `Logprob` that is read from these scores carry its row's run, which its equality ignores."""
     read = scores.read
 
     def read_and_tag(row, *arguments):
