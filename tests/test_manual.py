@@ -1,7 +1,7 @@
-"""The manual's commands work, with a tiny model in place of each that it names, and its links lead somewhere.
+"""The manual's commands work, with a tiny model in place of each model that it names, and its links are valid.
 
 Every `stoker` command is parsed by the real CLI, and run unless it needs GPUs or another server. Every benchmark's
-command is parsed by its own parser. Other programs' commands are left alone, but for curl.
+command is parsed by its own parser. Other programs' commands are not run, except for curl.
 """
 
 import argparse
@@ -24,14 +24,14 @@ from typer.testing import CliRunner
 from benchmarks.__main__ import main as run_benchmark
 from stoker.cli.app import app
 from stoker.options import Options
-from tests.support.manual import PAGES, ROOT, blocks, commands, prose, spans, split
+from tests.support.manual import PAGES, ROOT, blocks, commands, inline_code, prose, split
 from tests.support.models.checkpoints import save_tiny
 
 pytestmark = pytest.mark.slow
 
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 DEFAULT_URL = "http://127.0.0.1:1919"
-BRIEFLY = {  # later flags win
+QUICK_FLAGS = {  # appended to a command to keep it short, since later flags win
     "run": ["--max-tokens", "8"],
     "bench": ["--repeats", "1", "--decode-tokens", "4"],
     "tune": ["--batch", "1", "--time-limit", "0.5"],
@@ -58,7 +58,7 @@ def model(tmp_path_factory, granite):
 
 @pytest.fixture(scope="module")
 def url(model):
-    with serving(["serve", model, "--device", "cpu", "--moe-cache-rate", "0.5", *BRIEFLY["serve"]]) as address:
+    with serving(["serve", model, "--device", "cpu", "--moe-cache-rate", "0.5", *QUICK_FLAGS["serve"]]) as address:
         yield address
 
 
@@ -71,7 +71,7 @@ def trace(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served():
-    """The servers' command lines that have started: several pages have the same."""
+    """The `serve` commands that have already been tested, since several pages show the same one."""
     return set()
 
 
@@ -110,13 +110,13 @@ def parsed(name, *arguments):
     return given
 
 
-def needs_more_than_we_have(given):
+def needs_gpus_or_another_server(given):
     has_gpus = given.get("device") in ("cuda", "xpu") or given.get("ray") or given.get("replicas")
     return has_gpus or (given.get("tp_size") or 1) > 1 or ":" in (given.get("kv_store") or "")
 
 
 def launch(arguments, url, folder):
-    """The client is a script that shows what it was given."""
+    """Runs `stoker launch` with a script for a client, which prints its arguments and its environment."""
     client = folder / arguments[1]
     client.write_text('#!/bin/sh\necho "$@"\nenv\n')
     client.chmod(0o755)
@@ -137,12 +137,12 @@ def test_commands_run(page, model, url, trace, served, tmp_path, monkeypatch, ca
         if command.program != "stoker":
             continue
         name, given = command.arguments[0], parsed(*command.arguments)
-        if needs_more_than_we_have(given):
+        if needs_gpus_or_another_server(given):
             continue
-        standing_in = {given.get("model"): model, given.get("model_flag"): model, given.get("kv_store"): "store"}
-        standing_in |= {str(given[key]): trace for key in ("path", "replay", "trace") if given.get(key)}
-        arguments = [each if Path(each).is_file() else standing_in.get(each, each) for each in command.arguments]
-        arguments += BRIEFLY.get(name, [])
+        stand_ins = {given.get("model"): model, given.get("model_flag"): model, given.get("kv_store"): "store"}
+        stand_ins |= {str(given[key]): trace for key in ("path", "replay", "trace") if given.get(key)}
+        arguments = [each if Path(each).is_file() else stand_ins.get(each, each) for each in command.arguments]
+        arguments += QUICK_FLAGS.get(name, [])
         if name == "launch":
             launch(arguments, url, tmp_path)
         elif name != "serve":
@@ -162,13 +162,13 @@ def test_python_examples_run(model, url, granite):
             exec(text.replace('model="any"', 'model="any", max_tokens=8'), {})  # a random model never stops
 
 
-def test_flags_in_sentences_exist():
+def test_flags_in_inline_code_exist():
     by_command = {each.name: flags_of(real_command(each.name)) for each in app.registered_commands}
     scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
     known = {"--version", *re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts)}.union(*by_command.values())
     stale = []
     for page in PAGES:
-        for words in map(str.split, spans(page)):
+        for words in map(str.split, inline_code(page)):
             flags = {each.partition("=")[0] for each in words if re.match(r"--\w", each)} - OTHER_PROGRAMS_FLAGS
             if words[0] == "stoker" and words[1:] and words[1].isalpha():
                 stale += [(page.name, flag) for flag in flags - by_command[words[1]]]
@@ -181,7 +181,7 @@ class ParsedError(Exception):
     """Ends a benchmark before it starts. Its arguments are the words that the parser did not know."""
 
 
-def test_benchmarks_scripts_and_targets_take_their_commands(monkeypatch):
+def test_benchmark_commands_parse_and_the_named_make_targets_and_paths_exist(monkeypatch):
     def parse_and_stop(parser, real, *arguments):
         _, unknown = real(parser, *arguments)
         raise ParsedError(*unknown)
@@ -189,7 +189,7 @@ def test_benchmarks_scripts_and_targets_take_their_commands(monkeypatch):
     stopping = partialmethod(parse_and_stop, argparse.ArgumentParser.parse_known_args)
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stopping)
     targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
-    inline = [span for page in PAGES for span in spans(page) if re.match(r"(python|pytest|make) ", span)]
+    inline = [code for page in PAGES for code in inline_code(page) if re.match(r"(python|pytest|make) ", code)]
     found = [*(each for page in PAGES for each in commands(page)), *split("\n".join(inline), {})]
     assert {"make", "python", "pytest", "stoker", "curl"} <= {each.program for each in found}
     for command in found:

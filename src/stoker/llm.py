@@ -50,16 +50,16 @@ class LLM:
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Output]:
-        """One answer per prompt. A prompt is text, token ids or chat messages."""
+        """Returns one answer for each prompt. A prompt is text, token ids or chat messages."""
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral | Mapping)):
             prompts = [cast(Prompt, prompts)]
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise StokerError(f"There are {len(prompts)} prompts but {len(samplings)} sampling settings.")
         group = Group()
-        requests = [self._request(prompt, each, group) for prompt, each in zip(prompts, samplings, strict=True)]
+        requests = [self._request(prompt, own, group) for prompt, own in zip(prompts, samplings, strict=True)]
         with ExitStack() as cleanup:
-            streams = [_pieces(request, may_pause=False) for request in requests]
+            streams = [_output_iterator(request, may_pause=False) for request in requests]
             for request in requests:
                 cleanup.callback(request.cancel)
             self._loop.add(requests)
@@ -70,24 +70,24 @@ class LLM:
     @overload
     def chat(self, messages: Sequence[Messages], sampling: Sampling | None = None) -> list[Output]: ...
     def chat(self, messages: Any, sampling: Sampling | None = None) -> Output | list[Output]:
-        """The next turn of one conversation, or of each in a list of conversations."""
+        """Returns the next turn of one conversation, or of each in a list of conversations."""
         if isinstance(messages, str) or not messages:
             raise StokerError('chat needs a list of messages, such as [{"role": "user", "content": "Hello"}].')
         outputs = self.generate(messages, sampling)
         return outputs[0] if isinstance(messages[0], Mapping) else outputs
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Output, None, None]:
-        """The answer in pieces, as they are made. Closing or dropping the iterator cancels the request.
+        """Yields the answer as it is generated, one `Output` for each token.
 
-        While many pieces are unread, the request is paused.
+        Closing or dropping the iterator cancels the request. While many outputs are unread, the request is paused.
         """
         return self._stream(self._request(prompt, sampling, Group(self._loop.wake)))
 
     def _stream(self, request: Request) -> Generator[Output, None, None]:
-        pieces = _pieces(request, may_pause=True)
+        outputs = _output_iterator(request, may_pause=True)
         try:
             self._loop.add([request])
-            yield from pieces
+            yield from outputs
         finally:
             request.cancel()
 
@@ -96,8 +96,8 @@ class LLM:
     ) -> Callable[[], None]:
         """Starts a request without waiting, and returns a function that cancels it.
 
-        `deliver` runs on the engine's thread and must not block. It gets the pieces, the last of which has a
-        finish reason, or else an `EngineError`.
+        `deliver` runs on the engine's thread and must not block. It gets an `Output` for each token, and the last one
+        has a finish reason. If the request fails, it gets an `EngineError` instead, and nothing after that.
         """
         request = self._request(prompt, sampling)
         request.deliver = deliver
@@ -105,7 +105,7 @@ class LLM:
         return request.cancel
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """The token ids that the model reads for `prompt`. Raises where it could not be answered."""
+        """Returns the token ids that the model reads for `prompt`. Raises if they are invalid, empty or too many."""
         if isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt, self.max_model_len)
         elif len(prompt) and isinstance(prompt[0], Mapping):
@@ -119,15 +119,15 @@ class LLM:
         return ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        """The text of these tokens, special ones included."""
+        """Returns the text of these tokens, special ones included."""
         return self._tokenizer.decode(self._tokenizer.checked(token_ids))
 
     def status(self) -> dict[str, Any]:
-        """The queue and the KV pool at this moment, and the memory plan. It does not wait for the engine."""
+        """Returns the state of the queue and the KV pool, and the memory plan. It does not wait for the engine."""
         return read_status(self._plan, self._scheduler, self._occupancy, stopped=self.error is not None)
 
     def gpu_memory(self) -> dict[str, int]:
-        """The budget, how much of it is in use, and the experts that the cache can hold at this moment."""
+        """Returns the budget, how much of it is in use, and how many experts the cache can hold at this moment."""
         budget, slots = self._occupancy.budget, self._occupancy.slots
         return {"limit_bytes": budget.limit_bytes, "used_bytes": budget.used_bytes, "expert_slots": slots}
 
@@ -139,15 +139,15 @@ class LLM:
         return self.gpu_memory()
 
     def decode_miss_stats(self) -> dict[str, Any]:
-        """The expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
+        """Returns the expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
         return self._decode_totals().misses()
 
     def decode_miss_stats_per_layer(self) -> dict[str, Any]:
-        """That window's figures for each MoE layer, under "per_layer"."""
+        """Returns the latest window's figures for each MoE layer, under "per_layer"."""
         return self._decode_totals().layers()
 
     def decode_routing_stats(self) -> dict[str, Any]:
-        """The routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
+        """Returns the routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
         totals = self._decode_totals()
         return totals.routing() | {"miss_curve": totals.curve.points()}
 
@@ -171,7 +171,7 @@ class LLM:
         return totals
 
     def _share(self, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:
-        """Does all that is the same for every choice of these prompts, and raises if they cannot be answered."""
+        """Tokenizes and checks the prompts, once for all of their choices. Raises if any cannot be answered."""
         try:
             self._tokenizer.checked(sampling.logit_bias)
         except StokerError as error:
@@ -190,17 +190,17 @@ class LLM:
 
 
 def chat_format(llm: LLM, dialect: str) -> ChatFormat:
-    """For the server. It is not a method, since those are public."""
+    """Returns the model's chat format. This and the next two are for the server, since `LLM`'s methods are public."""
     return ChatFormat(llm._tokenizer, dialect)
 
 
 def new_group(llm: LLM) -> Group:
-    """For the server: a group that can be paused."""
+    """Returns a group for the requests of one call, which pauses them while their reader is far behind."""
     return Group(llm._loop.wake)
 
 
 def share_prompts(llm: LLM, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:
-    """For the server, which passes each of these to `submit` once for every choice."""
+    """Returns the tokenized prompts, each of which the server passes to `submit` once for every choice."""
     return llm._share(prompts, sampling, group)
 
 
@@ -210,27 +210,27 @@ def _close(loop: EngineLoop, mask_threads: DaemonExecutor, grammars: Grammars) -
     grammars.close()
 
 
-def _pieces(request: Request, may_pause: bool) -> Iterator[Output]:
-    """Points the request's deliveries at a blocking iterator. If it `may_pause`, it waits for a slow reader."""
+def _output_iterator(request: Request, may_pause: bool) -> Iterator[Output]:
+    """Returns a blocking iterator over the request's outputs. With `may_pause`, a slow reader pauses the request."""
     inbox: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
     group = request.group
 
-    def deliver(piece: Output | EngineError) -> None:
+    def deliver(output: Output | EngineError) -> None:
         if may_pause:
-            group.piece_delivered()
-        inbox.put(piece)
+            group.output_delivered()
+        inbox.put(output)
 
     request.deliver = deliver
 
     def read() -> Iterator[Output]:
         while True:
-            piece = inbox.get()
+            output = inbox.get()
             if may_pause:
-                group.piece_read()
-            if isinstance(piece, EngineError):
-                raise EngineError(str(piece))
-            yield piece
-            if piece.finish_reason:
+                group.output_read()
+            if isinstance(output, EngineError):
+                raise EngineError(str(output))
+            yield output
+            if output.finish_reason:
                 return
 
     return read()

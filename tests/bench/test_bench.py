@@ -1,3 +1,5 @@
+"""`stoker bench`: replaying traces, which steps are timed, and the breakdown of a step."""
+
 from contextlib import closing
 
 import numpy as np
@@ -17,15 +19,15 @@ def bench(model, trace, **options):
     return run_bench(str(model), Options(device="cpu", moe_cache_policy="lru", **options), [1, 8], [40], trace, None, 1)
 
 
-def saved(tmp_path, experts):
+def save_trace(tmp_path, experts):
     np.savez(tmp_path / "trace.npz", experts=np.asarray(experts, np.int16))
     return tmp_path / "trace.npz"
 
 
-def test_replay_follows_the_trace_with_each_sequence_at_its_own_place(tiny_model, tmp_path):
+def test_replay_follows_the_trace_with_each_sequence_at_its_own_offset(tiny_model, tmp_path):
     """Each eighth of the trace alternates between two of four pairs, and the cache holds one pair per layer."""
     pairs = (np.arange(160) // 20 + np.arange(160) % 2) % 4
-    trace = saved(tmp_path, np.broadcast_to(2 * pairs[:, None, None] + np.arange(2), (160, 3, 2)))
+    trace = save_trace(tmp_path, np.broadcast_to(2 * pairs[:, None, None] + np.arange(2), (160, 3, 2)))
     result = bench(tiny_model, trace, moe_cache_size=6)
     steps = np.arange(37, 151)  # the decode steps that make tokens 39 to 152
     assert result["decode"][0]["miss_rate"] == round((pairs[steps] != pairs[steps - 1]).mean(), 4)
@@ -45,17 +47,17 @@ def test_replay_follows_the_trace_with_each_sequence_at_its_own_place(tiny_model
 )
 def test_a_trace_of_another_model_is_refused(tiny_model, tmp_path, experts, message):
     with pytest.raises(StokerError, match=message):
-        bench(tiny_model, saved(tmp_path, experts))
+        bench(tiny_model, save_trace(tmp_path, experts))
 
 
-def test_a_file_that_is_no_trace_is_refused(tiny_model):
+def test_a_file_that_is_not_a_trace_is_refused(tiny_model):
     with pytest.raises(StokerError, match=r"config\.json cannot be read as a trace"):
         bench(tiny_model, tiny_model / "config.json")
 
 
-def test_the_parts_of_a_step_hold_the_bytes_that_the_trace_moves(tiny_model, tmp_path):
+def test_the_breakdown_counts_the_bytes_that_the_trace_moves(tiny_model, tmp_path):
     """Every route misses, and each layer fetches one of its two experts."""
-    trace = saved(tmp_path, np.broadcast_to(2 * (np.arange(40) % 4)[:, None, None] + np.arange(2), (40, 3, 2)))
+    trace = save_trace(tmp_path, np.broadcast_to(2 * (np.arange(40) % 4)[:, None, None] + np.arange(2), (40, 3, 2)))
     options = Options(device="cpu", moe_cache_size=2, moe_hybrid_max_fetch=1, moe_cpu_threads=1)
     [row] = run_bench(str(tiny_model), options, [1], [], trace, None, 1, context_tokens=200)["decode"]
     parts = row["breakdown"]
@@ -64,7 +66,7 @@ def test_the_parts_of_a_step_hold_the_bytes_that_the_trace_moves(tiny_model, tmp
     assert parts["misses"]["ms"] > 0 and parts["cpu"]["ms"] > 0
 
 
-def test_only_a_clocked_run_reads_the_clock(tiny_model):
+def test_only_a_clocked_run_times_the_waits_for_misses(tiny_model):
     with closing(Bench(str(tiny_model), Options(device="cpu", moe_cache_size=2))) as running:
         assert running.decode_step(1, 24).waited_seconds is None
         running.prefill(16)
@@ -81,7 +83,7 @@ def test_with_long_prompts_only_the_steps_of_the_whole_batch_are_timed(tiny_mode
             running.decode_step(2, 4, 128)
 
 
-def test_each_part_is_held_against_its_own_ceiling():
+def test_each_part_is_compared_with_its_own_ceiling():
     sizes = ModelSizes(10**9, 0, (10**6, 2 * 10**6), StateLayout((KvSpec(1, 250),)), 0, 8, 2, 0, 0, 0)
     ceilings = Calibration(10**6, 2e12, 0, 4e10, 1e11, cpu_expert_seconds=1e-6)
     step = StepMeans(2, 1000, 9.0, np.array([[4, 2, 1, 0, 4000], [3, 1, 0, 0, 0]]), 1e-4, 6e-5, 3e6)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.bench import checkup as checking
-from stoker.bench.checkup import Checkup, Cores, Pinning, sample_rates, try_pinning
+from stoker.bench import machine_report
 from stoker.bench.findings import findings_of
+from stoker.bench.machine_report import CpuInfo, MachineReport, PinningTrial, sample_rates, try_pinning
 from stoker.cli import doctor
 from stoker.experts.calibration.costs import Calibration
 from stoker.hardware import driver, memory
@@ -22,16 +22,16 @@ from tests.support.backends import open_target
 
 GIB = 2**30
 CARD = Card("0000:01:00.0", "nvidia", "nvidia", "580.1", 16, 16)
-DESKTOP = Checkup(
+DESKTOP = MachineReport(
     torch="2.13.0, for CUDA 13.0",
     vendor="nvidia",
     no_gpu_because=None,
     cards=[CARD],
     machine=Machine("A card", Gpu(12 * GIB, 11 * GIB), 60 * GIB, 8),
     self_test_failure=None,
-    cores=Cores("A processor", 24, False, 0.02, "avx2", "avx2"),
+    cores=CpuInfo("A processor", 24, False, 0.02, "avx2", "avx2"),
     has_huge_pages=True,
-    pinning=Pinning(32 * GIB, 32 * GIB),
+    pinning=PinningTrial(32 * GIB, 32 * GIB),
     rates=Calibration(10**6, 450e9, 50e12, 24e9, 60e9, 5e-6, 20e-6, 4e-6),
 )
 NO_GPU = {"vendor": "cpu", "machine": {"gpu": None}, "pinning": None}
@@ -82,7 +82,7 @@ def test_each_fault_gives_one_finding_with_a_remedy(changes, name, says):
 
 
 def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
-    monkeypatch.setattr(doctor, "check_up", lambda kind: DESKTOP)
+    monkeypatch.setattr(doctor, "inspect_machine", lambda kind: DESKTOP)
     text = stoker("doctor").stdout
     for part in ("driver nvidia 580.1, 16 of 16 lanes", "24.0 GB/s", "32.00 GiB of", "8 threads", "Nothing was found"):
         assert part in text
@@ -95,7 +95,7 @@ def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
     ("passed", "says"), [(set(), "not checked yet"), ({"a", "b"}, "2 variants matched their references, 0 failed")]
 )
 def test_doctor_says_whether_the_kernels_have_been_checked(stoker, monkeypatch, passed, says):
-    monkeypatch.setattr(doctor, "check_up", lambda kind: replace(DESKTOP, kernel_checks=Record(passed)))
+    monkeypatch.setattr(doctor, "inspect_machine", lambda kind: replace(DESKTOP, kernel_checks=Record(passed)))
     assert says in stoker("doctor").stdout
     report = json.loads(stoker("doctor", "--json").stdout)
     assert (report["kernel_checks"], report["findings"]) == ({"passed": len(passed), "replaced": 0, "failed": 0}, [])
@@ -103,9 +103,9 @@ def test_doctor_says_whether_the_kernels_have_been_checked(stoker, monkeypatch, 
 
 @pytest.fixture
 def small_samples(monkeypatch):
-    monkeypatch.setattr(checking, "_SAMPLE_BYTES", 1 << 24)
-    monkeypatch.setattr(checking, "_MOST_PINNED_BYTES", 1 << 28)
-    monkeypatch.setattr(checking, "_LAYER_EXPERTS", 4)
+    monkeypatch.setattr(machine_report, "_SAMPLE_BYTES", 1 << 24)
+    monkeypatch.setattr(machine_report, "_MAX_PINNED_BYTES", 1 << 28)
+    monkeypatch.setattr(machine_report, "_LAYER_EXPERTS", 4)
 
 
 def test_doctor_measures_this_machine_and_writes_no_files(stoker, device, small_samples, cache_folder):

@@ -1,4 +1,4 @@
-"""Experts beyond RAM: the answers are those of a bank that fits, and a checkpoint that fails is an error."""
+"""Experts that are read from disk give the same answers as experts in RAM, and a damaged checkpoint is an error."""
 
 import errno
 import itertools
@@ -28,12 +28,15 @@ PROMPTS, SAMPLING = random_prompts(90, 20, 3), scored(8, temperature=1, seed=1)
 
 @pytest.fixture
 def on_disk(monkeypatch):
-    """Opens a model with so many slots in RAM, since a tiny one's experts are smaller than the buffers to read them."""
+    """Returns a function that opens a model with only `slots` experts in RAM.
+
+    The planner would not choose that for a tiny model, whose experts are smaller than the buffers for reading them.
+    """
     agreed_plan = final_plan.agreed_plan
 
     def open_model(model, slots=5, **options):
-        def planned(options, machine, sizes, seat):
-            return replace(agreed_plan(options, machine, sizes, seat), ram_classes=ram_classes(sizes, slots))
+        def planned(options, machine, sizes, group):
+            return replace(agreed_plan(options, machine, sizes, group), ram_classes=ram_classes(sizes, slots))
 
         with monkeypatch.context() as patch:
             patch.setattr(final_plan, "agreed_plan", planned)
@@ -47,10 +50,10 @@ def answers(llm):
         return llm.generate(PROMPTS, SAMPLING)
 
 
-def check_bitwise(on_disk, model, device="cpu", **options):
+def assert_disk_matches_ram(on_disk, model, device="cpu", **options):
     options |= {"device": device, "max_running_requests": 3}
-    for backend, whole in (("cpu", "cpu"), ("offload", "resident")):
-        expected = answers(LLM(model, moe_backend=whole, **options))
+    for backend, in_ram in (("cpu", "cpu"), ("offload", "resident")):
+        expected = answers(LLM(model, moe_backend=in_ram, **options))
         assert answers(on_disk(model, moe_backend=backend, moe_cache_size=6, **options)) == expected
 
 
@@ -67,8 +70,8 @@ def test_host_memory_alone_puts_experts_on_disk(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma4_text"])
-def test_stacked_and_biased_experts_and_dense_layers(on_disk, tmp_path, device, family):
-    check_bitwise(on_disk, save_tiny(tmp_path, family), device)
+def test_disk_matches_ram_with_stacked_experts_biases_and_dense_layers(on_disk, tmp_path, device, family):
+    assert_disk_matches_ram(on_disk, save_tiny(tmp_path, family), device)
 
 
 @pytest.fixture(scope="module")
@@ -77,27 +80,27 @@ def wide_model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("wide"), "qwen3_moe", **shape)
 
 
-@pytest.mark.parametrize("dialect", SCHEMES.values(), ids=SCHEMES)
-def test_each_dialect(on_disk, wide_model, tmp_path, dialect, monkeypatch):
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_disk_matches_ram_in_each_quantisation_scheme(on_disk, wide_model, tmp_path, scheme, monkeypatch):
     monkeypatch.setattr("stoker.experts.disk.reads._PART_BYTES", 40_000)  # so that threads share an expert
-    model, options = quantise_model(wide_model, tmp_path, dialect)[0], {"device": "cpu", "cuda_graph_max_bs": 0}
+    model, options = quantise_model(wide_model, tmp_path, scheme)[0], {"device": "cpu", "cuda_graph_max_bs": 0}
     assert answers(on_disk(model, 6, **options)) == answers(LLM(model, **options))
 
 
-def test_a_gguf_whose_records_differ_by_layer(on_disk, tmp_path, device):
+def test_disk_matches_ram_for_a_gguf_whose_types_differ_by_layer(on_disk, tmp_path, device):
     types = {"blk.0.": Type.Q4_0, "blk.1.": Type.Q8_0, "blk.2.": Type.Q5_1}
     contents = convert(save_tiny(tmp_path, "olmoe"))
     [path] = contents.write(tmp_path / "m.gguf", lambda name: types.get(name[:6], Type.Q8_0))
-    check_bitwise(lambda model, **options: on_disk(model, 9, **options), path, device)
+    assert_disk_matches_ram(lambda model, **options: on_disk(model, 9, **options), path, device)
 
 
-def test_random_weights(on_disk, tiny_model, device):
-    check_bitwise(on_disk, tiny_model / "config.json", device, random_weights=True, random_format="nvfp4")
+def test_disk_matches_ram_with_random_weights(on_disk, tiny_model, device):
+    assert_disk_matches_ram(on_disk, tiny_model / "config.json", device, random_weights=True, random_format="nvfp4")
 
 
 @pytest.mark.parametrize("backend", ["hybrid", "offload"])
 @recording()
-def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device, monkeypatch, backend):
+def test_the_expert_cache_fills_and_hits_under_graphs(on_disk, tiny_model, device, monkeypatch, backend):
     slow_link = SplitRule(link_cost=100, cpu_cost=1, shares=True)
     monkeypatch.setattr("stoker.startup.backends.split_rule", lambda _: slow_link)
     with on_disk(tiny_model, device=device, moe_backend=backend, moe_cache_size=20, moe_collect_stats=True) as llm:
@@ -112,7 +115,7 @@ def test_the_devices_cache_fills_and_hits_in_graphs(on_disk, tiny_model, device,
 
 @pytest.mark.parametrize("case", ["offload", "hybrid", "plain"])
 @recording()
-def test_ram_that_kernels_cannot_read(on_disk, tiny_model, device, monkeypatch, case):
+def test_answers_are_right_if_kernels_cannot_read_host_memory(on_disk, tiny_model, device, monkeypatch, case):
     options = {"device": device, "cuda_graph_max_bs": None if case == "hybrid" else 0}
     expected = answers(LLM(tiny_model, moe_backend="resident", **options))
     if case == "plain":
@@ -145,16 +148,18 @@ def replace_contents(path):
     ],
     ids=["shrinks", "vanishes", "unreadable", "rewritten"],
 )
-def test_a_checkpoint_that_fails_is_an_error(on_disk, tiny_model, tmp_path, device, backend, damage, message):
-    model, pieces = shutil.copytree(tiny_model, tmp_path / "model"), []
+def test_a_checkpoint_that_is_damaged_while_serving_is_an_error(
+    on_disk, tiny_model, tmp_path, device, backend, damage, message
+):
+    model, delivered = shutil.copytree(tiny_model, tmp_path / "model"), []
     with on_disk(model, device=device, moe_backend=backend, moe_cache_size=4, max_running_requests=1) as llm:
         llm.generate(PROMPTS[2:], scored(2))
         damage(model / "model.safetensors")
         with pytest.raises(EngineError, match=rf"model\.safetensors.*{message}"):
-            pieces.extend(llm.stream(PROMPTS[0], SAMPLING))
+            delivered.extend(llm.stream(PROMPTS[0], SAMPLING))
         with pytest.raises(EngineError, match="Start the model again"):
             llm.generate(PROMPTS, SAMPLING)
-    assert pieces == []
+    assert delivered == []
 
 
 @pytest.mark.slow
@@ -170,11 +175,11 @@ def test_granite_answers_identically_in_half_the_memory_of_its_weights(granite):
     assert "scatter" in outputs[1][0].text
 
 
-def test_a_read_waits_for_a_free_descriptor_and_names_their_lack(on_disk, tiny_model, monkeypatch):
-    def open_unless_refused(*given, open_file=os.open):
+def test_a_read_retries_without_file_descriptors_and_then_says_that_none_is_free(on_disk, tiny_model, monkeypatch):
+    def open_unless_refused(*arguments, open_file=os.open):
         if threading.current_thread().name == "stoker-disk" and next(refusals, False):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        return open_file(*given)
+        return open_file(*arguments)
 
     monkeypatch.setattr("stoker.checkpoint.reads._OPEN_RETRY_SECONDS", 0)
     with on_disk(tiny_model, device="cpu", moe_backend="cpu", moe_cpu_threads=1) as llm, monkeypatch.context() as patch:

@@ -1,3 +1,5 @@
+"""`LLM`'s public methods, and what is left when it is closed or dropped."""
+
 import gc
 import queue
 import threading
@@ -19,7 +21,7 @@ GREEDY = Sampling(max_tokens=24, temperature=0)
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["in_step", "a_step_ahead"])
+@pytest.fixture(scope="module", params=[False, True], ids=["synchronous", "run_ahead"])
 def llm(tiny_chat_model, request):
     with pytest.MonkeyPatch.context() as patch, LLM(tiny_chat_model, device="cpu") as llm:
         patch.setattr(Engine, "_may_run_ahead", lambda self, pending: request.param)
@@ -39,12 +41,12 @@ def test_text_and_chat_agree_with_the_tokenizer(llm, tiny_chat_model):
 
 
 def test_a_stream_adds_up_to_the_answer(llm):
-    pieces = list(llm.stream("Once", GREEDY))
-    assert len(pieces) == 24
-    assert [join(pieces)] == llm.generate("Once", GREEDY)
+    delivered = list(llm.stream("Once", GREEDY))
+    assert len(delivered) == 24
+    assert [join(delivered)] == llm.generate("Once", GREEDY)
 
 
-def test_stop_strings_and_tokens(llm):
+def test_a_stop_string_or_a_stop_token_ends_the_answer(llm):
     [whole] = llm.generate(["Once"], GREEDY)
     stop = whole.text[20:31]
     [cut] = llm.generate(["Once"], Sampling(max_tokens=24, temperature=0, stop=["never seen", stop]))
@@ -86,18 +88,18 @@ def test_a_bad_prompt_is_refused_and_the_engine_carries_on(llm, prompt, message)
 
 
 def test_cancelling_stops_the_work_and_frees_the_pages(llm):
-    pieces, known = queue.SimpleQueue(), threading.Event()
+    delivered, known = queue.SimpleQueue(), threading.Event()
 
-    def deliver(piece):
+    def deliver(output):
         known.wait()
         cancel()
-        pieces.put(piece)
+        delivered.put(output)
 
     cancel = llm.submit([1] * 100, Sampling(ignore_eos=True), deliver)
     known.set()
-    reasons = [pieces.get().finish_reason]
+    reasons = [delivered.get().finish_reason]
     while not reasons[-1]:
-        reasons.append(pieces.get().finish_reason)
+        reasons.append(delivered.get().finish_reason)
     assert reasons[-1] == "cancelled"
     assert len(reasons) <= 3
     pages = llm._loop._engine.scheduler.pages
@@ -129,7 +131,7 @@ def test_a_dead_cpu_worker_fails_requests_with_an_error(tiny_model, device, monk
         assert llm.error
 
 
-def test_a_closed_model_says_so(tiny_model):
+def test_a_closed_model_refuses_requests(tiny_model):
     llm = LLM(tiny_model, device="cpu")
     llm.close()
     with pytest.raises(EngineError, match="closed"):
@@ -143,7 +145,7 @@ def test_dropping_the_engine_frees_everything_with_the_collector_off(tiny_model,
         llm.generate([[1, 2, 3]], GREEDY)
         return weakref.ref(llm._loop._engine)
 
-    use()  # what compiling and the libraries' own threads leave is not the engine's
+    use()  # a first use leaves compiled kernels and libraries' threads behind, which are not the engine's
     gc.collect()
     gc.disable()
     try:
@@ -160,7 +162,7 @@ def test_dropping_the_engine_frees_everything_with_the_collector_off(tiny_model,
         gc.enable()
 
 
-def test_the_callers_torch_threads_are_left_alone(tiny_model):
+def test_the_callers_number_of_torch_threads_is_unchanged(tiny_model):
     before = torch.get_num_threads()
     torch.set_num_threads(3)  # The engine's own count is 1, and so is the default in a parallel run.
     try:

@@ -1,4 +1,4 @@
-"""A pause is no failure, a slow step is no hang, and a hang is noticed."""
+"""The watchdogs notice a step that hangs, but not a paused process or a step that is only slow."""
 
 import os
 import queue
@@ -20,9 +20,9 @@ from tests.support.backends import open_target
 from tests.support.context import PATIENCE_S
 
 WATCHDOG_SECONDS = 3
-# The second of two equal requests stops its own process at the worst moments: in a read of an expert, and just after
-# a step has been queued on a GPU, which will then wait for the CPU. Every watchdog allows less time than a pause takes.
-PAUSING = f"""
+# This script runs one request twice. The second time, it stops its own process at the worst moments: while reading an
+# expert, and just after queueing a GPU step that waits for the CPU. Each pause outlasts every watchdog's timeout.
+PAUSING_SCRIPT = f"""
 import itertools, os, signal, sys, torch
 from dataclasses import replace
 from stoker import LLM, Sampling
@@ -39,13 +39,13 @@ _native.ReadQueue = lambda _, make=_native.ReadQueue: make({WATCHDOG_SECONDS})
 _native.MailboxWatchdog = lambda control, _, make=_native.MailboxWatchdog: make(control, {WATCHDOG_SECONDS})
 if int(ram_slots):
     plan = final_plan.agreed_plan
-    final_plan.agreed_plan = lambda *given: replace(plan(*given), ram_classes=ram_classes(given[2], int(ram_slots)))
+    final_plan.agreed_plan = lambda *args: replace(plan(*args), ram_classes=ram_classes(args[2], int(ram_slots)))
 reads = replays = itertools.repeat(None)
 
-def read(*given, read=DiskReads._read):
+def read(*args, read=DiskReads._read):
     if next(reads) == 0:
         os.kill(os.getpid(), signal.SIGSTOP)
-    read(*given)
+    read(*args)
 
 def replay_and_stop(graph):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -78,8 +78,8 @@ with LLM(model, device=device, num_tokens=512, **options) as llm:
 
 
 def run_with_pauses(*arguments):
-    """Returns how often the process stopped, its exit status and its errors."""
-    command, pauses = [sys.executable, "-c", PAUSING, *map(str, arguments)], 0
+    """Returns how often the process stopped, its exit status and its stderr."""
+    command, pauses = [sys.executable, "-c", PAUSING_SCRIPT, *map(str, arguments)], 0
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as reader:
         errors = reader.submit(process.stderr.read)
         try:
@@ -103,13 +103,13 @@ def run_with_pauses(*arguments):
         pytest.param("cuda", "offload", 5, 2, marks=pytest.mark.gpu),
     ],
 )
-def test_an_answer_goes_on_after_sigstop(tiny_model, where, backend, ram_slots, pauses):
+def test_an_answer_continues_after_sigstop(tiny_model, where, backend, ram_slots, pauses):
     stopped, status, errors = run_with_pauses(tiny_model, where, backend, ram_slots)
     assert (stopped, status) == (pauses, 0), errors
 
 
 @pytest.mark.parametrize("target", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_gpu_gives_up_by_itself_after_its_longest_wait(target, monkeypatch):
+def test_a_gpu_stops_waiting_for_the_mailbox_after_its_time_limit(target, monkeypatch):
     kernels, device = open_target(target, monkeypatch)
     mailbox = Mailbox.allocate(device, 1, 1, 64, longest_wait_seconds=0.001)
     mailbox.shadow[POSTED] = 1
@@ -129,7 +129,7 @@ def test_a_wait_counts_its_own_timeouts_and_not_the_clock():
     assert wait_while_running(lambda _: next(answers), 5)
 
 
-def test_the_watchdog_needs_a_whole_run_of_checks_with_work_and_no_progress(monkeypatch):
+def test_the_watchdog_fires_only_after_all_its_checks_saw_work_but_no_progress(monkeypatch):
     monkeypatch.setattr(watchdog, "HANG_SECONDS", 0)
     idle, slow, stuck = [None] * 1000, [step for step in range(3) for _ in range(watchdog._CHECKS)], [9] * 1000
     values, left = iter(idle + slow + stuck), queue.SimpleQueue()
@@ -158,17 +158,17 @@ def test_every_op_within_a_step_is_progress_and_an_idle_engine_is_not_watched(ti
 
 
 def test_a_step_that_hangs_fails_every_caller_and_lets_the_model_close(tiny_model, monkeypatch):
-    freed, pieces = threading.Event(), queue.SimpleQueue()
+    freed, delivered = threading.Event(), queue.SimpleQueue()
     monkeypatch.setattr(watchdog, "HANG_SECONDS", 0.3)
     monkeypatch.setattr("stoker.engine.loop._UNWINDING_SECONDS", 0)
     with LLM(tiny_model, device="cpu", moe_cpu_threads=1) as llm, monkeypatch.context() as patch:
         patch.setattr(ModelRunner, "forward", lambda *_: freed.wait(PATIENCE_S) and 1 / 0)
-        llm.submit([1, 2], Sampling(), pieces.put)
+        llm.submit([1, 2], Sampling(), delivered.put)
         with pytest.raises(EngineError, match=r"no progress for 0\.3 s"):
             llm.generate([[3, 4]])
-        assert "no progress" in str(pieces.get(timeout=PATIENCE_S))
+        assert "no progress" in str(delivered.get(timeout=PATIENCE_S))
         assert isinstance(llm.error, watchdog.HungError)
     assert llm._loop._thread.is_alive()
     freed.set()
     llm._loop._thread.join()
-    assert pieces.empty()
+    assert delivered.empty()

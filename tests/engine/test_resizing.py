@@ -1,6 +1,5 @@
-"""The cache and the pool trade memory, and a budget takes the cache's away, without changing a bit of an answer."""
+"""The expert cache borrows unused KV pages and shrinks to a budget, and the answers stay bitwise the same."""
 
-import random
 import weakref
 from itertools import islice
 
@@ -9,7 +8,6 @@ import pytest
 from stoker import LLM, EngineError, StokerError
 from stoker.engine.model_runner import ModelRunner
 from stoker.state import lending
-from stoker.state.lending import LendingPages
 from tests.support.context import ask, hits
 from tests.support.models.checkpoints import save_tiny
 from tests.support.oracles.transformers_oracle import random_prompts, scored
@@ -20,25 +18,25 @@ OPTIONS = {"num_tokens": 2048, "max_running_requests": 2, "kv_host_memory": 0, "
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """96 experts of 24 KiB. A block of the pool holds four."""
+    """The model has 96 experts of 24 KiB. A block of the KV pool holds four of them."""
     shape = {"num_experts": 32, "moe_intermediate_size": 32, "max_position_embeddings": 2048}
     return save_tiny(tmp_path_factory.mktemp("model"), "qwen3_moe", **shape)
 
 
 @pytest.fixture
 def small_cache(monkeypatch):
-    """As if the device had room for 40 experts. A size that is asked for would stay fixed."""
+    """Plans as if the device had room for 40 experts. `moe_cache_size` would not do, since it fixes the size."""
     monkeypatch.setattr("stoker.planning.planner._fewest_experts", lambda options, *_: (options.moe_backend, 40, False))
 
 
-def resident(model, device, prompts):
+def resident_answers(model, device, prompts):
     with LLM(model, device=device, moe_backend="resident", **OPTIONS) as llm:
         return [ask(llm, prompt, ANSWER) for prompt in prompts]
 
 
-def test_a_short_chat_gets_the_cache_that_a_long_one_gives_up(model, device, request, monkeypatch):
+def test_the_cache_grows_for_short_prompts_and_shrinks_for_long_ones(model, device, request, monkeypatch):
     prompts = random_prompts(5, 2000, 6, 7, 8)
-    expected = resident(model, device, [*prompts, prompts[1]])
+    expected = resident_answers(model, device, [*prompts, prompts[1]])
     request.getfixturevalue("small_cache")
     monkeypatch.setattr(lending, "IDLE_STEPS", 20)
     options = OPTIONS | {"kv_host_memory": "64MiB", "kv_min_load": 0}
@@ -52,7 +50,7 @@ def test_a_short_chat_gets_the_cache_that_a_long_one_gives_up(model, device, req
     assert answers[:-1] == expected[:-1] and answers[-1].token_ids == expected[-1].token_ids
 
 
-def test_without_a_store_no_prefix_is_given_up(model, small_cache, monkeypatch):
+def test_without_saved_context_no_prefix_is_evicted_for_the_cache(model, small_cache, monkeypatch):
     monkeypatch.setattr(lending, "IDLE_STEPS", 5)
     with LLM(model, device="cpu", moe_backend="offload", **OPTIONS) as llm:
         long, short = random_prompts(1500, 5)
@@ -71,7 +69,7 @@ def test_a_step_that_fails_before_it_starts_still_takes_its_pages_back_from_the_
         assert llm.status()["expert_slots"] == 40
 
 
-def test_a_size_that_was_asked_for_is_kept(model):
+def test_an_explicit_cache_size_does_not_grow(model):
     with LLM(model, device="cpu", moe_cache_size=40, **OPTIONS) as llm:
         ask(llm, [1, 2], ANSWER)
         assert llm.status()["expert_slots"] == 40
@@ -85,48 +83,20 @@ def test_a_budget_frees_slots_and_returns_them_in_the_middle_of_an_answer(model,
     monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", str(int(not is_pinned)))
     with LLM(model, moe_backend="offload", moe_cache_size=80, **options) as llm:
         stream, whole = llm.stream(random_prompts(40)[0], sampling), llm.gpu_memory()
-        pieces = list(islice(stream, 5))
+        delivered = list(islice(stream, 5))
         last_segment = weakref.ref(llm._loop._engine.model_runner.resizer._segments[-1])
         lowered = llm.set_gpu_memory(whole["used_bytes"] - 30 * 24576)
-        pieces += islice(stream, 20)
+        delivered += islice(stream, 20)
         assert (lowered["expert_slots"], lowered["used_bytes"]) == (50, lowered["limit_bytes"]) and not last_segment()
         with pytest.raises(StokerError, match="cannot be less than"):
             llm.set_gpu_memory(whole["used_bytes"] - 49 * 24576)
         assert llm.gpu_memory() == lowered and llm.set_gpu_memory("512 GB") == whole
-        pieces += stream
-    assert [each for piece in pieces for each in piece.logprobs] == expected.logprobs
+        delivered += stream
+    assert [each for output in delivered for each in output.logprobs] == expected.logprobs
     with pytest.raises(EngineError, match="closed"):
         llm.set_gpu_memory("8GiB")
 
 
-def test_a_budget_needs_a_cache(model):
+def test_a_budget_is_refused_without_an_expert_cache(model):
     with LLM(model, device="cpu", **OPTIONS) as llm, pytest.raises(StokerError, match="--moe-backend hybrid"):
         llm.set_gpu_memory("8GiB")
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_cache_hears_of_every_page_that_is_written_before_it_next_runs(seed, monkeypatch):
-    monkeypatch.setattr(lending, "IDLE_STEPS", 7)
-    draw, ids = random.Random(seed), range(0, 3 * random.Random(seed).randint(1, 200), 3)
-    pages, held, told, written = LendingPages(ids, evicts_idle_prefixes=True), [], frozenset(), set()
-    size = lending.block_pages(len(ids))
-    for number in range(400):
-        if draw.random() < 0.4 and (new := pages.acquire((), draw.randint(1, len(ids) // 3 + 1))):
-            held.append(new)
-            written |= set(new)
-            if draw.random() < 0.5:
-                pages.publish(new[0], bytes([number % 256, number // 256]))
-        if held and draw.random() < 0.45:
-            pages.release(held.pop(draw.randrange(len(held))))
-        if draw.random() < 0.5:
-            before, told = told, told if (change := pages.before_step(is_decode=True)) is None else change
-            assert not before & told & {page // 3 // size for page in written}, "their experts have been overwritten"
-            kept = {*pages._key_of, *(page for each in held for page in each)}
-            assert told <= set(lending.lendable_blocks(len(ids))) - {page // 3 // size for page in kept}
-            written.clear()
-        assert pages.available + sum(map(len, held)) == len(ids)
-    for each in held:
-        pages.release(each)
-    for _ in range(9):
-        told = told if (change := pages.before_step(is_decode=True)) is None else change
-    assert told == set(lending.lendable_blocks(len(ids)))

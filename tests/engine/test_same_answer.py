@@ -1,4 +1,4 @@
-"""What must not change an answer."""
+"""Offloading, prefetch, graphs, batching, prefix caching and preemption must not change an answer."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def qwen3_30b(folder, layers):
 
 
 @pytest.mark.parametrize(("size", "policy"), [(2, "lru"), (5, "frequency"), (24, "frequency")])
-def test_offload_is_bitwise_resident(tiny_model, device, size, policy):
+def test_offload_matches_resident_bitwise(tiny_model, device, size, policy):
     case = tiny_model, random_prompts(90, 20, 3), scored(20, temperature=1, seed=1)
     offload = generate(*case, device=device, moe_backend="offload", moe_cache_size=size, moe_cache_policy=policy)
     assert offload == generate(*case, device=device, moe_backend="resident")
@@ -45,14 +45,14 @@ def test_prefetch_saves_misses_and_changes_no_bit(tiny_model, device, monkeypatc
 
 
 @pytest.mark.gpu
-def test_offload_is_bitwise_resident_at_real_shapes(tmp_path):
+def test_offload_matches_resident_bitwise_at_real_shapes(tmp_path):
     case = qwen3_30b(tmp_path, 4) | {"prompts": random_prompts(700, 20, 3, vocab_size=150000), "sampling": scored(60)}
     assert generate(**case, moe_backend="offload", moe_cache_rate=0.25) == generate(**case, moe_backend="resident")
 
 
 @pytest.mark.parametrize("switch", ["flag", "environment"])
 def test_turning_overlap_off_changes_no_bit(tiny_model, device, monkeypatch, switch):
-    case = tiny_model, random_prompts(1, 1, 1), scored(20)  # all decode, so the cap decides, and no timing does
+    case = tiny_model, random_prompts(1, 1, 1), scored(20)  # only decode, where the fetch cap splits the misses
     options = {"device": device, "moe_backend": "hybrid", "moe_cache_size": 6, "moe_hybrid_max_fetch": 1}
     overlapped = generate(*case, **options)
     if switch == "environment":
@@ -63,7 +63,7 @@ def test_turning_overlap_off_changes_no_bit(tiny_model, device, monkeypatch, swi
     assert seen == {False}
 
 
-def test_graphs_change_no_bit(tiny_model, device):
+def test_graphs_match_eager_steps_bitwise(tiny_model, device):
     case = tiny_model, random_prompts(40, 7), scored(20)
     assert generate(*case, device=device) == generate(*case, device=device, cuda_graph_max_bs=0)
 
@@ -74,7 +74,9 @@ def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monke
     monkeypatch.setattr("stoker.planning.layout._prompt_graph_sizes", lambda *_: (64, 16))
     eager, run_eagerly = [], ModelRunner._run_eagerly
     monkeypatch.setattr(
-        ModelRunner, "_run_eagerly", lambda *given: (eager.append(given[1].num_tokens), run_eagerly(*given))[1]
+        ModelRunner,
+        "_run_eagerly",
+        lambda *arguments: (eager.append(arguments[1].num_tokens), run_eagerly(*arguments))[1],
     )
     model, prompts = save_tiny(tmp_path, family), random_prompts(64, 2, 37, 16, 100 + 21)
     with LLM(model, device=device, moe_backend="hybrid", moe_cache_size=6, max_step_tokens=100) as llm:
@@ -84,7 +86,7 @@ def test_a_lone_prompt_in_a_graph_gives_the_right_answer(tmp_path, device, monke
 
 
 @recording()
-def test_neighbours_change_an_answer_only_by_rounding(tiny_model, device):
+def test_batching_changes_an_answer_only_by_rounding(tiny_model, device):
     prompts, sampling = random_prompts(50, 130, 2, 77, 9), scored(12, temperature=1, seed=3)
     with LLM(tiny_model, device=device, moe_cache_size=6) as llm:
         [alone] = llm.generate(prompts[:1], sampling)
@@ -106,12 +108,12 @@ def test_a_reused_prefix_gives_the_right_answer(tiny_model, device):
     assert_as_close_as_bf16(tiny_model, prompts, outputs)
 
 
-@pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
+@pytest.mark.parametrize("runs_ahead", [False, True], ids=["synchronous", "run_ahead"])
 @recording()
-def test_preempted_requests_give_the_right_answer(tiny_model, device, monkeypatch, ahead):
+def test_preempted_requests_give_the_right_answer(tiny_model, device, monkeypatch, runs_ahead):
     preempted, release = [], Scheduler._release
     monkeypatch.setattr(Scheduler, "_release", lambda self, r: (preempted.append(not r.finished), release(self, r)))
-    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: runs_ahead)
     prompts = random_prompts(30, 60, 20, 45)
     outputs = generate(tiny_model, prompts, scored(70), device=device, num_tokens=192, max_step_tokens=16)
     assert any(preempted)

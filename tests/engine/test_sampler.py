@@ -1,3 +1,5 @@
+"""The sampler against transformers' logits processors, and against cases worked out by hand."""
+
 import math
 
 import pytest
@@ -91,7 +93,7 @@ def test_presence_and_frequency_penalties_count_the_answer_only(device):
 
 
 @pytest.mark.parametrize("window", [-1, 0, 1, 3, 40])
-def test_penalties_with_a_window_are_those_of_its_tokens_alone(device, window):
+def test_repeat_last_n_penalises_only_the_tokens_in_its_window(device, window):
     """Half way, the request moves to its neighbour's state row, as after a preemption."""
     sampling = Sampling(temperature=0, repetition_penalty=3, frequency_penalty=0.4, repeat_last_n=window)
     prompt, sampler = LOGITS.argsort()[[-1, -2, -1, 0, -3]].tolist(), Sampler(Device(device), 3, VOCAB)
@@ -120,9 +122,9 @@ def test_sampling_again_after_running_out_of_memory_gives_the_same_penalties(dev
 
 def test_stop_tokens_are_banned_until_min_tokens_and_a_bias_of_minus_infinity_always(device):
     best, second = LOGITS.argsort(descending=True)[:2].tolist()
-    patient = Sampling(temperature=0, min_tokens=2, stop_token_ids=[best, VOCAB])
+    with_min_tokens = Sampling(temperature=0, min_tokens=2, stop_token_ids=[best, VOCAB])
     banning = Sampling(top_k=1, logit_bias={best: -math.inf})
-    steps = sample(device, [patient, banning], steps=3)
+    steps = sample(device, [with_min_tokens, banning], steps=3)
     assert steps == [[second, second], [second, second], [best, second]]
 
 
@@ -154,6 +156,6 @@ def test_a_seed_fixes_the_draws_whatever_the_batch(device):
         {"cache_salt": "a" * 1025},
     ],
 )
-def test_a_bad_setting_is_named(settings):
+def test_a_bad_setting_is_refused_by_name(settings):
     with pytest.raises(StokerError, match=next(iter(settings))):
         Sampling(**settings)

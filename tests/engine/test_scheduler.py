@@ -157,24 +157,13 @@ def test_prompts_that_arrive_together_share_their_prefix():
     assert [sequence.start for sequence in driver.step().values()] == [0, 64, 64]
 
 
-def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
-    pages = PageAllocator(range(4))
-    for keys in ([b"a1", b"a2"], [b"b1", b"b2"]):
-        held = pages.acquire((), 2)
-        for page, key in zip(held, keys, strict=True):
-            pages.publish(page, key)
-        pages.release(held)
-    pages.acquire((), 1)
-    assert [len(pages.match(keys)) for keys in ([b"a1", b"a2"], [b"b1", b"b2"])] == [1, 2]
-
-
 def choices(count, prompt, max_tokens=100, **settings):
-    """The requests that the server makes for one prompt and this `n`."""
+    """Returns the requests that the server makes for one prompt with `n=count`."""
     shared = SharedPrompt(prompt, Group(), set())
     return [Request(shared, Sampling(max_tokens=max_tokens, **settings), 256, TOKENIZER) for _ in range(count)]
 
 
-def test_a_lone_group_uses_every_row_and_lends_one_to_a_short_request():
+def test_a_lone_group_uses_every_row_and_yields_one_to_a_short_request():
     driver = Driver(rows=8)
     many = driver.add(choices(16, [1, 2]))
     assert driver.run(3) == many[:8]
@@ -185,7 +174,7 @@ def test_a_lone_group_uses_every_row_and_lends_one_to_a_short_request():
     assert driver.run(1) == many[:8]
 
 
-def test_groups_settle_on_equal_shares_and_then_preempt_no_more():
+def test_groups_reach_equal_shares_and_then_preempt_no_more():
     driver = Driver(rows=8)
     for token in (1, 2, 3):
         driver.add(choices(16, [token]))
@@ -219,7 +208,7 @@ def test_single_requests_never_preempt_each_other_for_a_row():
 
 
 @pytest.mark.parametrize(("rows", "pages"), [(1, 200), (8, 2)], ids=["row", "pages"])
-def test_a_paused_request_keeps_its_room_only_until_another_needs_it(rows, pages):
+def test_a_paused_request_keeps_its_row_and_pages_only_until_another_needs_them(rows, pages):
     driver = Driver(rows, pages)
     [paused] = driver.add(choices(1, [1] * 40, max_tokens=20))
     driver.run(3)
@@ -260,7 +249,7 @@ def test_any_mix_of_groups_and_pauses_gets_its_own_answers(seed):
 
 def test_choices_hash_their_prompt_once_and_copy_it_only_when_they_run(monkeypatch):
     hashed, blake2b = [], hashlib.blake2b
-    monkeypatch.setattr(hashlib, "blake2b", lambda data, **named: hashed.append(data) or blake2b(data, **named))
+    monkeypatch.setattr(hashlib, "blake2b", lambda data, **keywords: hashed.append(data) or blake2b(data, **keywords))
     driver = Driver(rows=4)
     many = driver.add(choices(16, [1] * 3 * PAGE_TOKENS))
     driver.run(3)

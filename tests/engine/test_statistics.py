@@ -1,4 +1,4 @@
-"""Every figure of a report, against plain NumPy on the trace that the same run recorded."""
+"""The statistics report, checked against NumPy on the trace that the same run recorded."""
 
 import logging
 import threading
@@ -29,7 +29,7 @@ def reports(caplog):
 
 
 def check_every_figure(reports, tmp_path, model, lengths, max_fetches=None, **options):
-    """Prompts of one token are decode steps too, so the trace holds all that the cache has seen."""
+    """The prompts have one token, which runs as a decode step, so the trace holds every route that the cache saw."""
     options |= {"moe_collect_stats": True, "moe_record_trace": tmp_path / "run.npz", "moe_cache_policy": "lru"}
     options["moe_prefetch"] = False
     backend = "offload" if max_fetches is None else "hybrid"
@@ -48,13 +48,13 @@ def check_every_figure(reports, tmp_path, model, lengths, max_fetches=None, **op
 
 
 @pytest.mark.parametrize("max_fetches", [None, 1], ids=["offload", "hybrid"])
-def test_every_figure_equals_numpys(reports, tmp_path, tiny_model, device, max_fetches):
+def test_every_figure_matches_numpy(reports, tmp_path, tiny_model, device, max_fetches):
     lengths = [[200], [90, 30, 60], [250, 3]]
     check_every_figure(reports, tmp_path, tiny_model, lengths, max_fetches, device=device, moe_cache_size=13)
 
 
 @pytest.mark.slow
-def test_so_it_does_for_real_granite(reports, tmp_path, granite):
+def test_every_figure_matches_numpy_on_granite(reports, tmp_path, granite):
     check_every_figure(reports, tmp_path, granite, [[250], [20, 20]], device="cpu", moe_cache_rate=0.4)
 
 
@@ -76,7 +76,7 @@ def test_collecting_changes_no_answer(tiny_model, device, tmp_path):
     assert answers[0] == answers[1]
 
 
-def test_misses_are_the_windows_and_routing_is_the_runs(reports, tiny_model, device):
+def test_misses_cover_the_latest_window_and_routing_covers_the_whole_run(reports, tiny_model, device):
     with LLM(tiny_model, device=device, moe_cache_size=24, moe_backend="offload", moe_collect_stats=True) as llm:
         assert llm.decode_miss_stats()["steps"] == llm.decode_routing_stats()["working_set_max"] == 0
         llm.generate([[1]], tokens(256))
@@ -91,7 +91,7 @@ def test_misses_are_the_windows_and_routing_is_the_runs(reports, tiny_model, dev
     assert [report["steps"] for report in reports()] == ["256", "10"]
 
 
-def test_the_miss_curve_is_the_simulators_on_the_recorded_trace(tiny_model, tmp_path):
+def test_the_miss_curve_matches_the_simulator_on_the_recorded_trace(tiny_model, tmp_path):
     with LLM(tiny_model, device="cpu", moe_collect_stats=True, moe_record_trace=tmp_path / "run.npz") as llm:
         for seed in range(3):
             llm.generate([[1], [2]], [tokens(40, seed), tokens(70)])
@@ -137,7 +137,7 @@ def test_with_no_cache_every_expert_hits_or_none_does(reports, tiny_model, devic
     assert ("belady_hit" in report) == has_slots and "miss_wait_ms/token" not in report
 
 
-def test_the_lines_have_their_form_and_rank_only_layers_that_ran():
+def test_report_lines_have_their_format_and_rank_only_layers_that_ran():
     misses = {"steps": 256, "miss_rate": 0.2594, "active_per_layer": 8, "missing_per_layer": 2.075}
     misses |= {"fetched_per_layer": 1.5, "cpu_per_layer": 0.575, "tok_s": 1, "link_mb_per_token": 1}
     layers = [{"layer": n, "steps": 256 * (n != 1), "miss_rate": rate} for n, rate in enumerate([0.1, 0.9, 0.498])]
@@ -153,7 +153,7 @@ def test_the_lines_have_their_form_and_rank_only_layers_that_ran():
     assert next(report_lines(*figures, is_hybrid=True)).endswith("=2.1, fetched/layer=1.5, cpu/layer=0.6")
 
 
-def test_decode_neither_waits_for_the_figures_nor_leaves_its_graph(tiny_model, device, monkeypatch):
+def test_decode_does_not_wait_for_statistics_and_still_uses_graphs(tiny_model, device, monkeypatch):
     go, add, send, threads = threading.Event(), DecodeTotals.add, recorder.Recorder.send, set()
 
     def held_add(*arguments):
@@ -178,7 +178,7 @@ def test_decode_neither_waits_for_the_figures_nor_leaves_its_graph(tiny_model, d
     assert threads == {"stoker-statistics"}
 
 
-def test_large_batches_are_read_sooner_and_reported_alike(reports, tiny_model):
+def test_a_batch_that_fills_the_route_buffer_early_is_still_reported_by_window(reports, tiny_model):
     with LLM(tiny_model, device="cpu", moe_cache_size=8, moe_collect_stats=True, max_running_requests=20) as llm:
         llm.generate([[n] for n in range(20)], tokens(260))
         assert llm.decode_routing_stats()["totals"]["tokens"] == 20 * 260

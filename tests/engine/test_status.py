@@ -1,3 +1,5 @@
+"""What `LLM.status` reports of the queue and the KV pool."""
+
 import math
 import queue
 
@@ -13,7 +15,7 @@ def test_status_follows_the_queue_and_the_pool(tiny_model, device):
         # Two of these fit at first, with two pages each, and then each needs a third.
         requests = [llm._request([token] * 40, sampling) for token in (1, 2, 3)]
         for request in requests:
-            request.deliver = lambda piece: seen.put(llm.status())
+            request.deliver = lambda output: seen.put(llm.status())
         llm._loop.add(requests)
         first, *_, last = (seen.get() for _ in range(180))
     keys = "running", "waiting", "kv_tokens", "kv_tokens_used"
@@ -24,7 +26,7 @@ def test_status_follows_the_queue_and_the_pool(tiny_model, device):
     assert set(last["memory"]) == ({"host"} if device == "cpu" else {"gpu", "host"})
 
 
-def test_a_wait_counts_from_arrival(tiny_model):
+def test_queue_time_counts_from_the_requests_arrival(tiny_model):
     scheduler = Scheduler(PageAllocator(range(4)), 2, 50)
     with LLM(tiny_model, device="cpu") as llm:
         request = Request([1], Sampling(), 64, llm._tokenizer)
@@ -38,6 +40,6 @@ def test_a_wait_counts_from_arrival(tiny_model):
 def test_a_closed_model_has_no_requests(tiny_model):
     with LLM(tiny_model, device="cpu", max_running_requests=1) as llm:
         for _ in range(50):
-            llm.submit([1], Sampling(ignore_eos=True), lambda piece: None)
+            llm.submit([1], Sampling(ignore_eos=True), lambda output: None)
     assert llm._scheduler.waiting
     assert [llm.status()[key] for key in ("running", "waiting", "kv_tokens_used")] == [0, 0, 0]

@@ -5,6 +5,7 @@ memory, and context is saved and loaded. Biases, penalties and grammars decide e
 log-probabilities show whether the model's state was right.
 """
 
+import math
 import random
 from concurrent.futures import Executor, Future
 from contextlib import closing
@@ -12,7 +13,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from stoker import EngineError, Sampling
+from stoker import EngineError
 from stoker.engine.constraint import Constraint, grammar_of
 from stoker.engine.core import Engine
 from stoker.engine.model_runner import ModelRunner
@@ -70,6 +71,21 @@ def fail_sometimes(monkeypatch, rng, holder, name):
     monkeypatch.setattr(holder, name, failing)
 
 
+def overwrite_old_logits(monkeypatch):
+    """Spoils each step's logits when the next step starts, as CUDA graphs that share their memory do."""
+    forward, old = ModelRunner.forward, []
+
+    def overwriting(runner, step):
+        while old:
+            old.pop().fill_(math.nan)
+        output = forward(runner, step)
+        if output.logits is not None:
+            old.append(output.logits)
+        return output
+
+    monkeypatch.setattr(ModelRunner, "forward", overwriting)
+
+
 def random_request(engine, rng, stems, threads):
     """Returns a request and its expected tokens. Its answer cycles through a, b and c, with any forced dashes."""
     a, b, c, dash = engine.tokenizer.encode("abc-", 9)
@@ -117,6 +133,7 @@ def test_any_mix_of_requests_gets_the_right_answers_and_leaks_nothing(tmp_path, 
     with closing(build_engine(str(model), options)) as engine, closing(engine.tokenizer.grammars):
         monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: not has_ngrams and rng.random() < 0.9)
         monkeypatch.setattr(Engine, "_mask_patience", lambda self: 0)
+        overwrite_old_logits(monkeypatch)
         for holder, name in ((ModelRunner, "forward"), (Sampler, "_penalise"), (ModelRunner, "finish")):
             fail_sometimes(monkeypatch, rng, holder, name)
         scheduler, threads = engine.scheduler, ManualThreads(rng)

@@ -10,7 +10,7 @@ _SERVER.set_forkserver_preload(["stoker.startup.follower"])
 
 
 class _Forked:
-    """As much of `Popen` as `Leader` uses."""
+    """A forked follower, with the part of `Popen`'s interface that `Leader` uses."""
 
     def __init__(self, module, folder, rank):
         self._process = _SERVER.Process(target=follow, args=(folder, rank))
@@ -29,5 +29,5 @@ class _Forked:
 
 @pytest.fixture
 def forked(monkeypatch):
-    """Ranks are real processes, but start with torch imported, which saves seconds for each."""
+    """Forks the followers from a process that has imported torch, which saves seconds for each."""
     monkeypatch.setattr("stoker.parallel.leader._start", _Forked)

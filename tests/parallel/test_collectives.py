@@ -1,4 +1,4 @@
-"""A group of one rank takes every path that several take, and needs only one GPU."""
+"""Collectives, mostly in a process group of one rank, which runs the same code as several and needs only one GPU."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
-class Counting:
+class RecordingGroup:
     def __init__(self, group):
         self.group, self.calls = group, []
 
@@ -27,11 +27,11 @@ class Counting:
 
 @pytest.mark.parametrize("family", ["qwen3_next", "gemma4_text"])
 @recording()
-def test_a_layer_has_two_reductions_and_a_gpus_graph_holds_them(tmp_path, monkeypatch, device, family):
+def test_a_layer_has_two_reductions_and_a_cuda_graph_captures_them(tmp_path, monkeypatch, device, family):
     groups = []
 
     def join(self, on):
-        groups.append(Counting(Collectives.join(on, 0, 1, tmp_path).group))
+        groups.append(RecordingGroup(Collectives.join(on, 0, 1, tmp_path).group))
         return Collectives(groups[0])
 
     monkeypatch.setattr(SingleRank, "connect_devices", join)
@@ -43,20 +43,20 @@ def test_a_layer_has_two_reductions_and_a_gpus_graph_holds_them(tmp_path, monkey
     if device == "cuda":
         assert group.group.name() == "nccl" and captured[-len(one_step) :] == one_step
         assert group.calls == ["broadcast"] * 9
-    else:  # its graphs call back into Python
+    else:  # a CPU's graphs call back into Python
         assert group.calls == [*one_step, "broadcast"] * 9
     assert_as_close_as_bf16(model, prompts, outputs)
 
 
 @pytest.mark.slow
-def test_a_rank_waits_for_a_paused_one_longer_than_it_would_to_join(tmp_path, monkeypatch):
+def test_a_collective_waits_for_a_paused_rank_beyond_the_join_timeout(tmp_path, monkeypatch):
     monkeypatch.setattr(collectives, "_JOIN_TIMEOUT", collectives._JOIN_TIMEOUT / 10)
 
     def add_up(rank):
         group, values = Collectives.join(Device("cpu"), rank, 2, tmp_path), torch.ones(1)
         time.sleep(rank * (collectives._JOIN_TIMEOUT.seconds + 0.5))
         group.add_up(values)
-        return values.item(), group  # a group that is dropped hangs up
+        return values.item(), group  # the group must stay alive, or it closes its connections
 
     with ThreadPoolExecutor(2) as threads:
         assert [total for total, _ in threads.map(add_up, range(2))] == [2, 2]

@@ -9,7 +9,7 @@ from stoker import Sampling
 from stoker.engine.core import Engine
 from stoker.llm import new_group, share_prompts
 from stoker.output import join
-from tests.support.context import PATIENCE_S, ask, hits, settle, start, wipe_device
+from tests.support.context import PATIENCE_S, ask, hits, start, wait_until_idle, wipe_device
 from tests.support.oracles.transformers_oracle import random_prompts
 
 
@@ -49,6 +49,6 @@ def test_a_preempted_choice_gives_the_same_seeded_answer(models, monkeypatch, fa
             request.deliver = lambda piece, index=index: deliver(piece, index)
         llm._loop.add(requests)
         while not all(request.finished for request in requests):
-            settle(llm)
+            wait_until_idle(llm)
         assert llm.status()["preemptions"] == 1
     assert [join(pieces).token_ids for pieces in answers] == alone

@@ -15,7 +15,7 @@ from stoker.state.offload.stores import guard
 from stoker.state.offload.stores.folder import FolderStore
 from stoker.state.offload.stores.memory import MemoryStore
 from stoker.state.pages import extend_keys, key_at
-from tests.support.context import ANSWER, PATIENCE_S, ask, settle, start, wipe_device
+from tests.support.context import ANSWER, PATIENCE_S, ask, start, wait_until_idle, wipe_device
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 [PROMPT] = random_prompts(400)
@@ -141,7 +141,7 @@ def test_other_requests_decode_while_one_loads(hybrid, gate, is_cancelled):
             assert pieces.get(timeout=PATIENCE_S).finish_reason == "cancelled"
             assert llm.status()["kv_tokens_used"] == 384
         opened.set()
-        settle(llm)
+        wait_until_idle(llm)
     assert is_cancelled or pieces.get().cached_tokens == 384
 
 
@@ -156,7 +156,7 @@ def test_a_blocked_save_holds_its_pages_and_later_saves_are_skipped_but_loads_go
         assert outputs[-1].cached_tokens == 384
         assert (llm.status()["kv_tokens_used"], llm.status()["kv_saves_skipped"]) == (128, 2)
         opened.set()
-        settle(llm)
+        wait_until_idle(llm)
         wipe_device(llm)
         assert [ask(llm, prompt).cached_tokens for prompt in (first, second)] == [128, 0]
 
@@ -207,7 +207,7 @@ def test_a_random_mix_of_saves_loads_aborts_evictions_and_faults_changes_no_answ
                 if (output := join(pieces)).token_ids:
                     prompts.append(prompt)
                     outputs.append(output)
-        settle(llm)
+        wait_until_idle(llm)
         tiers = llm.status()["kv_tiers"]
     assert tiers["host"]["read_bytes"] + tiers["disk"]["read_bytes"]
     assert_as_close_as_bf16(models(family), prompts, outputs)

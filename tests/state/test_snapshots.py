@@ -6,7 +6,7 @@ import pytest
 
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.core import Engine
-from tests.support.context import ANSWER, ask, settle, start
+from tests.support.context import ANSWER, ask, start, wait_until_idle
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 MARKER = 255
@@ -79,7 +79,7 @@ def test_a_retry_resumes_from_where_the_cancelled_request_stopped(hybrid, device
         monkeypatch.setattr(runner, "forward", cancel_at_the_second_step)
         llm.submit(prompt, ANSWER, ends.put)
         assert ends.get(timeout=60).finish_reason == "cancelled"
-        settle(llm)
+        wait_until_idle(llm)
         output = ask(llm, prompt)
     assert output.cached_tokens == 384
     assert_as_close_as_bf16(hybrid, [prompt], [output])

@@ -25,10 +25,10 @@ def start(model, device="cpu", **options):
     return LLM(model, device=device, **defaults | options)
 
 
-def settle(llm):
+def wait_until_idle(llm):
     """Waits until every transfer has ended, and checks that every page and state row has been released."""
     scheduler, deadline = llm._scheduler, time.monotonic() + PATIENCE_S
-    while llm._loop._engine.busy or any(each.available < each.total for each in (scheduler.pages, scheduler.rows)):
+    while llm._loop._engine.busy or any(pool.available < pool.total for pool in (scheduler.pages, scheduler.rows)):
         assert time.monotonic() < deadline and not llm.error
         time.sleep(0.002)
     if scheduler.offloading:
@@ -37,7 +37,7 @@ def settle(llm):
 
 def ask(llm, prompt, sampling=ANSWER):
     [output] = llm.generate([prompt], sampling)
-    settle(llm)
+    wait_until_idle(llm)
     return output
 
 
@@ -47,12 +47,13 @@ def wipe_device(llm):
     llm._scheduler.rows.forget()
     pool = llm._loop._engine.model_runner.pool
     extents = [(page_offset(page), pool.state_layout.page_bytes) for page in pool.page_ids]
-    for offset, nbytes in extents + [each for row in range(llm._plan.rows) for each in pool.snapshot_extents(row)]:
+    for offset, nbytes in extents + [part for row in range(llm._plan.rows) for part in pool.snapshot_extents(row)]:
         memory(llm)[offset : offset + nbytes] = 0xFF
     llm._loop._engine.device.synchronize()
 
 
 def memory(llm):
+    """Returns the bytes of the whole arena."""
     recurrent = llm._loop._engine.model_runner.pool._recurrent
     return recurrent.new_empty(0).set_(recurrent.untyped_storage())
 
@@ -70,4 +71,5 @@ def state_of(llm, prefix):
 
 
 def hits(llm):
+    """Returns the prompt tokens that each tier has supplied, for the tiers that have supplied any."""
     return {tier: figures["hit_tokens"] for tier, figures in llm.status()["kv_tiers"].items() if figures["hit_tokens"]}

@@ -71,7 +71,7 @@ def live_requests() -> int:
 
 def _free_pages(allocator: Any) -> Iterator[int]:
     keyed = {page for key, page in allocator._page_of.items() if allocator._key_of.get(page) == key}
-    yield from (page for page in allocator._blank if page not in allocator._holders and page not in keyed)
+    yield from (page for page in allocator._free if page not in allocator._holders and page not in keyed)
     yield from (page for page in allocator._idle if page not in allocator._holders and page in keyed)
     if isinstance(allocator, LendingPages):
         yield from (page for page, block in allocator._block_of.items() if block in allocator._lent)

@@ -1,4 +1,4 @@
-"""The commands in the README and in docs/, split as a shell would. Nothing here runs one."""
+"""Finds the commands in the README and in docs/, and splits them as a shell would. It runs none of them."""
 
 import re
 import shlex
@@ -33,13 +33,13 @@ def prose(page):
     return _FENCE.sub("", page.read_text())
 
 
-def spans(page):
-    """What is in backticks within a sentence or a table."""
-    return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]
+def inline_code(page):
+    """Returns the text in backticks within the page's sentences and tables."""
+    return [" ".join(code.split()) for code in re.findall(r"`([^`]+)`", prose(page))]
 
 
 def commands(page):
-    """Those of its blocks, in order. A variable that the page has not set stands for its own name."""
+    """Yields the commands in the page's code blocks. A variable that the page has not set expands to its own name."""
     variables = {}
     for language, text in _FENCE.findall(page.read_text()):
         text = text.replace("\\\n", " ")

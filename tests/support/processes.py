@@ -1,4 +1,4 @@
-"""The command as a real process."""
+"""Runs the `stoker` command as a real process."""
 
 import signal
 import subprocess
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def started(*arguments, launcher=()):
-    """It ends with the block at the latest."""
+    """Yields the process, and kills it when the block ends."""
     command = [sys.executable, *map(str, (*launcher, "-m", "stoker", *arguments))]
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # or a background job's child would ignore it
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
@@ -23,6 +23,7 @@ def started(*arguments, launcher=()):
 
 
 def address_of(server):
+    """Waits until the server is ready, and returns its base URL."""
     lines = []
     for line in server.stderr:
         if line.startswith("Serving"):

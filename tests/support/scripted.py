@@ -8,7 +8,7 @@ from stoker.engine.sampler import Sampler
 
 
 def script(monkeypatch, llm, answer):
-    """`answer` maps a prompt's text to the answer's, which is followed by an end token."""
+    """Makes `llm` reply to each prompt's text with `answer(text)`, followed by an end token."""
     tokenizer, answers, pick = llm._tokenizer, weakref.WeakKeyDictionary(), Sampler.pick
 
     def scripted(self, requests, logits, rows):

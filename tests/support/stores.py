@@ -1,4 +1,4 @@
-"""The real programs behind --kv-store, which .ci/run installs."""
+"""The real servers that --kv-store can use, which .ci/run installs."""
 
 import os
 import socket
@@ -13,6 +13,7 @@ PATIENCE_S = 60  # reached only by a test that fails
 
 
 def installed(program):
+    """Returns the program's path. If it is missing, the test is skipped, or fails in CI."""
     if not (BUILD / program).exists():
         absent = pytest.fail if os.environ.get("CI") else pytest.skip
         absent(f"needs {BUILD / program}: .ci/run installs it")
@@ -34,7 +35,7 @@ class ValkeyServer:
         command = [self._program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *options]
         with log.open("w") as file:
             self._process = subprocess.Popen(command, cwd=self._folder, stdout=file, stderr=file)
-        while "Ready to accept connections" not in log.read_text():  # a port that answers could be another's
+        while "Ready to accept connections" not in log.read_text():  # a port that answers could be another server's
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 pytest.fail(log.read_text())

@@ -1,1 +1,1 @@
-"""Measuring an engine through its real scheduler and sampler."""
+"""`stoker bench`, which times the real engine, and `stoker doctor`, which checks the machine without a model."""

@@ -15,14 +15,14 @@ Part = dict[str, Any]
 
 @dataclass(frozen=True)
 class StepMeans:
-    """Over the timed steps of one decode run."""
+    """The means per step, over the timed steps of one decode run."""
 
     batch: int
     context_tokens: float
     seconds: float
-    counters: np.ndarray | None  # [layers, COUNTERS], with a cache
-    waited_seconds: float | None  # for misses, if the run clocked that
-    cpu_seconds: float | None  # that the expert threads were busy, if there are any
+    counters: np.ndarray | None  # [layers, COUNTERS], if there is an expert cache
+    waited_seconds: float | None  # the wait for missed experts, if the run timed it
+    cpu_seconds: float | None  # how long the CPU's expert threads were busy, if there are any
     cpu_bytes: float
 
     @property
@@ -37,20 +37,20 @@ class StepMeans:
 
 
 def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Calibration) -> dict[str, Part]:
-    """Of a step that takes `seconds`, which `step` may exceed by the cost of its clocks. It is one rank's."""
+    """Splits one rank's step of `seconds` into parts. `step.seconds` may be longer, since timing the waits slows it."""
     dram, link = ceilings.dram_bytes_per_s, ceilings.link_bytes_per_s
     device = ceilings.gpu_bytes_per_s or dram
-    own_bytes = sizes.dense_bytes + step.batch * _state_bytes(sizes, step.context_tokens)
+    non_expert_bytes = sizes.dense_bytes + step.batch * _state_bytes(sizes, step.context_tokens)
     if step.counters is None and step.cpu_seconds is None:
-        return {"device": _part(seconds, own_bytes + _routed_bytes(sizes, step.batch), device)}
+        return {"device": _part(seconds, non_expert_bytes + _routed_bytes(sizes, step.batch), device)}
 
-    if step.counters is None:  # the CPU runs every expert, and the device waits for as long
-        parts = {"device": _part(seconds - (step.cpu_seconds or 0), own_bytes, device)}
+    if step.counters is None:  # the CPU runs every expert, while the device waits
+        parts = {"device": _part(seconds - (step.cpu_seconds or 0), non_expert_bytes, device)}
     else:
         active, missing = np.array(sizes.record_bytes) @ step.counters[:, [ACTIVE, MISSING]] / sizes.expert_groups
         cpu = min(dram, ceilings.cpu_bytes_per_s) if dram else 0
         parts = {
-            "device": _part(seconds - (step.waited_seconds or 0), own_bytes + active - missing, device),
+            "device": _part(seconds - (step.waited_seconds or 0), non_expert_bytes + active - missing, device),
             "misses": _part(step.waited_seconds, missing, link + cpu),
             "link": _part(seconds, step.counters[:, COPIED].sum() * COPY_UNIT / sizes.ranks, link or dram),
         }
@@ -60,14 +60,17 @@ def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Cali
 
 
 def _state_bytes(sizes: ModelSizes, context_tokens: float) -> float:
-    """That one sequence moves: its keys and values are read, and its slots are read and written."""
+    """Returns the bytes that one sequence moves in a step: it reads its KV, and reads and writes recurrent state."""
     state = sizes.state
     pages = context_tokens * state.page_bytes + min(context_tokens, state.window) * state.window_page_bytes
     return pages / PAGE_TOKENS + 2 * state.recurrent_bytes
 
 
 def _routed_bytes(sizes: ModelSizes, batch: int) -> float:
-    """Nothing counts experts without a cache. This is exact for one token, and takes several to choose at random."""
+    """Estimates the expert bytes that a step reads, since only a cache has counters.
+
+    The estimate is exact for one token. For several, it assumes that they choose their experts at random.
+    """
     return sizes.expert_bytes * (1 - (1 - sizes.routed_share) ** batch)
 
 

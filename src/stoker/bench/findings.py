@@ -1,15 +1,15 @@
-"""From a check-up to what holds speed back, the worst first, each with a way out."""
+"""Turns a `MachineReport` into a list of what limits speed, the worst first, each with a remedy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stoker.bench.checkup import Checkup
+from stoker.bench.machine_report import MachineReport
 from stoker.planning.budget import gib
 
 _SLOW_LINK_GB_S = 9  # 16 lanes of PCIe 3.0, or 8 of 4.0, carry about 12
 _SLOW_DRAM_GB_S, _THREADS_TO_FILL_DRAM = 25, 4  # one channel of DDR4-3200 is rated at 25.6
-_SLOW_KERNELS = 0.6  # of DRAM's rate
-_BUSY = 0.25  # of the CPUs' time, or of the GPU's memory
+_SLOW_KERNEL_SHARE = 0.6  # CPU kernels count as slow below this share of DRAM's bandwidth
+_BUSY_SHARE = 0.25  # how much of the CPUs' time, or of the GPU's memory, other programs may take without a finding
 
 
 @dataclass(frozen=True)
@@ -19,38 +19,38 @@ class Finding:
     remedy: str
 
 
-def findings_of(checkup: Checkup) -> list[Finding]:
-    of_device = _of_gpu(checkup) if checkup.machine.gpu else _of_no_gpu(checkup)
-    return [*of_device, *_of_cpu(checkup), *_of_memory(checkup)]
+def findings_of(report: MachineReport) -> list[Finding]:
+    device_findings = _gpu_findings(report) if report.machine.gpu else _no_gpu_findings(report)
+    return [*device_findings, *_cpu_findings(report), *_memory_findings(report)]
 
 
-def _of_no_gpu(checkup: Checkup) -> Iterator[Finding]:
+def _no_gpu_findings(report: MachineReport) -> Iterator[Finding]:
     problem = "Everything runs on the CPU, so decode is bound by RAM's speed, and long prompts are slow."
-    if checkup.no_gpu_because or not checkup.cards:
-        yield Finding("no_gpu", problem, checkup.no_gpu_because or _ways_to_a_gpu(checkup))
+    if report.no_gpu_because or not report.cards:
+        yield Finding("no_gpu", problem, report.no_gpu_because or _no_gpu_remedy(report))
         return
-    for card in checkup.cards:
+    for card in report.cards:
         problem = f"The {card.vendor} card at {card.address} is not used."
         if card.has_driver:
             remedy = f"Install torch's {card.torch_build} build, and in a container, pass the card in."
-            yield Finding("unused_gpu", f"{problem} torch is {checkup.torch}.", remedy)
+            yield Finding("unused_gpu", f"{problem} torch is {report.torch}.", remedy)
         else:
             remedy = f"Install its maker's driver for {card.torch_build}, and restart."
             yield Finding("no_driver", f"{problem} Its driver is {card.driver or 'missing'}.", remedy)
 
 
-def _ways_to_a_gpu(checkup: Checkup) -> str:
-    driver = "its driver on Windows" if checkup.machine.is_wsl else "its driver"
+def _no_gpu_remedy(report: MachineReport) -> str:
+    driver = "its driver on Windows" if report.machine.is_wsl else "its driver"
     return f"If there is a GPU, install {driver} and torch's build for it. If not, pick a model with few active bytes."
 
 
-def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
-    machine, gpu, pinning = checkup.machine, checkup.machine.gpu, checkup.pinning
+def _gpu_findings(report: MachineReport) -> Iterator[Finding]:
+    machine, gpu, pinning = report.machine, report.machine.gpu, report.pinning
     assert gpu
-    yield from _of_kernel_checks(checkup)
+    yield from _kernel_findings(report)
     plain = "The plain schedule runs, with no graphs and no experts on the CPU"
-    if checkup.self_test_failure:
-        yield Finding("plain_schedule", f"{plain}: {checkup.self_test_failure}.", "Update the driver and torch.")
+    if report.self_test_failure:
+        yield Finding("plain_schedule", f"{plain}: {report.self_test_failure}.", "Update the driver and torch.")
     elif machine.distrusted:
         yield Finding("plain_schedule", f"{plain}.", "Unset STOKER_PLAIN_SCHEDULE.")
     elif machine.is_plain:
@@ -63,20 +63,20 @@ def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
             "Pick a quantisation whose experts fit in it, or "
             + ("run Linux without WSL2." if machine.is_wsl else "raise the limit on locked memory (ulimit -l)."),
         )
-    if gpu.free_bytes < (1 - _BUSY) * gpu.total_bytes:
+    if gpu.free_bytes < (1 - _BUSY_SHARE) * gpu.total_bytes:
         yield Finding(
             "gpu_in_use",
             f"Only {gib(gpu.free_bytes)} of the GPU's {gib(gpu.total_bytes)} is free, so the expert cache is smaller.",
             "Close the programs that use it, or connect the screen to another GPU.",
         )
-    for card in checkup.cards:
-        if card.vendor == checkup.vendor and card.lanes < card.most_lanes:
+    for card in report.cards:
+        if card.vendor == report.vendor and card.lanes < card.most_lanes:
             yield Finding(
                 "narrow_link",
                 f"The card at {card.address} uses {card.lanes} of its {card.most_lanes} PCIe lanes.",
                 "In a desktop, use the slot nearest the processor, and see whether an M.2 drive shares its lanes.",
             )
-    if (link_gb_s := checkup.rates.link_bytes_per_s / 1e9) < _SLOW_LINK_GB_S:
+    if (link_gb_s := report.rates.link_bytes_per_s / 1e9) < _SLOW_LINK_GB_S:
         yield Finding(
             "slow_link",
             f"The link carries {link_gb_s:.1f} GB/s, which slows long prompts and leaves most misses to the CPU.",
@@ -84,14 +84,14 @@ def _of_gpu(checkup: Checkup) -> Iterator[Finding]:
         )
 
 
-def _of_kernel_checks(checkup: Checkup) -> Iterator[Finding]:
-    if not (checks := checkup.kernel_checks):
+def _kernel_findings(report: MachineReport) -> Iterator[Finding]:
+    if not (checks := report.kernel_checks):
         return
-    for report in dict.fromkeys(checks.failed.values()):
+    for failure in dict.fromkeys(checks.failed.values()):
         yield Finding(
             "wrong_kernel",
             "A model could not start, because one of its kernels gave wrong results on this GPU.",
-            f"Try another driver or version of Triton, and file this report as an issue of Stoker:\n{report}",
+            f"Try another driver or version of Triton, and file this report as an issue of Stoker:\n{failure}",
         )
     if checks.replaced:
         yield Finding(
@@ -102,9 +102,9 @@ def _of_kernel_checks(checkup: Checkup) -> Iterator[Finding]:
         )
 
 
-def _of_cpu(checkup: Checkup) -> Iterator[Finding]:
-    cores, rates, threads = checkup.cores, checkup.rates, checkup.machine.cpu_threads
-    if cores.busy_share > _BUSY:
+def _cpu_findings(report: MachineReport) -> Iterator[Finding]:
+    cores, rates, threads = report.cores, report.rates, report.machine.cpu_threads
+    if cores.busy_share > _BUSY_SHARE:
         yield Finding(
             "busy_cpu",
             f"Other programs take {cores.busy_share:.0%} of the CPU's time, which also lowers the rates measured here.",
@@ -125,7 +125,7 @@ def _of_cpu(checkup: Checkup) -> Iterator[Finding]:
             f"Only {threads} of {cores.physical} cores compute.",
             "Lift the limit that taskset, systemd or a container has set.",
         )
-    if rates.cpu_bytes_per_s < _SLOW_KERNELS * rates.dram_bytes_per_s:
+    if rates.cpu_bytes_per_s < _SLOW_KERNEL_SHARE * rates.dram_bytes_per_s:
         yield Finding(
             "slow_cores",
             f"The cores run 4-bit experts at {rates.cpu_bytes_per_s / rates.dram_bytes_per_s:.0%} of RAM's speed.",
@@ -133,15 +133,15 @@ def _of_cpu(checkup: Checkup) -> Iterator[Finding]:
         )
 
 
-def _of_memory(checkup: Checkup) -> Iterator[Finding]:
-    machine, dram_gb_s = checkup.machine, checkup.rates.dram_bytes_per_s / 1e9
+def _memory_findings(report: MachineReport) -> Iterator[Finding]:
+    machine, dram_gb_s = report.machine, report.rates.dram_bytes_per_s / 1e9
     if dram_gb_s < _SLOW_DRAM_GB_S and machine.cpu_threads >= _THREADS_TO_FILL_DRAM:
         yield Finding(
             "slow_ram",
             f"RAM is read at {dram_gb_s:.1f} GB/s, which is about what one channel gives.",
             "Put a module in each channel, and turn on its XMP or EXPO profile in the firmware.",
         )
-    if not checkup.has_huge_pages:
+    if not report.has_huge_pages:
         yield Finding(
             "no_huge_pages",
             "Transparent huge pages are off, so experts take longer to load, pin and read.",

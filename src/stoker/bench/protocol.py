@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from stoker.bench.breakdown import StepMeans, breakdown
-from stoker.bench.window import Window
+from stoker.bench.decode_timer import DecodeTimer
 from stoker.engine.loop import EngineLoop
 from stoker.engine.request import Request
 from stoker.engine.step import BenchControls
@@ -30,13 +30,13 @@ from stoker.startup.build import build_engine
 from stoker.startup.calibrate import calibrate_without_gpu
 
 DECODE_PROMPT_TOKENS = 128
-_OWN_ROUTING_TOKENS = 128
-_WARM_STEPS = 64  # before each timed prompt, so that it does not find its own experts cached
+_OWN_ROUTING_TOKENS = 128  # the default length of a decode run that replays no trace
+_WARM_STEPS = 64  # decode steps before each timed prompt, so that the prompt does not find its own experts cached
 _MIN_TOKENS = 4
 
 
 class Bench:
-    """An engine, and the trace that it replays, if any."""
+    """Runs random prompts through an engine, which routes by a replayed trace if it is given one."""
 
     def __init__(self, model: str, options: Options, trace: Trace | None = None, *, count_misses: bool = True) -> None:
         routes = None if trace is None else torch.from_numpy(trace.experts)
@@ -51,7 +51,7 @@ class Bench:
 
     @cached_property
     def ceilings(self) -> Calibration:
-        """Only while the engine is idle."""
+        """The hardware's measured rates. Read it only while the engine is idle, since it may run a calibration."""
         engine = self.engine
         if engine.backend.calibrated:
             return engine.backend.calibrated.initial
@@ -60,7 +60,7 @@ class Bench:
     def decode(
         self, batch: int, tokens: int | None, prompt_tokens: int = DECODE_PROMPT_TOKENS
     ) -> tuple[float, float | None]:
-        """Tokens per second over the whole batch, and the miss rate, both without the first quarter."""
+        """Returns the whole batch's tokens per second and the miss rate, both without the run's first quarter."""
         step = self.decode_step(batch, tokens, prompt_tokens)
         return step.tok_s, step.miss_rate
 
@@ -73,16 +73,20 @@ class Bench:
         trace_start: int = 0,
         clocked: bool = False,
     ) -> StepMeans:
-        """One decode run. If it is `clocked` it also times the waits for misses, which slows it."""
+        """Decodes once and returns the mean step. A `clocked` run also times the waits for misses, which slows it."""
         tokens = tokens or self.default_tokens(batch)
         self.check_fits(prompt_tokens + tokens, batch)
-        window, spacing = Window(self.engine, batch, tokens), self.trace_tokens // max(8, batch)
+        timer, spacing = DecodeTimer(self.engine, batch, tokens), self.trace_tokens // max(8, batch)
         offsets = [trace_start + index * spacing - prompt_tokens for index in range(batch)]
-        self.run(offsets, prompt_tokens, tokens, window.add_token, times_waits=clocked)
-        return window.means(prompt_tokens, self._real_share_of_waits(clocked))
+        self.run(offsets, prompt_tokens, tokens, timer.add_token, times_waits=clocked)
+        return timer.means(prompt_tokens, self._wait_scale(clocked))
 
-    def _real_share_of_waits(self, clocked: bool) -> float | None:
-        """A clocked step counts its waits `CLOCKED_ONE_IN` times, which is too much if every step is clocked."""
+    def _wait_scale(self, clocked: bool) -> float | None:
+        """Returns the factor from the counted wait to real time, or None if no step times its waits.
+
+        Statistics time one step in `CLOCKED_ONE_IN`, so such a step counts its waits that many times. A clocked run
+        times every step, and has to divide that out.
+        """
         if not self.engine.backend.clocked_decode:
             return None
         return 1.0 if self._collects_stats else 1 / CLOCKED_ONE_IN if clocked else None
@@ -91,7 +95,7 @@ class Bench:
         self.run([0] * batch, 1, _MIN_TOKENS)
 
     def prefill(self, tokens: int) -> float:
-        """Seconds to the first token of a fresh prompt, straight after decode."""
+        """Returns the seconds to the first token of a fresh prompt that comes straight after decode."""
         self.warm_cache()
         return self.run([self.trace_tokens // 2], tokens, 1)[0]
 
@@ -120,19 +124,19 @@ class Bench:
         on_token: Callable[[int], None] | None = None,
         times_waits: bool = False,
     ) -> list[float]:
-        """Runs a random prompt from each offset. Returns when each token arrived, in seconds from the start.
+        """Runs a random prompt for each trace offset. Returns each token's arrival time, in seconds from the start.
 
         `on_token` is given the index of the token's sequence.
         """
-        stamps: list[float] = []
+        arrivals: list[float] = []
         ends: queue.SimpleQueue[Output | EngineError] = queue.SimpleQueue()
 
-        def deliver(sequence: int, piece: Output | EngineError) -> None:
-            stamps.append(time.perf_counter() - began)
-            if on_token and not isinstance(piece, EngineError):
+        def deliver(sequence: int, output: Output | EngineError) -> None:
+            arrivals.append(time.perf_counter() - began)
+            if on_token and not isinstance(output, EngineError):
                 on_token(sequence)
-            if isinstance(piece, EngineError) or piece.finish_reason:
-                ends.put(piece)
+            if isinstance(output, EngineError) or output.finish_reason:
+                ends.put(output)
 
         sampling, tokenizer = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True), self.engine.tokenizer
         requests = []
@@ -145,13 +149,16 @@ class Bench:
         for _ in requests:
             if isinstance(end := ends.get(), EngineError):
                 raise end
-        return stamps
+        return arrivals
 
 
 def measure_decode(
     bench: Bench, batch: int, tokens: int | None, repeats: int, context_tokens: int = DECODE_PROMPT_TOKENS
 ) -> dict[str, Any]:
-    """Medians of `repeats` runs, after a short one that is not timed. One more clocks the waits, if there are any."""
+    """Returns the medians of `repeats` runs, after a short warm-up.
+
+    If there is an expert cache, one more run times the waits for misses, for the breakdown.
+    """
     bench.check_fits(context_tokens + (tokens or bench.default_tokens(batch)), batch)
     bench.warm_up(batch)
     runs = [bench.decode_step(batch, tokens, context_tokens) for _ in range(repeats)]
@@ -168,7 +175,7 @@ def measure_decode(
 
 
 def measure_prefill(bench: Bench, tokens: int, repeats: int) -> dict[str, Any]:
-    """The median of `repeats` runs, after one that is not timed."""
+    """Returns the median time to the first token over `repeats` runs, after one that is not timed."""
     seconds = [bench.prefill(tokens) for _ in range(repeats + 1)][1:]
     return {"tokens": tokens, "ttft_ms": round(1000 * statistics.median(seconds), 1)}
 

@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from stoker.bench.checkup import Checkup, check_up
 from stoker.bench.findings import findings_of
+from stoker.bench.machine_report import MachineReport, inspect_machine
 from stoker.kernels.check.record import Record
 from stoker.options import Options
 from stoker.planning.budget import gib
@@ -21,24 +21,24 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
 ) -> None:
     """Check the driver, the link, the cores and memory, and say what holds speed back. It needs no model."""
-    checkup = check_up(Options(device=device).device)
+    report = inspect_machine(Options(device=device).device)
     if as_json:
-        print(json.dumps(_as_object(checkup)), flush=True)
+        print(json.dumps(_as_object(report)), flush=True)
     else:
-        _print_report(checkup)
+        _print_report(report)
 
 
-def _as_object(checkup: Checkup) -> dict[str, Any]:
-    machine, rates = checkup.machine, checkup.rates
+def _as_object(report: MachineReport) -> dict[str, Any]:
+    machine, rates = report.machine, report.rates
     return {
-        "torch": checkup.torch,
+        "torch": report.torch,
         "device": machine.name,
-        "cards": [asdict(card) for card in checkup.cards],
+        "cards": [asdict(card) for card in report.cards],
         "gpu": machine.gpu and {"total_bytes": machine.gpu.total_bytes, "free_bytes": machine.gpu.free_bytes},
-        "cpu": asdict(checkup.cores) | {"threads": machine.cpu_threads},
+        "cpu": asdict(report.cores) | {"threads": machine.cpu_threads},
         "host_bytes": machine.host_bytes,
-        "pinning": checkup.pinning and asdict(checkup.pinning),
-        "kernel_checks": checkup.kernel_checks and _counts(checkup.kernel_checks),
+        "pinning": report.pinning and asdict(report.pinning),
+        "kernel_checks": report.kernel_checks and _counts(report.kernel_checks),
         "rates": {
             "gpu_gb_s": rates.gpu_bytes_per_s / 1e9 or None,
             "gpu_tflops": rates.gpu_flops / 1e12 or None,
@@ -46,7 +46,7 @@ def _as_object(checkup: Checkup) -> dict[str, Any]:
             "dram_gb_s": rates.dram_bytes_per_s / 1e9,
             "cpu_gb_s": rates.cpu_bytes_per_s / 1e9,
         },
-        "findings": [asdict(finding) for finding in findings_of(checkup)],
+        "findings": [asdict(finding) for finding in findings_of(report)],
     }
 
 
@@ -62,26 +62,26 @@ def _describe_checks(checks: Record | None) -> str:
     )
 
 
-def _print_report(checkup: Checkup) -> None:
+def _print_report(report: MachineReport) -> None:
     console, table = Console(markup=False, highlight=False), Table.grid(padding=(0, 2))
-    for row in _rows(checkup):
+    for row in _rows(report):
         table.add_row(*row)
-    findings = findings_of(checkup)
+    findings = findings_of(report)
     console.print(table, "\nWhat holds speed back:" if findings else "\nNothing was found to hold speed back.")
     for finding in findings:
         console.print(f"- {finding.problem}\n  {finding.remedy}", soft_wrap=True)
 
 
-def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:
-    machine, cores, rates, pinning = checkup.machine, checkup.cores, checkup.rates, checkup.pinning
-    yield "torch", checkup.torch
-    for card in checkup.cards:
+def _rows(report: MachineReport) -> Iterator[tuple[str, str]]:
+    machine, cores, rates, pinning = report.machine, report.cores, report.rates, report.pinning
+    yield "torch", report.torch
+    for card in report.cards:
         driver = " ".join(filter(None, (card.driver, card.driver_version))) or "missing"
         yield "Card", f"{card.vendor} at {card.address}, driver {driver}, {card.lanes} of {card.most_lanes} lanes"
     if machine.gpu:
         yield "GPU", f"{machine.name}, {gib(machine.gpu.free_bytes)} free of {gib(machine.gpu.total_bytes)}"
         yield "", f"{rates.gpu_bytes_per_s / 1e9:.0f} GB/s, {rates.gpu_flops / 1e12:.1f} TFLOPS in BF16"
-        yield "Kernels", _describe_checks(checkup.kernel_checks)
+        yield "Kernels", _describe_checks(report.kernel_checks)
         yield "Link", f"{rates.link_bytes_per_s / 1e9:.1f} GB/s while the CPU runs experts"
         yield (
             "Pinning",

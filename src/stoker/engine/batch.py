@@ -16,7 +16,7 @@ _FIELDS = 6
 def pack(sequences: Sequence[ScheduledSequence], query_lens: Sequence[int]) -> Tensor:
     """Returns the packed tensor, on the host, of a batch with room for sequences of `query_lens`.
 
-    That may be more than `sequences` need, as in a CUDA graph. Their tokens come first, and the rest is padding.
+    A CUDA graph's batch may be larger than `sequences` need. Their tokens come first, and the rest is padding.
     """
     packed = np.zeros((_FIELDS, round_up(sum(query_lens) + 1, 4)), np.int32)  # each field stays 16-byte aligned
     ids, positions, rope_positions, rows, snapshot_rows, starts = packed

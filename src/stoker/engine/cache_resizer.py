@@ -30,7 +30,7 @@ _SCRATCH_BYTES = 1 << 30
 
 @dataclass
 class Occupancy:
-    """The current budget and cache size. Any thread may read it, and it keeps no memory alive."""
+    """The current budget and cache size. Any thread may read it, and it refers to no tensor."""
 
     budget: Budget
     slots: int  # spare ones included
@@ -65,7 +65,7 @@ class CacheResizer:
         return self._offsets()
 
     def scratch(self) -> Tensor:
-        """Returns memory for calibration to overwrite. It may be the segments' share, so call it before `attach`."""
+        """Returns memory for calibration to overwrite. Call it before `attach`, whose segments need the same memory."""
         nbytes = min(sum(map(sum, self._segment_slot_sizes)), _SCRATCH_BYTES) * self._device.is_gpu
         return device_bytes(nbytes, self._device) if nbytes > len(self.arena.memory) else self.arena.memory
 
@@ -82,7 +82,10 @@ class CacheResizer:
             self._move_slots()
 
     def set_budget(self, nbytes: int) -> None:
-        """Waits for the device. A larger budget gets as much memory as is free, up to what the plan had."""
+        """Frees or allocates segments to fit `nbytes`, after waiting for the device.
+
+        A larger budget gets as much memory as is free, up to what the plan had.
+        """
         if not self._cache:
             raise StokerError(
                 f"The {self._plan.backend} backend has no cache to shrink. Start with --moe-backend hybrid."

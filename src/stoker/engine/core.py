@@ -59,7 +59,7 @@ class PendingStep:
 
 @dataclass
 class Engine:
-    """One thread drives it, by calling `step` while it is `busy`."""
+    """Runs requests step by step. One thread drives it, by calling `step` while it is `busy`."""
 
     plan: Plan
     sizes: ModelSizes
@@ -78,7 +78,7 @@ class Engine:
     _pending: PendingStep | None = field(default=None, init=False)
     _late_masks: LateMasks = field(default_factory=LateMasks, init=False)
     _committed_at: float = field(default=0.0, init=False)
-    _decode_seconds: float = field(default=_POLL_SECONDS, init=False)  # that the last decode step took
+    _decode_seconds: float = field(default=_POLL_SECONDS, init=False)  # how long the last decode step took
 
     @property
     def device(self) -> Device:
@@ -117,10 +117,13 @@ class Engine:
             self.offloading.start((self._pending.transfers if self._pending else []) + self.offloading.take_queued())
 
     def close(self) -> None:
-        """Closes every part, even if one fails. The saves end late, since a store may be slow, and need the ranks."""
+        """Closes every part, even if one fails.
+
+        Saves may be slow, so they are waited for after the quick parts. They need the other ranks, which close last.
+        """
         with ExitStack() as closing:
             statistics = self.recorder and self.recorder.statistics
-            for part in (self.other_ranks, self.offloading, self.backend.calibrated, statistics):  # last to first
+            for part in (self.other_ranks, self.offloading, self.backend.calibrated, statistics):  # closed in reverse
                 if part:
                     closing.callback(part.close)
 
@@ -143,11 +146,15 @@ class Engine:
         return PendingStep(step, launched_at, output.prompt_logprobs, sampled, completion, transfers)
 
     def _may_run_ahead(self, pending: PendingStep) -> bool:
-        """If the pending step has already ended, its tokens should not wait for another launch."""
+        """Whether to launch the next step before committing the pending one.
+
+        A step that has already ended is committed first, so that its tokens do not wait for another launch. N-gram
+        tables on disk need every token on the host.
+        """
         return not pending.completion.is_done() and not self.model_runner.ngrams
 
     def _mask_patience(self) -> float:
-        """Waiting for half a step costs other requests nothing, since the forward pass runs meanwhile."""
+        """Returns how long to wait for grammar masks. Half a step is free, since the forward pass runs meanwhile."""
         return _LONE_MASK_SECONDS if len(self.scheduler.requests) == 1 else self._decode_seconds / 2
 
     def _commit_pending(self) -> None:
@@ -209,7 +216,7 @@ class Engine:
     def _recover(self, step: Step, reason: str) -> None:
         """After running out of memory: fails the step's largest request, and starts the others again.
 
-        The plan leaves room for any step, so something outside the engine has taken it.
+        The plan leaves room for any step, so something outside the engine must have taken the memory.
         """
         self._commit_pending()
         self.runner.abort_step()
@@ -221,6 +228,7 @@ class Engine:
             self._fail(request, EngineError(reason))
 
     def _remove_unwanted(self) -> None:
+        """Removes the requests that have been cancelled, or whose grammars have failed."""
         while self.scheduler.cancellations:
             request = self.scheduler.cancellations.popleft()
             self._deliver(request, request.abandon)
@@ -231,7 +239,7 @@ class Engine:
                 self._fail(request, EngineError(f"The answer cannot be held to its schema or grammar: {reason}"))
 
     def _deliver(self, request: Request, make_output: Callable[[], Output | None]) -> None:
-        """Making and delivering an output touch only their own request, so an error in them fails no other."""
+        """Makes and delivers a request's next output. An error in either fails only this request."""
         if request.finished:
             return
         try:
@@ -239,7 +247,7 @@ class Engine:
         except Exception as error:
             self._fail(request, _request_error(error))
             return
-        if request.finished:  # before its last output, so that statistics read after that include all its steps
+        if request.finished:  # removed before its last output, so that statistics read then include all its steps
             self._remove(request)
         try:
             if output:

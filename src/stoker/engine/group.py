@@ -23,13 +23,13 @@ class Group:
         self._unread = 0
         self._lock = threading.Lock()
 
-    def piece_delivered(self) -> None:
+    def output_delivered(self) -> None:
         """Only the engine's thread calls this, so a group is never paused while a step is being scheduled."""
         with self._lock:
             self._unread += 1
             self.is_paused |= self._unread >= MAX_UNREAD_TOKENS
 
-    def piece_read(self) -> None:
+    def output_read(self) -> None:
         with self._lock:
             self._unread -= 1
             if self.is_paused and not self._unread:

@@ -68,7 +68,7 @@ class MeasuredRunner:
 
     def _force_routes(self, step: Step, trace: Tensor) -> None:
         """Copies the routes of the step's tokens from the trace, which wraps at its end."""
-        positions = [np.arange(each.start, each.end) + each.bench.trace_offset for each in step.sequences]
+        positions = [np.arange(seq.start, seq.end) + seq.bench.trace_offset for seq in step.sequences]
         indices = self._runner.device.upload(torch.from_numpy(np.concatenate(positions) % trace.shape[1]))
         assert self._runner.forced_routes is not None
         torch.index_select(trace, 1, indices, out=self._runner.forced_routes[:, : len(indices)])

@@ -13,7 +13,7 @@ from stoker.layers.ngram_table import NgramTable
 
 
 class NgramStager:
-    """The host must know every token of the step, so with this the engine does not run a step ahead."""
+    """Staging needs every token of the step on the host, so an engine that has a stager does not run a step ahead."""
 
     def __init__(self, device: Device, tables: Sequence[NgramTable], max_step_tokens: int) -> None:
         self._device = device
@@ -23,7 +23,7 @@ class NgramStager:
             table.staged = torch.zeros(max_step_tokens, table.width, dtype=torch.bfloat16, device=device.torch)
 
     def stage(self, step: Step, requests: Sequence[Request]) -> None:
-        """Only rank 0 reads. `requests` are those of the step's sequences."""
+        """Reads and uploads the rows, on rank 0 only. `requests` are those of the step's sequences."""
         for table in self._tables:
             rows = [
                 _table_rows(table, request.tokens, sequence.start, sequence.end)

@@ -20,7 +20,7 @@ from stoker.state.offload.worker import StoredPrefix
 from stoker.state.pages import PageAllocator, key_at
 from stoker.state.pool import StatePool
 
-_GRACE_SECONDS = 5  # that a save straight to an outer store may still take, once its pages are needed
+_GRACE_SECONDS = 5  # how long a save that goes straight to an outer store may still take once its pages are needed
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Offloading:
             progress.saved = 0
 
     def queue_save(self, keys: list[bytes], pages: list[int], snapshot_rows: dict[int, int]) -> None:
-        """The pages and the rows, which are given by position, stay held whatever becomes of their request."""
+        """Queues a save, which holds its pages and its snapshots' rows (by position) even if the request leaves."""
         snapshots = {position: self._pool.snapshot_extents(row) for position, row in snapshot_rows.items()}
         self._pages.acquire(pages, 0)
         self._queue(Transfer(False, keys, pages, snapshots), self._rows.acquire(list(snapshot_rows.values()), 0))

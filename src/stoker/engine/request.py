@@ -50,9 +50,9 @@ class Request:
         self.has_pending_token = False  # a token has been sampled on the device, and is not in `tokens` yet
         self.pages: list[int] = []
         self.page_keys = prompt.page_keys  # the prefix cache's hash of each full page of `tokens`
-        self.num_mapped_pages = 0  # that the device's page table lists
-        self.num_published_pages = 0  # that have been offered to the prefix cache
-        self.cached_tokens: int | None = None  # of the prompt, that it did not compute at its first admission
+        self.num_mapped_pages = 0  # how many of `pages` the device's page table lists
+        self.num_published_pages = 0  # how many of `pages` have been offered to the prefix cache
+        self.cached_tokens: int | None = None  # prompt tokens that were already cached at its first admission
 
     @property
     def length(self) -> int:
@@ -81,7 +81,7 @@ class Request:
             self.group.wake_engine()
 
     def add_prompt_logprobs(self, start: int, logprobs: Logprobs) -> None:
-        """Reads those from position `start` on. After a preemption it already has some of them."""
+        """Appends the prompt's log-probabilities from position `start` on, skipping any that a preemption repeats."""
         known, top = self.prompt.logprobs, self.sampling.prompt_logprobs or 0
         known += [logprobs.read(row, top) for row in range(len(known) - start, len(logprobs))]
 

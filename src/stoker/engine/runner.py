@@ -36,12 +36,12 @@ class Completion(Protocol):
 
 
 class Runner(Protocol):
-    """A step is `forward`, then `finish` or `abort_step`. Those only queue work, and do not wait for a GPU."""
+    """A step is `forward`, then `finish` or `abort_step`. These calls only queue work, and do not wait for a GPU."""
 
     def forward(self, step: Step) -> ForwardOutput: ...
 
     def finish(self, rows: Tensor | None = None, tokens: Tensor | None = None) -> Completion:
-        """Keeps the sampled `tokens` on the device for the next step of these state `rows`. Only rank 0 has any."""
+        """Stores the sampled `tokens` on the device, as the next input of these state `rows`. Only rank 0 samples."""
 
     def abort_step(self) -> None:
         """Cleans up after a step that broke off. No sequence's state can be trusted afterwards."""
@@ -60,6 +60,6 @@ class OtherRanks(Protocol):
         """`on_failure` gets the reason, on another thread, if a rank dies or falls silent."""
 
     def fail(self, reason: str) -> str:
-        """Kills them, which also ends any collective that waits for them."""
+        """Kills the other ranks, which also ends any collective that waits for them."""
 
     def close(self) -> None: ...

@@ -18,7 +18,7 @@ _BAN = -1e30  # a bias that is still finite, so that a grammar which allows only
 
 @dataclass(frozen=True)
 class Sampled:
-    """A token for each of `requests`. What is on the host is valid once the device has come this far."""
+    """A token for each of `requests`. `host_tokens` and `logprobs` are valid only once the step has ended."""
 
     requests: Sequence[Request]
     host_tokens: Tensor
@@ -28,7 +28,7 @@ class Sampled:
 
 
 class Sampler:
-    """It samples a request only once all of its earlier tokens have been committed, and its grammar mask is ready."""
+    """A request may be sampled only once all of its earlier tokens have been committed and its mask is ready."""
 
     def __init__(self, device: Device, rows: int, vocab_size: int) -> None:
         self._device = device
@@ -36,7 +36,9 @@ class Sampler:
         # For penalties, by state row: twice a token's count in the answer, plus one if the prompt has it.
         # With `repeat_last_n`, twice its count in that window.
         self._counts = torch.zeros(rows, vocab_size, dtype=torch.int32, device=device.torch)
-        self._counted: dict[int, tuple[int, int]] = {}  # by state row: whose tokens those are, and how many
+        self._counted: dict[
+            int, tuple[int, int]
+        ] = {}  # by state row: the id and the length of the request that was counted
         self._masks: dict[int, tuple[bytes, Tensor]] = {}  # by state row: the last grammar mask, and what it forbids
         self._bits = device.upload(1 << torch.arange(8, dtype=torch.uint8))
 
@@ -155,7 +157,7 @@ class Sampler:
 
 
 def _biases(request: Request) -> Mapping[int, float]:
-    """Returns its `logit_bias`, with a ban on its stop tokens until it has `min_tokens`."""
+    """Returns the request's `logit_bias`, with a ban on its stop tokens until it has `min_tokens`."""
     if len(request.tokens) - len(request.prompt) >= request.sampling.min_tokens:
         return request.sampling.logit_bias
     return {**request.sampling.logit_bias, **dict.fromkeys(request.stop_ids, -math.inf)}

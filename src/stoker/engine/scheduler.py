@@ -34,8 +34,8 @@ class _CachedPrefix(NamedTuple):
     """What the device already has of a waiting request's tokens."""
 
     known_pages: list[int]
-    tokens: int  # that it can skip. If the model needs a snapshot to resume, the known pages may reach further
-    snapshot_rows: list[int]  # the snapshot's state row, if it takes one
+    tokens: int  # how many it can skip. If the model resumes only from a snapshot, `known_pages` may reach further
+    snapshot_rows: list[int]  # the state row of the snapshot to resume from, or empty
 
     @property
     def shared_pages(self) -> list[int]:
@@ -100,7 +100,7 @@ class Scheduler:
         if self.offloading:
             self.offloading.collect_finished()
         if not self.running and not self._is_transferring:
-            assert all(each.available == each.total for each in (self.pages, self.rows)), "pages or rows have leaked"
+            assert all(pool.available == pool.total for pool in (self.pages, self.rows)), "pages or rows have leaked"
         self._preempt_for_fairness()
         if not (sequences := self._fill_token_budget()):
             return None
@@ -282,7 +282,7 @@ class Scheduler:
             self._snapshots.plan(request, fork=len(prefix.known_pages) * PAGE_TOKENS)
 
     def _preempt_for_fairness(self) -> None:
-        """If the next waiting request has no room, preempts one that is paused or whose group has over its share."""
+        """If the next waiting request has no room, preempts one that is paused or whose group has too many rows."""
         request = next(self._next_waiting(1), None)
         if not request or not self.running:
             return
@@ -350,7 +350,7 @@ class Scheduler:
 
 
 def _slide_windows(windows: WindowPages, sequences: Sequence[ScheduledSequence]) -> None:
-    """No page is freed before every sequence has its new ones, since this step still reads what the next will not."""
+    """Extends every window and only then frees old pages, since this step still reads the pages that it frees."""
     for sequence in sequences:
         sequence.new_window_pages = windows.extend(sequence.row, sequence.start, sequence.end, sequence.restore_row)
     for sequence in sequences:

@@ -19,7 +19,7 @@ from stoker.state.pages import PageAllocator, key_at
 class _RequestSnapshots:
     planned: list[int]  # the positions in its prompt that deserve a snapshot
     unpublished: dict[int, int] = field(default_factory=dict)  # by position, rows that are not in the prefix cache yet
-    rolling: int = 0  # unless 0, the position of its latest other snapshot, which the next one replaces
+    rolling: int = 0  # the position of its rolling snapshot (see `reserve_rows`), or 0
 
 
 class Snapshots:
@@ -76,7 +76,8 @@ class Snapshots:
     def publish(self, request: Request) -> bool:
         """Offers its new snapshots to the prefix cache, and returns whether it had any.
 
-        Call it once the step that writes them has been launched. A snapshot waits until the host has its tokens.
+        Call it once the step that writes them has been launched. A snapshot is offered only once the host has all the
+        tokens before it, since its key is their hash.
         """
         own = self._running[request]
         positions = sorted(own.unpublished)

@@ -11,7 +11,7 @@ from stoker.state.pages import NewPages
 
 
 class Mode(Enum):
-    """It picks the schedule that runs the experts, since a prompt's tokens must not be cached like an answer's."""
+    """The mode picks the experts' schedule, since a prompt must not fill the expert cache as an answer does."""
 
     PREFILL = auto()  # some sequence runs a chunk of its prompt
     DECODE = auto()
@@ -39,7 +39,7 @@ class ScheduledSequence:
     query_len: int
     token_ids: list[int]
     num_logits: int  # logits are wanted for this many of its last tokens; 0 in the middle of a prompt
-    new_pages: NewPages | None = None  # that its page table lacks
+    new_pages: NewPages | None = None  # the entries to add to its page table
     new_window_pages: NewPages | None = None  # the same for its sliding window's table
     restore_row: int | None = None  # the state row of a snapshot to restore before this chunk
     snapshot_rows: Mapping[int, int] = field(default_factory=dict)  # the state rows to save snapshots in, by position

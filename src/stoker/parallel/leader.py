@@ -45,7 +45,7 @@ class Leader:
         self._heartbeats = [0] * ranks
         self._channels: dict[int, Channel] = {}
         self._pids: dict[int, int] = {}
-        self._replies: dict[tuple[int, int], Future[Any]] = {}  # that are awaited, by rank and call id
+        self._replies: dict[tuple[int, int], Future[Any]] = {}  # those still awaited, by rank and call id
         self._call_ids, self._lock, self._stopped = itertools.count(), threading.Lock(), threading.Event()
         is_under_torchrun = torchrun_rank(ranks) is not None
         self._temporary = TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True)
@@ -84,7 +84,7 @@ class Leader:
         return self._collectives
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
-        """From now on, missed heartbeats count as a failure too. While a rank loads, it may hold its GIL for long."""
+        """Also starts counting missed heartbeats, which cannot count earlier: a rank that loads may hold its GIL."""
         self._on_failure = on_failure
         if self.failure:
             on_failure(self.failure)

@@ -82,7 +82,7 @@ class Generation:
             except TimeoutError:
                 yield None
                 continue
-            self._group.piece_read()
+            self._group.output_read()
             if index not in running:  # the engine had gone past a stop string
                 continue
             if isinstance(piece, EngineError):
@@ -117,7 +117,7 @@ class Generation:
             cancel()
 
     def _deliver(self, index: int, piece: Output | EngineError) -> None:
-        self._group.piece_delivered()
+        self._group.output_delivered()
         self._loop.call_soon_threadsafe(self._receive, index, piece)
 
     def _receive(self, index: int, piece: Output | EngineError) -> None:

@@ -11,7 +11,7 @@ from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS
 RECURRENT_DTYPE = torch.float32
 CHUNK_TOKENS = 128  # snapshots fall on multiples of this, and saved context is stored in chunks of it
 CHUNK_PAGES = CHUNK_TOKENS // PAGE_TOKENS
-_LINES_ALIGNMENT = 64
+_LATENT_PAGE_ALIGNMENT = 64
 
 
 def pages_for(tokens: int) -> int:
@@ -25,27 +25,27 @@ def window_page_indices(window: int, position: int) -> range:
 
 @dataclass(frozen=True)
 class KvSpec:
-    """Pages of keys and values: for every token or, with a window, for that many of the latest."""
+    """A layer keeps pages of keys and values: for every token or, with a `window`, for that many of the latest."""
 
     heads: int
     dim: int
     window: int = 0
     fp8: bool = False
-    latent: bool = False  # these two are as in `KvPages`
+    latent: bool = False  # `KvPages` describes this field and the next
     tokens_per_entry: int = 1
 
     @property
     def nbytes(self) -> int:
-        """Of a page."""
-        line_bytes = self.dim + KV_DTYPE.itemsize if self.fp8 else self.dim * KV_DTYPE.itemsize
+        """The bytes that this layer takes in one page."""
+        entry_bytes = self.dim + KV_DTYPE.itemsize if self.fp8 else self.dim * KV_DTYPE.itemsize
         if self.latent:
-            return round_up(max(1, PAGE_TOKENS // self.tokens_per_entry) * line_bytes, _LINES_ALIGNMENT)
-        return 2 * self.heads * PAGE_TOKENS * line_bytes
+            return round_up(max(1, PAGE_TOKENS // self.tokens_per_entry) * entry_bytes, _LATENT_PAGE_ALIGNMENT)
+        return 2 * self.heads * PAGE_TOKENS * entry_bytes
 
 
 @dataclass(frozen=True)
 class RecurrentSpec:
-    """The same amount for a sequence of any length."""
+    """A layer keeps recurrent state, whose size is the same for a sequence of any length."""
 
     floats: int
 
@@ -59,13 +59,17 @@ StateSpec = KvSpec | RecurrentSpec
 
 @dataclass(frozen=True)
 class StateLayout:
-    """A page, a window's page and a slot each hold their part of every layer of their kind, in the layers' order."""
+    """How the layers' state is packed into three kinds of unit, each with its layers in order.
+
+    A KV page holds every full-attention layer's part, and a window page every sliding-window layer's. A state row holds
+    the recurrent state of every layer that has some.
+    """
 
     specs: tuple[StateSpec, ...]
 
     @property
     def page_bytes(self) -> int:
-        """Never zero, since the scheduler counts pages even if no layer keeps every token."""
+        """A KV page's size. It is never zero, since the scheduler counts pages even if no layer keeps every token."""
         return max(ALIGNMENT, self._page_bytes(windowed=False))
 
     @property
@@ -82,7 +86,7 @@ class StateLayout:
 
     @property
     def needs_snapshots(self) -> bool:
-        """Whether a sequence needs more than pages to go on from a prefix."""
+        """Whether a sequence needs a snapshot, besides its KV pages, to resume from a prefix."""
         return bool(self.recurrent_bytes or self.window)
 
     def snapshot_bytes(self, tokens: int) -> int:
@@ -92,11 +96,11 @@ class StateLayout:
         return StateLayout(tuple(replace(spec, fp8=True) if isinstance(spec, KvSpec) else spec for spec in self.specs))
 
     def window_pages(self, rows: int, step_tokens: int) -> int:
-        """Each row's window, with a part-used page at either end, and the tokens of one step."""
+        """Returns enough pages for each row's window, with a partly used page at either end, and for one step."""
         return rows * (pages_for(self.window) + 2) + pages_for(step_tokens) if self.window else 0
 
     def fixed_bytes(self, rows: int, step_tokens: int) -> int:
-        """All that does not grow with the context."""
+        """Returns the size of all state that does not grow with the context."""
         return rows * self.recurrent_bytes + self.window_pages(rows, step_tokens) * self.window_page_bytes
 
     def _page_bytes(self, windowed: bool) -> int:

@@ -22,8 +22,8 @@ class NewPages(NamedTuple):
 def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: str = "") -> None:
     """Adds a key for each full page of `tokens` that has none. A key hashes its page and the key before it.
 
-    The first page has the hash of the salt before it, if there is one. That hash is longer than a key, so no salt can
-    stand in for another request's earlier pages.
+    For the first page, the hash of the salt, if any, serves as the key before it. That hash is longer than a key, so no
+    salt can stand in for another request's earlier pages.
     """
     for index in range(len(keys), len(tokens) // PAGE_TOKENS):
         page = array("i", tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
@@ -44,7 +44,7 @@ class PageAllocator:
 
     def __init__(self, page_ids: Sequence[int]) -> None:
         self.total = len(page_ids)
-        self._blank = list(reversed(page_ids))
+        self._free = list(reversed(page_ids))  # pages with neither a key nor a holder
         self._idle: OrderedDict[int, None] = OrderedDict()  # pages with a key and no holder, the oldest first
         self._holders: Counter[int] = Counter()
         self._page_of: dict[bytes, int] = {}
@@ -52,7 +52,7 @@ class PageAllocator:
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._free) + len(self._idle)
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """Returns the pages of the longest cached prefix, without holding them."""
@@ -64,6 +64,7 @@ class PageAllocator:
         return pages
 
     def has_room(self, shared: Sequence[int], count: int) -> bool:
+        """Whether `acquire` would succeed."""
         return count + sum(page in self._idle for page in shared) <= self.available
 
     def acquire(self, shared: Sequence[int], count: int) -> list[int] | None:
@@ -77,7 +78,7 @@ class PageAllocator:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
-        """Adds a full page to the prefix cache. If another page has its key and is held, that one stays instead."""
+        """Adds a full page to the prefix cache. If a held page already has this key, that page keeps it."""
         self.withdraw(key)
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
@@ -86,25 +87,25 @@ class PageAllocator:
         """Drops the page with this key from the prefix cache, unless it is held."""
         if (page := self._page_of.get(key, -1)) in self._idle:
             self._idle.move_to_end(page, last=False)
-            self._blank.append(self._evict())
+            self._free.append(self._evict())
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix is evicted from its end, since its end needs its start
+        for page in reversed(pages):  # so that a prefix loses its last pages first, which are useless without the first
             self._holders[page] -= 1
             if self._holders[page] == 0:
                 del self._holders[page]
                 if page in self._key_of:
                     self._idle[page] = None
                 else:
-                    self._blank.append(page)
+                    self._free.append(page)
 
     def forget(self) -> None:
         """Drops every page that is not held from the prefix cache."""
         while self._idle:
-            self._blank.append(self._evict())
+            self._free.append(self._evict())
 
     def _take(self) -> int:
-        return self._blank.pop() if self._blank else self._evict()
+        return self._free.pop() if self._free else self._evict()
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

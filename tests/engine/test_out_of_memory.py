@@ -1,4 +1,4 @@
-"""A driver that will not pin everything, and a GPU that runs out."""
+"""The engine keeps serving if the driver refuses to pin host memory, or the GPU runs out of memory."""
 
 import logging
 import queue
@@ -17,7 +17,7 @@ from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 
 
-def pin_only(monkeypatch, refuses):
+def refuse_pinning(monkeypatch, refuses):
     pin = memory._pin
     monkeypatch.setattr(memory, "_pin", lambda mapping, part, device: not refuses(part) and pin(mapping, part, device))
 
@@ -29,7 +29,7 @@ def test_layers_that_cannot_be_pinned_are_served(tiny_model, device, monkeypatch
     prompts, sampling = random_prompts(90, 20, 3), scored(20)
     with LLM(tiny_model, device=device, moe_backend="resident") as llm:
         expected, bank_bytes = llm.generate(prompts, sampling), 24 * max(llm._loop._engine.plan.slot_classes)
-    pin_only(
+    refuse_pinning(
         monkeypatch, lambda part: part.untyped_storage().nbytes() == bank_bytes < 3 * len(part) / (pinned_layers + 0.5)
     )
     fetch, read_by_kernels = ExpertCache.fetch, set()
@@ -50,7 +50,7 @@ def test_layers_that_cannot_be_pinned_are_served(tiny_model, device, monkeypatch
 
 
 def test_a_mailbox_that_cannot_be_pinned_is_refused(tiny_model, device, monkeypatch):
-    pin_only(monkeypatch, lambda part: True)
+    refuse_pinning(monkeypatch, lambda part: True)
     with pytest.raises(StokerError, match=r"could not pin \d+ MiB"):
         LLM(tiny_model, device=device, moe_backend="hybrid")
 
@@ -61,7 +61,7 @@ def test_an_embedding_table_that_cannot_be_pinned_goes_to_the_gpu(tiny_model, mo
     with LLM(tiny_model, device="cuda") as llm:
         expected, table_bytes = llm.generate(*case), llm._loop._engine.plan.host_table_bytes
     assert table_bytes
-    pin_only(monkeypatch, lambda part: len(part) == table_bytes)
+    refuse_pinning(monkeypatch, lambda part: len(part) == table_bytes)
     with LLM(tiny_model, device="cuda") as llm:
         assert not llm._loop._engine.plan.host_table_bytes
         assert llm.generate(*case) == expected
@@ -71,42 +71,41 @@ def test_an_embedding_table_that_cannot_be_pinned_goes_to_the_gpu(tiny_model, mo
 def test_the_drivers_refusal_to_pin_leaves_no_error_behind():
     device = Device("cuda")
     pinned = memory.host_bytes(1 << 20, device)
-    assert not memory._pin(memory._map(1), pinned, device)  # twice is refused
+    assert not memory._pin(memory._map(1), pinned, device)  # pinning memory twice is refused
     assert torch.ones(2, device="cuda").sum() == 2
 
 
-@pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
+@pytest.mark.parametrize("runs_ahead", [False, True], ids=["synchronous", "run_ahead"])
 @pytest.mark.parametrize(
     ("family", "backend"), [("qwen3_moe", "hybrid"), ("qwen3_next", "offload"), ("gpt_oss", "cpu")]
 )
 @recording()
-def test_running_out_fails_one_request_and_no_other(tmp_path, device, monkeypatch, family, backend, ahead):
+def test_running_out_of_gpu_memory_fails_one_request_and_no_other(
+    tmp_path, device, monkeypatch, family, backend, runs_ahead
+):
     model, (short, long) = save_tiny(tmp_path, family), random_prompts(40, 150)
-    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: runs_ahead)
     with LLM(model, device=device, moe_backend=backend) as llm:
-        kernels, failures, pieces = (
-            llm._loop._engine.model_runner.ranks.kernels,
-            queue.SimpleQueue(),
-            queue.SimpleQueue(),
-        )
+        kernels = llm._loop._engine.model_runner.ranks.kernels
+        failures, delivered = queue.SimpleQueue(), queue.SimpleQueue()
         combine = kernels.combine
 
-        def combine_few(rows, *arguments):
+        def combine_or_run_out(rows, *arguments):
             if len(rows) > 100:
                 raise torch.OutOfMemoryError
             combine(rows, *arguments)
 
-        def deliver(piece):
-            pieces.put(piece)
-            if pieces.qsize() == 3:  # so the long prompt shares a step with this request
+        def deliver(output):
+            delivered.put(output)
+            if delivered.qsize() == 3:  # so the long prompt shares a step with this request
                 llm.submit(long, scored(5), failures.put)
 
-        monkeypatch.setattr(kernels, "combine", combine_few)
+        monkeypatch.setattr(kernels, "combine", combine_or_run_out)
         llm.submit(short, scored(20), deliver)
         assert isinstance(failure := failures.get(timeout=60), EngineError)
         assert "out of memory" in str(failure)
         monkeypatch.setattr(kernels, "combine", combine)
         [again] = llm.generate([long], scored(30, prompt_logprobs=None))
-        survivor = join(pieces.get(timeout=60) for _ in range(20))
+        survivor = join(delivered.get(timeout=60) for _ in range(20))
     assert (again.cached_tokens, len(survivor.token_ids)) == (0, 20)
     assert_as_close_as_bf16(model, [short, long], [survivor, again])

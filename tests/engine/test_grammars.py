@@ -1,4 +1,4 @@
-"""Grammars and biases, on random weights, which left to themselves would never comply."""
+"""Grammars and logit biases, on random weights, which would never give these answers by themselves."""
 
 import json
 import math
@@ -33,9 +33,9 @@ def model(tmp_path_factory):
     return save_byte_model(tmp_path_factory.mktemp("bytes"), "qwen3_moe")
 
 
-@pytest.mark.parametrize("ahead", [False, True], ids=["in_step", "a_step_ahead"])
-def test_each_answer_in_a_batch_follows_its_own_rule(model, device, monkeypatch, ahead):
-    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: ahead)
+@pytest.mark.parametrize("runs_ahead", [False, True], ids=["synchronous", "run_ahead"])
+def test_each_answer_in_a_batch_follows_its_own_grammar_or_bias(model, device, monkeypatch, runs_ahead):
+    monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: runs_ahead)
     samplings = [
         Sampling(json_schema=SCHEMA, seed=1, top_k=3),
         Sampling(regex=r"[a-c]{40}/\d", temperature=0),
@@ -50,7 +50,7 @@ def test_each_answer_in_a_batch_follows_its_own_rule(model, device, monkeypatch,
     assert biased.token_ids == [40] * 30
 
 
-def test_min_tokens_and_a_window_of_penalties_hold_a_step_ahead_and_through_preemption(model, device, monkeypatch):
+def test_min_tokens_and_repeat_last_n_hold_with_run_ahead_and_preemption(model, device, monkeypatch):
     monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
     with LLM(model, device=device, num_tokens=128) as llm:
         [a], [b], [c], [end] = map(llm.tokenize, ("a", "b", "c", "<end>"))
@@ -67,19 +67,19 @@ def test_min_tokens_and_a_window_of_penalties_hold_a_step_ahead_and_through_pree
 
 
 def test_a_slow_or_failing_grammar_holds_up_no_other_request(model, monkeypatch):
-    go_on, pieces, mask_after = threading.Event(), queue.SimpleQueue(), Constraint._mask_after
+    released, delivered, mask_after = threading.Event(), queue.SimpleQueue(), Constraint._mask_after
 
     def slowly(self, token):
-        return mask_after(self, 0 if go_on.wait() else token)  # 0 is no letter
+        return mask_after(self, 0 if released.wait() else token)  # token 0 is not a letter, so the grammar fails
 
     monkeypatch.setattr(Constraint, "_mask_after", slowly)
     with LLM(model, device="cpu") as llm:
-        llm.submit("Hi", Sampling(regex="[a-z]{9}"), pieces.put)
-        assert pieces.get(timeout=60).text.isalpha()
+        llm.submit("Hi", Sampling(regex="[a-z]{9}"), delivered.put)
+        assert delivered.get(timeout=60).text.isalpha()
         assert len(llm.generate(["Hi"], Sampling(max_tokens=20, ignore_eos=True))[0].token_ids) == 20
-        assert pieces.empty()
-        go_on.set()
-        assert isinstance(pieces.get(timeout=60), EngineError)
+        assert delivered.empty()
+        released.set()
+        assert isinstance(delivered.get(timeout=60), EngineError)
         assert llm.error is None
         with pytest.raises(StokerError, match="cannot be enforced"):
             llm.generate(["Hi"], Sampling(grammar="start: missing"))
@@ -138,7 +138,7 @@ def test_late_masks_change_no_answer(model, device, monkeypatch, num_tokens):
         assert (output.text, output.finish_reason) == (expected, "stop")
 
 
-def test_the_checkpoints_sampling_settings(model, tmp_path):
+def test_sampling_defaults_come_from_the_generation_config_unless_they_are_invalid(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     found = []
     for settings in ({"temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4}, {"temperature": "hot"}):
