@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -159,7 +159,6 @@ def _allocate(
     pool = StatePool(
         device, resizer.arena, sizes.state, plan.num_tokens, plan.rows, plan.max_model_len, plan.max_step_tokens
     )
-    options = replace(options, moe_collect_stats=counters is not None)  # whoever counts misses may time them too
     bank: ExpertBank
     if plan.ram_slots:
         bank, backend = make_disk_backend(plan, options, weights, ranks.kernels, resizer, counters)
