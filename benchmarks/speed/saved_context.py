@@ -41,18 +41,21 @@ def _first_tokens(session: Session, bench: Bench, folder: Path) -> Iterator[Figu
     seconds: defaultdict[tuple[int, str], list[float]] = defaultdict(list)
     computed_seconds, disk_rates, cached_tokens = [], [], set()
 
-    def first_token_seconds(prompt: list[int]) -> float:
+    def send(prompt: list[int]) -> tuple[float, int]:
+        """Returns the seconds to the first token, and how many of the prompt's tokens were not computed."""
         answer = Answer(bench, prompt, 1, trace_offset=bench.trace_tokens // 2)
-        cached_tokens.add(answer.wait().cached_tokens)
-        return answer.stamps[0]
+        output = answer.wait()
+        return answer.stamps[0], output.cached_tokens
 
     for _ in range(session.repeats):
         prompt = random_prompt(bench, session.tokens(_PROMPT_TOKENS))
         bench.warm_cache()
-        computed_seconds.append(first_token_seconds(prompt))
+        computed_seconds.append(send(prompt)[0])
         for tier, tail in product(_TIERS, _TAILS):
             _drop_faster_tiers(bench, tier, folder)
-            seconds[tail, tier].append(first_token_seconds(prompt[: aligned(len(prompt) - 1) + tail]))
+            elapsed, cached = send(prompt[: aligned(len(prompt) - 1) + tail])
+            seconds[tail, tier].append(elapsed)
+            cached_tokens.add(cached)
         _wait_for_saves(bench)
         disk_rates.append(_read_and_delete(folder))
     computed = statistics.median(computed_seconds)
@@ -66,7 +69,7 @@ def _first_tokens(session: Session, bench: Bench, folder: Path) -> Iterator[Figu
     loads = _offloading(bench).policy.loads
     yield {
         "computed_ms": round(1000 * computed, 1),
-        "cached_tokens": sorted(cached_tokens),
+        "cached_tokens": sorted(cached_tokens),  # one value, unless a load failed or was declined
         "load_gb_s": {tier: round(1 / (rate.seconds_for(1e9) or math.inf), 2) for tier, rate in loads.items()},
         "disk_gb_s": round(statistics.median(disk_rates) / 1e9, 2),
     }

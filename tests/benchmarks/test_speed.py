@@ -38,7 +38,8 @@ def tiny_inputs(tmp_path):
 @pytest.mark.skipif("avx2" not in supported_isas(), reason="the laptop case needs AVX2")
 def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeypatch):
     monkeypatch.chdir(tiny_inputs)
-    lines = run_benchmark("speed", tiny_inputs, *CASES, *QUICKLY)
+    lines = run_benchmark("speed", tiny_inputs, *(case for case in CASES if case != "long"), *QUICKLY)
+    lines += run_benchmark("speed", tiny_inputs, "long", *QUICKLY, "--shrink", 250)
     cases_by_key = {
         "ttft_ms": {"a", "b", "saved", "flash-next", "glm", "gemma", "v4", "v3"},
         "of_limit": {"flash-next", "glm", "gemma", "v4", "v3"},
