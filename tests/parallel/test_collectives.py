@@ -52,11 +52,11 @@ def test_a_layer_has_two_reductions_and_a_cuda_graph_captures_them(tmp_path, mon
 def test_a_collective_waits_for_a_paused_rank_beyond_the_join_timeout(tmp_path, monkeypatch):
     monkeypatch.setattr(collectives, "_JOIN_TIMEOUT", collectives._JOIN_TIMEOUT / 10)
 
-    def add_up(rank):
+    def run_rank(rank):
         group, values = Collectives.join(Device("cpu"), rank, 2, tmp_path), torch.ones(1)
         time.sleep(rank * (collectives._JOIN_TIMEOUT.seconds + 0.5))
-        group.add_up(values)
+        group.all_reduce(values)
         return values.item(), group  # the group must stay alive, or it closes its connections
 
     with ThreadPoolExecutor(2) as threads:
-        assert [total for total, _ in threads.map(add_up, range(2))] == [2, 2]
+        assert [total for total, _ in threads.map(run_rank, range(2))] == [2, 2]
