@@ -220,6 +220,7 @@ class Engine:
         """
         self._commit_pending()
         self.runner.abort_step()
+        self.device.synchronize()  # so that no load of saved context can race the part of the step that was queued
         if step.lent_blocks is not None:  # the step may have failed before it told the expert cache
             self.model_runner.resizer.use_lent_blocks(step.lent_blocks)
         self.scheduler.restart(step)

@@ -58,8 +58,9 @@ def _build_with_followers(spec: LoadSpec, description: ModelDescription, store: 
         with cpu_affinity(cpus[0]):
             rank = load_rank(spec, description, leader, store)
         leader.gather(None)  # waits until the followers are ready
+        engine = _make_engine(spec.options, description, rank, leader)
         on_error.pop_all()
-    return _make_engine(spec.options, description, rank, leader)
+    return engine
 
 
 def _make_engine(options: Options, description: ModelDescription, rank: LoadedRank, leader: Leader | None) -> Engine:
