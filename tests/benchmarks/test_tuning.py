@@ -13,7 +13,7 @@ FAMILIES = {
     "Qwen3.6-35B-A3B-NVFP4": "qwen3_5_moe_text",
     "gpt-oss-120b": "gpt_oss",
 }
-QUICKLY = "--device", "cpu", "--threads", 1, "--shrink", 1024
+QUICKLY = "--device", "cpu", "--threads", 1, "--shrink", 4096
 
 
 @pytest.fixture

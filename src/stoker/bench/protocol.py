@@ -1,4 +1,4 @@
-"""The benchmark protocol, which docs/performance.md describes."""
+"""The benchmark protocol, which docs/benchmarks.md describes."""
 
 import queue
 import random
