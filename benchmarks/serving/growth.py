@@ -80,8 +80,8 @@ def question(text: str = "Hi", **fields: Any) -> Json:
 
 @contextmanager
 def running_server(folder: Path, **options: Any) -> Iterator[RunningServer]:
-    def skip(model: Decoder, step: Any) -> torch.Tensor:
-        return torch.zeros(len(step.batch.ids), model.residual_size)
+    def skip(model: Decoder, context: Any, layers: object = None) -> torch.Tensor:
+        return torch.zeros(len(context.batch.ids), model.residual_size)
 
     model = save_model(folder, "qwen3_next", _CONTEXT)
     sizes = {"num_tokens": _CONTEXT, "max_step_tokens": 2048, "cuda_graph_max_bs": 0, "kv_host_memory": 0}
