@@ -8,25 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from stoker.errors import EngineError
 from stoker.output import Output
 
-_GAP_BUCKETS = (
-    0.002,
-    0.004,
-    0.006,
-    0.01,
-    0.015,
-    0.025,
-    0.035,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    10,
-    60,
-)
+_GAP_BUCKETS = (0.002, 0.004, 0.006, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 60)
 _REQUEST_BUCKETS = (0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 20, 40, 60, 120, 240, 480, 1920)
 _LENGTH_BUCKETS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _REASONS = {"stop": "stop", "length": "length", "cancelled": "abort", "failed": "error"}  # to vLLM's names

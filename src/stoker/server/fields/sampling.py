@@ -17,13 +17,8 @@ from stoker.server.fields import unsupported
 
 MAX_STOP_TOKENS = 4096
 MAX_BIASES = 2**18  # a whole vocabulary
-_LENGTH_FIELDS = (
-    "n_predict",
-    "num_predict",
-    "max_output_tokens",
-    "max_completion_tokens",
-    "max_tokens",
-)  # the first one wins
+# Of those that a request gives, the first wins.
+_LENGTH_FIELDS = "n_predict", "num_predict", "max_output_tokens", "max_completion_tokens", "max_tokens"
 
 
 def documented_range(minimum: float, maximum: float | None = None) -> Any:
