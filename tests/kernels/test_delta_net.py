@@ -71,6 +71,10 @@ def test_delta_net_ignores_padding_after_a_prompt(target):
     check(*target, DeltaShape(1, 2, 16, 16, 4), [(50, 19)], padding=45)
 
 
+def test_a_padding_sequence_of_several_tokens_touches_no_state(target):
+    check(*target, DeltaShape(1, 2, 16, 16, 4), [(50, 4), (-1, 4)])
+
+
 def test_delta_net_is_stable_on_a_repeated_token(target):
     """Equal keys, written in full, are the worst case for the chunked form's inverse."""
     shape = DeltaShape(1, 2, 128, 32, 4)

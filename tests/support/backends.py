@@ -93,9 +93,7 @@ def make_batch(sequences, device, padding=0):
     `padding` tokens follow the last sequence, as in a captured prompt. RoPE positions differ from KV positions.
     """
     counts = [count for _, count in sequences]
-    positions = torch.cat(
-        [*(torch.arange(first, first + count) for first, count in sequences), torch.full((padding,), -1)]
-    )
+    positions = torch.cat([first + torch.arange(count) * (first >= 0) for first, count in [*sequences, (-1, padding)]])
     rows = torch.tensor([*range(len(sequences)), 0]).repeat_interleave(torch.tensor([*counts, padding]))
     tensors = positions * 0, positions, positions + 5 + rows, rows, torch.tensor([0, *counts]).cumsum(0)
     tensors += (torch.full_like(rows, -1),)

@@ -123,11 +123,13 @@ def _delta_scan(
     """Carries BLOCK columns of one head's state through a sequence's chunks, in registers."""
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    position = tl.load(positions + start)
+    if position < 0:  # a padding sequence, whose state row belongs to another
+        return
     K: tl.constexpr = SHAPE.key_dim
     lanes, key_cols = tl.arange(0, _CHUNK), key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     cols = head * SHAPE.value_dim + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     own_state, in_row = recurrent + tl.load(rows + start).to(tl.int64) * ROW_STRIDE, cols * K + tl.arange(0, K)[:, None]
-    position = tl.maximum(tl.load(positions + start), 0)
     state = tl.where(position > 0, tl.load(own_state + in_row), 0.0)
     for first in range(start - position % _CHUNK, end, _CHUNK):
         tokens, last = first + lanes, tl.minimum(first + _CHUNK, end) - 1
