@@ -20,11 +20,11 @@ void delta_net(Cpu& cpu, const float* projected, const int32_t* positions, const
     const int sequence = task % sequences, head = task / sequences;
     const int first = starts[sequence];
     bf16* to = out + first * width + head * shape.value_dim;
+    const int tokens = starts[sequence + 1] - first, row = rows[first];
     if (positions[first] < 0) {
-      std::fill_n(to, shape.value_dim, 0);
+      for (int token = 0; token < tokens; ++token) std::fill_n(to + token * width, shape.value_dim, 0);
       return;
     }
-    const int tokens = starts[sequence + 1] - first, row = rows[first];
     for (int done = 0, end = 1; end <= tokens; ++end) {
       const int snapshot_row = snapshot_rows[first + end - 1];
       if (snapshot_row < 0 && end < tokens) continue;
