@@ -32,15 +32,12 @@ def serving_heap() -> Iterator[None]:
 
 
 def _release_when_quiet(ended: threading.Event) -> None:
-    """Trims the heap only after a quiet interval, since a busy engine would fault the same pages in again."""
-    was_quiet = True
-    while True:
-        began = time.process_time()
-        if ended.wait(_CHECK_SECONDS):
-            return
-        is_quiet = time.process_time() - began < _QUIET_SHARE * _CHECK_SECONDS
-        if is_quiet and not was_quiet:
+    """Trims the heap in the first quiet interval after some work. A busy engine would fault the same pages in again."""
+    allowance = _QUIET_SHARE * _CHECK_SECONDS
+    began = trimmed_at = time.process_time()
+    while not ended.wait(_CHECK_SECONDS):
+        if time.process_time() - began < allowance < time.process_time() - trimmed_at:
             gc.collect()  # an idle process allocates too little to start a collection, so a burst's cycles would stay
-        if is_quiet:
             release_heap()
-        was_quiet = is_quiet
+            trimmed_at = time.process_time()
+        began = time.process_time()
