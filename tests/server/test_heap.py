@@ -20,7 +20,7 @@ def mib():
 def last_of_many():
     return [b"x" * 100_000 for _ in range(400)][-1]
 
-heap._CHECK_SECONDS = 0.01
+heap._CHECK_SECONDS = heap._WORK_SECONDS = 0.01
 with heap.serving_heap():
     bytes(30 << 20)
     start = mib()

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from stoker.hardware.memory import release_heap
 
-_CHECK_SECONDS = 2.0
+_CHECK_SECONDS = 0.5
+_WORK_SECONDS = 0.1  # of CPU time since the last trim
 _QUIET_SHARE = 0.1  # of one core
 
 
@@ -33,10 +34,10 @@ def serving_heap() -> Iterator[None]:
 
 def _release_when_quiet(ended: threading.Event) -> None:
     """Trims the heap in the first quiet interval after some work. A busy engine would fault the same pages in again."""
-    allowance = _QUIET_SHARE * _CHECK_SECONDS
     began = trimmed_at = time.process_time()
     while not ended.wait(_CHECK_SECONDS):
-        if time.process_time() - began < allowance < time.process_time() - trimmed_at:
+        now = time.process_time()
+        if now - began < _QUIET_SHARE * _CHECK_SECONDS and now - trimmed_at > _WORK_SECONDS:
             gc.collect()  # an idle process allocates too little to start a collection, so a burst's cycles would stay
             release_heap()
             trimmed_at = time.process_time()
