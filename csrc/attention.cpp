@@ -9,8 +9,11 @@
 namespace stoker {
 namespace {
 
-constexpr int kMaxHeadDim = 576;   // MAX_LATENT_DIM in stoker/kernels/latent/ops.py
-constexpr int kKeysPerPart = 512;  // a single token's keys are split into parts, so that every thread gets some
+constexpr int kMaxHeadDim = 576;  // MAX_LATENT_DIM in stoker/kernels/latent/ops.py
+// A decode token's keys are split at multiples of this, so that every thread gets some. The parts depend only on the
+// token's position, and so does its result.
+constexpr int kKeysPerPart = 512;
+constexpr int kWidestVector = 16;  // only heads of whole vectors can share a tile between decode tokens
 
 // Merges the softmaxes of `count` key ranges, which lie `stride` floats apart, into one row of the output.
 void merge(const PartialSoftmax& parts, int count, size_t stride, int row, int dim, float sink, const float* gates,
@@ -89,61 +92,74 @@ void rope_store(Cpu& cpu, const float* qkv, int stride, const int32_t* positions
 
 void attention(Cpu& cpu, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                KvLayer kv, float scale, const float* sinks, const float* gates, int gate_stride, bf16* out,
-               int sequences, int heads) {
+               int sequences, int decode_sequences, int heads) {
   struct Task {
     int token, tokens, head, first_key, end_key;
     int part, parts;  // index among the tasks that share these query rows, which are adjacent
-    int partial;      // where this task's partial result is kept, if there are several parts
+    size_t partial;   // where this task's partial result is kept, if there are several parts
+    bool decode;
   };
   const int dim = kv.dim, group = heads / kv.kv_heads, tile_tokens = kQueryRows / group;
   const int window = kv.window ? kv.window : INT_MAX;
   std::vector<Task> tasks;
-  int partial_count = 0;
+  std::vector<std::pair<int, int>> merges;  // the first task of several parts, and one of its tokens
+  size_t partial_floats = 0;
   for (int sequence = 0; sequence < sequences; ++sequence) {
     const int first = starts[sequence], end = starts[sequence + 1];
     if (positions[first] < 0) {
       std::fill_n(out + int64_t{first} * heads * dim, (end - first) * heads * dim, 0);
       continue;
     }
+    // Decode tokens share a tile, which reads their keys once, unless that would leave threads with no work.
+    const bool decode = sequence < decode_sequences;
+    const int shared_tasks = sequences * kv.kv_heads * ceil_div(std::min(positions[first] + 1, window), kKeysPerPart);
+    const int size = decode && (dim % kWidestVector || shared_tasks < cpu.pool.threads()) ? 1 : tile_tokens;
     for (int head = 0; head < kv.kv_heads; ++head)
-      for (int token = first; token < end; token += tile_tokens) {
-        const int tokens = std::min(tile_tokens, end - token), keys = positions[token] + tokens;
+      for (int token = first; token < end; token += size) {
+        const int tokens = std::min(size, end - token), keys = positions[token] + tokens;
         const int oldest = std::max(0, positions[token] + 1 - window);
-        const int step = end - first == 1 ? kKeysPerPart : keys, parts = ceil_div(keys - oldest, step);
-        for (int part = 0, key = oldest; part < parts; ++part, key += step)
-          tasks.push_back(
-              {token, tokens, head, key, std::min(keys, key + step), part, parts, parts > 1 ? partial_count++ : -1});
+        const int step = decode ? kKeysPerPart : keys, parts = ceil_div(keys, step) - oldest / step;
+        for (int part = 0, key = oldest / step * step; part < parts; ++part, key += step) {
+          tasks.push_back({token, tokens, head, std::max(oldest, key), std::min(keys, key + step), part, parts,
+                           partial_floats, decode});
+          if (parts > 1) partial_floats += tokens * group * (dim + 2);
+        }
+        if (parts > 1)
+          for (int t = 0; t < tokens; ++t) merges.emplace_back(tasks.size() - parts, t);
       }
   }
 
-  const size_t partial_floats = group * (dim + 2),
-               thread_floats = attention_scratch_floats(dim) + kQueryRows * (dim + 2);
-  float* partials = cpu.first.take<float>(partial_count * partial_floats);
+  const size_t thread_floats = attention_scratch_floats(dim) + kQueryRows * (dim + 2);
+  float* partials = cpu.first.take<float>(partial_floats);
   float* scratch = cpu.second.take<float>(cpu.pool.threads() * thread_floats);
   const auto offset = [&](const Task& task, int row) {
     return (int64_t{task.token + row / group} * heads + task.head * group + row % group) * dim;
   };
-  const auto finish = [&](const Task& task, const PartialSoftmax& parts) {
-    for (int row = 0; row < task.tokens * group; ++row) {
+  const auto partial_of = [&](const Task& task) {
+    return partial_at(partials + task.partial, task.tokens * group, dim);
+  };
+  const auto finish = [&](const Task& task, const PartialSoftmax& parts, int first_token, int end_token) {
+    for (int row = first_token * group; row < end_token * group; ++row) {
       const int64_t token = task.token + row / group, head = task.head * group + row % group;
-      merge(parts, task.parts, partial_floats, row, dim, sinks ? sinks[head] : -INFINITY,
+      merge(parts, task.parts, task.tokens * group * (dim + 2), row, dim, sinks ? sinks[head] : -INFINITY,
             gates ? gates + token * gate_stride + head * dim : nullptr, out + offset(task, row));
     }
   };
   cpu.pool.run(tasks.size(), [&](int index, int thread) {
     const Task& task = tasks[tasks.size() - 1 - index];  // reversed, so that a thread's shortest tasks come last
     float* own = scratch + thread * thread_floats;
-    const PartialSoftmax result = task.parts > 1 ? partial_at(partials + task.partial * partial_floats, group, dim)
-                                                 : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
-    cpu.isa.attend(
-        {queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token], task.first_key,
-         task.end_key, window, kv.head(task.head), kv.head(kv.kv_heads + task.head), kv.pages(rows[task.token]), scale},
-        result, own);
-    if (task.parts == 1) finish(task, result);
+    const PartialSoftmax result =
+        task.parts > 1 ? partial_of(task) : partial_at(own + attention_scratch_floats(dim), kQueryRows, dim);
+    cpu.isa.attend({queries + offset(task, 0), heads * dim, task.tokens, group, dim, positions[task.token],
+                    task.first_key, task.end_key, window, kv.head(task.head), kv.head(kv.kv_heads + task.head),
+                    kv.pages(rows[task.token]), scale, task.decode},
+                   result, own);
+    if (task.parts == 1) finish(task, result, 0, task.tokens);
   });
-  for (const Task& task : tasks)
-    if (task.parts > 1 && task.part == 0)
-      finish(task, partial_at(partials + task.partial * partial_floats, group, dim));
+  cpu.for_tokens(merges.size(), [&](int index) {
+    const auto [task, token] = merges[index];
+    finish(tasks[task], partial_of(tasks[task]), token, token + 1);
+  });
 }
 
 }  // namespace stoker

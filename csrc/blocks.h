@@ -11,7 +11,8 @@ namespace stoker {
 namespace {
 
 constexpr int kMostBlockTokens = 192;
-constexpr int kSingleTokenDivisor = 16;  // a single token's tasks have this many times fewer weights
+// A single token's tasks have this many times fewer weights. Those of a few tokens have as many products as that.
+constexpr int kSingleTokenDivisor = 16;
 constexpr int kLeastTasksPerThread = 2;
 
 // Tokens that are multiplied by the same slices of the same weights.
@@ -95,8 +96,14 @@ class Multiplier {
 // The tasks that cover `rows` rows of every group. A row has `cols` columns per slice, in each of `matrices` matrices.
 class Blocks {
  public:
-  Blocks(Cpu& cpu, const std::vector<Group>& groups, int matrices, int rows, int cols, Blocking blocking = {})
-      : cpu_(cpu), groups_(groups.data()), rows_(rows), cols_(cols), threads_(cpu.pool.threads()) {
+  Blocks(Cpu& cpu, int step_tokens, const std::vector<Group>& groups, int matrices, int rows, int cols,
+         Blocking blocking = {})
+      : cpu_(cpu),
+        kernels_(cpu.row_invariant && step_tokens <= kFewTokens ? cpu.isa.vector_matmul : cpu.isa.matmul),
+        groups_(groups.data()),
+        rows_(rows),
+        cols_(cols),
+        threads_(cpu.pool.threads()) {
     if (blocking.threads) threads_ = std::min(threads_, blocking.threads);
     int all_slices = 0;
     for (const Group& group : groups) {
@@ -106,7 +113,8 @@ class Blocks {
     }
     const int64_t row_weights = int64_t{matrices} * cols * slices_;
     const int64_t share = int64_t{matrices} * cols * all_slices * rows / (kLeastTasksPerThread * threads_);
-    const int64_t weights = std::min<int64_t>(blocking.task_weights / (tokens_ == 1 ? kSingleTokenDivisor : 1), share);
+    const int task_size = tokens_ == 1 || step_tokens <= kFewTokens ? tokens_ : kSingleTokenDivisor;
+    const int64_t weights = std::min(int64_t{blocking.task_weights} * task_size / kSingleTokenDivisor, share);
     unit_rows_ = tokens_ == 1 ? kSingleTokenRows : kUnitRows;
     while (unit_rows_ < rows && 2 * unit_rows_ * row_weights <= weights) unit_rows_ *= 2;
     units_ = ceil_div(rows, unit_rows_);
@@ -125,7 +133,7 @@ class Blocks {
     const size_t thread_bytes = Multiplier::bytes(tokens_, slices_, cols_);
     uint8_t* const memory = cpu_.first.take<uint8_t>(cpu_.pool.threads() * thread_bytes);
     cpu_.pool.share(tasks(), threads_, [=, *this](WorkerPool::Claims& claims) {
-      Multiplier multiplier(cpu_.isa.matmul, memory + claims.thread * thread_bytes, tokens_, slices_, cols_);
+      Multiplier multiplier(kernels_, memory + claims.thread * thread_bytes, tokens_, slices_, cols_);
       do {
         for_runs(claims.tasks, [&](const Group& group, int first, int end) {
           for (int row = first; row < end; row += kBlockRows)
@@ -158,6 +166,7 @@ class Blocks {
   }
 
   Cpu& cpu_;
+  const MatmulKernels& kernels_;
   const Group* const groups_;
   const int rows_, cols_;
   int threads_;

@@ -48,6 +48,7 @@ struct Cpu {
   const Isa& isa;
   WorkerPool pool;
   Scratch first, second;
+  bool row_invariant = true;  // whether a token's products must be bitwise the same in all steps of a few tokens
 };
 
 }  // namespace stoker

@@ -34,7 +34,7 @@ static std::vector<const Isa*> detect() {
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
         __builtin_cpu_supports("avx512bf16")) {
 #ifdef STOKER_AMX
-      static const Isa amx = {"amx", amx_matmul, avx512.attend, avx512.delta_head};
+      static const Isa amx = {"amx", amx_matmul, avx512.matmul, avx512.attend, avx512.delta_head};
       if (may_use_tiles()) found.push_back(&amx);
 #endif
       found.push_back(&avx512);

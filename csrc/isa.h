@@ -21,12 +21,13 @@ struct PageHead {
 struct AttentionTile {
   const f16* queries;  // [tokens, group, dim], tokens being `token_stride` apart
   int token_stride, tokens, group, dim;
-  int position;  // of the first token
-  int first_key, end_key;
-  int window;  // how many keys a token sees
+  int position;            // of the first token
+  int first_key, end_key;  // some of the tokens may see none of these keys
+  int window;              // how many keys a token sees
   PageHead keys, values;
   const int32_t* pages;
   float scale;
+  bool decode;  // each token must get bitwise the result that it gets in a tile of its own
 };
 
 // A softmax that other key ranges can be merged into: out is the sum of exp(score - peak) * value.
@@ -70,6 +71,7 @@ struct MatmulKernels;  // matmul_isa.h
 struct Isa {
   const char* name;
   const MatmulKernels& matmul;
+  const MatmulKernels& vector_matmul;  // differs only from AMX's `matmul`, whose tiles round unlike a single token
   void (*attend)(const AttentionTile& tile, const PartialSoftmax& result, float* scratch);
   void (*delta_head)(const DeltaHead& task);
 };

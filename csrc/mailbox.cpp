@@ -153,6 +153,7 @@ void Worker::run_post() {
 }
 
 void Worker::serve() {
+  cpu_.row_invariant = false;  // which experts the CPU runs depends on the step anyway
   Control& control = *box_.control;
   for (int32_t seen = control.answered; wait_for_post(seen);) {
     seen = control.posted.load(std::memory_order_acquire);

@@ -65,7 +65,7 @@ void linear(Cpu& cpu, const bf16* x, const uint8_t* data, const Format* format, 
   const Matrix matrix = matrix_of(*format, data, rows, cols);
   std::vector<Group> groups;
   add_groups(groups, {data, 0, tokens, 0, 1});
-  Blocks(cpu, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int count) {
+  Blocks(cpu, tokens, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int count) {
     multiplier.prepare(group, [&](int64_t t) { return x + (group.first + t) * cols; }, matrix);
     const float* products = multiplier.multiply(0, matrix, row, count);
     for (int64_t t = 0; t < group.count; ++t, products += kBlockRows) {
@@ -82,7 +82,7 @@ void stacked_linear(Cpu& cpu, const bf16* x, int x_step, const uint8_t* stack, c
   std::vector<Group> groups;
   for (int index = 0; index < count; ++index)
     add_groups(groups, {stack + index * stride, index * tokens, tokens, 0, 1});
-  Blocks(cpu, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int size) {
+  Blocks(cpu, tokens, groups, 1, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int size) {
     const Matrix matrix = moved(any, group.weights);
     const auto index_of = [&](int64_t t) { return (group.first % tokens + t) * count + group.first / tokens; };
     multiplier.prepare(group, [&](int t) { return x + index_of(t) * x_step; }, matrix);
@@ -98,7 +98,7 @@ void gated(Cpu& cpu, const bf16* x, const uint8_t* gate_data, const Format* gate
   const Matrix gate = matrix_of(*gate_format, gate_data, rows, cols), up = matrix_of(*up_format, up_data, rows, cols);
   std::vector<Group> groups;
   add_groups(groups, {gate_data, 0, tokens, 0, 1});
-  Blocks(cpu, groups, 2, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int count) {
+  Blocks(cpu, tokens, groups, 2, rows, cols).run([&](Multiplier& multiplier, const Group& group, int row, int count) {
     multiplier.prepare(group, [&](int64_t t) { return x + (group.first + t) * cols; }, gate, &up);
     const float *gates = multiplier.multiply(0, gate, row, count), *ups = multiplier.multiply(1, up, row, count);
     for (int64_t token = group.first; token < group.first + group.count; ++token) {
@@ -146,8 +146,8 @@ void experts(Cpu& cpu, const bf16* x, ExpertLayout layout, const uint8_t* memory
     const uint8_t* slice = group.weights + group.first_slice * layout.slice_bytes;
     return moved(any_down, slice + layout.down_offset, group.slices, layout.slice_bytes);
   };
-  const Blocks gate_up_blocks(cpu, by_slice, 2, width, hidden, blocking),
-      down_blocks(cpu, groups, 1, hidden, width, blocking);
+  const Blocks gate_up_blocks(cpu, tokens, by_slice, 2, width, hidden, blocking),
+      down_blocks(cpu, tokens, groups, 1, hidden, width, blocking);
 
   // DRAM would be idle between the two matmuls, so a thread that is done prefetches its first rows of the second.
   const auto read_ahead = [&](int thread) {

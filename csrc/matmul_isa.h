@@ -9,6 +9,8 @@ namespace stoker {
 constexpr int kBlockRows = 64;  // the most weight rows in one multiply, and the stride of its output
 // A multiply starts at a multiple of these rows. The second is for one token, and spreads a small expert more evenly.
 constexpr int kUnitRows = 16, kSingleTokenRows = 8;
+// With up to this many tokens, the vector kernels give each token bitwise the products that it gets alone.
+constexpr int kFewTokens = 8;
 
 // Activation in stoker/formats/record.py.
 struct Activation {

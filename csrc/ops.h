@@ -61,7 +61,7 @@ void rope_store(Cpu&, const float* qkv, int stride, const int32_t* positions, co
                 int tokens, int heads);
 void attention(Cpu&, const f16* queries, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                KvLayer kv, float scale, const float* sinks, const float* gates, int gate_stride, bf16* out,
-               int sequences, int heads);
+               int sequences, int decode_sequences, int heads);
 
 // norm_rope.cpp
 void norm_rope(Cpu&, const void* x, int x_token, int x_head, bool x_is_bf16, const int32_t* rope_positions,

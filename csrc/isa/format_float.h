@@ -11,6 +11,7 @@ struct FloatMath {
   using Input = F32;
   static constexpr int kStep = kLanes;
   static constexpr int kTileTokens = kManyRegisters ? 6 : 3;
+  static constexpr int kHeldRows = 4, kHeldSteps = kManyRegisters ? 4 : 2;
   static constexpr bool kTallTiles = false, kAlwaysFinite = false, kMayHaveOffsets = false;
 
   STOKER_INLINE static F32 add(F32 sum, Weights weights, Input input) { return sum + weights * input; }
@@ -61,6 +62,7 @@ struct ByteFloatMath {
   using Input = Weights;
   static constexpr int kStep = 4 * kLanes;
   static constexpr int kTileTokens = kManyRegisters ? 5 : 2;
+  static constexpr int kHeldRows = kManyRegisters ? 4 : 2, kHeldSteps = 1;
   static constexpr bool kTallTiles = false, kAlwaysFinite = true, kMayHaveOffsets = false;
 
   STOKER_INLINE static F32 add(F32 sum, const Weights& weights, const Input& input) {

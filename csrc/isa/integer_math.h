@@ -36,6 +36,7 @@ struct IntegerMath {
   };
   static constexpr int kStep = 8 * kLanes;
   static constexpr int kTileTokens = kManyRegisters ? 3 : 2;
+  static constexpr int kHeldRows = kManyRegisters ? 4 : 2, kHeldSteps = 1;
   // With 16 registers, two tokens' inputs would be reloaded for every row. One token's inputs stay in registers, and a
   // panel's weights are then memory operands, which cost no instruction.
   static constexpr bool kTallTiles = !kManyRegisters;

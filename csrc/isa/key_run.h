@@ -31,6 +31,15 @@ struct KeyRun {
     }
   }
 
+  // Returns keys [begin, end) of this run.
+  KeyRun part(int begin, int end, int dim) const {
+    KeyRun run = *this;
+    run.count = end - begin;
+    run.keys += begin * dim, run.values += begin * dim;
+    if (key_scales) run.key_scales += begin, run.value_scales += begin;
+    return run;
+  }
+
   static const f16* expand(const f16* codes, int count, f16* to) {
     const int8_t* from = reinterpret_cast<const int8_t*>(codes);
 #pragma omp simd

@@ -1,5 +1,8 @@
-// The matmul loops. With few tokens, each step of weights is multiplied in registers as it is decoded. More tokens
-// share a panel of weights that is decoded into L1 once, so their loop is the same for all formats with one Math.
+// The matmul loops, each of which decodes a weight once:
+//   multiply_in_registers  keeps the sums of up to 2 or 3 tokens in registers, and multiplies a step as it is decoded.
+//   multiply_held          holds a few decoded steps in registers while up to kFewTokens pass, whose sums are in L1.
+//   multiply_by_panels     decodes a panel into L1, so its loop over tokens is the same for all formats with one Math.
+// The first two add a token's products in the same order, so they give the same bits.
 #pragma once
 
 #include "format_float.h"
@@ -38,6 +41,14 @@ struct Run {
 template <class Math, int R, int T>
 class Tile {
  public:
+  Tile() = default;
+
+  // Continues from one token's sums.
+  STOKER_INLINE explicit Tile(const F32 (&sums)[R]) {
+    STOKER_UNROLL
+    for (int r = 0; r < R; ++r) sums_[r][0] = sums[r];
+  }
+
   template <class Rows>
   STOKER_INLINE void add(const Tokens& tokens, size_t step, const Rows& weights_of) {
     add_products<Math>(tokens.inputs + sizeof(F32) + step * sizeof(typename Math::Input), tokens.stride, weights_of);
@@ -104,6 +115,72 @@ __attribute__((noinline, flatten)) void multiply_in_registers(const Run& run, co
       } while (++step < steps);
     }
     tile.finish(run, tokens, row, true);
+  }
+}
+
+using HeldSums = F32[kFewTokens][kTileRows];
+
+// Decodes S steps of R rows of a tile, from row `first`, and adds their products with every token to `sums`.
+template <class Math, int R, int S, class Decode>
+STOKER_INLINE void add_held(const Tokens& tokens, size_t step, int first, HeldSums& sums, const Decode& weights_of) {
+  using Input = typename Math::Input;
+  typename Math::Weights held[R][S];
+  constexpr bool kInputsFit = (sizeof held + S * sizeof(Input)) / sizeof(F32) + 4 <= STOKER_REGISTERS;
+  STOKER_UNROLL
+  for (int r = 0; r < R; ++r) {
+    STOKER_UNROLL
+    for (int s = 0; s < S; ++s) held[r][s] = weights_of(first + r, s);
+  }
+  const uint8_t* input = tokens.inputs + sizeof(F32) + step * sizeof(Input);
+  auto* token_sums = sums;
+  do {
+    Input steps[S];
+    STOKER_UNROLL
+    for (int s = 0; s < S; ++s)
+      steps[s] = kInputsFit ? load_once<Input>(input + s * sizeof(Input)) : ((const Input*)input)[s];
+    STOKER_UNROLL
+    for (int r = 0; r < R; ++r) {
+      F32 sum = (*token_sums)[first + r];
+      STOKER_UNROLL
+      for (int s = 0; s < S; ++s) sum = Math::add(sum, held[r][s], steps[s]);
+      (*token_sums)[first + r] = sum;
+    }
+    input += tokens.stride;
+  } while (++token_sums < sums + tokens.count);
+}
+
+// Takes a matrix of any shape. A last tile with too few rows, and a row's unsafe last step, go one row at a time.
+template <class Decoder>
+__attribute__((noinline, flatten)) void multiply_held(const Run& run, const Tokens tokens, size_t rows_ahead) {
+  using Math = typename Decoder::Math;
+  const int steps = ceil_div(run.matrix.cols, Math::kStep), all_steps = steps * run.matrix.slices;
+  const int safe_steps = steps_are_safe<Decoder>(run.matrix) ? steps : steps - 1;
+  Reader<Decoder> reader(run.matrix, run.scales);
+  for (int row = 0; row < run.count; row += kTileRows) {
+    const int rows = lesser(kTileRows, run.count - row);
+    const int whole_steps = rows == kTileRows ? safe_steps / Math::kHeldSteps * Math::kHeldSteps : 0;
+    HeldSums sums;
+    STOKER_UNROLL
+    for (auto& token_sums : sums) {
+      STOKER_UNROLL
+      for (F32& sum : token_sums) sum = F32{};
+    }
+    reader.seek(run.matrix, run.scales, 0, run.first + row);
+    for (int done = 0; done < all_steps; done += steps, reader.next_slice()) {
+      for (size_t step = 0; step < size_t(whole_steps); step += Math::kHeldSteps) {
+        reader.template prefetch_rows<kTileRows, Math::kHeldSteps>(rows_ahead, step);
+        STOKER_UNROLL
+        for (int first = 0; first < kTileRows; first += Math::kHeldRows)
+          add_held<Math, Math::kHeldRows, Math::kHeldSteps>(tokens, done + step, first, sums,
+                                                            [&](int r, int s) { return reader.read(r, step + s); });
+      }
+      for (int step = whole_steps; step < steps; ++step)
+        for (int first = 0; first < rows; ++first)
+          add_held<Math, 1, 1>(tokens, done + step, first, sums, [&](int r, int) {
+            return step < safe_steps ? reader.read(r, step) : Reader<Decoder>(reader).read_tail(r, step);
+          });
+    }
+    for (int t = 0; t < tokens.count; ++t) Tile<Math, kTileRows, 1>(sums[t]).finish(run, tokens.from(t), row, true);
   }
 }
 
@@ -176,7 +253,8 @@ void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, fl
   constexpr int kTileTokens = lesser(Decoder::Math::kTileTokens, 3);
   const int cols = matrix.slices * matrix.cols;
   const bool in_registers = tokens.count <= kTileTokens && count % kTileRows == 0 && steps_are_safe<Decoder>(matrix);
-  const int run_rows = in_registers ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
+  const bool few = tokens.count <= kFewTokens;
+  const int run_rows = few ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
   const int rows_ahead = round_up(ceil_div(64 * kPrefetchBytes, int64_t{cols} * Decoder::kPlaneBits[0]), kTileRows);
   for (int row = first; row < first + count; row += run_rows, tokens.out += run_rows) {
     const int rows = lesser(run_rows, first + count - row);
@@ -187,6 +265,8 @@ void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, fl
       for_tiles<kTileTokens>(tokens, [&](auto size, const Tokens& tile) {
         multiply_in_registers<Decoder, decltype(size)::kValue>(run, tile, rows_ahead);
       });
+    else if (few)
+      multiply_held<Decoder>(run, tokens, rows_ahead);
     else
       multiply_by_panels<Decoder>(run, tokens);
   }

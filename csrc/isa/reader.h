@@ -1,5 +1,6 @@
 // Reads a matrix's codes with a decoder, a few rows at a time. A step is one vector's worth of columns. A decoder has:
-//   Math        how its weights are multiplied by inputs, and kStep, the columns in a step
+//   Math        how its weights are multiplied by inputs, and kStep, the columns in a step. The weights of kHeldRows
+//               rows and kHeldSteps steps fit in registers together
 //   kPlaneBits  the bits that 8 columns have in each plane of codes and signs, perhaps followed by zeros
 //   decode      a step's weights, from a row's planes and the step's first scale
 //   weight      one column of those as a float
@@ -71,7 +72,7 @@ class Reader {
   }
 
   // Reads a row's last, partial step through a copy that is padded with zeros.
-  Weights read_tail(size_t row, size_t step) const {
+  __attribute__((noinline)) Weights read_tail(size_t row, size_t step) const {
     uint8_t copies[kListed][2 * sizeof(F32)] = {};
     const uint8_t* planes[kListed] = {};
     for (int p = 0; p < kPlanes; ++p) {
@@ -81,14 +82,15 @@ class Reader {
     return decoder_.decode(planes, 0, scales_at(row, step));
   }
 
-  // Prefetches one step's share of kRows rows, which are contiguous in each plane.
-  template <int kRows>
+  // Prefetches the share that kSteps steps have of kRows rows, which are contiguous in each plane.
+  template <int kRows, int kSteps = 1>
   STOKER_INLINE void prefetch_rows(size_t first, size_t step) const {
     STOKER_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
       const size_t share = kRows * step_bits(p) / 8;
       STOKER_UNROLL
-      for (size_t at = 0; at < share; at += kLineBytes) prefetch(planes_[p] + first * row_bytes(p) + step * share + at);
+      for (size_t at = 0; at < kSteps * share; at += kLineBytes)
+        prefetch(planes_[p] + first * row_bytes(p) + step * share + at);
     }
   }
 

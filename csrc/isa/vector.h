@@ -43,6 +43,21 @@ inline T load(const void* from) {
   return value;
 }
 
+// Loads vectors into registers. Otherwise GCC may load one again for each instruction that reads it.
+template <class T>
+STOKER_INLINE T load_once(const void* from) {
+  T value;
+  STOKER_UNROLL
+  for (size_t at = 0; at < sizeof value; at += sizeof(F32)) {
+    F32 vector = load<F32>((const char*)from + at);
+#ifdef __x86_64__
+    asm("" : "+v"(vector));
+#endif
+    std::memcpy((char*)&value + at, &vector, sizeof vector);
+  }
+  return value;
+}
+
 template <class T>
 inline void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);

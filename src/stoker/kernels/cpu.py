@@ -184,7 +184,8 @@ class CpuKernels:
         out = torch.empty_like(queries, dtype=torch.bfloat16)
         tokens = batch.positions, batch.rows, batch.starts
         weighing = scale, sinks, gates, 0 if gates is None else gates.stride(0)
-        self._call("attention", queries, *tokens, native_kv(kv), *weighing, out, batch.sequences, queries.shape[1])
+        sizes = batch.sequences, batch.decode_sequences, queries.shape[1]
+        self._call("attention", queries, *tokens, native_kv(kv), *weighing, out, *sizes)
         return out.flatten(1)
 
     def delta_net(self, projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:

@@ -1,5 +1,6 @@
-// Attention for one token. It has too few query rows to fill a vector, so the lanes run along the head, whose size must
-// be a multiple of kLanes. So few rows do not pay for a widened copy of a page either, and read it in place.
+// Attention for decode tokens. They have too few query rows to fill a vector, so the lanes run along the head, whose
+// size must be a multiple of kLanes. So few rows do not pay for a widened copy of a page either, and read it in place.
+// The tokens take a page in turn while it is in the cache, each with the arithmetic that it would have alone.
 #pragma once
 
 #include "key_run.h"
@@ -7,22 +8,30 @@
 namespace stoker {
 namespace {
 
-class OneToken {
+class FewTokens {
   static constexpr int kRows = kManyRegisters ? 4 : 2;
 
  public:
-  OneToken(const AttentionTile& tile, const PartialSoftmax& result, float* scratch)
+  FewTokens(const AttentionTile& tile, const PartialSoftmax& result, float* scratch)
       : tile(tile), result(result), queries(scratch), spare(spare_of(tile, scratch)) {}
 
   void run() const {
-    for (int i = 0; i < tile.group * tile.dim; i += kLanes) {
-      store(queries + i, load_f16(tile.queries + i) * tile.scale);
-      store(result.out + i, F32{});
-    }
-    for (int row = 0; row < tile.group; ++row) result.peak[row] = kMasked, result.total[row] = 0;
+    const int width = tile.group * tile.dim;
+    for (int token = 0; token < tile.tokens; ++token)
+      for (int i = 0; i < width; i += kLanes) {
+        store(queries + token * width + i, load_f16(tile.queries + token * tile.token_stride + i) * tile.scale);
+        store(result.out + token * width + i, F32{});
+      }
+    for (int row = 0; row < tile.tokens * tile.group; ++row) result.peak[row] = kMasked, result.total[row] = 0;
     for (int first = tile.first_key; first < tile.end_key;) {
       const KeyRun page(tile, first, spare);
-      for_pieces<kRows>(0, tile.group, [&](auto rows, int row) { add_page<rows.kValue>(page, row); });
+      for (int token = 0; token < tile.tokens; ++token) {
+        const int end = tile.position + token + 1 - first, begin = end > tile.window ? end - tile.window : 0;
+        const KeyRun seen = page.part(begin, lesser(end, page.count), tile.dim);
+        if (seen.count <= 0) continue;
+        for_pieces<kRows>(token * tile.group, (token + 1) * tile.group,
+                          [&](auto rows, int row) { add_page<rows.kValue>(seen, row); });
+      }
       first += page.count;
     }
   }
