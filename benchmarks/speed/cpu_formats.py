@@ -1,4 +1,7 @@
-"""Times the CPU's expert kernels in each format for one token, against a plain read of DRAM by the same threads."""
+"""Times the CPU's expert kernels in each format for one token, against a plain read of DRAM by the same threads.
+
+The last columns are the time of several rows that share their experts, as a multiple of one row's.
+"""
 
 import argparse
 import statistics
@@ -43,10 +46,10 @@ def median_seconds(replays: Sequence[Callable[[], None]]) -> float:
     return statistics.median(times)
 
 
-def expert_bytes_per_s(kernels: CpuKernels, layout: ExpertLayout, bank: Slots, threads: int) -> float:
-    """Runs one token through TOP_K experts at a time. The calls cycle through the bank, so that every read is cold."""
-    x, weights = torch.randn(1, layout.hidden).bfloat16(), torch.rand(1, TOP_K)
-    out, call_bytes = x.new_empty(1, TOP_K, layout.hidden), TOP_K * layout.record_bytes
+def expert_bytes_per_s(kernels: CpuKernels, layout: ExpertLayout, bank: Slots, threads: int, rows: int) -> float:
+    """Runs the rows through TOP_K experts at a time. The calls cycle through the bank, so that every read is cold."""
+    x, weights = torch.randn(rows, layout.hidden).bfloat16(), torch.rand(rows, TOP_K)
+    out, call_bytes = x.new_empty(rows, TOP_K, layout.hidden), TOP_K * layout.record_bytes
     calls = min(-(-threads * MIN_TIMED_BYTES // call_bytes), len(bank.offsets) // TOP_K)  # in one timing
     slots = torch.arange(len(bank.offsets) // (calls * TOP_K) * calls * TOP_K, dtype=torch.int32)
 
@@ -57,20 +60,22 @@ def expert_bytes_per_s(kernels: CpuKernels, layout: ExpertLayout, bank: Slots, t
 
         return kernels.capture(run)
 
-    return calls * call_bytes / median_seconds([capture(routes) for routes in slots.view(-1, calls, 1, TOP_K)])
+    all_routes = slots.view(-1, calls, 1, TOP_K).repeat(1, 1, rows, 1)
+    return calls * call_bytes / median_seconds([capture(routes) for routes in all_routes])
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=positive, default=default_threads(beside_gpu=True))
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--rows", nargs="*", type=positive, default=[2, 4, 8], help="row counts to compare with one")
     parser.add_argument("--bank-mib", type=positive, default=2048, help="far more than the CPU's caches hold")
     args = parser.parse_args(argv)
     kernels, memory = CpuKernels(args.threads), host_bytes(args.bank_mib << 20)
     memory.fill_(1)  # pages that were never written all map to one page of zeros
 
     print(f"{pick_isa()}, {args.threads} threads, experts of {HIDDEN} by {WIDTH}")
-    print(f"{'format':10}{'GB/s':>8}{'plain read':>12}{'share':>7}")
+    print(f"{'format':10}{'GB/s':>8}{'plain read':>12}{'share':>7}" + "".join(f"{rows:4} rows" for rows in args.rows))
     for name in args.format:
         layout = ExpertLayout(HIDDEN, WIDTH, FORMATS[name], FORMATS[name], FORMATS[name])
         if len(memory) < TOP_K * layout.record_bytes:
@@ -78,5 +83,6 @@ def main(argv: list[str]) -> None:
         bank = fill_bank(memory, layout)
         # The plain read is timed again for each format, since a shared host's speed drifts.
         plain = len(memory) / median_seconds([lambda: kernels.read_memory(memory)])
-        rate = expert_bytes_per_s(kernels, layout, bank, args.threads)
-        print(f"{name:10}{rate / 1e9:8.1f}{plain / 1e9:12.1f}{rate / plain:7.0%}", flush=True)
+        rate, *others = (expert_bytes_per_s(kernels, layout, bank, args.threads, rows) for rows in (1, *args.rows))
+        multiples = "".join(f"{rate / other:8.2f}x" for other in others)
+        print(f"{name:10}{rate / 1e9:8.1f}{plain / 1e9:12.1f}{rate / plain:7.0%}{multiples}", flush=True)

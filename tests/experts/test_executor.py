@@ -1,6 +1,7 @@
 """`HybridDecodeExecutor` over a small random bank: its results, its order of calls, and a CPU that fails."""
 
 import gc
+import itertools
 import os
 import time
 import weakref
@@ -15,7 +16,7 @@ from stoker import EngineError
 from stoker.experts.clock import MissClock
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.idle import IdleLink
-from stoker.experts.schedule import DeviceExperts
+from stoker.experts.schedule import DeviceExperts, NextRouter
 from stoker.kernels.cpu import start_worker
 from stoker.kernels.mailbox import ANSWERED, HEARTBEAT, POSTED, SHARE
 from stoker.kernels.placement import FETCHED, MISSING, SplitRule
@@ -72,9 +73,15 @@ def test_the_cpu_starts_first_and_is_joined_last_unless_overlap_is_off(machine):
     assert torch.equal(*outputs)
 
 
+def predicting(rig, ids, is_blind=False):
+    return NextRouter(lambda: rig.routed(ids).routes, lambda routes: routes, is_blind)
+
+
 def test_copies_and_the_clocks_stop_go_on_the_link_stream_and_the_next_layer_waits_for_its_prefetch(monkeypatch):
     kernels, device = open_target("cpu", monkeypatch)
     rig, spy = Rig(kernels, device, SplitRule()), Spy(kernels)
+
+    events = itertools.count(1)
 
     class Link:
         overlaps = True
@@ -86,7 +93,7 @@ def test_copies_and_the_clocks_stop_go_on_the_link_stream_and_the_next_layer_wai
             spy.calls.append(")")
 
         def record_event(self):
-            spy.calls.append(event := f"e{spy.calls.count('fetch')}")
+            spy.calls.append(event := f"e{next(events)}")
             return event
 
         def wait_for(self, event):
@@ -96,13 +103,14 @@ def test_copies_and_the_clocks_stop_go_on_the_link_stream_and_the_next_layer_wai
     idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes * 7 // 5, router_prefetch=True)
     clock = MissClock(spy, rig.counters, 1)
     executor = HybridDecodeExecutor(spy, rig.cache, Link(), SplitRule(max_fetches=1), rig.host, idle=idle, clock=clock)
-    experts = replace(rig.callback(0), predict_next_routes=lambda: rig.routed([[2, 3]]).routes)
+    experts = replace(rig.callback(0), next_router=predicting(rig, [[2, 3]]))
     executor.run(0, rig.routed([[0, 1]]), experts, torch.zeros(1, 128), 1.0)
     assert " ".join(spy.calls) == (
-        "assign post ( fetch e1 ) experts assign add_clock wait:e1 experts combine ( add_clock promote ) ( fetch e2 )"
+        "assign post ( fetch e1 ) experts ( assign e2 ) add_clock wait:e1 experts combine ( add_clock promote ) "
+        "( fetch e3 )"
     )
     executor.run(1, rig.routed([[2, 3]]), rig.callback(1), torch.zeros(1, 128), 1.0)
-    assert "( fetch e2 ) assign post ( fetch e3 ) wait:e2 experts" in " ".join(spy.calls)
+    assert "( fetch e3 ) wait:e2 assign post ( fetch e4 ) wait:e3 experts" in " ".join(spy.calls)
 
 
 def test_with_overlap_the_devices_work_does_not_wait_for_the_cpu(machine):
@@ -170,13 +178,13 @@ def test_a_single_miss_is_split_between_gpu_and_cpu_and_is_a_hit_next_time(machi
     assert rig.counters[layer].tolist()[:2] == [2, 1]
 
 
-def run_step(rig, inputs, predictions=(None, None, None)):
+def run_step(rig, inputs, predictions=(None, None, None), is_blind=False):
     """Runs all three layers and checks their outputs. Returns the number of misses in each."""
     expected = [rig.expected(layer, routed) for layer, routed in enumerate(inputs)]
     outputs, before = [torch.zeros(each.x.shape, device=rig.device.torch) for each in inputs], rig.counters.clone()
     for layer, (routed, ids) in enumerate(zip(inputs, predictions, strict=True)):
-        predict = ids and (lambda ids=ids: rig.routed(ids).routes)
-        rig.executor.run(layer, routed, replace(rig.callback(layer), predict_next_routes=predict), outputs[layer], 1.0)
+        router = ids and predicting(rig, ids, is_blind)
+        rig.executor.run(layer, routed, replace(rig.callback(layer), next_router=router), outputs[layer], 1.0)
     rig.executor.end_step()
     for output, wanted in zip(outputs, expected, strict=True):
         assert_close(output.cpu(), wanted, 5e-3)
@@ -196,6 +204,12 @@ def test_router_prefetch_gives_hits_and_a_wrong_prediction_changes_no_output(mac
     rig = Rig(*machine, SplitRule(max_fetches=0 if threads else 8), threads=threads, idle=idle)
     assert run_step(rig, [rig.routed([[0, 1]]) for _ in LAYOUTS], [[[1, 7]], [[0, 1]], None]) == [2, 1, 2]
     assert run_step(rig, [rig.routed([[4, 5]]) for _ in LAYOUTS], [[[7, 4]], None, None]) == [2, 2, 2]
+
+
+def test_under_a_replayed_trace_even_a_right_prediction_copies_nothing(machine):
+    idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes, promotes=False, router_prefetch=True)
+    rig = Rig(*machine, SplitRule(), threads=0, idle=idle)
+    assert run_step(rig, [rig.routed([[0, 1]]) for _ in LAYOUTS], [[[0, 1]], [[0, 1]], None], is_blind=True) == [2] * 3
 
 
 @pytest.mark.parametrize(("size", "tokens", "prefetched"), [(24, 64, 3), (24, 63, 0), (23, 64, 0)])

@@ -89,7 +89,7 @@ def test_a_fault_in_any_one_kernel_is_caught(family, where, tmp_path, monkeypatc
             assert f"kernel: {spoiled[0]}(" in str(error) and "should be" in str(error)
             caught.append(spoiled.pop())
     assert not spoiled
-    assert {"gemv", "gemm", "_embed", "_combine", "_move"} < set(caught)
+    assert {"gemv", "gemm", "skinny_gemm", "_embed", "_combine", "_move"} < set(caught)
 
     cases = planting.count_cases(monkeypatch)
     check()
@@ -160,5 +160,5 @@ def test_a_wrong_kernel_fails_the_start_with_a_report(tiny_model, monkeypatch, c
     for _ in range(2):
         with pytest.raises(StokerError, match="Please file this report") as error:
             LLM(tiny_model, device="cuda")
-        for part in (torch.cuda.get_device_name(), "triton: 3.", "op: attention", "kernel: _attend(", "D=64"):
+        for part in (torch.cuda.get_device_name(), "triton: 3.", "op: attention", "kernel: _attend(", "dim=64"):
             assert part in str(error.value)

@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 SHARED_KIB = {"sm_86": 99, "sm_89": 99, "sm_120": 99, "gfx1201": 64, "sm_75": 64, "gfx1100": 64, "gfx942": 64}
-ALWAYS = {"gemv", "gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine", "_move"}
+ALWAYS = {"gemv", "gemm", "skinny_gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine", "_move"}
 DELTA_NET = {"_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_finish"}
 BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
 QWEN3_5 = QWEN3_5_35B | BOTH_KINDS | {"layer_types": ["linear_attention", "full_attention"]}
@@ -65,7 +65,7 @@ def compiled(tmp_path, pytestconfig, cache_folder):
     ("model", "kernels"),
     [
         ("qwen3_5", ALWAYS | DELTA_NET),
-        ("gpt_oss", ALWAYS),
+        ("gpt_oss", ALWAYS | {"_attend_decode"}),
         ("bf16", ALWAYS),
         pytest.param("deepseek_v4", {"_attend_latent", "_list_best", "_blend"}, marks=pytest.mark.exhaustive),
         pytest.param(
@@ -91,7 +91,7 @@ def test_start_up_compiles_every_tile_of_a_table(compiled):
 def test_the_largest_tiles_of_every_kernel_fit_other_cards(compiled, architecture):
     sources = "".join(path.read_text() for path in Path(stoker.kernels.__file__).parent.glob("gpu/*.py"))
     kernels = set(re.findall(r"@(?:Chained)?Kernel\n@triton.jit.*\ndef (\w+)", sources))
-    unused = set() if architecture.startswith("sm_") else {"_add_clock"}
+    unused = set() if architecture.startswith("sm_") else {"_add_clock", "skinny_gemm"}
     models = "flash_next", "deepseek_v3", "deepseek_v4", "gemma4"
     assert {name for model in models for name in compiled(architecture, model, "largest")["shared"]} == kernels - unused
 

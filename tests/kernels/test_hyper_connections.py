@@ -45,18 +45,26 @@ def test_gated_streams_match_reference(target, writes):
         assert not out.any()
 
 
-@pytest.mark.parametrize("name", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("count", "hidden", "rank", "writes"), [(4, 2560, 320, True), (3, 608, 64, True), (4, 96, 32, False)]
+    ("name", "count", "hidden", "rank", "writes"),
+    [
+        ("interpreter", 3, 160, 224, True),
+        ("interpreter", 4, 96, 32, False),
+        pytest.param("cuda", 4, 2560, 320, True, marks=pytest.mark.gpu),
+        pytest.param("cuda", 3, 608, 224, True, marks=pytest.mark.gpu),
+        pytest.param("cuda", 4, 96, 32, False, marks=pytest.mark.gpu),
+    ],
 )
-def test_fused_mix_token_matches_the_separate_ops(monkeypatch, name, count, hidden, rank, writes):
+def test_fused_mix_token_matches_the_separate_ops_and_is_the_same_for_fewer_tokens(
+    monkeypatch, name, count, hidden, rank, writes
+):
     kernels, device = open_target(name, monkeypatch)
     shapes = (rank + count * writes, count * hidden), (count * hidden, rank)
     matrices = [random_matrix(BF16, *shape, device.torch) for shape in shapes]
     down, up = (8 * matrix.planes[0].float() for matrix in matrices)
     for matrix in matrices:
         matrix.planes[0].mul_(8)  # otherwise every gate would be near one half
-    streams = torch.randn(1, count, hidden, device=device.torch) * torch.arange(1, 1 + count).to(device.torch)[:, None]
+    streams = torch.randn(8, count, hidden, device=device.torch) * torch.arange(1, 1 + count).to(device.torch)[:, None]
     norm = torch.randn(count, hidden, device=device.torch)
     normed = (torch.nn.functional.rms_norm(streams, (hidden,), eps=1e-6) * norm).bfloat16().float()
     low, expected = reference.squeeze(normed.flatten(1) @ down.T, rank, count)
@@ -64,6 +72,9 @@ def test_fused_mix_token_matches_the_separate_ops(monkeypatch, name, count, hidd
     mixed, weights = kernels.hyper_connections.mix_token(streams, norm, 1e-6, matrices)
     assert_close(mixed, reference.gate(normed, (low.bfloat16().float() @ up.T).view_as(normed)), 5e-3)
     torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-3)
-    assert kernels.hyper_connections.mix_token(streams.expand(2, -1, -1), norm, 1e-6, matrices) is None
+    for tokens in slice(7, 8), slice(2, 5):
+        fewer = kernels.hyper_connections.mix_token(streams[tokens], norm, 1e-6, matrices)
+        assert torch.equal(fewer[0], mixed[tokens]) and torch.equal(fewer[1], weights[tokens])
+    assert kernels.hyper_connections.mix_token(streams.repeat(2, 1, 1), norm, 1e-6, matrices) is None
     quantised = random_matrix(FORMATS["q8_0"], *shapes[1], device.torch)
     assert kernels.hyper_connections.mix_token(streams, norm, 1e-6, [matrices[0], quantised]) is None

@@ -21,9 +21,9 @@ EACH_FORMAT = pytest.mark.parametrize("fmt", ALL_FORMATS.values(), ids=ALL_FORMA
 SOME_FORMATS = pytest.mark.parametrize("fmt", [BF16, NVFP4], ids=["bf16", "nvfp4"])
 
 
-def tolerance(tokens):
+def tolerance(kernels, tokens):
     """Tensor cores take each weight rounded to BF16, and the CPU may do the same for many tokens."""
-    return 1e-4 if tokens == 1 else 3e-3
+    return 1e-4 if tokens == 1 and not kernels.target.has_tiles else 3e-3
 
 
 @EACH_FORMAT
@@ -34,7 +34,35 @@ def test_linear_matches_reference(target, fmt, tokens, rows, cols):
     matrix, x = random_matrix(fmt, rows, cols, device), torch.randn(tokens, cols).bfloat16().to(device)
     out = torch.full((tokens, rows), torch.nan, device=device)
     kernels.linear(x, matrix, out, None, 1.0, False)
-    assert_close(out, reference.linear(x, matrix, None), tolerance(tokens))
+    assert_close(out, reference.linear(x, matrix, None), tolerance(kernels, tokens))
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_target(request, monkeypatch):
+    kernels, device = open_target(request.param, monkeypatch)
+    return kernels, device.torch
+
+
+@pytest.mark.parametrize("is_skinny", [True, False], ids=["tensor_cores", "gemv"])
+@pytest.mark.parametrize(("gate", "up"), [("bf16", "bf16"), ("q6_k", "q8_0"), ("nvfp4", "nvfp4")])
+def test_a_tokens_product_is_bitwise_the_same_among_up_to_eight(triton_target, monkeypatch, is_skinny, gate, up):
+    """Cards without the skinny GEMM take the GEMV, which does not round the weights."""
+    kernels, device = triton_target
+    monkeypatch.setattr("stoker.kernels.gpu.tiles.has_skinny_gemm", lambda: is_skinny)
+    rows, cols = (4100, 2304) if device.type == "cuda" else (20, 256)
+    gate, up = (random_matrix(FORMATS[name], rows, cols, device) for name in (gate, up))
+    x = torch.randn(8, cols).bfloat16().to(device)
+
+    def products(tokens):
+        out = torch.empty(len(x[tokens]), rows, device=device)
+        kernels.linear(x[tokens], gate, out, None, 1.0, False)
+        return torch.stack([out, kernels.gated(x[tokens], gate, up, None).float()])
+
+    together = products(slice(8))
+    assert_close(together[0], reference.linear(x, gate, None), 3e-3 if is_skinny else 1e-4)
+    assert_close(together[1], reference.gated(x, gate, up, None), 5e-3)
+    for tokens in (slice(7, 8), slice(1, 3), slice(2, 5)):
+        assert torch.equal(products(tokens), together[:, tokens])
 
 
 @EACH_FORMAT

@@ -24,7 +24,8 @@ def open_target(name, monkeypatch):
             pytest.skip("the Triton kernels run on the GPU here")
         gpu = pytest.importorskip("stoker.kernels.gpu")
         # The interpreter's time depends on the number of tiles, not on their size.
-        gemv, gemm = gpu.tiles.gemv_tile, gpu.tiles.gemm_tile
+        gemv, gemm, skinny = gpu.tiles.gemv_tile, gpu.tiles.gemm_tile, gpu.tiles.skinny_tile
+        monkeypatch.setattr(gpu.tiles, "skinny_tile", lambda *shape: replace(skinny(*shape), rows=128))
         monkeypatch.setattr(gpu.tiles, "gemv_tile", lambda *shape: replace(gemv(*shape), rows=256))
         monkeypatch.setattr(gpu.tiles, "gemm_tile", lambda *shape: replace(gemm(*shape), rows=256, cols=128))
         # The interpreter spends a quarter of its time looking for integer overflow, and drops what it finds.
@@ -87,17 +88,19 @@ def pack_random_expert(layout: ExpertLayout, record):
     layout.pack(record, gate, up, random_planes(layout.down, layout.hidden, layout.width), biases)
 
 
-def make_batch(sequences, device, padding=0):
+def make_batch(sequences, device, padding=0, decode=False):
     """Builds a batch from each sequence's first position and query length. Position -1 makes a padding sequence.
 
     `padding` tokens follow the last sequence, as in a captured prompt. RoPE positions differ from KV positions.
+    With `decode`, it is a decode step's batch, whatever the query lengths.
     """
     counts = [count for _, count in sequences]
     positions = torch.cat([first + torch.arange(count) * (first >= 0) for first, count in [*sequences, (-1, padding)]])
     rows = torch.tensor([*range(len(sequences)), 0]).repeat_interleave(torch.tensor([*counts, padding]))
     tensors = positions * 0, positions, positions + 5 + rows, rows, torch.tensor([0, *counts]).cumsum(0)
     tensors += (torch.full_like(rows, -1),)
-    return Batch(*(tensor.int().to(device) for tensor in tensors), counts.count(1), max(counts) + padding)
+    sizes = (len(counts), sum(counts)) if decode else (counts.count(1),) * 2
+    return Batch(*(tensor.int().to(device) for tensor in tensors), *sizes, max(counts) + padding)
 
 
 def assert_close(actual, expected, rms):

@@ -35,7 +35,7 @@ def spoil_one_output_column(is_wrong):
     """Returns a fault for `plant`, in which matmuls for which `is_wrong(name, arguments)` negate one output column."""
 
     def fault(name, arguments, run):
-        if name not in ("gemv", "gemm") or not is_wrong(name, arguments):
+        if name not in ("gemv", "gemm", "skinny_gemm") or not is_wrong(name, arguments):
             return run()
         column = arguments["out"][..., 5]
         before = column.clone()

@@ -44,6 +44,12 @@ def test_a_kernel_serves_only_sizes_that_it_suits():
     assert [Table({1: GEMV, 8: SMALL}).at(n) for n in (7, 8)] == [GEMV, SMALL]
 
 
+def test_invariant_steps_all_take_the_choice_of_one_token():
+    table = Table({1: GEMV, 4: LARGE, 9: SMALL}).with_invariant_tokens()
+    assert [table.at(n) for n in (1, 4, 8, 9)] == [GEMV, GEMV, GEMV, SMALL]
+    assert [Table({4: LARGE, 32: SMALL}).with_invariant_tokens().at(n) for n in (4, 8, 17)] == [None, None, SMALL]
+
+
 def test_vendor_keys_survive_sorting_and_saving(tmp_path):
     amd, intel = (
         Tile(32, 16, 64, 2, 2, 4, (("kpack", 2), ("waves_per_eu", 0))),

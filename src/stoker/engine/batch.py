@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.engine.step import ScheduledSequence
+from stoker.engine.step import Mode, ScheduledSequence
 from stoker.formats.base import round_up
 from stoker.kernels.ops import Batch
 
@@ -35,8 +35,9 @@ def pack(sequences: Sequence[ScheduledSequence], query_lens: Sequence[int]) -> T
     return torch.from_numpy(packed)
 
 
-def unpack(packed: Tensor, query_lens: Sequence[int]) -> Batch:
+def unpack(packed: Tensor, mode: Mode, query_lens: Sequence[int]) -> Batch:
     """Returns the batch whose tensors are views of `packed`."""
     ids, positions, rope_positions, rows, snapshot_rows = packed[:-1, : sum(query_lens)]
     starts = packed[-1, : len(query_lens) + 1]
-    return Batch(ids, positions, rope_positions, rows, starts, snapshot_rows, query_lens.count(1), max(query_lens))
+    decode = (len(query_lens), sum(query_lens)) if mode is Mode.DECODE else (query_lens.count(1),) * 2
+    return Batch(ids, positions, rope_positions, rows, starts, snapshot_rows, *decode, max(query_lens))

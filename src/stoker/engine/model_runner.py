@@ -113,7 +113,7 @@ class ModelRunner:
     def capture(self, key: GraphKey) -> None:
         """Captures a graph. Its kernels must have been compiled, since that cannot happen during a capture."""
         packed = pack([], key.query_lens).to(self.device.torch)
-        context, logits = self._context(key.mode, unpack(packed, key.query_lens)), []
+        context, logits = self._context(key.mode, unpack(packed, key.mode, key.query_lens)), []
 
         def work() -> None:
             hidden = self._run_layers(context)
@@ -133,7 +133,7 @@ class ModelRunner:
         """For warm-up: launches the kernels of a step of this shape on padding, in one layer of each kind."""
         packed = pack([], query_lens)
         packed[-1] = 0  # every sequence is empty
-        context = self._context(mode, unpack(self.device.upload(packed), query_lens))
+        context = self._context(mode, unpack(self.device.upload(packed), mode, query_lens))
         self._run_layers(replace(context, ranks=self._warm_up_ranks), self.model.sample_layers)
         context.experts.end_step()
 
@@ -178,7 +178,7 @@ class ModelRunner:
 
     def _run_eagerly(self, step: Step) -> ForwardOutput:
         packed = self.device.upload(pack(step.sequences, step.query_lens))
-        context = self._context(step.mode, unpack(packed, step.query_lens))
+        context = self._context(step.mode, unpack(packed, step.mode, step.query_lens))
         hidden = self._run_layers(context)
         context.experts.end_step()
         wanted, prompt_logprobs = [], list[PromptLogprobs]()

@@ -72,9 +72,9 @@ class HybridDecodeExecutor:
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         """Runs one layer. Unless it needs waves, `routed.routes` is rewritten to slots, with -1 for the CPU's share."""
-        cache, device, predict = self._cache, self._device, experts.predict_next_routes
+        cache, device, next_router = self._cache, self._device, experts.next_router
         tokens, top_k = routed.routes.shape
-        budget = self.idle.budget(cache.bank, cache.size, layer, tokens, top_k, predict is not None)
+        budget = self.idle.budget(cache.bank, cache.size, layer, tokens, top_k, next_router)
         outputs, demand = empty_outputs(routed), self._demand(layer, routed, experts, budget)
         if self._host is None and needs_waves(device, demand):
             run_in_waves(device, self._clock, routed, demand, experts, outputs)
@@ -91,9 +91,8 @@ class HybridDecodeExecutor:
         # The GPU does all that needs no miss while the misses are on their way.
         experts.shared()
         remaining, predicted = device.run_hits(layer, routed, placement, experts, outputs), None
-        if budget.router_prefetch_bytes and predict:
-            counters = self._counters[layer + 1]
-            predicted = cache.assign_prefetch(layer + 1, predict(), budget.router_prefetch_bytes, counters)
+        if budget.predicts and next_router:
+            predicted = device.predict(layer + 1, next_router, budget.router_prefetch_bytes, self._counters[layer + 1])
 
         self._clock.start(layer, placement)
         device.run_fetched(remaining, placement, fetched, experts, outputs)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from stoker.checkpoint.weights import Weights
 from stoker.experts.bank import ExpertBank
 from stoker.experts.calibration.costs import Calibration
+from stoker.experts.schedule import NextRouter
 from stoker.kernels.placement import ANY_BYTES
 
 # These three estimate the time from one layer's experts to the next layer's.
@@ -30,6 +31,7 @@ class IdleBudget:
     promotion_bytes: int = 0
     router_prefetch_bytes: int = 0
     layer_prefetch_bytes: int = 0
+    predicts: bool = False  # whether the next layer's router runs
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class IdleLink:
     promotes: bool = True
     router_prefetch: bool = False
 
-    def budget(self, bank: ExpertBank, slots: int, layer: int, tokens: int, top_k: int, predicts: bool) -> IdleBudget:
-        """Divides the idle time after `layer`. `predicts` says whether the next layer's routes can be predicted."""
+    def budget(
+        self, bank: ExpertBank, slots: int, layer: int, tokens: int, top_k: int, next_router: NextRouter | None
+    ) -> IdleBudget:
+        """Divides the idle time after `layer`."""
         promotes = self.promotes and self.decode_bytes > 0
         if layer >= bank.pinned_layers - 1:  # no layer is left to prefetch for, and the LM head hides a whole promotion
             return IdleBudget(promotion_bytes=ANY_BYTES * (promotes and layer < bank.pinned_layers))
@@ -51,9 +55,11 @@ class IdleLink:
         if is_long and prompt_bytes >= record_bytes and slots >= _LAYER_PREFETCH_LAYERS * bank.experts:
             return IdleBudget(layer_prefetch_bytes=prompt_bytes)
         whole_experts = int(self.decode_bytes / record_bytes + _PREFETCH_OVERRUN)
-        prefetch_bytes = whole_experts * record_bytes if self.router_prefetch and predicts else 0
+        predicts = self.router_prefetch and next_router is not None and whole_experts > 0
+        # A benchmark that replays a trace still predicts, so that it times the launches that users run.
+        prefetch_bytes = whole_experts * record_bytes if predicts and next_router and not next_router.is_blind else 0
         promotion_bytes = max(0, int(_PROMOTED_SHARE * self.decode_bytes) - prefetch_bytes) if promotes else 0
-        return IdleBudget(promotion_bytes, prefetch_bytes)
+        return IdleBudget(promotion_bytes, prefetch_bytes, predicts=predicts)
 
 
 NO_IDLE_COPIES = IdleLink()

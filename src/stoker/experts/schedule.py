@@ -15,6 +15,15 @@ from stoker.kernels.ops import Routed, Slots
 
 
 @dataclass(frozen=True)
+class NextRouter:
+    """Predicts the next layer's routes from this layer's hidden state, for router prefetch."""
+
+    read_input: Callable[[], Tensor]  # must run in order with the layer, which goes on changing the hidden state
+    predict: Callable[[Tensor], Tensor]  # may run on another stream
+    is_blind: bool = False  # a trace will replace the router's choice, so nothing that it predicts may be copied
+
+
+@dataclass(frozen=True)
 class DeviceExperts:
     """The callbacks that an MoE layer gives its schedule.
 
@@ -25,7 +34,7 @@ class DeviceExperts:
     skips_inactive: bool = True  # whether `run` accepts a route of -1
     runs_slices: bool = False  # whether `run` honours `Routed.share`, and so can run a part of an expert
     shared: Callable[[], None] = lambda: None  # work that needs no routed expert, such as a shared expert
-    predict_next_routes: Callable[[], Tensor] | None = None  # runs the next layer's router on this layer's state
+    next_router: NextRouter | None = None
 
     def __call__(self, routed: Routed, slots: Slots, out: Tensor) -> None:
         """Runs the routes, and leaves `out` unchanged where a route is -1.

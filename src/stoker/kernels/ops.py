@@ -24,10 +24,14 @@ DELTA_CHUNK_TOKENS = 64
 
 @dataclass(frozen=True)
 class Batch:
-    """The device form of a step: its tokens, sequence after sequence. Sequences of one token come first.
+    """The device form of a step: its tokens, sequence after sequence.
 
-    A CUDA graph's batch is padded with tokens whose position is -1 and whose id and row are 0. In decode, each of them
-    is a sequence of its own. After a prompt they lie past `starts[-1]`, and ops may leave their outputs unwritten.
+    The first `decode_sequences` take the decode kernels, whose result for a token is the same in any step of a few
+    tokens. In a decode step that is every sequence, with up to 8 tokens and no snapshot. In a
+    prefill step it is the sequences of one token, which come first.
+
+    A CUDA graph's batch is padded with tokens whose position is -1 and whose id and row are 0. In decode, they form
+    sequences of their own. After a prompt they lie past `starts[-1]`, and ops may leave their outputs unwritten.
     """
 
     ids: Tensor  # [T]; until `resolve_batch` has run, a sequence's first id is -1 if only the device knows that token
@@ -36,12 +40,21 @@ class Batch:
     rows: Tensor  # [T], the sequence's state row, which indexes the page tables and the recurrent state
     starts: Tensor  # [sequences + 1], where each sequence starts among the tokens
     snapshot_rows: Tensor  # [T]; unless -1, a state row that gets a copy of the recurrent state after this token
-    single_token_sequences: int
+    decode_sequences: int
+    decode_tokens: int  # the tokens of those sequences
     max_query_len: int
 
     @property
     def sequences(self) -> int:
         return len(self.starts) - 1
+
+    @property
+    def has_prompts(self) -> bool:
+        return self.decode_sequences < self.sequences
+
+    @property
+    def max_decode_query_len(self) -> int:
+        return self.max_query_len if self.decode_tokens > self.decode_sequences else 1
 
 
 @dataclass(frozen=True)

@@ -45,14 +45,19 @@ def find_table(kernels: Kernels, shape: Shape) -> tuple[Path, Table] | None:
     return None
 
 
-def use_tables(kernels: Kernels, shapes: Iterable[Shape], tune_command: str) -> set[int]:
-    """Gives the kernels a table for each shape that has one. Returns the tables' `edges`."""
+def use_tables(kernels: Kernels, shapes: Iterable[Shape], tune_command: str, is_invariant: bool) -> set[int]:
+    """Gives the kernels a table for each shape that has one. Returns the tables' `edges`.
+
+    If `is_invariant`, a token's result on a GPU must not depend on the size of a small step.
+    """
     found = {shape: find_table(kernels, shape) for shape in dict.fromkeys(shapes)}
     edges: set[int] = set()
     for shape, path_and_table in found.items():
         if path_and_table:
             path, table = path_and_table
             log.info("Expert kernels are tuned by %s", path)
+            if is_invariant and kernels.target.has_tiles:
+                table = table.with_invariant_tokens()
             kernels.tables[shape.layout] = table
             edges |= table.edges()
     if not all(found.values()):

@@ -7,6 +7,8 @@ from itertools import pairwise
 
 from stoker.formats import ExpertLayout
 
+# In steps of up to this many tokens, a token's logits are bitwise the same whatever else the step holds.
+MAX_INVARIANT_TOKENS = 8
 MAX_GEMV_TOKENS = 16  # up to this many tokens, few routes share an expert, so each route gets its own GEMV
 # With fewer columns, a group's inputs land in lanes that are not adjacent, and Triton 3.6 sums those wrongly.
 LEAST_QUANTISED_GEMV_COLS = 256
@@ -17,13 +19,14 @@ MOST_BLOCK_TOKENS = 192  # kMostBlockTokens in csrc/blocks.h
 class Tile:
     """The block that one program of a Triton matmul computes. A gated matmul takes `rows` rows of both gate and up."""
 
-    tokens: int  # 1 selects the GEMV
+    tokens: int  # for experts, 1 selects the GEMV
     rows: int
     cols: int
     warps: int = 4
     stages: int = 3
     group: int = 1  # this many consecutive tiles of tokens read the same rows, which then come from L2
     vendor: tuple[tuple[str, int | str], ...] = ()  # options that only one vendor's compiler has, sorted
+    is_skinny: bool = False  # selects the skinny GEMM, which only dense matrices have
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,11 @@ class Table:
         """Returns the entry nearest to `tokens`, or None to use the default tiles. A tie goes to the smaller count."""
         counts = [count for count, choice in self.entries.items() if _serves(count, choice, tokens)]
         return self.entries[min(counts, key=lambda count: abs(count - tokens))] if counts else None
+
+    def with_invariant_tokens(self) -> "Table":
+        """Returns a table in which all steps of up to `MAX_INVARIANT_TOKENS` have the choice of a single token."""
+        larger = {count: choice for count, choice in self.entries.items() if count > MAX_INVARIANT_TOKENS}
+        return Table(larger | ({1: single, MAX_INVARIANT_TOKENS: single} if (single := self.at(1)) else {}))
 
     def edges(self) -> set[int]:
         """Returns the token counts on both sides of every change of choice. Warm-up runs a step of each such size."""

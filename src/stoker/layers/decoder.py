@@ -126,9 +126,7 @@ class Decoder:
         """Returns the residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
         residual = self._embed(ctx)
         for index in layers or range(len(self._layers)):
-            # A router cannot predict forced routes.
-            can_prefetch = index + 1 < len(self._layers) and ctx.forced_routes is None
-            next_layer = self._layers[index + 1] if can_prefetch else None
+            next_layer = self._layers[index + 1] if index + 1 < len(self._layers) else None
             residual = self._layers[index](ctx, residual, ctx.state[self._states[index]], next_layer)
         return residual
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -101,6 +100,6 @@ class HyperConnectionLayer:
         kernels.hyper_connections.update(streams, ctx.ranks.add_up(out), weights)
         x, weights = self.moe_mix(kernels, residual)
         # Computing the next layer's own mix would cost as much as a wrong prefetch, so its router gets this layer's.
-        self.moe(ctx, x, out, 1.0, partial(next_layer.moe.predict_routes, ctx, x) if next_layer else None)
+        self.moe(ctx, x, out, 1.0, next_layer.moe.as_next_router(ctx, lambda: x) if next_layer else None)
         kernels.hyper_connections.update(streams, ctx.ranks.add_up(out), weights)
         return residual

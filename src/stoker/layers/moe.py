@@ -9,7 +9,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import MatrixRef, Stacked
 from stoker.checkpoint.weights import ExpertRefs, Weights
 from stoker.errors import StokerError
-from stoker.experts.schedule import DeviceExperts
+from stoker.experts.schedule import DeviceExperts, NextRouter
 from stoker.formats import Activation
 from stoker.kernels.ops import Routed, Score, Scoring, Slots
 from stoker.layers.forward_context import ForwardContext
@@ -97,9 +97,13 @@ class Moe:
         routes = 2 * self._layer.top_k * (self._layer.layout.width + self.hidden)
         return routes + 8 * self._router.rows + (self._shared.activation_bytes if self._shared else 0)
 
-    def predict_routes(self, ctx: ForwardContext, x: Tensor) -> Tensor:
-        """Returns the routes that this layer's router gives `x`, for the previous layer to prefetch their experts."""
-        return self._route(ctx, self._router(ctx.kernels, x), None, None)[0]
+    def as_next_router(self, ctx: ForwardContext, read_input: Callable[[], Tensor]) -> NextRouter:
+        """Lets the layer before this one predict this one's routes, from the input that `read_input` gives."""
+
+        def predict(x: Tensor) -> Tensor:
+            return self._route(ctx, self._router(ctx.kernels, x), None, None)[0]
+
+        return NextRouter(read_input, predict, is_blind=ctx.forced_routes is not None)
 
     def __call__(
         self,
@@ -107,7 +111,7 @@ class Moe:
         x: Tensor,
         residual: Tensor,
         scale: float,
-        predict_next_routes: Callable[[], Tensor] | None,
+        next_router: NextRouter | None,
         *,
         for_router: Tensor | None = None,  # the router's input, if that is not `x`
         meanwhile: Callable[[], None] = lambda: None,  # the layer's other work, which runs while misses are fetched
@@ -126,9 +130,7 @@ class Moe:
             if self._shared:
                 self._shared(kernels, x, residual, scale, logits[:, count] if self._router.rows > count else None)
 
-        experts = DeviceExperts(
-            run, runs_slices=groups is None, shared=run_shared, predict_next_routes=predict_next_routes
-        )
+        experts = DeviceExperts(run, runs_slices=groups is None, shared=run_shared, next_router=next_router)
         ctx.experts.run(layer.index, Routed(x, routes, weights), experts, residual, scale)
 
     def _route(

@@ -39,21 +39,15 @@ class _Layer:
         with ctx.ranks.adding_to(residual) as out:
             self.mixer(ctx, self.mixer_norm(ctx.kernels, residual), state, out, self.scale)
         x = self.mlp_norm(ctx.kernels, residual)
-        predict = (
-            partial(next_layer._predict_routes, ctx, residual)
-            if next_layer and isinstance(next_layer.mlp, Moe)
-            else None
-        )
+        next_router = None
+        if next_layer and isinstance(next_layer.mlp, Moe):
+            next_router = next_layer.mlp.as_next_router(ctx, partial(next_layer.mlp_norm, ctx.kernels, residual))
         with ctx.ranks.adding_to(residual) as out:
             if isinstance(self.mlp, Mlp):
                 self.mlp(ctx.kernels, x, out, self.scale)
             else:
-                self.mlp(ctx, x, out, self.scale, predict)
+                self.mlp(ctx, x, out, self.scale, next_router)
         return residual
-
-    def _predict_routes(self, ctx: ForwardContext, residual: Tensor) -> Tensor:
-        assert isinstance(self.mlp, Moe)
-        return self.mlp.predict_routes(ctx, self.mlp_norm(ctx.kernels, residual))
 
 
 def pre_norm_decoder(

@@ -9,6 +9,7 @@ from torch import Tensor
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.gemma4 import GGUF
 from stoker.checkpoint.weights import Weights
+from stoker.experts.schedule import NextRouter
 from stoker.formats.record import TANH_GELU
 from stoker.kernels.ops import Score, Scoring
 from stoker.layers.attention import Attention
@@ -82,12 +83,12 @@ class _Layer:
         def run_mlp() -> None:
             self._mlp(kernels, self._before_mlp(kernels, residual), dense)
 
-        predict = partial(next_layer._predict_routes, ctx, residual) if next_layer else None
+        next_router = next_layer._as_next_router(ctx, residual) if next_layer else None
         x, for_router = self._before_moe(kernels, residual), kernels.rms_norm(residual, self._router_norm, self._eps)
-        self._moe(ctx, x, sparse, 1.0, predict, for_router=for_router, meanwhile=run_mlp)
+        self._moe(ctx, x, sparse, 1.0, next_router, for_router=for_router, meanwhile=run_mlp)
         ctx.ranks.add_up(outputs)
         both = self._after_moe.in_place(kernels, sparse, self._after_mlp.in_place(kernels, dense))
         return self._after_both.in_place(kernels, both, residual, self._scale)
 
-    def _predict_routes(self, ctx: ForwardContext, residual: Tensor) -> Tensor:
-        return self._moe.predict_routes(ctx, ctx.kernels.rms_norm(residual, self._router_norm, self._eps))
+    def _as_next_router(self, ctx: ForwardContext, residual: Tensor) -> NextRouter:
+        return self._moe.as_next_router(ctx, partial(ctx.kernels.rms_norm, residual, self._router_norm, self._eps))

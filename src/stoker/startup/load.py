@@ -104,7 +104,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     recorder = make_recorder(options, plan, sizes, device, totals) if is_first else None
 
     # 3. Allocate memory, and calibrate on the empty bank.
-    tuned_sizes = load_tables(ranks.kernels, weights, spec.name, options)
+    tuned_sizes = load_tables(ranks.kernels, weights, spec.name, options, plan)
     bank, model_runner = _allocate(plan, options, description, sizes, ranks, table_memory, counters)
     sampler = Sampler(device, plan.rows, sizes.vocab_size) if is_first else None
     runner: Runner = model_runner

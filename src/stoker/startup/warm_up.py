@@ -31,14 +31,15 @@ _SAMPLINGS = (
 )
 
 
-def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options) -> set[int]:
+def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options, plan: Plan) -> set[int]:
     """Gives the kernels their tuned tiles. Returns the step sizes at which the choice of kernel or tile changes."""
     command = ["stoker", "tune", name]
     command += ["--device", options.device] if options.device != "auto" else []
     command += ["--format", options.random_format] if options.random_format else []
     command += ["--tp-size", str(options.tp_size)] if options.tp_size > 1 else []
     shapes = (layer.shape for layer in weights.expert_layers)
-    return use_tables(kernels, shapes, shlex.join(command)) | {MAX_GEMV_TOKENS + 1}
+    is_invariant = plan.backend != "hybrid"  # whose results depend on the split anyway
+    return use_tables(kernels, shapes, shlex.join(command), is_invariant) | {MAX_GEMV_TOKENS + 1}
 
 
 @dataclass(frozen=True)

@@ -75,16 +75,15 @@ class Inputs:
         For an op with recurrent state, `state_rows` is the number of rows. A spare row receives a snapshot.
         """
         context = min(context, _CONTEXT)
-        if model.max_query_len == 1:
-            starts = [_late_start(1, context), *self.integers(0, min(context, 300), tokens - 1).tolist()]
-            sequences = [_Sequence(start, 1) for start in starts]
-        else:
+        if model.has_prompts:
             sequences = _prompts(tokens, context, may_split=state_rows != 1)
+        else:
+            sequences = self._decode_sequences(tokens, model.max_query_len, context)
         counts = [sequence.query_len for sequence in sequences]
         positions = [sequence.first_position + index for sequence in sequences for index in range(sequence.query_len)]
         rows = [row for row, count in enumerate(counts) for _ in range(count)]
         snapshots = [-1] * tokens
-        if state_rows and state_rows > len(sequences) and model.max_query_len > 1:
+        if state_rows and state_rows > len(sequences) and model.has_prompts:
             inside = range(tokens - counts[-1], tokens - 1)
             for token in [index for index in inside if (positions[index] + 1) % DELTA_CHUNK_TOKENS == 0][:1]:
                 snapshots[token] = len(sequences)
@@ -93,7 +92,14 @@ class Inputs:
         ids, at, rope_at, row_of, sequence_starts, snapshot_rows = (
             torch.tensor(column, dtype=torch.int32, device=self.device) for column in columns
         )
-        return Batch(ids, at, rope_at, row_of, sequence_starts, snapshot_rows, counts.count(1), max(counts))
+        decode = (counts.count(1),) * 2 if model.has_prompts else (len(counts), tokens)
+        return Batch(ids, at, rope_at, row_of, sequence_starts, snapshot_rows, *decode, max(counts))
+
+    def _decode_sequences(self, tokens: int, query_len: int, context: int) -> list[_Sequence]:
+        """Returns one sequence late in the context, and the others near its start."""
+        counts = [min(query_len, tokens - first) for first in range(0, tokens, query_len)]
+        early = self.integers(0, min(context - query_len + 1, 300), len(counts) - 1).tolist()
+        return list(map(_Sequence, [_late_start(counts[0], context), *early], counts))
 
     def token_ids(self, tokens: int, vocabulary: int) -> Tensor:
         """Returns random token ids, of which the first is the vocabulary's last."""

@@ -21,7 +21,7 @@ _DELTA_EPS = 1e-4  # with a smaller eps, the norm would magnify the rounding of 
 
 def _batch_and_state(inputs: Inputs, model: Batch, state: Tensor, prompt_tokens: int) -> tuple[Batch, Tensor]:
     state = inputs.fill(state[:_ROWS])
-    tokens = min(len(model.ids), len(state) if model.max_query_len == 1 else prompt_tokens)
+    tokens = min(len(model.ids), prompt_tokens if model.has_prompts else len(state) * model.max_query_len)
     return inputs.batch(model, tokens, state_rows=len(state)), state
 
 

@@ -19,7 +19,7 @@ _EMBEDDED_TOKENS = 12
 
 def resolve_batch(op: Op, inputs: Inputs, batch: Batch, last_tokens: Tensor, lengths: Tensor) -> None:
     """Every second sequence starts with a token that only the device knows."""
-    tokens = min(len(batch.ids), len(lengths)) if batch.max_query_len == 1 else ROW_TOKENS
+    tokens = ROW_TOKENS if batch.has_prompts else min(len(batch.ids), len(lengths) * batch.max_query_len)
     batch = inputs.batch(batch, tokens, state_rows=len(lengths))
     batch.ids[batch.starts[:-1:2]] = -1
     last_tokens, lengths = (inputs.fill_integers(inputs.like(tensor), 1, 5000) for tensor in (last_tokens, lengths))

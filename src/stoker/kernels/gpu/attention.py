@@ -1,7 +1,10 @@
 """Causal attention over KV pages, with an online softmax.
 
-A program takes the query heads that share one KV head, for a tile of one sequence's tokens. A single token cannot fill
-the GPU that way, so its keys are split among programs and a second kernel merges their parts.
+A program takes the query heads that share one KV head, for a tile of one sequence's tokens. Decode tokens cannot fill
+the GPU that way, so their keys are split into parts, and a second kernel merges the parts' results.
+
+A decode token's result does not depend on the other tokens of a small step. Blocks of keys start at multiples of their
+size, block b belongs to part b % PARTS, PARTS follows from the model's shape, and a masked key adds exactly nothing.
 """
 
 import math
@@ -11,13 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
-from stoker.kernels.gpu.kv import read_entries
-from stoker.kernels.gpu.numerics import to_bf16
-from stoker.kernels.gpu.tiles import is_turing
-from stoker.kernels.ops import PAGE_TOKENS, PAGE_UNIT, Batch, KvPages
+from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous, warm_l2
+from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
+from stoker.kernels.gpu.numerics import await_dots, to_bf16
+from stoker.kernels.gpu.tiles import has_little_shared_memory, is_turing
+from stoker.kernels.ops import PAGE_TOKENS, Batch, KvPages
+from stoker.kernels.tables import MAX_INVARIANT_TOKENS
 
-_PAGE_TOKENS, _PAGE_UNIT = tl.constexpr(PAGE_TOKENS), tl.constexpr(PAGE_UNIT)
+_PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 MASKED = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 256
@@ -25,122 +29,232 @@ _UNSPLIT_WINDOW = 256  # up to this window, one pass over the keys takes less ti
 _MERGED_ELEMENTS = 4096  # per program
 
 
+@triton.jit
+def _scan(
+    q: tl.tensor, own: tl.tensor, heads: tl.tensor, sinks: tl.tensor, scale: tl.tensor, memory: tl.tensor,
+    pages: tl.tensor, head: tl.tensor, start: tl.tensor, oldest: tl.tensor, end: tl.tensor,
+    KV: tl.constexpr, BLOCK_N: tl.constexpr, STEP: tl.constexpr, INVARIANT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Attends to the keys in oldest:end of every STEP-th block from `start`. `own` is the position of each query.
+
+    Returns the result, and the logarithm of the softmax's denominator. With INVARIANT, `start` may be before `oldest`,
+    and a query's result is the same in a tile of any size.
+    """
+    cols = tl.arange(0, q.shape[1])[None, :]
+    peak, total = tl.full(own.shape, MASKED, tl.float32), tl.zeros(own.shape, tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + heads) * LOG2_E, total + 1.0
+    result = tl.zeros(q.shape, tl.float32)
+    for first in range(start, end, STEP * BLOCK_N):
+        keys = first + tl.arange(0, BLOCK_N)
+        live = keys < end
+        if INVARIANT and KV.window > 0:  # pages before the window may have been freed
+            live &= keys >= oldest
+        page, entries = locate_entries(pages, keys, live, head, KV)
+        scores = tl.dot(q, tl.trans(read_entries(memory, page, entries, live, cols, KV.page_entries, KV.dim, KV.fp8)))
+        seen = keys[None, :] <= own[:, None]
+        if KV.window > 0:
+            seen &= keys[None, :] > own[:, None] - KV.window
+        scores = tl.where(seen, scores * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        entries += KV.page_entries // 2
+        values = read_entries(memory, page, entries, live, cols, KV.page_entries, KV.dim, KV.fp8)
+        result = tl.dot(weights.to(tl.float16), values, result * decay[:, None])
+        if INVARIANT:  # FP16 numbers are multiples of 2^-24, so this sum is exact in whatever order a tile takes it
+            added = tl.sum((weights.to(tl.float16).to(tl.float32) * 2.0**24).to(tl.int32), 1).to(tl.float32) * 2.0**-24
+        else:
+            added = tl.sum(weights, 1)
+        total, peak = tl.fma(total, decay, added), new_peak
+        if INVARIANT and q.shape[0] >= 64:
+            await_dots()
+    total = tl.maximum(total, 1.0)  # only a query without keys has a total below 1
+    return result / total[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def _gated(result: tl.tensor, gates: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if gates is not None:
+        result *= tl.sigmoid(tl.load(gates + at, mask, 0.0))
+    return to_bf16(result)
+
+
 @ChainedKernel
 @triton.jit(do_not_specialize=["first_sequence"])
 def _attend(
-    out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
-    queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, starts: tl.tensor,
-    memory: tl.tensor, table: tl.tensor, table_width: tl.int32, scale: tl.float32,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WINDOW: tl.constexpr, FP8: tl.constexpr,
-    first_sequence: tl.int32, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    out: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr, starts: tl.tensor,
+    queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
+    table_width: tl.int32, scale: tl.float32, GROUP: tl.constexpr, KV: tl.constexpr,
+    first_sequence: tl.int32, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With PARTS > 1, each sequence is one token, `out` is [T, heads, PARTS, D], and `log_totals` weighs the parts."""
+    """Attends for a tile of a prompt. Later tiles have more keys, so they start first."""
     wait_for_previous(True)
     head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
-    if PARTS > 1:
-        token, count, part = sequence, 1, tl.program_id(0)
-    else:  # later tiles have more keys, so they start first
-        token = tl.load(starts + sequence) + (tl.num_programs(0) - 1 - tl.program_id(0)) * (BLOCK_M // GROUP)
-        count, part = tl.minimum(tl.load(starts + sequence + 1) - token, BLOCK_M // GROUP), 0
-        if count <= 0:
-            return
-    lanes, cols = tl.arange(0, BLOCK_M), tl.arange(0, max(16, triton.next_power_of_2(D)))[None, :]
-    live = lanes < count * GROUP
-    at = ((token + lanes // GROUP) * KV_HEADS + head) * GROUP + lanes % GROUP
-    q = tl.load(queries + at[:, None] * D + cols, live[:, None] & (cols < D), 0.0)
-    position = tl.load(positions + token)
-    pages = table + tl.load(rows + token) * table_width
-    oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else 0
-    part_keys = tl.cdiv(position + count - oldest, BLOCK_N * PARTS) * BLOCK_N
-    end = tl.minimum(oldest + (part + 1) * part_keys, position + count)
+    token = tl.load(starts + sequence) + (tl.num_programs(0) - 1 - tl.program_id(0)) * (BLOCK_M // GROUP)
+    count = tl.minimum(tl.load(starts + sequence + 1) - token, BLOCK_M // GROUP)
+    if count <= 0:
+        return
+    lanes, cols = tl.arange(0, BLOCK_M), tl.arange(0, max(16, triton.next_power_of_2(KV.dim)))[None, :]
+    tokens, heads = token + lanes // GROUP, head * GROUP + lanes % GROUP
+    at, mask = (tokens * KV.heads * GROUP + heads)[:, None] * KV.dim, (lanes < count * GROUP)[:, None] & (cols < KV.dim)
+    q = tl.load(queries + at + cols, mask, 0.0)
+    position, pages = tl.load(positions + token), table + tl.load(rows + token) * table_width
+    oldest = tl.maximum(position - KV.window + 1, 0) if KV.window > 0 else 0
+    own, end = position + lanes // GROUP, position + count
+    result, _ = _scan(q, own, heads, sinks, scale, memory, pages, head, oldest, oldest, end, KV, BLOCK_N, 1, False)
+    tl.store(
+        out + at + cols, _gated(result, gates, (tokens * GATE_STRIDE + heads * KV.dim)[:, None] + cols, mask), mask
+    )
 
-    peak = tl.full((BLOCK_M,), MASKED, tl.float32)
-    total = tl.zeros((BLOCK_M,), tl.float32)
-    if sinks is not None:
-        peak, total = tl.load(sinks + head * GROUP + lanes % GROUP) * LOG2_E, total + 1.0
-    result = tl.zeros(q.shape, tl.float32)
-    ENTRIES: tl.constexpr = 2 * KV_HEADS * _PAGE_TOKENS
-    for first in range(oldest + part * part_keys, end, BLOCK_N):
-        keys = first + tl.arange(0, BLOCK_N)
-        page = tl.load(pages + keys // _PAGE_TOKENS, keys < end, 0).to(tl.int64) * _PAGE_UNIT
-        entries = head * _PAGE_TOKENS + keys % _PAGE_TOKENS
-        scores = tl.dot(q, tl.trans(read_entries(memory, page, entries, keys < end, cols, ENTRIES, D, FP8))) * scale
-        seen = keys[None, :] <= (position + lanes // GROUP)[:, None]
-        if WINDOW > 0:
-            seen &= keys[None, :] > (position + lanes // GROUP - WINDOW)[:, None]
-        scores = tl.where(seen, scores, MASKED)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = read_entries(memory, page, entries + ENTRIES // 2, keys < end, cols, ENTRIES, D, FP8)
-        result = tl.dot(weights.to(tl.float16), values, result * decay[:, None])
-        total, peak = total * decay + tl.sum(weights, 1), new_peak
-    total = tl.maximum(total, 1.0)  # only a part without keys has a total below 1
-    result /= total[:, None]
+
+@triton.jit
+def _first_key(part: tl.tensor, oldest: tl.tensor, PARTS: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Returns where the part's first block starts, among the blocks that reach `oldest`."""
+    return (oldest // BLOCK_N + ((part - oldest // BLOCK_N) & (PARTS - 1))) * BLOCK_N
+
+
+@triton.jit
+def _warm_keys(
+    memory: tl.tensor, pages: tl.tensor, head: tl.tensor, first: tl.tensor, oldest: tl.tensor, end: tl.tensor,
+    KV: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Asks for KEYS keys from `first`, and their values, to be brought into the L2 cache."""
+    BYTES: tl.constexpr = KV.dim * (1 if KV.fp8 else 2)
+    for offset in tl.static_range(0, KEYS, _PAGE_TOKENS):
+        live = (first + offset < end) & (first + offset + _PAGE_TOKENS > oldest)
+        page, entry = locate_entries(pages, first + offset, live, head, KV)
+        keys = (memory + page).to(tl.pointer_type(tl.uint8)) + entry * BYTES
+        warm_l2(keys, min(KEYS, _PAGE_TOKENS) * BYTES)
+        warm_l2(keys + KV.page_entries // 2 * BYTES, min(KEYS, _PAGE_TOKENS) * BYTES)
+
+
+@ChainedKernel
+@triton.jit
+def _attend_decode(
+    out: tl.tensor, log_totals: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr,
+    starts: tl.tensor, queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
+    table_width: tl.int32, scale: tl.float32, GROUP: tl.constexpr, KV: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Attends for a tile of decode tokens, one part after another. Without `starts`, each sequence is one token.
+
+    With PARTS > 1, `out` and `log_totals` are the inputs of `merge_parts`.
+    """
+    launch_next_early()
+    head, token, count = tl.program_id(0) % KV.heads, tl.program_id(2), 1
+    if starts is not None:
+        token = tl.load(starts + tl.program_id(2)) + tl.program_id(0) // KV.heads * (BLOCK_M // GROUP)
+        count = tl.minimum(tl.load(starts + tl.program_id(2) + 1) - token, BLOCK_M // GROUP)
+    position = tl.load(positions + token, count > 0, -1)
+    pages = table + tl.load(rows + token, count > 0, 0) * table_width
+    oldest = tl.maximum(position - KV.window + 1, 0) if KV.window > 0 else 0
+    end = tl.where(position < 0, 0, position + count)
+    if PARTS > 1:  # noqa: SIM102 (the outer test is decided at compile time)
+        if tl.program_id(1) * BLOCK_N >= end:
+            wait_for_previous(True)
+            return
+    first = _first_key(tl.program_id(1), oldest, PARTS, BLOCK_N)
+    _warm_keys(memory, pages, head, first, oldest, end, KV, BLOCK_N if PARTS > 1 else KV.window + BLOCK_N)
+
+    wait_for_previous(True)
+    lanes, cols = tl.arange(0, BLOCK_M), tl.arange(0, max(16, triton.next_power_of_2(KV.dim)))[None, :]
+    tokens, heads, own = token + lanes // GROUP, head * GROUP + lanes % GROUP, position + lanes // GROUP
+    at, live = tokens * KV.heads * GROUP + heads, lanes < count * GROUP
+    mask = live[:, None] & (cols < KV.dim)
+    q = tl.load(queries + at[:, None] * KV.dim + cols, mask, 0.0)
     if PARTS > 1:
-        tl.store(log_totals + at * PARTS + part, peak + tl.log2(total), live)
-        tl.store(out + (at * PARTS + part)[:, None] * D + cols, result, live[:, None] & (cols < D))
+        for part in range(tl.program_id(1), tl.minimum(tl.cdiv(end, BLOCK_N), PARTS), tl.num_programs(1)):
+            start = _first_key(part, oldest, PARTS, BLOCK_N)
+            result, logs = _scan(
+                q, own, heads, None, scale, memory, pages, head, start, oldest, end, KV, BLOCK_N, PARTS, True
+            )
+            tl.store(log_totals + at * PARTS + part, logs, live)
+            tl.store(out + (at * PARTS + part)[:, None] * KV.dim + cols, result.to(tl.float16), mask)
     else:
-        if gates is not None:
-            gate_rows = gates + ((token + lanes // GROUP) * GATE_STRIDE + (head * GROUP + lanes % GROUP) * D)[:, None]
-            result *= tl.sigmoid(tl.load(gate_rows + cols, live[:, None] & (cols < D), 0.0))
-        tl.store(out + at[:, None] * D + cols, to_bf16(result), live[:, None] & (cols < D))
+        result, _ = _scan(q, own, heads, sinks, scale, memory, pages, head, first, oldest, end, KV, BLOCK_N, 1, True)
+        gated = _gated(result, gates, (tokens * GATE_STRIDE + heads * KV.dim)[:, None] + cols, mask)
+        tl.store(out + at[:, None] * KV.dim + cols, gated, mask)
 
 
 @ChainedKernel
 @triton.jit
 def _merge(
-    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,
-    GATE_STRIDE: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    parts: tl.tensor, log_totals: tl.tensor, positions: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,
+    GATE_STRIDE: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr, PART_KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_previous(True)
+    launch_next_early()
     token, head, cols = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     row = token * tl.num_programs(1) + head
-    at = row * PARTS + tl.arange(0, PARTS)
-    results = tl.load(parts + at[:, None] * D + cols[None, :], cols[None, :] < D, 0.0)
-    logs = tl.load(log_totals + at)
-    peak = tl.max(logs)
-    if sinks is not None:
-        sink = tl.load(sinks + head) * LOG2_E
-        peak = tl.maximum(peak, sink)
-    weights = tl.exp2(logs - peak)
-    total = tl.sum(weights)
-    if sinks is not None:
-        total += tl.exp2(sink - peak)
-    merged = tl.sum(results * weights[:, None], 0) / total
+    at, written = row * PARTS + tl.arange(0, PARTS), tl.arange(0, PARTS) * PART_KEYS <= tl.load(positions + token)
+    sink = MASKED if sinks is None else tl.load(sinks + head) * LOG2_E
+
+    wait_for_previous(True)
+    results = tl.load(parts + at[:, None] * D + cols[None, :], written[:, None] & (cols[None, :] < D), 0.0)
+    logs = tl.load(log_totals + at, written, MASKED)
     if gates is not None:
-        merged *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + head * D + cols, cols < D, 0.0))
+        gate = tl.load(gates + token * GATE_STRIDE + head * D + cols, cols < D, 0.0)
+    peak = tl.maximum(tl.max(logs), sink)
+    weights = tl.exp2(logs - peak)
+    merged = tl.sum(results.to(tl.float32) * weights[:, None], 0) / (tl.sum(weights) + tl.exp2(sink - peak))
+    if gates is not None:
+        merged *= tl.sigmoid(gate)
     tl.store(out + row * D + cols, to_bf16(merged), cols < D)
 
 
-def merge_parts(results: Tensor, log_totals: Tensor, out: Tensor, sinks: Tensor | None, gates: Tensor | None) -> None:
-    tokens, heads, parts, dim = results.shape
+def empty_parts(out: Tensor, parts: int) -> tuple[Tensor, Tensor]:
+    """Returns room for each part's result, which is a mean of FP16 values, and for the logarithm of its weight."""
+    tokens, heads, dim = out.shape
+    results = out.new_empty(tokens, heads, parts, dim, dtype=torch.float16)
+    return results, out.new_empty(tokens, heads, parts, dtype=torch.float32)
+
+
+def merge_parts(
+    split: tuple[Tensor, Tensor], part_keys: int, batch: Batch, out: Tensor, sinks: Tensor | None, gates: Tensor | None
+) -> None:
+    """Merges each token's parts. It reads part i only for a token whose position is at least i * `part_keys`."""
+    tokens, heads, parts, dim = split[0].shape
     block = min(triton.next_power_of_2(dim), _MERGED_ELEMENTS // parts)
-    finish = sinks, gates, 0 if gates is None else gates.stride(0)
-    _merge[tokens, heads, triton.cdiv(dim, block)](results, log_totals, out, *finish, dim, parts, block)
+    finish = out, sinks, gates, 0 if gates is None else gates.stride(0)
+    _merge[tokens, heads, triton.cdiv(dim, block)](*split, batch.positions, *finish, dim, parts, part_keys, block)
 
 
 def attention(
     queries: Tensor, batch: Batch, kv: KvPages, scale: float, sinks: Tensor | None = None, gates: Tensor | None = None
 ) -> Tensor:
-    out = torch.empty_like(queries, dtype=torch.bfloat16)
-    heads, singles = queries.shape[1], batch.single_token_sequences
-    group, is_wide = heads // kv.heads, kv.dim > 128
-    addressing = batch.positions, batch.rows, batch.starts, kv.memory, kv.table, kv.table.shape[1]
-    inputs = queries, *addressing, scale * math.log2(math.e), group, kv.heads, kv.dim, kv.window, kv.fp8
+    out, group = torch.empty_like(queries, dtype=torch.bfloat16), queries.shape[1] // kv.heads
+    addressing = batch.positions, batch.rows, kv.memory, kv.table, kv.table.shape[1]
+    inputs = queries, *addressing, scale * math.log2(math.e), group, KvShape.of(kv)
     finish = sinks, gates, 0 if gates is None else gates.stride(0)
-    lanes, keys = max(16, triton.next_power_of_2(group)), 64 if not is_wide else 32 if kv.dim <= 256 else 16
-    if singles and 0 < kv.window <= _UNSPLIT_WINDOW:
-        _attend[1, kv.heads, singles](out, None, *finish, *inputs, 0, 1, lanes, keys)
-    elif singles:
-        most = 128 if is_wide else 32  # wide heads are few, and need more parts to fill the GPU
-        parts = max(4, min(most, _DECODE_PROGRAMS // triton.next_power_of_2(singles * kv.heads)))
-        results = out.new_empty(singles, heads, parts, kv.dim, dtype=torch.float32)
-        log_totals = results.new_empty(singles, heads, parts)
-        _attend[parts, kv.heads, singles](results, log_totals, None, None, 0, *inputs, 0, parts, lanes, keys)
-        merge_parts(results, log_totals, out, sinks, gates)
-    if singles < batch.sequences:
-        most, warps = (128, 8) if not is_wide else (64, 4) if kv.dim <= 256 else (32, 8)
-        lanes = max(lanes, most // 2) if is_turing() else most
-        grid = triton.cdiv(batch.max_query_len, lanes // group), kv.heads, batch.sequences - singles
-        _attend[grid](out, None, *finish, *inputs, singles, 1, lanes, keys, num_warps=warps)
+    least_lanes, keys = max(16, triton.next_power_of_2(group)), 64 if kv.dim <= 128 else 32 if kv.dim <= 256 else 16
+    if sequences := batch.decode_sequences:
+        query_len = batch.max_decode_query_len
+        lanes = max(least_lanes, min(triton.next_power_of_2(group * query_len), _most_decode_lanes(kv)))
+        tiles, starts = kv.heads * triton.cdiv(query_len, lanes // group), batch.starts if query_len > 1 else None
+        if 0 < kv.window <= _UNSPLIT_WINDOW:
+            _attend_decode[tiles, 1, sequences](out, None, *finish, starts, *inputs, 1, lanes, keys)
+        else:
+            programs = _programs_per_tile(kv, keys, triton.next_power_of_2(sequences) * tiles)
+            parts = _programs_per_tile(kv, keys, kv.heads) if batch.decode_tokens <= MAX_INVARIANT_TOKENS else programs
+            split = empty_parts(out[: batch.decode_tokens], parts)
+            _attend_decode[tiles, programs, sequences](*split, None, None, 0, starts, *inputs, parts, lanes, keys)
+            merge_parts(split, keys, batch, out, sinks, gates)
+    if batch.has_prompts:
+        most, warps = (128, 8) if kv.dim <= 128 else (64, 4) if kv.dim <= 256 else (32, 8)
+        lanes = max(least_lanes, most // 2) if is_turing() else most
+        grid = triton.cdiv(batch.max_query_len, lanes // group), kv.heads, batch.sequences - sequences
+        _attend[grid](out, *finish, batch.starts, *inputs, sequences, lanes, keys, num_warps=warps)
     return out.flatten(1)
+
+
+def _most_decode_lanes(kv: KvPages) -> int:
+    """Returns the most queries in a decode tile. A sequence's further tiles run beside it, and find its keys in L2."""
+    if has_little_shared_memory() or kv.dim > 256:
+        return 16
+    return 32 if kv.fp8 else 64  # from 64 rows on, Hopper would sum the products with decoded keys in another order
+
+
+def _programs_per_tile(kv: KvPages, keys: int, tiles: int) -> int:
+    most = 128 if kv.dim > 128 else 32  # wide heads are few, and need more parts to fill the GPU
+    if kv.window:
+        most = min(most, triton.next_power_of_2(triton.cdiv(kv.window, keys) + 1))
+    return max(4, min(most, _DECODE_PROGRAMS // triton.next_power_of_2(tiles)))

@@ -24,8 +24,8 @@ from stoker.kernels.check.compare import Mismatch
 from stoker.kernels.check.inputs import Inputs, Op
 from stoker.kernels.gpu import launch, tiles
 from stoker.kernels.gpu.ahead import last_line
+from stoker.kernels.gpu.epilogue import GemmSpec
 from stoker.kernels.gpu.launch import Launch
-from stoker.kernels.gpu.products import GemmSpec
 from stoker.kernels.ops import Workspace
 from stoker.kernels.tables import Tile
 

@@ -3,7 +3,19 @@
 import triton
 import triton.language as tl
 
-from stoker.kernels.gpu.fields import E4M3, TABLE, as_float, constant, entries, in_runs, repeat, spread, values
+from stoker.kernels.gpu.fields import (
+    E4M3,
+    INT,
+    TABLE,
+    as_float,
+    constant,
+    entries,
+    in_runs,
+    integer_plane,
+    repeat,
+    spread,
+    values,
+)
 
 
 @triton.jit
@@ -19,20 +31,28 @@ def _look_up(table: tl.tensor, found: tl.tensor, COLS: tl.constexpr, CHUNK: tl.c
 
 
 @triton.jit
-def _codes(
+def _code_planes(
     data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    found = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
-    if VIEW.codes.kind == TABLE:
-        codes = _look_up(table, found, VIEW.codes.cols, VIEW.chunk).to(tl.float32)
+) -> tl.tuple:
+    """Returns pairs of a tile and a factor for each column. Their products add up to the codes, times `VIEW.unit`."""
+    planes = ()  # type: tuple
+    if VIEW.codes.kind == INT:
+        for part in tl.static_range(len(VIEW.codes.parts)):
+            codes, places = integer_plane(data, rows, first_col, VIEW, part, BLOCK_K)
+            planes += ((codes, places * VIEW.boost),)
     else:
-        codes = values(found, constant(VIEW.codes))
-    if VIEW.signs is not None:
-        signs = entries(data, rows, first_col, VIEW, constant(VIEW.signs), BLOCK_K)
-        if VIEW.signs.bits == 7:  # bit n of the constant is the parity of n
-            signs |= 0x6996 >> ((signs ^ signs >> 4) & 15) << 7
-        codes = as_float(codes.to(tl.int32, bitcast=True) ^ spread(signs, 8, 1) << 31)
-    return codes
+        found = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
+        if VIEW.codes.kind == TABLE:
+            codes = _look_up(table, found, VIEW.codes.cols, VIEW.chunk).to(tl.float32)
+        else:
+            codes = values(found, constant(VIEW.codes))
+        if VIEW.signs is not None:
+            signs = entries(data, rows, first_col, VIEW, constant(VIEW.signs), BLOCK_K)
+            if VIEW.signs.bits == 7:  # bit n of the constant is the parity of n
+                signs |= 0x6996 >> ((signs ^ signs >> 4) & 15) << 7
+            codes = as_float(codes.to(tl.int32, bitcast=True) ^ spread(signs, 8, 1) << 31)
+        planes += ((codes, tl.full((BLOCK_K,), VIEW.boost, tl.float32)),)
+    return planes
 
 
 @triton.jit
@@ -51,13 +71,31 @@ def _factor(
 def _scales_and_offsets(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each group's scale, and what to subtract from its scaled codes, which includes the codes' own zero."""
     scales = tl.full((rows.shape[0], BLOCK_K // VIEW.group), 1.0, tl.float32)
     offsets = scales
     for index in tl.static_range(len(VIEW.scales)):
         scales *= _factor(data, rows, first_col, VIEW, constant(VIEW.scales[index]), BLOCK_K)
     for index in tl.static_range(len(VIEW.offsets)):
         offsets *= _factor(data, rows, first_col, VIEW, constant(VIEW.offsets[index]), BLOCK_K)
-    return scales, offsets * scales if VIEW.zero_point else offsets
+    if VIEW.zero_point:
+        offsets *= scales
+    if VIEW.codes.zero != 0:
+        offsets = scales * VIEW.codes.zero + offsets if len(VIEW.offsets) > 0 else scales * VIEW.codes.zero
+    return scales, offsets * VIEW.unit
+
+
+@triton.jit
+def load_tile(
+    data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """Returns the planes of codes, the scales and the offsets of [rows, BLOCK_K] weights.
+
+    `first_col` is a scalar, or [rows, 1] if each row starts at a column of its own.
+    """
+    planes = _code_planes(data, table, rows, first_col, VIEW, BLOCK_K)
+    scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
+    return planes, scales, offsets
 
 
 @triton.jit
@@ -68,10 +106,13 @@ def decode_tile(
     if VIEW.plain:
         tile = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
     else:
-        scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
-        tile = _codes(data, table, rows, first_col, VIEW, BLOCK_K) * repeat(scales * VIEW.boost, VIEW.group)
-        if len(VIEW.offsets) > 0:
+        planes, scales, offsets = load_tile(data, table, rows, first_col, VIEW, BLOCK_K)
+        scales = repeat(scales, VIEW.group)
+        tile = planes[0][0] * (scales * planes[0][1][None, :])
+        if VIEW.has_offsets:
             tile -= repeat(offsets, VIEW.group)
+        if len(planes) == 2:
+            tile += planes[1][0] * (scales * planes[1][1][None, :])
     return tile
 
 
@@ -92,19 +133,25 @@ def _chunked_input(
 
 @triton.jit
 def group_dots(
-    data: tl.tensor, table: tl.tensor, rows: tl.tensor, first_col: tl.tensor, x: tl.tensor,
-    VIEW: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Multiplies the tile by the vector `x` and sums within each group, so scales and offsets cost one op per group."""
-    SHAPE: tl.constexpr = (rows.shape[0], BLOCK_K // VIEW.group, VIEW.group)
-    codes = _codes(data, table, rows, first_col, VIEW, BLOCK_K)
-    scales, offsets = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
-    x = _chunked_input(x, data, first_col, VIEW, BLOCK_K)  # last, since a change of layout waits for it
-    products = codes * (x * VIEW.boost)[None, :]
-    dots = tl.sum(tl.reshape(products, SHAPE), 2) * scales
-    if len(VIEW.offsets) > 0:
-        dots -= offsets * tl.sum(tl.reshape(x, (BLOCK_K // VIEW.group, VIEW.group)), 1)[None, :]
-    return dots
+    tile: tl.tuple, data: tl.tensor, first_col: tl.tensor, vectors: tl.tuple, VIEW: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """Multiplies a tile from `load_tile` by each of the `vectors`, and sums within each group of columns.
+
+    Scales and offsets then cost one op per group.
+    """
+    planes, scales, offsets = tile
+    SHAPE: tl.constexpr = (scales.shape[0], BLOCK_K // VIEW.group, VIEW.group)
+    results = ()  # type: tuple
+    for index in tl.static_range(len(vectors)):
+        x = _chunked_input(vectors[index], data, first_col, VIEW, BLOCK_K)
+        dots = tl.sum(tl.reshape(planes[0][0] * (x * planes[0][1])[None, :], SHAPE), 2)
+        if len(planes) == 2:
+            dots += tl.sum(tl.reshape(planes[1][0] * (x * planes[1][1])[None, :], SHAPE), 2)
+        dots *= scales
+        if VIEW.has_offsets:
+            dots -= offsets * tl.sum(tl.reshape(x, (BLOCK_K // VIEW.group, VIEW.group)), 1)[None, :]
+        results += (dots,)
+    return results
 
 
 @triton.jit

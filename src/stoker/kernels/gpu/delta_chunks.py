@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, l2_normalise, silu
+from stoker.kernels.gpu.delta_inputs import beta_and_log_decay, key_head_of, l2_normalise, load_logits, silu
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.numerics import to_f16
 from stoker.kernels.ops import DELTA_CHUNK_TOKENS, Batch, DeltaRule
@@ -100,7 +100,9 @@ def _delta_solve(
     live = (start <= tokens) & (tokens < end)
     queries = mixed + tokens[:, None] * SHAPE.channels + key_head_of(head, SHAPE) * K + tl.arange(0, K)[None, :]
     q, k = tl.load(queries, live[:, None], 0.0), tl.load(queries + SHAPE.key_width, live[:, None], 0.0)
-    beta, log_decay = beta_and_log_decay(projected + tokens * SHAPE.projections, live, head, rates, biases, SHAPE)
+    logits = load_logits(projected + tokens * SHAPE.projections, live, head, SHAPE)
+    beta, log_decay = beta_and_log_decay(logits, tl.load(rates + head), tl.load(biases + head))
+    beta, log_decay = tl.where(live, beta, 0.0), tl.where(live, log_decay, 0.0)  # zeros leave the state unchanged
     # Below -30 the state is erased either way, and the clamp preserves the sum's precision for the tokens that follow.
     log_decay = tl.cumsum(tl.maximum(log_decay, -30.0), 0)
     decays = tl.exp(tl.where(lanes[:, None] >= lanes[None, :], log_decay[:, None] - log_decay[None, :], -float("inf")))
@@ -154,13 +156,13 @@ def _delta_scan(
 
 
 def run_prompts(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule, readouts: Tensor) -> None:
-    """Advances the states of the sequences that have several tokens, and fills their rows of `readouts`."""
-    shape, tokens, prompts = rule.shape, len(projected), batch.sequences - batch.single_token_sequences
+    """Advances the states of the sequences after the decode sequences, and fills their rows of `readouts`."""
+    shape, tokens, prompts = rule.shape, len(projected), batch.sequences - batch.decode_sequences
     mixed = readouts.new_empty(tokens, shape.channels)
     solved, scores = readouts.new_empty(2, tokens, shape.value_heads, DELTA_CHUNK_TOKENS)
     chunks = solved, scores, projected.new_empty(tokens, shape.value_heads)
     state = batch.positions, batch.rows, batch.snapshot_rows, recurrent, recurrent.stride(0)
-    sequences = batch.starts, batch.single_token_sequences, shape
+    sequences = batch.starts, batch.decode_sequences, shape
 
     grid = triton.cdiv(shape.channels, shape.key_dim), triton.cdiv(batch.max_query_len, _CONVOLVED_TOKENS), prompts
     _delta_convolve[grid](projected, mixed, rule.filters, *state, *sequences, _CONVOLVED_TOKENS)

@@ -20,14 +20,18 @@ def l2_normalise(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def beta_and_log_decay(
-    projected: tl.tensor, live: tl.tensor, head: tl.tensor, rates: tl.tensor, biases: tl.tensor, SHAPE: tl.constexpr
+def load_logits(
+    projected: tl.tensor, live: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`projected` points at each token's row. A token that is not live gets zeros, which leave the state unchanged."""
+    """Returns the logits of a head's beta and of its decay. `projected` points at each token's row."""
     logits = projected + (SHAPE.channels + SHAPE.value_width) + head
-    beta = tl.sigmoid(tl.load(logits, live, 0.0))
-    decay_logit = tl.load(logits + SHAPE.value_heads, live, 0.0) + tl.load(biases + head)
+    return tl.load(logits, live, 0.0), tl.load(logits + SHAPE.value_heads, live, 0.0)
+
+
+@triton.jit
+def beta_and_log_decay(logits: tl.tuple, rate: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    decay_logit = logits[1] + bias
     small = tl.exp(-tl.abs(decay_logit))
     # Heads with long memories depend on the digits that 1 + small would round away.
     softplus = tl.maximum(decay_logit, 0.0) + tl.where(small < 0.01, small - 0.5 * small * small, tl.log(1.0 + small))
-    return tl.where(live, beta, 0.0), tl.where(live, -tl.load(rates + head) * softplus, 0.0)
+    return tl.sigmoid(logits[0]), -rate * softplus

@@ -50,22 +50,22 @@ def _load(
     COVERS: tl.constexpr = FIELD.cols * BITS // FIELD.parts[PART]
     WIDTH: tl.constexpr = (VIEW.slice_cols + COVERS - 1) // COVERS
     STEP: tl.constexpr = VIEW.slice_bytes * 8 // BITS
-    cols = first_col + tl.arange(0, BLOCK_K // VIEW.chunk * COUNT) * (VIEW.chunk // COUNT)
+    cols = first_col + tl.arange(0, BLOCK_K // VIEW.chunk * COUNT)[None, :] * (VIEW.chunk // COUNT)
     if VIEW.slice_cols < VIEW.cols:
         down = rows // FIELD.rows * WIDTH
         across = cols // VIEW.slice_cols * STEP + cols % VIEW.slice_cols // COVERS
     else:
         down = rows // VIEW.slice_rows * STEP + rows % VIEW.slice_rows // FIELD.rows * WIDTH
         across = cols // COVERS
-    at = in_runs(down[:, None], across[None, :], COUNT if WIDTH % COUNT == 0 else 1)
+    at = in_runs(down[:, None], across, COUNT if WIDTH % COUNT == 0 else 1)
     plane = (data + FIELD.starts[PART]).to(tl.pointer_type(_element_type(FIELD.kind, BITS)))
     if VIEW.cols % BLOCK_K == 0:
         elements = tl.load(plane + at)
     else:
         inside = cols < VIEW.cols
         if VIEW.cols % VIEW.chunk == 0:
-            inside = tl.max_constancy(inside, COUNT)
-        elements = tl.load(plane + at, inside[None, :], 0)
+            inside = tl.max_constancy(inside, [1, COUNT])
+        elements = tl.load(plane + at, inside, 0)
     return elements
 
 
@@ -85,19 +85,47 @@ def repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _part(
+def _words(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
-    VIEW: tl.constexpr, FIELD: tl.constexpr, PART: tl.constexpr, BLOCK_K: tl.constexpr,
+    VIEW: tl.constexpr, FIELD: tl.constexpr, PART: tl.constexpr, BLOCK_K: tl.constexpr, MOST_BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Loads one of the field's planes, cut into words of up to MOST_BITS. The bits above a word are not cleared."""
     BITS: tl.constexpr = FIELD.parts[PART]
     CHUNK_BITS: tl.constexpr = max(1, VIEW.chunk // FIELD.cols) * BITS
     WORD_BITS: tl.constexpr = min(32, CHUNK_BITS)
     words = _load(data, rows, first_col, VIEW, FIELD, PART, max(8, WORD_BITS), CHUNK_BITS // WORD_BITS, BLOCK_K)
     words = words.to(tl.int32)
     if CHUNK_BITS < 8:
-        cols = first_col + tl.arange(0, BLOCK_K // VIEW.chunk) * VIEW.chunk
-        words >>= (cols // FIELD.cols * BITS % 8)[None, :]
-    return spread(words, WORD_BITS, BITS) & ((1 << BITS) - 1)
+        cols = first_col + tl.arange(0, BLOCK_K // VIEW.chunk)[None, :] * VIEW.chunk
+        words >>= cols // FIELD.cols * BITS % 8
+    return spread(words, WORD_BITS, min(WORD_BITS, MOST_BITS))
+
+
+@triton.jit
+def _part(
+    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
+    VIEW: tl.constexpr, FIELD: tl.constexpr, PART: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    BITS: tl.constexpr = FIELD.parts[PART]
+    return _words(data, rows, first_col, VIEW, FIELD, PART, BLOCK_K, BITS) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def integer_plane(
+    data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
+    VIEW: tl.constexpr, PART: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Returns one plane of integer codes as floats, and for each column the factor that makes up for its bits' place.
+
+    A GPU converts and shifts integers far more slowly than it multiplies. So a code is only masked, where it lies in
+    its 16 bits, and read as a subnormal float.
+    """
+    BITS: tl.constexpr = VIEW.codes.parts[PART]
+    BELOW: tl.constexpr = VIEW.codes.parts[0] * PART  # codes have two planes at most
+    halves = _words(data, rows, first_col, VIEW, constant(VIEW.codes), PART, BLOCK_K, 16)
+    shifts = tl.arange(0, BLOCK_K) % (16 // BITS) * BITS
+    codes = repeat(halves, 16 // BITS) & ((1 << BITS) - 1) << shifts[None, :]
+    return as_float(codes), as_float((127 + BELOW - shifts) << 23)
 
 
 @triton.jit

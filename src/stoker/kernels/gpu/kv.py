@@ -39,6 +39,9 @@ class KvShape:
 @triton.jit
 def locate_entries(pages: tl.tensor, at: tl.tensor, live: tl.tensor, head: tl.tensor, KV: tl.constexpr) -> tl.tuple:
     """Returns the page offsets of a sequence's entries `at`, and the entries' indices within those pages."""
+    if KV.tokens_per_entry == 1:  # a signed remainder would add a sixth to the instructions of attention's loop
+        page = tl.load(pages + at // _PAGE_TOKENS, live, 0).to(tl.int64) * _PAGE_UNIT
+        return page, head * _PAGE_TOKENS + (at & (_PAGE_TOKENS - 1))
     page = tl.load(pages + ((at + 1) * KV.tokens_per_entry - 1) // _PAGE_TOKENS, live, 0).to(tl.int64) * _PAGE_UNIT
     return page, head * KV.head_entries + at % KV.head_entries
 

@@ -1,7 +1,8 @@
 """Attention over KV entries that are latent, compressed or selected.
 
 Each token may have its own set of keys, so a program takes one token's heads. A step of few tokens also splits their
-keys among programs, as `attention.py` does.
+keys into parts, whose bounds depend on the token alone. Tokens of one sequence run side by side, and so share their
+reads in the L2 cache.
 """
 
 import math
@@ -12,13 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.attention import LOG2_E, MASKED, merge_parts
-from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.attention import LOG2_E, MASKED, empty_parts, merge_parts
+from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
 from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
 from stoker.kernels.gpu.numerics import to_bf16
 from stoker.kernels.gpu.tiles import has_little_shared_memory
 from stoker.kernels.latent.ops import KeySet
 from stoker.kernels.ops import Batch
+from stoker.kernels.tables import MAX_INVARIANT_TOKENS
 
 _PROGRAMS, _MOST_PARTS = 256, 64
 
@@ -26,10 +28,11 @@ _PROGRAMS, _MOST_PARTS = 256, 64
 @triton.jit
 def _scan(
     sums: tl.tuple, q: tl.tensor, q_rest: tl.tensor, cols: tl.tensor, rest: tl.tensor, scale: tl.tensor,
-    position: tl.tensor, head: tl.tensor, memory: tl.tensor, pages: tl.tensor, selected: tl.tensor, KV: tl.constexpr,
-    TOP_K: tl.constexpr, KEY_BLOCK: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    position: tl.tensor, head: tl.tensor, part: tl.tensor, memory: tl.tensor, pages: tl.tensor, selected: tl.tensor,
+    KV: tl.constexpr, TOP_K: tl.constexpr, KEY_BLOCK: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Adds this program's part of one set of keys to an online softmax. `rest` are the key columns beyond the value."""
+    """Adds one part of one set of keys to an online softmax. `rest` are the key columns beyond the value."""
     peak, total, result = sums
     seen = (position + 1) // KV.tokens_per_entry
     if selected is None:
@@ -37,8 +40,8 @@ def _scan(
     else:
         count = tl.minimum(seen // KEY_BLOCK, TOP_K) * KEY_BLOCK + seen % KEY_BLOCK
     part_keys = tl.cdiv(count, BLOCK_N * PARTS) * BLOCK_N
-    end = tl.minimum((tl.program_id(2) + 1) * part_keys, count)
-    for first in range(tl.program_id(2) * part_keys, end, BLOCK_N):
+    end = tl.minimum((part + 1) * part_keys, count)
+    for first in range(part * part_keys, end, BLOCK_N):
         at = first + tl.arange(0, BLOCK_N)
         live = at < end
         if selected is None:
@@ -76,8 +79,8 @@ def _attend_latent(
     TOP_K_2: tl.constexpr, KEY_BLOCK_2: tl.constexpr, GROUP: tl.constexpr, V: tl.constexpr, PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With PARTS > 1, `out` is [T, heads, PARTS, V], and `log_totals` weighs the parts."""
-    wait_for_previous(True)
+    """With PARTS > 1, `out` and `log_totals` are the inputs of `merge_parts`."""
+    launch_next_early()
     TILES: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
     token, head = tl.program_id(0), tl.program_id(1) // TILES
     lanes = tl.program_id(1) % TILES * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -86,33 +89,36 @@ def _attend_latent(
     cols = tl.arange(0, max(16, triton.next_power_of_2(V)))[None, :]
     rest = V + tl.arange(0, max(16, triton.next_power_of_2(KV.dim - V)))[None, :]
     mask = live[:, None] & (cols < V)
+    position, row = tl.load(positions + token), tl.load(rows + token) * table_width
+    wait_for_previous(True)
     q = tl.load(queries + at[:, None] * KV.dim + cols, mask, 0.0)
     q_rest = tl.load(queries + at[:, None] * KV.dim + rest, live[:, None] & (rest < KV.dim), 0.0)
-    position, row = tl.load(positions + token), tl.load(rows + token) * table_width
 
-    peak, total = tl.full((BLOCK_M,), MASKED, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    if sinks is not None:
-        peak, total = tl.load(sinks + heads, live, 0.0) * LOG2_E, total + 1.0
-    sums = peak, total, tl.zeros(q.shape, tl.float32)
-    sums = _scan(
-        sums, q, q_rest, cols, rest, scale, position, head, memory, table + row, selected, KV, TOP_K, KEY_BLOCK, V,
-        PARTS, BLOCK_N,
-    )  # fmt: skip
-    if memory_2 is not None:
+    used = tl.minimum(tl.cdiv(position + 1, BLOCK_N), PARTS) if PARTS > 1 else 1
+    for part in range(tl.program_id(2) if PARTS > 1 else 0, used, tl.num_programs(2) if PARTS > 1 else 1):
+        peak, total = tl.full((BLOCK_M,), MASKED, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+        if sinks is not None:
+            peak, total = tl.load(sinks + heads, live, 0.0) * LOG2_E, total + 1.0
+        sums = peak, total, tl.zeros(q.shape, tl.float32)
         sums = _scan(
-            sums, q, q_rest, cols, rest, scale, position, head, memory_2, table_2 + row, selected_2, KV_2, TOP_K_2,
-            KEY_BLOCK_2, V, PARTS, BLOCK_N,
+            sums, q, q_rest, cols, rest, scale, position, head, part, memory, table + row, selected, KV, TOP_K,
+            KEY_BLOCK, V, PARTS, BLOCK_N,
         )  # fmt: skip
-    peak, total, result = sums
-    total = tl.maximum(total, 1.0)  # only a part without keys has a total below 1
-    result /= total[:, None]
-    if PARTS > 1:
-        tl.store(log_totals + at * PARTS + tl.program_id(2), peak + tl.log2(total), live)
-        tl.store(out + (at * PARTS + tl.program_id(2))[:, None] * V + cols, result, mask)
-    else:
-        if gates is not None:
-            result *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + heads[:, None] * V + cols, mask, 0.0))
-        tl.store(out + at[:, None] * V + cols, to_bf16(result), mask)
+        if memory_2 is not None:
+            sums = _scan(
+                sums, q, q_rest, cols, rest, scale, position, head, part, memory_2, table_2 + row, selected_2, KV_2,
+                TOP_K_2, KEY_BLOCK_2, V, PARTS, BLOCK_N,
+            )  # fmt: skip
+        peak, total, result = sums
+        total = tl.maximum(total, 1.0)  # only a part without keys has a total below 1
+        result /= total[:, None]
+        if PARTS > 1:
+            tl.store(log_totals + at * PARTS + part, peak + tl.log2(total), live)
+            tl.store(out + (at * PARTS + part)[:, None] * V + cols, result.to(tl.float16), mask)
+        else:
+            if gates is not None:
+                result *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + heads[:, None] * V + cols, mask, 0.0))
+            tl.store(out + at[:, None] * V + cols, to_bf16(result), mask)
 
 
 def attend(
@@ -129,19 +135,26 @@ def attend(
     is_tight = has_little_shared_memory()
     lanes = max(16, min(triton.next_power_of_2(group), 16 if is_tight else 32))
     tiles = kv.heads * triton.cdiv(group, lanes)
-    parts = max(1, min(_MOST_PARTS, _PROGRAMS // (triton.next_power_of_2(tokens) * triton.next_power_of_2(tiles))))
+    block, programs = 16 if is_tight else 32, _programs_per_tile(tokens, tiles)
+    parts = _programs_per_tile(1, tiles) if tokens <= MAX_INVARIANT_TOKENS else programs
     sets = [*map(_arguments, keys), (None,) * 6][:2]
     inputs = queries, batch.positions, batch.rows, kv.table.shape[1], scale * math.log2(math.e), *sets[0], *sets[1]
-    sizes = group, value_dim, parts, lanes, 16 if is_tight else 32
-    launch, options = _attend_latent[tokens, tiles, parts], {"num_warps": 8 if value_dim > 256 else 4, "num_stages": 2}
+    sizes, options = (
+        (group, value_dim, parts, lanes, block),
+        {"num_warps": 8 if value_dim > 256 else 4, "num_stages": 2},
+    )
+    launch = _attend_latent[tokens, tiles, programs]
     if parts == 1:
         launch(out, None, sinks, gates, 0 if gates is None else gates.stride(0), *inputs, *sizes, **options)
     else:
-        results = out.new_empty(tokens, heads, parts, value_dim, dtype=torch.float32)
-        log_totals = results.new_empty(tokens, heads, parts)
-        launch(results, log_totals, None, None, 0, *inputs, *sizes, **options)
-        merge_parts(results, log_totals, out, sinks, gates)
+        split = empty_parts(out, parts)
+        launch(*split, None, None, 0, *inputs, *sizes, **options)
+        merge_parts(split, block, batch, out, sinks, gates)
     return out
+
+
+def _programs_per_tile(tokens: int, tiles: int) -> int:
+    return max(1, min(_MOST_PARTS, _PROGRAMS // (triton.next_power_of_2(tokens) * triton.next_power_of_2(tiles))))
 
 
 def _arguments(keys: KeySet) -> tuple[object, ...]:

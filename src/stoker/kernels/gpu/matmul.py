@@ -1,4 +1,4 @@
-"""The ops that multiply by weights, as launches of the two kernels in `products.py`."""
+"""The ops that multiply by weights, as launches of the kernels in `products.py` and `skinny.py`."""
 
 from collections.abc import Callable
 from typing import cast
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from stoker.formats import Activation, ExpertLayout, Matrix
 from stoker.kernels.gpu import tiles
-from stoker.kernels.gpu.products import GemmSpec, Stack, gemm, gemv
+from stoker.kernels.gpu.epilogue import GemmSpec, Stack
+from stoker.kernels.gpu.products import gemm, gemv
+from stoker.kernels.gpu.skinny import skinny_gemm
 from stoker.kernels.gpu.views import View, code_table, dense_view, expert_views
 from stoker.kernels.ops import Routed, Slots
-from stoker.kernels.tables import Choice, Tile
+from stoker.kernels.tables import MAX_INVARIANT_TOKENS, Choice, Tile
 
 PickTile = Callable[[GemmSpec, Tile], Tile]  # may override a matmul's tile, so that a wrong one can be replaced
 
@@ -79,16 +81,23 @@ def _view_of(matrix: Matrix) -> View:
 
 
 def _launch_dense(pick: PickTile, arguments: tuple[object, ...], spec: GemmSpec, tokens: int) -> None:
-    if tokens == 1:
-        _launch_gemv(arguments, spec, pick(spec, tiles.gemv_tile(spec.view, spec.up is not None)), 1, None)
-    else:
+    if tokens > MAX_INVARIANT_TOKENS:
         tile = pick(spec, tiles.gemm_tile(spec.view, triton.next_power_of_2(tokens), spec.up is not None, False))
         _launch_gemm(arguments, spec, tile, triton.cdiv(tokens, tile.tokens), None, tokens, 0)
+    elif (tile := pick(spec, tiles.few_tokens_tile(spec.view, spec.up, triton.next_power_of_2(tokens)))).is_skinny:
+        sizes = tile.rows, tile.cols, tile.warps, tiles.starts_at_once(spec.view), tokens
+        skinny_gemm[_grid(spec, tile, 1)](*arguments, spec, *sizes, num_warps=tile.warps, num_stages=1)
+    else:
+        _launch_gemv(arguments, spec, tile, tokens, None)
+
+
+def _grid(spec: GemmSpec, tile: Tile, token_blocks: int) -> tuple[int, int, int]:
+    return triton.cdiv(spec.view.rows, tile.rows), token_blocks, spec.stack.count if spec.stack else 1
 
 
 def _launch_gemv(arguments: tuple[object, ...], spec: GemmSpec, tile: Tile, routes: int, share: Tensor | None) -> None:
-    gemv[triton.cdiv(spec.view.rows, tile.rows), routes, spec.stack.count if spec.stack else 1](
-        *arguments, spec, tile.rows, tile.cols, share, num_warps=tile.warps, **dict(tile.vendor)
+    gemv[_grid(spec, tile, triton.cdiv(routes, tile.tokens))](
+        *arguments, spec, tile.rows, tile.cols, tile.tokens, routes, share, num_warps=tile.warps, **dict(tile.vendor)
     )
 
 
@@ -96,6 +105,6 @@ def _launch_gemm(
     arguments: tuple[object, ...], spec: GemmSpec, tile: Tile, blocks: int, groups: Tensor | None, *sizes: int
 ) -> None:
     options = dict(tile.vendor, num_warps=tile.warps, num_stages=tile.stages)
-    gemm[triton.cdiv(spec.view.rows, tile.rows), blocks, spec.stack.count if spec.stack else 1](
+    gemm[_grid(spec, tile, blocks)](
         *arguments, spec, tile.rows, tile.cols, tile.tokens, groups, *sizes, tile.group, **options
     )

@@ -5,7 +5,7 @@ The interpreter truncates when it converts to BF16, and cannot multiply BF16 at 
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -28,6 +28,23 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if _INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total)
+
+
+@triton.constexpr_function
+def _has_ptx() -> bool:
+    return not triton.knobs.runtime.interpret and is_cuda()
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """Returns 16-bit `x`, and hides from Triton where it came from.
+
+    Triton would otherwise choose a matmul's register layout by the narrowest load behind its operands.
+    """
+    if _has_ptx():
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+    else:
+        return x
 
 
 @triton.constexpr_function

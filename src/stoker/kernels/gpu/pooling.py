@@ -99,7 +99,7 @@ def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
     """Snapshots are written first, since they may need rows that the sequence is about to overwrite in its ring."""
     _, size, width = recent.shape
     tensors, sizes = (x, recent, batch.positions, batch.rows), (x.stride(0), recent.stride(0), size, width)
-    if batch.max_query_len > 1:
+    if batch.has_prompts:
         _keep_snapshot[(len(x),)](*tensors, batch.snapshot_rows, *sizes, _block(width, size))
     _keep_last[len(x), triton.cdiv(width, _block(width, 1))](*tensors, *sizes, _block(width, 1))
 

@@ -1,59 +1,89 @@
-"""One GEMV and one grouped GEMM, for dense layers and experts in every format.
-
-Both compute out[route] = finish(matrix · x[route // fan_out]), where `finish` applies scales, biases and the
-activation. For a dense layer, a route is just a token.
-"""
-
-from dataclasses import dataclass
+"""One GEMV and one grouped GEMM, for dense layers and experts in every format. `epilogue.py` says what they compute."""
 
 import triton
 import triton.language as tl
 
-from stoker.formats import Activation
 from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous, warm_l2
-from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, row_biases, row_multipliers
+from stoker.kernels.gpu.decoders import decode_tile, group_dots, input_cols, load_tile
+from stoker.kernels.gpu.epilogue import block_rows, finish, output_target, row_terms, stack_member
 from stoker.kernels.gpu.fields import BF16, constant
-from stoker.kernels.gpu.numerics import await_dots, dot, to_bf16, to_f16
-from stoker.kernels.gpu.views import View
+from stoker.kernels.gpu.numerics import await_dots, dot, to_bf16
 
-_WARMED_BYTES, _FEW_PROGRAMS = tl.constexpr(2 << 20), tl.constexpr(32)
-
-
-@dataclass(frozen=True)
-class GemmSpec:
-    """The compile-time description of a matmul. With `up`, `view` is the gate, and the result is their activation."""
-
-    view: View
-    out_stride: int
-    up: View | None = None
-    activation: Activation = Activation()
-    fan_out: int = 1
-    accumulate: bool = False
-    logit_stride: int = 0  # unless 0, the routes' weights are logits, whose sigmoids scale the activation
-    stack: "Stack | None" = None
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Dense matrices along the grid's third axis, each with its own part of a token's input and of its output."""
-
-    count: int
-    x_step: int
-    data_step: int
-    out_step: int
+_WARMED_BYTES = tl.constexpr(2 << 20)
 
 
 @triton.jit
-def _member(x: tl.tensor, data: tl.tensor, out: tl.tensor, STACK: tl.constexpr) -> tl.tuple:
-    index = tl.program_id(2)
-    return x + index * STACK.x_step, data + index * STACK.data_step, out + index * STACK.out_step
+def _add(first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    sums = ()  # type: tuple
+    for index in tl.static_range(len(first)):
+        sums += (first[index] + second[index],)
+    return sums
 
 
 @triton.jit
-def _row_block(block: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns this program's output rows, and the matrix rows to read for them, which are clamped to the last."""
-    rows = block * BLOCK_N + tl.arange(0, BLOCK_N)
-    return rows, rows if VIEW.rows % BLOCK_N == 0 else tl.minimum(rows, VIEW.rows - 1)
+def _sum_side_by_side(totals: tl.tuple) -> tl.tensor:
+    """Sums each token's [rows, groups] over its groups, and returns [rows, tokens]."""
+    sums = tl.sum(totals[0], 1, keep_dims=True)
+    for index in tl.static_range(1, len(totals)):
+        sums = tl.where(tl.arange(0, len(totals))[None, :] == index, tl.sum(totals[index], 1, keep_dims=True), sums)
+    return sums
+
+
+@ChainedKernel
+@triton.jit(do_not_specialize=["count"])
+def gemv(
+    x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
+    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, SPEC: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, count: tl.int32, share: tl.tensor,
+) -> None:  # fmt: skip
+    """A program runs BLOCK_M of the `count` routes. They must use the same matrix, so for experts that is one route.
+
+    In the loop, a thread sums only the products that it holds. The sum across threads is done once, afterwards. The
+    order of a route's sums depends on BLOCK_K alone, so its result does not depend on the other routes.
+    """
+    if SPEC.stack is not None:
+        x, data, out = stack_member(x, data, out, constant(SPEC.stack))
+    VIEW: tl.constexpr = SPEC.view
+    # An expert's down matrix follows its gate and up, which could start only once the slot and its weights were ready.
+    # So it is decoded while they still run, as a dense matrix is.
+    WAITS_LATE: tl.constexpr = slots is None or SPEC.up is None
+    first_route = tl.program_id(1) * BLOCK_M
+    if not WAITS_LATE:
+        wait_for_previous(False)
+    if slots is not None:
+        slot = tl.load(slots + first_route)
+        if slot < 0:
+            wait_for_previous(False)
+            return
+        data += tl.multiple_of(tl.load(offsets + slot), 256)
+    if up_data is None:
+        up_data = data
+    rows, read = block_rows(tl.program_id(0), VIEW, BLOCK_N)
+    terms = row_terms(data, up_data, read, bias, SPEC)  # early, so that the loop's loads hide its latency
+    X_STRIDE: tl.constexpr = VIEW.cols if SPEC.stack is None else SPEC.stack.count * SPEC.stack.x_step
+    vectors, totals, ups = (), (), ()  # type: (tuple, tuple, tuple)
+    for index in tl.static_range(BLOCK_M):
+        vectors += (x + tl.minimum(first_route + index, count - 1) // SPEC.fan_out * X_STRIDE,)
+        totals += (tl.zeros((BLOCK_N, BLOCK_K // VIEW.group), tl.float32),)
+        ups += (tl.zeros((BLOCK_N, 1 if SPEC.up is None else BLOCK_K // SPEC.up.group), tl.float32),)
+    if share is not None:
+        arrived = tl.where(tl.load(share) == slot, tl.load(share + 2) * VIEW.slice_cols, VIEW.cols)
+    for first in tl.range(0, VIEW.cols, BLOCK_K, loop_unroll_factor=2):
+        tile = load_tile(data, table, read, first, VIEW, BLOCK_K)
+        if SPEC.up is not None:
+            up_tile = load_tile(up_data, up_table, read, first, constant(SPEC.up), BLOCK_K)
+        if WAITS_LATE:
+            wait_for_previous(False)
+        dots = group_dots(tile, data, first, vectors, VIEW, BLOCK_K)
+        if share is not None:  # the other slices have not arrived, so their weights and activations may be NaN
+            has_arrived = first + VIEW.group * tl.arange(0, BLOCK_K // VIEW.group)[None, :] < arrived
+            dots = (tl.where(has_arrived, dots[0], 0.0),)
+        totals = _add(totals, dots)
+        if SPEC.up is not None:
+            ups = _add(ups, group_dots(up_tile, up_data, first, vectors, constant(SPEC.up), BLOCK_K))
+    routes = first_route + tl.arange(0, BLOCK_M)
+    target = output_target(rows, routes, routes < count, weights, scale, out, SPEC)
+    finish(_sum_side_by_side(totals), _sum_side_by_side(ups), terms, target, SPEC)
 
 
 @triton.jit
@@ -63,104 +93,6 @@ def _warm_rows(data: tl.tensor, VIEW: tl.constexpr, BLOCK_N: tl.constexpr) -> No
     ROWS: tl.constexpr = min(BLOCK_N, VIEW.rows)
     if VIEW.rows * ROW_BYTES <= _WARMED_BYTES:
         warm_l2(data + tl.minimum(tl.program_id(0) * BLOCK_N, VIEW.rows - ROWS) * ROW_BYTES, ROWS * ROW_BYTES)
-
-
-@triton.jit
-def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION.limit < 1e30:
-        gate, up = tl.minimum(gate, ACTIVATION.limit), tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
-    slope = ACTIVATION.steepness + ACTIVATION.cubic * gate * gate if ACTIVATION.cubic > 0 else ACTIVATION.steepness
-    return gate * tl.sigmoid(slope * gate) * (up + ACTIVATION.up_shift)
-
-
-@triton.jit
-def _row_terms(data: tl.tensor, up_data: tl.tensor, read: tl.tensor, bias: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    """Returns each row's multiplier and bias, followed by those of the up matrix if there is one."""
-    biases = row_biases(data, read, constant(SPEC.view)) if bias is None else tl.load(bias + read)
-    terms = row_multipliers(data, read, constant(SPEC.view)), biases  # type: tuple
-    if SPEC.up is not None:
-        terms += row_multipliers(up_data, read, constant(SPEC.up)), row_biases(up_data, read, constant(SPEC.up))
-    return terms
-
-
-@triton.jit
-def _target(
-    rows: tl.tensor, routes: tl.tensor, live: tl.tensor, weights: tl.tensor, scale: tl.tensor, out: tl.tensor,
-    SPEC: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Returns the output's pointers and mask, the values to add the results to, and each route's scale."""
-    if weights is not None:
-        scale = tl.load(weights + routes * max(1, SPEC.logit_stride), live, 0.0)[None, :]
-    to = out + routes.to(tl.int64)[None, :] * SPEC.out_stride + rows[:, None]
-    mask = (rows < SPEC.view.rows)[:, None] & live[None, :]
-    return to, mask, tl.load(to, mask) if SPEC.accumulate else 0.0, scale
-
-
-@triton.jit
-def _finish(total: tl.tensor, up: tl.tensor, terms: tl.tuple, target: tl.tuple, SPEC: tl.constexpr) -> None:
-    """Applies scales, biases and the activation to `total` and `up`, both [rows, routes], and stores the result."""
-    to, mask, before, scale = target
-    total, biases = total * terms[0][:, None], terms[1][:, None]
-    if SPEC.up is None:
-        total = (total + biases) * scale
-    else:
-        up *= terms[2][:, None]
-        if SPEC.logit_stride > 0:
-            total = _activate(total, up, constant(SPEC.activation)) * tl.sigmoid(scale)
-        else:
-            total = _activate(total * scale + biases, up * scale + terms[3][:, None], constant(SPEC.activation))
-    if SPEC.accumulate:
-        total += before
-    if to.dtype.element_ty == tl.bfloat16:
-        total = to_bf16(total)
-    elif to.dtype.element_ty == tl.float16:
-        total = to_f16(total)
-    tl.store(to, total, mask)
-
-
-@ChainedKernel
-@triton.jit
-def gemv(
-    x: tl.tensor, data: tl.tensor, up_data: tl.tensor, table: tl.tensor, up_table: tl.tensor, offsets: tl.tensor,
-    slots: tl.tensor, weights: tl.tensor, bias: tl.tensor, scale: tl.float32, out: tl.tensor, SPEC: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, share: tl.tensor,
-) -> None:  # fmt: skip
-    """In the loop, a thread sums only the products that it holds. The sum across threads is done once, afterwards."""
-    if SPEC.stack is not None:
-        x, data, out = _member(x, data, out, constant(SPEC.stack))
-    if slots is None:
-        _warm_rows(data, constant(SPEC.view), BLOCK_N)
-        if up_data is not None:
-            _warm_rows(up_data, constant(SPEC.up), BLOCK_N)
-    VIEW: tl.constexpr = SPEC.view
-    route = tl.program_id(1)
-    if slots is not None:
-        wait_for_previous(False)
-        slot = tl.load(slots + route)
-        if slot < 0:
-            return
-        data += tl.multiple_of(tl.load(offsets + slot), 256)
-    if up_data is None:
-        up_data = data
-    rows, read = _row_block(tl.program_id(0), VIEW, BLOCK_N)
-    terms = _row_terms(data, up_data, read, bias, SPEC)  # early, so that the loop's loads hide its latency
-    if slots is None:
-        wait_for_previous(VIEW.rows <= _FEW_PROGRAMS * BLOCK_N)
-    routes = tl.full((1,), route, tl.int32)
-    target = _target(rows, routes, routes >= 0, weights, scale, out, SPEC)
-    x += route // SPEC.fan_out * VIEW.cols
-    total = tl.zeros((BLOCK_N, BLOCK_K // VIEW.group), tl.float32)
-    up = tl.zeros((BLOCK_N, 1 if SPEC.up is None else BLOCK_K // SPEC.up.group), tl.float32)
-    if share is not None:
-        arrived = tl.where(tl.load(share) == slot, tl.load(share + 2) * VIEW.slice_cols, VIEW.cols)
-    for first in tl.range(0, VIEW.cols, BLOCK_K, loop_unroll_factor=2):
-        dots = group_dots(data, table, read, first, x, VIEW, BLOCK_K)
-        if share is not None:  # the other slices have not arrived, so their weights and activations may be NaN
-            dots = tl.where(first + VIEW.group * tl.arange(0, BLOCK_K // VIEW.group)[None, :] < arrived, dots, 0.0)
-        total += dots
-        if SPEC.up is not None:
-            up += group_dots(up_data, up_table, read, first, x, constant(SPEC.up), BLOCK_K)
-    _finish(tl.sum(total, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True), terms, target, SPEC)
 
 
 @triton.jit
@@ -195,7 +127,7 @@ def gemm(
     E: tl.constexpr, GROUP_M: tl.constexpr,
 ) -> None:  # fmt: skip
     if SPEC.stack is not None:
-        x, data, out = _member(x, data, out, constant(SPEC.stack))
+        x, data, out = stack_member(x, data, out, constant(SPEC.stack))
     if slots is None and BLOCK_M <= 32:
         _warm_rows(data, constant(SPEC.view), BLOCK_N)
     wait_for_previous(False)
@@ -219,7 +151,7 @@ def gemm(
         routes = tl.where(live, tile * BLOCK_M + lanes, 0)
     if up_data is None:
         up_data = data
-    rows, read = _row_block(row_block, VIEW, BLOCK_N)
+    rows, read = block_rows(row_block, VIEW, BLOCK_N)
     if SPEC.stack is None:
         starts = x + routes // SPEC.fan_out * VIEW.cols
     else:
@@ -237,5 +169,5 @@ def gemm(
             up = dot(to_bf16(decode_tile(up_data, up_table, read, first, constant(SPEC.up), BLOCK_K)), inputs, up)
         if DECODES and BLOCK_N >= 64:
             await_dots()
-    terms = _row_terms(data, up_data, read, bias, SPEC)
-    _finish(total, up, terms, _target(rows, routes, live, weights, scale, out, SPEC), SPEC)
+    terms = row_terms(data, up_data, read, bias, SPEC)
+    finish(total, up, terms, output_target(rows, routes, live, weights, scale, out, SPEC), SPEC)

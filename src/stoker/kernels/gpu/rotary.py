@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
+from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
 from stoker.kernels.gpu.kv import write_entries
 from stoker.kernels.ops import KV_DTYPE, PAGE_TOKENS, PAGE_UNIT, Batch, KvPages, QkNorm, Rotary
 
@@ -24,6 +24,10 @@ def _norm_rope_write(
     left, right = cols, cols + D // 2
     if 2 * PAIRS < D:
         left, right = tl.where(cols < PAIRS, left, cols + PAIRS), tl.where(cols < PAIRS, cols + PAIRS, right)
+    if norm is not None:
+        weights = norm + heads * (0 if PER_HEAD else D)
+        left_weights, right_weights = tl.load(weights + left, mask, 0.0), tl.load(weights + right, mask, 0.0)
+    wait_for_previous(True)
     a = tl.load(x + heads * D + left, mask, 0.0)
     b = tl.load(x + heads * D + right, mask, 0.0)
     if norm is not None:
@@ -31,9 +35,8 @@ def _norm_rope_write(
             inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
         else:
             inverse = tl.rsqrt(tl.sum(a * a + b * b) / (HEADS * D) + eps)
-        weights = norm + heads * (0 if PER_HEAD else D)
-        a *= inverse * tl.load(weights + left, mask, 0.0)
-        b *= inverse * tl.load(weights + right, mask, 0.0)
+        a *= inverse * left_weights
+        b *= inverse * right_weights
     entries, live = first + heads * STEP, heads < HEADS
     write_entries(out, entries, live, left, a * cos - b * sin, right, b * cos + a * sin, mask, 2 * HEADS * STEP, D, FP8)
 
@@ -47,11 +50,12 @@ def _rope_store(
     PER_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
     STRIDE: tl.constexpr, FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A token has three programs: for its queries, its keys and its values."""
-    wait_for_previous(True)
+    """A token has three programs: for its queries, its keys and its values. Only `qkv` is loaded after the wait."""
+    launch_next_early()
     token, part = tl.program_id(0), tl.program_id(1)
     position, rope_position, row = tl.load(positions + token), tl.load(rope_positions + token), tl.load(rows + token)
     if position < 0:
+        wait_for_previous(True)
         return
     cols = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
     angles = rope_position.to(tl.float32) * tl.load(inverse_frequencies + cols, cols < PAIRS, 0.0)

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from functools import cache
 
-from triton import cdiv, next_power_of_2
+from triton import cdiv, knobs, next_power_of_2
 from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
 
 from stoker.formats import ExpertLayout
 from stoker.formats.base import CHUNK_COLS
+from stoker.formats.field import Kind
 from stoker.kernels.gpu.views import View, expert_views
-from stoker.kernels.tables import LEAST_QUANTISED_GEMV_COLS, Tile
+from stoker.kernels.tables import LEAST_QUANTISED_GEMV_COLS, MAX_INVARIANT_TOKENS, Tile
 
 
 def _clamp(value: int, low: int, high: int) -> int:
@@ -33,8 +34,51 @@ def gemv_tile(view: View, gated: bool) -> Tile:
         if view.cols > block and not gated:  # each iteration waits for memory, so more threads share it
             return Tile(1, 1, block, warps=8)
         return Tile(1, (4096 if gated else 8192) // block, block)
+    if gated and view.codes.kind == Kind.INT and view.chunk == CHUNK_COLS and view.cols % 2048 == 0:
+        return Tile(1, 8, 2048)
     block = _clamp(view.cols, LEAST_QUANTISED_GEMV_COLS, 1024 if view.chunk == CHUNK_COLS else 2048)
     return Tile(1, (8192 if gated else 16384) // block, block)
+
+
+def few_tokens_tile(view: View, up: View | None, tokens: int) -> Tile:
+    """Returns the tile for a dense matrix and up to 8 tokens. Its columns, and so its sums, are the same for all."""
+    if has_skinny_gemm():
+        return skinny_tile(view, up)
+    return _for_tokens(gemv_tile(view, up is not None), tokens)
+
+
+def _for_tokens(gemv: Tile, tokens: int) -> Tile:
+    """Adapts a GEMV's tile to several tokens. Each has its own sums, so fewer rows fit in the registers."""
+    return replace(gemv, tokens=tokens, rows=max(min(gemv.rows, 4), gemv.rows // tokens))
+
+
+@cache
+def skinny_tile(view: View, up: View | None) -> Tile:
+    """Returns a tile that each warp can hold in its registers, and that spreads a small matrix over many warps."""
+    rows, warps = 16 if 2048 <= view.rows <= 4096 or view.rows >= 32768 else 8, 8 if view.rows < 4096 and view.cols >= 2048 else 4
+    strip = 4 * max(view.chunk, up.chunk if up else 0)
+    return Tile(
+        MAX_INVARIANT_TOKENS,
+        rows,
+        _clamp(view.cols, warps * strip, warps * (256 if up or view.plain else 512)),
+        warps,
+        is_skinny=True,
+    )
+
+
+def starts_at_once(view: View) -> bool:
+    """Whether all of a skinny GEMM's programs fit on a large GPU together.
+
+    Only then does it pay to hold decoded weights in registers while earlier kernels run. Programs that start later would
+    load their weights and their inputs one after the other.
+    """
+    return view.rows <= 4096
+
+
+@cache
+def has_skinny_gemm() -> bool:
+    """Its loads are laid out for the tensor cores of NVIDIA's cards from RTX 30 on."""
+    return knobs.runtime.interpret or (is_cuda() and not is_turing())
 
 
 @cache
@@ -49,8 +93,9 @@ def fallback_tiles(view: View, gated: bool, wrong: Tile) -> list[Tile]:
 
     The plain GEMM tiles have too few rows for Hopper's asynchronous matmuls, and the last one has no pipeline.
     """
-    if wrong.tokens == 1:
-        tiles = [gemv_tile(view, gated), Tile(1, 8, 1024), Tile(1, 8, 512), Tile(1, 4, 256, warps=2)]
+    if wrong.tokens <= MAX_INVARIANT_TOKENS:
+        gemvs = gemv_tile(view, gated), Tile(1, 8, 1024), Tile(1, 8, 512), Tile(1, 4, 256, warps=2)
+        tiles = [_for_tokens(tile, wrong.tokens) for tile in gemvs]
     else:
         plain = Tile(min(wrong.tokens, 64), 32, 64, stages=2), Tile(16, 32, 128, stages=2), Tile(16, 32, 64, stages=1)
         tiles = [gemm_tile(view, wrong.tokens, gated, True), *plain]

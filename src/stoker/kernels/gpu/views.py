@@ -11,8 +11,8 @@ from stoker.formats import ExpertLayout, Format
 from stoker.formats.base import CHUNK_COLS
 from stoker.formats.field import ALL, FLOAT_KINDS, Field, Kind
 
-# E2M1 and E4M3 codes are shifted into a float32 without rebiasing their exponents, which scales them by these factors.
-_CODE_UNITS = {Kind.E2M1: 2.0**-126, Kind.E4M3: 2.0**-120}
+# Codes are read as the bits of a float32 without being converted, which scales them by these factors.
+_CODE_UNITS = {Kind.INT: 2.0**-149, Kind.E2M1: 2.0**-126, Kind.E4M3: 2.0**-120}
 _BOOST = 2.0**100
 
 
@@ -43,6 +43,7 @@ class View:
     offsets: tuple[FieldView, ...]
     multipliers: tuple[FieldView, ...]  # the scales that cover whole rows
     zero_point: bool
+    has_offsets: bool  # in its fields, or from the codes' own zero
     order_start: int | None
     bias_start: int | None
     plain: bool  # the codes are the weights themselves, with no scales
@@ -105,6 +106,7 @@ def _view(
         offsets=offsets,
         multipliers=tuple(field for field in scales if field.cols == ALL),
         zero_point=fmt.zero_point,
+        has_offsets=bool(offsets or codes.zero),
         order_start=next(starts) if fmt.ordered and piece[1] == shape[1] else None,  # see `ExpertLayout.pack`
         bias_start=bias_start,
         plain=fmt.codes.kind in FLOAT_KINDS,

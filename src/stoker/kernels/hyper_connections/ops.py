@@ -46,7 +46,7 @@ class HyperConnectionOps(Protocol):
     ) -> tuple[Tensor, Tensor] | None:
         """Fuses an RMS norm, the first matrix, `squeeze`, the last matrix and `gate`. Returns the mix and the weights.
 
-        The result is None wherever the fused form would be no faster than the separate ops.
+        It is for steps of a few tokens. The result is None wherever it would be no faster than the separate ops.
         """
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import rms_norm
 
 from stoker.kernels.ngrams.ops import Hashing, Injection
 from stoker.kernels.ops import Batch
@@ -33,14 +33,14 @@ def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, inj
     keys, value = projected[:, :-1], projected[:, -1:]
     normed = partial(rms_norm, normalized_shape=streams.shape[-1:], eps=injection.eps)
     logits = normed(keys).mul_(normed(streams)).mul_(injection.agreement).sum(-1, keepdim=True)
-    gated = (logits.abs().clamp(min=1e-6).sqrt() * logits.sign()).sigmoid() * value
+    gated = _sigmoid(logits.abs().clamp(min=1e-6).sqrt() * logits.sign()) * value
     streams += gated
     inputs = normed(gated).mul_(injection.norm).flatten(1)
     del gated
     total = inputs * injection.filters[0]
     for tap in range(1, len(injection.filters)):
         total.addcmul_(earlier_rows(inputs, batch, recent, tap * injection.spacing), injection.filters[tap])
-    streams += silu(total, inplace=True).view_as(streams)
+    streams += total.mul_(_sigmoid(total)).view_as(streams)
     return inputs
 
 
@@ -50,3 +50,8 @@ def earlier_rows(x: Tensor, batch: Batch, recent: Tensor, age: int, before_start
     in_step = (batch.rows[tokens] == batch.rows) & (batch.positions[tokens] == positions)
     rows = torch.where(in_step[:, None], x[tokens], recent[batch.rows, positions % recent.shape[1]])
     return rows.masked_fill_(positions[:, None] < 0, before_start)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """Gives an element the same bits wherever it lies. torch's sigmoid and SiLU round a tensor's last few otherwise."""
+    return x.neg().exp_().add_(1).reciprocal_()
