@@ -14,7 +14,7 @@ struct FloatMath {
   static constexpr int kHeldRows = 4, kHeldSteps = kManyRegisters ? 4 : 2;
   static constexpr bool kTallTiles = false, kAlwaysFinite = false, kMayHaveOffsets = false;
 
-  STOKER_INLINE static F32 add(F32 sum, Weights weights, Input input) { return sum + weights * input; }
+  STOKER_INLINE static F32 add(F32 sum, Weights weights, Input input) { return multiply_add(weights, input, sum); }
 };
 
 template <int kBits>
@@ -67,7 +67,7 @@ struct ByteFloatMath {
 
   STOKER_INLINE static F32 add(F32 sum, const Weights& weights, const Input& input) {
     STOKER_UNROLL
-    for (int j = 0; j < 4; ++j) sum += weights.values[j] * input.values[j];
+    for (int j = 0; j < 4; ++j) sum = multiply_add(weights.values[j], input.values[j], sum);
     return sum;
   }
 };

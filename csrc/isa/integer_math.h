@@ -51,7 +51,7 @@ struct IntegerMath {
     I32 dot = dot_i16(weights.values[0], input.values[0]);
     STOKER_UNROLL
     for (int j = 1; j < 4; ++j) dot = dot_i16(dot, weights.values[j], input.values[j]);
-    return sum + __builtin_convertvector(dot, F32) * weights.scales;
+    return multiply_add(__builtin_convertvector(dot, F32), weights.scales, sum);
   }
 };
 

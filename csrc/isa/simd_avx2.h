@@ -55,6 +55,8 @@ inline U32 odd_lanes(U32 a, U32 b) {
 
 inline I16 low_bytes(I8 bytes) { return (I16)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)bytes); }
 
+inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
 inline I32 dot_i16(I16 a, I16 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 inline I32 dot_i16(I32 sum, I16 a, I16 b) { return sum + dot_i16(a, b); }
 

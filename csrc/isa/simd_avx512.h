@@ -59,6 +59,8 @@ inline U32 odd_lanes(U32 a, U32 b) {
 
 inline I16 low_bytes(I8 bytes) { return (I16)_mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)bytes); }
 
+inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
 inline I32 dot_i16(I16 a, I16 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 inline I32 dot_i16(I32 sum, I16 a, I16 b) { return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 

@@ -8,6 +8,17 @@
 namespace stoker {
 namespace {
 
+// a * b + c, rounded the same way wherever it is used. Some builds of GCC fuse the plain expression in one loop
+// and not in another, which would make a row's result depend on the rows beside it.
+inline F32 multiply_add(F32 a, F32 b, F32 c) {
+#ifdef __FP_FAST_FMAF
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
 // The sum over each vector's lanes.
 inline F32x4 sum_each(F32 a, F32 b, F32 c, F32 d) {
   return F32x4{sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)};
