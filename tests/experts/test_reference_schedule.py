@@ -8,11 +8,12 @@ import torch
 
 from stoker.experts.idle import _PROMOTED_SHARE, IdleLink
 from stoker.kernels.placement import SplitRule
-from tests.support.backends import open_target
+from tests.support.backends import open_target, without_amx
 from tests.support.oracles.reference_schedule import ReferenceSchedule
 from tests.support.rig import HIDDEN, LAYOUTS, Rig
 
 
+@without_amx()
 def compare(
     kernels, device, batch, rule, *, overlap=True, weight_on_input=False, graph=False, steps=12, size=8, idle=0
 ):

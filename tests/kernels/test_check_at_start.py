@@ -80,6 +80,7 @@ def test_a_fault_in_any_one_kernel_is_caught(family, where, tmp_path, monkeypatc
         return inputs
 
     monkeypatch.setattr("stoker.kernels.gpu.checker.Inputs", with_a_new_seed)
+    monkeypatch.setattr("stoker.kernels.gpu.tiles.fallback_tiles", lambda *_: [])  # a GEMV would replace a skinny GEMM
     planting.plant(monkeypatch, spoil_one)
     while True:
         try:

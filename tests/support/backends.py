@@ -40,7 +40,7 @@ def open_target(name, monkeypatch):
 
 
 def without_amx():
-    """Disables AMX, for bitwise comparisons: it sums BF16 weights in another order than their F32 copy gets."""
+    """Disables AMX, for bitwise comparisons: it sums in another order than the kernels for F32 or for a few rows."""
     widest = next(name for name in _native.supported_isas() if name != "amx")
     return mock.patch.dict(os.environ, STOKER_CPU_ISA=widest)
 

@@ -55,7 +55,8 @@ def _for_tokens(gemv: Tile, tokens: int) -> Tile:
 @cache
 def skinny_tile(view: View, up: View | None) -> Tile:
     """Returns a tile that each warp can hold in its registers, and that spreads a small matrix over many warps."""
-    rows, warps = 16 if 2048 <= view.rows <= 4096 or view.rows >= 32768 else 8, 8 if view.rows < 4096 and view.cols >= 2048 else 4
+    rows = 16 if 2048 <= view.rows <= 4096 or view.rows >= 32768 else 8  # as measured on an H200
+    warps = 8 if view.rows < 4096 and view.cols >= 2048 else 4
     strip = 4 * max(view.chunk, up.chunk if up else 0)
     return Tile(
         MAX_INVARIANT_TOKENS,
@@ -69,8 +70,8 @@ def skinny_tile(view: View, up: View | None) -> Tile:
 def starts_at_once(view: View) -> bool:
     """Whether all of a skinny GEMM's programs fit on a large GPU together.
 
-    Only then does it pay to hold decoded weights in registers while earlier kernels run. Programs that start later would
-    load their weights and their inputs one after the other.
+    Only then does it pay to hold decoded weights in registers while earlier kernels run. Programs that start later
+    would load their weights and their inputs one after the other.
     """
     return view.rows <= 4096
 
