@@ -190,6 +190,7 @@ def entries(folder: Path, count: int, on_disk: bool) -> Job:
     """Opens a full store of 1 KiB entries, and replaces a fifth of them. A store in RAM is filled first."""
     if on_disk:
         location = Path(FolderStore(folder, count << 10).location)
+        location.mkdir()
         for number in range(count):
             (location / f"{number:064x}").write_bytes(bytes(1024))
 

@@ -86,7 +86,7 @@ def test_a_short_soak_finds_no_problem(family, costly_clients, device):
 
 @pytest.mark.slow
 def test_the_growth_benchmark_runs():
-    jobs = ["saved_prompt", "forced_tools", "entries_in_ram"]
+    jobs = ["saved_prompt", "forced_tools", "entries_on_disk"]
     results = run("growth", *jobs)
     assert [result["job"] for result in results] == jobs
     assert all(result["tenfold"]["mib"] > 0 for result in results)
