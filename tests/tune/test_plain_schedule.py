@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from stoker import LLM
@@ -7,6 +9,7 @@ from stoker.experts.self_test import self_test
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels import kernels_for
+from stoker.kernels.mailbox import ANSWERED, FAILED, POSTED
 from stoker.options import Options
 from stoker.startup import backends
 from tests.support.backends import open_target
@@ -44,6 +47,21 @@ def test_the_self_test_notices_a_cpu_that_never_answers(device, monkeypatch):
     monkeypatch.setattr(module, "HostExperts", deaf)
     device = Device(device)
     assert "handshake" in self_test(device, kernels_for(device, 1), graphs=True, handshake=True)
+
+
+def test_the_self_test_notices_a_wait_that_reads_its_flag_only_once(monkeypatch):
+    kernels = kernels_for(device := Device("cpu"), 1)
+    combine = kernels.combine
+
+    def read_once(rows, routes, host, *rest):
+        control = host[0].control
+        time.sleep(0.02)  # the time until a GPU's first read, in which a prompt worker has long answered
+        control[FAILED] = int(control[ANSWERED] != control[POSTED])
+        combine(rows, routes, host, *rest)
+
+    monkeypatch.setattr(kernels, "combine", read_once)
+    monkeypatch.setattr(module, "_LATE_ANSWER_SECONDS", 1.0)
+    assert self_test(device, kernels, graphs=False, handshake=True) == "the handshake with the CPU gave a wrong result"
 
 
 @pytest.mark.parametrize(("failure", "has_graphs"), [(None, True), ("graph replay failed", True), (None, False)])

@@ -1,22 +1,28 @@
 """Tests two things that the fast schedule needs of a GPU's driver: graph replay, and the handshake with the CPU."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
 from stoker.experts.host import HostExperts
 from stoker.experts.schedule import DeviceExperts, HostSchedule
 from stoker.formats import BF16, ExpertLayout
 from stoker.hardware.device import Device
-from stoker.kernels import reference
+from stoker.kernels import _native, reference
+from stoker.kernels.cpu import start_worker
 from stoker.kernels.interface import Kernels
 from stoker.kernels.mailbox import TRIAL_WAIT_SECONDS
 from stoker.kernels.ops import Routed
 
 _LAYOUT = ExpertLayout(64, 64, BF16, BF16, BF16)
 _TOLERANCE = 0.05  # a stale or missing answer is off by about 1
+_LATE_ANSWER_SECONDS = 0.05
 
 
 def self_test(device: Device, kernels: Kernels, *, graphs: bool, handshake: bool) -> str | None:
@@ -61,14 +67,38 @@ def _test_handshake(device: Device, kernels: Kernels, graphs: bool) -> bool:
         schedule = HostSchedule(kernels, host, device)
         work = partial(schedule.run, 0, routed, DeviceExperts(lambda *_: None), total, 1.0)
         step = _captured(device, kernels, work) if graphs else work
-        for x in inputs[1:]:
+
+        def is_right(x: Tensor) -> bool:
             routed.x.copy_(x)
             total.zero_()
-            host.wake()
             step()
             expected = reference.experts(Routed(x, routes, ones), _LAYOUT, bank.layer(0))[0]
-            if not (total.cpu() - expected).norm() <= _TOLERANCE * expected.norm() or host.mailbox.failed:
-                return False
+            return bool((total.cpu() - expected).norm() <= _TOLERANCE * expected.norm()) and not host.mailbox.failed
+
+        host.wake()
+        if not is_right(inputs[1]):
+            return False
+        with _answering_late(host, bank):
+            return is_right(inputs[2])
     finally:
         host.stop()
-    return True
+
+
+@contextmanager
+def _answering_late(host: HostExperts, bank: ExpertBank) -> Iterator[None]:
+    """Replaces the host's worker by one that starts only when the device is already waiting.
+
+    A toy expert is answered within microseconds, so a wait that read its flag only once would otherwise pass.
+    """
+
+    def start_late() -> _native.Worker:
+        time.sleep(_LATE_ANSWER_SECONDS)
+        return start_worker(host.mailbox, bank.records, bank.layouts, 1)
+
+    host.stop()
+    with ThreadPoolExecutor(1) as thread:
+        worker = thread.submit(start_late)
+        try:
+            yield
+        finally:
+            worker.result().stop()

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from stoker.kernels import mailbox as words
 from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
@@ -17,6 +18,21 @@ _FAILED = tl.constexpr(words.FAILED)
 # GPU vendors have no common clock, so time is counted in polls. Each is a PCIe round trip of about a microsecond.
 _POLLS_PER_CHECK = tl.constexpr(1000)  # polls between two reads of the host's FAILED
 _CHECKS_PER_SECOND = 1000
+
+
+@triton.constexpr_function
+def _uncached() -> str:
+    """The cache modifier that a poll needs besides `volatile`.
+
+    For AMD, Triton 3.7 drops `volatile`, and LLVM then moves the poll out of its loop. `.cv` keeps it there.
+    """
+    return ".cv" if not triton.knobs.runtime.interpret and is_hip() else ""
+
+
+@triton.jit
+def _load_fresh(word: tl.tensor) -> tl.tensor:
+    """Loads a word that the host or another kernel may write while this kernel runs."""
+    return tl.load(word, cache_modifier=_uncached(), volatile=True)
 
 
 @ChainedKernel
@@ -64,13 +80,13 @@ def post(mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) ->
 
 @triton.jit
 def _poll(control: tl.tensor, shadow: tl.tensor, answered: tl.tensor, alive: tl.tensor, checks: tl.tensor) -> tl.tuple:
-    posted, polls = tl.load(shadow + _POSTED, volatile=True), tl.full((), 0, tl.int32)
-    alive &= tl.load(shadow + _FAILED, volatile=True) == 0
+    posted, polls = _load_fresh(shadow + _POSTED), tl.full((), 0, tl.int32)
+    alive &= _load_fresh(shadow + _FAILED) == 0
     while alive & (posted - answered > 0):  # the numbers may wrap
-        answered, polls = tl.load(control + _ANSWERED, volatile=True), polls + 1
+        answered, polls = _load_fresh(control + _ANSWERED), polls + 1
         if polls == _POLLS_PER_CHECK:
             polls, checks = tl.full((), 0, tl.int32), checks - 1
-            alive = (tl.load(control + _FAILED, volatile=True) == 0) & (checks > 0)
+            alive = (_load_fresh(control + _FAILED) == 0) & (checks > 0)
     return answered, alive
 
 
@@ -83,7 +99,7 @@ def _await_answer(control: tl.tensor, shadow: tl.tensor, checks: tl.int32) -> No
     then, the second poll does the real waiting.
     """
     launch_next_early()
-    answered, alive = _poll(control, shadow, tl.load(shadow + _ANSWERED, volatile=True), checks > 0, checks)
+    answered, alive = _poll(control, shadow, _load_fresh(shadow + _ANSWERED), checks > 0, checks)
     wait_for_previous(True)
     answered, alive = _poll(control, shadow, answered, alive, checks)
     tl.store(shadow + _ANSWERED, answered)

@@ -55,7 +55,10 @@ def _for_tokens(gemv: Tile, tokens: int) -> Tile:
 @cache
 def skinny_tile(view: View, up: View | None) -> Tile:
     """Returns a tile that each warp can hold in its registers, and that spreads a small matrix over many warps."""
-    rows, warps = 16 if 2048 <= view.rows <= 4096 or view.rows >= 32768 else 8, 8 if view.rows < 4096 and view.cols >= 2048 else 4
+    rows, warps = (
+        16 if 2048 <= view.rows <= 4096 or view.rows >= 32768 else 8,
+        8 if view.rows < 4096 and view.cols >= 2048 else 4,
+    )
     strip = 4 * max(view.chunk, up.chunk if up else 0)
     return Tile(
         MAX_INVARIANT_TOKENS,
