@@ -4,6 +4,7 @@ import math
 import queue
 
 from stoker import LLM, Sampling
+from stoker.engine.group import Group
 from stoker.engine.request import Request
 from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
 from stoker.state.pages import PageAllocator
@@ -43,3 +44,12 @@ def test_a_closed_model_has_no_requests(tiny_model):
             llm.submit([1], Sampling(ignore_eos=True), lambda output: None)
     assert llm._scheduler.waiting
     assert [llm.status()[key] for key in ("running", "waiting", "kv_tokens_used")] == [0, 0, 0]
+
+
+def test_a_group_hears_of_each_admission_and_of_each_chunk_but_the_last(tiny_model, device):
+    group, heard = Group(), []
+    group.on_progress = lambda *figures: heard.append(figures)
+    with LLM(tiny_model, device=device, max_step_tokens=32) as llm:
+        for length in (70, 150):
+            list(llm._stream(llm._request([5] * length, Sampling(max_tokens=3), group)))
+    assert heard == [(0, 0, 0), (0, 0, 32), (0, 0, 64), (1, 64, 64), (1, 64, 96), (1, 64, 128)]

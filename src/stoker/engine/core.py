@@ -166,6 +166,9 @@ class Engine:
         self._record_time(pending)
         if self.offloading:
             self.offloading.start(pending.transfers)
+        for chunk in pending.step.sequences:
+            if not chunk.num_logits and (request := self.scheduler.requests.get(chunk.request_id)):
+                request.report_progress(chunk.end)
         for scored in pending.prompt_logprobs:
             if request := self.scheduler.requests.get(scored.request_id):
                 self._deliver(request, partial(request.add_prompt_logprobs, scored.start, scored.logprobs))

@@ -3,6 +3,7 @@
 The engine runs one `Request` for each choice of each prompt. A `Group` stands for the call that they came from.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Set
 
@@ -20,6 +21,10 @@ class Group:
     def __init__(self, wake_engine: Callable[[], None] = lambda: None) -> None:
         self.is_paused = False
         self.wake_engine = wake_engine  # the engine sleeps while all of its requests are paused
+        self.indices = itertools.count()  # numbers its requests, in the order in which they are made
+        # The engine's thread calls this when a request is first admitted, and after each chunk of its prompt but the
+        # last. It gets the request's index, its cached tokens, and the tokens done so far, cached ones included.
+        self.on_progress: Callable[[int, int, int], None] = lambda index, cached, done: None
         self._unread = 0
         self._lock = threading.Lock()
 

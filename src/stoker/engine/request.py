@@ -29,6 +29,7 @@ class Request:
         if not isinstance(prompt, SharedPrompt):
             prompt = SharedPrompt(prompt, Group(), stop_ids_of(sampling, tokenizer))
         self.prompt, self.group, self.stop_ids = prompt, prompt.group, prompt.stop_ids
+        self.index = next(self.group.indices)
         # The prompt, then the answer as far as it has been committed. Until the request is first admitted, this list
         # and `page_keys` are shared with the prompt's other choices.
         self.tokens: list[int] = prompt
@@ -79,6 +80,9 @@ class Request:
         if self.cancellations is not None and not self.finished:
             self.cancellations.append(self)
             self.group.wake_engine()
+
+    def report_progress(self, done: int) -> None:
+        self.group.on_progress(self.index, self.cached_tokens or 0, min(done, len(self.prompt)))
 
     def add_prompt_logprobs(self, start: int, logprobs: Logprobs) -> None:
         """Appends the prompt's log-probabilities from position `start` on, skipping any that a preemption repeats."""

@@ -273,6 +273,7 @@ class Scheduler:
         if request.cached_tokens is None:
             request.tokens, request.page_keys = list(request.tokens), list(request.page_keys)  # its answer extends them
             request.cached_tokens = prefix.tokens
+            request.report_progress(prefix.tokens)
             loaded = self.offloading.loaded_tokens(request) if self.offloading else 0
             self.hit_tokens += max(0, prefix.tokens - loaded)
             waited = time.perf_counter() - request.arrived_at
