@@ -13,16 +13,15 @@ import sys
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partialmethod
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import typer
 from huggingface_hub import hf_hub_download
 from typer.testing import CliRunner
 
 from benchmarks.__main__ import main as run_benchmark
 from stoker.cli.app import app
+from stoker.cli.command import load_command
 from stoker.options import Options
 from tests.support.manual import PAGES, ROOT, blocks, commands, inline_code, prose, split
 from tests.support.models.checkpoints import save_tiny
@@ -94,18 +93,12 @@ def succeed(arguments, text=None):
     assert result.exit_code == 0, f"{arguments}:\n{result.output}"
 
 
-def real_command(name):
-    alone = typer.Typer(add_completion=False)
-    alone.command()(getattr(import_module(f"stoker.cli.{name}"), name))
-    return typer.main.get_command(alone)
-
-
 def flags_of(command):
     return {"--help", *(flag for each in command.params for flag in (*each.opts, *each.secondary_opts))}
 
 
 def parsed(name, *arguments):
-    given = real_command(name).make_context(name, list(arguments)).params
+    given = load_command(name).make_context(name, list(arguments)).params
     Options(**{each.name: given[each.name] for each in fields(Options) if given.get(each.name) is not None})
     return given
 
@@ -163,7 +156,7 @@ def test_python_examples_run(model, url, granite):
 
 
 def test_flags_in_inline_code_exist():
-    by_command = {each.name: flags_of(real_command(each.name)) for each in app.registered_commands}
+    by_command = {each.name: flags_of(load_command(each.name)) for each in app.registered_commands}
     scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
     known = {"--version", *re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts)}.union(*by_command.values())
     stale = []
@@ -200,7 +193,7 @@ def test_benchmark_commands_parse_and_the_named_make_targets_and_paths_exist(mon
         if command.program == "python" and command.arguments[:2] == ["-m", "benchmarks"] and command.arguments[2:]:
             with pytest.raises(ParsedError) as stopped:
                 run_benchmark(command.arguments[2:])
-            passed_on = flags_of(real_command("serve")) if command.arguments[2] == "grammar" else set()
+            passed_on = flags_of(load_command("serve")) if command.arguments[2] == "grammar" else set()
             assert set(stopped.value.args) <= passed_on, str(command)
 
 

@@ -1,4 +1,7 @@
-"""The engine's options. `LLM` takes them as keywords and every command as flags, so each is described here once."""
+"""The engine's options. `LLM` takes them as keywords and every command as flags, so each is described here once.
+
+This module must not import torch, because `stoker serve --help` imports it.
+"""
 
 import difflib
 import os
@@ -6,23 +9,49 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from stoker.errors import StokerError
-from stoker.experts.stats.totals import WINDOW_STEPS
-from stoker.formats import FORMATS
 
 MAX_RANKS = 16
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12}|\d{1,9}\.\d{1,9}(?=\s*[km]))\s*([km])?", re.IGNORECASE)
+_MOST_FILE_BYTES = 4 << 20
 
 
 def parse_size(name: str, value: int | str, may_be_zero: bool = False) -> int:
     """Returns the bytes in a size such as `8GB` or `7.5 GiB`. GB also means 2**30 bytes, as on a GPU's box."""
     match = _SIZE.fullmatch(str(value).strip())
     nbytes = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()) if match else 0
+    if match and not may_be_zero and not nbytes:
+        raise StokerError(f"{flag(name)} needs a size above zero, such as 8GiB, not {value!r}.")
+    if match and nbytes and not 2**20 <= nbytes < 2**60 and match[2]:
+        raise StokerError(f"{flag(name)} needs a size from 1MiB to a million TiB, not {value!r}.")
     if not (2**20 <= nbytes < 2**60 or (may_be_zero and match and not nbytes)):
         raise StokerError(f"{flag(name)} needs a size with its unit, such as 8GiB, not {value!r}.")
     return int(nbytes)
+
+
+def parse_tokens(name: str, text: str) -> int:
+    """Returns the number in a count of tokens such as `32768` or `32k`. As in a model's name, k means 1,024."""
+    if not (match := _TOKENS.fullmatch(text.strip())):
+        raise StokerError(f"{flag(name)} must be a whole number of tokens, such as 32768 or 32k, not {text!r}.")
+    return int(float(match[1].replace(",", "")) * 1024 ** " km".index((match[2] or " ").lower()))
+
+
+def read_text_file(name: str, path: str) -> str:
+    """Returns the text of the small file that an option names, whichever editor saved it."""
+    try:
+        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111  (Path's raises for an unknown user)
+            data = file.read(_MOST_FILE_BYTES + 1)
+        if len(data) > _MOST_FILE_BYTES:
+            raise StokerError(f"{flag(name)} takes a text file of up to 4 MiB, and {path} is larger.")
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise StokerError(f"Cannot read {path}, given as {flag(name)}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StokerError(f"{flag(name)} takes a text file in UTF-8, which {path} is not.") from None
 
 
 def flag(name: str) -> str:
@@ -32,15 +61,27 @@ def flag(name: str) -> str:
 def _option(default: Any, text: str, **rules: Any) -> Any:
     """Declares a field of `Options`, with its help text and the rules that `_checked` applies to it.
 
-    `choices` lists the allowed words. `least` and `most` bound a whole number. `share=True` asks for a number in (0,
-    1], and `size=True` for a size with its unit, which `may_be_zero`. `path` asks for a file name or URL, and is the
-    placeholder that --help shows.
+    `choices` lists the allowed words, or is a function that does so if the list is slow to import. `least` and `most`
+    bound a whole number, and `tokens=True` lets it be typed as 32k. `share=True` asks for a number in (0, 1], and
+    `size=True` for a size with its unit, which `may_be_zero`. `path` asks for a file name or URL, and is the
+    placeholder that --help shows; other text has a `placeholder`. `aliases` are more names for the flag.
     """
     return field(default=default, metadata={"help": text, **rules})
 
 
+declare = _option  # for the other dataclasses whose fields are flags
+
+
+def _format_names() -> tuple[str, ...]:
+    from stoker.formats import FORMATS
+
+    return tuple(FORMATS)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    HELP_SECTION: ClassVar = "Engine"
+
     device: str = _option("auto", "Where dense layers run.", choices=("auto", "cuda", "xpu", "cpu"))
     moe_backend: str = _option(
         "auto",
@@ -61,17 +102,19 @@ class Options:
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )
     moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
-    moe_collect_stats: bool = _option(False, f"Log how the expert cache is doing, every {WINDOW_STEPS} decode steps.")
+    moe_collect_stats: bool = _option(False, "Log how the expert cache is doing, at intervals while it decodes.")
     moe_record_trace: str | None = _option(None, "Write decode's routing to this .npz file.", path="FILE")
     ple_backend: str = _option(
         "auto",
         "Where a model's table of n-grams is: pinned in RAM, or read from disk. Unset, pinned if all else fits too.",
         choices=("auto", "pinned", "disk"),
     )
-    num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2)
-    max_model_len: int | None = _option(None, "Longest sequence, prompt and answer together.", least=2)
+    num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2, tokens=True)
+    max_model_len: int | None = _option(
+        None, "Longest sequence, prompt and answer together, such as 32k.", least=2, tokens=True
+    )
     max_step_tokens: int | None = _option(
-        None, "Most tokens in one step; longer prompts go in chunks.", least=1, most=32768
+        None, "Most tokens in one step; longer prompts go in chunks.", least=1, most=32768, tokens=True
     )
     kv_cache_dtype: str = _option(
         "auto", "How keys and values are kept: in FP16 (auto), or in half the memory.", choices=("auto", "fp8")
@@ -90,7 +133,10 @@ class Options:
     )
     kv_store_size: int | str | None = _option(None, "Most that such a folder holds. Unset, 32GiB.", size=True)
     kv_min_load: int | None = _option(
-        None, "Fewest stored tokens that are loaded and not computed. Unset, measured speeds decide.", least=0
+        None,
+        "Fewest stored tokens that are loaded and not computed. Unset, measured speeds decide.",
+        least=0,
+        tokens=True,
     )
     memory_ratio: float = _option(0.9, "Share of the free GPU memory to use.", share=True)
     gpu_memory: int | str | None = _option(
@@ -106,7 +152,9 @@ class Options:
     cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
     tp_size: int = _option(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
-    random_format: str | None = _option(None, "Format of the random experts.", choices=tuple(FORMATS))
+    random_format: str | None = _option(
+        None, "Format of the random experts, such as nvfp4 or q4_k. A wrong name lists them all.", choices=_format_names
+    )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -117,10 +165,7 @@ class Options:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if value is not None or option.default is not None:
-                object.__setattr__(self, option.name, _checked(option.name, value, option.metadata))
+        check_fields(self)
         if os.environ.get("FREETOKEN_HYBRID_OVERLAP", "").strip().lower() in ("0", "false", "no", "off"):
             object.__setattr__(self, "moe_overlap", False)
         if self.moe_cache_auto + (self.moe_cache_size is not None) + (self.moe_cache_rate is not None) > 1:
@@ -129,12 +174,22 @@ class Options:
             raise StokerError("--kv-store-size needs --kv-store. For the tier in RAM, use --kv-host-memory.")
 
 
+def check_fields(options: Any) -> None:
+    """Checks each declared field of a frozen dataclass by its rules, and puts its value in normal form."""
+    for option in fields(options):
+        value = getattr(options, option.name)
+        if value is not None or option.default is not None:
+            object.__setattr__(options, option.name, _checked(option.name, value, option.metadata))
+
+
 def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
     """Returns the option's value in normal form, or raises an error that names its flag."""
     if "choices" in rules:
         value = str(value).strip().lower()
-        if value not in rules["choices"]:
-            raise StokerError(f"{flag(name)} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+        if value not in (choices := rules["choices"]() if callable(rules["choices"]) else rules["choices"]):
+            raise StokerError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
+    if "tokens" in rules and isinstance(value, str):
+        value = parse_tokens(name, value)
     if "least" in rules and not (isinstance(value, Integral) and value >= rules["least"]):
         raise StokerError(f"{flag(name)} must be a whole number of {rules['least']} or more, not {value!r}.")
     if "most" in rules and value > rules["most"]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from stoker.cli.command import load_command
 from stoker.options import Options, flag
 
 
@@ -13,11 +14,52 @@ def test_version(stoker):
     assert re.fullmatch(r"stoker \d+\.\d+\S*\n", stoker("--version").stdout)
 
 
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "stoker", "--help"]
-    imported = re.findall(r"\| +(\S+)", subprocess.run(command, capture_output=True, text=True, check=True).stderr)
-    assert "typer" in imported
-    assert "torch" not in imported
+def test_help_and_usage_errors_import_nothing_slow():
+    program = """
+import sys
+from typer.testing import CliRunner
+from stoker.cli.app import _COMMANDS, app
+lines = ["--help", *(f"{name} {flag}" for name in _COMMANDS for flag in ("--help", "--no-such-flag"))]
+lines += ["serve", "serve m --port x", "run m --gpu-memory 8", "run m --top-p 2"]
+lines += ["plan m --device tpu", "bench m --batch x"]
+for line in lines:
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert ("Usage: " if "--help" in line else "Error: ") in result.output, line
+    assert not {"torch", "numpy", "transformers", "fastapi", "huggingface_hub"} & set(sys.modules), line
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("command", ["run", "serve", "tune", "launch"])
+def test_help_shows_every_flag_whole_in_80_columns(stoker, command):
+    text = stoker(command, "--help").stdout
+    options = [each for each in load_command(command).params if each.param_type_name == "option"]
+    assert {name for each in options if each.default is not True for name in each.opts} <= set(re.split(r"[\s,]+", text))
+    assert max(map(len, text.splitlines())) <= 80
+    assert "<" not in text
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--ctx-size 4096", "--max-model-len"),
+        ("-c 4096", "--max-model-len"),
+        ("-ngl 99", "--gpu-memory"),
+        ("--max_model_len=4096", "--max-model-len"),
+        ("--served-model-name --ctx-size --prot 80", "--port"),
+    ],
+)
+def test_an_unknown_flag_gets_one_suggestion(stoker, typed, meant):
+    result = stoker("serve", "any/model", *typed.split())
+    assert result.exit_code == 2 and result.stderr.endswith(f"Did you mean {meant}?\n")
+
+
+@pytest.mark.parametrize(
+    ("typed", "tokens"),
+    [("32k", 32768), (" 32 K", 32768), ("32,768", 32768), ("1.5k", 1536), ("1M", 2**20), ("77", 77)],
+)
+def test_counts_of_tokens_as_people_type_them(typed, tokens):
+    assert Options(max_model_len=typed).max_model_len == tokens
 
 
 @pytest.mark.parametrize("command", ["run", "serve", "plan", "bench"])
@@ -43,6 +85,8 @@ def test_manual_lists_every_engine_flag():
         (["run", "MODEL", "Hi", "--temperature", "-1"], "temperature"),
         (["run", "MODEL", "Hi", "--moe-backend", "fast"], "--moe-backend"),
         (["run", "MODEL", "Hi", "--gpu-memory", "8"], "8GiB"),
+        (["run", "MODEL", "Hi", "--gpu-memory", "0GiB"], "above zero"),
+        (["run", "MODEL", "Hi", "--max-model-len", "1.5"], "32k"),
         (["serve", "MODEL", "--model", "other"], "two models"),
         (["serve", "MODEL", "--port", "0", "--api-key", ""], "--api-key"),
         (["plan", "/no/such/config.json"], "/no/such/config.json"),

@@ -34,7 +34,7 @@ def test_tables_show_decode_prefill_and_memory(stoker, tiny_chat_model):
 )
 def test_flags_become_options(stoker, monkeypatch, flags, options):
     seen = {}
-    monkeypatch.setattr("stoker.cli.bench.run_bench", seen.update)
+    monkeypatch.setattr("stoker.bench.protocol.run_bench", seen.update)
     stoker("bench", "--model", "name", "--replay", "trace.npz", "--json", *flags.split())
     assert seen == {
         "model": "name",

@@ -9,7 +9,6 @@ import torch
 from stoker.bench import machine_report
 from stoker.bench.findings import findings_of
 from stoker.bench.machine_report import CpuInfo, MachineReport, PinningTrial, sample_rates, try_pinning
-from stoker.cli import doctor
 from stoker.experts.calibration.costs import Calibration
 from stoker.hardware import driver, memory
 from stoker.hardware.cards import Card, find_cards
@@ -82,7 +81,7 @@ def test_each_fault_gives_one_finding_with_a_remedy(changes, name, says):
 
 
 def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
-    monkeypatch.setattr(doctor, "inspect_machine", lambda kind: DESKTOP)
+    monkeypatch.setattr("stoker.bench.machine_report.inspect_machine", lambda kind: DESKTOP)
     text = stoker("doctor").stdout
     for part in ("driver nvidia 580.1, 16 of 16 lanes", "24.0 GB/s", "32.00 GiB of", "8 threads", "Nothing was found"):
         assert part in text
@@ -95,7 +94,9 @@ def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
     ("passed", "says"), [(set(), "not checked yet"), ({"a", "b"}, "2 variants matched their references, 0 failed")]
 )
 def test_doctor_says_whether_the_kernels_have_been_checked(stoker, monkeypatch, passed, says):
-    monkeypatch.setattr(doctor, "inspect_machine", lambda kind: replace(DESKTOP, kernel_checks=Record(passed)))
+    monkeypatch.setattr(
+        "stoker.bench.machine_report.inspect_machine", lambda kind: replace(DESKTOP, kernel_checks=Record(passed))
+    )
     assert says in stoker("doctor").stdout
     report = json.loads(stoker("doctor", "--json").stdout)
     assert (report["kernel_checks"], report["findings"]) == ({"passed": len(passed), "replaced": 0, "failed": 0}, [])

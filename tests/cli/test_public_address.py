@@ -20,7 +20,7 @@ def serve(stoker, monkeypatch):
         raise StokerError(ALLOWED)
 
     monkeypatch.delenv("STOKER_API_KEY", raising=False)
-    monkeypatch.setattr("stoker.cli.serve.listen", listen)
+    monkeypatch.setattr("stoker.server.listen.listen", listen)
     return lambda *flags: stoker("serve", "no-such-model", *flags)
 
 

@@ -5,13 +5,12 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from stoker.cli.command import load_command
 from stoker.errors import EngineError, StokerError
 from stoker.server.limits.allocator import use_trimmable_heap
 
@@ -29,13 +28,11 @@ _COMMANDS = {
 
 
 class _LazyCommands(TyperGroup):
-    """Imports a command only once it is chosen. Importing torch takes seconds, and Typer handles Ctrl-C by then."""
+    """Imports a command and builds its flags only once it is chosen."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (name := args[0]) in _COMMANDS:
-            alone = typer.Typer(add_completion=False)
-            alone.command()(getattr(import_module(f"stoker.cli.{name}"), name))
-            self.commands[name] = typer.main.get_command(alone)
+            self.commands[name] = load_command(name)
         return super().resolve_command(ctx, args)
 
 
@@ -43,11 +40,12 @@ app = typer.Typer(
     cls=_LazyCommands,
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for name, summary in _COMMANDS.items():
-    app.command(name, help=summary)(lambda: None)  # a placeholder, so that --help can list it
+    app.command(name, short_help=summary)(lambda: None)  # a placeholder, so that --help can list it
 
 
 def main() -> None:
@@ -60,6 +58,8 @@ def main() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"stoker {version('stoker')}")
         raise typer.Exit
 

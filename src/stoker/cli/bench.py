@@ -9,11 +9,9 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from stoker.bench.protocol import DECODE_PROMPT_TOKENS, run_bench
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, typed_path, with_engine_flags
 from stoker.errors import StokerError
 from stoker.options import Options
-from stoker.planning.budget import gib
 
 _PARTS = {"device": "device work", "misses": "wait for misses", "link": "link, all step", "cpu": "CPU's experts"}
 
@@ -29,18 +27,20 @@ def bench(
         Path | None, typer.Option(metavar="TRACE", parser=typed_path, help="Route as this .npz trace does.")
     ] = None,
     decode_tokens: Annotated[int | None, typer.Option(help="Tokens per sequence in each decode run.")] = None,
-    context_tokens: Annotated[
-        int, typer.Option(min=1, help="Prompt length before each decode run.")
-    ] = DECODE_PROMPT_TOKENS,
+    context_tokens: Annotated[int, typer.Option(min=1, help="Prompt length before each decode run.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:
     """Measure decode and prefill speed, and show where a decode step's time goes."""
+    model, batches = pick_model(model, model_flag), _counts("--batch", batch)
+    lengths = _counts("--prompt-tokens", prompt_tokens)
+    from stoker.bench.protocol import run_bench
+
     result = run_bench(
-        model=pick_model(model, model_flag),
+        model=model,
         options=options,
-        batches=_counts("--batch", batch),
-        prompt_tokens=_counts("--prompt-tokens", prompt_tokens),
+        batches=batches,
+        prompt_tokens=lengths,
         replay=replay,
         decode_tokens=decode_tokens,
         repeats=repeats,
@@ -63,6 +63,8 @@ def _counts(flag: str, text: str) -> list[int]:
 
 
 def _print_tables(result: dict[str, Any]) -> None:
+    from stoker.planning.budget import gib
+
     decode = _table("Decode batch", "Context", "tok/s", "Step, ms", "Miss rate")
     for row in result["decode"]:
         decode.add_row(*_cells(row, batch="d", context_tokens="d", tok_s=".1f", step_ms=".2f", miss_rate=".1%"))

@@ -3,17 +3,17 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from stoker.bench.findings import findings_of
-from stoker.bench.machine_report import MachineReport, inspect_machine
-from stoker.kernels.check.record import Record
 from stoker.options import Options
-from stoker.planning.budget import gib
+
+if TYPE_CHECKING:
+    from stoker.bench.machine_report import MachineReport
+    from stoker.kernels.check.record import Record
 
 
 def doctor(
@@ -21,14 +21,19 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
 ) -> None:
     """Check the driver, the link, the cores and memory, and say what holds speed back. It needs no model."""
-    report = inspect_machine(Options(device=device).device)
+    device = Options(device=device).device
+    from stoker.bench.machine_report import inspect_machine
+
+    report = inspect_machine(device)
     if as_json:
         print(json.dumps(_as_object(report)), flush=True)
     else:
         _print_report(report)
 
 
-def _as_object(report: MachineReport) -> dict[str, Any]:
+def _as_object(report: "MachineReport") -> dict[str, Any]:
+    from stoker.bench.findings import findings_of
+
     machine, rates = report.machine, report.rates
     return {
         "torch": report.torch,
@@ -50,11 +55,11 @@ def _as_object(report: MachineReport) -> dict[str, Any]:
     }
 
 
-def _counts(checks: Record) -> dict[str, int]:
+def _counts(checks: "Record") -> dict[str, int]:
     return {"passed": len(checks.passed), "replaced": len(checks.replaced), "failed": len(checks.failed)}
 
 
-def _describe_checks(checks: Record | None) -> str:
+def _describe_checks(checks: "Record | None") -> str:
     if not checks or not (checks.passed or checks.failed):
         return "not checked yet with this driver and version; a model's first start compares them with their references"
     return "{passed} variants matched their references, {failed} failed, {replaced} tiles replaced".format(
@@ -62,7 +67,9 @@ def _describe_checks(checks: Record | None) -> str:
     )
 
 
-def _print_report(report: MachineReport) -> None:
+def _print_report(report: "MachineReport") -> None:
+    from stoker.bench.findings import findings_of
+
     console, table = Console(markup=False, highlight=False), Table.grid(padding=(0, 2))
     for row in _rows(report):
         table.add_row(*row)
@@ -72,7 +79,9 @@ def _print_report(report: MachineReport) -> None:
         console.print(f"- {finding.problem}\n  {finding.remedy}", soft_wrap=True)
 
 
-def _rows(report: MachineReport) -> Iterator[tuple[str, str]]:
+def _rows(report: "MachineReport") -> Iterator[tuple[str, str]]:
+    from stoker.planning.budget import gib
+
     machine, cores, rates, pinning = report.machine, report.cores, report.rates, report.pinning
     yield "torch", report.torch
     for card in report.cards:

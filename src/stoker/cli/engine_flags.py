@@ -4,19 +4,31 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import Field, fields
+from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
 
+from stoker.cli.config import load_config
 from stoker.errors import StokerError
-from stoker.options import Options, flag
+from stoker.options import flag
 
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help="A hub id, a folder or a .gguf file.", show_default=False)
 ]
 ModelFlag = Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Another way to give MODEL.")]
+_ConfigFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="A TOML file that holds any of these flags under its own name. Flags win over it.",
+        callback=load_config,
+        is_eager=True,
+        expose_value=False,
+    ),
+]
+_PLACEHOLDERS = {"choices": "NAME", "tokens": "N", "size": "SIZE", "share": "SHARE"}
 
 
 def pick_model(argument: str | None, flagged: str | None) -> str:
@@ -33,32 +45,42 @@ def typed_path(text: str) -> Path:
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `options` parameter with one flag per field for Typer, and collects them into `Options`."""
+    """Gives a command --config, and a flag for each field of each of its parameters that is a dataclass.
+
+    Typer sees the flags, and the command gets the dataclasses, such as `Options`, with their values checked.
+    """
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in declared.items() if is_dataclass(each.annotation)}
 
     @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        options = Options(**{option.name: arguments.pop(option.name) for option in fields(Options)})
-        command(options=options, **arguments)
+    def wrapper(config: None = None, **arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{option.name: arguments.pop(option.name) for option in fields(group)})
+        command(**arguments)
 
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
-    parameters = own + [_parameter(option) for option in fields(Options)]
+    parameters = [parameter for name, parameter in declared.items() if name not in groups]
+    parameters.append(inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_ConfigFlag))
+    for group in reversed(groups.values()):  # `Options` is the first parameter, and its long section comes last
+        parameters += [_parameter(option, group.HELP_SECTION) for option in fields(group)]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 
-def _parameter(option: Field[Any]) -> inspect.Parameter:
-    name = flag(option.name)
-    if option.default is True:
+def _parameter(option: Field[Any], section: str) -> inspect.Parameter:
+    name, rules = flag(option.name), option.metadata
+    if isinstance(option.default, bool):  # the opposite flag also overrides a config file
         name += "/" + flag(f"no_{option.name}")
-    text = option.metadata["help"]
-    if "choices" in option.metadata:
-        text += f" One of {', '.join(option.metadata['choices'])}."
-    kind = str | None if str in get_args(option.type) else option.type  # a size is typed as text, with its unit
-    metavar = option.metadata.get("path")
+    text = rules["help"]
+    if isinstance(rules.get("choices"), tuple):
+        text += f" One of {', '.join(rules['choices'])}."
+    is_text = str in get_args(option.type) or "tokens" in rules  # a size is typed as text, with its unit
+    metavar = next((word for rule, word in _PLACEHOLDERS.items() if rule in rules), None)
+    metavar = rules.get("path") or rules.get("placeholder") or metavar
+    declaration = typer.Option(name, *rules.get("aliases", ()), help=text, metavar=metavar, rich_help_panel=section)
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=option.default,
-        annotation=Annotated[kind, typer.Option(name, help=text, metavar=metavar, rich_help_panel="Engine")],
+        annotation=Annotated[str | None if is_text else option.type, declaration],
     )

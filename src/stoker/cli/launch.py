@@ -22,12 +22,16 @@ class Client(StrEnum):
 
 
 def launch(
-    client: Annotated[Client, typer.Argument(case_sensitive=False, help="The coding agent to start.")],
+    client: Annotated[
+        Client, typer.Argument(case_sensitive=False, help="The coding agent to start: claude, codex or opencode.")
+    ],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS]", help="Passed on to it.", show_default=False)
     ] = None,
-    url: Annotated[str, typer.Option(help="The server's address.")] = DEFAULT_URL,
-    api_key: Annotated[str | None, typer.Option(envvar="STOKER_API_KEY", help="The server's key, if any.")] = None,
+    url: Annotated[str, typer.Option(metavar="URL", help="The server's address.")] = DEFAULT_URL,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="STOKER_API_KEY", help="The server's key. Unset, STOKER_API_KEY.")
+    ] = None,
 ) -> None:
     """Start Claude Code, Codex or opencode against a running server. Their own configuration is left as it is."""
     module = import_module(f"stoker.cli.clients.{client}")

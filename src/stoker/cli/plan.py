@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -11,11 +11,11 @@ from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.options import Options
-from stoker.planning.advice import disk_notice
-from stoker.planning.budget import gib
-from stoker.planning.plan import Plan
-from stoker.planning.preview import Preview, preview
-from stoker.planning.speed import SpeedEstimate
+
+if TYPE_CHECKING:
+    from stoker.planning.plan import Plan
+    from stoker.planning.preview import Preview
+    from stoker.planning.speed import SpeedEstimate
 
 
 @with_engine_flags
@@ -29,7 +29,10 @@ def plan(
 
     MODEL may also be a config file. --gpu-memory and --host-memory ask about another machine.
     """
-    result = preview(pick_model(model, model_flag), options)
+    model = pick_model(model, model_flag)
+    from stoker.planning.preview import preview
+
+    result = preview(model, options)
     if result.warning:
         typer.echo(result.warning, err=True)
     if as_json:
@@ -38,7 +41,7 @@ def plan(
         _print_report(result)
 
 
-def _as_object(result: Preview) -> dict[str, Any]:
+def _as_object(result: "Preview") -> dict[str, Any]:
     plan, estimate = result.plan, result.estimate
     return {
         "fits": plan.fits,
@@ -66,14 +69,16 @@ def _as_object(result: Preview) -> dict[str, Any]:
     }
 
 
-def _budgets(plan: Plan) -> dict[str, Any]:
+def _budgets(plan: "Plan") -> dict[str, Any]:
     return {
         "gpu": plan.gpu and {"limit_bytes": plan.gpu.limit_bytes, "parts": plan.gpu.parts},
         "host": {"limit_bytes": plan.host.limit_bytes, "parts": plan.host.parts},
     }
 
 
-def _print_report(result: Preview) -> None:
+def _print_report(result: "Preview") -> None:
+    from stoker.planning.advice import disk_notice
+
     plan, console = result.plan, Console(markup=False, highlight=False, soft_wrap=True)
     per_rank = f" for each of {len(result.ranks)} ranks" * (len(result.ranks) > 1)
     console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads{per_rank}")
@@ -93,7 +98,9 @@ def _print_report(result: Preview) -> None:
     console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)
 
 
-def _memory_table(ranks: Sequence[Plan]) -> Table:
+def _memory_table(ranks: Sequence["Plan"]) -> Table:
+    from stoker.planning.budget import gib
+
     headers = [f"Rank {rank}" for rank in range(len(ranks))] if len(ranks) > 1 else ["Size"]
     table = Table("Where", "What", *(Column(header, justify="right") for header in headers))
     for budgets in zip(*(plan.budgets for plan in ranks), strict=True):
@@ -105,7 +112,7 @@ def _memory_table(ranks: Sequence[Plan]) -> Table:
     return table
 
 
-def _speed(estimate: SpeedEstimate, plan: Plan) -> str:
+def _speed(estimate: "SpeedEstimate", plan: "Plan") -> str:
     rates = estimate.rates
     used = [f"GPU {rates.gpu_gb_s:g} GB/s"] if plan.gpu else []
     if plan.gpu and plan.has_cache:

@@ -12,60 +12,39 @@ from typing import Annotated, Any
 import psutil
 import typer
 
-from stoker.cli.conversation import TerminalChat, chat_in_terminal
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.cli.sampling_flags import SamplingFlags
 from stoker.errors import StokerError
-from stoker.llm import LLM
 from stoker.options import Options
 from stoker.sampling import Sampling
 
 _PIPE_WAIT_SECONDS = 1.0
 
 
-def _sampling(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Sampling (unset: what the checkpoint recommends)")
-
-
 @with_engine_flags
 def run(
     options: Options,
+    sampling: SamplingFlags,
     model: ModelArgument = None,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is added.", show_default=False)
     ] = None,
     model_flag: ModelFlag = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[int | None, _sampling("Longest answer. Unset, the rest of the context.")] = None,
-    temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("On the prompt and the answer.")] = None,
-    presence_penalty: Annotated[float | None, _sampling("On tokens already in the answer.")] = None,
-    frequency_penalty: Annotated[float | None, _sampling("On each occurrence in the answer.")] = None,
-    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, _sampling("End the answer before this text. May be repeated.")] = None,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(help="End the answer before this text. Repeatable.", rich_help_panel=SamplingFlags.HELP_SECTION),
+    ] = None,
 ) -> None:
     """Answer a prompt on standard output, or with no prompt, chat in the terminal."""
     if model_flag and prompt is None:
         model, prompt = None, model  # after --model, the first argument is the prompt
     model = pick_model(model, model_flag)
-    flags = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "seed": seed,
-        "stop": stop,
-    }
-    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    if repetition_penalty is not None:
-        given["repeat_last_n"] = None  # the flag's penalty has no window, even if the checkpoint's own does
+    given: dict[str, Any] = sampling.given() | {"stop": stop or ()}
     Sampling(**given)  # refuse a bad flag before the model loads
+    from stoker.cli.conversation import TerminalChat, chat_in_terminal
+    from stoker.llm import LLM
+
     with LLM(model, **asdict(options)) as llm:
         conversation = TerminalChat(llm, Sampling(**llm.sampling_defaults | given), system)
         if prompt is None and sys.stdin.isatty():

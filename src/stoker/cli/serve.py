@@ -6,18 +6,10 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-import uvicorn
 
-from stoker.chat.dialects import DIALECTS, dialect_for
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.errors import StokerError
-from stoker.hardware.local_ray import import_ray
-from stoker.llm import LLM
 from stoker.options import Options
-from stoker.server.access import Access
-from stoker.server.limits.heap import serving_heap
-from stoker.server.listen import Server, is_loopback, listen, url
-from stoker.startup.follower import follow_under_torchrun
 
 
 @with_engine_flags
@@ -36,7 +28,10 @@ def serve(
     ] = False,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in responses. Unset, MODEL.")] = None,
     dialect: Annotated[
-        str, typer.Option(help=f"How the model writes reasoning and tool calls. One of auto, {', '.join(DIALECTS)}.")
+        str,
+        typer.Option(
+            metavar="NAME", help="How the model writes reasoning and tool calls. A wrong name lists them all."
+        ),
     ] = "auto",
     allowed_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Answer to this name too, as behind a proxy. Repeatable.")
@@ -53,13 +48,24 @@ def serve(
     api_key = _key(api_key)
     if not (host := host.strip().strip("[]")):  # a URL has an IPv6 address in brackets
         raise StokerError("--host is empty. Give an address, such as 0.0.0.0 for every interface.")
+    from stoker.chat.dialects import dialect_for
+
+    dialect_for(dialect, "")  # refuse an unknown name before torch is imported
+    import uvicorn
+
+    from stoker.hardware.local_ray import import_ray
+    from stoker.llm import LLM
+    from stoker.server.access import Access
+    from stoker.server.limits.heap import serving_heap
+    from stoker.server.listen import Server, is_loopback, listen, url
+    from stoker.startup.follower import follow_under_torchrun
+
     if api_key is None and not allow_unauthenticated and not is_loopback(host):
         raise StokerError(
             f"Anyone who can reach {host} could use this server. Set a key with --api-key or STOKER_API_KEY, "
             "or add --allow-unauthenticated to go without."
         )
     access = Access.of(api_key, allowed_host or (), cors_origin or ())
-    dialect_for(dialect, "")  # refuse an unknown name before the model loads
     follow_under_torchrun(options)
     # Bind the port first, so that a port in use is reported before minutes of loading.
     with listen(host, port) as listener, ExitStack() as stack:

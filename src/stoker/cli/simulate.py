@@ -4,7 +4,7 @@ import json
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -13,10 +13,10 @@ from rich.table import Column, Table
 
 from stoker.cli.engine_flags import typed_path
 from stoker.errors import StokerError
-from stoker.experts.curve import miss_curve
-from stoker.experts.trace import Trace, read_trace
-from stoker.hardware.cores import default_threads
 from stoker.options import Options
+
+if TYPE_CHECKING:
+    from stoker.experts.trace import Trace
 
 _CURVE_RATES = 0.05, 0.1, 0.15, 0.25, 0.5, 0.75
 _HEADLINE_RATE = 0.25  # the cache size at the top of the JSON, if none is given
@@ -37,6 +37,8 @@ def simulate(
     """Show a routing trace's miss rates by cache policy and size, counted after its first quarter."""
     Options(moe_cache_rate=moe_cache_rate, moe_cache_size=moe_cache_size)  # refuse what the engine would
     figure = _new_figure(plot) if plot else None  # check --plot before the minutes that a long trace takes
+    from stoker.experts.trace import read_trace
+
     trace = read_trace(path)
     asked = _asked_slots(trace, moe_cache_rate, moe_cache_size)
     sizes = {_curve_slots(trace, rate) for rate in _CURVE_RATES} if asked is None or plot else set()
@@ -57,15 +59,15 @@ def _new_figure(path: Path) -> Any:
         raise StokerError(f"--plot needs matplotlib ({error}). Run: pip install matplotlib") from None
 
 
-def _all_experts(trace: Trace) -> int:
+def _all_experts(trace: "Trace") -> int:
     return trace.experts.shape[1] * trace.num_experts
 
 
-def _curve_slots(trace: Trace, rate: float) -> int:
+def _curve_slots(trace: "Trace", rate: float) -> int:
     return max(trace.experts.shape[2], round(rate * _all_experts(trace)))
 
 
-def _asked_slots(trace: Trace, rate: float | None, size: int | None) -> int | None:
+def _asked_slots(trace: "Trace", rate: float | None, size: int | None) -> int | None:
     slots, top_k = size if rate is None else round(rate * _all_experts(trace)), trace.experts.shape[2]
     if slots is not None and slots < top_k:
         raise StokerError(
@@ -75,7 +77,10 @@ def _asked_slots(trace: Trace, rate: float | None, size: int | None) -> int | No
     return slots and min(slots, _all_experts(trace))
 
 
-def _result(trace: Trace, slots: int, sizes: list[int]) -> dict[str, Any]:
+def _result(trace: "Trace", slots: int, sizes: list[int]) -> dict[str, Any]:
+    from stoker.experts.curve import miss_curve
+    from stoker.hardware.cores import default_threads
+
     (tokens, layers, top_k), console = trace.experts.shape, Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         advance = partial(bar.advance, bar.add_task("Simulating", total=tokens))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -17,24 +17,22 @@ from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, typed_path
 from stoker.errors import StokerError
-from stoker.formats import FORMATS
-from stoker.kernels.placement import MAX_EXPERTS
-from stoker.kernels.table_files import to_entry
-from stoker.kernels.table_lookup import folders, own_folder
-from stoker.kernels.tables import Shape
 from stoker.options import MAX_RANKS, Options
-from stoker.tune import sweep as sweep
-from stoker.tune.pool import worker_pool
-from stoker.tune.shapes import bare_shape, rank_shapes, routes_for, shapes_of
-from stoker.tune.worker import TuneResult, TuneSetup
+
+if TYPE_CHECKING:
+    from stoker.kernels.tables import Shape
+    from stoker.tune.sweep import Listener, SweepReport
+    from stoker.tune.worker import TuneResult
 
 _MOST_TOKENS = 32768  # the most tokens in a step
 _MOST_SIDE = 1 << 16
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:(s|m|h)(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?)?)?", re.IGNORECASE)
 
 
-def _size(*names: str, text: str, most: int = _MOST_SIDE) -> Any:
-    return typer.Option(*names, min=1, max=most, metavar="N", help=text, rich_help_panel="A shape in place of a model")
+def _size(*names: str, text: str) -> Any:
+    return typer.Option(
+        *names, min=1, max=_MOST_SIDE, metavar="N", help=text, rich_help_panel="A shape in place of a model"
+    )
 
 
 def tune(
@@ -69,7 +67,7 @@ def tune(
         str | None,
         typer.Option("--format", "--random-format", help="The experts' format. Unset, the model's, or bf16."),
     ] = None,
-    experts: Annotated[int | None, _size("--experts", text="Experts in a layer.", most=MAX_EXPERTS)] = None,
+    experts: Annotated[int | None, _size("--experts", text="Experts in a layer.")] = None,
     top_k: Annotated[int | None, _size("--top-k", text="Experts for a token.")] = None,
     hidden: Annotated[int | None, _size("--hidden", text="The hidden size.")] = None,
     width: Annotated[int | None, _size("--width", text="An expert's intermediate size.")] = None,
@@ -79,6 +77,13 @@ def tune(
     counts, deadline = _counts(batch), time.monotonic() + _seconds(time_limit)
     device, format_name = Options(device=device).device, _format(format_name)
     sizes = {"--experts": experts, "--top-k": top_k, "--hidden": hidden, "--width": width}
+    from stoker.kernels.table_lookup import folders, own_folder
+    from stoker.tune import sweep
+    from stoker.tune.pool import worker_pool
+    from stoker.tune.shapes import rank_shapes, routes_for
+    from stoker.tune.worker import TuneSetup
+
+    counts = counts or list(sweep.TOKEN_COUNTS)
     shapes = rank_shapes(_shapes(model, model_flag, sizes, format_name), tp_size)
     setups = [TuneSetup(shape, device, threads, routes_for(shape, trace) if trace else None) for shape in shapes]
     folder = typed_path(str(save_dir or own_folder()))
@@ -104,7 +109,7 @@ def tune(
 
 def _counts(text: str | None) -> list[int]:
     if text is None:
-        return list(sweep.TOKEN_COUNTS)
+        return []
     words = text.replace(",", " ").split()
     if not words or not all(word.isdecimal() and len(word) < 9 and 1 <= int(word) <= _MOST_TOKENS for word in words):
         raise StokerError(f"--batch needs whole numbers from 1 to {_MOST_TOKENS}, with commas between, not {text!r}.")
@@ -120,12 +125,19 @@ def _seconds(text: str | None) -> float:
 
 
 def _format(name: str | None) -> str | None:
-    if name is not None and name.strip().lower() not in FORMATS:
+    if name is None:
+        return None
+    from stoker.formats import FORMATS
+
+    if name.strip().lower() not in FORMATS:
         raise StokerError(f"--format must be one of {', '.join(FORMATS)}, not {name!r}.")
-    return name and name.strip().lower()
+    return name.strip().lower()
 
 
-def _shapes(model: str | None, flagged: str | None, sizes: dict[str, int | None], fmt: str | None) -> list[Shape]:
+def _shapes(model: str | None, flagged: str | None, sizes: dict[str, int | None], fmt: str | None) -> list["Shape"]:
+    from stoker.kernels.placement import MAX_EXPERTS
+    from stoker.tune.shapes import bare_shape, shapes_of
+
     given = [size for size in sizes.values() if size]
     if model or flagged:
         if given:
@@ -134,18 +146,20 @@ def _shapes(model: str | None, flagged: str | None, sizes: dict[str, int | None]
     if missing := [flag for flag, size in sizes.items() if not size]:
         raise StokerError(f"Name a model, or give a whole shape: it lacks {', '.join(missing)}.")
     experts, top_k, hidden, width = given
+    if experts > MAX_EXPERTS:
+        raise StokerError(f"--experts can be at most {MAX_EXPERTS}, not {experts}.")
     return [bare_shape(experts, top_k, hidden, width, fmt or "bf16")]
 
 
 @contextmanager
-def _showing(shape: Shape, sizes: int) -> Iterator[sweep.Listener]:
+def _showing(shape: "Shape", sizes: int) -> Iterator["Listener"]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     console.print(f"Timing {shape}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Sizes", total=sizes)
 
-        def on_result(result: TuneResult) -> None:
+        def on_result(result: "TuneResult") -> None:
             bar.advance(task)
             skipped = "".join(f", {count} skipped ({reason})" for reason, count in result.skipped.items())
             label = f"[{bar.tasks[0].completed:.0f}/{sizes}] {result.tokens} tokens"
@@ -154,7 +168,7 @@ def _showing(shape: Shape, sizes: int) -> Iterator[sweep.Listener]:
         yield on_result
 
 
-def _print_report(report: sweep.SweepReport, searched: bool) -> None:
+def _print_report(report: "SweepReport", searched: bool) -> None:
     headers = "Tokens", "Default, µs", "Tuned, µs" if searched else "In use, µs", "Speed-up"
     table = Table(*(Column(header, justify="right") for header in headers))
     for result in report.results:
@@ -172,7 +186,9 @@ def _print_report(report: sweep.SweepReport, searched: bool) -> None:
     console.print(where, soft_wrap=True)
 
 
-def _as_object(report: sweep.SweepReport) -> dict[str, Any]:
+def _as_object(report: "SweepReport") -> dict[str, Any]:
+    from stoker.kernels.table_files import to_entry
+
     shape = report.shape
     return {
         "experts": shape.experts,
