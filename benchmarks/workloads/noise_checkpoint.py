@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from stoker.checkpoint.gguf.tensor_type import BLOCK_SIZES, TYPES_BY_NAME
 from stoker.formats import FORMATS
 
 HIDDEN, WIDTH, EXPERTS, VOCABULARY, HEADS, KV_HEADS, HEAD = 2048, 512, 256, 65536, 16, 2, 128
@@ -92,9 +93,9 @@ def write_gguf_header(folder: Path, layers: int, fmt: str) -> tuple[Path, int]:
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e7)
     for name, shape in gguf_tensors(layers):
-        type_ = gguf.GGMLQuantizationType["F32" if len(shape) == 1 or "gate_inp" in name else fmt.upper()]
-        nbytes = math.prod(gguf.quant_shape_to_byte_shape(shape, type_))
-        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), nbytes, type_)
+        type_ = TYPES_BY_NAME["F32" if len(shape) == 1 or "gate_inp" in name else fmt.upper()]
+        nbytes = math.prod(shape) // BLOCK_SIZES[type_][0] * BLOCK_SIZES[type_][1]
+        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), nbytes, type_)  # type: ignore[arg-type]
         total += nbytes
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,4 +1,3 @@
-import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -6,10 +5,11 @@ from gguf import GGMLQuantizationType as Type
 from stoker.checkpoint.gguf.family import DOWN, GATE_UP, GgufFamily
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.source import GgufSource
+from stoker.checkpoint.gguf.tensor_type import BLOCK_SIZES
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, format_of, to_planes
 from stoker.checkpoint.source import MatrixRef
 from stoker.layers.moe import stacked_experts
-from tests.support.models.gguf_files import Contents, random_blocks
+from tests.support.models.gguf_files import Contents, dequantize, random_blocks
 from tests.support.models.loading import decoded, load_bank, load_dense
 
 EACH_TYPE = pytest.mark.parametrize("type_", MATRIX_TYPES, ids=lambda type_: type_.name)
@@ -28,12 +28,12 @@ def source_of(tmp_path, tensors, type_=Type.F32):
 def test_each_type_decodes_exactly_as_the_gguf_package_does(type_):
     blocks = random_blocks(type_, 37, 768)
     found = format_of(type_).decode(to_planes(type_, torch.tensor(blocks)))
-    assert torch.equal(found, torch.from_numpy(gguf.dequantize(blocks, type_)))
+    assert torch.equal(found, torch.from_numpy(dequantize(blocks, type_)))
 
 
 @EACH_TYPE
 def test_a_matrix_is_as_large_in_memory_as_in_the_file(type_):
-    weights, size = gguf.GGML_QUANT_SIZES[type_]
+    weights, size = BLOCK_SIZES[type_]
     assert format_of(type_).nbytes(64, 512) == 64 * 512 // weights * size
 
 
@@ -41,7 +41,7 @@ def test_a_matrix_is_as_large_in_memory_as_in_the_file(type_):
 def test_experts_and_reordered_rows_load_exactly_at_any_task_size(tmp_path, set_task_bytes, device, type_):
     shapes = {GATE_UP: (3, 1024, 256), DOWN: (3, 256, 512), "attn_q": (96, 256)}
     blocks = {kind: random_blocks(type_, *shape, seed=len(kind)) for kind, shape in shapes.items()}
-    gate_up, down, query = (torch.from_numpy(gguf.dequantize(each, type_)) for each in blocks.values())
+    gate_up, down, query = (torch.from_numpy(dequantize(each, type_)) for each in blocks.values())
     source = source_of(tmp_path, {f"blk.0.{kind}.weight": each for kind, each in blocks.items()}, type_)
     for nbytes in (1 << 23, 100_000):
         set_task_bytes(nbytes)

@@ -16,6 +16,7 @@ def centred(bits: int, cols: int = 1) -> Field:
     return Field(Kind.INT, bits, cols, zero=1 << bits - 1)
 
 
+Q2_0 = Format("q2_0", Field(Kind.INT, 2, zero=1), (floats(Kind.F16, 64),))
 Q4_0 = Format("q4_0", centred(4), (_PER_32,))
 Q5_0 = Format("q5_0", centred(5), (_PER_32,))
 Q8_0 = Format("q8_0", centred(8), (_PER_32,))
@@ -43,4 +44,4 @@ def _int4(group: int, scale: Kind, zero_point: bool, ordered: bool) -> Format:
     return Format(name, codes, (floats(scale, group),), offsets, zero_point=zero_point, ordered=ordered)
 
 
-INTEGER = Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
+INTEGER = Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K

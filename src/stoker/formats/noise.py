@@ -57,11 +57,15 @@ def _pools(fmt: Format, std: float) -> list[Tensor]:
     sizes = [1.0] * (len(fmt.fields) - len(fmt.offsets) - 1) + [std / float((codes * scales - share * offsets).std())]
     if fmt.offsets:
         sizes += [1.0] * (len(fmt.offsets) - 1) + [share * sizes[-1]]
-    return [
+    pools = [
         _pool(field.kind, field is fmt.codes, size)
         for field, size in zip(fmt.fields, sizes, strict=True)
         for _ in field.planes
     ]
+    if not fmt.offsets and (codes * scales).mean().abs() > (codes * scales).std() / 4:
+        # Q2_0's codes run from -1 to 2, and only scales of both signs can cancel their mean.
+        pools[-1] = pools[-1] * _normal_pool(1.0, pools[-1].dtype).sign()
+    return pools
 
 
 def _sample(*fields: Field | None, is_code: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig
 
+from stoker.checkpoint.gguf.tensor_type import BLOCK_SIZES, NewerType
 from tests.support.models.gguf_conversion import ARCHITECTURES, tensors_of, values_of
 from tests.support.models.gguf_large_families import CONVERTERS
 
@@ -53,7 +54,7 @@ class Contents:
                 if tensor.ndim == 1 or re.search("ffn_gate_inp|conv1d|bias", name):
                     type_ = Type.F32
                 tensor = gguf.quantize(tensor.float().contiguous().numpy(), type_)
-            writer.add_tensor(name, tensor, raw_dtype=type_)
+            add_tensor(writer, name, tensor, type_)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -75,15 +76,35 @@ class Contents:
             self.tensors[name.replace("gate", "gate_up")] = torch.cat(halves, dim=1)
 
 
+def add_tensor(writer, name, array, type_):
+    """The writer works out a shape only for unsigned bytes, which it cannot do for a type that it does not know."""
+    if not isinstance(type_, NewerType):
+        return writer.add_tensor(name, array, raw_dtype=type_)
+    weights, size = BLOCK_SIZES[type_]
+    return writer.add_tensor(name, array.view(np.int8), (*array.shape[:-1], array.shape[-1] // size * weights), type_)
+
+
+def dequantize(blocks, type_):
+    """Decodes with the `gguf` package, or for a type that it lacks, as llama.cpp's source defines that type."""
+    if type_ == NewerType.F8_E4M3:
+        return torch.tensor(blocks).view(torch.float8_e4m3fn).float().numpy()
+    if type_ == NewerType.Q2_0:
+        each = np.ascontiguousarray(blocks).reshape(-1, 18)
+        codes = each[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8) & 3
+        weights = (codes.reshape(-1, 64).astype(np.float32) - 1) * each[:, :2].copy().view(np.float16)
+        return weights.reshape(*blocks.shape[:-1], -1)
+    return gguf.dequantize(blocks, type_)
+
+
 def random_blocks(type_, *shape, seed=0):
     """Returns random bytes for a quantised tensor, in blocks whose weights are all finite and under 100."""
-    weights, size = gguf.GGML_QUANT_SIZES[type_]
+    weights, size = BLOCK_SIZES[type_]
     generator, blocks = np.random.default_rng(seed), np.empty((0, size), np.uint8)
     count = math.prod(shape) // weights
     while len(blocks) < count:
         drawn = generator.integers(0, 256, (count, size), np.uint8)
         with np.errstate(all="ignore"):
-            blocks = np.concatenate([blocks, drawn[(np.abs(gguf.dequantize(drawn, type_)) < 100).all(1)]])
+            blocks = np.concatenate([blocks, drawn[(np.abs(dequantize(drawn, type_)) < 100).all(1)]])
     return blocks[:count].reshape(*shape[:-1], -1)
 
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from stoker.checkpoint.file_version import FileVersion
+from stoker.checkpoint.gguf.tensor_type import BLOCK_SIZES, TYPES_BY_ID, TensorType, describe_unknown
 from stoker.checkpoint.hub import read_start
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.reads import FileLocation
@@ -43,13 +44,13 @@ _STRUCT_CODES: dict[int, str] = {
 class StoredTensor:
     file: FileVersion
     name: str
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # in PyTorch's order; the file lists the columns first
     offset: int  # from the start of the file
 
     @property
     def row_bytes(self) -> int:
-        block_weights, block_bytes = GGML_QUANT_SIZES[self.type]
+        block_weights, block_bytes = BLOCK_SIZES[self.type]
         return self.shape[-1] // block_weights * block_bytes
 
     @property
@@ -112,15 +113,15 @@ class _Parser:
         layout = struct.Struct(f"<{count}{_STRUCT_CODES[kind]}")
         return list(layout.unpack(self._bytes(layout.size)))
 
-    def _tensor_entry(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+    def _tensor_entry(self) -> tuple[str, TensorType, tuple[int, ...], int]:
         name = self._name()
         if not 1 <= (dimensions := self._number("I")) <= _MAX_DIMENSIONS:
             raise self._damaged(f"{name} has {dimensions} dimensions")
         shape = tuple(reversed(self._values(GGUFValueType.UINT64, dimensions)))
-        if (type_id := self._number("I")) not in GGML_QUANT_SIZES:
-            raise StokerError(f"{self._path}: {name} has the unknown tensor type {type_id}. Pick another GGUF file.")
-        type_ = GGMLQuantizationType(type_id)
-        if shape[-1] % GGML_QUANT_SIZES[type_][0]:
+        if (type_id := self._number("I")) not in TYPES_BY_ID:
+            raise StokerError(f"{self._path}: {name} has {describe_unknown(type_id)}")
+        type_ = TYPES_BY_ID[type_id]
+        if shape[-1] % BLOCK_SIZES[type_][0]:
             raise self._damaged(f"the rows of {name} are not whole {type_.name} blocks")
         return name, type_, shape, self._number("Q")
 

@@ -13,6 +13,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.family import DOWN, GATE, GATE_UP, UP, GgufFamily, GgufName
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
+from stoker.checkpoint.gguf.tensor_type import TensorType
 from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
 from stoker.checkpoint.gguf.unused_keys import refuse_unused_keys
 from stoker.checkpoint.reads import ReadBatch, read_bytes
@@ -101,7 +102,7 @@ class GgufSource:
             raise self._metadata.invalid(f"{key} must be {math.prod(shape)} integers below {limit}")
         return torch.tensor(values).view(shape)
 
-    def _queue(self, request: ReadRequest, reads: ReadBatch) -> tuple[GGMLQuantizationType, Tensor, Tensor | None]:
+    def _queue(self, request: ReadRequest, reads: ReadBatch) -> tuple[TensorType, Tensor, Tensor | None]:
         """Adds a request to `reads`. Returns its type, the buffer, and the order in which to take its rows, if any."""
         names = [self._family.name_of(ref.module) for ref in request.refs]
         located = list(map(self._locate, request.refs, names))
@@ -141,7 +142,7 @@ class GgufSource:
             return name.prefix + GATE_UP, expert, 2 * ref.rows, ref.rows if kind == UP else 0
         return name.prefix + kind, expert, ref.rows, 0
 
-    def _checked(self, name: str, types: Collection[GGMLQuantizationType], shape: tuple[int, ...]) -> StoredTensor:
+    def _checked(self, name: str, types: Collection[TensorType], shape: tuple[int, ...]) -> StoredTensor:
         if name not in self._tensors:
             raise self._metadata.invalid(f"it has no tensor {name}, which its metadata needs")
         tensor = self._tensors[name]
@@ -173,5 +174,5 @@ def read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
     return _decode(tensor.type, data.view(rows, -1)).flatten()
 
 
-def _decode(type_: GGMLQuantizationType, rows: Tensor) -> Tensor:
+def _decode(type_: TensorType, rows: Tensor) -> Tensor:
     return format_of(type_).decode(tuple(plane[0] for plane in to_planes(type_, rows[None])))

@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from stoker.checkpoint.bits import Bytes, join, split, squeeze, unstride
+from stoker.checkpoint.gguf.tensor_type import BLOCK_SIZES, NewerType, TensorType
 from stoker.checkpoint.repacker import Repacker
 from stoker.formats import FORMATS, Format, Planes
 
@@ -27,6 +27,11 @@ def _floats(blocks: Bytes) -> Sequence[Bytes]:
 def _scaled_nibbles(blocks: Bytes) -> Sequence[Bytes]:
     scale, codes = split(blocks, blocks.shape[1] - 16, 16)
     return unstride(codes, 4, 16), scale
+
+
+def _q2_0(blocks: Bytes) -> Sequence[Bytes]:
+    scale, codes = split(blocks, 2, 16)
+    return codes, scale
 
 
 def _q4_1(blocks: Bytes) -> Sequence[Bytes]:
@@ -137,7 +142,7 @@ def _seven_bits(data: Bytes, shift: int) -> Sequence[Bytes]:
     return squeeze(data, 4, shift), squeeze(data, 2, shift + 4), squeeze(data, 1, shift + 6)
 
 
-MATRIX_TYPES: dict[Type, Callable[[Bytes], Sequence[Bytes]]] = {
+MATRIX_TYPES: dict[TensorType, Callable[[Bytes], Sequence[Bytes]]] = {
     Type.F32: _floats,
     Type.F16: _floats,
     Type.BF16: _floats,
@@ -146,6 +151,7 @@ MATRIX_TYPES: dict[Type, Callable[[Bytes], Sequence[Bytes]]] = {
     Type.Q4_1: _q4_1,
     Type.Q5_0: _q5_0,
     Type.Q5_1: _q5_1,
+    NewerType.Q2_0: _q2_0,
     Type.Q2_K: _q2_k,
     Type.Q3_K: _q3_k,
     Type.Q4_K: _q4_k,
@@ -162,21 +168,25 @@ MATRIX_TYPES: dict[Type, Callable[[Bytes], Sequence[Bytes]]] = {
 }
 
 # Norms and biases are never quantised.
-VECTOR_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+VECTOR_TYPES: dict[TensorType, torch.dtype] = {
+    Type.F32: torch.float32,
+    Type.F16: torch.float16,
+    Type.BF16: torch.bfloat16,
+}
 
 
-def format_of(type_: Type) -> Format:
+def format_of(type_: TensorType) -> Format:
     return FORMATS[type_.name.lower()]
 
 
 @cache
-def _repacker(type_: Type) -> Callable[[Bytes], Sequence[Bytes]]:
-    return _floats if type_ in VECTOR_TYPES else Repacker(MATRIX_TYPES[type_], GGML_QUANT_SIZES[type_][1])
+def _repacker(type_: TensorType) -> Callable[[Bytes], Sequence[Bytes]]:
+    return _floats if type_ in VECTOR_TYPES else Repacker(MATRIX_TYPES[type_], BLOCK_SIZES[type_][1])
 
 
-def to_planes(type_: Type, rows: Tensor) -> Planes:
+def to_planes(type_: TensorType, rows: Tensor) -> Planes:
     """Repacks stored bytes of [..., rows, bytes in a row] into planes."""
-    pieces = _repacker(type_)(rows.numpy().reshape(-1, GGML_QUANT_SIZES[type_][1]))
+    pieces = _repacker(type_)(rows.numpy().reshape(-1, BLOCK_SIZES[type_][1]))
     return tuple(
         torch.from_numpy(piece.reshape(*rows.shape[:-1], -1)).view(plane.dtype)
         for piece, plane in zip(pieces, format_of(type_).planes, strict=True)
