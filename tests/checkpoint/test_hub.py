@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from stoker import LLM, Sampling, StokerError
 from stoker.checkpoint.gguf import header
+from stoker.checkpoint.locate import Location
 from stoker.checkpoint.safetensors import table
 from stoker.options import Options
 from stoker.planning.preview import preview
@@ -105,10 +106,24 @@ def test_an_interrupted_download_is_finished(hub, tmp_path, name):
     assert [hub.folder / each for each in hub.downloads] == [last]
 
 
-def test_downloaded_safetensors_run_offline(hub, monkeypatch):
-    expected = answer(SAFETENSORS)
+@EACH_CONTAINER
+def test_a_downloaded_model_runs_while_the_hub_is_down_and_offline(hub, monkeypatch, name):
+    expected = answer(name)
+    hub.is_down = True
+    assert answer(name) == expected
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert answer(SAFETENSORS) == expected
+    assert answer(name) == expected
+
+
+@pytest.mark.parametrize("address", ["hf.co/owner/model", "https://huggingface.co/owner/model/tree/main"])
+def test_an_address_is_the_same_as_the_id(address):
+    assert Location.find(address) == Location.find(SAFETENSORS)
+
+
+@EACH_CONTAINER
+def test_a_gated_model_says_how_to_log_in(hub, name):
+    hub.is_gated = True
+    refused(hub, name, r"^owner/model is gated\. Accept .* `hf auth login`, or set HF_TOKEN\.$")
 
 
 @EACH_CONTAINER

@@ -22,6 +22,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []  # the files that were requested whole
         self.sent = Counter()  # bytes sent, by file
         self.refuses_ranges = False
+        self.is_down = False
+        self.is_gated = False  # anyone may list the files, but not read them
 
 
 @contextmanager
@@ -46,7 +48,11 @@ def serving(folder, cache):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        if match := re.fullmatch(f"/{REPO}/resolve/\\w+/(.+)", path):
+        if hub.is_down:
+            self._answer(503, {})
+        elif hub.is_gated and "/resolve/" in path:
+            self._answer(401, {"X-Error-Code": "GatedRepo"})
+        elif match := re.fullmatch(f"/{REPO}/resolve/\\w+/(.+)", path):
             self._file(match[1])
         elif match := re.fullmatch(f"/api/models/{REPO}/tree/\\w+/?(.*)", path):
             pattern = "**/*" if "recursive=true" in self.path.lower() else "*"

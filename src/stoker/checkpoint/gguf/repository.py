@@ -1,16 +1,40 @@
 """Picks one model from a hub repository that holds GGUF files of several quantisations."""
 
+import logging
 import re
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
-from huggingface_hub import model_info, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 
-from stoker.checkpoint.gguf.file import PART_SUFFIX
-from stoker.checkpoint.hub import asking_hub, hub_path
+from stoker.checkpoint.gguf.file import PART_SUFFIX, parts_of
+from stoker.checkpoint.hub import cached_snapshots, hub_path, list_files
 from stoker.errors import StokerError
 
+log = logging.getLogger("stoker")
+
 _QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![a-z0-9])", re.I)
+_DRAFTERS = "mtp", "dflash", "eagle3", "dspark"
+
+
+def drafter_kind(name: str) -> str | None:
+    """Returns the kind of drafter that a file holds, such as "mtp", or None. `name` is its path in the repository.
+
+    A drafter's name begins with its kind, or it lies in the folder MTP. A whole model may have MTP elsewhere in its
+    name, which says that it includes its head.
+    """
+    *folders, file = name.lower().split("/")
+    return next((kind for kind in _DRAFTERS if file.startswith(f"{kind}-")), "mtp" if "mtp" in folders else None)
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a file is a GGUF model or a part of one, and not a drafter, a vision tower or an importance matrix."""
+    file = PurePosixPath(name.lower()).name
+    # "model-Q4_K_M-imatrix.gguf" was made with an importance matrix, whereas "model-BF16-imatrix.gguf" is one.
+    is_quantised = any(re.search(r"q\d|fp4", quant) for quant in _QUANT.findall(file))
+    is_importance_matrix = file.startswith("imatrix") or ("imatrix" in file and not is_quantised)
+    return file.endswith(".gguf") and not ("mmproj" in name.lower() or is_importance_matrix or drafter_kind(name))
 
 
 def find_gguf(repo: str, quant: str) -> Path:
@@ -18,29 +42,62 @@ def find_gguf(repo: str, quant: str) -> Path:
 
     The path is local if all the parts are downloaded, and otherwise a hub path.
     """
-    with asking_hub(repo, "Offline, name a downloaded .gguf file by its path."):
-        listing = model_info(repo)
-    models: dict[str, list[str]] = defaultdict(list)
-    for name in (file.rfilename for file in listing.siblings or ()):
-        if name.lower().endswith(".gguf") and "mmproj" not in name.lower():
-            models[_model_of(name)].append(name)
-    parts, commit = sorted(models[_pick(repo, quant, sorted(models))]), listing.sha or "main"
+    try:
+        commit, names = list_files(repo)
+    except StokerError:
+        if not (downloaded := _newest_download(repo, quant)):
+            raise
+        log.info("The hub did not list the files of %s, so the downloaded %s is used", repo, downloaded.name)
+        return downloaded
+    models = _models_among(names)
+    parts = models[_pick(repo, quant, models)]
     cached = [try_to_load_from_cache(repo, part, revision=commit) for part in parts]
     here = [Path(path) for path in cached if isinstance(path, str)]
     return here[0] if len(here) == len(parts) else hub_path(repo, commit, parts[0])
 
 
-def _pick(repo: str, quant: str, models: list[str]) -> str:
+def refuse_gguf_repository(repo: str) -> None:
+    """Raises, with the types to choose from, if a repository that was named without one has only GGUF models."""
+    _, names = list_files(repo)
+    if (quants := _quants_of(_models_among(names))) and not any(name.endswith(".safetensors") for name in names):
+        example = "Q4_K_M" if "Q4_K_M" in quants else quants[0]
+        raise StokerError(f"{repo} holds GGUF files. Name one, as in {repo}:{example}. It has {', '.join(quants)}.")
+
+
+def _newest_download(repo: str, quant: str) -> Path | None:
+    """Looks for the model, with all its parts, in each commit that the hub's cache has files of."""
+    found = []
+    for folder in cached_snapshots(repo):
+        models = _models_among(str(path.relative_to(folder)) for path in folder.rglob("*"))
+        if _matching(quant, models):
+            parts = parts_of(folder / models[_pick(repo, quant, models)][0])
+            found += [parts[0]] if all(part.exists() for part in parts) else []
+    return max(found, key=lambda path: path.lstat().st_mtime_ns, default=None)
+
+
+def _models_among(names: Iterable[str]) -> dict[str, list[str]]:
+    """Returns each model's parts, in order."""
+    models = defaultdict(list)
+    for name in sorted(filter(is_model_file, names)):
+        models[_model_of(name)].append(name)
+    return models
+
+
+def _pick(repo: str, quant: str, models: dict[str, list[str]]) -> str:
     if not models:
         raise StokerError(f"{repo} holds no GGUF model. For its safetensors, leave out ':{quant}'.")
-    wanted = _model_of(quant).lower()
-    found = [model for model in models if wanted in (model.lower(), _quant_of(model).lower())]
-    found = found or [model for model in models if _quant_of(model).lower() == f"ud-{wanted}"]
-    if not found:
-        raise StokerError(f"{repo} has no GGUF {quant!r}. It has {', '.join(sorted(set(map(_quant_of, models))))}.")
+    if not (found := _matching(quant, models)):
+        lack = f"{quant} is a drafter, not a model" if drafter_kind(quant) else f"{repo} has no GGUF {quant!r}"
+        raise StokerError(f"{lack}. It has {', '.join(_quants_of(models))}.")
     if len(found) > 1:
         raise StokerError(f"{repo} has several {quant} models. Put one of these after the colon: {', '.join(found)}.")
     return found[0]
+
+
+def _matching(quant: str, models: dict[str, list[str]]) -> list[str]:
+    wanted = _model_of(quant).lower()
+    found = [model for model in models if wanted in (model.lower(), _quant_of(model).lower())]
+    return found or [model for model in models if _quant_of(model).lower() == f"ud-{wanted}"]
 
 
 def _model_of(name: str) -> str:
@@ -51,3 +108,7 @@ def _model_of(name: str) -> str:
 def _quant_of(model: str) -> str:
     """Returns the last quantisation that the model's path mentions, or else the whole path."""
     return (_QUANT.findall(model) or [model])[-1]
+
+
+def _quants_of(models: Iterable[str]) -> list[str]:
+    return sorted(set(map(_quant_of, models)))
