@@ -108,6 +108,7 @@ def test_end_tokens_that_are_not_ids_are_refused(folder, ids):
         ({"head_dim": 2**30}, "limit is 4096"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta is '1e4'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "config.json asks for .*bitsandbytes"),
+        ({"quantization_config": {"quant_method": "auto-round", "data_type": "mx_fp"}}, "AutoRound's mx_fp weights"),
         ({"num_experts_per_tok": 9}, "9 of 8 experts"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_only_layers": [0]}, "mlp_only_layers"),
@@ -162,6 +163,24 @@ def test_code_in_a_checkpoint_is_never_run(tiny_chat_model, tmp_path, monkeypatc
 def test_a_missing_tensor_is_named(folder):
     edit_tensors(folder, lambda tensors: tensors.pop(EXPERT))
     refused(folder, f"no tensor {EXPERT}")
+
+
+def test_weights_in_an_unknown_layout_are_named(folder):
+    edit_tensors(folder, lambda tensors: tensors.update({EXPERT.replace("weight", "trellis"): tensors.pop(EXPERT)}))
+    refused(folder, r"It has \S+up_proj\.trellis\. The config .* that we cannot read\.$")
+
+
+def test_a_module_of_8_bits_among_others_of_4_is_named(folder):
+    edit_config(folder, quantization_config={"quant_method": "auto-round", "bits": 4})
+    words = torch.zeros(32, 128, dtype=torch.int32)
+    edit_tensors(folder, lambda tensors: tensors.update({EXPERT.replace("weight", "qweight"): words}))
+    refused(folder, r"up_proj\.qweight holds 8-bit integers")
+
+
+def test_a_file_without_a_suffix_is_told_by_its_first_bytes(folder):
+    refused((folder / "model.safetensors").rename(folder / "weights"), "neither a GGUF file nor a config")
+    (folder / "settings").write_text("\n" + (folder / "config.json").read_text(), "utf-8-sig")
+    refused(folder / "settings", "is only a config")
 
 
 def test_a_matrix_that_the_config_does_not_use_is_refused(folder):

@@ -57,7 +57,11 @@ def test_a_truncated_file_is_refused_with_where_it_ends(path, keep, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("<!DOCTYPE html>", "not a GGUF file"), ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull")],
+    [
+        ("<!DOCTYPE html>", "is a web page"),
+        ("tjgg", "not a GGUF file"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
 )
 def test_a_file_that_is_not_gguf_is_refused(path, text, message):
     path.write_text(text)
@@ -78,6 +82,7 @@ def test_a_file_that_is_not_gguf_is_refused(path, text, message):
         (DOWN, 28, "<I", 31, f"{DOWN} has the tensor type Q4_0_4_4, which llama.cpp has removed"),
         (DOWN, 28, "<I", Type.Q4_K, f"{DOWN} are not whole Q4_K blocks"),
         (DOWN, 32, "<Q", 64, f"{DOWN} does not start"),
+        (DOWN, 28, "<I", Type.Q8_0, f"where the Q8_0 tensor {DOWN} ends. .* fork of llama.cpp"),
     ],
 )
 def test_a_damaged_header_is_refused_with_the_field(path, after, skip, code, value, message):
@@ -118,6 +123,7 @@ def test_a_tensor_type_without_kernels_is_refused(contents, tmp_path, name, type
         ({"{arch}.block_count": 2**31}, r"no tensor blk\.3\."),
         ({"{arch}.block_count": 2}, r"blk\.2\.\S+ has no place"),
         ({"{arch}.block_count": None}, "no qwen3moe.block_count"),
+        ({"general.type": "imatrix"}, "it is an importance matrix"),
         ({"{arch}.nextn_predict_layers": 3}, "nextn_predict_layers is 3"),
         ({"{arch}.rope.freq_base_swa": 5.0}, "freq_base_swa"),
         ({"{arch}.attention.head_count": 0}, "head_count is 0"),
@@ -161,6 +167,12 @@ def test_a_hybrid_model_whose_keys_and_tensors_disagree_is_refused(tmp_path, val
 def test_an_unknown_architecture_is_refused_with_the_known_ones(contents, tmp_path):
     contents.architecture = "clip"
     refused(contents.write(tmp_path / "m.gguf")[0], "'clip', and we have .*llama, olmoe")
+
+
+def test_a_file_of_only_an_mtp_head_is_told_so(contents, tmp_path):
+    contents.add_drafting_block()
+    contents.tensors = {name: each for name, each in contents.tensors.items() if name.startswith("blk.3.")}
+    refused(contents.write(tmp_path / "m.gguf")[0], "holds only an MTP head")
 
 
 def test_a_missing_tensor_is_named(contents, tmp_path):

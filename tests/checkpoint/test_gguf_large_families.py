@@ -127,6 +127,13 @@ def test_flash_next_loads_merged_projections(saved, tmp_path):
         described(contents.write(tmp_path / "long.gguf")[0])
 
 
+def test_flash_next_without_compress_ratios_gets_the_published_one(saved, tmp_path):
+    contents = convert(saved("qwen4_exp_text"))
+    expected = answer(contents.write(tmp_path / "stated.gguf")[0])
+    contents.values["{arch}.attention.compress_ratios"] = [0, 0, 0]
+    assert answer(contents.write(tmp_path / "zeros.gguf")[0]) == expected
+
+
 def test_ngram_head_sizes_come_from_the_file(saved, tmp_path):
     contents, sizes = convert(saved("qwen4_exp_text")), [5, 7, 6, 10]
     contents.values |= {"{arch}.ple.head_vocab_sizes": sizes, "{arch}.ple.head_offsets": [0, 5, 12, 18]}
@@ -187,7 +194,7 @@ def test_a_file_on_the_hub_is_sized_from_its_header(saved, hub, family):
         ("gemma4_text", {"rope.scaling.factor": 8.0}, "'linear' RoPE scaling"),
         ("gemma4_text", {"rope_freqs.weight": None}, "no tensor rope_freqs"),
         ("gemma4_text", {"rope_freqs.weight": torch.linspace(1, 8, 32)}, "rope_freqs.weight does more"),
-        ("qwen4_exp_text", {"attention.compress_ratios": [0, 0, 0]}, "one size of block"),
+        ("qwen4_exp_text", {"attention.compress_ratios": [4, 0, 4]}, "one size of block"),
         ("qwen4_exp_text", {"ple.layers": [0, 2]}, "must name one layer"),
         ("qwen4_exp_text", {"ple.head_offsets": [0, 1, 2, 3]}, "end to end"),
         ("qwen4_exp_text", {"ple.layer_multipliers": np.full(3, 2**63, np.uint64)}, "must be 3 integers below"),

@@ -180,3 +180,17 @@ def test_the_header_matches_the_gguf_packages_reader(tmp_path, alignment):
         (each.name, each.tensor_type, tuple(each.shape[::-1]), each.data_offset, each.data_offset + each.n_bytes)
         for each in theirs.tensors
     ]
+
+
+def test_an_ollama_blob_is_told_by_its_first_bytes(tiny_model, tmp_path):
+    [path] = convert(tiny_model).write(tmp_path / "model.gguf")
+    assert answer(path.rename(tmp_path / f"sha256-{64 * 'a'}")) == answer(tiny_model)
+
+
+def test_fused_queries_keys_and_values_match_their_safetensors_bitwise(tmp_path):
+    """Granite's rows are also reordered for RoPE."""
+    contents = convert(save_tiny(tmp_path, "granitemoe", attention_bias=True))
+    for name in [name for name in contents.tensors if ".attn_q." in name]:
+        parts = [contents.tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        contents.tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
+    assert answer(contents.write(tmp_path / "model.gguf")[0]) == answer(tmp_path)

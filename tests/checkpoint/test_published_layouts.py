@@ -136,6 +136,20 @@ def gemma4(folder):
     return packed, expanded, {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": kept}
 
 
+def gemma4_int4(folder):
+    """The experts stay stacked, as parameters whose names end in `_packed` and `_scale`."""
+    tensors = load_file(save_tiny(folder, "gemma4", num_experts=4, top_k_experts=4) / "model.safetensors")
+    packed, expanded = dict(tensors), dict(tensors)
+    for name in filter(re.compile(r"experts\.(gate_up|down)_proj$").search, tensors):
+        parts, values = zip(*map(SCHEMES["ct_int4"].write, packed.pop(name).float()), strict=True)
+        packed |= {name + key.removeprefix("weight"): torch.stack([each[key] for each in parts]) for key in parts[0]}
+        expanded[name] = torch.stack(values)
+    assert "model.language_model.layers.0.experts.gate_up_proj_packed" in packed
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32, "symmetric": True, "type": "int"}}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}}
+    return packed, expanded, settings | {"ignore": ["lm_head", r"re:.*\.(mlp|router|self_attn)\."]}
+
+
 def flash_next(folder):
     """The n-gram table's shards are FP8, with one scale for all."""
     tensors = load_file(
@@ -168,7 +182,8 @@ def nvfp4_experts(tensors):
 
 
 @pytest.fixture(
-    scope="module", params=[gpt_oss, qwen3_6, qwen3_next, deepseek_v3, kimi_k25, deepseek_v4, gemma4, flash_next]
+    scope="module",
+    params=[gpt_oss, qwen3_6, qwen3_next, deepseek_v3, kimi_k25, deepseek_v4, gemma4, gemma4_int4, flash_next],
 )
 def folders(request, tmp_path_factory):
     """A quantised checkpoint, and a dequantised one for transformers. Tokens use every expert, so no near-tie in a

@@ -34,6 +34,12 @@ _MODELOPT = {
     "W4A16_MXFP4": "mxfp4",
     "W4A8_MXFP4_FP8": "mxfp4",
 }
+_AUTO_ROUND_PACKINGS = {
+    "auto_round": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+    "auto_round:gptqmodel": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+    "auto_round:auto_gptq": {"quant_method": "gptq", "checkpoint_format": "gptq"},
+    "auto_round:auto_awq": {"quant_method": "awq"},
+}
 _EXCLUSIONS = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
 
@@ -49,7 +55,19 @@ def settings_of(config_path: Path, fields: Mapping[str, Any]) -> Settings:
         settings = {"quant_method": "gptq"} | read_json(side)
     if not isinstance(settings or {}, dict):
         raise StokerError(f"{config_path} is not a valid config: its quantization_config is not an object.")
-    return settings or {}
+    return _without_auto_round(settings or {})
+
+
+def _without_auto_round(settings: Settings) -> Settings:
+    """AutoRound stores integers as GPTQ or AWQ does. Returns the settings that such a checkpoint would have."""
+    packing = _AUTO_ROUND_PACKINGS.get(str(settings.get("packing_format", "auto_round:auto_gptq")))
+    if settings.get("quant_method") != "auto-round" or settings.get("data_type", "int") != "int" or not packing:
+        return settings
+    extra = settings.get("extra_config")
+    exceptions = extra.items() if isinstance(extra, dict) else ()
+    bits = {name: entry.get("bits", 4) for name, entry in exceptions if isinstance(entry, dict)}
+    floats = [f"re:{name}" if "*" in name else name for name in bits if bits[name] in (16, 32)]
+    return {**settings, **packing, "desc_act": False, "ignore": floats, "lm_head": bits.get("lm_head") == 4}
 
 
 def int4_group(group: int, cols: int) -> int:

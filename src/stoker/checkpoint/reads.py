@@ -112,7 +112,7 @@ def _read_spans(spans: Sequence[tuple[FileLocation, memoryview]]) -> None:
         finally:
             os.close(file)
     except OSError as error:
-        raise StokerError(f"{version}: {name} could not be read ({error}). Download the file again.") from None
+        raise StokerError(f"{version}: {name} could not be read ({error}).") from None
 
 
 def _fill(file: int, buffers: list[memoryview], offset: int) -> None:

@@ -39,7 +39,7 @@ class FileRows:
         size = self._row_bytes
         data = bytearray().join(os.pread(self._file, size, self._offset + row * size) for row in rows)
         if len(data) != len(rows) * size:
-            raise EngineError(f"{self._version} has become shorter, and ends within {self._name}. Download it again.")
+            raise EngineError(f"{self._version} has become shorter, and ends within {self._name}.")
         if not self._version.is_open_as(self._file):
             raise EngineError(self._version.describe_change())
         return self._decode(torch.frombuffer(data, dtype=torch.uint8).view(len(rows), size))

@@ -78,5 +78,9 @@ class TensorSource(FormatSource, Protocol):
 
 def checked_integers(values: Tensor, limit: int, name: str) -> Tensor:
     if values.min() < 0 or values.max() >= limit:
-        raise StokerError(f"{name} holds impossible values. Download the model again.")
+        raise impossible_values(name)
     return values.long()
+
+
+def impossible_values(name: str) -> StokerError:
+    return StokerError(f"{name} holds impossible values. The file is damaged, or was converted wrongly.")

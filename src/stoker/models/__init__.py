@@ -16,6 +16,7 @@ from stoker.errors import StokerError
 from stoker.layers.decoder import Decoder
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+_NOT_MODELS = {"imatrix": "an importance matrix", "mmproj": "a vision or audio tower", "adapter": "a LoRA adapter"}
 
 
 def builder_for(model_type: object) -> Callable[[Config, Weights], Decoder]:
@@ -31,6 +32,8 @@ def renamer_for(model_type: str, config: Config) -> Callable[[str], list[str]]:
 
 def gguf_family_for(metadata: Metadata) -> tuple[str, GgufFamily]:
     """Returns the `model_type` for a GGUF file's architecture, and that family's description of its GGUF files."""
+    if (kind := metadata.get("general.type", str, "model")) in _NOT_MODELS:
+        raise metadata.invalid(f"it is {_NOT_MODELS[kind]}")
     modules = {model_type: import_module(f"{__name__}.{model_type}") for model_type in FAMILIES}
     known = {
         module.GGUF.architecture: (name, module.GGUF) for name, module in modules.items() if hasattr(module, "GGUF")

@@ -20,6 +20,7 @@ from stoker.models import qwen3_5_moe_text
 from stoker.models.qwen3_next import moe_with_shared
 
 _SPARSE = "indexed_attention", "qwen_sparse_attention"  # the second is its name in transformers 5.17
+_PUBLISHED_COMPRESS_RATIO = 4
 _GGUF_MIXES = {
     "model.hyper_connection_mixer": "output_hc",
     "attn_hyper_connection": "hc_attn",
@@ -48,6 +49,8 @@ def _gguf_fields(metadata: Metadata) -> dict[str, Any]:
     fields = qwen3_5_moe_text.GGUF.fields(metadata)
     ratios = metadata.listed("attention.compress_ratios", int, metadata.layers)
     blocks = {ratio for ratio, kind in zip(ratios, fields["layer_types"], strict=True) if kind == "full_attention"}
+    if not any(ratios):  # llama.cpp's converter writes zeros where a config has transformers' name for these layers
+        blocks = {_PUBLISHED_COMPRESS_RATIO}
     if len(blocks) != 1 or min(blocks) < 1:
         raise metadata.invalid("attention.compress_ratios must give one size of block to all attention layers")
     return fields | {
@@ -99,6 +102,7 @@ GGUF = replace(
     },
     constants={"ple.ple_embedding.layer_multipliers": "ple.layer_multipliers"},
     merged={
+        **qwen3_5_moe_text.GGUF.merged,
         "attn_qkv_gate": ("attn_qkv", "attn_gate"),
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
         **{f"{mix}_down_inject": (f"{mix}_down", f"{mix}_inject") for mix in ("hc_attn", "hc_ffn")},

@@ -154,6 +154,33 @@ def _gptq(format_name, group, version=1, act_order=False):
     return Scheme(partial(gptq, group=group, version=version, act_order=act_order), format_name, settings)
 
 
+def auto_round(weight, packing):
+    """Packs with the class that AutoRound's exporter picks for this `packing_format`."""
+    from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
+
+    if "awq" in packing:
+        return awq(weight, 64)
+    layer = dynamic_import_quant_linear_for_packing(packing, 4, 64, False)(4, 64, *weight.shape[::-1], False)
+    layer.device = "cpu"
+    layer.pack(*_grid(weight, 64), device="cpu")
+    tensors, layer.scales = dict(layer.state_dict()), layer.scales.float()
+    if "g_idx" in tensors:  # it changes nothing, and the library can follow it only in a square matrix
+        del layer.g_idx
+    return tensors, layer(torch.eye(weight.shape[1])).T
+
+
+def _auto_round(packing):
+    settings = {
+        "quant_method": "auto-round",
+        "packing_format": packing,
+        "bits": 4,
+        "group_size": 64,
+        "data_type": "int",
+    }
+    settings["extra_config"] = {"lm_head": {"bits": 4}, ".*mlp\\.gate$": {"bits": 16}}
+    return Scheme(partial(auto_round, packing=packing), "int4_g64_f16_zp", settings)
+
+
 _CT_FP8 = partial(compressed_tensors, compressor="FloatQuantizationCompressor", num_bits=8, type="float")
 _CT_INT4 = partial(compressed_tensors, compressor="PackedQuantizationCompressor", num_bits=4)
 _CT_MXFP4 = partial(compressed_tensors, compressor="MXFP4PackedCompressor", num_bits=4, type="float")
@@ -188,6 +215,9 @@ SCHEMES = {
     "gptq_channel": _gptq("int4_g128_f16_zp", -1),
     "gptq_v2": _gptq("int4_g32_f16_zp", 32, version=2),
     "gptq_ordered": _gptq("int4_g32_f16_zp_ordered", 32, act_order=True),
+    "auto_round_gptq": _auto_round("auto_round:auto_gptq"),
+    "auto_round_gptqmodel": _auto_round("auto_round:gptqmodel"),
+    "auto_round_awq": _auto_round("auto_round:auto_awq"),
 }
 
 

@@ -44,7 +44,7 @@ def gguf_config(file: GgufFile, model_type: str, family: GgufFamily) -> Config:
         "num_experts_per_tok": metadata.size("expert_used_count"),
         "max_position_embeddings": metadata.size("context_length"),
         "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
-        "attention_bias": file.has_kind("attn_q.bias"),
+        "attention_bias": file.has_kind("attn_q.bias") or file.has_kind("attn_qkv.bias"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
         # The tokenizer reads these ids itself. If they were left out, transformers would use the family's defaults.
         "bos_token_id": None,
@@ -71,4 +71,6 @@ def _check_layer_count(file: GgufFile) -> None:
     blocks = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
     for index in range(file.metadata.layers):
         if str(index) not in blocks:
+            if not index and file.has_kind("nextn.eh_proj.weight"):
+                raise file.metadata.invalid("it holds only an MTP head, which drafts for a model in another file")
             raise file.metadata.invalid(f"it has no tensor blk.{index}.*, which its block_count needs")

@@ -72,8 +72,8 @@ class GgufFamily:
     constants: Mapping[str, str] = field(default_factory=dict)
     # Returns the published model's values for keys that a file may lack.
     implied_keys: Callable[[Metadata], Mapping[str, Any]] = lambda metadata: {}
-    # Maps a kind that some files have to the two dense matrices whose rows it concatenates.
-    merged: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    # Maps a kind that some files have to the dense matrices whose rows it concatenates.
+    merged: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"attn_qkv": ("attn_q", "attn_k", "attn_v")})
 
     def knows(self, module: str) -> bool:
         _, key, _ = _parse(module)

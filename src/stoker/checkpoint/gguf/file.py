@@ -35,7 +35,7 @@ class GgufFile:
                 )
             for tensor in header.tensors:
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise StokerError(f"{part} repeats the tensor {tensor.name}. Download the model again.")
+                    raise StokerError(f"{part} repeats the tensor {tensor.name}. Are all parts of the same model?")
         return cls(Metadata(paths[0], headers[0].values), tensors, [header.version for header in headers])
 
     def has_kind(self, ending: str) -> bool:

@@ -50,8 +50,9 @@ def _tensor_fields(file: GgufFile) -> dict[str, Any]:
     if (scaling := rope_scaling(metadata)["rope_type"]) != "default":
         raise metadata.invalid(f"it asks for {scaling!r} RoPE scaling, which we do not have for Gemma")
     full = {"rope_theta": metadata.number("rope.freq_base"), "partial_rotary_factor": _rotated_share(file)}
+    last = f"blk.{metadata.layers - 1}"
     return {
-        "attention_k_eq_v": f"blk.{metadata.layers - 1}.attn_v.weight" not in file.tensors,
+        "attention_k_eq_v": not any(f"{last}.{kind}.weight" in file.tensors for kind in ("attn_v", "attn_qkv")),
         "rope_parameters": {
             "full_attention": {"rope_type": "proportional", **full},
             "sliding_attention": {"rope_type": "default", "rope_theta": metadata.number("rope.freq_base_swa", 1e4)},

@@ -82,9 +82,10 @@ class _Parser:
         self._last_name = "its header"  # tells an error message how far parsing got
 
     def header(self) -> Header:
-        if self._bytes(4) != b"GGUF":
+        if (magic := self._bytes(4)) != b"GGUF":
             refuse_lfs_pointer(self._path)
-            raise StokerError(f"{self._path} is not a GGUF file. Download it again.")
+            cause = "it is a web page, saved in place of the file" if magic[:1] == b"<" else f"it begins with {magic!r}"
+            raise StokerError(f"{self._path} is not a GGUF file: {cause}.")
         if (version := self._number("I")) not in (2, 3):
             raise StokerError(f"{self._path} is GGUF version {version}; we read versions 2 and 3, little-endian.")
         tensor_count, value_count = self._count(), self._count()
@@ -130,10 +131,13 @@ class _Parser:
         previous = "the header"
         for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
             if tensor.offset != start:
-                raise self._damaged(f"{tensor.name} does not start where {previous} ends")
+                raise StokerError(
+                    f"{self._path}: {tensor.name} does not start where {previous} ends. Either the file is damaged, "
+                    "or it is from a fork of llama.cpp in which that type has another size."
+                )
             if tensor.end > self._file_bytes:
                 raise self._damaged(f"{tensor.name} ends at byte {tensor.end} of {self._file_bytes}")
-            previous, start = tensor.name, round_up(tensor.end, alignment)
+            previous, start = f"the {tensor.type.name} tensor {tensor.name}", round_up(tensor.end, alignment)
 
     def _name(self) -> str:
         name = self._string()

@@ -18,7 +18,7 @@ from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, 
 from stoker.checkpoint.gguf.unused_keys import refuse_unused_keys
 from stoker.checkpoint.reads import ReadBatch, read_bytes
 from stoker.checkpoint.rows import FileRows
-from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers
+from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers, impossible_values
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
@@ -33,8 +33,7 @@ class GgufSource:
         self._config = config
         self._experts = file.metadata.size("expert_count")
         self._used: set[str] = set()
-        # for each merged tensor, the row count of each kind asked for
-        self._merged_rows: dict[str, dict[str, int]] = {}
+        self._merged_rows: dict[str, int] = {}  # the row count of each part of a merged tensor that was asked for
 
     def has(self, module: str) -> bool:
         if not self._family.knows(module):
@@ -63,12 +62,16 @@ class GgufSource:
         module = name if self._family.knows(name) else name.removesuffix(".weight").removesuffix(".bias")
         stored = self._family.name_of(module)
         types = MATRIX_TYPES if len(_squeezed(shape)) > 1 else VECTOR_TYPES  # a quantiser may treat it as a matrix
-        tensor = self._checked(stored.prefix + stored.kind + name.removeprefix(module), types, shape)
-        values = read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape)
+        if name.endswith(".bias") and (merged := self._in_merged(stored, ".bias", shape[0], (), types)):
+            tensor, first = merged
+            values = read_floats(tensor, 0, 1)[first : first + shape[0]]
+        else:
+            tensor = self._checked(stored.prefix + stored.kind + name.removeprefix(module), types, shape)
+            values = read_floats(tensor, 0, math.prod(tensor.shape[:-1])).view(shape)
         if convert := self._family.conversions.get(stored.kind):
             values = convert(values)
         if values.isnan().any():
-            raise StokerError(f"{tensor.file}: {tensor.name} holds impossible values. Download the model again.")
+            raise impossible_values(f"{tensor.file}: {tensor.name}")
         return self._in_order(stored, values)
 
     def integers(self, name: str, limit: int, *shape: int) -> Tensor:
@@ -116,13 +119,8 @@ class GgufSource:
 
     def _locate(self, ref: MatrixRef, name: GgufName) -> tuple[StoredTensor, int]:
         """Returns the tensor that holds a matrix, and the matrix's first row in it."""
-        for kind, parts in self._family.merged.items():
-            if name.kind in parts and (merged := self._tensors.get(f"{name.prefix}{kind}.weight")):
-                asked = self._merged_rows.setdefault(merged.name, {})
-                asked[name.kind] = ref.rows
-                rows = sum(asked.values()) if len(asked) == len(parts) else merged.shape[0]
-                first = 0 if name.kind == parts[0] else rows - ref.rows
-                return self._checked(merged.name, MATRIX_TYPES, (rows, ref.cols)), first
+        if merged := self._in_merged(name, ".weight", ref.rows, (ref.cols,), MATRIX_TYPES):
+            return merged
         if ref.role != "expert":
             index, count = (ref.stacked.index, ref.stacked.count) if ref.stacked else (0, 1)
             tensor = self._checked(f"{name.prefix}{name.kind}.weight", MATRIX_TYPES, (count, ref.rows, ref.cols))
@@ -130,6 +128,22 @@ class GgufSource:
         stem, expert, rows, first_row = self._stack_of(ref, name)
         tensor = self._checked(f"{stem}.weight", MATRIX_TYPES, (self._experts, rows, ref.cols))
         return tensor, expert * rows + first_row
+
+    def _in_merged(
+        self, name: GgufName, suffix: str, rows: int, rest: tuple[int, ...], types: Collection[GGMLQuantizationType]
+    ) -> tuple[StoredTensor, int] | None:
+        """Returns the merged tensor that holds this one, if the file has one, and the first of its `rows` there.
+
+        The file does not say where a part begins. That is known once a layer has asked for the format of every part,
+        which it does before it reads any.
+        """
+        for kind, parts in self._family.merged.items():
+            if name.kind in parts and (merged := self._tensors.get(name.prefix + kind + suffix)):
+                self._merged_rows[name.prefix + name.kind] = rows
+                sizes = [self._merged_rows.get(name.prefix + part, 0) for part in parts]
+                total = sum(sizes) if all(sizes) else merged.shape[0]
+                return self._checked(merged.name, types, (total, *rest)), sum(sizes[: parts.index(name.kind)])
+        return None
 
     def _stack_of(self, ref: MatrixRef, name: GgufName) -> tuple[str, int, int, int]:
         """Locates an expert's matrix: its stack's name, the expert's index, the rows per expert, and its first row."""

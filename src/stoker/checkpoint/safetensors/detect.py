@@ -23,6 +23,8 @@ def check_settings(config_path: Path, settings: Settings) -> None:
         raise StokerError(f"{config_path} asks for {what}, which we cannot read. Pick a checkpoint in another format.")
 
     method = str(settings.get("quant_method") or "").lower()
+    if method == "auto-round":  # `settings_of` has replaced the ones that we can read
+        refuse(f"AutoRound's {settings.get('data_type', 'int')} weights packed as {settings.get('packing_format')}")
     if method and method not in _METHODS:
         refuse(f"the quant_method {method!r}")
     if method in _LAYOUT_KEYS and settings.get("bits", 4) != 4:

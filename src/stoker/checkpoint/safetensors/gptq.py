@@ -11,6 +11,9 @@ def scheme(module: ModuleTensors) -> Scheme | None:
     settings = module.settings
     if "qweight" not in module.entries or str(settings.get("quant_method")).lower() != "gptq":
         return None
+    for bits in (2, 3, 8):  # AutoRound and GPTQModel can give some modules another width than the config's `bits`
+        if module.shape("qweight") == (module.cols * bits // 32, module.rows):
+            raise module.entry("qweight").refusal(f"holds {bits}-bit integers, and we read 4-bit ones")
     codes = module.array("qweight", ["I32"], (module.cols // 8, module.rows), "4-bit GPTQ", transposed=True)
     group, arrays = scales_and_zeros(module, "4-bit GPTQ")
     # Version 1 of the format stores each zero point minus one.

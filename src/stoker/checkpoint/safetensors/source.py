@@ -15,7 +15,7 @@ from stoker.checkpoint.rows import FileRows
 from stoker.checkpoint.safetensors.detect import check_settings, scheme_of
 from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme, StoredArray
 from stoker.checkpoint.safetensors.table import DTYPES, TensorEntry, TensorTable
-from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers
+from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers, impossible_values
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 from stoker.formats.base import round_up
@@ -23,7 +23,10 @@ from stoker.formats.field import ALL
 from stoker.formats.record import ROW_MULTIPLE
 
 # Stacked experts are often a parameter rather than a module. This maps their tensors' suffixes to a module's keys.
-_STACK_KEYS = {"": "weight", "_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv"}
+_STACK_KEYS = {"": "weight", "_blocks": "blocks", "_scales": "scales"} | {
+    f"_{key}": f"weight_{key}"
+    for key in ("packed", "scale", "scale_inv", "scale_2", "global_scale", "zero_point", "g_idx")
+}
 # Matches the weights that the model must use. Vision towers and draft layers have other prefixes, and quantisers'
 # activation scales have other suffixes.
 _LAYER_WEIGHT = re.compile(r"(model\.(?:language_model\.)?layers\..+)\.(?:q?weight|weight_packed)")
@@ -102,7 +105,7 @@ class SafetensorsSource:
             if (match := _LAYER_WEIGHT.fullmatch(name)) and match[1] not in self._used:
                 raise StokerError(
                     f"{entry.file}: {entry.name} has no place in the model that the config describes, and leaving "
-                    "it out would change the answers. Download the model again."
+                    "it out would change the answers. The config is another model's, or this is a variant that we lack."
                 )
 
     def _scheme(self, ref: MatrixRef) -> Scheme:
@@ -183,5 +186,5 @@ def _read_floats(entry: TensorEntry, skip: int, nbytes: int) -> Tensor:
     data = read_bytes((entry.file, entry.offset + skip, entry.name), nbytes)
     values = torch.from_numpy(data).view(DTYPES[entry.dtype]).float()
     if values.isnan().any():
-        raise StokerError(f"{entry.file}: {entry.name} holds impossible values. Download the model again.")
+        raise impossible_values(f"{entry.file}: {entry.name}")
     return values

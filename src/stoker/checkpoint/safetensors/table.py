@@ -77,7 +77,12 @@ class TensorTable:
         return self.entries[name]
 
     def missing(self, name: str) -> StokerError:
-        return StokerError(f"{self.folder} has no tensor {name}, which its config needs. Download the model again.")
+        """Names what the checkpoint has in the tensor's place, which shows a layout that we do not know."""
+        start = bisect_left(self._names, module := name.rpartition(".")[0])
+        others = [self.entries[other].name for other in self._names[start : start + 4] if other.startswith(module)]
+        cause = "The config is another model's, or the weights are named in a way that we cannot read."
+        found = f" It has {', '.join(others)}." if others else ""
+        return StokerError(f"{self.folder} has no tensor {name}, which its config needs.{found} {cause}")
 
 
 def _read_header(file: BinaryIO, version: FileVersion) -> tuple[FileVersion, list[TensorEntry]]:
