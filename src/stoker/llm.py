@@ -148,8 +148,7 @@ class LLM:
 
     def decode_routing_stats(self) -> dict[str, Any]:
         """Returns the routing of all decode steps so far, and the miss rates that other cache sizes would have had."""
-        totals = self._decode_totals()
-        return totals.routing() | {"miss_curve": totals.curve.points()}
+        return self._decode_totals().routing()
 
     @property
     def error(self) -> EngineError | None:

@@ -93,9 +93,11 @@ def test_misses_cover_the_latest_window_and_routing_covers_the_whole_run(reports
 
 def test_the_miss_curve_matches_the_simulator_on_the_recorded_trace(tiny_model, tmp_path):
     with LLM(tiny_model, device="cpu", moe_collect_stats=True, moe_record_trace=tmp_path / "run.npz") as llm:
-        for seed in range(3):
-            llm.generate([[1], [2]], [tokens(40, seed), tokens(70)])
-            curve = llm.decode_routing_stats()["miss_curve"]
+        for seed in range(19):  # nobody asks for the curve meanwhile
+            llm.generate([[1], [2]], [tokens(6, seed), tokens(11, seed)])
+        routing = llm.decode_routing_stats()
+        assert 24 * routing["expert_bytes"] == llm.status()["memory"]["host"]["parts"]["expert bank"]
+    curve = routing["miss_curve"]
     trace = read_trace(tmp_path / "run.npz")
     assert [point["slots"] for point in curve] == [2, 5, 8, 12, 18, 24]
     for slots, rate in map(dict.values, curve):

@@ -23,9 +23,9 @@ def make_recorder(
         slots = plan.expert_slots if plan.has_cache or device.is_gpu else sizes.experts
         slots *= sizes.expert_groups
         shape = sizes.layers, experts, sizes.top_k, slots, options.moe_cache_policy
-        totals = DecodeTotals(
-            CacheShape(*shape, plan.backend == "hybrid", times_waits=plan.has_cache and device.has_clock)
-        )
+        expert_bytes = sizes.expert_bytes * options.tp_size // (sizes.layers * experts)
+        times_waits = plan.has_cache and device.has_clock
+        totals = DecodeTotals(CacheShape(*shape, plan.backend == "hybrid", times_waits, expert_bytes))
     if options.moe_record_trace is not None:
         path = Path(options.moe_record_trace).expanduser()
         writer = TraceWriter(path, sizes.layers, sizes.top_k, experts)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.experts.simulator import belady, distinct_routes, miss_rate
 from stoker.experts.stats.routing import routing_figures
-from stoker.experts.stats.simulated import MissCurve, SimulatedCaches
+from stoker.experts.stats.simulated import SimulatedCaches
 from stoker.experts.trace import Trace
 from stoker.kernels.placement import ACTIVE, COPIED, COPY_UNIT, COUNTERS, FETCHED, MISSING, WAITED_NS
 
@@ -26,6 +26,7 @@ class CacheShape:
     policy: str
     is_hybrid: bool
     times_waits: bool
+    expert_bytes: int  # the mean size of an expert, with its parts on all ranks
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class DecodeTotals:
             )
         )
         sizes = self._half, self._same, self._twice
-        self._simulated = SimulatedCaches(layers, cache.experts, sizes, cache.policy)
-        self.curve = MissCurve(SimulatedCaches(layers, cache.experts, [*sizes, *curve], cache.policy))
+        self._simulated = SimulatedCaches(layers, cache.experts, [*sizes, *curve], cache.policy)
+        self._simulated_lookups = 0
         self._routes = np.zeros((layers, cache.experts), np.int64)
         self._run, self._window = (_Sums(np.zeros((layers, COUNTERS), np.int64)) for _ in range(2))
         self._earlier: list[Trace] = []  # the window before, which warms Belady's cache
@@ -83,7 +84,6 @@ class DecodeTotals:
         keys = trace.experts + (experts * np.arange(layers))[:, None]
         distinct = distinct_routes(trace)
         simulated = self._simulated.misses(trace, distinct)
-        self.curve.add(trace)
         if steps.counters is None:
             counters = np.zeros_like(self._run.counters)
             counters[:, ACTIVE] = distinct.sum((0, 2))
@@ -103,7 +103,8 @@ class DecodeTotals:
                 sums.tokens += len(trace.step)
                 sums.timed_tokens += steps.timed_tokens
                 sums.seconds += steps.seconds
-            self._window.simulated.update(simulated)
+                sums.simulated.update(simulated)
+            self._simulated_lookups += int(np.count_nonzero(distinct))
         return self._window.steps >= WINDOW_STEPS
 
     def end_window(self) -> bool:
@@ -159,6 +160,11 @@ class DecodeTotals:
             return routing_figures(self._routes, self.cache.slots) | {
                 "routes": self._routes.tolist(),
                 "totals": self._totals(self._run),
+                "expert_bytes": self.cache.expert_bytes,
+                "miss_curve": [
+                    {"slots": slots, "miss_rate": _ratio(self._run.simulated[slots], self._simulated_lookups)}
+                    for slots in self._simulated.sizes
+                ],
             }
 
     def _totals(self, sums: _Sums) -> dict[str, Any]:
