@@ -23,9 +23,9 @@ _HEADERS = {
 def files() -> APIRouter:
     """Serves the page's files without the API key: they say nothing of the model, and the page asks for the key."""
     router = APIRouter()
-    paths = {path.name: path for path in _FOLDER.iterdir()}
+    paths = {path.relative_to(_FOLDER).as_posix(): path for path in _FOLDER.rglob("*") if path.is_file()}
 
-    @router.get("/page/{name}")
+    @router.get("/page/{name:path}")
     async def file(name: str) -> Response:
         if name not in paths:
             raise HTTPException(404)

@@ -6,10 +6,13 @@ import { drawCurve } from "./curve.js";
 import { $ } from "./dom.js";
 import { drawHeat } from "./heat.js";
 import { drawMemory } from "./memory.js";
-import { call, hasKey, setKey } from "./server.js";
-import { drawTiles } from "./tiles.js";
+import { call, hasKey, NOT_ANSWERING, setKey } from "./server.js";
+import { drawNoAnswer, drawTiles } from "./tiles.js";
 
 const PERIOD_MS = 1000;
+const PATIENCE_MS = 3000; // a suspended server accepts connections and says nothing, so only the wait can tell
+const GIVE_UP_MS = 30_000; // then a new connection is tried
+let endPause = null;
 
 function draw(figures) {
   const { model, status, routing } = figures;
@@ -17,7 +20,9 @@ function draw(figures) {
   document.title = `${model} · Stoker`;
   $("#model").textContent = model;
   $("#backend").textContent = `${status.backend} backend, ${status.memory.gpu ? "with a GPU" : "on the CPU"}`;
+  $("#unlock").hidden = true;
   $("main").hidden = false;
+  $("main").classList.remove("stale");
   $("#no-routing").hidden = routed;
   $("#stats-off").hidden = routing !== null;
   $("#stats-empty").hidden = routing === null;
@@ -36,34 +41,45 @@ function showProblem(message) {
   $("#problem").textContent = message;
 }
 
-function askForKey() {
+function askForKey(wasWrong) {
   showProblem(null);
   $("main").hidden = true;
+  const isNew = $("#unlock").hidden || (wasWrong && $("#wrong-key").hidden);
   $("#unlock").hidden = false;
-  $("#wrong-key").hidden = !hasKey();
-  $("#key").select();
+  $("#wrong-key").hidden = !wasWrong;
+  if (isNew) $("#key").select();
 }
 
-async function poll() {
+function showNoAnswer(message = NOT_ANSWERING) {
+  $("#unlock").hidden = true;
+  showProblem($("main").hidden ? message : `${message} The faded figures are the last that it gave.`);
+  $("main").classList.add("stale");
+  drawNoAnswer();
+}
+
+async function refresh() {
+  const [sentKey, impatience] = [hasKey(), setTimeout(showNoAnswer, PATIENCE_MS)];
   let figures;
   try {
-    if (!document.hidden) figures = await (await call("page/figures")).json();
+    figures = await (await call("page/figures", { signal: AbortSignal.timeout(GIVE_UP_MS) })).json();
   } catch (error) {
-    if (error.status === 401) return askForKey();
-    showProblem("The server is not answering. These figures are the last that it gave.");
+    return error.status === 401 ? askForKey(sentKey) : showNoAnswer(error.status && error.message);
+  } finally {
+    clearTimeout(impatience);
   }
-  setTimeout(poll, PERIOD_MS);
-  if (figures) {
-    showProblem(figures.error);
-    draw(figures);
-  }
+  showProblem(figures.error);
+  draw(figures);
 }
 
 $("#unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  $("#unlock").hidden = true;
+  $("#wrong-key").hidden = true;
   setKey($("#key").value.trim());
-  poll();
+  endPause();
 });
 
-poll();
+// Polling goes on under the key's form too, since the server may come back without a key.
+for (;;) {
+  if (!document.hidden) await refresh().catch(reportError);
+  await new Promise((resolve) => setTimeout((endPause = resolve), PERIOD_MS));
+}

@@ -30,6 +30,12 @@ function drawMisses(routing) {
   tile("#misses", percent(missing / active, 1), `${(link_bytes / 1e6 / tokens).toFixed(0)} MB per token`);
 }
 
+export function drawNoAnswer() {
+  readings = [];
+  tile("#speed", "Not answering", "");
+  tile("#requests", "–", "");
+}
+
 export function drawTiles(figures) {
   const { status, last_first_token_s: first } = figures;
   drawSpeed(figures);
