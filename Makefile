@@ -13,6 +13,8 @@ PIP = $(BIN)/python -m pip
 # A file's tests stay on one worker and in order, because they share servers and models. tests/conftest.py sorts the files.
 PARALLEL = --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 TORCH = torch==2.13.0
+# The Triton that this torch brings on a GPU, so that the tests compile with the one that users get.
+TRITON = triton==3.7.1
 # The folders of csrc are listed too, so that removing a file counts as a change.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 # Named after the index, so that another index replaces torch and a later call without one keeps it.
@@ -58,7 +60,7 @@ lint: .venv/stamp-dev
 	$(BIN)/lint-imports
 
 .venv/stamp-created:
-	@sh scripts/check-prerequisites.sh "$(PYTHON)"
+	@sh scripts/check-prerequisites.sh "$(PYTHON)" '$(TORCH_INDEX)'
 	"$(PYTHON)" -m venv .venv
 	@touch $@
 
@@ -75,5 +77,5 @@ lint: .venv/stamp-dev
 .venv/stamp-dev: $(BUILD_INPUTS) $(TORCH_STAMP) | .venv/stamp-created
 	$(PIP) install $(TORCH) --editable '.[dev]'
 	@# Each GPU build of torch brings its own Triton. Beside the CPU build, the tests interpret the kernels.
-	$(BIN)/python -c "import triton" 2>/dev/null || $(PIP) install 'triton>=3.6'
+	$(BIN)/python -c "from torch.version import *; exit(not (cuda or hip or xpu))" || $(PIP) install $(TRITON)
 	@touch .venv/stamp-run $@

@@ -17,6 +17,7 @@ from stoker.hardware.memory import host_bytes
 from tests.hardware.test_host import write
 
 CPUS, NODES = "sys/devices/system/cpu", "sys/devices/system/node"
+QUOTA = {"proc/self/cgroup": "0::/stoker.service", "sys/fs/cgroup/stoker.service/cpu.max": "450000 100000"}
 TWO_NODES = {
     "proc/self/numa_maps": "55627bd0f000 default file=/usr/bin/python",
     f"{NODES}/has_memory": "0-2",
@@ -49,7 +50,7 @@ def intel(performance_cores):
         pytest.param(intel(8), 16, 8, 8, id="two threads a core"),
         pytest.param(intel(6), 12, 6, 6, id="6P+4E"),
         pytest.param(intel(2), 16, 14, 14, id="2P+12E"),
-        pytest.param(intel(6) | {"sys/fs/cgroup/cpu.max": "450000 100000"}, 12, 4, 2, id="a quota"),
+        pytest.param(intel(6) | QUOTA, 12, 4, 2, id="a quota"),
         pytest.param(
             {f"{CPUS}/cpu{cpu}/cpu_capacity": 1024 if cpu < 2 else 900 if cpu < 10 else 400 for cpu in range(16)},
             *(10, 10, 10),
@@ -61,6 +62,16 @@ def test_threads_go_to_the_fast_physical_cores(tmp_path, allowed, files, cpus, a
     root = write(tmp_path, files)
     assert compute_cpus(root) == set(range(cpus))
     assert [default_threads(beside_gpu=each, root=root) for each in (False, True)] == [alone, beside_gpu]
+
+
+@pytest.mark.parametrize(
+    ("files", "fast", "all_cores"),
+    [(intel(4), 4, 12), (intel(8), 8, 8), ({"sys/devices/cpu_atom/cpus": "6-15"}, 6, 14), (intel(4) | QUOTA, 2, 2)],
+    ids=["4P+8E", "one kind", "no second threads", "a quota"],
+)
+def test_the_count_with_efficiency_cores_leaves_cpus_to_feed_the_gpu(tmp_path, allowed, files, fast, all_cores):
+    root = write(tmp_path, files)
+    assert [default_threads(beside_gpu=True, all_cores=each, root=root) for each in (False, True)] == [fast, all_cores]
 
 
 def test_a_process_that_is_confined_to_efficiency_cores_uses_them(tmp_path, allowed):

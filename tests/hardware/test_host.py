@@ -2,8 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from stoker.hardware.cgroups import cgroup_cpus, cgroup_free_bytes
 from stoker.hardware.device import Device
-from stoker.hardware.host import cgroup_free_bytes, is_wsl
+from stoker.hardware.host import is_wsl
 from stoker.hardware.machine import Machine
 from stoker.options import Options
 from stoker.planning.advice import loading_warning
@@ -46,6 +47,18 @@ def write(root, files):
         ),
         pytest.param(
             {
+                "proc/self/cgroup": "0::/system.slice/stoker.service",
+                f"{V2}/system.slice/stoker.service/memory.max": "max",
+                f"{V2}/system.slice/stoker.service/memory.high": 600,
+                f"{V2}/system.slice/stoker.service/memory.current": 100,
+                f"{V2}/system.slice/memory.max": 1000,
+                f"{V2}/system.slice/memory.high": 2000,
+            },
+            500,
+            id="v2, systemd's MemoryHigh",
+        ),
+        pytest.param(
+            {
                 "proc/self/cgroup": "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n0::/",
                 f"{V1}/memory.limit_in_bytes": 1000,
                 f"{V1}/memory.usage_in_bytes": 600,
@@ -58,6 +71,32 @@ def write(root, files):
 )
 def test_free_memory_follows_the_tightest_cgroup_limit(tmp_path, files, free):
     assert cgroup_free_bytes(write(tmp_path, files)) == free
+
+
+def quota_v1(group, microseconds):
+    return {f"{V2}/cpu/{group}/cpu.cfs_quota_us": microseconds, f"{V2}/cpu/{group}/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cpus"),
+    [
+        pytest.param("0::/a", {f"{V2}/a/cpu.max": "max 100000"}, None, id="v2, no quota"),
+        pytest.param("0::/", {f"{V2}/cpu.max": "50000 100000"}, 1, id="v2, half a CPU"),
+        pytest.param("0::/a/b", {f"{V2}/a/b/cpu.max": "400000 100000"}, 4, id="v2, systemd's CPUQuota"),
+        pytest.param(
+            "0::/a/b/c",
+            {f"{V2}/a/b/c/cpu.max": "80000 10000", f"{V2}/a/b/cpu.max": "max 100000", f"{V2}/a/cpu.max": "3500 1000"},
+            3,
+            id="v2, a tighter slice",
+        ),
+        pytest.param("3:cpu,cpuacct:/a", quota_v1("a", -1), None, id="v1, no quota"),
+        pytest.param("3:cpu,cpuacct:/a/b\n0::/", quota_v1("a/b", -1) | quota_v1("a", 400000), 4, id="v1, a parent"),
+        pytest.param("3:cpuacct,cpu:/docker/abc", quota_v1("", 200000), 2, id="v1, in a container"),
+        pytest.param("4:cpuset:/a\n3:cpu:/b", quota_v1("a", 200000), None, id="v1, another controller's path"),
+    ],
+)
+def test_cpus_follow_the_tightest_cgroup_quota(tmp_path, groups, files, cpus):
+    assert cgroup_cpus(write(tmp_path, files | {"proc/self/cgroup": groups})) == cpus
 
 
 def test_a_container_limit_bounds_the_machines_host_memory(monkeypatch):

@@ -1,4 +1,4 @@
-"""Prints as JSON the assembly of the mailbox's wait for each architecture in the arguments, such as sm_86 or gfx1201."""
+"""Prints as JSON the assembly of the mailbox's wait for each argument, such as sm_86 or gfx1201."""
 
 import json
 import sys

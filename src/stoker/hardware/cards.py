@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from stoker.hardware.host import read_system_file
 
@@ -27,6 +28,12 @@ class Card:
     @property
     def torch_build(self) -> str:
         return _TORCH_BUILDS[self.vendor]
+
+
+def pci_folder(properties: Any, root: Path = Path("/")) -> Path:
+    """The folder in sysfs of the CUDA or ROCm device with these properties, which are torch's."""
+    address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
+    return root / "sys/bus/pci/devices" / address
 
 
 def find_cards(root: Path = Path("/")) -> list[Card]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+from stoker.hardware.cgroups import cgroup_cpus
 from stoker.hardware.host import read_system_file
 
 _LAUNCH_THREADS = 2  # one feeds the GPU, one serves clients
@@ -17,22 +18,22 @@ _MPOL_INTERLEAVE = 3
 _ROOT = Path("/")
 
 
-def default_threads(*, beside_gpu: bool, ranks: int = 1, root: Path = _ROOT) -> int:
+def default_threads(*, beside_gpu: bool, ranks: int = 1, all_cores: bool = False, root: Path = _ROOT) -> int:
     """The default number of expert threads: one for each physical core among `compute_cpus`.
 
-    Beside a GPU, the threads that feed it keep logical CPUs of their own: a worker that loses its core to them in
-    the middle of a task stalls the whole layer.
+    With `all_cores`, efficiency cores count too. Beside a GPU, the threads that feed it keep logical CPUs of their own:
+    a worker that loses its core to them in the middle of a task stalls the whole layer.
     """
-    allowed = len(os.sched_getaffinity(0))
-    logical = min(allowed, _cgroup_quota(root) or allowed)
+    allowed = os.sched_getaffinity(0)
+    logical = min(len(allowed), cgroup_cpus(root) or len(allowed))
     spare = min(_LAUNCH_THREADS * ranks, logical // 2) if beside_gpu else 0
-    return max(1, min(_count_cores(compute_cpus(root), root), logical - spare))
+    return max(1, min(_count_cores(allowed if all_cores else compute_cpus(root), root), logical - spare))
 
 
 def compute_cpus(root: Path = _ROOT) -> set[int]:
     """The CPUs that this thread may use, less a hybrid processor's efficiency cores.
 
-    A token's work is shared out equally, so every layer would wait for the slowest core.
+    A layer waits for its slowest task, so whether the efficiency cores help is left to a calibration.
     """
     cpus = os.sched_getaffinity(0)
     capacities = {cpu: int(read_system_file(_folder(cpu, root) / "cpu_capacity") or 0) for cpu in cpus}
@@ -106,12 +107,6 @@ def spread_over_nodes(address: int, nbytes: int, root: Path = _ROOT) -> None:
 
 def _count_cores(cpus: set[int], root: Path) -> int:
     return len({read_system_file(_folder(cpu, root) / "topology/thread_siblings_list") or cpu for cpu in cpus})
-
-
-def _cgroup_quota(root: Path) -> int | None:
-    """The CPUs that a container's quota pays for."""
-    quota, period = (read_system_file(root / "sys/fs/cgroup/cpu.max") or "max 1").split()
-    return None if quota == "max" else max(1, int(quota) // int(period))
 
 
 def _folder(cpu: int, root: Path) -> Path:

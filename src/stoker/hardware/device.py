@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from stoker.errors import StokerError
-from stoker.hardware.driver import refuse_old_driver
+from stoker.hardware.cards import pci_folder
+from stoker.hardware.driver import refuse_old_driver, refuse_unsupported_card
+from stoker.hardware.gpu_memory import safely_free_bytes
 
 _POLL_SECONDS = 1e-4
 
@@ -32,6 +32,8 @@ class Device:
         self.is_cuda = kind == "cuda"  # ROCm too
         self.torch = torch.device(f"{kind}:{torch.accelerator.current_device_index()}" if self.is_gpu else kind)
         self.name = torch.get_device_module(kind).get_device_name() if self.is_gpu else "CPU"
+        if self.is_cuda:
+            refuse_unsupported_card(self.name)
         self._graph_pool = torch.cuda.graph_pool_handle() if self.is_cuda else None
 
     @property
@@ -76,9 +78,8 @@ class Device:
         """The NUMA node of each rank's card, or -1 where that is unknown."""
         if not self.is_cuda:
             return [-1] * ranks
-        cards = (cast(Any, torch.cuda.get_device_properties((self.card + rank) % self.cards)) for rank in range(ranks))
-        addresses = (f"{each.pci_domain_id:04x}:{each.pci_bus_id:02x}:{each.pci_device_id:02x}.0" for each in cards)
-        files = (Path("/sys/bus/pci/devices", address, "numa_node") for address in addresses)
+        cards = (torch.cuda.get_device_properties((self.card + rank) % self.cards) for rank in range(ranks))
+        files = (pci_folder(card) / "numa_node" for card in cards)
         return [int(file.read_text()) if file.exists() else -1 for file in files]
 
     def make_current(self) -> None:
@@ -89,7 +90,8 @@ class Device:
     def free_bytes(self) -> int:
         """A GPU's free memory, after emptying torch's cache. For the host's, see `Machine`."""
         self.release_unused()
-        return torch.get_device_module(self.torch).mem_get_info()[0]
+        runtime = torch.get_device_module(self.torch)
+        return safely_free_bytes(self.vendor, runtime.get_device_properties(), runtime.mem_get_info()[0])
 
     def release_unused(self) -> None:
         """Returns the blocks that torch's allocator has cached to the driver."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from stoker.hardware.cgroups import cgroup_free_bytes
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
-from stoker.hardware.host import cgroup_free_bytes, is_wsl
+from stoker.hardware.host import is_wsl
 
 UNLIMITED = 1 << 60
 
@@ -29,7 +30,7 @@ class Machine:
     gpu: Gpu | None
     host_bytes: int  # the most RAM that the whole process may use
     cpu_threads: int
-    in_container: bool = False  # a container's limit, and not the machine's RAM, bounds `host_bytes`
+    in_container: bool = False  # a cgroup's limit, and not the machine's RAM, bounds `host_bytes`
     is_wsl: bool = False
     distrusted: bool = False  # STOKER_PLAIN_SCHEDULE is set, or the GPU has failed its self-test
     held_bytes: int = 0  # the part of `host_bytes` that this process already uses

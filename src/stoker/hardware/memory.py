@@ -33,8 +33,8 @@ def host_bytes(count: int, pinned_for: Device | None = None) -> Tensor:
     memory, pinned = partly_pinned_bytes(count, pinned_for, [count])
     if not pinned:
         raise StokerError(
-            f"The driver could not pin {count / 2**20:.0f} MiB of host memory. Free some memory, raise the limit "
-            "on locked memory, lower --max-step-tokens, or use --device cpu."
+            f"The driver could not pin {count / 2**20:.0f} MiB of host memory. Free some memory, stop other "
+            "programs that use the GPU, lower --max-step-tokens, or use --device cpu."
         )
     return memory
 

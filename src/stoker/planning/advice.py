@@ -111,7 +111,10 @@ class FitAdvisor:
             yield "A smaller quantisation of the model needs less."
         if self.machine.host_bytes < plan.host.used_bytes * self.options.tp_size:
             if self.machine.in_container:
-                yield "A container's memory limit is what bounds this process. Raise it, as with docker run --memory."
+                yield (
+                    "A container's or a service's memory limit is what bounds this process. Raise it, as with "
+                    "docker run --memory, or systemd's MemoryMax and MemoryHigh."
+                )
             elif self.machine.is_wsl:
                 yield (
                     "WSL2 gets half of the machine's RAM by default. Raise memory= under [wsl2] in "

@@ -16,9 +16,9 @@ from ray import serve
 
 from stoker.checkpoint.locate import Location
 from stoker.errors import EngineError, StokerError
+from stoker.hardware.cgroups import cgroup_free_bytes
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
-from stoker.hardware.host import cgroup_free_bytes
 from stoker.hardware.local_ray import local_ray
 from stoker.hardware.machine import UNLIMITED
 from stoker.options import Options
