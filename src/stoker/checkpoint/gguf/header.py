@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from stoker.checkpoint.file_version import FileVersion
+from stoker.checkpoint.gguf.tensor_type import BLOCK_SIZES, TYPES_BY_ID, TensorType, describe_unknown
 from stoker.checkpoint.hub import read_start
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.reads import FileLocation
@@ -43,13 +44,13 @@ _STRUCT_CODES: dict[int, str] = {
 class StoredTensor:
     file: FileVersion
     name: str
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # in PyTorch's order; the file lists the columns first
     offset: int  # from the start of the file
 
     @property
     def row_bytes(self) -> int:
-        block_weights, block_bytes = GGML_QUANT_SIZES[self.type]
+        block_weights, block_bytes = BLOCK_SIZES[self.type]
         return self.shape[-1] // block_weights * block_bytes
 
     @property
@@ -81,9 +82,10 @@ class _Parser:
         self._last_name = "its header"  # tells an error message how far parsing got
 
     def header(self) -> Header:
-        if self._bytes(4) != b"GGUF":
+        if (magic := self._bytes(4)) != b"GGUF":
             refuse_lfs_pointer(self._path)
-            raise StokerError(f"{self._path} is not a GGUF file. Download it again.")
+            cause = "it is a web page, saved in place of the file" if magic[:1] == b"<" else f"it begins with {magic!r}"
+            raise StokerError(f"{self._path} is not a GGUF file: {cause}.")
         if (version := self._number("I")) not in (2, 3):
             raise StokerError(f"{self._path} is GGUF version {version}; we read versions 2 and 3, little-endian.")
         tensor_count, value_count = self._count(), self._count()
@@ -112,15 +114,15 @@ class _Parser:
         layout = struct.Struct(f"<{count}{_STRUCT_CODES[kind]}")
         return list(layout.unpack(self._bytes(layout.size)))
 
-    def _tensor_entry(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
+    def _tensor_entry(self) -> tuple[str, TensorType, tuple[int, ...], int]:
         name = self._name()
         if not 1 <= (dimensions := self._number("I")) <= _MAX_DIMENSIONS:
             raise self._damaged(f"{name} has {dimensions} dimensions")
         shape = tuple(reversed(self._values(GGUFValueType.UINT64, dimensions)))
-        if (type_id := self._number("I")) not in GGML_QUANT_SIZES:
-            raise StokerError(f"{self._path}: {name} has the unknown tensor type {type_id}. Pick another GGUF file.")
-        type_ = GGMLQuantizationType(type_id)
-        if shape[-1] % GGML_QUANT_SIZES[type_][0]:
+        if (type_id := self._number("I")) not in TYPES_BY_ID:
+            raise StokerError(f"{self._path}: {name} has {describe_unknown(type_id)}")
+        type_ = TYPES_BY_ID[type_id]
+        if shape[-1] % BLOCK_SIZES[type_][0]:
             raise self._damaged(f"the rows of {name} are not whole {type_.name} blocks")
         return name, type_, shape, self._number("Q")
 
@@ -129,10 +131,13 @@ class _Parser:
         previous = "the header"
         for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
             if tensor.offset != start:
-                raise self._damaged(f"{tensor.name} does not start where {previous} ends")
+                raise StokerError(
+                    f"{self._path}: {tensor.name} does not start where {previous} ends. Either the file is damaged, "
+                    "or it is from a fork of llama.cpp in which that type has another size."
+                )
             if tensor.end > self._file_bytes:
                 raise self._damaged(f"{tensor.name} ends at byte {tensor.end} of {self._file_bytes}")
-            previous, start = tensor.name, round_up(tensor.end, alignment)
+            previous, start = f"the {tensor.type.name} tensor {tensor.name}", round_up(tensor.end, alignment)
 
     def _name(self) -> str:
         name = self._string()
