@@ -135,6 +135,15 @@ def chat_models(tmp_path_factory):
     return functools.cache(lambda dialect: save_chat_model(tmp_path_factory.mktemp(dialect), dialect, GRANITE))
 
 
+@pytest.fixture(scope="session")
+def formats(chat_models):
+    """Returns the `ChatFormat` of a dialect's tiny model, given the dialect's name."""
+    from stoker.chat.format import ChatFormat
+    from stoker.chat.tokenizer import Tokenizer
+
+    return functools.cache(lambda dialect: ChatFormat(Tokenizer(chat_models(dialect), 49200, set(), False)))
+
+
 @pytest.fixture
 def tokenized_lengths(monkeypatch):
     """A list that collects the length of each text that reaches the tokenizer."""

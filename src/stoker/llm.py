@@ -20,6 +20,7 @@ from stoker.experts.stats.totals import DecodeTotals
 from stoker.hardware.threads import DaemonExecutor
 from stoker.options import Options, parse_size
 from stoker.output import Output, join
+from stoker.planning.plan import Plan
 from stoker.sampling import Sampling
 from stoker.startup.build import build_engine
 
@@ -37,6 +38,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         engine = build_engine(os.fspath(model), Options.from_keywords(options))
+        self._model = os.fspath(model)
         self.max_model_len = engine.plan.max_model_len
         self.sampling_defaults: dict[str, Any] = engine.sampling_defaults
         self._mask_threads = DaemonExecutor("mask", _MASK_THREADS, stack_bytes=STACK_BYTES)
@@ -189,8 +191,13 @@ class LLM:
 
 
 def chat_format(llm: LLM, dialect: str) -> ChatFormat:
-    """Returns the model's chat format. This and the next two are for the server, since `LLM`'s methods are public."""
+    """Returns the model's chat format. This and the next three are for the server, since `LLM`'s methods are public."""
     return ChatFormat(llm._tokenizer, dialect)
+
+
+def model_and_plan(llm: LLM) -> tuple[str, Plan]:
+    """Returns MODEL as it was given, and the plan under which it runs."""
+    return llm._model, llm._plan
 
 
 def new_group(llm: LLM) -> Group:

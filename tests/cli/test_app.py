@@ -34,7 +34,9 @@ for line in lines:
 def test_help_shows_every_flag_whole_in_80_columns(stoker, command):
     text = stoker(command, "--help").stdout
     options = [each for each in load_command(command).params if each.param_type_name == "option"]
-    assert {name for each in options if each.default is not True for name in each.opts} <= set(re.split(r"[\s,]+", text))
+    assert {name for each in options if each.default is not True for name in each.opts} <= set(
+        re.split(r"[\s,]+", text)
+    )
     assert max(map(len, text.splitlines())) <= 80
     assert "<" not in text
 

@@ -31,17 +31,24 @@ def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model, mon
         with client.completions.create(model="mine", prompt="Hi", n=128, max_tokens=500, stream=True):
             process.send_signal(signal.SIGINT)
             assert process.wait(timeout=60) == 130
-    assert process.stderr.read() == ""
+    refused, cut = process.stderr.read().splitlines()
+    assert "GET /v1/models 401" in refused
+    assert "#1 POST /v1/completions 200" in cut and "finish error" in cut and "has been closed" in cut
 
 
-def test_the_key_may_come_from_the_environment(spawn, tiny_chat_model, monkeypatch):
+def test_the_key_may_come_from_the_environment_and_the_log_may_hold_only_failures(spawn, tiny_chat_model, monkeypatch):
     monkeypatch.setenv("STOKER_API_KEY", "secret\r")
-    process = spawn("serve", tiny_chat_model, "--device", "cpu", "--port", 0, "--served-model-name", "mine")
+    flags = "--log-level", "WARNING"
+    process = spawn("serve", tiny_chat_model, "--device", "cpu", "--port", 0, "--served-model-name", "mine", *flags)
     address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
     with openai.OpenAI(base_url=address, api_key="secret", max_retries=0) as client:
         assert [model.id for model in client.models.list()] == ["mine"]
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
+        client.completions.create(model="mine", prompt="Hi", max_tokens=1)
+    process.terminate()
+    [only_line] = process.stderr.read().splitlines()
+    assert "GET /v1/models 401" in only_line
 
 
 @pytest.mark.parametrize("key", ["", " \r"])

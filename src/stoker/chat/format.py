@@ -42,7 +42,7 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.dialect = dialect_for(dialect, tokenizer.chat_template)
         user = Message("user", _QUESTION)
-        self._shows_tools = self.dialect.has_calls and _PROBE in self._probe([user], [Tool(_PROBE)])
+        self.shows_tools = self.dialect.has_calls and _PROBE in self._probe([user], [Tool(_PROBE)])
         referring = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": [_PROBE]}}}
         self._shows_definitions = _PROBE in self._probe([user], [Tool("f", parameters=referring)])
         self._limits = self._probe_limits()
@@ -78,7 +78,7 @@ class ChatFormat:
 
     def _render(self, conversation: Conversation, opens_answer: bool = True) -> tuple[str, PromptState]:
         check_size(conversation)
-        if conversation.tools and not self._shows_tools:
+        if conversation.tools and not self.shows_tools:
             raise StokerError(
                 "This model cannot use tools: its chat template has none, or writes calls in a way that we do not "
                 "know. Leave tools out of the request, or start the server with --dialect."
@@ -136,7 +136,7 @@ class ChatFormat:
         return TemplateLimits(
             shows_system=_PROBE in self._probe([system, user], []),
             shows_late_system=_PROBE in self._probe([user, answer, system, user], []).partition(_QUESTION)[2],
-            shows_calls=self._shows_tools or self._probe(calling, []).count(_PROBE) >= 3,  # text, name and result
+            shows_calls=self.shows_tools or self._probe(calling, []).count(_PROBE) >= 3,  # text, name and result
             needs_alternation=not self._probe([user, user], []),
             needs_results_in_order=self.dialect.orders_results,
         )

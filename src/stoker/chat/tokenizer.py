@@ -77,6 +77,11 @@ class Tokenizer:
         """The template's source, for searching. If the model has several templates, this holds all of them."""
         return str((self._loaded is not None and self._loaded.chat_template) or "")
 
+    @property
+    def named_tokens(self) -> Mapping[str, Any]:
+        """The tokens that templates know by name, such as `bos_token`."""
+        return {} if self._loaded is None else self._loaded.special_tokens_map
+
     def ids_of(self, tokens: Iterable[str]) -> list[int]:
         """Returns the ids of these tokens, and skips any that the vocabulary lacks."""
         return [id_ for token in tokens if (id_ := self.backend.token_to_id(token)) is not None]

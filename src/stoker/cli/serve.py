@@ -1,9 +1,10 @@
 """`stoker serve`: runs the HTTP server."""
 
+import logging
 import os
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,7 +27,9 @@ def serve(
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Serve other machines even though there is no API key.")
     ] = False,
-    served_model_name: Annotated[str | None, typer.Option(help="The model's name in responses. Unset, MODEL.")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's name in responses. Unset, MODEL's.")
+    ] = None,
     dialect: Annotated[
         str,
         typer.Option(
@@ -42,8 +45,17 @@ def serve(
     replicas: Annotated[
         int | None, typer.Option(min=1, max=64, help="Run this many engines behind the address, on Ray Serve.")
     ] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        typer.Option(
+            case_sensitive=False,
+            metavar="LEVEL",
+            help="debug, info, warning or error. info logs a line for each POST, and warning only for failed requests.",
+        ),
+    ] = "info",
 ) -> None:
     """Serve the OpenAI and Anthropic APIs over HTTP."""
+    logging.getLogger("stoker").setLevel(log_level.upper())
     model = pick_model(model, model_flag)
     api_key = _key(api_key)
     if not (host := host.strip().strip("[]")):  # a URL has an IPv6 address in brackets
@@ -56,8 +68,10 @@ def serve(
     from stoker.hardware.local_ray import import_ray
     from stoker.llm import LLM
     from stoker.server.access import Access
+    from stoker.server.activity.log_writer import log_in_background
     from stoker.server.limits.heap import serving_heap
     from stoker.server.listen import Server, is_loopback, listen, url
+    from stoker.server.served_model import default_name
     from stoker.startup.follower import follow_under_torchrun
 
     if api_key is None and not allow_unauthenticated and not is_loopback(host):
@@ -69,18 +83,20 @@ def serve(
     follow_under_torchrun(options)
     # Bind the port first, so that a port in use is reported before minutes of loading.
     with listen(host, port) as listener, ExitStack() as stack:
-        name = (served_model_name or "").strip() or model
+        name = (served_model_name or "").strip() or default_name(model)
         server: uvicorn.Server
         if replicas:
             import_ray("--replicas", "ray.serve")
             from stoker.server.replicas.local import ReplicaSettings, replicated
 
-            server = stack.enter_context(replicated(ReplicaSettings(model, options, name, access, dialect), replicas))
+            settings = ReplicaSettings(model, options, name, access, dialect, log_level=log_level)
+            server = stack.enter_context(replicated(settings, replicas))
         else:
             server = Server(stack.enter_context(LLM(model, **asdict(options))), name, access, dialect)
         stack.enter_context(serving_heap())
         typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)
         typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)
+        stack.enter_context(log_in_background())
         server.run([listener])
 
 

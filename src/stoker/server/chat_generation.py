@@ -33,6 +33,14 @@ async def start_chat(served: ServedModel, chat_request: ChatRequest, streams: bo
     sampling = await with_grammar(served, sampling, turn.grammar_spec)
     generation = await start_generation(served, [turn.prompt], sampling, chat_request.n, arrived)
     generation.answers = answers
+    try:  # only now, so that the engine works meanwhile
+        generation.turn = await asyncio.to_thread(
+            served.prefixes.add, chat_request.conversation, turn.prompt, sampling.cache_salt
+        )
+    except BaseException:
+        generation.cancel()
+        raise
+    generation.record.prefix_remark = generation.turn.remark
     return generation, answers
 
 

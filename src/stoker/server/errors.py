@@ -9,6 +9,8 @@ from starlette.requests import ClientDisconnect
 
 from stoker.chat.cancellation import PreparationCancelledError
 from stoker.errors import ContextLengthError, EngineError, StokerError
+from stoker.server.activity.record import CLIENT_LEFT, current_record
+from stoker.server.paths import usual_path
 
 INTERNAL_ERROR = "Stoker failed on this request. The server's log has the details."
 _KEPT_CHARACTERS = 500
@@ -74,8 +76,9 @@ def add_error_handlers(app: FastAPI) -> None:
 
 
 def error_response(path: str, error: Exception) -> JSONResponse:
-    """Returns the error in the shape of the API to which `path` belongs."""
-    status, body = (describe_for_anthropic if path.startswith("/v1/messages") else describe)(error)
+    """Returns the error in the shape of the API to which `path` belongs, and notes it for the request's log line."""
+    status, body = (describe_for_anthropic if usual_path(path).startswith("/v1/messages") else describe)(error)
+    current_record.get().fail(status, body["error"]["message"])
     return JSONResponse(body, status, _HEADERS.get(status))
 
 
@@ -91,4 +94,4 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 
 
 async def _client_left(request: Request, error: Exception) -> Response:
-    return Response(status_code=499)  # nginx's status for a client that has left
+    return Response(status_code=CLIENT_LEFT)

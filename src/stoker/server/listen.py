@@ -138,4 +138,6 @@ class Server(LimitedServer, UnreadClosingServer):
 
     def _exit_now(self, status: int) -> None:
         log.warning("%sExiting without waiting for a step or a save.", f"{self._llm.error} " * self._has_failed)
+        for handler in log.handlers:
+            handler.flush()
         os._exit(status)  # Python would abort if it exited under a thread in native code

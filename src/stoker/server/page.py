@@ -49,6 +49,7 @@ def routes(served: ServedModel) -> APIRouter:
             "error": llm.error and str(llm.error),
             "routing": served.routing(),
             "status": llm.status(),
+            "requests": served.recent.figures(),
             "clock_s": time.perf_counter(),
             "tokens": metrics.tokens,
             "last_first_token_s": metrics.last_first_token_s,

@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from stoker.chat.conversation import Json
 from stoker.errors import EngineError
 from stoker.output import Output
+from stoker.server.activity.timings import PromptProgress
 from stoker.server.disconnect import EventStream, wait_for_outputs
 from stoker.server.errors import INTERNAL_ERROR
 from stoker.server.generation import Generation
@@ -26,8 +27,9 @@ KEEP_ALIVE_SECONDS = 10.0  # agents hang up after 300 s of silence, and proxies 
 class Reply(ABC):
     """The response to one request. Each API's subclass gives the body and the events their shape."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, with_progress: bool = False) -> None:
         self._generation = generation
+        self._with_progress = with_progress
 
     @abstractmethod
     def full_body(self, answers: list[list[Output]]) -> Json:
@@ -39,6 +41,10 @@ class Reply(ABC):
 
     @abstractmethod
     def piece_events(self, index: int, piece: Output) -> Iterator[bytes]: ...
+
+    def progress_events(self, progress: PromptProgress) -> Iterator[bytes]:
+        """Yields the events that `return_progress` asks for, in an API that has it."""
+        return iter(())
 
     @abstractmethod
     def keep_alive_events(self) -> Iterator[bytes]:
@@ -62,8 +68,11 @@ class Reply(ABC):
         yield await _join_on_thread(self.start_events())
         sent = time.monotonic()
         try:
-            async for item in self._generation.pieces(KEEP_ALIVE_SECONDS):
-                data = await self._events_for(*item) if item else b""
+            async for item in self._generation.pieces(KEEP_ALIVE_SECONDS, self._with_progress):
+                if isinstance(item, PromptProgress):
+                    data = b"".join(self.progress_events(item))
+                else:
+                    data = await self._events_for(*item) if item else b""
                 if not data and (item is None or time.monotonic() >= sent + KEEP_ALIVE_SECONDS):
                     data = b"".join(self.keep_alive_events())
                 if data:
@@ -72,10 +81,15 @@ class Reply(ABC):
                     await asyncio.sleep(0)  # without this a backlog would hold the loop, and hide a disconnect
             yield await _join_on_thread(self.end_events())
         except EngineError as error:
+            self._generation.record.fail(503, str(error))
             yield b"".join(self.error_events(error))
         except Exception:  # the status has gone out, so only an event can tell the client
             log.exception("A request has failed")
+            self._generation.record.fail(500, INTERNAL_ERROR)
             yield b"".join(self.error_events(EngineError(INTERNAL_ERROR)))
+
+    def _timings(self) -> Json:
+        return {"timings": self._generation.timings.report()}
 
     async def _events_for(self, index: int, piece: Output) -> bytes:
         """Encodes a piece, on a thread if it has a prompt's logprobs or is the last, which may store a response."""

@@ -62,7 +62,18 @@ class ChoiceMetrics:
         self._arrived = arrived
         self._first = self._latest = arrived  # the times of its first and latest tokens
         self._tokens = 0
+        self._prompt_tokens: int | None = None  # those counted so far, once the engine has begun
         self._has_ended = False
+
+    def add_progress(self, total: int, cached: int, done: int) -> None:
+        """Counts a prompt as it is computed, so that a long one does not look like a hang."""
+        if self._prompt_tokens is None:
+            self._prompt_tokens = 0
+            self._metrics.prefix_queries.inc(total)
+            self._metrics.prefix_hits.inc(cached)
+        if done > self._prompt_tokens:  # what a preemption repeats is not counted again
+            self._metrics.prompt_tokens.inc(done - self._prompt_tokens)
+            self._prompt_tokens = done
 
     def add(self, piece: Output | EngineError) -> None:
         if self._has_ended:
@@ -92,9 +103,6 @@ class ChoiceMetrics:
         else:
             self._first, metrics.last_first_token_s = now, now - self._arrived
             metrics.first_token.observe(now - self._arrived)
-            metrics.prompt_tokens.inc(piece.prompt_tokens)
-            metrics.prefix_queries.inc(piece.prompt_tokens)
-            metrics.prefix_hits.inc(piece.cached_tokens)
         self._latest = now
         self._tokens += len(piece.token_ids)
         metrics.tokens += len(piece.token_ids)

@@ -25,6 +25,7 @@ _BODIES: dict[str, list[type[Fields]]] = {
     "/v1/messages/count_tokens": [CountFields],
     "/v1/responses": [ResponsesFields],
     "/tokenize": [tokenize.TextFields, tokenize.ChatTextFields],
+    "/apply-template": [tokenize.TemplateFields],
     "/detokenize": [tokenize.TokensFields],
     "/gpu-memory": [gpu_memory.BudgetFields],
 }

@@ -45,6 +45,9 @@ class ChatReply(ChoicesReply):
     def first_chunk_choice(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
+    def empty_chunk_choice(self) -> Json:
+        return {"delta": {}, "logprobs": None, "finish_reason": None}
+
     def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
         delta = self._message_fields(index)
         if any(delta.values()) or piece.logprobs or piece.finish_reason:
@@ -75,7 +78,7 @@ class ChatReply(ChoicesReply):
         return {"content": "".join(texts)} | {name: value for name, value in optional.items() if value}
 
     def _logprobs_and_finish_reason(self, index: int, piece: Output) -> Json:
-        reason = "tool_calls" if piece.finish_reason == "stop" and self._answers[index].calls else piece.finish_reason
+        reason = piece.finish_reason and self._generation.finish_reason(index, piece)
         return {"logprobs": self._logprobs(piece.logprobs), "finish_reason": reason}
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json | None:

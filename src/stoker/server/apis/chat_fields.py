@@ -156,6 +156,7 @@ class ConversationFields(ThinkingFields):
 
 class ChatFields(CommonFields, ConversationFields):
     unsupported: ClassVar = unsupported.CHAT_COMPLETIONS
+    needs_answer_opening: ClassVar[bool] = True
 
     tool_choice: Annotated[ToolChoice, or_mode_string(ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
@@ -168,7 +169,7 @@ class ChatFields(CommonFields, ConversationFields):
     def _check_consistency(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if not self.add_generation_prompt and not self.continue_final_message:
+        if self.needs_answer_opening and not self.add_generation_prompt and not self.continue_final_message:
             message = "add_generation_prompt can be false only with continue_final_message."
             raise RequestError(message, param="add_generation_prompt")
         for name in ("max_tokens", "max_completion_tokens"):

@@ -136,6 +136,9 @@ class CompletionReply(ChoicesReply):
     def full_choice(self, index: int, output: Output) -> Json:
         return self._builders[index].add(output)
 
+    def empty_chunk_choice(self) -> Json:
+        return {"text": "", "logprobs": None, "finish_reason": None}
+
     def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
         yield self._builders[index].add(piece)
 

@@ -37,7 +37,7 @@ class MessagesReply(Reply):
 
     def full_body(self, answers: list[list[Output]]) -> Json:
         discard(self.piece_events(0, join(answers[0])))
-        return self._message()
+        return self._message() | self._timings()
 
     def start_events(self) -> Iterator[bytes]:
         yield named_event("message_start", message=self._message())
@@ -79,7 +79,7 @@ class MessagesReply(Reply):
             yield named_event("ping")
 
     def end_events(self) -> Iterator[bytes]:
-        yield named_event("message_delta", delta=self._end, usage=self._usage())
+        yield named_event("message_delta", delta=self._end, usage=self._usage(), **self._timings())
         yield named_event("message_stop")
 
     def error_events(self, error: EngineError) -> Iterator[bytes]:
@@ -130,6 +130,7 @@ class MessagesReply(Reply):
             "cache_read_input_tokens": usage.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.answer_tokens,
+            "output_tokens_details": {"thinking_tokens": self._answer.reasoning_tokens},
         }
 
 

@@ -11,6 +11,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from stoker.chat.conversation import Json
 from stoker.errors import EngineError
 from stoker.output import Output, join
+from stoker.server.activity.timings import PromptProgress
 from stoker.server.body import Fields
 from stoker.server.errors import describe
 from stoker.server.fields.format import FormatFields
@@ -41,6 +42,9 @@ class CommonFields(SamplingFields, FormatFields):
     n: int = Field(1, ge=1, le=MAX_N, validation_alias=AliasChoices("n", "n_cmpl"))  # the second is llama-server's
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # llama-server's, for streams
+    return_progress: bool = False
+    timings_per_token: bool = False
 
 
 class ChoicesReply(Reply):
@@ -49,9 +53,10 @@ class ChoicesReply(Reply):
     chunk_object: ClassVar[str]
 
     def __init__(self, generation: Generation, model_name: str, fields: CommonFields) -> None:
-        super().__init__(generation)
+        super().__init__(generation, fields.return_progress)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
         self._include_usage = fields.stream_options.include_usage
+        self._timings_per_token = fields.timings_per_token
 
     @abstractmethod
     def full_choice(self, index: int, output: Output) -> Json:
@@ -61,35 +66,45 @@ class ChoicesReply(Reply):
     def chunk_choices(self, index: int, piece: Output) -> Iterator[Json]:
         """Yields the choice's fields, without `index`, for each chunk that a streamed piece gives."""
 
+    @abstractmethod
+    def empty_chunk_choice(self) -> Json:
+        """Returns the fields of a choice that adds nothing, for a chunk that only reports progress."""
+
     def first_chunk_choice(self) -> Json | None:
         """Returns the choice's fields in a chunk that precedes its first piece, if the API has such a chunk."""
         return None
 
     def full_body(self, answers: list[list[Output]]) -> Json:
         choices = ({"index": index, **self.full_choice(index, join(pieces))} for index, pieces in enumerate(answers))
-        return {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage()}
+        body = {**self._head, "object": self.response_object, "choices": choices, "usage": self._usage()}
+        return body | self._timings()
 
     def start_events(self) -> Iterator[bytes]:
         if choice := self.first_chunk_choice():
             yield from (self._chunk([{"index": index, **choice}]) for index in range(self._generation.count))
 
     def piece_events(self, index: int, piece: Output) -> Iterator[bytes]:
+        is_last_chunk = self._generation.has_ended and not self._include_usage
+        extras = self._timings() if is_last_chunk or self._timings_per_token else {}
         for choice in self.chunk_choices(index, piece):
-            yield self._chunk([{"index": index, **choice}])
+            yield self._chunk([{"index": index, **choice}], **extras)
+
+    def progress_events(self, progress: PromptProgress) -> Iterator[bytes]:
+        yield self._chunk([{"index": 0, **self.empty_chunk_choice()}], **progress.field())
 
     def keep_alive_events(self) -> Iterator[bytes]:
         yield b": working\n\n"
 
     def end_events(self) -> Iterator[bytes]:
         if self._include_usage:
-            yield self._chunk([], self._usage())
+            yield self._chunk([], self._usage(), **self._timings())
         yield b"data: [DONE]\n\n"
 
     def error_events(self, error: EngineError) -> Iterator[bytes]:
         yield data_event(describe(error)[1])
 
-    def _chunk(self, choices: list[Json], usage: Json | None = None) -> bytes:
-        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+    def _chunk(self, choices: list[Json], usage: Json | None = None, **extras: Json) -> bytes:
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices, **extras}
         chunk |= {"usage": usage} if self._include_usage else {}
         if choices and choices[0]["logprobs"]:
             return data_event(chunk | {"choices": iter(choices)}, encode_in_parts)
@@ -102,6 +117,9 @@ class ChoicesReply(Reply):
             "completion_tokens": usage.answer_tokens,
             "total_tokens": usage.prompt_tokens + usage.answer_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(answer.reasoning_tokens for answer in self._generation.answers)
+            },
         }
 
 

@@ -14,6 +14,7 @@ from stoker.chat.conversation import Call, Json
 from stoker.chat.parsing.events import ArgumentsDelta, CallBroken, CallCut, CallStart, Reasoning, Text
 from stoker.errors import EngineError
 from stoker.output import Output, join
+from stoker.server.activity.timings import PromptProgress
 from stoker.server.apis.custom_input import CustomInput, input_of
 from stoker.server.apis.response_store import ResponseStore
 from stoker.server.apis.responses_fields import InputItem, ResponsesFields
@@ -38,7 +39,7 @@ class ResponsesReply(Reply):
         answer: Answer,
         store_response: Callable[[Json], None],
     ) -> None:
-        super().__init__(generation)
+        super().__init__(generation, fields.return_progress)
         self._answer = answer
         self._store_response = store_response
         self._tools = {
@@ -81,14 +82,18 @@ class ResponsesReply(Reply):
             yield from self._close(status)
             details = {"reason": "max_output_tokens"} if is_cut else None
             self._response |= {"status": status, "incomplete_details": details, "usage": self._usage()}
+            self._response |= self._timings()
             self._store_response(self._response)
+
+    def progress_events(self, progress: PromptProgress) -> Iterator[bytes]:
+        yield self._event("in_progress", response=self._response, **progress.field())
 
     def keep_alive_events(self) -> Iterator[bytes]:
         """Sends a real event, since Codex does not take a comment as a sign of life."""
         yield self._event("in_progress", response=self._response)
 
     def end_events(self) -> Iterator[bytes]:
-        yield self._event(self._response["status"], response=self._response)
+        yield self._event(self._response["status"], response=self._response, **self._timings())
 
     def error_events(self, error: EngineError) -> Iterator[bytes]:
         self._abandon()

@@ -120,6 +120,7 @@ class ResponsesFields(SamplingFields, FormatFields, ThinkingFields):
     previous_response_id: str | None = None
     store: bool = True
     stream: bool = False
+    return_progress: bool = False  # llama-server's
     include: Items[str] = Field(default_factory=list)
     max_output_tokens: int | None = Field(None, ge=-1)
     tools: Tools = Field(default_factory=list)

@@ -1,10 +1,10 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""`/tokenize` and `/detokenize` as vLLM has them, and `/apply-template` as llama-server has it."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
@@ -13,7 +13,7 @@ from stoker.chat.control import without_nonces
 from stoker.chat.conversation import Conversation
 from stoker.chat.size import check_limit
 from stoker.errors import ContextLengthError
-from stoker.server.apis.chat_fields import ConversationFields
+from stoker.server.apis.chat_fields import ChatFields, ConversationFields
 from stoker.server.body import Fields, Items, at_most, parsed, read_body
 from stoker.server.errors import RequestError
 from stoker.server.large_json import encode_in_parts, encoded_batches
@@ -35,6 +35,12 @@ class ChatTextFields(ConversationFields):
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
     return_token_strs: bool = False
+
+
+class TemplateFields(ChatFields):
+    """A chat request, whose prompt may also end without the opening of an answer."""
+
+    needs_answer_opening: ClassVar = False
 
 
 class TokensFields(Fields):
@@ -73,6 +79,16 @@ def routes(served: ServedModel) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         return Response(await asyncio.to_thread(encode, await read_body(request)), media_type="application/json")
+
+    def render(fields: TemplateFields) -> bytes:
+        conversation = fields.chat_request(served.llm.sampling_defaults).conversation
+        opens_answer = fields.add_generation_prompt or conversation.continues
+        return to_json({"prompt": without_nonces(served.chat_format.render(conversation, opens_answer=opens_answer))})
+
+    @router.post("/apply-template")
+    async def apply_template(request: Request) -> Response:
+        reply = await asyncio.to_thread(render, await TemplateFields.read(request))
+        return Response(reply, media_type="application/json")
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:

@@ -9,6 +9,7 @@ import psutil
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.server.activity.request_log import RequestLog
 from stoker.server.errors import RequestError, error_response
 
 log = logging.getLogger("stoker")
@@ -80,7 +81,7 @@ class _RefuseExcess:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope.get("method") == "POST"
         if is_post and self._open >= self._limit:
-            await self._refuse(scope, receive, send)
+            await RequestLog(self._refuse)(scope, receive, send)
             return
         self._open += is_post
         try:

@@ -15,8 +15,9 @@ from stoker.options import Options
 from stoker.server.access import Access
 from stoker.server.listen import is_loopback
 from stoker.server.replicas.front import Front
-from stoker.server.replicas.replica import Replica, ReplicaSettings
+from stoker.server.replicas.replica import Replica, ReplicaSettings, start_log
 from stoker.server.replicas.router import ReplicaRouter
+from stoker.server.served_model import default_name
 
 _UNLIMITED = 1 << 20  # requests wait in an engine's queue, which has a limit and keeps their streams alive
 _DEFAULT_BATCH = 8
@@ -36,18 +37,20 @@ class _Arguments(BaseModel):
     allow_unauthenticated: bool = False
     served_model_name: str = ""
     dialect: str = "auto"
+    log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     allowed_host: list[str] | str = []
     cors_origin: list[str] | str = []
 
 
 class _Ingress:
-    def __init__(self, replicas: DeploymentHandle, access: Access, allow_unauthenticated: bool) -> None:
+    def __init__(self, replicas: DeploymentHandle, access: Access, allow_unauthenticated: bool, log_level: str) -> None:
         """Refuses a public address without a key. `build` cannot, since Serve's address is known only once it runs."""
         if access.api_key is None and not allow_unauthenticated and not is_loopback(host := _serve_host()):
             raise StokerError(
                 f"Anyone who can reach {host} could use this server. Set api_key, or allow_unauthenticated: true "
                 "to go without."
             )
+        start_log(log_level)
         self._front = Front(replicas, access)
 
     def __serve_build_asgi_app__(self) -> Front:
@@ -70,7 +73,8 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     hosts, origins = ([arg] if isinstance(arg, str) else arg for arg in (given.allowed_host, given.cors_origin))
     access = Access.of(given.api_key or None, hosts, origins)
     dialect_for(given.dialect, "")
-    settings = ReplicaSettings(given.model, options, given.served_model_name or given.model, access, given.dialect)
+    name = given.served_model_name or default_name(given.model)
+    settings = ReplicaSettings(given.model, options, name, access, given.dialect, log_level=given.log_level)
     front = serve.deployment(
         serve.ingress()(_Ingress),
         name="Front",
@@ -78,7 +82,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         max_ongoing_requests=_UNLIMITED,
         logging_config=_LOGGING,
     )
-    return front.bind(engines(settings, given.replicas), access, given.allow_unauthenticated)
+    return front.bind(engines(settings, given.replicas), access, given.allow_unauthenticated, given.log_level)
 
 
 def engines(settings: ReplicaSettings, count: int) -> serve.Application:

@@ -10,6 +10,7 @@ from fastapi import Request, Response
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+from pydantic_core import from_json, to_json
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -19,9 +20,12 @@ from starlette.types import Message, Receive, Scope, Send
 from stoker.chat.cancellation import PreparationCancelledError
 from stoker.errors import EngineError
 from stoker.server.access import Access
+from stoker.server.activity.record import current_record
+from stoker.server.activity.request_log import BROADCAST, RequestLog, newest_first
 from stoker.server.body import CHARACTER_BYTES, MAX_BODY_BYTES
 from stoker.server.errors import RequestError, error_response
 from stoker.server.limits.admission import Admission, current_reservation
+from stoker.server.paths import route_of
 from stoker.server.replicas.affinity import Affinity
 from stoker.server.replicas.protocol import CONFIRM_EVERY_BYTES, BufferedResponse, ForwardedRequest
 
@@ -44,11 +48,13 @@ class _ClientConnection:
         self.sent_bytes += len(message.get("body", b""))
 
     async def fail_if_open(self) -> None:
+        if self.has_ended:
+            return
         failure = error_response(_route(self._forwarded), EngineError(_STOPPED))
         if not self.has_started:
             await self.send({"type": "http.response.start", "status": 503, "headers": failure.raw_headers})
             await self.send({"type": "http.response.body", "body": failure.body})
-        elif not self.has_ended:  # the clients of all three APIs raise this event
+        else:  # the clients of all three APIs raise this event
             await self.send({"type": "http.response.body", "body": b"event: error\ndata: %b\n\n" % bytes(failure.body)})
 
 
@@ -57,14 +63,17 @@ class Front:
 
     def __init__(self, replicas: DeploymentHandle, access: Access) -> None:
         self._replicas, self._access = replicas, access
-        self._admission = Admission(self._handle)
+        self._app = RequestLog(Admission(self._handle_until_client_leaves))
         self._confirming: set[asyncio.Task[None]] = set()
         self.stopping = asyncio.Event()  # ends the open requests with an error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            with suppress(ClientDisconnect, PreparationCancelledError):
-                await self._admission(scope, receive, send)
+            await self._app(scope, receive, send)
+
+    async def _handle_until_client_leaves(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect, PreparationCancelledError):
+            await self._handle(scope, receive, send)
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -86,6 +95,7 @@ class Front:
         ends = asyncio.ensure_future(receive()), asyncio.ensure_future(self.stopping.wait())  # a disconnect, or a stop
         try:
             await asyncio.wait([relay, *ends], return_when=asyncio.FIRST_COMPLETED)
+            current_record.get().is_logged = not (client.has_ended or ends[0].done())  # or else the replica logs it
         finally:
             for task in (relay, *ends):
                 task.cancel()
@@ -148,12 +158,13 @@ class Front:
         best = min(responses, key=lambda reply: (reply.status, reply.replica_index))
         response = Response(best.body, best.status)
         response.raw_headers = best.headers
-        if best.status == 200 and forwarded.scope["method"] == "GET" and _route(forwarded) == "/metrics":
-            response.body = _merged_metrics([reply for reply in responses if reply.status == 200])
+        if best.status == 200 and forwarded.scope["method"] == "GET" and (merge := _MERGES.get(_route(forwarded))):
+            response.body = merge([reply for reply in responses if reply.status == 200])
             response.headers["content-length"] = str(len(response.body))
         return response
 
     async def _broadcast(self, forwarded: ForwardedRequest) -> list[BufferedResponse]:
+        forwarded = replace(forwarded, scope=forwarded.scope | {BROADCAST: True})
         with suppress(TimeoutError, RayServeException):
             replies = self._replicas.broadcast("buffered", forwarded)
             results = await replies.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True)
@@ -162,7 +173,7 @@ class Front:
 
 
 def _route(forwarded: ForwardedRequest) -> str:
-    return forwarded.scope["path"].removeprefix(forwarded.scope.get("root_path", "")).rstrip("/")
+    return route_of(forwarded.scope)
 
 
 class _MetricFamilies(dict[str, Metric], Collector):
@@ -178,3 +189,12 @@ def _merged_metrics(responses: list[BufferedResponse]) -> bytes:
             for sample in family.samples:
                 merged.add_sample(sample.name, sample.labels | {"engine": str(reply.replica_index)}, sample.value)
     return generate_latest(families)
+
+
+def _merged_figures(responses: list[BufferedResponse]) -> bytes:
+    """Returns the page's figures of the replica with the lowest number, with the requests of all."""
+    figures = [from_json(reply.body) for reply in sorted(responses, key=lambda reply: reply.replica_index)]
+    return to_json(figures[0] | {"requests": newest_first(row for each in figures for row in each["requests"])})
+
+
+_MERGES = {"/metrics": _merged_metrics, "/page/figures": _merged_figures}

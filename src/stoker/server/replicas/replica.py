@@ -15,6 +15,7 @@ from stoker.errors import EngineError
 from stoker.llm import LLM
 from stoker.options import Options
 from stoker.server.access import Access
+from stoker.server.activity.request_log import REPLICA
 from stoker.server.app import create_app
 from stoker.server.replicas.protocol import MAX_UNCONFIRMED_BYTES, REPLICA_HEADER, BufferedResponse, ForwardedRequest
 
@@ -28,6 +29,7 @@ class ReplicaSettings:
     name: str
     access: Access
     dialect: str
+    log_level: str = "info"
 
 
 class _FlowControl:
@@ -50,9 +52,7 @@ class _FlowControl:
 
 class Replica:
     def __init__(self, settings: ReplicaSettings) -> None:
-        log.setLevel(logging.INFO)
-        log.addHandler(logging.StreamHandler())
-        log.propagate = False
+        start_log(settings.log_level)
         _keep_grpc_on_loopback()
         try:
             self._llm = LLM(settings.model, **asdict(settings.options))
@@ -116,12 +116,18 @@ class Replica:
             outbox.put_nowait(message)
 
         try:
-            await self._app(forwarded.scope, inbox.get, send)
+            await self._app(forwarded.scope | {REPLICA: _replica_index()}, inbox.get, send)
         except Exception:
             log.exception("A request failed.")
         finally:
             self._flow_controls.pop(forwarded.id, None)
             outbox.put_nowait({})
+
+
+def start_log(level: str) -> None:
+    """Sends an actor's log to its standard error, which Ray passes on."""
+    log.setLevel(level.upper())
+    log.handlers, log.propagate = [logging.StreamHandler()], False
 
 
 def _replica_index() -> int:
