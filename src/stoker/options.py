@@ -18,6 +18,7 @@ MAX_RANKS = 16
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12}|\d{1,9}\.\d{1,9}(?=\s*[km]))\s*([km])?", re.IGNORECASE)
 _MOST_FILE_BYTES = 4 << 20
+_MOST_FACTOR = 128
 
 
 def parse_size(name: str, value: int | str, may_be_zero: bool = False) -> int:
@@ -65,6 +66,7 @@ def _option(default: Any, text: str, **rules: Any) -> Any:
     bound a whole number, and `tokens=True` lets it be typed as 32k. `share=True` asks for a number in (0, 1], and
     `size=True` for a size with its unit, which `may_be_zero`. `path` asks for a file name or URL, and is the
     placeholder that --help shows; other text has a `placeholder`. `aliases` are more names for the flag.
+    `factor=True` asks for a number from 1 to 128.
     """
     return field(default=default, metadata={"help": text, **rules})
 
@@ -108,6 +110,20 @@ class Options:
         "auto",
         "Where a model's table of n-grams is: pinned in RAM, or read from disk. Unset, pinned if all else fits too.",
         choices=("auto", "pinned", "disk"),
+    )
+    dense_format: str = _option(
+        "auto",
+        "How dense matrices are held: as stored (auto), or with floats rounded to 8 bits, for speed and room.",
+        choices=("auto", "q8_0"),
+    )
+    rope_scaling: str | None = _option(
+        None,
+        "How RoPE is stretched for a longer context. Unset, as the model says.",
+        choices=("none", "linear", "yarn"),
+    )
+    rope_scale: float | None = _option(None, "How many times as long that makes the context, such as 4.", factor=True)
+    yarn_orig_ctx: int | None = _option(
+        None, "The context that YaRN stretches. Unset, the model's.", least=2, most=1 << 24, tokens=True
     )
     num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2, tokens=True)
     max_model_len: int | None = _option(
@@ -196,6 +212,8 @@ def _checked(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         raise StokerError(f"{flag(name)} can be at most {rules['most']}, not {value}.")
     if "share" in rules and not (isinstance(value, Real) and 0 < float(value) <= 1):
         raise StokerError(f"{flag(name)} must be a share above 0 and at most 1, such as 0.25, not {value!r}.")
+    if "factor" in rules and not (isinstance(value, Real) and 1 <= float(value) <= _MOST_FACTOR):
+        raise StokerError(f"{flag(name)} must be a number from 1 to {_MOST_FACTOR}, such as 4, not {value!r}.")
     if "path" in rules and not (isinstance(value, str | os.PathLike) and (value := os.fspath(value)).strip()):
         raise StokerError(f"{flag(name)} needs a name, not {value!r}.")
     return parse_size(name, value, "may_be_zero" in rules) if "size" in rules else value

@@ -31,14 +31,19 @@ def test_granite_matches_transformers(granite, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "option",
+    [{"kv_cache_dtype": "fp8"}, pytest.param({"dense_format": "q8_0"}, marks=pytest.mark.exhaustive)],
+    ids=["fp8_keys_and_values", "q8_0_dense_weights"],
+)
 @recording()
-def test_granite_with_fp8_keys_and_values(granite):
-    """Prints the figures that the manual gives. FP8 KV does not meet the bound that FP16 does."""
+def test_granite_with_an_option_that_rounds(granite, option):
+    """Prints the figures that the manual gives. These options get a wider bound than the defaults."""
     questions = [*QUESTIONS, "Why is the sky blue?", "Explain a hash table.", "How do I undo a git commit?"]
     with LLM(granite, device="cpu") as llm:
         prompts = [llm.tokenize([{"role": "user", "content": question}]) for question in questions]
         answers = llm.generate(prompts, scored(96, prompt_logprobs=None, ignore_eos=False))
-    with LLM(granite, device="cpu", kv_cache_dtype="fp8") as llm:
+    with LLM(granite, device="cpu", **option) as llm:
         own = llm.generate(prompts[:2], scored(64, prompt_logprobs=None, ignore_eos=False))
         scores = llm.generate(
             [prompt + answer.token_ids for prompt, answer in zip(prompts, answers, strict=True)], scored(0)
@@ -51,6 +56,8 @@ def test_granite_with_fp8_keys_and_values(granite):
     ]
     same = fmean(next(iter(entry.top)) == entry.token_id for entry in rounded)
     perplexities = [math.exp(-fmean(entry.logprob for entry in entries)) for entries in (exact, rounded)]
-    print(f"{len(exact)} tokens of FP16's answers: {same:.3f} are FP8's first choice; perplexities {perplexities}")
+    print(
+        f"{len(exact)} tokens of the default's answers: {same:.3f} stay the first choice; perplexities {perplexities}"
+    )
     assert "Paris" in own[0].text and same > 0.95
     assert_as_close_as_bf16(granite, prompts[:2], own, times=5)

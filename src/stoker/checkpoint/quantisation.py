@@ -41,7 +41,7 @@ _AUTO_ROUND_PACKINGS = {
     "auto_round:auto_awq": {"quant_method": "awq"},
 }
 _EXCLUSIONS = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
-_ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
+ROUTER = re.compile(r"\.(gate|shared_expert_gate|router(\.\w+)?)$")
 
 
 def settings_of(config_path: Path, fields: Mapping[str, Any]) -> Settings:
@@ -154,7 +154,7 @@ class Quantisation:
         if named and not excluded:
             return named
         # ModelOpt's exclusions apply only to its own pass, so the parts of an FP8 model that it skips stay FP8.
-        if _ROUTER.search(ref.module) or (excluded and not (self._method == "fp8" and self._targets)):
+        if ROUTER.search(ref.module) or (excluded and not (self._method == "fp8" and self._targets)):
             return "bf16"
         return next((choice for modules, choice in self._targets if not modules), None) or self._by_method(ref)
 

@@ -11,6 +11,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from stoker.checkpoint.dense_format import becomes_q8_0
 from stoker.checkpoint.shard import WHOLE, ExpertShare, Shard
 from stoker.checkpoint.source import MatrixRef, ReadRequest, TensorSource
 from stoker.checkpoint.stacks import MatrixStack, Submatrix
@@ -19,6 +20,7 @@ from stoker.errors import StokerError
 from stoker.formats import BF16, Activation, ExpertLayout, Format, Matrix, Planes
 from stoker.formats.base import round_up
 from stoker.formats.field import ALL
+from stoker.formats.integer import Q8_0
 from stoker.formats.record import ROW_MULTIPLE
 from stoker.hardware.arena import ALIGNMENT
 from stoker.hardware.device import Device
@@ -106,6 +108,22 @@ class Weights:
     @property
     def dense_bytes(self) -> int:
         return sum(_size(matrix) for matrix in self._dense)
+
+    @property
+    def q8_0_saves_bytes(self) -> int:
+        """How much `--dense-format q8_0` would take off the dense matrices, without the embedding tables."""
+        shapes = [
+            (matrix.format, ref.loaded_shape)
+            for matrix, refs in self._matrices
+            for ref in refs
+            if matrix not in self._tables and becomes_q8_0(ref, matrix.format)
+        ]
+        shapes += [
+            (stack.stored, (stack.matrix.count * stack.matrix.rows, stack.matrix.cols))
+            for stack in self._stacks
+            if becomes_q8_0(stack.submatrices[0].ref, stack.stored)
+        ]
+        return sum(stored.nbytes(*shape) - Q8_0.nbytes(*shape) for stored, shape in shapes)
 
     @property
     def large_table_bytes(self) -> int:

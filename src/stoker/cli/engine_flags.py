@@ -28,7 +28,7 @@ _ConfigFlag = Annotated[
         expose_value=False,
     ),
 ]
-_PLACEHOLDERS = {"choices": "NAME", "tokens": "N", "size": "SIZE", "share": "SHARE"}
+_PLACEHOLDERS = {"choices": "NAME", "tokens": "N", "size": "SIZE", "share": "SHARE", "factor": "FACTOR"}
 
 
 def pick_model(argument: str | None, flagged: str | None) -> str:

@@ -66,6 +66,7 @@ def _as_object(result: "Preview") -> dict[str, Any]:
         "estimate": estimate and asdict(estimate),
         "refusal": result.refusal,
         "remedies": result.remedies,
+        "hint": result.hint,
     }
 
 
@@ -96,6 +97,8 @@ def _print_report(result: "Preview") -> None:
     if plan.ram_slots and plan.fits:
         console.print(disk_notice(plan, result.sizes))
     console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)
+    if result.hint:
+        console.print(result.hint)
 
 
 def _memory_table(ranks: Sequence["Plan"]) -> Table:

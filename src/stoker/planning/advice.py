@@ -65,6 +65,8 @@ class FitAdvisor:
             ).expert_slots
             rate = math.floor(1000 * slots / self.sizes.experts) / 1000
             yield {"moe_cache_size": slots} if options.moe_cache_size else {"moe_cache_rate": rate}
+        if self.sizes.q8_0_saves_bytes:
+            yield {"dense_format": "q8_0"}
         if options.max_step_tokens:
             yield {"max_step_tokens": MIN_STEP_TOKENS}
         if plan.ple_backend == "pinned":
@@ -124,7 +126,8 @@ class FitAdvisor:
                 yield "Only free memory counts, not what other programs hold now."
 
     def _plan(self, changes: Changes) -> Plan:
-        return make_plan(replace(self.options, **changes), self.machine, self.sizes)
+        sizes = self.sizes.with_q8_0_dense() if "dense_format" in changes else self.sizes
+        return make_plan(replace(self.options, **changes), self.machine, sizes)
 
     def _fits(self, changes: Changes) -> bool:
         try:

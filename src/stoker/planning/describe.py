@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.config import Config, end_token_ids, parse_config
+from stoker.checkpoint.dense_format import QuantisingSource
 from stoker.checkpoint.gguf.config import gguf_config, with_implied_keys
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
@@ -16,8 +18,10 @@ from stoker.checkpoint.identity import ModelIdentity
 from stoker.checkpoint.locate import Location, read_json
 from stoker.checkpoint.quantisation import Quantisation, settings_of
 from stoker.checkpoint.random import RandomSource
+from stoker.checkpoint.rope_scaling import with_rope_scaling
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.shard import WHOLE, Shard, SplitError
+from stoker.checkpoint.source import TensorSource
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.hardware.device import Device
@@ -66,23 +70,39 @@ def _describe_safetensors(
     fields = read_json(location.config)
     build_model = builder_for(fields.get("model_type"))
     outer = parse_config(location.config, fields)
-    config = _text_config(location, outer)
+    config, rope = _with_rope_flags(_text_config(location, outer), options)
     location.fetch_small_files()
     end_ids = end_token_ids(location, config)
     if hasattr(outer, "eos_token_id"):
         end_ids |= end_token_ids(location, outer)
     tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
     if options.random_weights:
-        weights = Weights(RandomSource(Quantisation.from_config(location, outer), options.random_format), device, shard)
+        random = RandomSource(Quantisation.from_config(location, outer), options.random_format)
+        weights = _weights(random, options, device, shard)
         inputs = {"random": options.random_format or "", "config": fields}
         identity = ModelIdentity(inputs | {"quantisation": settings_of(location.config, fields)})
+        identity = _with_flags(identity, options, rope)
         return ModelDescription(name, build_model(config, weights), weights, tokenizer, location, identity)
     source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
-    weights = Weights(source, device, shard)
+    weights = _weights(source, options, device, shard)
     model = build_model(config, weights)
     source.refuse_unused()
     identity = ModelIdentity({"random": None, "config": fields, "quantisation": source.settings}, source.files)
-    return ModelDescription(name, model, weights, tokenizer, location, identity)
+    return ModelDescription(name, model, weights, tokenizer, location, _with_flags(identity, options, rope))
+
+
+def _with_rope_flags(config: Config, options: Options) -> tuple[Config, dict[str, Any]]:
+    return with_rope_scaling(config, options.rope_scaling, options.rope_scale, options.yarn_orig_ctx)
+
+
+def _weights(source: TensorSource, options: Options, device: Device, shard: Shard) -> Weights:
+    return Weights(QuantisingSource(source) if options.dense_format == "q8_0" else source, device, shard)
+
+
+def _with_flags(identity: ModelIdentity, options: Options, rope: dict[str, Any]) -> ModelIdentity:
+    """Adds the options that change a prompt's keys and values. Unset, they leave the identity as it is."""
+    dense_format = None if options.dense_format == "auto" else options.dense_format
+    return identity.with_input("dense_format", dense_format).with_input("rope", rope)
 
 
 def _text_config(location: Location, outer: Config) -> Config:
@@ -99,13 +119,15 @@ def _describe_gguf(name: str, location: Location, options: Options, device: Devi
     file, corrected_keys = with_implied_keys(file, family)
     config = gguf_config(file, model_type, family)
     source = GgufSource(file, family, config)
-    weights = Weights(RandomSource(source, options.random_format) if options.random_weights else source, device, shard)
+    config, rope = _with_rope_flags(config, options)  # the source checks the file's keys against its own config
+    tensors = RandomSource(source, options.random_format) if options.random_weights else source
+    weights = _weights(tensors, options, device, shard)
     model = builder_for(model_type)(config, weights)
     if options.random_weights:  # the file may still be on the hub, so only its name identifies it
         identity = ModelIdentity({"random": options.random_format or "", "files": [location.config.name]})
     else:
         source.refuse_unused()
         identity = ModelIdentity({"random": None}, file.parts)
-    identity = identity.with_input("implied_keys", corrected_keys)
+    identity = _with_flags(identity.with_input("implied_keys", corrected_keys), options, rope)
     tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
     return ModelDescription(name, model, weights, tokenizer, location, identity, file.metadata)

@@ -102,7 +102,8 @@ def _check_context(options: Options, sizes: ModelSizes) -> None:
     """Checks that one sequence of full length fits in the KV pool, so that the oldest request can always finish."""
     if (options.max_model_len or 0) > sizes.max_positions:
         raise StokerError(
-            f"--max-model-len is {options.max_model_len}, but this model reads at most {sizes.max_positions} tokens."
+            f"--max-model-len is {options.max_model_len}, but this model reads at most {sizes.max_positions} tokens. "
+            "Some models can read more with --rope-scaling yarn and --rope-scale."
         )
     if options.num_tokens and (options.max_model_len or 0) > options.num_tokens:
         raise StokerError(f"--max-model-len {options.max_model_len} does not fit in --num-tokens {options.num_tokens}.")

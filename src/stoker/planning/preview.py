@@ -13,6 +13,7 @@ from stoker.hardware.device import Device
 from stoker.hardware.machine import UNLIMITED, Gpu, Machine
 from stoker.options import Options
 from stoker.planning.advice import loading_warning
+from stoker.planning.dense_gain import dense_format_hint
 from stoker.planning.describe import describe
 from stoker.planning.plan import Plan
 from stoker.planning.ranks import plan_ranks
@@ -35,6 +36,7 @@ class Preview:
     refusal: str | None  # None if the model fits
     remedies: list[str]
     warning: str | None
+    hint: str | None  # an option that would make it faster
 
 
 def preview(name: str, options: Options) -> Preview:
@@ -59,6 +61,7 @@ def preview(name: str, options: Options) -> Preview:
         refusal=planned.refusal,
         remedies=[] if plan.fits else advisor.remedies(plan),
         warning=loading_warning(name, options, advisor.machine),
+        hint=dense_format_hint(advisor.options, advisor.machine, advisor.sizes, plan),
     )
 
 

@@ -30,6 +30,7 @@ class ModelSizes:
     ngram_width: int = 0  # the total width of the rows that one token reads from the n-gram tables
     ranks: int = 1
     expert_groups: int = 1  # a layer's experts are divided among this many groups of ranks
+    q8_0_saves_bytes: int = 0  # what --dense-format q8_0 would take off `dense_bytes`
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":
@@ -49,7 +50,11 @@ class ModelSizes:
             ngram_width=sum(table.width for table in model.ngram_tables),
             ranks=weights.shard.ranks,
             expert_groups=layers[0].share.expert_groups,
+            q8_0_saves_bytes=weights.q8_0_saves_bytes,
         )
+
+    def with_q8_0_dense(self) -> "ModelSizes":
+        return replace(self, dense_bytes=self.dense_bytes - self.q8_0_saves_bytes, q8_0_saves_bytes=0)
 
     def with_tables_on_device(self) -> "ModelSizes":
         return replace(self, dense_bytes=self.dense_bytes + self.table_bytes, table_bytes=0)

@@ -31,6 +31,7 @@ from stoker.parallel.leader import Leader
 from stoker.parallel.offloading import LeaderConnector, LeaderTiers
 from stoker.parallel.rendezvous import RankGroup
 from stoker.planning.advice import disk_notice, loading_warning
+from stoker.planning.dense_gain import dense_format_hint
 from stoker.planning.describe import ModelDescription
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
@@ -90,6 +91,8 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     plan, machine, table_memory = finalise_plan(options, weights, sizes, group)
     if is_first:
         _log_plan(plan, machine, sizes, loading_warning(spec.name, options, machine))
+        if hint := dense_format_hint(options, machine, sizes, plan):
+            log.info(hint)
     collectives = group.connect_devices(device)
     ranks = Ranks(kernels_for(device, plan.cpu_threads), options.tp_size, collectives)
 
