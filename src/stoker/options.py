@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from stoker.errors import StokerError
 
 MAX_RANKS = 16
+MAX_DRAFT_TOKENS = 7  # a row's logits are bitwise the same in steps of up to 8 rows
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12}|\d{1,9}\.\d{1,9}(?=\s*[km]))\s*([km])?", re.IGNORECASE)
 _MOST_FILE_BYTES = 4 << 20
@@ -166,6 +167,13 @@ class Options:
         most=4096,
     )
     cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
+    speculate: str = _option(
+        "auto",
+        "Where drafts of the next tokens come from: the request's own context (lookup), the model's MTP head, or both.",
+        choices=("auto", "off", "lookup", "mtp"),
+    )
+    draft_tokens: int = _option(MAX_DRAFT_TOKENS, "Most tokens drafted in one step.", least=0, most=MAX_DRAFT_TOKENS)
+    draft_model: str | None = _option(None, "A file with the model's MTP head, if it is kept elsewhere.", path="FILE")
     tp_size: int = _option(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
     random_format: str | None = _option(
