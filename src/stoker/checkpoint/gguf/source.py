@@ -130,7 +130,7 @@ class GgufSource:
         return tensor, expert * rows + first_row
 
     def _in_merged(
-        self, name: GgufName, suffix: str, rows: int, rest: tuple[int, ...], types: Collection[GGMLQuantizationType]
+        self, name: GgufName, suffix: str, rows: int, rest: tuple[int, ...], types: Collection[TensorType]
     ) -> tuple[StoredTensor, int] | None:
         """Returns the merged tensor that holds this one, if the file has one, and the first of its `rows` there.
 
