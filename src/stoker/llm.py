@@ -8,11 +8,13 @@ from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, Self, cast, overload
 
+from stoker.chat.defaults import ChatDefaults
 from stoker.chat.format import ChatFormat
 from stoker.chat.grammar.compiler import STACK_BYTES, Grammars
 from stoker.engine.constraint import Constraint, grammar_of
 from stoker.engine.group import Group, SharedPrompt
 from stoker.engine.loop import EngineLoop
+from stoker.engine.reasoning_budget import ReasoningCounter
 from stoker.engine.request import Request, stop_ids_of
 from stoker.engine.status import read_status
 from stoker.errors import ContextLengthError, EngineError, StokerError
@@ -185,14 +187,18 @@ class LLM:
         if not isinstance(prompt, SharedPrompt):
             [prompt] = self._share([prompt], sampling, group or Group())
         request = Request(prompt, sampling, self.max_model_len, self._tokenizer)
+        grammar = None
         if sampling.has_grammar:
-            request.constraint = Constraint(grammar_of(sampling, self._tokenizer.grammars), self._mask_threads)
+            grammar = Constraint(grammar_of(sampling, self._tokenizer.grammars), self._mask_threads)
+        if sampling.reasoning_budget:
+            request.reasoning = ReasoningCounter(sampling.reasoning_budget, self._tokenizer.vocab_size, grammar)
+        request.constraint = request.reasoning.constraint() if request.reasoning else grammar
         return request
 
 
-def chat_format(llm: LLM, dialect: str) -> ChatFormat:
+def chat_format(llm: LLM, dialect: str, defaults: ChatDefaults | None = None) -> ChatFormat:
     """Returns the model's chat format. This and the next three are for the server, since `LLM`'s methods are public."""
-    return ChatFormat(llm._tokenizer, dialect)
+    return ChatFormat(llm._tokenizer, dialect, defaults)
 
 
 def model_and_plan(llm: LLM) -> tuple[str, Plan]:

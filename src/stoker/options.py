@@ -16,6 +16,7 @@ from stoker.errors import StokerError
 
 MAX_RANKS = 16
 MAX_DRAFT_TOKENS = 7  # a row's logits are bitwise the same in steps of up to 8 rows
+CHAT_SECTION = "Reasoning and the chat template"  # of --help
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12}|\d{1,9}\.\d{1,9}(?=\s*[km]))\s*([km])?", re.IGNORECASE)
 _MOST_FILE_BYTES = 4 << 20
@@ -37,6 +38,8 @@ def parse_size(name: str, value: int | str, may_be_zero: bool = False) -> int:
 
 def parse_tokens(name: str, text: str) -> int:
     """Returns the number in a count of tokens such as `32768` or `32k`. As in a model's name, k means 1,024."""
+    if text.strip() == "-1":  # no limit, where that is allowed
+        return -1
     if not (match := _TOKENS.fullmatch(text.strip())):
         raise StokerError(f"{flag(name)} must be a whole number of tokens, such as 32768 or 32k, not {text!r}.")
     return int(float(match[1].replace(",", "")) * 1024 ** " km".index((match[2] or " ").lower()))
@@ -66,8 +69,8 @@ def _option(default: Any, text: str, **rules: Any) -> Any:
     `choices` lists the allowed words, or is a function that does so if the list is slow to import. `least` and `most`
     bound a whole number, and `tokens=True` lets it be typed as 32k. `share=True` asks for a number in (0, 1], and
     `size=True` for a size with its unit, which `may_be_zero`. `path` asks for a file name or URL, and is the
-    placeholder that --help shows; other text has a `placeholder`. `aliases` are more names for the flag.
-    `factor=True` asks for a number from 1 to 128.
+    placeholder that --help shows; other text has a `placeholder`. `aliases` are more names for the flag,
+    and `section` lists it apart from the other fields of its class. `factor=True` asks for a number from 1 to 128.
     """
     return field(default=default, metadata={"help": text, **rules})
 
@@ -175,6 +178,9 @@ class Options:
     draft_tokens: int = _option(MAX_DRAFT_TOKENS, "Most tokens drafted in one step.", least=0, most=MAX_DRAFT_TOKENS)
     draft_model: str | None = _option(None, "A file with the model's MTP head, if it is kept elsewhere.", path="FILE")
     tp_size: int = _option(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
+    chat_template_file: str | None = _option(
+        None, "A Jinja file to use in place of the model's own chat template.", path="FILE", section=CHAT_SECTION
+    )
     random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
     random_format: str | None = _option(
         None, "Format of the random experts, such as nvfp4 or q4_k. A wrong name lists them all.", choices=_format_names

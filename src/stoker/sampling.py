@@ -23,6 +23,17 @@ def _real(default: float, low: float, high: float = math.inf) -> Any:
     return field(default=default, metadata={"range": (Real, low, high)})
 
 
+@dataclass(frozen=True)
+class ReasoningBudget:
+    """A limit on an answer's reasoning, with what the engine must know of the dialect in order to enforce it."""
+
+    tokens: int
+    is_reasoning: bool  # the prompt has opened a thought
+    opener: str  # a regex for the text that opens one
+    closers: tuple[str, ...]  # each of these texts ends one
+    closing: tuple[tuple[int, ...], ...]  # for each token of a forced end, the ids that it may have
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """One request's settings. Log-probabilities are the model's own, before any setting has changed the logits.
@@ -55,6 +66,8 @@ class Sampling:
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
     regex: str | None = None
     grammar: str | None = None  # in GBNF, or in llguidance's Lark
+    # The server and `stoker run` set this from a chat's dialect. It is not a part of the public API.
+    reasoning_budget: ReasoningBudget | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))

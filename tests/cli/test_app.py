@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.cli.command import load_command
 from stoker.options import Options, flag
 
@@ -34,9 +35,8 @@ for line in lines:
 def test_help_shows_every_flag_whole_in_80_columns(stoker, command):
     text = stoker(command, "--help").stdout
     options = [each for each in load_command(command).params if each.param_type_name == "option"]
-    assert {name for each in options if each.default is not True for name in each.opts} <= set(
-        re.split(r"[\s,]+", text)
-    )
+    names = {name for each in options if each.default is not True for name in each.opts}
+    assert names <= set(re.split(r"[\s,]+", text))
     assert max(map(len, text.splitlines())) <= 80
     assert "<" not in text
 
@@ -73,7 +73,8 @@ def test_help_lists_the_engine_flags(stoker, command):
 
 def test_manual_lists_every_engine_flag():
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-    flags = [flag(f"no_{each.name}" if each.default is True else each.name) for each in fields(Options)]
+    declared = *fields(Options), *fields(ChatDefaults), *fields(SamplingDefaults)
+    flags = [flag(f"no_{each.name}" if each.default is True else each.name) for each in declared]
     assert [name for name in flags if f"`{name}" not in manual] == []
 
 
@@ -89,6 +90,12 @@ def test_manual_lists_every_engine_flag():
         (["run", "MODEL", "Hi", "--gpu-memory", "8"], "8GiB"),
         (["run", "MODEL", "Hi", "--gpu-memory", "0GiB"], "above zero"),
         (["run", "MODEL", "Hi", "--max-model-len", "1.5"], "32k"),
+        (["run", "MODEL", "Hi", "--reasoning", "maybe"], "auto, on, off"),
+        (["run", "MODEL", "Hi", "--reasoning-budget", "-5"], "--reasoning-budget"),
+        (["run", "MODEL", "Hi", "--chat-template-kwargs", "{a:true}"], "single quotes"),
+        (["run", "MODEL", "Hi", "--chat-template-kwargs", '{"tokenize": true}'], "cannot set tokenize"),
+        (["run", "MODEL", "Hi", "--chat-template-date", "1/2/2026"], "2026-01-31"),
+        (["serve", "MODEL", "--top-p", "2"], "top_p"),
         (["serve", "MODEL", "--model", "other"], "two models"),
         (["serve", "MODEL", "--port", "0", "--api-key", ""], "--api-key"),
         (["plan", "/no/such/config.json"], "/no/such/config.json"),

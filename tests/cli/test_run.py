@@ -10,7 +10,7 @@ import pytest
 from stoker import LLM, Sampling
 from stoker.cli import conversation
 from tests.support.models.chat_models import ANSWERS
-from tests.support.scripted import script
+from tests.support.scripted import script, think_without_end
 
 FLAGS = ("--device", "cpu", "--max-tokens", 6, "--temperature", 0)
 GREEDY = Sampling(max_tokens=6, temperature=0)
@@ -32,6 +32,14 @@ def test_answer_alone_is_on_stdout_and_speed_on_stderr(stoker, tiny_chat_model, 
     assert (result.exit_code, result.stdout) == (0, expected.text + "\n")
     assert f"Prefill: {expected.prompt_tokens} tokens" in result.stderr
     assert "Decode: 5 tokens" in result.stderr
+
+
+def test_a_reasoning_budget_closes_the_thought(stoker, chat_models, monkeypatch):
+    with LLM(chat_models("qwen-xml"), device="cpu") as llm:
+        think_without_end(monkeypatch, llm, "", " hmm", "</think>", "Four.")
+        flags = "--device", "cpu", "--max-tokens", 50, "--reasoning-budget", 6, "--reasoning-budget-message", " Enough."
+        result = stoker("run", chat_models("qwen-xml"), "2+2?", *flags)
+    assert result.stdout == "Four.\n" and "hmm Enough." in result.stderr
 
 
 def test_model_flag_system_message_and_sampling_flags(stoker, tiny_chat_model, llm):

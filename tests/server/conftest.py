@@ -24,10 +24,10 @@ class RunningServer:
 
 
 @contextmanager
-def serving(model, api_key=None, name="tiny", hosts=(), origins=(), dialect="auto", **options):
+def serving(model, api_key=None, name="tiny", hosts=(), origins=(), dialect="auto", defaults=None, **options):
     with listen("127.0.0.1", 0) as listener, LLM(model, device="cpu", **options) as llm:
         address = url(listener)
-        server = Server(llm, name, Access.of(api_key, hosts, origins), dialect)
+        server = Server(llm, name, Access.of(api_key, hosts, origins), dialect, defaults)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -7,6 +7,34 @@ import torch
 from stoker.engine.sampler import Sampler
 
 
+def think_without_end(monkeypatch, llm, opening, thought, closer, answer):
+    """Makes `llm` write `opening` and then `thought` for ever, or `answer` once `closer` has been forced on it.
+
+    Unlike `script`, it only raises the logits of those tokens, so the sampler's masks still decide. Returns a list that
+    fills with whether each token had a mask.
+    """
+    tokenizer, pick, masked = llm._tokenizer, Sampler.pick, []
+
+    def encode(text):
+        return tokenizer.encode(text, 1 << 20, add_special_tokens=False)
+
+    def preferring(self, requests, logits, rows):
+        logits = logits.float().clone()
+        for row, request in zip(logits, requests, strict=True):
+            written = request.tokens[len(request.prompt) :]
+            _, is_closed, after = tokenizer.decode(written).partition(closer)
+            if is_closed:
+                token = [*encode(answer[len(after.lstrip()) :]), min(tokenizer.end_ids)][0]
+            else:
+                token = (encode(opening) + encode(thought) * (len(written) + 1))[len(written)]
+            row[token] += 1000
+            masked.append(request.constraint is not None)
+        return pick(self, requests, logits, rows)
+
+    monkeypatch.setattr(Sampler, "pick", preferring)
+    return masked
+
+
 def script(monkeypatch, llm, answer):
     """Makes `llm` reply to each prompt's text with `answer(text)`, followed by an end token."""
     tokenizer, answers, pick = llm._tokenizer, weakref.WeakKeyDictionary(), Sampler.pick

@@ -15,7 +15,8 @@ _MANY_HELD_TOKENS = 256
 def engine_sampling(turn: PreparedTurn, sampling: Sampling) -> Sampling:
     """Returns the sampling for the engine. Stop strings are left to `Answer`, since they apply to the text alone."""
     stop_ids = (*sampling.stop_token_ids, *(() if sampling.ignore_eos else turn.stop_ids))
-    return replace(sampling, stop=(), stop_token_ids=stop_ids, keep_special=turn.dialect.markers)
+    markers = turn.dialect.markers
+    return replace(sampling, stop=(), stop_token_ids=stop_ids, keep_special=markers, reasoning_budget=turn.budget)
 
 
 class Answer:
@@ -27,7 +28,7 @@ class Answer:
         self.reasoning_tokens = 0
         self._parser = turn.parser(streams)
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
-        self._min_tokens = sampling.min_tokens
+        self._min_tokens, self._budget = sampling.min_tokens, turn.budget
         self._tokens = self._reported_tokens = 0
         self._events: list[Event] = []
 
@@ -45,6 +46,8 @@ class Answer:
         At a stop string, the returned output is marked as finished, and the caller must cancel the request.
         """
         self._tokens += len(output.token_ids)
+        if self._budget and self._tokens > self._budget.tokens:
+            self._parser.expect_closer()
         events = self._parser.feed(output.text)
         if output.finish_reason:
             events += self._parser.finish(is_cut=output.finish_reason != "stop")

@@ -59,3 +59,6 @@ class Conversation:
     effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # the client's chat_template_kwargs
     continues: bool = False  # the model continues the last message, and starts no new one
+    is_thinking_implied: bool = False  # `thinking` is only the API's own default, which the server's overrides
+    reasoning_budget: int | None = None  # in tokens. None or -1 leaves it to the server
+    budget_message: str = ""  # ends reasoning that the budget cuts short

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from stoker.chat.cancellation import stop_if_cancelled
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
+from stoker.chat.defaults import ChatDefaults
 from stoker.chat.dialects import dialect_for
 from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.dialects.schemas import with_only_properties
@@ -16,9 +18,11 @@ from stoker.chat.parsing.parser import Parser, ParserConfig
 from stoker.chat.size import check_size
 from stoker.chat.tokenizer import Tokenizer
 from stoker.errors import StokerError
+from stoker.sampling import ReasoningBudget
 
 # Words that are planted in sample conversations, to learn what a template shows and where.
 _PROBE, _QUESTION = "stoker_probe", "stoker_question"
+_MAX_CLOSING_TOKENS = 1 << 16  # more than the longest budget message has
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class PreparedTurn:
     parser_config: ParserConfig = field(default_factory=ParserConfig)
     grammar_spec: GrammarSpec | None = None  # None if the answer is unconstrained
     stop_ids: Sequence[int] = ()  # tokens that end an answer in this dialect, even if the checkpoint does not list them
+    budget: ReasoningBudget | None = None
 
     def parser(self, streams: bool) -> Parser:
         return self.dialect.parser(replace(self.parser_config, streams=streams))
@@ -38,8 +43,9 @@ class PreparedTurn:
 class ChatFormat:
     """A model's tokenizer, chat template and dialect together. It probes the template once, to learn its limits."""
 
-    def __init__(self, tokenizer: Tokenizer, dialect: str = "auto") -> None:
+    def __init__(self, tokenizer: Tokenizer, dialect: str = "auto", defaults: ChatDefaults | None = None) -> None:
         self.tokenizer = tokenizer
+        self.defaults = defaults or ChatDefaults()
         self.dialect = dialect_for(dialect, tokenizer.chat_template)
         user = Message("user", _QUESTION)
         self.shows_tools = self.dialect.has_calls and _PROBE in self._probe([user], [Tool(_PROBE)])
@@ -49,8 +55,11 @@ class ChatFormat:
         self._efforts = dict(self.dialect.efforts)
         if not self._probe([user], [], reasoning_effort="high"):  # Qwen3.8's template takes only low, medium and xhigh
             self._efforts |= dict.fromkeys(["high", "xhigh", "max"], "xhigh")
+        if self.defaults != ChatDefaults() and self._probe([user], []):
+            self.render(Conversation([user]))  # defaults that the template refuses would fail every request
 
     def prepare(self, conversation: Conversation, constraints: AnswerConstraints, context: int) -> PreparedTurn:
+        conversation = self.defaults.applied(conversation)
         text, prompt_state = self._render(conversation)
         dialect, tokenizer = self.dialect, self.tokenizer
         prompt_state = replace(prompt_state, tools={tool.name: tool for tool in conversation.tools})
@@ -70,11 +79,25 @@ class ChatFormat:
             grammar_spec_for(constraints, dialect, prompt_state),
             tokenizer.ids_of(dialect.stop_markers),
         )
-        return PreparedTurn(tokenizer.encode_rendered(text, context), dialect, parser_config, grammar_spec, stop_ids)
+        budget = self._budget(conversation, prompt_state, may_call=any(map(constraints.allows, prompt_state.tools)))
+        prompt = tokenizer.encode_rendered(text, context)
+        return PreparedTurn(prompt, dialect, parser_config, grammar_spec, stop_ids, budget)
 
     def render(self, conversation: Conversation, *, opens_answer: bool = True) -> str:
         """Returns the prompt for `Tokenizer.encode_rendered`, with a nonce before each control token."""
-        return self._render(conversation, opens_answer)[0]
+        return self._render(self.defaults.applied(conversation), opens_answer)[0]
+
+    def _budget(self, conversation: Conversation, prompt_state: PromptState, may_call: bool) -> ReasoningBudget | None:
+        tokens, dialect = conversation.reasoning_budget, self.dialect
+        if tokens is None or tokens < 0 or not prompt_state.may_reason:
+            return None
+        markup, words = dialect.forced_closing(may_call)
+        encode = partial(self.tokenizer.encode_rendered, context=_MAX_CLOSING_TOKENS)
+        closing: list[tuple[int, ...]] = [(token,) for token in encode(conversation.budget_message + markup)]
+        if words:
+            closing.append(tuple(encode(word)[0] for word in words))
+        opener, closers = dialect.thought_opener, dialect.thought_closers
+        return ReasoningBudget(tokens, prompt_state.is_reasoning, opener, closers, tuple(closing))
 
     def _render(self, conversation: Conversation, opens_answer: bool = True) -> tuple[str, PromptState]:
         check_size(conversation)

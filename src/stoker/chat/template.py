@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import date
 from functools import cache, cached_property, partial
 from itertools import chain
 from typing import Any
 
 import transformers
-from jinja2 import Environment, TemplateError
+from jinja2 import Environment, TemplateError, TemplateSyntaxError
 
 from stoker.chat.control import NONCE, ControlTokens, as_control_tokens, without_nonces
 from stoker.chat.conversation import Json, Tool
@@ -64,6 +65,10 @@ class ChatTemplate:
             broken = partial(assembled.sub, lambda token: token[0][0] + NONCE + token[0][1:])
             messages, tools, variables = _with_strings([messages, tools, variables], broken)
             return assembled.sub(lambda token: NONCE + token[0], self._apply(messages, tools, opens_answer, variables))
+        except TemplateSyntaxError as error:
+            raise StokerError(
+                f"Line {error.lineno} of the chat template is wrong: {without_nonces(str(error.message))}"
+            ) from None
         except _TEMPLATE_ERRORS as error:
             raise StokerError(
                 f"The model's chat template refuses these messages: {without_nonces(str(error))}"
@@ -81,10 +86,13 @@ class ChatTemplate:
 
     def _apply(self, messages: Messages, tools: list[Json], opens_answer: bool, variables: Json) -> str:
         """Has transformers run the template, which it does in Jinja's sandbox."""
+        source = self._prepared_source(self._loaded.get_chat_template(None, tools or None))
+        if isinstance(day := variables.get("strftime_now"), date):
+            source = _clock_macro(day) + source
         return self._loaded.apply_chat_template(
             list(messages),
             tools or None,
-            chat_template=self._prepared_source(self._loaded.get_chat_template(None, tools or None)),
+            chat_template=source,
             tokenize=False,
             add_generation_prompt=opens_answer,
             **self._named_tokens | variables,
@@ -138,6 +146,15 @@ def _prepared_source(source: str, control: ControlTokens) -> str:
             text = json.dumps(control.add_nonces(value), ensure_ascii=False)
         parts.append(text)
     return "".join(parts) + source[done:]
+
+
+@cache
+def _clock_macro(day: date) -> str:
+    """Returns a macro that hides transformers' `strftime_now`, and formats `day`. Templates can be given only data."""
+    codes = [f"%{unpadded}{letter}" for unpadded in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyYzZ"]
+    steps = "".join(f".replace({json.dumps(code)}, {json.dumps(day.strftime(code))})" for code in codes)
+    body = f'format.replace("%%", "\\x00"){steps}.replace("\\x00", "%")'
+    return "{% macro strftime_now(format) %}{{ " + body + " }}{% endmacro %}"
 
 
 def _with_start(message: Mapping[str, Any], change: Callable[[str], str]) -> Mapping[str, Any]:

@@ -46,6 +46,10 @@ class TextStream:
         return self._stops.found
 
     @property
+    def is_inside_character(self) -> bool:
+        return bool(self._undecoded)
+
+    @property
     def stopped(self) -> bool:
         return self.stop_text is not None
 

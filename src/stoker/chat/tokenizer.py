@@ -21,10 +21,12 @@ from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.lfs import refuse_lfs_pointer
 from stoker.checkpoint.locate import read_json
 from stoker.errors import StokerError
+from stoker.options import read_text_file
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # The files that people edit by hand, and that may therefore start with a byte order mark.
 _EDITED_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_QUESTION = "stoker_question"
 _QUICKLY_DECODED = 4096  # this many tokens are decoded too quickly for the GIL to matter
 
 
@@ -41,20 +43,41 @@ class Tokenizer:
     """
 
     def __init__(
-        self, source: Path | Metadata | None, vocab_size: int, end_ids: set[int], random_weights: bool
+        self,
+        source: Path | Metadata | None,
+        vocab_size: int,
+        end_ids: set[int],
+        random_weights: bool,
+        template_file: str | None = None,
     ) -> None:
-        """`source` is a model's folder, or a GGUF file's metadata."""
+        """`source` is a model's folder, or a GGUF file's metadata. `template_file` replaces its chat template."""
         self.vocab_size = vocab_size
         self._random_weights = random_weights
         if isinstance(source, Metadata):
             self._loaded, self._why_missing = gguf_tokenizer(source), f"{source.path} has no vocabulary"
         else:
             self._loaded, self._why_missing = _folder_tokenizer(source), f"{source} has no tokenizer.json"
-        if self._loaded is not None and not self.chat_template:
+        if template_file:
+            self._use_template(template_file)
+        elif self._loaded is not None and not self.chat_template:
             self._loaded.chat_template = _bundled_template(source)
         self.end_ids = frozenset(end_ids | {self._loaded.eos_token_id} if self._loaded is not None else end_ids)
         backend = None if self._loaded is None else self.backend
         self.grammars = Grammars(backend, vocab_size, sorted(self.end_ids - {None}))
+
+    def _use_template(self, path: str) -> None:
+        """Takes the chat template from a file, and tries it out, so that a mistake is found before the weights load."""
+        if self._loaded is None:
+            raise StokerError(f"{self._why_missing}, so it cannot use --chat-template-file.")
+        self._loaded.chat_template = read_text_file("chat_template_file", path)
+        try:
+            shows_question = _QUESTION in self.render([{"role": "user", "content": _QUESTION}], [], True)
+        except NoChatTemplateError:
+            shows_question = False
+        except StokerError as error:
+            raise StokerError(f"{path} does not work as a chat template. {error}") from None
+        if not shows_question:
+            raise StokerError(f"{path} is not a chat template in Jinja: it does not show a user's message.")
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:

@@ -16,7 +16,11 @@ from stoker.options import read_text_file
 _COMMANDS = "serve", "run", "plan", "bench"
 _PATH_PLACEHOLDERS = "FILE", "DIR", "TRACE", "PATH_OR_URL"
 # The options in each group set one thing in different ways, so a flag for any of them replaces the file's choice.
-_RIVALS = ("moe_cache_auto", "moe_cache_size", "moe_cache_rate"), ("gpu_memory", "memory_ratio")
+_RIVALS = (
+    ("moe_cache_auto", "moe_cache_size", "moe_cache_rate"),
+    ("gpu_memory", "memory_ratio"),
+    ("repeat_penalty", "repetition_penalty"),
+)
 
 
 def load_config(context: typer.Context, name: str | None) -> None:

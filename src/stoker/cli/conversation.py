@@ -8,6 +8,7 @@ import typer
 from stoker.chat import conversation as chat
 from stoker.chat.answer import Answer, engine_sampling
 from stoker.chat.conversation import Message
+from stoker.chat.defaults import ChatDefaults
 from stoker.chat.format import PreparedTurn
 from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.parsing.events import Event, Reasoning, Text
@@ -19,10 +20,10 @@ from stoker.sampling import Sampling
 
 
 class TerminalChat:
-    def __init__(self, llm: LLM, sampling: Sampling, system: str | None) -> None:
+    def __init__(self, llm: LLM, sampling: Sampling, system: str | None, defaults: ChatDefaults | None = None) -> None:
         self._llm = llm
         self._sampling = sampling
-        self._format = chat_format(llm, "auto")
+        self._format = chat_format(llm, "auto", defaults)
         self._opening = [Message("system", system)] if system else []
         self._turns: list[Message] = []
 

@@ -69,6 +69,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameter(option: Field[Any], section: str) -> inspect.Parameter:
     name, rules = flag(option.name), option.metadata
+    section = rules.get("section", section)
     if isinstance(option.default, bool):  # the opposite flag also overrides a config file
         name += "/" + flag(f"no_{option.name}")
     text = rules["help"]

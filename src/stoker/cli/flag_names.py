@@ -19,6 +19,9 @@ _OTHER_NAMES = {
     "--served-model-name": ("-a", "--alias"),
     "--dialect": ("--tool-call-parser", "--reasoning-parser", "--reasoning-format"),
     "--max-tokens": ("-n",),
+    "--reasoning": ("-rea", "--think"),
+    "--chat-template-file": ("--chat-template",),
+    "--chat-template-kwargs": ("--default-chat-template-kwargs",),
 }
 
 

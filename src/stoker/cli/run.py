@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import psutil
 import typer
 
+from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
-from stoker.cli.sampling_flags import SamplingFlags
 from stoker.errors import StokerError
 from stoker.options import Options
 from stoker.sampling import Sampling
@@ -24,7 +24,8 @@ _PIPE_WAIT_SECONDS = 1.0
 @with_engine_flags
 def run(
     options: Options,
-    sampling: SamplingFlags,
+    chat: ChatDefaults,
+    sampling: SamplingDefaults,
     model: ModelArgument = None,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is added.", show_default=False)
@@ -33,7 +34,9 @@ def run(
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     stop: Annotated[
         list[str] | None,
-        typer.Option(help="End the answer before this text. Repeatable.", rich_help_panel=SamplingFlags.HELP_SECTION),
+        typer.Option(
+            help="End the answer before this text. Repeatable.", rich_help_panel=SamplingDefaults.HELP_SECTION
+        ),
     ] = None,
 ) -> None:
     """Answer a prompt on standard output, or with no prompt, chat in the terminal."""
@@ -46,7 +49,7 @@ def run(
     from stoker.llm import LLM
 
     with LLM(model, **asdict(options)) as llm:
-        conversation = TerminalChat(llm, Sampling(**llm.sampling_defaults | given), system)
+        conversation = TerminalChat(llm, Sampling(**llm.sampling_defaults | given), system, chat)
         if prompt is None and sys.stdin.isatty():
             chat_in_terminal(conversation)
         else:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.errors import StokerError
 from stoker.options import Options
@@ -16,6 +17,8 @@ from stoker.options import Options
 @with_engine_flags
 def serve(
     options: Options,
+    chat: ChatDefaults,
+    sampling: SamplingDefaults,
     model: ModelArgument = None,
     model_flag: ModelFlag = None,
     host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a key.")] = "127.0.0.1",
@@ -89,10 +92,12 @@ def serve(
             import_ray("--replicas", "ray.serve")
             from stoker.server.replicas.local import ReplicaSettings, replicated
 
-            settings = ReplicaSettings(model, options, name, access, dialect, log_level=log_level)
+            settings = ReplicaSettings(model, options, name, access, dialect, sampling, chat, log_level=log_level)
             server = stack.enter_context(replicated(settings, replicas))
         else:
-            server = Server(stack.enter_context(LLM(model, **asdict(options))), name, access, dialect)
+            llm = stack.enter_context(LLM(model, **asdict(options)))
+            llm.sampling_defaults |= sampling.given()
+            server = Server(llm, name, access, dialect, chat)
         stack.enter_context(serving_heap())
         typer.echo(f"Live figures and a chat box are at {url(listener)}/", err=True)
         typer.echo(f"Serving {name} at {url(listener)}/v1", err=True)

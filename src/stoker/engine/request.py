@@ -11,6 +11,7 @@ from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.constraint import Constraint
 from stoker.engine.group import Group, SharedPrompt
 from stoker.engine.logprobs import Logprobs
+from stoker.engine.reasoning_budget import ForcedTokens, ReasoningCounter
 from stoker.engine.step import BenchControls
 from stoker.errors import EngineError
 from stoker.output import FinishReason, Output
@@ -36,7 +37,8 @@ class Request:
         # Even a request that only scores its prompt samples a token, and then drops it.
         wanted = max_len if sampling.max_tokens is None else max(1, sampling.max_tokens)
         self.max_len = min(max_len, len(prompt) + wanted)
-        self.constraint: Constraint | None = None
+        self.constraint: Constraint | ForcedTokens | None = None  # on the next token
+        self.reasoning: ReasoningCounter | None = None  # if it has a reasoning budget
         self.bench = BenchControls()
         self.cancelled = self.finished = False
         self._text = TextStream(
@@ -110,6 +112,9 @@ class Request:
             return self._finish(output, "length")
         if self.constraint:
             self.constraint.advance(token)
+        if self.reasoning:
+            self.reasoning.add(token, output.text, self._text.is_inside_character)
+            self.constraint = self.reasoning.constraint()
         return output
 
     def abandon(self) -> Output:

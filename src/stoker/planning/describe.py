@@ -75,7 +75,9 @@ def _describe_safetensors(
     end_ids = end_token_ids(location, config)
     if hasattr(outer, "eos_token_id"):
         end_ids |= end_token_ids(location, outer)
-    tokenizer = Tokenizer(location.folder, config.vocab_size, end_ids, options.random_weights)
+    tokenizer = Tokenizer(
+        location.folder, config.vocab_size, end_ids, options.random_weights, options.chat_template_file
+    )
     if options.random_weights:
         random = RandomSource(Quantisation.from_config(location, outer), options.random_format)
         weights = _weights(random, options, device, shard)
@@ -129,5 +131,6 @@ def _describe_gguf(name: str, location: Location, options: Options, device: Devi
         source.refuse_unused()
         identity = ModelIdentity({"random": None}, file.parts)
     identity = _with_flags(identity.with_input("implied_keys", corrected_keys), options, rope)
-    tokenizer = Tokenizer(file.metadata, config.vocab_size, gguf_end_ids(file.metadata), options.random_weights)
+    end_ids = gguf_end_ids(file.metadata)
+    tokenizer = Tokenizer(file.metadata, config.vocab_size, end_ids, options.random_weights, options.chat_template_file)
     return ModelDescription(name, model, weights, tokenizer, location, identity, file.metadata)

@@ -4,6 +4,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
+from stoker.chat.defaults import ChatDefaults
 from stoker.errors import EngineError
 from stoker.llm import LLM, chat_format
 from stoker.server import gpu_memory, metrics, page, schema
@@ -21,7 +22,9 @@ _STOPPING = "The server is stopping, and takes no new requests."
 _ROUTES_WITH_KEY = (chat, completions, messages, responses, tokenize, models, props, gpu_memory, metrics, page, schema)
 
 
-def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastAPI:
+def create_app(
+    llm: LLM, model_name: str, access: Access, dialect: str, defaults: ChatDefaults | None = None
+) -> FastAPI:
     app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_source)])
     app.state.is_stopping = False
     app.add_middleware(UsualPaths)
@@ -31,7 +34,7 @@ def create_app(llm: LLM, model_name: str, access: Access, dialect: str) -> FastA
     app.add_middleware(RequestLog, recent=(recent := RecentRequests()))
     add_error_handlers(app)
 
-    form = chat_format(llm, dialect)
+    form = chat_format(llm, dialect, defaults)
     served = ServedModel(llm, model_name, RequestMetrics(model_name), form, recent, Prefixes(form.tokenizer))
     served.chat_format.tokenizer.grammars.warm_up()
     for api in _ROUTES_WITH_KEY:

@@ -15,6 +15,7 @@ from typing import Any
 
 import uvicorn
 
+from stoker.chat.defaults import ChatDefaults
 from stoker.engine.loop import ClosedError
 from stoker.engine.watchdog import HungError
 from stoker.errors import EngineError, StokerError
@@ -73,8 +74,15 @@ class Server(LimitedServer, UnreadClosingServer):
     `run` then closes `llm`. It raises `EngineError` after a failure, and passes a signal on to the previous handler.
     """
 
-    def __init__(self, llm: LLM, model_name: str, access: Access | None = None, dialect: str = "auto") -> None:
-        app = create_app(llm, model_name, access or Access(), dialect)
+    def __init__(
+        self,
+        llm: LLM,
+        model_name: str,
+        access: Access | None = None,
+        dialect: str = "auto",
+        defaults: ChatDefaults | None = None,
+    ) -> None:
+        app = create_app(llm, model_name, access or Access(), dialect, defaults)
         plain: dict[str, Any] = {"loop": "asyncio", "http": "h11"}  # not uvloop or httptools, which Ray installs
         super().__init__(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2, **plain))
         self._llm, self._state = llm, app.state

@@ -49,7 +49,7 @@ IGNORED = {
         length_penalty truncation_side spaces_between_special_tokens""",
     "for images and hosted tools": "image max_tool_calls media_io_kwargs mm_processor_kwargs",
     "the reasoning itself is sent": "summary generate_summary",
-    "thinking budgets are accepted": "thinking_token_budget reasoning_budget_tokens reasoning_control",
+    "for a route that is not here": "reasoning_control",
 }
 # From llama-server's README and request schema, vLLM's request classes and Ollama's API.
 OTHER_SERVERS = """
@@ -59,12 +59,12 @@ OTHER_SERVERS = """
     dry_sequence_breakers mirostat mirostat_tau mirostat_eta adaptive_target adaptive_decay seed n_probs min_keep
     backend_sampling post_sampling_probs lora json_schema grammar grammar_lazy grammar_triggers preserved_tokens
     logit_bias ignore_eos stop samplers cache_prompt return_tokens return_progress sse_ping_interval timings_per_token
-    verbose id_slot echo reasoning_budget_tokens reasoning_control
+    verbose id_slot echo reasoning_control
     use_beam_search repetition_penalty watermarking length_penalty stop_token_ids include_stop_str_in_output min_tokens
     skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens truncation_side prompt_logprobs
     logprob_token_ids allowed_token_ids bad_words add_special_tokens structured_outputs priority request_id session_id
     return_tokens_as_token_ids return_token_ids cache_salt kv_transfer_params ec_transfer_params vllm_xargs best_of
-    repetition_detection stream_interval thinking_token_budget guided_json guided_regex guided_choice guided_grammar
+    repetition_detection stream_interval guided_json guided_regex guided_choice guided_grammar
     guided_whitespace_pattern guided_decoding_backend structural_tag logits_processors response_format
     options format keep_alive truncate shift num_predict num_keep num_ctx num_batch num_gpu num_thread main_gpu use_mmap
     tfs_z penalize_newline
@@ -72,7 +72,7 @@ OTHER_SERVERS = """
 OTHER_SERVERS_CHAT = """
     reasoning_format generation_prompt parse_tool_calls chat_template_kwargs reasoning_effort reasoning think documents
     include_reasoning add_generation_prompt continue_final_message chat_template media_io_kwargs mm_processor_kwargs
-    return_prompt_text
+    return_prompt_text reasoning_budget_tokens thinking_budget_tokens reasoning_budget_message thinking_token_budget
 """
 
 

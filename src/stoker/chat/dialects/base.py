@@ -73,6 +73,20 @@ class Dialect:
         """Returns the markup that must follow the prompt before the answer's text can start."""
         return as_control_tokens(f"\n{self.thoughts.closing}\n\n") if prompt_state.is_reasoning else ""
 
+    @property
+    def thought_opener(self) -> str:
+        """A regex for the start of the reasoning that a budget counts. Later in an answer, a marker may be quoted."""
+        return rf"\A\s*(?:{self.thoughts.opener.pattern})"
+
+    @property
+    def thought_closers(self) -> tuple[str, ...]:
+        """The texts that end that reasoning. Some models start a call without closing it, and a call is never cut."""
+        return self.thoughts.closing, *self.call_markers[:1]
+
+    def forced_closing(self, may_call: bool) -> tuple[str, tuple[str, ...]]:
+        """Returns the markup that ends reasoning early, and the words, if any, of which one must then begin."""
+        return self.answer_opening(PromptState(may_reason=True, is_reasoning=True)), ()
+
     def parser(self, config: ParserConfig) -> Parser:
         return Parser(config, self.thoughts if config.has_thoughts else None, self.syntax)
 

@@ -3,6 +3,7 @@
 Channel `analysis` is reasoning. A message to `functions.F` is a call, and ends the answer.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -40,6 +41,19 @@ class Harmony(Dialect):
 
     def answer_opening(self, prompt_state: PromptState) -> str:
         return as_control_tokens(f"{CHANNEL}final{MESSAGE}")
+
+    @property
+    def thought_opener(self) -> str:
+        return rf"(?:\A|{re.escape(START)}assistant){re.escape(f'{CHANNEL}analysis{MESSAGE}')}"
+
+    @property
+    def thought_closers(self) -> tuple[str, ...]:
+        return (END,)
+
+    def forced_closing(self, may_call: bool) -> tuple[str, tuple[str, ...]]:
+        """The next channel is forced too, or the model would start another message of analysis."""
+        header = as_control_tokens(f"{END}{START}assistant{CHANNEL}")
+        return (header, ("final", "commentary")) if may_call else (header + as_control_tokens(f"final{MESSAGE}"), ())
 
     def parser(self, config: ParserConfig) -> Parser:
         return HarmonyParser(config)

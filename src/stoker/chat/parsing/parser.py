@@ -74,6 +74,11 @@ class Parser:
         """Whether the call that is being read will be checked against its tool's schema when it ends."""
         return bool(self._call and self._call.needs_schema_check)
 
+    def expect_closer(self) -> None:
+        """Says that the reasoning is being cut short, so its next closer is real even inside a block of code."""
+        if self._thoughts:
+            self._thoughts.trusts_closer = True
+
     def feed(self, text: str) -> list[Event]:
         self._cursor.text += text
         next(self._parsing, None)

@@ -46,7 +46,8 @@ class ThoughtReader:
     """Reads the thought markers of one answer."""
 
     def __init__(self, cursor: Cursor, collector: EventCollector, syntax: ThoughtSyntax, has_format: bool) -> None:
-        self._cursor, self._collector, self._syntax, self._has_format = cursor, collector, syntax, has_format
+        self._cursor, self._collector, self._syntax = cursor, collector, syntax
+        self.trusts_closer = has_format  # a closer in the reasoning is real, however it looks
         self._closer = any_of(syntax.closing)
         self._has_quoted_opener = False  # the text has quoted an opener, so the next closer is quoted too
 
@@ -75,7 +76,7 @@ class ThoughtReader:
         """Missing the real closer would hide the answer, so a closer counts as quoted only if another follows it."""
         cursor = self._cursor
         looks_quoted = self._collector.is_in_code or (is_in_sentence and (yield from cursor.sees(_AFTER_QUOTED_MARKER)))
-        return bool(looks_quoted and not self._has_format and (yield from cursor.finds(self._closer)))
+        return bool(looks_quoted and not self.trusts_closer and (yield from cursor.finds(self._closer)))
 
     def _sees_line_end(self) -> Parsing[bool]:
         """Whether only closers and spaces are left on the line."""

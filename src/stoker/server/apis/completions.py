@@ -149,7 +149,7 @@ def routes(served: ServedModel) -> APIRouter:
 
     def prepare(fields: CompletionFields) -> tuple[list[list[int]], list[str | None], Sampling]:
         sampling = fields.sampling(
-            {**served.llm.sampling_defaults, "max_tokens": _DEFAULT_MAX_TOKENS},
+            {"max_tokens": _DEFAULT_MAX_TOKENS, **served.llm.sampling_defaults},
             logprobs=fields.logprobs,
             prompt_logprobs=fields.logprobs if fields.echo else None,
         )

@@ -23,7 +23,7 @@ from stoker.server.served_model import ServedModel
 
 
 class MessagesReply(Reply):
-    def __init__(self, generation: Generation, name: str, fields: MessagesFields, answer: Answer) -> None:
+    def __init__(self, generation: Generation, name: str, fields: MessagesFields, answer: Answer, thinks: bool) -> None:
         super().__init__(generation)
         self._fields = fields
         self._answer = answer
@@ -32,7 +32,7 @@ class MessagesReply(Reply):
         self._blocks: list[Json] = []
         self._open: str | None = None  # the last block's type, until it is closed
         self._parts: list[str] = []  # the open block's text so far
-        self._thinks = fields.thinking.type != "disabled"
+        self._thinks = thinks  # otherwise any reasoning is left out of the reply
         self._shows_thinking = fields.thinking.display != "omitted"
 
     def full_body(self, answers: list[list[Output]]) -> Json:
@@ -135,14 +135,15 @@ class MessagesReply(Reply):
 
 
 def routes(served: ServedModel) -> APIRouter:
-    router = APIRouter()
+    router, thinks_by_default = APIRouter(), bool(served.chat_format.defaults.thinking)
 
     @router.post("/v1/messages")
     async def create(request: Request) -> Response:
         fields = await MessagesFields.read(request)
         chat_request = await asyncio.to_thread(fields.chat_request, served.llm.sampling_defaults)
         generation, [answer] = await start_chat(served, chat_request, fields.stream)
-        return await MessagesReply(generation, served.name, fields, answer).respond(request, fields.stream)
+        thinks = fields.thinking.is_on or ("thinking" not in fields.model_fields_set and thinks_by_default)
+        return await MessagesReply(generation, served.name, fields, answer, thinks).respond(request, fields.stream)
 
     def count(fields: CountFields) -> int:
         return len(chat_tokens(served, fields.conversation()))

@@ -23,7 +23,7 @@ from stoker.server.fields import unsupported
 from stoker.server.fields.content import ContentPart, are_parts, text_of, tool_loaded_note
 from stoker.server.fields.format import FormatFields, ResponseFormat
 from stoker.server.fields.sampling import SamplingFields
-from stoker.server.fields.thinking import Effort, Thinking
+from stoker.server.fields.thinking import Effort, Thinking, ThinkingBudgetFields
 
 _ASSISTANT_BLOCKS = ("tool_use", "thinking", "redacted_thinking")
 _STATUS_NOTES = {"failed": "The call failed.", "running": "The call is still running."}
@@ -204,7 +204,9 @@ class CountFields(Fields):
             raise RequestError("The request needs messages with content.", param="messages")
         configs = [*(entry.output_config for entry in reversed(self.messages)), self.output_config]
         effort = next((config.effort for config in configs if config.effort), None)
-        return Conversation(messages, tools, self.thinking.is_on, effort, self.chat_template_kwargs, continues)
+        is_implied = "thinking" not in self.model_fields_set or self.thinking.type == "adaptive"
+        variables = self.chat_template_kwargs
+        return Conversation(messages, tools, self.thinking.is_on, effort, variables, continues, is_implied)
 
     def _tools(self) -> list[Tool]:
         tools = [tool.tool() for tool in self.tools if tool.type == "custom"]
@@ -222,7 +224,7 @@ class CountFields(Fields):
                 yield from entry.messages(tools)
 
 
-class MessagesFields(CountFields, SamplingFields, FormatFields):
+class MessagesFields(CountFields, SamplingFields, FormatFields, ThinkingBudgetFields):
     unsupported: ClassVar = unsupported.MESSAGES
 
     max_tokens: int = Field(ge=0)  # 0 only fills the cache
@@ -245,4 +247,5 @@ class MessagesFields(CountFields, SamplingFields, FormatFields):
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             **self.answer_format(),
         )
-        return ChatRequest(self.conversation(), self.sampling(defaults), constraints)
+        conversation = self.with_budget(self.conversation(), self.thinking.budget_tokens)
+        return ChatRequest(conversation, self.sampling(defaults), constraints)

@@ -1,11 +1,13 @@
 """The fields of OpenAI's two chat APIs that set how much a model thinks and says, under every server's names."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
 from stoker.chat.conversation import Conversation, Json, Message, Tool
+from stoker.chat.defaults import MAX_BUDGET_MESSAGE_CHARACTERS
 from stoker.server.body import Fields
 from stoker.server.chat_request import without_reasoning_before
 
@@ -16,19 +18,24 @@ Verbosity = Literal["low", "medium", "high"]
 VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
 
+Budget = Annotated[int, Field(ge=-1)]  # in tokens. As in llama-server, -1 leaves it to the server
+
+
 class ReasoningOptions(Fields):
     unsupported: ClassVar = {"mode": ["standard"], "experimental": [{}], "exclude": [False]}
 
     effort: Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"  # the turns whose reasoning is kept
     enabled: bool | None = Field(default=None, exclude=True)  # OpenRouter's
+    max_tokens: Budget | None = Field(default=None, exclude=True)  # OpenRouter's too
 
 
 class Thinking(Fields):
-    """Anthropic's `thinking`, which DeepSeek's and GLM's APIs have too. Budgets are accepted but not enforced."""
+    """Anthropic's `thinking`, which DeepSeek's and GLM's APIs have too."""
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"] = "disabled"
     display: str = "summarized"
+    budget_tokens: Budget | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -41,7 +48,24 @@ class Thinking(Fields):
         return self.type in ("enabled", "adaptive")
 
 
-class ThinkingFields(Fields):
+class ThinkingBudgetFields(Fields):
+    """Other servers' names for a reasoning budget, which every chat API takes."""
+
+    reasoning_budget_tokens: Budget | None = None  # this and the next two are llama-server's
+    thinking_budget_tokens: Budget | None = None
+    reasoning_budget_message: str = Field("", max_length=MAX_BUDGET_MESSAGE_CHARACTERS)
+    thinking_token_budget: Budget | None = None  # vLLM's
+    thinking_budget: Budget | None = None  # as in Qwen's API
+
+    def with_budget(self, conversation: Conversation, *own: int | None) -> Conversation:
+        """Adds the smallest budget that the request gives, in these fields or in its API's `own`."""
+        given = self.reasoning_budget_tokens, self.thinking_budget_tokens, self.thinking_token_budget
+        budgets = [tokens for tokens in (*given, self.thinking_budget, *own) if tokens is not None and tokens >= 0]
+        message = self.reasoning_budget_message
+        return replace(conversation, reasoning_budget=min(budgets, default=None), budget_message=message)
+
+
+class ThinkingFields(ThinkingBudgetFields):
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
     think: bool | Effort | None = None  # Ollama's
@@ -56,4 +80,7 @@ class ThinkingFields(Fields):
         if self.reasoning.context == "current_turn":
             question = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
             messages = without_reasoning_before(question, messages)
-        return Conversation(messages, tools, thinking, effort, self.chat_template_kwargs)
+        conversation = Conversation(messages, tools, thinking, effort, self.chat_template_kwargs)
+        return self.with_budget(
+            conversation, self.reasoning.max_tokens, self.thinking.budget_tokens if self.thinking else None
+        )

@@ -1,5 +1,6 @@
 """Defines the Ray Serve deployments, and the builder that `serve run` and a Serve config name."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -9,6 +10,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
+from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.chat.dialects import dialect_for
 from stoker.errors import StokerError
 from stoker.options import Options
@@ -69,12 +71,17 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         given = _Arguments.model_validate({name.replace("-", "_"): value for name, value in arguments.items()})
     except ValidationError as error:
         raise StokerError(f"Invalid {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
-    options = Options.from_keywords({name: _typed(name, value) for name, value in (given.model_extra or {}).items()})
+    flags = dict(given.model_extra or {})
+    sampling = SamplingDefaults(**_take_fields(SamplingDefaults, flags))
+    chat = ChatDefaults(**_take_fields(ChatDefaults, flags))
+    options = Options.from_keywords(_take_fields(Options, flags) | flags)  # which refuses those that are left
     hosts, origins = ([arg] if isinstance(arg, str) else arg for arg in (given.allowed_host, given.cors_origin))
     access = Access.of(given.api_key or None, hosts, origins)
     dialect_for(given.dialect, "")
     name = given.served_model_name or default_name(given.model)
-    settings = ReplicaSettings(given.model, options, name, access, given.dialect, log_level=given.log_level)
+    settings = ReplicaSettings(
+        given.model, options, name, access, given.dialect, sampling, chat, log_level=given.log_level
+    )
     front = serve.deployment(
         serve.ingress()(_Ingress),
         name="Front",
@@ -115,10 +122,17 @@ def gpus_per_replica(options: Options) -> int:
     return 0 if options.device == "cpu" else options.tp_size
 
 
-def _typed(name: str, value: Any) -> Any:
-    """Converts an argument to its engine option's type, since `serve run` passes only text."""
-    kind: Any = next((option.type for option in fields(Options) if option.name == name), Any)
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError as error:
-        raise StokerError(f"Invalid {name}: {error.errors()[0]['msg']}.") from None
+def _take_fields(group: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes a dataclass's fields out of `flags`, and converts each to its type, since `serve run` passes only text."""
+    values = {}
+    for option in fields(group):
+        if option.name in flags:
+            value = flags.pop(option.name)
+            kind: Any = str if isinstance(value, str) and "tokens" in option.metadata else option.type
+            if kind in (str, str | None) and value is not None:  # YAML makes dates, mappings, and true of `on`
+                value = json.dumps(value) if isinstance(value, dict) else str(value)
+            try:
+                values[option.name] = TypeAdapter(kind).validate_python(value)
+            except ValidationError as error:
+                raise StokerError(f"Invalid {option.name}: {error.errors()[0]['msg']}.") from None
+    return values

@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve._private import replica as serve_replica
 from starlette.types import Message
 
+from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.errors import EngineError
 from stoker.llm import LLM
 from stoker.options import Options
@@ -29,6 +30,8 @@ class ReplicaSettings:
     name: str
     access: Access
     dialect: str
+    sampling: SamplingDefaults
+    chat: ChatDefaults
     log_level: str = "info"
 
 
@@ -59,7 +62,8 @@ class Replica:
         except Exception as error:
             log.error("Replica %d cannot start: %s", _replica_index(), str(error).partition("\n")[0])
             raise
-        self._app = create_app(self._llm, settings.name, settings.access, settings.dialect)
+        self._llm.sampling_defaults |= settings.sampling.given()
+        self._app = create_app(self._llm, settings.name, settings.access, settings.dialect, settings.chat)
         self._running: set[asyncio.Task[None]] = set()
         self._flow_controls: dict[str, _FlowControl] = {}  # by request id
         log.info("Replica %d is ready, as process %d", _replica_index(), os.getpid())
