@@ -171,6 +171,23 @@ def test_streams_access_checks_and_errors_match_a_single_server(two):
     assert [two.get(path).status_code for path in ("/", "/page/figures", "/nothing")] == [200, 200, 404]
 
 
+@pytest.mark.slow
+def test_each_request_is_logged_once_and_listed_whichever_replica_had_it(two):
+    labels = []
+    with two.openai() as client:
+        for topic in range(24):
+            replica, _ = turn(client.with_options(base_url=two.url), [{"role": "user", "content": f"Log {topic}"}])
+            labels.append(f"#{replica}")
+    listed = [row["label"].partition(".")[0] for row in two.get("/page/figures").json()["requests"]]
+    assert listed[:8] == labels[::-1][:8] and set(listed) == {"#0", "#1"}
+    line = r"(#\d)\.\d+ POST /chat/completions 200 in .* 4 new at"
+    eventually(lambda: sorted(two.logged(line)) == sorted(labels))
+    assert httpx.get(f"{two.url}/props").status_code == 401 and httpx.get(f"{two.url}/v1/health").is_success
+    assert two.get("/props").json()["default_generation_settings"]["n_ctx"] == 512
+    assert len(two.logged("GET /props 401")) == 1
+    assert not re.search("GET /v1/responses|tell me more|POST .* 503", two.log.read_text())
+
+
 def aborted(server):
     return sum(server.metric("vllm:request_success_total", finished_reason="abort").values())
 

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from stoker import Output, Sampling
+from stoker.engine.request import Request
 from stoker.errors import EngineError
 from tests.support.models.checkpoints import save_tiny
 
@@ -386,3 +387,21 @@ def test_the_key_form_goes_when_the_server_needs_no_key_any_more(visit, serve, r
     page.route("**/page/figures", lambda route: route.fulfill(json=restarted))
     expect(page.locator("#unlock")).to_be_hidden()
     expect(page.locator("main")).to_be_visible()
+
+
+def test_recent_requests_show_a_prompts_progress_and_then_its_figures(visit, serve, tiny_chat_model, monkeypatch):
+    running, report, go_on = serve(tiny_chat_model, max_step_tokens=32), Request.report_progress, threading.Event()
+    monkeypatch.setattr(Request, "report_progress", lambda it, done: (report(it, done), done == 64 and go_on.wait(240)))
+    page, body = visit(running), {"prompt": [11] * 100, "max_tokens": 3, "ignore_eos": True, "stream": True}
+    running.http.post("/v1/completions", json=body | {"temperature": -1})
+    with running.http.stream("POST", "/v1/completions", json=body) as stream:
+        try:
+            expect(page.locator("#recent progress")).to_have_attribute("value", "64")
+            expect(page.locator("#recent tbody tr").first).to_contain_text("64%")
+        finally:
+            go_on.set()
+        stream.read()
+    speed = re.compile(r"^[\d.]+$")
+    cells = page.locator("#recent tbody tr").first.locator("td")
+    expect(cells).to_have_text([re.compile(r"\d"), "200 length", "100", "0", speed, "3", speed])
+    expect(page.locator("#recent .note").last).to_contain_text("temperature must be")

@@ -6,6 +6,7 @@ import { drawCurve } from "./curve.js";
 import { $ } from "./dom.js";
 import { drawHeat } from "./heat.js";
 import { drawMemory } from "./memory.js";
+import { drawRequests } from "./requests.js";
 import { call, hasKey, NOT_ANSWERING, setKey } from "./server.js";
 import { drawNoAnswer, drawTiles } from "./tiles.js";
 
@@ -28,6 +29,7 @@ function draw(figures) {
   $("#stats-empty").hidden = routing === null;
   for (const card of document.querySelectorAll(".routing")) card.hidden = !routed;
   drawTiles(figures);
+  drawRequests(figures.requests);
   drawMemory(status.memory);
   drawContext(status);
   if (routed) {
