@@ -154,6 +154,7 @@ def record_warnings() -> list[logging.LogRecord]:
     warnings = BufferingHandler(10**6)
     warnings.setLevel(logging.WARNING)
     warnings.addFilter(lambda record: "has gone from" not in record.getMessage())  # any full store logs its evictions
+    warnings.addFilter(lambda record: record.funcName != "_log_line")  # the clients judge each request's status
     for name in ("stoker", "uvicorn", "asyncio"):
         logging.getLogger(name).addHandler(warnings)
     return warnings.buffer

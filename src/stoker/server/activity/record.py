@@ -52,7 +52,7 @@ class RequestRecord:
                 f"prompt {100 * progress.processed // progress.total}% done, {progress.processed} of {progress.total} "
                 f"tokens ({progress.cache} cached) at {speed:.1f} tok/s"
             )
-            self._log(logging.INFO, ": " + "; ".join(filter(None, [figures, self.prefix_remark])))
+            self._log_line(logging.INFO, ": " + "; ".join(filter(None, [figures, self.prefix_remark])))
 
     def end(self) -> None:
         """Logs the request's line. Polling, as by the page or a health check, is logged only at the debug level."""
@@ -62,7 +62,7 @@ class RequestRecord:
             level = logging.ERROR if status >= 500 else logging.WARNING
         if self.is_logged and log.isEnabledFor(level):
             details = "; ".join(filter(None, [self._summary(), *self._remarks()]))
-            self._log(level, f" {self.status} in {self._seconds:.2f} s{': ' * bool(details)}{details}")
+            self._log_line(level, f" {self.status} in {self._seconds:.2f} s{': ' * bool(details)}{details}")
 
     def figures(self) -> Json:
         """Returns the request's row for the page."""
@@ -95,5 +95,5 @@ class RequestRecord:
     def _remarks(self) -> list[str]:
         return list(filter(None, [*(self.timings.remarks() if self.timings else ()), self.prefix_remark, self._error]))
 
-    def _log(self, level: int, text: str) -> None:
+    def _log_line(self, level: int, text: str) -> None:
         log.log(level, "%s %s%s", time.strftime("%Y-%m-%d %H:%M:%S"), f"{self.label} {self.route}".lstrip(), text)
