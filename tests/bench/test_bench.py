@@ -84,7 +84,7 @@ def test_with_long_prompts_only_the_steps_of_the_whole_batch_are_timed(tiny_mode
 
 
 def test_each_part_is_compared_with_its_own_ceiling():
-    sizes = ModelSizes(10**9, 0, (10**6, 2 * 10**6), StateLayout((KvSpec(1, 250),)), 0, 8, 2, 0, 0, 0)
+    sizes = ModelSizes(10**9, 0, (10**6, 2 * 10**6), StateLayout((KvSpec(1, 250),)), 0, 8, 2, 0, 0, 0, None)
     ceilings = Calibration(10**6, 2e12, 0, 4e10, 1e11, cpu_expert_seconds=1e-6)
     step = StepMeans(2, 1000, 9.0, np.array([[4, 2, 1, 0, 4000], [3, 1, 0, 0, 0]]), 1e-4, 6e-5, 3e6)
     parts = breakdown(1.1e-3, step, sizes, ceilings)

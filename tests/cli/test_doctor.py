@@ -1,12 +1,14 @@
 import json
 import os
+import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from stoker.bench import machine_report
+from stoker.bench import bug_report, machine_report
 from stoker.bench.findings import findings_of
 from stoker.bench.machine_report import CpuInfo, MachineReport, PinningTrial, sample_rates, try_pinning
 from stoker.experts.calibration.costs import Calibration
@@ -47,7 +49,7 @@ def changed(changes):
     [
         (NO_GPU | {"cards": []}, "no_gpu", "install its driver and"),
         (NO_GPU | {"no_gpu_because": "The driver is old."}, "no_gpu", "The driver is old."),
-        (NO_GPU, "unused_gpu", "torch's CUDA build"),
+        (NO_GPU | {"cards": [replace(CARD, vendor="amd")]}, "unused_gpu", "torch's ROCm build"),
         (NO_GPU | {"cards": [replace(CARD, driver="nouveau")]}, "no_driver", "nouveau"),
         (NO_GPU | {"cards": [replace(CARD, vendor="amd", driver=None)]}, "no_driver", "ROCm"),
         ({"self_test_failure": "graph replay failed"}, "plain_schedule", "graph replay failed"),
@@ -81,7 +83,7 @@ def test_each_fault_gives_one_finding_with_a_remedy(changes, name, says):
 
 
 def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
-    monkeypatch.setattr("stoker.bench.machine_report.inspect_machine", lambda kind: DESKTOP)
+    monkeypatch.setattr("stoker.bench.machine_report.inspect_machine", lambda *_: DESKTOP)
     text = stoker("doctor").stdout
     for part in ("driver nvidia 580.1, 16 of 16 lanes", "24.0 GB/s", "32.00 GiB of", "8 threads", "Nothing was found"):
         assert part in text
@@ -95,7 +97,7 @@ def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
 )
 def test_doctor_says_whether_the_kernels_have_been_checked(stoker, monkeypatch, passed, says):
     monkeypatch.setattr(
-        "stoker.bench.machine_report.inspect_machine", lambda kind: replace(DESKTOP, kernel_checks=Record(passed))
+        "stoker.bench.machine_report.inspect_machine", lambda *_: replace(DESKTOP, kernel_checks=Record(passed))
     )
     assert says in stoker("doctor").stdout
     report = json.loads(stoker("doctor", "--json").stdout)
@@ -115,8 +117,77 @@ def test_doctor_measures_this_machine_and_writes_no_files(stoker, device, small_
     assert {name for name, rate in report["rates"].items() if rate} == {"dram_gb_s", "cpu_gb_s"} | on_gpu
     assert report["torch"].startswith(torch.__version__)
     assert 1 <= report["cpu"]["threads"] <= len(os.sched_getaffinity(0))
-    assert bool(report["pinning"]) == bool(on_gpu)
+    assert report["pinning"] is None
     assert not cache_folder.exists()
+
+
+def test_pinning_is_tried_only_when_asked(stoker, small_samples, monkeypatch):
+    device = Device("cpu")
+    device.is_cuda = True
+    monkeypatch.setattr(machine_report, "Device", lambda kind: device)
+    monkeypatch.setattr(machine_report, "sample_rates", lambda *_: DESKTOP.rates)
+    monkeypatch.setattr(machine_report, "try_pinning", lambda _, nbytes: PinningTrial(nbytes, 1))
+    assert json.loads(stoker("doctor", "--json").stdout)["pinning"] is None
+    assert json.loads(stoker("doctor", "--json", "--pinning").stdout)["pinning"]["pinned_bytes"] == 1
+
+
+def test_an_nvidia_card_beside_torchs_cpu_build_gets_the_command(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(driver, "_driver_version", lambda: 13000)
+    monkeypatch.setattr(driver, "_capabilities", lambda: [86])
+    [finding] = findings_of(changed(NO_GPU))
+    assert (finding.name, "-m pip install torch==2.13.0+cu130" in finding.remedy) == ("unused_gpu", True)
+
+
+@pytest.fixture
+def write_report(stoker, small_samples, cache_folder, tmp_path, monkeypatch):
+    """Runs `stoker doctor --report` as ada on engine-pc, with a tiny model, and returns the one file that it writes."""
+    tiny = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "moe_intermediate_size": 64}
+    monkeypatch.setattr(bug_report, "_MODEL", bug_report._MODEL | tiny)
+    monkeypatch.setattr(bug_report, "_DECODE_TOKENS", 8)
+    monkeypatch.setattr(bug_report, "_PROMPT_TOKENS", 128)
+    (home := tmp_path / "Ada Lovelace").mkdir()
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("LOGNAME", "ada")
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    monkeypatch.setattr("platform.node", lambda: "engine-pc.example")
+
+    def write(*flags):
+        result = stoker("doctor", "--report", *flags)
+        [path] = home.iterdir()
+        assert result.exit_code == 0 and path.name in result.stdout
+        return path.read_text()
+
+    return write
+
+
+def test_a_bug_report_has_the_machine_the_versions_and_a_benchmark(write_report, device, tmp_path):
+    report = json.loads(text := write_report("--device", device))
+    assert report["versions"]["packages"]["torch"] == torch.__version__
+    assert report["machine"]["rates"]["cpu_gb_s"] > 0
+    assert report["benchmark"]["decode"][0]["tok_s"] > 0 and report["benchmark"]["prefill"][0]["ttft_ms"] > 0
+    assert report["kernel_checks"] is None if device == "cpu" else report["kernel_checks"]["passed"] > 0
+    assert [each for each in (str(tmp_path), sys.prefix, "hf_secret") if each in text] == []
+
+
+def test_a_bug_report_keeps_an_error_but_not_its_names_and_paths(write_report, monkeypatch):
+    def fail(*_):
+        raise RuntimeError(
+            f"ptxas failed at 5 GB/s on engine-pc (engine-pc.example) for ada: {Path.home()}/.triton/a.ptx, "
+            "'/mnt/c/Users/Mary Somerville/x', PATH=a:/opt/private, ~/private, file:///srv/private and C:\\private. "
+            "See https://download.pytorch.org/whl/cu126"
+        )
+
+    monkeypatch.setattr(bug_report, "inspect_machine", lambda *_: DESKTOP)
+    monkeypatch.setattr(bug_report, "run_bench", fail)
+    report = json.loads(write_report("--device", "cpu"))
+    assert report["benchmark"]["error"] == (
+        "RuntimeError: ptxas failed at 5 GB/s on <host> (<host>) for <user>: <path> '<path>', PATH=a:<path> <path> "
+        "<path> and <path> See https://download.pytorch.org/whl/cu126"
+    )
+    assert report["benchmark"]["traceback"][-2].startswith("stoker.bench.bug_report._benchmark:")
+    assert report["machine"]["device"] == "A card"
 
 
 def test_an_old_driver_is_a_finding_and_the_cpu_is_still_measured(stoker, small_samples, monkeypatch):

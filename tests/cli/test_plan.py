@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -32,6 +33,53 @@ def test_a_config_is_planned_for_another_machine(planned, config):
     assert 17 * GIB < result["host_bytes"] - saved < 18 * GIB
     assert 6 * GIB < result["kv_host_bytes"] < saved
     assert planned(config, "--gpu-memory", "24GiB", "--host-memory", "2TiB")["host"]["limit_bytes"] == 2**41
+
+
+def test_a_named_card_and_ram_are_another_machine(stoker, planned, config, monkeypatch):
+    monkeypatch.setattr("stoker.hardware.machine.Machine.here", None)
+    flags = config, "--random-format", "nvfp4", "--card", "RTX 3060", "--ram", "ddr4-3200"
+    result, printed = planned(*flags), stoker("plan", *flags).stdout
+    estimate = result["estimate"]
+    assert (result["device"], result["cpu_threads"], result["ram_slots"]) == ("RTX 3060 of 12 GiB", 8, 0)
+    assert 10.8 * GIB < result["gpu_bytes"] < 11 * GIB  # start-up's default takes 90% of what is free
+    assert [estimate["rates"][name] for name in ("gpu_gb_s", "link_gb_s", "cpu_gb_s")] == [324, 23.6, 41]
+    assert estimate["full_context_tok_s"] < estimate["tok_s"] and estimate["prompt_tokens"] == 13000
+    for name in ("tok_s", "full_context_tok_s", "first_token_s"):
+        low, high = estimate[f"{name}_range"]
+        assert low < estimate[name] < high
+    assert re.search(r"At the full context of \d+ tokens: about [\d.]+ tok/s \([\d.]+ to [\d.]+\)", printed)
+    assert re.search(r"First token of a 13000-token prompt: about [\d.]+ s \([\d.]+ to [\d.]+\)", printed)
+
+
+def test_bandwidth_flags_describe_the_same_machine_as_its_names(planned, config):
+    same = config, "--random-format", "nvfp4", "--gpu-memory", "10GiB"
+    rates = "--gpu-bandwidth", "360GB/s", "--gpu-tflops", 25, "--link-bandwidth", 31.5, "--ram-bandwidth", 51.2
+    named = planned(*same, "--card", "3060", "--ram", "DDR4 3200")
+    assert planned(*same, *rates)["estimate"] == named["estimate"]
+
+
+def test_a_limit_on_pinning_is_announced_with_its_speed(stoker, planned, config):
+    flags = config, *SMALL_PC, "--pinned-memory", "9GiB"
+    limited, whole = planned(*flags)["estimate"], planned(config, *SMALL_PC)["estimate"]
+    assert (limited["pinned_share"], whole["pinned_share"]) == (25 / 48, 1)  # 8.2 of 15.2 GiB, after the embedding
+    assert limited["tok_s"] < whole["tok_s"]
+    assert "pin only 52% of the experts" in stoker("plan", *flags).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (("--card", "RTX 4060 Ti"), '"RTX 4060 Ti 8GB" or "RTX 4060 Ti 16GB"'),
+        (("--card", "Arc B580"), "--gpu-bandwidth"),
+        (("--ram", "64GB"), "--host-memory"),
+        (("--gpu-bandwidth", "0"), "above zero"),
+        (("--link-bandwidth", "16 Gbit/s"), "such as 64 GB/s"),
+        (("--card", "RTX 3060", "--device", "cpu"), "Leave out --device cpu"),
+    ],
+)
+def test_a_machine_that_is_not_understood_is_refused_before_the_model_is_looked_for(stoker, flags, says):
+    result = stoker("plan", "./nowhere", *flags)
+    assert (result.exit_code, says in result.stderr) == (1, True), result.stderr
 
 
 def test_freetokens_flags_fit_flash_next_on_a_workstation(planned, tmp_path):
@@ -93,7 +141,7 @@ def test_a_folder_that_lacks_a_shard_is_refused(stoker, tiny_model, tmp_path):
 
 
 def test_the_estimate_follows_what_a_benchmark_measured_here(stoker, planned, tiny_model, cache_folder, monkeypatch):
-    monkeypatch.setattr("stoker.startup.calibrate._LEAST_SCRATCH_BYTES", 0)
+    monkeypatch.setattr("stoker.startup.calibrate.LEAST_SAMPLE_BYTES", 0)
     flags = tiny_model, "--device", "cpu", "--moe-cpu-threads", 1
     assumed = planned(*flags)["estimate"]
     stoker("bench", *flags, "--prompt-tokens", 4, "--decode-tokens", 4, "--repeats", 1)

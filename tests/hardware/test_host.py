@@ -5,7 +5,7 @@ import pytest
 from stoker.hardware.cgroups import cgroup_cpus, cgroup_free_bytes
 from stoker.hardware.device import Device
 from stoker.hardware.host import is_wsl
-from stoker.hardware.machine import Machine
+from stoker.hardware.machine import UNLIMITED, Machine
 from stoker.options import Options
 from stoker.planning.advice import loading_warning
 
@@ -109,6 +109,13 @@ def test_a_container_limit_bounds_the_machines_host_memory(monkeypatch):
 @pytest.mark.parametrize(("release", "wsl"), [("6.6.87.2-microsoft-standard-WSL2", True), ("6.8.0-45-generic", False)])
 def test_wsl_is_detected_from_the_kernel_release(tmp_path, release, wsl):
     assert is_wsl(write(tmp_path, {"proc/sys/kernel/osrelease": release})) == wsl
+
+
+@pytest.mark.parametrize("wsl", [True, False])
+def test_wsl_is_expected_to_pin_half_of_its_ram(monkeypatch, wsl):
+    monkeypatch.setattr("stoker.hardware.machine.is_wsl", lambda: wsl)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=48 << 30, available=40 << 30))
+    assert Machine.here(Device("cpu")).pinnable_bytes == (24 << 30 if wsl else UNLIMITED)
 
 
 def test_a_model_on_a_windows_drive_gets_a_warning(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def start(tiny_model, device, cache_folder, monkeypatch):
         return calibrate.calibrate(plan, posing, *rest)
 
     monkeypatch.setattr(backends, "calibrate", as_on_a_gpu)
-    monkeypatch.setattr(calibrate, "_LEAST_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(calibrate, "LEAST_SAMPLE_BYTES", 0)
     options = {"moe_backend": "hybrid", "moe_cache_size": 4, "moe_cpu_threads": 1, "num_tokens": 512}
     return lambda **more: LLM(tiny_model, device=device, **options | more)
 

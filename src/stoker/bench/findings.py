@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from stoker.bench.machine_report import MachineReport
+from stoker.hardware.driver import nvidia_remedy
 from stoker.planning.budget import gib
 
 _SLOW_LINK_GB_S = 9  # 16 lanes of PCIe 3.0, or 8 of 4.0, carry about 12
@@ -33,6 +36,8 @@ def _no_gpu_findings(report: MachineReport) -> Iterator[Finding]:
         problem = f"The {card.vendor} card at {card.address} is not used."
         if card.has_driver:
             remedy = f"Install torch's {card.torch_build} build, and in a container, pass the card in."
+            if card.vendor == "nvidia" and not torch.version.cuda:
+                remedy = nvidia_remedy()
             yield Finding("unused_gpu", f"{problem} torch is {report.torch}.", remedy)
         else:
             remedy = f"Install its maker's driver for {card.torch_build}, and restart."
@@ -61,7 +66,7 @@ def _gpu_findings(report: MachineReport) -> Iterator[Finding]:
             f"The driver pinned only {gib(pinning.pinned_bytes)} of {gib(pinning.tried_bytes)}. "
             "The GPU cannot fetch experts beyond that during decode.",
             "Pick a quantisation whose experts fit in it, or "
-            + ("run Linux without WSL2." if machine.is_wsl else "raise the limit on locked memory (ulimit -l)."),
+            + ("run Linux without WSL2." if machine.is_wsl else "stop other programs that use the GPU."),
         )
     if gpu.free_bytes < (1 - _BUSY_SHARE) * gpu.total_bytes:
         yield Finding(
@@ -149,7 +154,11 @@ def _memory_findings(report: MachineReport) -> Iterator[Finding]:
         )
     on_disk = f"leaves {gib(machine.host_bytes)} of RAM, and experts beyond that are read from disk."
     if machine.in_container:
-        yield Finding("ram_limit", f"A container's limit {on_disk}", "Raise it, if your model's experts are larger.")
+        yield Finding(
+            "ram_limit",
+            f"A container's or a service's limit {on_disk}",
+            "Raise it, if your model's experts are larger.",
+        )
     elif machine.is_wsl:
         remedy = "If your model's experts are larger, raise memory= in .wslconfig, and run wsl --shutdown."
         yield Finding("ram_limit", f"WSL2 {on_disk}", remedy)

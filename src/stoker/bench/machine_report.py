@@ -59,12 +59,12 @@ class MachineReport:
     self_test_failure: str | None
     cores: CpuInfo
     has_huge_pages: bool
-    pinning: PinningTrial | None  # None except on CUDA
+    pinning: PinningTrial | None  # None unless it was asked for, on CUDA or ROCm
     rates: Calibration
     kernel_checks: Record | None = None  # what earlier starts have found on this GPU
 
 
-def inspect_machine(kind: str) -> MachineReport:
+def inspect_machine(kind: str, tries_pinning: bool = False) -> MachineReport:
     no_gpu_because = "--device cpu was given. Leave it out to check a GPU." if kind == "cpu" else None
     try:
         kernels = kernels_for(device := Device(kind), 1)
@@ -73,7 +73,8 @@ def inspect_machine(kind: str) -> MachineReport:
     cores, machine, failure, pinning = _cpu_info(), Machine.here(device), None, None
     if device.is_gpu and not machine.is_plain:
         failure = self_test(device, kernels, graphs=True, handshake=True)
-    if device.is_cuda:  # on other devices torch pins memory, and would round the size up to more than is free
+    # On other devices torch pins memory, and would round the size up to more than is free.
+    if tries_pinning and device.is_cuda:
         pinning = try_pinning(device, min(machine.host_bytes * 2 // 3, _MAX_PINNED_BYTES))
     scratch_bytes = min(_SAMPLE_BYTES, machine.gpu.free_bytes // 2) if machine.gpu else 0
     bank_bytes = min(_SAMPLE_BYTES, machine.host_bytes // 4)

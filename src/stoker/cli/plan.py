@@ -1,7 +1,7 @@
 """`stoker plan`: shows what would go where in memory."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,28 +11,30 @@ from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.options import Options
+from stoker.planning.machine_flags import MachineFlags
 
 if TYPE_CHECKING:
     from stoker.planning.plan import Plan
-    from stoker.planning.preview import Preview
+    from stoker.planning.preview import Preview, Speed
     from stoker.planning.speed import SpeedEstimate
 
 
 @with_engine_flags
 def plan(
     options: Options,
+    machine: MachineFlags,
     model: ModelArgument = None,
     model_flag: ModelFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")] = False,
 ) -> None:
     """Show what would go where in memory, and the expected speed. It downloads no weights.
 
-    MODEL may also be a config file. --gpu-memory and --host-memory ask about another machine.
+    MODEL may also be a config file. --card and --ram, or --gpu-memory and --host-memory, ask about another machine.
     """
     model = pick_model(model, model_flag)
     from stoker.planning.preview import preview
 
-    result = preview(model, options)
+    result = preview(model, options, machine)
     if result.warning:
         typer.echo(result.warning, err=True)
     if as_json:
@@ -42,7 +44,7 @@ def plan(
 
 
 def _as_object(result: "Preview") -> dict[str, Any]:
-    plan, estimate = result.plan, result.estimate
+    plan = result.plan
     return {
         "fits": plan.fits,
         "device": result.machine.name,
@@ -63,10 +65,23 @@ def _as_object(result: "Preview") -> dict[str, Any]:
         "kv_host_bytes": sum(rank.kv_host_bytes for rank in result.ranks),
         **_budgets(plan),
         "ranks": [{"expert_slots": rank.expert_slots, **_budgets(rank)} for rank in result.ranks],
-        "estimate": estimate and asdict(estimate),
+        "estimate": result.speed and _speed_object(result.speed),
         "refusal": result.refusal,
         "remedies": result.remedies,
         "hint": result.hint,
+    }
+
+
+def _speed_object(speed: "Speed") -> dict[str, Any]:
+    from stoker.planning.speed import DECODE_RANGE, FIRST_TOKEN_RANGE
+
+    return asdict(speed.short) | {
+        "tok_s_range": [speed.short.tok_s * share for share in DECODE_RANGE],
+        "full_context_tok_s": speed.full_context_tok_s,
+        "full_context_tok_s_range": [speed.full_context_tok_s * share for share in DECODE_RANGE],
+        "prompt_tokens": speed.prompt_tokens,
+        "first_token_s": speed.first_token_s,
+        "first_token_s_range": [speed.first_token_s * share for share in FIRST_TOKEN_RANGE],
     }
 
 
@@ -96,7 +111,7 @@ def _print_report(result: "Preview") -> None:
         console.print("The n-gram table stays on disk. Each token waits for its rows, which the estimate leaves out.")
     if plan.ram_slots and plan.fits:
         console.print(disk_notice(plan, result.sizes))
-    console.print(_speed(result.estimate, plan) if result.estimate else result.refusal)
+    console.print(_describe_speed(result.speed, plan) if result.speed else result.refusal)
     if result.hint:
         console.print(result.hint)
 
@@ -115,7 +130,30 @@ def _memory_table(ranks: Sequence["Plan"]) -> Table:
     return table
 
 
-def _speed(estimate: "SpeedEstimate", plan: "Plan") -> str:
+def _describe_speed(speed: "Speed", plan: "Plan") -> str:
+    from stoker.planning.speed import DECODE_RANGE, FIRST_TOKEN_RANGE
+
+    full_context = _about(speed.full_context_tok_s, "tok/s", DECODE_RANGE)
+    lines = [
+        f"It fits. Estimated decode speed: {_about(speed.short.tok_s, 'tok/s', DECODE_RANGE)} for one short request.",
+        f"At the full context of {plan.max_model_len} tokens: {full_context}.",
+        f"First token of a {speed.prompt_tokens}-token prompt: {_about(speed.first_token_s, 's', FIRST_TOKEN_RANGE)}.",
+    ]
+    if (pinned := speed.short.pinned_share) < 1:
+        lines.append(
+            f"The driver is expected to pin only {pinned:.0%} of the experts, and the others' misses cost more. "
+            "`stoker doctor --pinning` finds its limit, for --pinned-memory."
+        )
+    return "\n".join([*lines, *_sources(speed.short, plan)])
+
+
+def _about(figure: float, unit: str, shares: tuple[float, float]) -> str:
+    middle, low, high = (f"{float(f'{figure * share:.2g}'):g}" for share in (1, *shares))
+    return f"about {middle} {unit} ({low} to {high})"
+
+
+def _sources(estimate: "SpeedEstimate", plan: "Plan") -> Iterator[str]:
+    """Says which figures the estimates rest on, and which of those were measured."""
     rates = estimate.rates
     used = [f"GPU {rates.gpu_gb_s:g} GB/s"] if plan.gpu else []
     if plan.gpu and plan.has_cache:
@@ -123,12 +161,12 @@ def _speed(estimate: "SpeedEstimate", plan: "Plan") -> str:
     if not plan.gpu or plan.backend in ("hybrid", "cpu"):
         used.append(f"CPU {rates.cpu_gb_s:g} GB/s")
     measured, assumed = (used, []) if estimate.calibrated else ([], used)
+    if plan.gpu:
+        assumed.append(f"prompts at {rates.gpu_tflops:g} TFLOPS")
     if estimate.miss_rate is not None:
         assumed.append(f"miss rate {estimate.miss_rate:.0%}")
     if estimate.disk_gb_s:
         assumed.append(f"disk {estimate.disk_gb_s:g} GB/s for {estimate.disk_miss_rate:.0%} of routed experts")
-    lines = [f"It fits. Estimated decode speed: about {float(f'{estimate.tok_s:.2g}'):g} tok/s for one short request."]
     for source, figures in (("Measured on this machine", measured), ("Assumed, not measured", assumed)):
         if figures:
-            lines.append(f"{source}: {', '.join(figures)}.")
-    return "\n".join(lines)
+            yield f"{source}: {', '.join(figures)}."

@@ -1,7 +1,8 @@
 """A machine as plain numbers, so that a plan can be made for one that is not here."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import psutil
 import torch
@@ -10,6 +11,7 @@ from stoker.hardware.cgroups import cgroup_free_bytes
 from stoker.hardware.cores import default_threads
 from stoker.hardware.device import Device
 from stoker.hardware.host import is_wsl
+from stoker.hardware.specifications import Specification, specification_of
 
 UNLIMITED = 1 << 60
 
@@ -34,6 +36,9 @@ class Machine:
     is_wsl: bool = False
     distrusted: bool = False  # STOKER_PLAIN_SCHEDULE is set, or the GPU has failed its self-test
     held_bytes: int = 0  # the part of `host_bytes` that this process already uses
+    all_core_threads: int = 0  # above `cpu_threads` if the processor has efficiency cores that those leave out
+    pinnable_bytes: int = UNLIMITED  # what the driver is expected to pin. Start-up finds out by trying
+    specification: Specification = field(default_factory=Specification)
 
     @property
     def is_plain(self) -> bool:
@@ -46,12 +51,22 @@ class Machine:
         if device.is_gpu:
             total_bytes = torch.get_device_module(device.torch).mem_get_info()[1]
             gpu = Gpu(total_bytes, device.free_bytes() // -(-ranks // device.cards), device.has_graphs)
-        available, allowed = psutil.virtual_memory().available, cgroup_free_bytes()
-        free = available if allowed is None else min(available, allowed)
+        ram, allowed = psutil.virtual_memory(), cgroup_free_bytes()
+        free = ram.available if allowed is None else min(ram.available, allowed)
         # A plan counts the process's own memory. Most of that is already in use, so it is added back to the free.
         held = min(psutil.Process().memory_info().rss, process_bytes(beside_gpu=device.is_gpu))
-        threads = default_threads(beside_gpu=device.is_gpu, ranks=ranks)
-        return cls(device.name, gpu, free + held, threads, free < available, is_wsl(), asks_for_plain(), held)
+        machine = cls(device.name, gpu, free + held, 0, free < ram.available, is_wsl(), asks_for_plain(), held)
+        if machine.is_wsl:
+            machine = replace(machine, pinnable_bytes=ram.total // 2)
+        if gpu:
+            machine = replace(machine, specification=specification_of(device.name, gpu.total_bytes))
+        return with_threads_here(machine, ranks)
+
+
+def with_threads_here(machine: Machine, ranks: int) -> Machine:
+    """Returns `machine` with the expert threads that this processor has for it."""
+    threads = partial(default_threads, beside_gpu=machine.gpu is not None, ranks=ranks)
+    return replace(machine, cpu_threads=threads(), all_core_threads=threads(all_cores=True))
 
 
 def asks_for_plain() -> bool:

@@ -82,6 +82,7 @@ class Decoder:
         """`layer` builds a layer from its module's name and its index. `finish` computes the LM head's input."""
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
+        self.query_heads: int = config.num_attention_heads
         self.residual_size = streams * self.hidden_size
         self.max_positions: int = config.max_position_embeddings
         self.ngram_tables: list[NgramTable] = []

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from stoker.hardware.machine import Gpu, Machine
 from stoker.options import Options
 
-_CONTEXT_BYTES = 600 << 20  # the CUDA context, which --gpu-memory includes and the driver's free memory does not
-DRIVER_BYTES = _CONTEXT_BYTES + (256 << 20)  # the context, compiled kernels and CUDA graphs
+CONTEXT_BYTES = 600 << 20  # the CUDA context, which --gpu-memory includes and the driver's free memory does not
+DRIVER_BYTES = CONTEXT_BYTES + (256 << 20)  # the context, compiled kernels and CUDA graphs
 COLLECTIVE_BYTES = 512 << 20  # NCCL's kernels and buffers; assumed, not measured
 
 
@@ -32,8 +32,8 @@ class Budget:
 
 def gpu_budget(options: Options, gpu: Gpu, parts: Mapping[str, int]) -> Budget:
     if options.gpu_memory is None:
-        return Budget("GPU", int(gpu.free_bytes * options.memory_ratio) + _CONTEXT_BYTES, parts)
-    return Budget("GPU", min(gpu.free_bytes + _CONTEXT_BYTES, int(options.gpu_memory)), parts)
+        return Budget("GPU", int(gpu.free_bytes * options.memory_ratio) + CONTEXT_BYTES, parts)
+    return Budget("GPU", min(gpu.free_bytes + CONTEXT_BYTES, int(options.gpu_memory)), parts)
 
 
 def host_budget(options: Options, machine: Machine, parts: Mapping[str, int]) -> Budget:

@@ -45,6 +45,13 @@ def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     return replace(plan, ple_backend="disk") if sizes.ngram_width else plan
 
 
+def tries_efficiency_cores(options: Options, machine: Machine, plan: Plan) -> bool:
+    """Whether a calibration may raise the plan's threads. Several ranks keep to the cores that they are dealt."""
+    runs_experts = not machine.gpu or plan.backend in ("hybrid", "cpu")
+    is_open = options.moe_cpu_threads is None and options.tp_size == 1
+    return runs_experts and is_open and machine.all_core_threads > machine.cpu_threads
+
+
 def _place_experts(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Keeps all experts in memory if they fit, and otherwise leaves them on disk."""
     plan = _place_snapshots(options, machine, sizes, on_disk=False)

@@ -6,21 +6,36 @@ from dataclasses import dataclass, replace
 from stoker.checkpoint.locate import Location
 from stoker.checkpoint.shard import Shard
 from stoker.checkpoint.weights import Weights
-from stoker.experts.calibration.costs import Calibration
+from stoker.experts.calibration.cores import faster_threads
 from stoker.experts.calibration.file import Setup, load
-from stoker.hardware.cores import default_threads
+from stoker.formats import ExpertLayout
 from stoker.hardware.device import Device
-from stoker.hardware.machine import UNLIMITED, Gpu, Machine
+from stoker.hardware.machine import Machine
+from stoker.hardware.specifications import Specification
 from stoker.options import Options
 from stoker.planning.advice import loading_warning
+from stoker.planning.asked_machine import asked_machines, is_other_gpu
 from stoker.planning.dense_gain import dense_format_hint
 from stoker.planning.describe import describe
+from stoker.planning.machine_flags import MachineFlags
 from stoker.planning.plan import Plan
+from stoker.planning.planner import tries_efficiency_cores
 from stoker.planning.ranks import plan_ranks
 from stoker.planning.sizes import ModelSizes
-from stoker.planning.speed import SpeedEstimate, estimate_decode
+from stoker.planning.speed import SpeedEstimate, estimate_decode, estimate_first_token
 
-_OTHER_MACHINE_THREADS = 8
+AGENT_PROMPT_TOKENS = 13_000  # about the length of a coding agent's first prompt
+_THIS_MACHINE = MachineFlags()
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The estimates for one request that runs alone."""
+
+    short: SpeedEstimate  # of decode with a short context
+    full_context_tok_s: float
+    prompt_tokens: int
+    first_token_s: float
 
 
 @dataclass(frozen=True)
@@ -32,23 +47,27 @@ class Preview:
     sized_from_config: bool  # rather than from the checkpoint's headers
     plan: Plan
     ranks: Sequence[Plan]
-    estimate: SpeedEstimate | None  # None if the model does not fit
+    speed: Speed | None  # of the slowest rank; None if the model does not fit
     refusal: str | None  # None if the model fits
     remedies: list[str]
     warning: str | None
     hint: str | None  # an option that would make it faster
 
 
-def preview(name: str, options: Options) -> Preview:
-    machines = _machines_asked_about(options)
+def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) -> Preview:
+    machines = asked_machines(options, flags)
     from_config = options.random_weights or options.random_format is not None or _has_no_weights(name)
     shards = (Shard(rank, options.tp_size) for rank in range(options.tp_size))
     shares = [describe(name, replace(options, random_weights=from_config), Device("cpu"), shard) for shard in shards]
     sizes = [ModelSizes.of(share.model, share.weights, options.kv_cache_dtype) for share in shares]
     planned = plan_ranks(options, machines, sizes)
+    if tries_efficiency_cores(options, machines[0], planned.plans[0]):
+        threads = faster_threads(machines[0], _layouts(shares[0].weights))
+        planned = plan_ranks(options, [replace(machines[0], cpu_threads=threads)], sizes)
     plan, advisor = planned.plans[planned.reported_rank], planned.advisors[planned.reported_rank]
-    estimates = (
-        estimate_decode(own, rank.machine, rank.sizes, _calibration(options, rank.machine, own, share.weights))
+    is_this_machine = not is_other_gpu(options, flags) and flags.specification == Specification()
+    speeds = (
+        _speed(own, rank.machine, rank.sizes, share.weights, is_this_machine)
         for own, rank, share in zip(planned.plans, planned.advisors, shares, strict=True)
     )
     return Preview(
@@ -57,7 +76,7 @@ def preview(name: str, options: Options) -> Preview:
         sized_from_config=from_config,
         plan=plan,
         ranks=planned.plans,
-        estimate=min(estimates, key=lambda estimate: estimate.tok_s) if plan.fits else None,
+        speed=min(speeds, key=lambda speed: speed.short.tok_s) if plan.fits else None,
         refusal=planned.refusal,
         remedies=[] if plan.fits else advisor.remedies(plan),
         warning=loading_warning(name, options, advisor.machine),
@@ -65,33 +84,21 @@ def preview(name: str, options: Options) -> Preview:
     )
 
 
-def _machines_asked_about(options: Options) -> list[Machine]:
-    """Returns each rank's machine. A given --gpu-memory or --host-memory replaces what is free on this one."""
-    ranks = options.tp_size
-    if options.gpu_memory is None or options.device == "cpu":
-        first = Device(options.device)
-        machines = [Machine.here(first.of_rank(rank, first.card), ranks) for rank in range(ranks)]
-        first.make_current()
-    else:
-        other = replace(
-            Machine.here(Device("cpu")),
-            name=f"A GPU of {int(options.gpu_memory) / 2**30:g} GiB",
-            gpu=Gpu(int(options.gpu_memory), UNLIMITED, has_graphs=options.device != "xpu"),
-            cpu_threads=_OTHER_MACHINE_THREADS
-            if options.host_memory
-            else default_threads(beside_gpu=True, ranks=ranks),
-        )
-        machines = [other] * ranks
-    # The other ranks' processes do not exist yet, so they hold nothing.
-    return [replace(x, host_bytes=UNLIMITED if options.host_memory else x.host_bytes, held_bytes=0) for x in machines]
+def _speed(plan: Plan, machine: Machine, sizes: ModelSizes, weights: Weights, is_this_machine: bool) -> Speed:
+    """Uses the calibration that an earlier run saved, unless the plan is for other hardware."""
+    setup = Setup.here(machine.name if machine.gpu else None, plan.backend, plan.cpu_threads, _layouts(weights))
+    calibration = load(setup) if is_this_machine else None
+    prompt_tokens = min(AGENT_PROMPT_TOKENS, plan.max_model_len)
+    return Speed(
+        short=estimate_decode(plan, machine, sizes, calibration),
+        full_context_tok_s=estimate_decode(plan, machine, sizes, calibration, plan.max_model_len).tok_s,
+        prompt_tokens=prompt_tokens,
+        first_token_s=estimate_first_token(plan, machine, sizes, prompt_tokens, calibration),
+    )
 
 
-def _calibration(options: Options, machine: Machine, plan: Plan, weights: Weights) -> Calibration | None:
-    """Returns the calibration that an earlier run saved, unless the plan is for another GPU."""
-    if machine.gpu and options.gpu_memory is not None:
-        return None
-    layouts = [layer.layout for layer in weights.expert_layers]
-    return load(Setup.here(machine.name if machine.gpu else None, plan.backend, plan.cpu_threads, layouts))
+def _layouts(weights: Weights) -> list[ExpertLayout]:
+    return [layer.layout for layer in weights.expert_layers]
 
 
 def _has_no_weights(name: str) -> bool:

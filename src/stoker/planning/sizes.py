@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from stoker.checkpoint.weights import Weights
 from stoker.experts.slots import slot_classes
 from stoker.layers.decoder import Decoder
+from stoker.planning.arithmetic import Arithmetic
 from stoker.state.layout import StateLayout
 
 SCORED_ROWS = 64  # the most prompt positions whose logits are in memory at once
@@ -25,6 +26,7 @@ class ModelSizes:
     hidden_size: int
     vocab_size: int
     max_positions: int
+    arithmetic: Arithmetic
     keeps_snapshots: bool = True  # False if a model that needs snapshots must do without them
     ngram_bytes: int = 0  # the n-gram tables; 0 if they stay on disk
     ngram_width: int = 0  # the total width of the rows that one token reads from the n-gram tables
@@ -46,6 +48,7 @@ class ModelSizes:
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
             max_positions=model.max_positions,
+            arithmetic=Arithmetic.of(model, weights),
             ngram_bytes=weights.large_table_bytes,
             ngram_width=sum(table.width for table in model.ngram_tables),
             ranks=weights.shard.ranks,

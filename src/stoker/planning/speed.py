@@ -1,96 +1,131 @@
-"""Estimates the decode speed of one short request, as bytes over bandwidths plus a fixed cost per layer.
+"""Estimates one request's speed: decode as bytes over bandwidths, and a prompt as arithmetic beside copies.
 
-docs/memory.md gives the measurements that the constants come from.
+docs/choosing.md gives the measurements that the constants come from.
 """
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker.experts.calibration.costs import Calibration
 from stoker.hardware.machine import Machine
 from stoker.planning.plan import Plan
+from stoker.planning.rates import Rates, disk_gb_s, rates_of
 from stoker.planning.sizes import ModelSizes
+from stoker.state.layout import pages_for, window_page_indices
+
+# A real figure is expected between these multiples of its estimate.
+DECODE_RANGE, FIRST_TOKEN_RANGE = (0.55, 1.35), (0.6, 2.5)
 
 _LAUNCH_SECONDS = 40e-6  # launching one layer's kernels on a GPU
+_LAUNCH_SECONDS_WITHOUT_GRAPH = 500e-6  # the same from Python; assumed, not measured
 _HANDOFF_SECONDS = 8e-6  # added for a layer that has a cache miss
 _REDUCTION_SECONDS = 30e-6  # one token's all-reduce between ranks over PCIe; assumed, not measured
 _OF_PEAK = 0.85  # the share of their peak bandwidth that the PCIe link and the CPU reach in bursts as short as a layer
-_CORE_GB_S = 15
-_DISK_GB_S, _READING_CORE_GB_S = 2.0, 1.0  # an NVMe drive, and a core that reads and repacks
+_ATTENTION_OF_PEAK = 0.5  # the same for attention, as it reads a long context
+_UNPINNED_LINK_SHARE = 0.5  # of the link's rate, for the driver's copy of pageable memory; assumed, not measured
+_USED_BY_A_STEP = 0.85  # the share of all experts that a long step of a prompt routes to
 _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}
-
-
-@dataclass(frozen=True)
-class Bandwidths:
-    gpu_gb_s: float
-    link_gb_s: float
-    cpu_gb_s: float
-
-
-# Assumed bandwidths, by the GPU's memory. That is all that we know of another machine, and it predicts the class of the
-# card, and of its host, fairly well.
-_RATES_FROM_GIB = {
-    0: Bandwidths(270, 20, 45),
-    10: Bandwidths(500, 20, 45),
-    18: Bandwidths(950, 20, 45),
-    60: Bandwidths(3000, 48, 85),
-}
 
 
 @dataclass(frozen=True)
 class SpeedEstimate:
     tok_s: float
     miss_rate: float | None  # None without a cache
-    rates: Bandwidths
+    rates: Rates
     calibrated: bool  # whether the rates that the plan uses were measured
     disk_miss_rate: float | None = None  # the share of routed experts that are read from disk, if they stay there
     disk_gb_s: float | None = None
+    pinned_share: float = 1.0  # of the layers whose experts the GPU fetches
 
 
 def estimate_decode(
-    plan: Plan, machine: Machine, sizes: ModelSizes, calibration: Calibration | None = None
+    plan: Plan, machine: Machine, sizes: ModelSizes, calibration: Calibration | None = None, context: int = 0
 ) -> SpeedEstimate:
-    """Estimates one rank's speed, given its share of the host's memory bandwidth and of the disk."""
-    rates = _assumed_rates(machine, plan.cpu_threads, sizes.ranks)
-    if calibration:
-        rates = _with_measured(rates, calibration)
+    """Estimates one rank's speed after `context` tokens, given its share of the host's bandwidth and of the disk."""
+    rates, pinned = rates_of(plan, machine, sizes, calibration), _pinned_share(plan, machine, sizes)
     routed_gb = sizes.expert_bytes * sizes.routed_share / 1e9
-    read_gb = sizes.dense_bytes / 1e9 + routed_gb
-    miss_rate = _miss_rate((plan.expert_slots + plan.spare_slots) / sizes.experts)
-    missed_gb = miss_rate * routed_gb
+    state_bytes = pages_for(context) * sizes.state.page_bytes
+    state_bytes += len(window_page_indices(sizes.state.window, context)) * sizes.state.window_page_bytes
+    read_gb = (sizes.dense_bytes + state_bytes / _ATTENTION_OF_PEAK) / 1e9 + routed_gb
+    miss_rate = _miss_rate((plan.expert_slots + plan.spare_slots * (1 - context / plan.num_tokens)) / sizes.experts)
     if not machine.gpu:  # without a GPU, a miss costs one more copy by the same cores
-        seconds = (read_gb + (missed_gb if plan.has_cache else 0)) / (_OF_PEAK * rates.cpu_gb_s)
+        seconds = (read_gb + miss_rate * routed_gb * plan.has_cache) / (_OF_PEAK * rates.cpu_gb_s)
     elif plan.backend == "resident":
-        seconds = read_gb / rates.gpu_gb_s + sizes.layers * _LAUNCH_SECONDS
+        seconds = read_gb / rates.gpu_gb_s
     else:
-        miss_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": rates.link_gb_s + rates.cpu_gb_s}
-        seconds = (read_gb - missed_gb) / rates.gpu_gb_s + missed_gb / (_OF_PEAK * miss_gb_s[plan.backend])
-        seconds += sizes.layers * (_LAUNCH_SECONDS + _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k))
+        miss_rate, seconds_per_gb = _misses(plan.backend, rates, miss_rate, pinned)
+        seconds = (read_gb - miss_rate * routed_gb) / rates.gpu_gb_s + routed_gb * seconds_per_gb
+        seconds += sizes.layers * _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k)
+    if machine.gpu:
+        has_graph = plan.graph_sizes and (pinned == 1 or plan.backend != "offload")
+        seconds += sizes.layers * (_LAUNCH_SECONDS if has_graph else _LAUNCH_SECONDS_WITHOUT_GRAPH)
     seconds += 2 * sizes.layers * _REDUCTION_SECONDS * (sizes.ranks > 1)
-    estimate = SpeedEstimate(1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None)
+    estimate = SpeedEstimate(
+        1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None, pinned_share=pinned
+    )
     if not plan.ram_slots:
         return estimate
     # The device's experts came through RAM and are likely to be in both caches, so their sizes are not added up.
-    read_share = min(miss_rate, _miss_rate(plan.ram_slots / sizes.experts))
-    disk_gb_s = min(_DISK_GB_S / sizes.ranks, plan.cpu_threads * _READING_CORE_GB_S)
-    seconds += read_share * routed_gb / disk_gb_s
-    return replace(estimate, tok_s=1 / seconds, disk_miss_rate=read_share, disk_gb_s=disk_gb_s)
+    read_share, disk = min(miss_rate, _miss_rate(plan.ram_slots / sizes.experts)), disk_gb_s(plan, sizes)
+    seconds += read_share * routed_gb / disk
+    return replace(estimate, tok_s=1 / seconds, disk_miss_rate=read_share, disk_gb_s=disk)
+
+
+def estimate_first_token(
+    plan: Plan, machine: Machine, sizes: ModelSizes, tokens: int, calibration: Calibration | None = None
+) -> float:
+    """Estimates the seconds until the first token of a long prompt, of which no prefix is known."""
+    rates, arithmetic = rates_of(plan, machine, sizes, calibration), sizes.arithmetic
+    dense_tflops = rates.gpu_tflops if machine.gpu else rates.cpu_tflops
+    expert_tflops = rates.cpu_tflops if plan.backend == "cpu" else dense_tflops
+    expert_flops = 2 * arithmetic.expert_weights * sizes.experts * sizes.routed_share
+
+    # Every step moves the experts that it uses, however many tokens it has.
+    used_gb, link = _USED_BY_A_STEP * sizes.expert_bytes / 1e9, 0.0
+    if machine.gpu and plan.has_cache:
+        pinned = _pinned_share(plan, machine, sizes)
+        link = used_gb * (1 - plan.expert_slots / sizes.experts) / rates.link_gb_s
+        link *= pinned + (1 - pinned) / _UNPINNED_LINK_SHARE
+    disk = used_gb * (1 - plan.ram_slots / sizes.experts) / disk_gb_s(plan, sizes) if plan.ram_slots else 0
+    # Copies hide behind the arithmetic only where the next layer can be prefetched.
+    overlaps = plan.expert_slots >= 3 * sizes.experts_per_layer and not plan.ram_slots and not plan.is_plain
+
+    seconds = 0.0
+    for first in range(0, tokens, plan.max_step_tokens):
+        count = min(plan.max_step_tokens, tokens - first)
+        dense_flops = 2 * arithmetic.dense_weights + arithmetic.attention_flops(sizes.state, first + count / 2)
+        compute = count * (dense_flops / dense_tflops + expert_flops / expert_tflops) / 1e12
+        seconds += max(compute, link) if overlaps else compute + link + disk
+    return seconds
+
+
+def _misses(backend: str, rates: Rates, miss_rate: float, pinned: float) -> tuple[float, float]:
+    """Returns the miss rate over pinned and unpinned layers, and the misses' seconds for each GB of routed experts.
+
+    In an unpinned layer, `hybrid` never fetches during decode. So its cache stays cold there, and the CPU runs it all.
+    """
+    together = min(rates.link_gb_s + rates.cpu_gb_s, rates.ram_gb_s)
+    pinned_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": together}[backend]
+    unpinned_miss_rate, unpinned_gb_s = 1.0, rates.cpu_gb_s
+    if backend == "offload":
+        unpinned_miss_rate, unpinned_gb_s = miss_rate, _UNPINNED_LINK_SHARE * rates.link_gb_s
+    from_pinned, from_unpinned = pinned * miss_rate, (1 - pinned) * unpinned_miss_rate
+    return from_pinned + from_unpinned, (from_pinned / pinned_gb_s + from_unpinned / unpinned_gb_s) / _OF_PEAK
+
+
+def _pinned_share(plan: Plan, machine: Machine, sizes: ModelSizes) -> float:
+    """The share of layers whose experts the driver pins, after the tables and buffers that start-up pins first."""
+    if not (machine.gpu and plan.has_cache):
+        return 1.0
+    left = machine.pinnable_bytes // sizes.ranks - plan.host_table_bytes - plan.spare_pinned_bytes
+    if plan.ram_slots:  # RAM's cache is pinned whole or not at all
+        return float(left >= sum(size * count for size, count in plan.ram_classes.items()))
+    if plan.ple_backend == "pinned" and left >= sizes.ngram_bytes:
+        left -= sizes.ngram_bytes
+    return min(max(0, left) * sizes.layers // sizes.expert_bytes, sizes.layers) / sizes.layers
 
 
 def _miss_rate(share_cached: float) -> float:
     shares, miss_rates = zip(*_MISS_RATE_BY_SHARE_CACHED.items(), strict=True)
     return float(np.interp(share_cached, shares, miss_rates))
-
-
-def _with_measured(assumed: Bandwidths, calibration: Calibration) -> Bandwidths:
-    cpu = calibration.dram_bytes_per_s and min(calibration.dram_bytes_per_s, calibration.cpu_bytes_per_s)
-    measurements = calibration.gpu_bytes_per_s, calibration.link_bytes_per_s, cpu
-    pairs = zip(measurements, astuple(assumed), strict=True)
-    return Bandwidths(*(float(f"{measured / 1e9:.3g}") or otherwise for measured, otherwise in pairs))
-
-
-def _assumed_rates(machine: Machine, threads: int, ranks: int) -> Bandwidths:
-    card_gib = machine.gpu.total_bytes / 2**30 if machine.gpu else 0
-    rates = _RATES_FROM_GIB[max(gib for gib in _RATES_FROM_GIB if gib <= card_gib)]
-    return replace(rates, cpu_gb_s=min(rates.cpu_gb_s / ranks, threads * _CORE_GB_S))

@@ -9,15 +9,13 @@ from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration.calibrated import Calibrated
 from stoker.experts.calibration.costs import Calibration
 from stoker.experts.calibration.file import Setup, load, save
-from stoker.experts.calibration.rates import measure
+from stoker.experts.calibration.rates import LEAST_SAMPLE_BYTES, measure
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.interface import Kernels
 from stoker.planning.plan import Plan
 
 log = logging.getLogger("stoker")
-
-_LEAST_SCRATCH_BYTES = 1 << 28  # with less, the processor's own caches would inflate the measured rates
 
 
 def calibrate(
@@ -33,7 +31,7 @@ def calibrate(
     is_pinned = bank.pinned_layers > 0  # an unpinned bank is fetched another way, whose rate is not stored
     stored = load(setup) if is_pinned else None
     found = stored or measure(device, kernels, bank, cache, scratch, setup.threads)
-    is_kept = stored is not None or (is_pinned and len(scratch) >= _LEAST_SCRATCH_BYTES and not plan.ram_slots)
+    is_kept = stored is not None or (is_pinned and len(scratch) >= LEAST_SAMPLE_BYTES and not plan.ram_slots)
     if is_kept and not stored:
         save(setup, found)
     if setup.has_link and setup.threads:
@@ -48,6 +46,6 @@ def calibrate(
 def calibrate_without_gpu(plan: Plan, device: Device, bank: ExpertBank) -> Calibration:
     """Measures the CPU for `stoker bench`, and stores the result for `stoker plan`. Start-up does not need it."""
     found = measure(device, CpuKernels(1), bank, None, None, plan.cpu_threads)
-    if len(bank.records.memory) >= _LEAST_SCRATCH_BYTES:
+    if len(bank.records.memory) >= LEAST_SAMPLE_BYTES:
         save(Setup.here(None, plan.backend, plan.cpu_threads, bank.layouts), found)
     return found

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
+from stoker.experts.calibration.cores import faster_threads, time_both_kinds_of_cores
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.memory import partly_pinned_bytes
 from stoker.options import Options
 from stoker.parallel.rendezvous import RankGroup
 from stoker.planning.plan import Plan
+from stoker.planning.planner import tries_efficiency_cores
 from stoker.planning.ranks import plan_ranks
 from stoker.planning.sizes import ModelSizes
 from stoker.startup.backends import tested_machine
@@ -32,6 +34,11 @@ def finalise_plan(options: Options, weights: Weights, sizes: ModelSizes, group: 
     # With experts on disk, even `offload` uses the mailbox, so the mailbox has to pass its self-test too.
     if any(group.gather(plan.ram_slots and options.moe_backend == "offload" and not plan.is_plain)):
         machine = tested_machine(device, options, on_disk=True)
+        plan = agreed_plan(options, machine, sizes, group)
+    if tries_efficiency_cores(options, machine, plan):
+        layouts = [layer.layout for layer in weights.expert_layers]
+        time_both_kinds_of_cores(machine, layouts, sizes.expert_bytes)
+        machine = replace(machine, cpu_threads=faster_threads(machine, layouts))
         plan = agreed_plan(options, machine, sizes, group)
     if plan.ple_backend == "pinned" and not _pin_ngram_tables(weights, plan, options, group):
         options = replace(options, ple_backend="disk")

@@ -22,6 +22,7 @@ from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Routed, Slots
 from stoker.kernels.placement import PAIRS, Placement
 
+LEAST_SAMPLE_BYTES = 1 << 28  # with less memory to measure in, a processor's own caches would inflate the rates
 _PASSES = 5
 _GPU_BYTES = 1 << 30
 _GEMM_SIDE, _GEMM_CALLS = 4096, 8
