@@ -112,7 +112,7 @@ def test_a_plan_names_it_if_it_buys_enough_or_makes_the_model_fit(tmp_path):
         return preview(str(tmp_path), Options(gpu_memory=memory, host_memory="60GiB", **options))
 
     stored, quantised = (planned("12GiB", random_format="mxfp4", dense_format=each) for each in ("auto", "q8_0"))
-    gain = quantised.estimate.tok_s / stored.estimate.tok_s - 1
+    gain = quantised.speed.short.tok_s / stored.speed.short.tok_s - 1
     assert int(re.search(r"about (\d+)% faster", stored.hint)[1]) == pytest.approx(100 * gain, abs=1)
     assert quantised.hint is None
     assert planned("16GiB", moe_backend="cpu", moe_cpu_threads=1).hint is None  # the experts take nearly all the time
