@@ -122,7 +122,8 @@ def launch(arguments, url, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_commands_run(page, model, url, trace, served, tmp_path, monkeypatch, cache_folder):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "benchmarks"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     for command in commands(page):
         if command.program == "curl" and any(each.startswith(DEFAULT_URL) for each in command.arguments):
             arguments = [each.replace(DEFAULT_URL, url) for each in command.arguments]

@@ -6,6 +6,7 @@ error or a version, and are replaced there.
 
 import getpass
 import json
+import logging
 import os
 import platform
 import re
@@ -111,7 +112,11 @@ def _benchmark(kind: str) -> dict[str, Any]:
     )
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder) / "config.json").write_text(json.dumps(_MODEL))
-        return run_bench(str(config), options, [1], [_PROMPT_TOKENS], None, _DECODE_TOKENS, _REPEATS)
+        logging.disable(logging.INFO)  # start-up's tips would be about a model that the user does not have
+        try:
+            return run_bench(str(config), options, [1], [_PROMPT_TOKENS], None, _DECODE_TOKENS, _REPEATS)
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 def _kernel_checks(kind: str) -> dict[str, Any] | None:
