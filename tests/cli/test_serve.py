@@ -51,6 +51,23 @@ def test_the_key_may_come_from_the_environment_and_the_log_may_hold_only_failure
     assert "GET /v1/models 401" in only_line
 
 
+@pytest.mark.slow
+def test_a_config_file_sets_the_template_and_the_defaults_for_requests(spawn, tiny_chat_model, tmp_path):
+    (tmp_path / "mine.jinja").write_text("{{ greeting }} {{ strftime_now('%Y') }} {{ messages[0].content }}")
+    (tmp_path / "mine.toml").write_text(
+        f'model = "{tiny_chat_model}"\ntemp = 0\nn-predict = 3\nchat-template-file = "mine.jinja"\n'
+        'chat-template-date = 1999-12-31\n[chat-template-kwargs]\ngreeting = "Ahoy"'
+    )
+    process = spawn("serve", "--device", "cpu", "--port", 0, "--config", tmp_path / "mine.toml")
+    address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+    with openai.OpenAI(base_url=address, api_key="none", max_retries=0) as client:
+        chat = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}])
+        plain = client.completions.create(model="any", prompt="Ahoy 1999 Hi", temperature=0, max_tokens=3)
+        assert chat.choices[0].message.content == plain.choices[0].text
+        assert chat.usage.total_tokens == plain.usage.total_tokens
+        assert client.completions.create(model="any", prompt="Hi", max_tokens=5).usage.completion_tokens == 5
+
+
 @pytest.mark.parametrize("key", ["", " \r"])
 def test_an_empty_key_in_the_environment_is_refused(stoker, monkeypatch, key):
     monkeypatch.setenv("STOKER_API_KEY", key)

@@ -23,6 +23,8 @@ _BODIES = [
     *BODIES.items(),
     *((path, body | _SAMPLING | {"stream": True}) for path, body in BODIES.items()),
     ("/v1/completions", {"prompt": ["Hi", [1, 2]], "n": 2, "echo": True, "logprobs": 1, "user": "a"} | _SAMPLING),
+    ("/v1/completions", {"prompt": ["Hi", [1, 2]], "suffix": "there"}),
+    ("/infill", {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}], "n_indent": 1} | _SAMPLING),
     ("/v1/completions", {"prompt": "Hi", "stream": True, "guided_choice": ["yes", "no"]}),
     ("/v1/messages/count_tokens", BODIES["/v1/messages"]),
     ("/tokenize", BODIES[_CHAT]),

@@ -75,7 +75,7 @@ def user(content):
         (COMPLETIONS, {"prompt": ["Hi"] * 100, "n": 100}, "4096"),
         (COMPLETIONS, {"max_tokens": -2}, "max_tokens"),
         (COMPLETIONS, {"logprobs": True}, "logprobs"),
-        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"suffix": "end", "echo": True}, "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
     ],
 )

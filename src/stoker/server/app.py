@@ -11,7 +11,7 @@ from stoker.server import gpu_memory, metrics, page, schema
 from stoker.server.access import Access
 from stoker.server.activity.prefixes import Prefixes
 from stoker.server.activity.request_log import RecentRequests, RequestLog
-from stoker.server.apis import chat, completions, messages, models, props, responses, tokenize
+from stoker.server.apis import chat, completions, infill, messages, models, props, responses, tokenize
 from stoker.server.errors import add_error_handlers
 from stoker.server.limits.admission import Admission
 from stoker.server.paths import UsualPaths
@@ -19,7 +19,20 @@ from stoker.server.request_metrics import RequestMetrics
 from stoker.server.served_model import ServedModel
 
 _STOPPING = "The server is stopping, and takes no new requests."
-_ROUTES_WITH_KEY = (chat, completions, messages, responses, tokenize, models, props, gpu_memory, metrics, page, schema)
+_ROUTES_WITH_KEY = (
+    chat,
+    completions,
+    infill,
+    messages,
+    responses,
+    tokenize,
+    models,
+    props,
+    gpu_memory,
+    metrics,
+    page,
+    schema,
+)
 
 
 def create_app(

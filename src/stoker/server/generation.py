@@ -7,11 +7,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from fastapi.concurrency import run_in_threadpool
 
-from stoker.chat.answer import Answer
 from stoker.errors import EngineError
 from stoker.llm import Prompt, new_group, share_prompts
 from stoker.output import Output
@@ -35,6 +34,18 @@ class Usage:
     answer_tokens: int = 0
 
 
+class Reader(Protocol):
+    """Reads one choice's pieces, as a chat's `Answer` does. It ends the choice by giving a piece a `stop_text`."""
+
+    calls: int
+    reasoning_tokens: int
+
+    @property
+    def may_parse_slowly(self) -> bool: ...
+
+    def add(self, output: Output) -> Output: ...
+
+
 class _Delivery(NamedTuple):
     choice: int
     piece: Output | EngineError
@@ -55,7 +66,7 @@ class Generation:
         self.n = n
         self.count = prompt_count * n
         self.usage = Usage()  # complete once `pieces` has ended
-        self.answers: Sequence[Answer] = ()  # in a chat, the parser of each choice, which also finds stop strings
+        self.answers: Sequence[Reader] = ()  # one for each choice, or none
         self.turn: Turn | None = None  # in a chat, what the conversation's next prompt is compared with
         self.record = current_record.get()
         self._served = served
@@ -208,7 +219,7 @@ def _queue_is_full(limit: str) -> RequestError:
     return RequestError(f"The queue is at its limit of {limit}. Try again later.", status=429)
 
 
-async def _parse(answer: Answer, piece: Output) -> Output:
+async def _parse(answer: Reader, piece: Output) -> Output:
     """Parses a piece. Slow parsing goes to Starlette's threads, since asyncio's may be busy with new requests."""
     return await run_in_threadpool(answer.add, piece) if answer.may_parse_slowly else answer.add(piece)
 

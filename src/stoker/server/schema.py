@@ -13,6 +13,7 @@ from stoker.server import gpu_memory
 from stoker.server.apis import tokenize
 from stoker.server.apis.chat_fields import ChatFields
 from stoker.server.apis.completions import CompletionFields
+from stoker.server.apis.infill import InfillFields
 from stoker.server.apis.messages_fields import CountFields, MessagesFields
 from stoker.server.apis.responses_fields import ResponsesFields
 from stoker.server.body import Fields
@@ -24,6 +25,7 @@ _BODIES: dict[str, list[type[Fields]]] = {
     "/v1/messages": [MessagesFields],
     "/v1/messages/count_tokens": [CountFields],
     "/v1/responses": [ResponsesFields],
+    "/infill": [InfillFields],
     "/tokenize": [tokenize.TextFields, tokenize.ChatTextFields],
     "/apply-template": [tokenize.TemplateFields],
     "/detokenize": [tokenize.TokensFields],

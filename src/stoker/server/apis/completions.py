@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar, Self
 
@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 
 from stoker.chat.conversation import Json
 from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec
+from stoker.chat.infill import InfillFormat
 from stoker.output import Logprob, Output
 from stoker.sampling import MAX_LOGPROBS, Sampling
 from stoker.server.apis.openai import ChoicesReply, CommonFields, finite
@@ -31,6 +32,7 @@ class CompletionFields(CommonFields):
     unsupported: ClassVar = unsupported.COMPLETIONS
 
     prompt: list[str | list[int]]
+    suffix: str = ""  # the text that follows the answer
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
@@ -44,7 +46,9 @@ class CompletionFields(CommonFields):
         raise ValueError("Input should be a string, a list of token ids, or a list of either")
 
     @model_validator(mode="after")
-    def _check_choice_count(self) -> Self:
+    def _check_consistency(self) -> Self:
+        if self.suffix and self.echo:
+            raise RequestError("Give only one of suffix and echo.", param="suffix")
         if (choices := len(self.prompt) * self.n) > MAX_CHOICES:
             raise RequestError(
                 f"The prompts times n make {choices} choices; the limit is {MAX_CHOICES}.", param="prompt"
@@ -146,6 +150,7 @@ class CompletionReply(ChoicesReply):
 def routes(served: ServedModel) -> APIRouter:
     router = APIRouter()
     token_text = TokenText(served.llm)
+    infill = InfillFormat(served.chat_format.tokenizer, served.llm.max_model_len)
 
     def prepare(fields: CompletionFields) -> tuple[list[list[int]], list[str | None], Sampling]:
         sampling = fields.sampling(
@@ -153,7 +158,11 @@ def routes(served: ServedModel) -> APIRouter:
             logprobs=fields.logprobs,
             prompt_logprobs=fields.logprobs if fields.echo else None,
         )
-        return cost.tokenize_prompts(served.llm, fields.prompt), echoes(fields), sampling
+        prompts: Iterable[str | list[int]] = fields.prompt
+        if fields.suffix:
+            prompts = (infill.prompt(prefix, fields.suffix) for prefix in fields.prompt)
+            sampling = infill.with_stop_ids(sampling)
+        return cost.tokenize_prompts(served.llm, prompts), echoes(fields), sampling
 
     def echoes(fields: CompletionFields) -> list[str | None]:
         if not fields.echo:

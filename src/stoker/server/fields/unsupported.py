@@ -60,7 +60,6 @@ EVERY_API: Unsupported = SAMPLERS | {
 }
 
 COMPLETIONS: Unsupported = EVERY_API | {
-    "suffix": [""],
     # vLLM
     "add_special_tokens": [True],
     "prompt_embeds": [],
@@ -70,6 +69,14 @@ COMPLETIONS: Unsupported = EVERY_API | {
     "raw": [True],
     "system": [""],
     "template": [""],
+}
+
+# Editor plug-ins send these four with every request, so `/infill` honours them.
+_OF_PLUG_INS = "n_indent", "t_max_predict_ms", "samplers", "response_fields"
+INFILL: Unsupported = {name: neutral for name, neutral in EVERY_API.items() if name not in _OF_PLUG_INS} | {
+    "logprobs": [False, 0],
+    "n": [1],
+    "n_cmpl": [1],
 }
 
 _EVERY_CHAT_API: Unsupported = EVERY_API | {

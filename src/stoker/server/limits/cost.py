@@ -1,6 +1,6 @@
 """Bounds the cost of a request's choices, which is a product of its fields, before they are submitted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from stoker.chat.cancellation import stop_if_cancelled
@@ -22,7 +22,7 @@ MAX_TOKEN_SETTINGS = 2**19  # the entries of logit_bias and stop_token_ids, for 
 _TOKEN_BYTES, _CHOICE_TOKEN_BYTES, _LOGPROB_BYTES, _SETTING_BYTES = 40, 8, 400, 100
 
 
-def tokenize_prompts(llm: LLM, prompts: Sequence[Prompt]) -> list[list[int]]:
+def tokenize_prompts(llm: LLM, prompts: Iterable[Prompt]) -> list[list[int]]:
     """Tokenizes the prompts, up to a limit on their total. It is slow, so keep it off the event loop."""
     result, tokens = [], 0
     for prompt in prompts:
