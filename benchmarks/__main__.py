@@ -7,7 +7,7 @@ from importlib import import_module
 COMMANDS = {
     "inputs": ("workloads.inputs", "write the model configs and workload A's synthetic trace"),
     "recorded-trace": ("workloads.recorded", "convert a published routing trace, such as workload B's"),
-    "random-gguf": ("workloads.random_gguf", "write workload G, a GGUF file of random weights"),
+    "random-gguf": ("workloads.random_gguf", "write workload G or F, a GGUF file of random weights"),
     "granite-gguf": ("peers.granite_gguf", "write workload C's model as a GGUF file"),
     "speed": ("speed.cases", "decode and prefill speed of workloads A and B, and of the large families"),
     "grammar": ("speed.grammar", "decode speed under a regex, a JSON schema and a strict tool"),

@@ -1,10 +1,13 @@
 """The inputs that the benchmarks build are what docs/benchmarks.md says, and Stoker accepts them."""
 
 import os
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from benchmarks.workloads import inputs, noise_checkpoint
+from benchmarks.workloads import inputs, noise_checkpoint, random_gguf
+from stoker import LLM, Sampling
 from stoker.experts.simulator import Simulator, miss_rate
 from stoker.experts.trace import read_trace
 from stoker.options import Options
@@ -31,3 +34,22 @@ def test_the_loading_benchmarks_checkpoint_has_a_valid_header(tmp_path, fmt):
     os.truncate(path, size)
     sizes = preview(str(path if is_gguf else tmp_path), Options(device="cpu", host_memory="64GiB")).sizes
     assert sizes.experts == 2 * noise_checkpoint.EXPERTS
+
+
+def test_workload_f_leaves_3_gib_of_11_to_experts_beside_a_full_context(tmp_path):
+    random_gguf.main([str(tmp_path / "f.gguf"), "--workload", "F", "--header-only"])
+    options = Options(gpu_memory="11GiB", host_memory="60GiB", num_tokens=32768, ple_backend="disk")
+    result = preview(str(tmp_path / "f.gguf"), options)
+    assert (result.sizes.experts, round(result.sizes.ngram_bytes / 2**30, 1)) == (48 * 512, 2.0)
+    assert result.plan.fits and result.plan.max_model_len == 32768
+    assert result.sizes.cache_bytes(result.plan.expert_slots) >= 3 << 30
+
+
+def test_workload_fs_routes_are_skewed(tmp_path):
+    random_gguf.write_gguf(tmp_path / "f.gguf", replace(random_gguf.WORKLOADS["F"].tiny(), layers=4, experts=512))
+    with LLM(tmp_path / "f.gguf", device="cpu", ple_backend="disk", moe_record_trace=tmp_path / "routes.npz") as llm:
+        llm.generate([[5]], Sampling(max_tokens=200, temperature=1, seed=0, ignore_eos=True))
+    by_layer = read_trace(tmp_path / "routes.npz").experts.swapaxes(0, 1).reshape(4, -1)
+    shares = [np.sort(np.bincount(routes))[-113:].sum() / len(routes) for routes in by_layer]  # the busiest 22%
+    print(shares)
+    assert 0.7 < np.mean(shares) < 0.9

@@ -30,6 +30,7 @@ FILES = [
     "Qwen3-30B-BF16-imatrix.gguf",
     "Qwen3-30B.imatrix.gguf",
     "imatrix-Q8_0.gguf",
+    "ple-Qwen3-30B-Q8_0.gguf",
     *DRAFTERS,
     "base-Q4_0.gguf",
     "chat-Q4_0.gguf",

@@ -195,6 +195,7 @@ def test_a_file_on_the_hub_is_sized_from_its_header(saved, hub, family):
         ("gemma4_text", {"rope_freqs.weight": None}, "no tensor rope_freqs"),
         ("gemma4_text", {"rope_freqs.weight": torch.linspace(1, 8, 32)}, "rope_freqs.weight does more"),
         ("qwen4_exp_text", {"attention.compress_ratios": [4, 0, 4]}, "one size of block"),
+        ("qwen4_exp_text", {TABLE: None}, "from another file"),
         ("qwen4_exp_text", {"ple.layers": [0, 2]}, "must name one layer"),
         ("qwen4_exp_text", {"ple.head_offsets": [0, 1, 2, 3]}, "end to end"),
         ("qwen4_exp_text", {"ple.layer_multipliers": np.full(3, 2**63, np.uint64)}, "must be 3 integers below"),

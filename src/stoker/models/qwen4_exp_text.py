@@ -70,7 +70,9 @@ def _gguf_table_fields(file: GgufFile) -> dict[str, Any]:
     if not (layers := metadata.array(f"{prefix}.layers", int, [])):
         return {}
     table = file.tensors.get(f"{NGRAM_TABLE}.weight")
-    if table is None or len(layers) > 1:
+    if table is None:
+        raise metadata.invalid(f"it has no {NGRAM_TABLE}.weight, and we cannot take the n-gram table from another file")
+    if len(layers) > 1:
         raise metadata.invalid(f"ple.layers must name one layer, whose table is the tensor {NGRAM_TABLE}.weight")
     length, heads = metadata.size("ple.ngram_size"), metadata.size("ple.heads_per_ngram")
     sizes, offsets = (metadata.array(f"{prefix}.head_{key}", int) for key in ("vocab_sizes", "offsets"))

@@ -29,12 +29,13 @@ def drafter_kind(name: str) -> str | None:
 
 
 def is_model_file(name: str) -> bool:
-    """Whether a file is a GGUF model or a part of one, and not a drafter, a vision tower or an importance matrix."""
+    """Whether a file is a GGUF model or a part of one, and not a drafter or another of its companions."""
     file = PurePosixPath(name.lower()).name
     # "model-Q4_K_M-imatrix.gguf" was made with an importance matrix, whereas "model-BF16-imatrix.gguf" is one.
     is_quantised = any(re.search(r"q\d|fp4", quant) for quant in _QUANT.findall(file))
     is_importance_matrix = file.startswith("imatrix") or ("imatrix" in file and not is_quantised)
-    return file.endswith(".gguf") and not ("mmproj" in name.lower() or is_importance_matrix or drafter_kind(name))
+    is_tower_or_table = "mmproj" in name.lower() or file.startswith("ple-")  # for images, and of n-grams
+    return file.endswith(".gguf") and not (is_tower_or_table or is_importance_matrix or drafter_kind(name))
 
 
 def find_gguf(repo: str, quant: str) -> Path:
