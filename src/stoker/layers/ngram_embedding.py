@@ -30,7 +30,8 @@ class NgramEmbedding:
         self._ring_tokens = max(1, (taps - 1) * self.table.length)
         # The recurrent state is two rings: recent token ids, and the convolution's recent inputs.
         self.state_specs = RecurrentSpec(self.table.length - 1), RecurrentSpec(self._ring_tokens * count * hidden)
-        self.activation_bytes = 28 * count * hidden  # what the PyTorch reference needs
+        # Per token: the rows, the float32 projections and convolution inputs, and the reference's four temporaries.
+        self.activation_bytes = 2 * self.table.width + 4 * (self._project.rows + count * hidden + 4 * hidden)
 
     def __call__(self, ctx: ForwardContext, streams: Tensor, state: Sequence[Any]) -> None:
         kernels, recent = ctx.kernels, state[1].unflatten(1, (self._ring_tokens, -1))

@@ -30,18 +30,21 @@ def find_rows(batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, T
 
 
 def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
-    keys, value = projected[:, :-1], projected[:, -1:]
-    normed = partial(rms_norm, normalized_shape=streams.shape[-1:], eps=injection.eps)
-    logits = normed(keys).mul_(normed(streams)).mul_(injection.agreement).sum(-1, keepdim=True)
-    gated = _sigmoid(logits.abs().clamp(min=1e-6).sqrt() * logits.sign()) * value
-    streams += gated
-    inputs = normed(gated).mul_(injection.norm).flatten(1)
-    del gated
-    total = inputs * injection.filters[0]
-    for tap in range(1, len(injection.filters)):
-        total.addcmul_(earlier_rows(inputs, batch, recent, tap * injection.spacing), injection.filters[tap])
-    streams += total.mul_(_sigmoid(total)).view_as(streams)
-    return inputs
+    """Takes the streams one at a time, so that it needs little more memory than the GPU's kernels."""
+    count, hidden = streams.shape[1:]
+    inputs, normed = streams.new_empty(streams.shape), partial(rms_norm, normalized_shape=[hidden], eps=injection.eps)
+    for index in range(count):
+        stream, own, cols = streams[:, index], inputs[:, index], slice(index * hidden, (index + 1) * hidden)
+        logits = normed(projected[:, index]).mul_(normed(stream)).mul_(injection.agreement[index]).sum(1, keepdim=True)
+        own.copy_(_sigmoid(logits.abs().clamp(min=1e-6).sqrt() * logits.sign()) * projected[:, -1])
+        stream += own
+        own.copy_(normed(own).mul_(injection.norm[index]))
+        filters = injection.filters[:, cols]
+        total = own * filters[0]
+        for tap in range(1, len(filters)):
+            total.addcmul_(earlier_rows(own, batch, recent[..., cols], tap * injection.spacing), filters[tap])
+        stream += total.mul_(_sigmoid(total))
+    return inputs.flatten(1)
 
 
 def earlier_rows(x: Tensor, batch: Batch, recent: Tensor, age: int, before_start: float = 0.0) -> Tensor:
