@@ -51,5 +51,4 @@ def test_workload_fs_routes_are_skewed(tmp_path):
         llm.generate([[5]], Sampling(max_tokens=200, temperature=1, seed=0, ignore_eos=True))
     by_layer = read_trace(tmp_path / "routes.npz").experts.swapaxes(0, 1).reshape(4, -1)
     shares = [np.sort(np.bincount(routes))[-113:].sum() / len(routes) for routes in by_layer]  # the busiest 22%
-    print(shares)
     assert 0.7 < np.mean(shares) < 0.9
