@@ -92,6 +92,13 @@ def test_a_healthy_desktop_has_no_findings(stoker, monkeypatch):
     assert (report["rates"], report["findings"]) == (pytest.approx(rates), [])
 
 
+@pytest.mark.parametrize(("all_core_threads", "is_said"), [(8, False), (22, True)])
+def test_doctor_mentions_efficiency_cores(stoker, monkeypatch, all_core_threads, is_said):
+    report = changed({"machine": {"all_core_threads": all_core_threads}})
+    monkeypatch.setattr(machine_report, "inspect_machine", lambda *_: report)
+    assert (f"also tries {all_core_threads} threads" in stoker("doctor").stdout) == is_said
+
+
 @pytest.mark.parametrize(
     ("passed", "says"), [(set(), "not checked yet"), ({"a", "b"}, "2 variants matched their references, 0 failed")]
 )

@@ -63,7 +63,7 @@ def test_a_limit_on_pinning_is_announced_with_its_speed(stoker, planned, config)
     limited, whole = planned(*flags)["estimate"], planned(config, *SMALL_PC)["estimate"]
     assert (limited["pinned_share"], whole["pinned_share"]) == (25 / 48, 1)  # 8.2 of 15.2 GiB, after the embedding
     assert limited["tok_s"] < whole["tok_s"]
-    assert "pin only 52% of the experts" in stoker("plan", *flags).stdout
+    assert "leave 48% of the experts unpinned" in stoker("plan", *flags).stdout
 
 
 @pytest.mark.parametrize(

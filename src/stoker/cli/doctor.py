@@ -105,5 +105,7 @@ def _rows(report: "MachineReport") -> Iterator[tuple[str, str]]:
     else:
         yield "GPU", "none in use, so there is no link to time and nothing to pin"
     yield "CPU", f"{cores.name}, {cores.physical} cores, {machine.cpu_threads} threads, {cores.isa} kernels"
+    if machine.all_core_threads > machine.cpu_threads:
+        yield "", f"a model's first start also tries {machine.all_core_threads} threads, with the efficiency cores"
     yield "", f"{rates.cpu_bytes_per_s / 1e9:.1f} GB/s through 4-bit experts"
     yield "RAM", f"{gib(machine.host_bytes)} usable, read at {rates.dram_bytes_per_s / 1e9:.1f} GB/s"

@@ -141,7 +141,7 @@ def _describe_speed(speed: "Speed", plan: "Plan") -> str:
     ]
     if (pinned := speed.short.pinned_share) < 1:
         lines.append(
-            f"The driver is expected to pin only {pinned:.0%} of the experts, and the others' misses cost more. "
+            f"The driver is expected to leave {1 - pinned:.0%} of the experts unpinned, and their misses cost more. "
             "`stoker doctor --pinning` finds its limit, for --pinned-memory."
         )
     return "\n".join([*lines, *_sources(speed.short, plan)])

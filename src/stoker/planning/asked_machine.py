@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from stoker.errors import StokerError
 from stoker.hardware.device import Device
-from stoker.hardware.machine import UNLIMITED, Gpu, Machine, with_threads_here
+from stoker.hardware.machine import UNLIMITED, Gpu, Machine, asks_for_plain, with_threads_here
 from stoker.options import Options
 from stoker.planning.budget import CONTEXT_BYTES
 from stoker.planning.machine_flags import MachineFlags
@@ -15,17 +15,18 @@ _OTHER_MACHINE_HOST_BYTES = 60 << 30  # what is free of 64 GiB
 
 def asked_machines(options: Options, flags: MachineFlags) -> list[Machine]:
     """Returns each rank's machine. If both its GPU and its RAM are described, nothing is taken from this one."""
-    ranks, has_other_gpu = options.tp_size, is_other_gpu(options, flags)
-    if not has_other_gpu:
+    ranks = options.tp_size
+    if not is_other_gpu(options, flags):
         first = Device(options.device)
         machines = [Machine.here(first.of_rank(rank, first.card), ranks) for rank in range(ranks)]
         first.make_current()
     else:
         name, gpu = _other_gpu(options, flags)
         if options.host_memory or flags.specification.ram_gb_s:
-            machines = [Machine(name, gpu, _OTHER_MACHINE_HOST_BYTES, _OTHER_MACHINE_THREADS)] * ranks
+            other = Machine(name, gpu, _OTHER_MACHINE_HOST_BYTES, _OTHER_MACHINE_THREADS, distrusted=asks_for_plain())
         else:
-            machines = [with_threads_here(replace(Machine.here(Device("cpu")), name=name, gpu=gpu), ranks)] * ranks
+            other = with_threads_here(replace(Machine.here(Device("cpu")), name=name, gpu=gpu), ranks)
+        machines = [other] * ranks
     given = {name: rate for name, rate in asdict(flags.specification).items() if rate}
     if not machines[0].gpu and given.keys() - {"ram_gb_s"}:
         raise StokerError(
