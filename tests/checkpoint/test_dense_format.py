@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from stoker import LLM
-from stoker.checkpoint import dense_format
-from stoker.checkpoint.dense_format import QuantisingSource
+from stoker.checkpoint import quantising
+from stoker.checkpoint.dense_format import with_q8_0_dense
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.checkpoint.source import MatrixRef
 from stoker.formats.integer import Q8_0
@@ -51,8 +51,8 @@ def test_weights_are_rounded_as_llama_cpp_rounds_them(tmp_path, set_task_bytes, 
     weight[0], weight[1] = 0, torch.tensor([127, 0.5, -0.5, 2.5]).repeat(24)  # a scale of zero, and ties
     save(tmp_path, {"o_proj.weight": weight}, {})
     set_task_bytes(5000)
-    monkeypatch.setattr(dense_format, "_BLOCKS_AT_ONCE", 50)
-    source = QuantisingSource(SafetensorsSource(tmp_path / "config.json", [tmp_path / "model.safetensors"]))
+    monkeypatch.setattr(quantising, "_WEIGHTS_AT_ONCE", 50 * 32)
+    source = with_q8_0_dense(SafetensorsSource(tmp_path / "config.json", [tmp_path / "model.safetensors"]))
     fmt, values = load_dense(source, MatrixRef("o_proj", 200, 96))
     assert fmt is Q8_0 and torch.equal(values, rounded(weight))
 

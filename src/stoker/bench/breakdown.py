@@ -38,6 +38,7 @@ class StepMeans:
 
 def breakdown(seconds: float, step: StepMeans, sizes: ModelSizes, ceilings: Calibration) -> dict[str, Part]:
     """Splits one rank's step of `seconds` into parts. `step.seconds` may be longer, since timing the waits slows it."""
+    sizes = sizes.without_mtp()
     dram, link = ceilings.dram_bytes_per_s, ceilings.link_bytes_per_s
     device = ceilings.gpu_bytes_per_s or dram
     non_expert_bytes = sizes.dense_bytes + step.batch * _state_bytes(sizes, step.context_tokens)

@@ -66,13 +66,15 @@ class Shard:
             return self.heads(count, what)
         return range(first := count * self.rank // self.ranks, first + 1)
 
-    def experts(self, layout: ExpertLayout, count: int, layer: int) -> ExpertShare:
+    def experts(self, layout: ExpertLayout, count: int, layer: int, groups: int | None = None) -> ExpertShare:
         """Splits each expert over as many ranks as its format allows, and deals experts out to such groups.
 
-        Where the split is uneven, the larger parts move on by one rank from each layer to the next.
+        Where the split is uneven, the larger parts move on by one rank from each layer to the next. `groups` fixes
+        the number of groups.
         """
         unit = layout.width if layout.down.ordered else max(layout.down.col_multiple, ROW_MULTIPLE)
         parts = max(n for n in range(1, self.ranks + 1) if self.ranks % n == 0 and n <= -(-layout.width // unit))
+        parts = self.ranks // groups if groups else parts
         expert_group, part = divmod(self.rank, parts)
         if count % (expert_groups := self.ranks // parts):
             raise SplitError(f"its {count} experts cannot be dealt out to {expert_groups} groups of ranks")

@@ -3,6 +3,7 @@
 Asking checks every shape and counts every byte, but reads no matrix.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -56,6 +57,23 @@ class Weights:
         self._stacks: list[MatrixStack] = []
         self._large_tables: list[MatrixStack] = []
         self.shapes: list[object] = []  # the format and shape of each matrix and each layer's experts, in build order
+        self._before_mtp: Weights | None = None
+
+    def for_mtp(self, source: TensorSource) -> "Weights":
+        """Returns a copy to which an MTP head can be added. `source` has the model's tensors and the head's."""
+        both = copy.copy(self)
+        vars(both).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
+        both.source, both._before_mtp = source, self
+        return both
+
+    @property
+    def without_mtp(self) -> "Weights":
+        return self._before_mtp or self
+
+    @property
+    def model_layers(self) -> int:
+        """How many of `expert_layers` are the model's own. An MTP head's experts are one more layer, the last."""
+        return len(self.without_mtp.expert_layers)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.source.vector(name, *shape).to(self.device.torch)
@@ -97,7 +115,8 @@ class Weights:
         for ref in experts[0] if biased else ():
             self.source.bias(ref)  # a layer's biases are one tensor, so this checks them all
         layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate, up, down, biased, activation)
-        share = self.shard.experts(layout, len(experts), index := len(self.expert_layers))
+        groups = self.expert_layers[0].share.expert_groups if self._before_mtp else None  # the bank's layers are equal
+        share = self.shard.experts(layout, len(experts), index := len(self.expert_layers), groups)
         own = share.of(Shape(layout, len(experts), top_k))
         self.shapes.append(own.layout)
         self.expert_layers.append(

@@ -42,13 +42,15 @@ class IdleLink:
     bytes_per_prompt_token: int = 0  # in prefill; 0 turns layer prefetch off
     promotes: bool = True
     router_prefetch: bool = False
+    has_mtp: bool = False  # the bank's last layer is an MTP head's, which need not run after the layer before it
 
     def budget(
         self, bank: ExpertBank, slots: int, layer: int, tokens: int, top_k: int, next_router: NextRouter | None
     ) -> IdleBudget:
         """Divides the idle time after `layer`."""
         promotes = self.promotes and self.decode_bytes > 0
-        if layer >= bank.pinned_layers - 1:  # no layer is left to prefetch for, and the LM head hides a whole promotion
+        last = min(bank.pinned_layers, len(bank.layouts) - self.has_mtp) - 1
+        if layer >= last:  # no layer is left to prefetch for, and the LM head hides a whole promotion
             return IdleBudget(promotion_bytes=ANY_BYTES * (promotes and layer < bank.pinned_layers))
         record_bytes, prompt_bytes = bank.layouts[layer + 1].record_bytes, tokens * self.bytes_per_prompt_token
         is_long = tokens * top_k >= _LAYER_PREFETCH_ROUTES * bank.experts
@@ -70,7 +72,7 @@ def idle_bytes(weights: Weights, calibration: Calibration | None) -> tuple[int, 
 
     There is no calibration when the CPU stands in for a GPU. Fixed values then let it run the same schedule.
     """
-    layers, matrices = weights.expert_layers, weights.layer_matrices
+    layers, matrices = weights.without_mtp.expert_layers, weights.without_mtp.layer_matrices
     layout = layers[0].layout
     if calibration is None:
         return layout.record_bytes // 2, layout.record_bytes // 64

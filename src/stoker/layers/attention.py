@@ -43,6 +43,7 @@ class Attention:
         sinks: bool = False,
         gated: bool = False,  # in q_proj, each head's queries are followed by as many gates of its output
         indexed: bool = False,
+        drafts: bool = False,  # it belongs to an MTP head, so `store` is called too
     ) -> None:
         hidden, heads = config.hidden_size, config.num_attention_heads
         kv_heads, dim = config.num_key_value_heads or heads, getattr(config, "head_dim", None) or hidden // heads
@@ -61,7 +62,10 @@ class Attention:
         if gated:  # the gates go first, which leaves queries, keys and values side by side
             orders[f"{module}.q_proj"] = entries_of((2 * head + part for part in (1, 0) for head in own), dim)
         bias = getattr(config, "attention_bias", False)
-        self._qkv = Linear.load(weights, rows, hidden, bias, orders)
+        self._qkv, self._kv = Linear.load(weights, rows[:1] if drafts else rows, hidden, bias, orders), None
+        if drafts:  # its keys and values get matrices of their own, so that `store` need not read the queries'
+            self._kv = Linear.load(weights, rows[1:], hidden, bias, orders)
+            self._qkv = self._qkv.beside(self._kv)
         self._out = Linear.of_columns(weights, f"{module}.o_proj", hidden, heads * dim, queries, bias and out_bias)
         self._scale = dim**-0.5 if scale is None else scale
         self._sinks = weights.vector(f"{module}.sinks", heads)[list(own)] if sinks else None
@@ -97,6 +101,13 @@ class Attention:
         else:
             mixed = kernels.attention(queries, ctx.batch, kv, self._scale, self._sinks, gates)
         return self._out(kernels, mixed.flatten(1), scale, add_to=add_to)
+
+    def store(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any]) -> None:
+        """Only stores the keys and values. The queries' columns are left unwritten, and their result is dropped."""
+        assert self._kv
+        qkv = x.new_empty(len(x), self._qkv.rows, dtype=torch.float32)[:, self._gates :]
+        self._kv.write(ctx.kernels, x, qkv[:, -self._kv.rows :])
+        ctx.kernels.rope_store(qkv, ctx.batch, state[0], self._rotary, self._norm)
 
 
 def _normalise_over_ranks(ctx: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:

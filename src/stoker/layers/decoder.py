@@ -1,9 +1,10 @@
 """A decoder-only model: the embedding, the layers that a family builds, and the LM head."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -17,6 +18,9 @@ from stoker.layers.linear import Linear, with_rows, zeros
 from stoker.layers.ngram_table import NgramTable
 from stoker.layers.ranks import Ranks
 from stoker.state.layout import StateLayout, StateSpec
+
+if TYPE_CHECKING:
+    from stoker.layers.mtp import MtpHead
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,8 @@ class Decoder:
         self.residual_size = streams * self.hidden_size
         self.max_positions: int = config.max_position_embeddings
         self.ngram_tables: list[NgramTable] = []
-        self._finish, self._scales = finish, scales
+        self.mtp: MtpHead | None = None  # `forward` does not run it
+        self.finish, self._scales = finish, scales
 
         self._shard, self._vocab_shard = weights.shard, weights.shard.even_span(self.vocab_size, "a vocabulary")
         embedding = with_rows(
@@ -113,27 +118,37 @@ class Decoder:
             )
         )
 
+    def with_mtp(self, head: "MtpHead") -> "Decoder":
+        """Returns a model with the same layers and this head."""
+        model = copy.copy(self)
+        model.mtp = head
+        return model
+
     @property
     def state_layout(self) -> StateLayout:
-        return StateLayout(tuple(spec for layer in self._layers for spec in layer.state_specs))
+        of_head = self.mtp.state_specs if self.mtp else ()
+        return StateLayout((*(spec for layer in self._layers for spec in layer.state_specs), *of_head), len(of_head))
 
     @property
     def activation_bytes(self) -> int:
         """The device memory that a step needs for each of its tokens."""
         around = 4 * (self.residual_size + self.hidden_size) + 6 * self.hidden_size * (self._shard.ranks > 1)
-        return around + max(layer.activation_bytes for layer in self._layers)
+        return around + max(block.activation_bytes for block in (*self._layers, self.mtp) if block)
 
     def forward(self, ctx: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
         """Returns the residual stream after the last layer, [T, residual_size]. Warm-up runs only some `layers`."""
-        residual = self._embed(ctx)
+        residual = self._first_residual(ctx)
         for index in layers or range(len(self._layers)):
             next_layer = self._layers[index + 1] if index + 1 < len(self._layers) else None
             residual = self._layers[index](ctx, residual, ctx.state[self._states[index]], next_layer)
         return residual
 
     def logits(self, ranks: Ranks, residual: Tensor) -> Tensor:
+        return self.lm_head(ranks, self.finish(ranks.kernels, residual))
+
+    def lm_head(self, ranks: Ranks, x: Tensor) -> Tensor:
         kernels, cap = ranks.kernels, self._scales.logit_cap
-        x, scale = self._finish(kernels, residual), self._scales.logits / (cap or 1)
+        scale = self._scales.logits / (cap or 1)
         if ranks.is_alone:
             logits = self._head(kernels, x, scale)
         else:
@@ -144,9 +159,12 @@ class Decoder:
             kernels.in_torch(lambda: logits.tanh_().mul_(cap))
         return logits
 
-    def _embed(self, ctx: ForwardContext) -> Tensor:
+    def embed(self, ctx: ForwardContext) -> Tensor:
         table = self._embedding, self._vocab_shard, self.vocab_size
-        rows = ctx.ranks.embed(*table, ctx.batch.ids, self._scales.embedding)
+        return ctx.ranks.embed(*table, ctx.batch.ids, self._scales.embedding)
+
+    def _first_residual(self, ctx: ForwardContext) -> Tensor:
+        rows = self.embed(ctx)
         if self.residual_size == self.hidden_size:
             return rows
         streams = rows.new_empty(len(rows), self.residual_size // self.hidden_size, self.hidden_size)

@@ -74,6 +74,11 @@ class LatentAttention:
         attended = kernels.latent.attend(queries, ctx.batch, [KeySet(kv)], self._scale, rank)
         return self._out(kernels, stacked_product(kernels, attended, self._values), scale, add_to=add_to)
 
+    def store(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any]) -> None:
+        """Only stores the latents, for an MTP head."""
+        [kv] = state
+        ctx.kernels.latent.store(self._in(ctx.kernels, x)[:, -kv.dim :], ctx.batch, self._entry_transform, kv)
+
 
 def _yarn_mscale(config: Config) -> float:
     """Returns YaRN's scale for whole queries and keys, which applies to the columns without RoPE too."""

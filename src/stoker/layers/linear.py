@@ -67,15 +67,24 @@ class Linear:
             return cls(matrices, biases)
         return cls(matrices, biases, torch.searchsorted(torch.tensor(kept), torch.tensor(own)).to(weights.device.torch))
 
+    def beside(self, other: "Linear") -> "Linear":
+        """Returns a projection whose output is this one's and then the other's. Both have a bias, or neither has."""
+        biases = [bias for bias in (self._bias, other._bias) if bias is not None]
+        return Linear(self.matrices + other.matrices, torch.cat(biases) if biases else None)
+
     def __call__(self, kernels: Kernels, x: Tensor, scale: float = 1.0, *, add_to: Tensor | None = None) -> Tensor:
+        out = x.new_empty(len(x), self.rows, dtype=torch.float32) if add_to is None else add_to
+        return self.write(kernels, x, out, scale, accumulate=add_to is not None)
+
+    def write(self, kernels: Kernels, x: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False) -> Tensor:
+        """Writes or adds the output to `out`, which may be some columns of a wider tensor."""
         if self._input_cols is not None:
             x = _widened(kernels, x, self._input_cols, self.matrices[0].cols)
-        out = x.new_empty(len(x), self.rows, dtype=torch.float32) if add_to is None else add_to
         first = 0
         for matrix in self.matrices:
             part = slice(first, first + matrix.rows)
             bias = None if self._bias is None else self._bias[part]
-            kernels.linear(x, matrix, out[:, part], bias, scale, add_to is not None)
+            kernels.linear(x, matrix, out[:, part], bias, scale, accumulate)
             first = part.stop
         return out
 

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
+from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Layer, Mixer, Scales, require
 from stoker.layers.forward_context import ForwardContext
+from stoker.layers.latent_attention import LatentAttention
 from stoker.layers.linear import RmsNorm
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe
+from stoker.layers.mtp import MTP_LAYER, ConcatenatedInput, MtpHead
 from stoker.state.layout import StateSpec
 
 
@@ -71,3 +74,24 @@ def pre_norm_decoder(
         return _Layer(first, mixer, second, mlp, scales.residual)
 
     return Decoder(weights, config, layer, norm(f"{root}.norm"), scales, root=root)
+
+
+def pre_norm_head(
+    model: Decoder,
+    weights: Weights,
+    config: Config,
+    attention: Attention | LatentAttention,
+    moe: Moe,
+    norm_offset: float = 0,
+) -> MtpHead:
+    """Builds an MTP head around one such layer."""
+    first, second, last = (
+        RmsNorm(weights, module, config.hidden_size, config.rms_norm_eps, norm_offset)
+        for module in (f"{MTP_LAYER}.input_layernorm", f"{MTP_LAYER}.post_attention_layernorm", "mtp.norm")
+    )
+
+    def store(ctx: ForwardContext, residual: Tensor, state: Sequence[Any]) -> None:
+        attention.store(ctx, first(ctx.kernels, residual), state)
+
+    layer = _Layer(first, attention, second, moe, 1.0)
+    return MtpHead(model, ConcatenatedInput(weights, config, norm_offset), layer, store, last)

@@ -1,7 +1,8 @@
 """The model families. Each file is named after a `model_type`, and has a `build(config, weights)`.
 
 A family that loads from GGUF also has a `GGUF`. A family whose tensors are published under several names also has a
-`rename(name, config)`, which returns the names that `build` uses for a stored tensor.
+`rename(name, config)`, which returns the names that `build` uses for a stored tensor. A family that is published with
+an MTP head also has a `build_mtp(config, weights, model)`.
 """
 
 import pkgutil
@@ -14,6 +15,7 @@ from stoker.checkpoint.gguf.metadata import Metadata
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.layers.decoder import Decoder
+from stoker.layers.mtp import MtpHead
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 _NOT_MODELS = {"imatrix": "an importance matrix", "mmproj": "a vision or audio tower", "adapter": "a LoRA adapter"}
@@ -23,6 +25,10 @@ def builder_for(model_type: object) -> Callable[[Config, Weights], Decoder]:
     if model_type not in FAMILIES:
         raise StokerError(f"The config's model_type is {model_type!r}. Stoker runs {', '.join(FAMILIES)}.")
     return import_module(f"{__name__}.{model_type}").build
+
+
+def mtp_builder_for(model_type: str) -> Callable[[Config, Weights, Decoder], MtpHead] | None:
+    return getattr(import_module(f"{__name__}.{model_type}"), "build_mtp", None)
 
 
 def renamer_for(model_type: str, config: Config) -> Callable[[str], list[str]]:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from stoker.models import qwen3_next
-from stoker.models.qwen3_5_moe import build
+from stoker.models.qwen3_5_moe import build, build_mtp
 
-__all__ = ["GGUF", "build"]
+__all__ = ["GGUF", "build", "build_mtp"]
 
 # In the file, value head i reads key head i % key_heads. The heads run in that order, because restoring the original
 # order would move columns of ssm_out between quantised blocks.

@@ -11,7 +11,8 @@ from stoker.layers.decoder import Decoder, Mixer, layer_kinds, require
 from stoker.layers.delta_net import DeltaNet
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, separate_experts, stacked_experts
-from stoker.layers.pre_norm import pre_norm_decoder
+from stoker.layers.mtp import MTP_LAYER, MtpHead
+from stoker.layers.pre_norm import pre_norm_decoder, pre_norm_head
 
 _SHIFTED_NORMS = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")
 
@@ -79,6 +80,17 @@ def build_hybrid(config: Config, weights: Weights, root: str, *, renormalise: bo
         return mixer(layer, index), moe_with_shared(weights, f"{layer}.mlp", config, renormalise)
 
     return pre_norm_decoder(weights, config, blocks, root=root, norm_offset=1)
+
+
+def build_mtp(config: Config, weights: Weights, model: Decoder) -> MtpHead:
+    return build_hybrid_mtp(config, weights, model, renormalise=config.norm_topk_prob)
+
+
+def build_hybrid_mtp(config: Config, weights: Weights, model: Decoder, *, renormalise: bool) -> MtpHead:
+    module = f"{MTP_LAYER}.self_attn"
+    attention = Attention(weights, module, config, qk_norm="head", norm_offset=1, gated=True, drafts=True)
+    moe = moe_with_shared(weights, f"{MTP_LAYER}.mlp", config, renormalise)
+    return pre_norm_head(model, weights, config, attention, moe, norm_offset=1)
 
 
 def moe_with_shared(weights: Weights, mlp: str, config: Config, renormalise: bool) -> Moe:

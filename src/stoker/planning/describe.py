@@ -8,7 +8,7 @@ from typing import Any
 from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.config import Config, end_token_ids, parse_config
-from stoker.checkpoint.dense_format import QuantisingSource
+from stoker.checkpoint.dense_format import with_q8_0_dense
 from stoker.checkpoint.gguf.config import gguf_config, with_implied_keys
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
@@ -28,6 +28,7 @@ from stoker.hardware.device import Device
 from stoker.layers.decoder import Decoder
 from stoker.models import builder_for, gguf_family_for, renamer_for
 from stoker.options import MAX_RANKS, Options
+from stoker.planning.mtp import with_mtp
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class ModelDescription:
     identity: ModelIdentity
     gguf: Metadata | None = None
     needs_download: bool = False  # the weights are still on the hub, so the model cannot be loaded yet
+
+    def without_mtp(self) -> "ModelDescription":
+        model = self.model.mtp.model if self.model.mtp else self.model
+        return replace(self, model=model, weights=self.weights.without_mtp)
 
 
 def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) -> ModelDescription:
@@ -84,11 +89,13 @@ def _describe_safetensors(
         inputs = {"random": options.random_format or "", "config": fields}
         identity = ModelIdentity(inputs | {"quantisation": settings_of(location.config, fields)})
         identity = _with_flags(identity, options, rope)
-        return ModelDescription(name, build_model(config, weights), weights, tokenizer, location, identity)
+        model, weights = with_mtp(name, fields["model_type"], config, build_model(config, weights), weights, options)
+        return ModelDescription(name, model, weights, tokenizer, location, identity)
     source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
     weights = _weights(source, options, device, shard)
     model = build_model(config, weights)
     source.refuse_unused()
+    model, weights = with_mtp(name, fields["model_type"], config, model, weights, options)
     identity = ModelIdentity({"random": None, "config": fields, "quantisation": source.settings}, source.files)
     return ModelDescription(name, model, weights, tokenizer, location, _with_flags(identity, options, rope))
 
@@ -98,7 +105,7 @@ def _with_rope_flags(config: Config, options: Options) -> tuple[Config, dict[str
 
 
 def _weights(source: TensorSource, options: Options, device: Device, shard: Shard) -> Weights:
-    return Weights(QuantisingSource(source) if options.dense_format == "q8_0" else source, device, shard)
+    return Weights(with_q8_0_dense(source) if options.dense_format == "q8_0" else source, device, shard)
 
 
 def _with_flags(identity: ModelIdentity, options: Options, rope: dict[str, Any]) -> ModelIdentity:
@@ -130,6 +137,7 @@ def _describe_gguf(name: str, location: Location, options: Options, device: Devi
     else:
         source.refuse_unused()
         identity = ModelIdentity({"random": None}, file.parts)
+    model, weights = with_mtp(name, model_type, config, model, weights, options)
     identity = _with_flags(identity.with_input("implied_keys", corrected_keys), options, rope)
     end_ids = gguf_end_ids(file.metadata)
     tokenizer = Tokenizer(file.metadata, config.vocab_size, end_ids, options.random_weights, options.chat_template_file)

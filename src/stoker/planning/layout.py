@@ -83,6 +83,7 @@ def lay_out(
         spare_slots=_spare_slots(options, sizes, slots, tokens) if backend in CACHED_BACKENDS else 0,
         is_plain=machine.is_plain,
         ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
+        has_mtp=sizes.mtp is not None,
     )
 
 

@@ -33,6 +33,7 @@ class Plan:
     is_plain: bool = False  # the plain schedule, with no graphs and no mailbox (docs/hardware.md)
     ple_backend: str | None = None  # where the n-gram tables are, if the model has any
     ram_classes: Mapping[int, int] = field(default_factory=dict)  # like `slot_classes`, for RAM's cache over a disk
+    has_mtp: bool = False  # the model's MTP head is loaded
 
     @property
     def ram_slots(self) -> int:

@@ -1,8 +1,9 @@
 """Turns the options into a plan, before any matrix is read. docs/memory.md gives the rules.
 
 Each function from `make_plan` down to `_divide_memory` makes one decision, by trying the next function with each
-alternative: where the n-gram tables go, whether the experts stay on disk, whether snapshots are kept, where the
-embedding table goes, how long a step is, and how the KV pool and the expert cache share what is left.
+alternative: whether the MTP head is loaded, where the n-gram tables go, whether the experts stay on disk, whether
+snapshots are kept, where the embedding table goes, how long a step is, and how the KV pool and the expert cache share
+what is left.
 """
 
 from bisect import bisect_right
@@ -36,6 +37,17 @@ _HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # bounds on the default RAM for s
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Returns the best plan, which may not fit. Raises only for options that no amount of memory could satisfy."""
     _check_context(options, sizes)
+    if not sizes.mtp or options.speculate == "mtp":
+        return _place_ngram_tables(options, machine, sizes)
+    plain = _place_ngram_tables(options, machine, sizes.without_mtp())
+    if machine.gpu:  # no head has run on a GPU yet, so there only --speculate mtp loads one
+        return plain
+    plan = _place_ngram_tables(options, machine, sizes)
+    gives_nothing_up = (plan.spare_rows, plan.ple_backend) == (plain.spare_rows, plain.ple_backend)
+    return plan if plan.fits and not plan.ram_slots and gives_nothing_up else plain
+
+
+def _place_ngram_tables(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     if sizes.ngram_bytes and options.ple_backend != "disk":
         pinned = _place_experts(options, machine, sizes)
         # A token reads a few small rows of the table, so RAM goes to the experts first.

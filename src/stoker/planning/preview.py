@@ -98,7 +98,7 @@ def _speed(plan: Plan, machine: Machine, sizes: ModelSizes, weights: Weights, is
 
 
 def _layouts(weights: Weights) -> list[ExpertLayout]:
-    return [layer.layout for layer in weights.expert_layers]
+    return [layer.layout for layer in weights.without_mtp.expert_layers]
 
 
 def _has_no_weights(name: str) -> bool:

@@ -47,14 +47,18 @@ def plan_ranks(options: Options, machines: Sequence[Machine], sizes: Sequence[Mo
     while True:
         plans = [make_plan(options, *rank) for rank in zip(machines, sizes, strict=True)]
         if not all(plan.fits for plan in plans) or len(set(map(_shared_settings, plans))) == 1:
+            sizes = [own if plan.has_mtp else own.without_mtp() for own, plan in zip(sizes, plans, strict=True)]
             return RankPlans(plans, [FitAdvisor(options, *rank) for rank in zip(machines, sizes, strict=True)])
+        if len({plan.has_mtp for plan in plans}) > 1:
+            sizes = [own.without_mtp() for own in sizes]
+            continue
         options = _common_options(options, plans)
         sizes = [replace(own, keeps_snapshots=all(plan.spare_rows for plan in plans)) for own in sizes]
 
 
 def _shared_settings(plan: Plan) -> tuple[object, ...]:
     numbers = (getattr(plan, name) for name in _SHARED_LIMITS)
-    return *numbers, plan.backend, plan.ple_backend, plan.spare_rows, plan.kv_host_bytes
+    return *numbers, plan.backend, plan.ple_backend, plan.spare_rows, plan.kv_host_bytes, plan.has_mtp
 
 
 def _common_options(options: Options, plans: Sequence[Plan]) -> Options:

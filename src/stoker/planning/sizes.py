@@ -13,12 +13,21 @@ _LOGIT_COPIES = 8  # copies of the logits that sampling or scoring holds at once
 
 
 @dataclass(frozen=True)
+class MtpSizes:
+    """What an MTP head adds to the fields of `ModelSizes` that have these names."""
+
+    dense_bytes: int
+    activation_bytes: int
+    q8_0_saves_bytes: int
+
+
+@dataclass(frozen=True)
 class ModelSizes:
-    """The sizes of one rank's share of a model."""
+    """The sizes of one rank's share of a model, which include those of its MTP head."""
 
     dense_bytes: int  # without `table_bytes`
     table_bytes: int  # the embedding table, if it may stay in host memory
-    record_bytes: tuple[int, ...]  # the size of one expert, for each MoE layer
+    record_bytes: tuple[int, ...]  # the size of one expert, for each layer of the bank
     state: StateLayout
     activation_bytes: int  # per token of a step
     experts_per_layer: int
@@ -33,10 +42,17 @@ class ModelSizes:
     ranks: int = 1
     expert_groups: int = 1  # a layer's experts are divided among this many groups of ranks
     q8_0_saves_bytes: int = 0  # what --dense-format q8_0 would take off `dense_bytes`
+    mtp: MtpSizes | None = None
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":
-        layers = weights.expert_layers
+        layers, own, mtp = weights.expert_layers, weights.without_mtp, None
+        if model.mtp:
+            mtp = MtpSizes(
+                weights.dense_bytes - own.dense_bytes,
+                model.activation_bytes - model.mtp.model.activation_bytes,
+                weights.q8_0_saves_bytes - own.q8_0_saves_bytes,
+            )
         return cls(
             dense_bytes=weights.dense_bytes - weights.table_bytes,
             table_bytes=weights.table_bytes,
@@ -48,27 +64,48 @@ class ModelSizes:
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
             max_positions=model.max_positions,
-            arithmetic=Arithmetic.of(model, weights),
+            arithmetic=Arithmetic.of(model, own),
             ngram_bytes=weights.large_table_bytes,
             ngram_width=sum(table.width for table in model.ngram_tables),
             ranks=weights.shard.ranks,
             expert_groups=layers[0].share.expert_groups,
             q8_0_saves_bytes=weights.q8_0_saves_bytes,
+            mtp=mtp,
+        )
+
+    def without_mtp(self) -> "ModelSizes":
+        if not self.mtp:
+            return self
+        return replace(
+            self,
+            dense_bytes=self.dense_bytes - self.mtp.dense_bytes,
+            record_bytes=self.record_bytes[:-1],
+            state=self.state.without_mtp(),
+            activation_bytes=self.activation_bytes - self.mtp.activation_bytes,
+            q8_0_saves_bytes=self.q8_0_saves_bytes - self.mtp.q8_0_saves_bytes,
+            mtp=None,
         )
 
     def with_q8_0_dense(self) -> "ModelSizes":
-        return replace(self, dense_bytes=self.dense_bytes - self.q8_0_saves_bytes, q8_0_saves_bytes=0)
+        mtp = self.mtp and MtpSizes(self.mtp.dense_bytes - self.mtp.q8_0_saves_bytes, self.mtp.activation_bytes, 0)
+        return replace(self, dense_bytes=self.dense_bytes - self.q8_0_saves_bytes, q8_0_saves_bytes=0, mtp=mtp)
 
     def with_tables_on_device(self) -> "ModelSizes":
         return replace(self, dense_bytes=self.dense_bytes + self.table_bytes, table_bytes=0)
 
     @property
     def layers(self) -> int:
+        """The model's own MoE layers, which traces and statistics cover."""
+        return self.bank_layers - (self.mtp is not None)
+
+    @property
+    def bank_layers(self) -> int:
+        """The layers of the expert bank, of which an MTP head's is the last."""
         return len(self.record_bytes)
 
     @property
     def experts(self) -> int:
-        return self.layers * self.experts_per_layer
+        return self.bank_layers * self.experts_per_layer
 
     @property
     def expert_bytes(self) -> int:

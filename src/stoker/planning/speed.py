@@ -44,10 +44,11 @@ def estimate_decode(
 ) -> SpeedEstimate:
     """Estimates one rank's speed after `context` tokens, given its share of the host's bandwidth and of the disk."""
     rates, pinned = rates_of(plan, machine, sizes, calibration), _pinned_share(plan, machine, sizes)
-    routed_gb = sizes.expert_bytes * sizes.routed_share / 1e9
+    own = sizes.without_mtp()  # the estimate is of a step without drafts
+    routed_gb = own.expert_bytes * own.routed_share / 1e9
     state_bytes = pages_for(context) * sizes.state.page_bytes
     state_bytes += len(window_page_indices(sizes.state.window, context)) * sizes.state.window_page_bytes
-    read_gb = (sizes.dense_bytes + state_bytes / _ATTENTION_OF_PEAK) / 1e9 + routed_gb
+    read_gb = (own.dense_bytes + state_bytes / _ATTENTION_OF_PEAK) / 1e9 + routed_gb
     miss_rate = _miss_rate((plan.expert_slots + plan.spare_slots * (1 - context / plan.num_tokens)) / sizes.experts)
     if not machine.gpu:  # without a GPU, a miss costs one more copy by the same cores
         seconds = (read_gb + miss_rate * routed_gb * plan.has_cache) / (_OF_PEAK * rates.cpu_gb_s)
@@ -79,10 +80,11 @@ def estimate_first_token(
     rates, arithmetic = rates_of(plan, machine, sizes, calibration), sizes.arithmetic
     dense_tflops = rates.gpu_tflops if machine.gpu else rates.cpu_tflops
     expert_tflops = rates.cpu_tflops if plan.backend == "cpu" else dense_tflops
-    expert_flops = 2 * arithmetic.expert_weights * sizes.experts * sizes.routed_share
+    own = sizes.without_mtp()  # a prompt does not run an MTP head's experts
+    expert_flops = 2 * arithmetic.expert_weights * own.experts * sizes.routed_share
 
     # Every step moves the experts that it uses, however many tokens it has.
-    used_gb, link = _USED_BY_A_STEP * sizes.expert_bytes / 1e9, 0.0
+    used_gb, link = _USED_BY_A_STEP * own.expert_bytes / 1e9, 0.0
     if machine.gpu and plan.has_cache:
         pinned = _pinned_share(plan, machine, sizes)
         link = used_gb * (1 - plan.expert_slots / sizes.experts) / rates.link_gb_s

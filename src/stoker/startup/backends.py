@@ -135,8 +135,9 @@ def cached_backend(
         decode_bytes, bytes_per_prompt_token = idle_bytes(weights, calibration)
         # --moe-hybrid-max-fetch caps all that the link copies in decode, so it turns router prefetch off.
         router_prefetch = options.moe_prefetch and options.moe_hybrid_max_fetch is None
-        decode_idle = IdleLink(decode_bytes, promotes=decode_rule.shares, router_prefetch=router_prefetch)
-        prefill_idle = IdleLink(bytes_per_prompt_token=bytes_per_prompt_token if options.moe_prefetch else 0)
+        idle_link = partial(IdleLink, has_mtp=weights.model_layers < len(bank.layouts))
+        decode_idle = idle_link(decode_bytes, promotes=decode_rule.shares, router_prefetch=router_prefetch)
+        prefill_idle = idle_link(bytes_per_prompt_token=bytes_per_prompt_token if options.moe_prefetch else 0)
 
     # With no CPU to run the misses of unpinned layers, decode has to wait for the host to copy them.
     decode_waits = host is None and bank.pinned_layers < len(bank.layouts)

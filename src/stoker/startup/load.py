@@ -89,6 +89,8 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     # 1. Agree on a plan.
     sizes = ModelSizes.of(description.model, weights, options.kv_cache_dtype)
     plan, machine, table_memory = finalise_plan(options, weights, sizes, group)
+    if not plan.has_mtp:
+        description, sizes, weights = description.without_mtp(), sizes.without_mtp(), weights.without_mtp
     if is_first:
         _log_plan(plan, machine, sizes, loading_warning(spec.name, options, machine))
         if hint := dense_format_hint(options, machine, sizes, plan):
@@ -99,11 +101,12 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     # 2. Set up whatever is to be measured.
     counters = all_counters = None
     if (spec.count_misses or options.moe_collect_stats) and plan.has_cache:
-        counters = torch.zeros(sizes.layers, COUNTERS, dtype=torch.int64, device=device.torch)
+        counters = torch.zeros(sizes.bank_layers, COUNTERS, dtype=torch.int64, device=device.torch)
         if options.tp_size > 1:
             shares = [layer.share for layer in weights.expert_layers]
             all_counters = AllRankCounters(counters, collectives, options.tp_size, shares)
     totals = all_counters.totals if all_counters else counters
+    totals = None if totals is None else totals[: sizes.layers]  # statistics leave out an MTP head's layer
     recorder = make_recorder(options, plan, sizes, device, totals) if is_first else None
 
     # 3. Allocate memory, and calibrate on the empty bank.
@@ -207,7 +210,7 @@ def _progress_bar(is_shown: bool) -> Progress:
 
 def _upload_trace(trace: Tensor, weights: Weights) -> Tensor:
     """Checks that the trace is of this model, and returns it on the device as [MoE layers, tokens, K]."""
-    layers = weights.expert_layers
+    layers = weights.without_mtp.expert_layers
     experts, top_k = len(layers[0].experts) * layers[0].share.expert_groups, layers[0].top_k
     if trace.shape[1:] != (len(layers), top_k) or int(trace.max()) >= experts:
         raise StokerError(

@@ -18,6 +18,7 @@ def make_recorder(
     options: Options, plan: Plan, sizes: ModelSizes, device: Device, counters: Tensor | None
 ) -> Recorder | None:
     totals = writer = None
+    sizes = sizes.without_mtp()
     experts = sizes.experts_per_layer * sizes.expert_groups
     if options.moe_collect_stats:
         slots = plan.expert_slots if plan.has_cache or device.is_gpu else sizes.experts

@@ -66,6 +66,10 @@ class StateLayout:
     """
 
     specs: tuple[StateSpec, ...]
+    mtp_specs: int = 0  # how many of the specs, at the end, are an MTP head's
+
+    def without_mtp(self) -> "StateLayout":
+        return StateLayout(self.specs[: len(self.specs) - self.mtp_specs])
 
     @property
     def page_bytes(self) -> int:
@@ -93,7 +97,8 @@ class StateLayout:
         return self.recurrent_bytes + len(window_page_indices(self.window, tokens)) * self.window_page_bytes
 
     def in_fp8(self) -> "StateLayout":
-        return StateLayout(tuple(replace(spec, fp8=True) if isinstance(spec, KvSpec) else spec for spec in self.specs))
+        specs = (replace(spec, fp8=True) if isinstance(spec, KvSpec) else spec for spec in self.specs)
+        return replace(self, specs=tuple(specs))
 
     def window_pages(self, rows: int, step_tokens: int) -> int:
         """Returns enough pages for each row's window, with a partly used page at either end, and for one step."""

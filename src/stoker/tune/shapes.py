@@ -21,7 +21,7 @@ def shapes_of(model: str, format_name: str | None = None) -> list[Shape]:
     folder = Location.find(model).folder
     has_weights = folder is not None and any(folder.glob("*.safetensors"))
     options = Options(random_weights=bool(format_name) or not has_weights, random_format=format_name)
-    layers = describe(model, options, Device("cpu")).weights.expert_layers
+    layers = describe(model, options, Device("cpu")).weights.without_mtp.expert_layers
     return list(dict.fromkeys(layer.shape for layer in layers))
 
 
