@@ -86,6 +86,6 @@ void read_memory(Cpu&, const uint8_t* memory, int64_t bytes);
 void delta_net(Cpu&, const float* projected, const int32_t* positions, const int32_t* rows, const int32_t* starts,
                const int32_t* snapshot_rows, float* recurrent, int64_t row_stride, DeltaShape shape,
                const float* filters, const float* rates, const float* biases, const float* norm, float eps, bf16* out,
-               int sequences);
+               int sequences, bool advances);
 
 }  // namespace stoker

@@ -75,6 +75,22 @@ def test_a_padding_sequence_of_several_tokens_touches_no_state(target):
     check(*target, DeltaShape(1, 2, 16, 16, 4), [(50, 4), (-1, 4)])
 
 
+def test_drafts_leave_the_state_alone_until_the_accepted_ones_run_again(target):
+    kernels, device = target
+    shape, accepted = DeltaShape(1, 2, 16, 16, 4), (1, 2, 5)
+    rule, batch = random_rule(shape, device), make_batch([(9, 5), (1, 5), (30, 5)], device, decode=True)
+    projected, before = torch.randn(15, shape.projections).to(device), torch.randn(3, shape.recurrent_floats).to(device)
+    state, advanced, expected = before.clone(), before.clone(), before.clone()
+    out = kernels.delta_net(projected, replace(batch, has_drafts=True), state, rule)
+    assert torch.equal(state, before) and torch.equal(out, kernels.delta_net(projected, batch, advanced, rule))
+
+    kept = (torch.arange(5) < torch.tensor(accepted)[:, None]).flatten().to(device)
+    kernels.delta_net(projected, replace(batch, positions=batch.positions.where(kept, -1)), state, rule)
+    shorter = make_batch(list(zip((9, 1, 30), accepted, strict=True)), device, decode=True)
+    kernels.delta_net(projected[kept], shorter, expected, rule)
+    assert torch.equal(state, expected)
+
+
 def test_delta_net_is_stable_on_a_repeated_token(target):
     """Equal keys, written in full, are the worst case for the chunked form's inverse."""
     shape = DeltaShape(1, 2, 128, 32, 4)

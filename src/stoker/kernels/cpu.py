@@ -192,7 +192,7 @@ class CpuKernels:
         out = torch.empty(len(projected), rule.shape.value_width, dtype=torch.bfloat16)
         tokens = batch.positions, batch.rows, batch.starts, batch.snapshot_rows, recurrent, recurrent.stride(0)
         weights = _native.DeltaShape(*astuple(rule.shape)), rule.filters, rule.rates, rule.biases, rule.norm, rule.eps
-        self._call("delta_net", projected, *tokens, *weights, out, batch.sequences)
+        self._call("delta_net", projected, *tokens, *weights, out, batch.sequences, not batch.has_drafts)
         return out
 
     def route(

@@ -97,9 +97,10 @@ class Kernels(Protocol):
     def delta_net(self, projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
         """Runs a Gated DeltaNet's convolution, recurrence and gated norm, and returns [T, value_width] in BF16.
 
-        The op advances each sequence's row of `recurrent`. A sequence at position 0 starts from zeros, whatever its row
-        holds. A padding sequence touches no row, and gives zeros. A token may have a snapshot row only if its sequence
-        has several tokens and the next position is a multiple of DELTA_CHUNK_TOKENS.
+        The op advances each sequence's row of `recurrent`, unless the batch has drafts. A sequence at position 0 starts
+        from zeros, whatever its row holds. A padding sequence, or padding at the end of a decode sequence, touches no
+        row and gives zeros. A token may have a snapshot row only if its sequence has several tokens and the next
+        position is a multiple of DELTA_CHUNK_TOKENS.
         """
 
     def route(

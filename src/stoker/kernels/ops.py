@@ -32,6 +32,9 @@ class Batch:
 
     A CUDA graph's batch is padded with tokens whose position is -1 and whose id and row are 0. In decode, they form
     sequences of their own. After a prompt they lie past `starts[-1]`, and ops may leave their outputs unwritten.
+
+    A batch that `has_drafts` leaves recurrent state as it is. Once the drafts have been judged, `delta_net` and
+    `keep_recent` run again on the same inputs without that flag, and with position -1 for each rejected token.
     """
 
     ids: Tensor  # [T]; until `resolve_batch` has run, a sequence's first id is -1 if only the device knows that token
@@ -43,6 +46,7 @@ class Batch:
     decode_sequences: int
     decode_tokens: int  # the tokens of those sequences
     max_query_len: int
+    has_drafts: bool = False
 
     @property
     def sequences(self) -> int:

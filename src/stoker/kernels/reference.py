@@ -115,6 +115,7 @@ def attention(
 
 def delta_net(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
     shape, kept = rule.shape, rule.shape.taps - 1
+    recurrent = recurrent.clone() if batch.has_drafts else recurrent
     inputs, gates, beta_logits, decay_logits = projected.split(
         [shape.channels, shape.value_width, *[shape.value_heads] * 2], 1
     )

@@ -28,5 +28,5 @@ class Compressor:
     def __call__(self, ctx: ForwardContext, inputs: Tensor, state: Sequence[Any]) -> KvPages:
         ops, kv, recent = ctx.kernels.latent, state[0], state[1].unflatten(1, (self.pooling.tokens, -1))
         ops.store(ops.pool(inputs, ctx.batch, recent, self.pooling), ctx.batch, self._transform, kv)
-        ops.keep_recent(inputs, ctx.batch, recent)
+        ctx.advance(lambda batch: ops.keep_recent(inputs, batch, recent))
         return kv

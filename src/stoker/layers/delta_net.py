@@ -63,8 +63,13 @@ class DeltaNet:
     def __call__(
         self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], add_to: Tensor | None, scale: float
     ) -> Tensor:
-        mixed = ctx.kernels.delta_net(self._in(ctx.kernels, x), ctx.batch, state[0], self._rule)
-        return self._out(ctx.kernels, mixed, scale, add_to=add_to)
+        return self._out(ctx.kernels, self._mix(ctx, self._in(ctx.kernels, x), state[0]), scale, add_to=add_to)
+
+    def _mix(self, ctx: ForwardContext, projected: Tensor, recurrent: Tensor) -> Tensor:
+        """With drafts, the recurrence runs twice. That costs far less than a copy of the state for each draft."""
+        if ctx.batch.has_drafts:
+            ctx.advance(lambda accepted: ctx.kernels.delta_net(projected, accepted, recurrent, self._rule))
+        return ctx.kernels.delta_net(projected, ctx.batch, recurrent, self._rule)
 
 
 def _own_heads(shard: Shard, shape: DeltaShape) -> tuple[range, tuple[int, ...]]:

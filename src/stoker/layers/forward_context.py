@@ -1,6 +1,6 @@
 """Everything that a forward pass needs apart from the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -21,3 +21,12 @@ class ForwardContext:
     experts: ExpertSchedule
     forced_routes: Tensor | None  # [MoE layers, T or more, K]: replaces the routers' choices, for benchmarks
     route_log: Tensor | None  # [MoE layers, T or more, K]: receives a copy of the routes
+    routed_batch: Batch | None = None  # what routers see of a batch with drafts, in which an unused draft is padding
+    deferred: list[Callable[[Batch], object]] | None = None  # with drafts: collects the updates that `advance` puts off
+
+    def advance(self, update: Callable[[Batch], object]) -> None:
+        """Runs an update of recurrent state: at once, or with drafts, on the accepted tokens once they are known."""
+        if self.deferred is None:
+            update(self.batch)
+        else:
+            self.deferred.append(update)

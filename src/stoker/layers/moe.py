@@ -138,10 +138,11 @@ class Moe:
     ) -> tuple[Tensor, Tensor]:
         """Returns routes as indices among this rank's experts. Routes to another expert group become -1."""
         kernels, logits, top_k, share = ctx.kernels, logits[:, : self._count], self._layer.top_k, self._layer.share
+        batch = ctx.routed_batch or ctx.batch
         if self._scoring:
-            routes, weights = kernels.route_scored(logits, ctx.batch, top_k, self._scoring, forced, log)
+            routes, weights = kernels.route_scored(logits, batch, top_k, self._scoring, forced, log)
         else:
-            routes, weights = kernels.route(logits, ctx.batch, top_k, self._renormalise, forced, log)
+            routes, weights = kernels.route(logits, batch, top_k, self._renormalise, forced, log)
         if share.expert_groups > 1:
             kernels.in_torch(
                 lambda: routes.copy_(

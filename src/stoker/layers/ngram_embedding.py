@@ -38,13 +38,13 @@ class NgramEmbedding:
         found = self._look_up(ctx, state[0][..., None])
         projected = self._project(kernels, found).unflatten(1, (-1, streams.shape[2]))
         inputs = kernels.ngrams.inject(streams, projected, ctx.batch, recent, self._injection)
-        kernels.latent.keep_recent(inputs, ctx.batch, recent)
+        ctx.advance(lambda batch: kernels.latent.keep_recent(inputs, batch, recent))
 
     def _look_up(self, ctx: ForwardContext, recent_ids: Tensor) -> Tensor:
         kernels, table = ctx.kernels, self.table
         ids, rows = kernels.ngrams.find_rows(ctx.batch, recent_ids, table.hashing)
         # Also for a table on disk, so that saved context suits both table backends.
-        kernels.latent.keep_recent(ids, ctx.batch, recent_ids)
+        ctx.advance(lambda batch: kernels.latent.keep_recent(ids, batch, recent_ids))
         if table.staged is not None:
             return table.staged[: len(ids)]
         found = ctx.ranks.embed(table.matrix, table.own, table.period, rows.flatten(), 1.0)

@@ -93,7 +93,7 @@ class Inputs:
             torch.tensor(column, dtype=torch.int32, device=self.device) for column in columns
         )
         decode = (counts.count(1),) * 2 if model.has_prompts else (len(counts), tokens)
-        return Batch(ids, at, rope_at, row_of, sequence_starts, snapshot_rows, *decode, max(counts))
+        return Batch(ids, at, rope_at, row_of, sequence_starts, snapshot_rows, *decode, max(counts), model.has_drafts)
 
     def _decode_sequences(self, tokens: int, query_len: int, context: int) -> list[_Sequence]:
         """Returns one sequence late in the context, and the others near its start."""

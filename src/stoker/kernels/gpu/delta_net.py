@@ -49,11 +49,11 @@ def _convolve(earlier: tl.tuple, x: tl.tensor, taps: tl.tuple) -> tuple[tl.tenso
 
 
 @ChainedKernel
-@triton.jit(do_not_specialize=["has_several"])
+@triton.jit(do_not_specialize=["has_several", "advances"])
 def _delta_step(
     projected: tl.tensor, readouts: tl.tensor, positions: tl.tensor, rows: tl.tensor, recurrent: tl.tensor,
     filters: tl.tensor, rates: tl.tensor, biases: tl.tensor, starts: tl.tensor, has_several: tl.int32,
-    ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
+    advances: tl.int32, ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Advances BLOCK rows of one head's state by a sequence's tokens, with the state in registers.
 
@@ -67,6 +67,8 @@ def _delta_step(
     if position < 0:
         wait_for_previous(True)
         return
+    later = start + 1 + tl.arange(0, _WARP)  # a decode sequence has fewer tokens than that
+    end = start + 1 + tl.sum((tl.load(positions + later, later < end, -1) >= 0).to(tl.int32))  # without padding
     K: tl.constexpr = SHAPE.key_dim
     cols = tl.arange(0, K)[None, :]
     first_lane = head * SHAPE.value_dim + tl.program_id(0) * BLOCK
@@ -98,14 +100,15 @@ def _delta_step(
         state += (v - tl.sum(state * k, 1, keep_dims=True)) * beta * k
         tl.store(readouts + token * SHAPE.value_width + lanes, to_f16(tl.sum(state * q, 1, keep_dims=True)))
     tl.debug_barrier()  # where a tile is small, several threads load each entry
-    tl.store(own_state + lanes * K + cols, state)
+    if advances != 0:
+        tl.store(own_state + lanes * K + cols, state)
 
 
 @ChainedKernel
-@triton.jit
+@triton.jit(do_not_specialize=["advances"])
 def _delta_finish(
     projected: tl.tensor, readouts: tl.tensor, positions: tl.tensor, rows: tl.tensor, recurrent: tl.tensor,
-    norm: tl.tensor, eps: tl.float32, scale: tl.float32, out: tl.tensor,
+    norm: tl.tensor, eps: tl.float32, scale: tl.float32, out: tl.tensor, advances: tl.int32,
     ROW_STRIDE: tl.constexpr, SHAPE: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalises and gates HEADS of a token's readouts, and saves CHANNELS of its inputs if they belong in the tail."""
@@ -120,7 +123,7 @@ def _delta_finish(
     later = tl.minimum(token + KEPT, tl.num_programs(0) - 1)
     ends = (tl.load(rows + later) != row) | (tl.load(positions + later) != position + KEPT)
     channels = part * CHANNELS + tl.arange(0, CHANNELS)
-    keeps = channels < tl.where(ends & (position >= 0), SHAPE.channels, 0)
+    keeps = channels < tl.where(ends & (position >= 0), advances * SHAPE.channels, 0)
     weights = tl.load(norm + cols)
 
     wait_for_previous(True)
@@ -136,7 +139,8 @@ def _delta_finish(
 def delta_net(projected: Tensor, batch: Batch, recurrent: Tensor, rule: DeltaRule) -> Tensor:
     shape = rule.shape
     readouts = projected.new_empty(len(projected), shape.value_width, dtype=torch.float16)
-    tensors, layout = (projected, readouts, batch.positions, batch.rows, recurrent), (recurrent.stride(0), shape)
+    tensors = projected, readouts, batch.positions, batch.rows, recurrent
+    layout = int(not batch.has_drafts), recurrent.stride(0), shape
     if batch.decode_sequences:
         grid = shape.value_dim // _STEP_ROWS, shape.value_heads, batch.decode_sequences
         sequences = batch.starts, int(batch.max_decode_query_len > 1)

@@ -59,9 +59,10 @@ def pool(x: Tensor, batch: Batch, recent: Tensor, pooling: Pooling) -> Tensor:
 
 
 def keep_recent(x: Tensor, batch: Batch, recent: Tensor) -> None:
-    size, snapshot_rows, ends = recent.shape[1], batch.snapshot_rows.tolist(), set(batch.starts.tolist())
-    for first, token, position, row in _tokens(batch):
-        for target in (snapshot_rows[token], row if token + 1 in ends else -1):
+    size, snapshot_rows, tokens = recent.shape[1], batch.snapshot_rows.tolist(), list(_tokens(batch))
+    last_tokens = {first: token for first, token, _, _ in tokens}
+    for first, token, position, row in tokens:
+        for target in (snapshot_rows[token], row if token == last_tokens[first] else -1):
             if target >= 0:
                 rows = _last_rows(x[first : token + 1], position, recent[row], size)
                 recent[target, torch.arange(position + 1 - len(rows), position + 1) % size] = rows
