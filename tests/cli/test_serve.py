@@ -36,9 +36,9 @@ def test_serves_until_ctrl_c_even_with_a_stream_open(spawn, tiny_chat_model, mon
     assert "#1 POST /v1/completions 200" in cut and "finish error" in cut and "has been closed" in cut
 
 
-def test_the_key_may_come_from_the_environment_and_the_log_may_hold_only_failures(spawn, tiny_chat_model, monkeypatch):
+def test_the_environments_key_the_log_level_and_the_defaults_reach_the_server(spawn, tiny_chat_model, monkeypatch):
     monkeypatch.setenv("STOKER_API_KEY", "secret\r")
-    flags = "--log-level", "WARNING"
+    flags = "--log-level", "WARNING", "--temp", 0.25, "--reasoning-budget", "2k", "--reasoning-preserve"
     process = spawn("serve", tiny_chat_model, "--device", "cpu", "--port", 0, "--served-model-name", "mine", *flags)
     address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
     with openai.OpenAI(base_url=address, api_key="secret", max_retries=0) as client:
@@ -46,6 +46,10 @@ def test_the_key_may_come_from_the_environment_and_the_log_may_hold_only_failure
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
         client.completions.create(model="mine", prompt="Hi", max_tokens=1)
+        props = client.get(address.replace("/v1", "/props"), cast_to=object)
+    assert props["default_generation_settings"]["params"]["temperature"] == 0.25
+    assert props["chat_defaults"]["reasoning_budget"] == 2048
+    assert props["chat_defaults"]["chat_template_kwargs"]["preserve_thinking"]
     process.terminate()
     [only_line] = process.stderr.read().splitlines()
     assert "GET /v1/models 401" in only_line

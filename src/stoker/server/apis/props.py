@@ -1,5 +1,6 @@
 """`/props`, from which llama-server's clients learn the context's size, the chat template and the default settings."""
 
+from dataclasses import asdict
 from importlib.metadata import version
 
 from fastapi import APIRouter, Response
@@ -14,7 +15,7 @@ _SAME_NAMES = "temperature", "top_k", "top_p", "min_p", "presence_penalty", "fre
 
 
 def routes(served: ServedModel) -> APIRouter:
-    router, tokenizer = APIRouter(), served.chat_format.tokenizer
+    router, tokenizer, chat = APIRouter(), served.chat_format.tokenizer, served.chat_format.defaults
     (model, plan), build = model_and_plan(served.llm), f"stoker {version('stoker')}"
 
     @router.get("/props")
@@ -23,6 +24,7 @@ def routes(served: ServedModel) -> APIRouter:
         return JSONResponse(
             {
                 "default_generation_settings": settings,
+                "chat_defaults": asdict(chat) | {"chat_template_kwargs": chat.variables},  # llama-server has none
                 "total_slots": plan.max_running_requests,
                 "model_alias": served.name,
                 "model_path": model,
@@ -45,7 +47,7 @@ def routes(served: ServedModel) -> APIRouter:
 
 def _params(sampling: Sampling) -> Json:
     """Returns what a chat request gets if it sets nothing, under llama-server's names. There, -1 means unset."""
-    unsettable = {
+    optional = {
         "seed": sampling.seed,
         "repeat_last_n": sampling.repeat_last_n,
         "max_tokens": sampling.max_tokens,
@@ -54,5 +56,5 @@ def _params(sampling: Sampling) -> Json:
     return {
         **{name: getattr(sampling, name) for name in _SAME_NAMES},
         "repeat_penalty": sampling.repetition_penalty,
-        **{name: -1 if value is None else value for name, value in unsettable.items()},
+        **{name: -1 if value is None else value for name, value in optional.items()},
     }
