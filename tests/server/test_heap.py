@@ -39,9 +39,9 @@ with heap.serving_heap():
 def test_stoker_serve_restarts_itself_under_malloc():
     program = """
 import os
-from stoker.cli import app
+from stoker.cli import app, main
 app.app = lambda prog_name: print(os.environ["PYTHONMALLOC"])
-app.main()
+main()
 """
     command = [sys.executable, "-c", program, "serve"]
     assert subprocess.check_output(command, env=os.environ | {"PYTHONMALLOC": ""}) == b"malloc\n"

@@ -1,8 +1,6 @@
 """Lists the commands, and gives them all the same logging and error reporting."""
 
 import logging
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -12,7 +10,6 @@ from typer.core import TyperGroup
 
 from stoker.cli.command import load_command
 from stoker.errors import EngineError, StokerError
-from stoker.server.limits.allocator import use_trimmable_heap
 
 # Each command is the function of this name, in the module of this name.
 _COMMANDS = {
@@ -46,14 +43,6 @@ app = typer.Typer(
 )
 for name, summary in _COMMANDS.items():
     app.command(name, short_help=summary)(lambda: None)  # a placeholder, so that --help can list it
-
-
-def main() -> None:
-    if sys.argv[1:2] == ["serve"]:
-        use_trimmable_heap()
-    # unwinding the stack completes reports and traces
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    app(prog_name="stoker")  # Typer itself ends quietly on Ctrl-C and on a closed pipe
 
 
 def _print_version(asked: bool) -> None:
