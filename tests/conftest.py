@@ -71,6 +71,7 @@ def _cache_folder_of_the_session(tmp_path_factory):
     """Calibrations never reach the user's own cache, whichever fixture or process starts an engine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # nor a test's chat their history
         yield
 
 

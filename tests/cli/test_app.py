@@ -21,7 +21,7 @@ import sys
 from typer.testing import CliRunner
 from stoker.cli.app import _COMMANDS, app
 lines = ["--help", *(f"{name} {flag}" for name in _COMMANDS for flag in ("--help", "--no-such-flag"))]
-lines += ["serve", "serve m --port x", "run m --gpu-memory 8", "run m --top-p 2"]
+lines += ["serve", "serve m --port x", "run m --gpu-memory 8", "run m --top-p 2", "run m Hi --url x"]
 lines += ["plan m --device tpu", "bench m --batch x"]
 for line in lines:
     result = CliRunner().invoke(app, line.split(), catch_exceptions=False)

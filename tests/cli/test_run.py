@@ -7,8 +7,10 @@ import zipfile
 
 import pytest
 
-from stoker import LLM, Sampling
-from stoker.cli import conversation
+from stoker import LLM, ContextLengthError, Sampling
+from stoker.chat.defaults import ChatDefaults
+from stoker.cli.terminal.conversation import TerminalChat
+from stoker.cli.terminal.local import LocalModel
 from tests.support.models.chat_models import ANSWERS
 from tests.support.scripted import script, think_without_end
 
@@ -65,26 +67,33 @@ def test_model_without_a_template_gets_plain_text(stoker, tiny_chat_model, llm, 
     assert stoker("run", base, "Once upon", *FLAGS).stdout == llm.generate(["Once upon"], GREEDY)[0].text + "\n"
 
 
-def test_chat_keeps_history_survives_a_long_turn_and_clears(llm, monkeypatch, capsys):
-    lines = iter(["One", "word " * 600, "", "Two", "/clear", "Two", "/exit"])
-    monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
-    conversation.chat_in_terminal(conversation.TerminalChat(llm, GREEDY, None))
+def test_chat_keeps_history_survives_a_long_turn_and_clears(llm, capsys):
+    chat = TerminalChat(LocalModel(llm, GREEDY, ChatDefaults()), None)
+    chat.answer("One")
+    with pytest.raises(ContextLengthError):
+        chat.answer("word " * 600)
+    chat.answer("Two")
+    chat.clear()
+    chat.answer("Two")
     first = llm.chat([user("One")], GREEDY).text
     second = llm.chat([user("One"), {"role": "assistant", "content": first}, user("Two")], GREEDY).text
     printed = capsys.readouterr()
     assert printed.out == f"{first}\n{second}\n{llm.chat([user('Two')], GREEDY).text}\n"
-    assert "the context holds 512" in printed.err
+    assert "--max-tokens" in printed.err
+    TerminalChat(LocalModel(llm, Sampling(ignore_eos=True), ChatDefaults()), None).answer("word " * 440)
+    assert "the context is full" in capsys.readouterr().err
 
 
-def test_terminal_gets_a_chat_that_ctrl_d_ends(spawn, tiny_chat_model, llm):
+def test_a_terminal_gets_a_chat_whose_answers_can_still_be_piped(spawn, tiny_chat_model, llm):
     keyboard, terminal = pty.openpty()
     process = spawn("run", tiny_chat_model, *FLAGS, stdin=terminal)
-    os.write(keyboard, b"Hello\n\x04")
-    printed, _ = process.communicate(timeout=120)
+    expected = llm.chat([user("Hello")], GREEDY).text + "\n"
+    os.write(keyboard, b"Hello\n")
+    assert process.stdout.read(len(expected)) == expected
+    os.write(keyboard, b"/exit\n")
+    assert (process.communicate(timeout=120)[0], process.returncode) == ("", 0)
     os.close(keyboard)
     os.close(terminal)
-    assert process.returncode == 0
-    assert llm.chat([user("Hello")], GREEDY).text in printed
 
 
 def test_sigterm_leaves_a_last_report_and_a_finished_trace(spawn, tiny_chat_model, tmp_path):
@@ -109,7 +118,7 @@ def test_reasoning_goes_to_stderr_and_is_kept_as_reasoning_in_the_history(chat_m
     with LLM(chat_models("gpt-oss"), device="cpu") as llm:
         prompts = []
         script(monkeypatch, llm, lambda prompt: prompts.append(prompt) or said)
-        chat = conversation.TerminalChat(llm, Sampling(stop="\n\n"), None)
+        chat = TerminalChat(LocalModel(llm, Sampling(stop="\n\n"), ChatDefaults()), None)
         chat.answer("Hi")
         chat.answer("Again")
     printed = capsys.readouterr()

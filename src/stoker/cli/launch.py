@@ -9,10 +9,9 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli.clients.discover import base_url, discover, local_host
+from stoker.cli.clients.base import DEFAULT_URL
+from stoker.cli.clients.discover import discover
 from stoker.errors import StokerError
-
-DEFAULT_URL = "http://127.0.0.1:1919"
 
 
 class Client(StrEnum):
@@ -38,9 +37,6 @@ def launch(
     remedy = f"Install it with `npm install -g {module.PACKAGE}`."
     if not (program := shutil.which(client)):
         raise StokerError(f"There is no `{client}` on the PATH. {remedy}")
-    url = base_url(url)
-    if host := local_host(url):
-        _bypass_proxies(host)
     server = discover(url, api_key)
     if server.context_tokens < module.LEAST_CONTEXT_TOKENS:
         typer.echo(
@@ -55,10 +51,3 @@ def launch(
         os.execve(program, [program, *settings.arguments, *(arguments or [])], environment)
     except OSError as error:
         raise StokerError(f"Cannot start {program}: {error.strerror}. {remedy}") from error
-
-
-def _bypass_proxies(host: str) -> None:
-    """Exempts the host from proxies, here and in the client. A proxy would see the key and not reach the server."""
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    if exempt != "*":
-        os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], f"{exempt},{host}" if exempt else host))

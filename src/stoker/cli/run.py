@@ -1,28 +1,34 @@
-"""`stoker run`: answers a prompt, or chats in the terminal."""
+"""`stoker run`: answers a prompt or chats in the terminal, with a model that it loads or with a running server."""
 
 import io
 import select
 import stat
 import sys
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import psutil
 import typer
 
 from stoker.chat.defaults import ChatDefaults, SamplingDefaults
+from stoker.cli.clients.base import DEFAULT_URL
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
 from stoker.errors import StokerError
-from stoker.options import Options
+from stoker.options import Options, flag
 from stoker.sampling import Sampling
 
+if TYPE_CHECKING:
+    from stoker.cli.terminal.conversation import Model
+
 _PIPE_WAIT_SECONDS = 1.0
+_SERVERS_OWN = (*(option.name for option in fields(Options)), "chat_template_date")  # no request can set these
 
 
 @with_engine_flags
 def run(
+    context: typer.Context,
     options: Options,
     chat: ChatDefaults,
     sampling: SamplingDefaults,
@@ -31,7 +37,15 @@ def run(
         str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is added.", show_default=False)
     ] = None,
     model_flag: ModelFlag = None,
+    url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help=f"Ask this server, and load no MODEL. With neither, {DEFAULT_URL}."),
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="STOKER_API_KEY", help="The server's key. Unset, STOKER_API_KEY.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    history: Annotated[bool, typer.Option(help="Keep what you type in a chat, for the Up key in later ones.")] = True,
     stop: Annotated[
         list[str] | None,
         typer.Option(
@@ -39,21 +53,66 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Answer a prompt on standard output, or with no prompt, chat in the terminal."""
-    if model_flag and prompt is None:
-        model, prompt = None, model  # after --model, the first argument is the prompt
-    model = pick_model(model, model_flag)
+    """Answer a prompt on standard output, or with no prompt, chat in the terminal.
+
+    With no MODEL, it asks a running server.
+    """
     given: dict[str, Any] = sampling.given() | {"stop": stop or ()}
     Sampling(**given)  # refuse a bad flag before the model loads
-    from stoker.cli.conversation import TerminalChat, chat_in_terminal
+    typed = {
+        name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+    engine_flags = [flag(name) for name in _SERVERS_OWN if name in typed]
+    if prompt is not None or "model_flag" in typed:
+        if "url" in typed:
+            raise StokerError("A server has its own model. With --url, give only the prompt, in quotes.")
+        url = None  # the command line's model wins over a config file's server
+    if url is not None and engine_flags:
+        raise StokerError(f"{engine_flags[0]} is not for a running server. Give it to `stoker serve`.")
+    if prompt is None and (model_flag or url is not None):
+        model, prompt = None, model  # after --model or --url, the first argument is the prompt
+    with ExitStack() as stack:
+        if url is not None or not (model is not None or model_flag is not None or engine_flags):
+            answerer = _connect(url, api_key, given, chat)
+        else:
+            answerer = _load(stack, pick_model(model, model_flag), options, given, chat)
+        _converse(answerer, system, prompt, history)
+
+
+def _load(stack: ExitStack, model: str, options: Options, sampling: dict[str, Any], chat: ChatDefaults) -> "Model":
+    from stoker.cli.terminal.local import LocalModel
     from stoker.llm import LLM
 
-    with LLM(model, **asdict(options)) as llm:
-        conversation = TerminalChat(llm, Sampling(**llm.sampling_defaults | given), system, chat)
-        if prompt is None and sys.stdin.isatty():
-            chat_in_terminal(conversation)
-        else:
-            conversation.answer(_with_piped_text(prompt))
+    llm = stack.enter_context(LLM(model, **asdict(options)))
+    return LocalModel(llm, Sampling(**llm.sampling_defaults | sampling), chat)
+
+
+def _connect(url: str | None, api_key: str | None, sampling: dict[str, Any], chat: ChatDefaults) -> "Model":
+    from stoker.cli.clients.discover import discover
+    from stoker.cli.terminal.remote import RemoteModel
+    from stoker.cli.terminal.screen import note
+
+    try:
+        server = discover(DEFAULT_URL if url is None else url, api_key)
+    except StokerError as error:
+        if url is None:
+            raise StokerError(f"{error} To load a model here instead, name it: `stoker run MODEL`.") from error
+        raise
+    if sys.stderr.isatty():
+        note(f"Asking {server.model} at {server.url}.")
+    return RemoteModel(server, sampling, chat)
+
+
+def _converse(model: "Model", system: str | None, prompt: str | None, keeps_history: bool) -> None:
+    from stoker.cli.terminal.conversation import TerminalChat
+
+    conversation = TerminalChat(model, system)
+    if prompt is None and sys.stdin.isatty():
+        from stoker.cli.terminal.prompt import chat_in_terminal
+
+        chat_in_terminal(conversation, keeps_history)
+    else:
+        conversation.answer(_with_piped_text(prompt))
 
 
 def _with_piped_text(prompt: str | None) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+DEFAULT_URL = "http://127.0.0.1:1919"
 TIMEOUT_MS = 4 * 60 * 60 * 1000  # a CPU can take hours over a long prompt
 
 

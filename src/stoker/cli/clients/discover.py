@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import logging
+import os
 from contextlib import suppress
 from http.client import HTTPException
 from urllib.error import HTTPError
@@ -38,7 +39,17 @@ def local_host(url: str) -> str | None:
     return host if host == "localhost" else None
 
 
-def discover(url: str, api_key: str | None) -> ServerInfo:
+def _bypass_proxies(host: str) -> None:
+    """Exempts the host from proxies, here and in a client. A proxy would see the key and not reach the server."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if exempt != "*":
+        os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], f"{exempt},{host}" if exempt else host))
+
+
+def discover(typed_url: str, api_key: str | None) -> ServerInfo:
+    url = base_url(typed_url)
+    if host := local_host(url):
+        _bypass_proxies(host)
     key = (api_key or "").strip() or _NO_KEY
     if not (key.isascii() and key.isprintable()):
         raise StokerError("The API key has characters that cannot go in an HTTP header. Check --api-key.")
