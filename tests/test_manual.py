@@ -23,7 +23,7 @@ from benchmarks.__main__ import main as run_benchmark
 from stoker.cli.app import app
 from stoker.cli.command import load_command
 from stoker.options import Options
-from tests.support.manual import PAGES, ROOT, blocks, commands, inline_code, prose, split
+from tests.support.manual import PAGES, ROOT, blocks, commands, inline_code, llama_server_flags, prose, split
 from tests.support.models.checkpoints import save_tiny
 
 pytestmark = pytest.mark.slow
@@ -137,7 +137,9 @@ def test_commands_run(page, model, url, trace, served, tmp_path, monkeypatch, ca
         stand_ins |= {str(given[key]): trace for key in ("path", "replay", "trace") if given.get(key)}
         arguments = [each if Path(each).is_file() else stand_ins.get(each, each) for each in command.arguments]
         arguments += QUICK_FLAGS.get(name, [])
-        if name == "launch":
+        if name == "run" and not (given.get("model_flag") or (given.get("model") and not given.get("url"))):
+            succeed([*command.arguments, *QUICK_FLAGS[name], "--url", url], "Some text.")
+        elif name == "launch":
             launch(arguments, url, tmp_path)
         elif name != "serve":
             succeed(arguments, "Some text." if command.has_input or not given.get("prompt") else None)
@@ -162,8 +164,9 @@ def test_flags_in_inline_code_exist():
     known = {"--version", *re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts)}.union(*by_command.values())
     stale = []
     for page in PAGES:
+        others = OTHER_PROGRAMS_FLAGS | (llama_server_flags() if page.name == "switching.md" else set())
         for words in map(str.split, inline_code(page)):
-            flags = {each.partition("=")[0] for each in words if re.match(r"--\w", each)} - OTHER_PROGRAMS_FLAGS
+            flags = {each.partition("=")[0] for each in words if re.match(r"--\w", each)} - others
             if words[0] == "stoker" and words[1:] and words[1].isalpha():
                 stale += [(page.name, flag) for flag in flags - by_command[words[1]]]
             elif words[0].startswith("--"):

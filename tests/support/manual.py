@@ -38,6 +38,12 @@ def inline_code(page):
     return [" ".join(code.split()) for code in re.findall(r"`([^`]+)`", prose(page))]
 
 
+def llama_server_flags():
+    """Returns the flags in the first column of the table that maps llama-server's to ours."""
+    table = (ROOT / "docs/switching.md").read_text().partition("| llama-server |")[2].partition("\n\n")[0]
+    return set(re.findall(r"`(-[\w-]+)`", " ".join(row.split("|")[1] for row in table.splitlines()[1:])))
+
+
 def commands(page):
     """Yields the commands in the page's code blocks. A variable that the page has not set expands to its own name."""
     variables = {}

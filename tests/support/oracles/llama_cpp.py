@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -28,6 +29,10 @@ class LlamaCpp:
         """A digest of the libraries that do its arithmetic."""
         libraries = (self._bin.parent / f"lib/lib{name}.so" for name in ("llama", "ggml-base", "ggml-cpu"))
         return hashlib.sha256(b"".join(path.read_bytes() for path in libraries)).hexdigest()
+
+    def server_flags(self):
+        usage = subprocess.run([self._bin / "llama-server", "--help"], capture_output=True, text=True, check=True)
+        return set(re.findall(r"(?:^|, +)(-[\w-]+)", usage.stdout, re.MULTILINE))
 
     def quantise(self, source, target, name, *options):
         _run(self._bin / "llama-quantize", *options, source, target, name, self._threads)
