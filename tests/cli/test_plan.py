@@ -7,6 +7,7 @@ import pytest
 from stoker.options import Options
 from stoker.startup.build import build_engine
 from tests.support.models.checkpoints import QWEN3_8_FLASH_NEXT, QWEN3_30B, tiny_config
+from tests.support.models.heads import save_tiny_with_head
 
 GIB = 2**30
 SMALL_PC = ("--random-format", "nvfp4", "--gpu-memory", "8GiB", "--host-memory", "32GiB")
@@ -154,3 +155,13 @@ def test_the_estimate_follows_what_a_benchmark_measured_here(stoker, planned, ti
     assert measured["tok_s"] == pytest.approx(assumed["tok_s"] * 3 / assumed["rates"]["cpu_gb_s"])
     assert "Measured on this machine: CPU 3 GB/s." in stoker("plan", *flags).stdout
     assert not planned(tiny_model, "--device", "cpu", "--moe-cpu-threads", 2)["estimate"]["calibrated"]
+
+
+def test_an_mtp_heads_memory_is_shown(stoker, planned, tmp_path):
+    folder = save_tiny_with_head(tmp_path, "glm4_moe_lite")
+    both, own = (planned(folder, "--device", "cpu", "--speculate", each) for each in ("auto", "off"))
+    added = {name: nbytes - own["host"]["parts"][name] for name, nbytes in both["host"]["parts"].items()}
+    assert own["mtp"] is None and all(both["mtp"].values())
+    assert list(both["mtp"].values()) == [added[name] for name in ("dense weights", "expert bank", "KV pool")]
+    assert "That includes the MTP head: dense weights" in stoker("plan", folder, "--device", "cpu").stdout
+    assert "--speculate mtp loads it" in stoker("plan", folder, "--gpu-memory", "8GiB").stdout

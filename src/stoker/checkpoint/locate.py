@@ -104,7 +104,8 @@ class Location:
 
     def download(self) -> Path:
         """Fetches the weights that are still on the hub, and returns the model's path."""
-        first = download([path for path in self.weight_files() if is_on_hub(path)])
+        missing = [path for path in self.weight_files() if is_on_hub(path)]
+        first = download(missing) if missing else self.config
         return self.folder or first
 
 

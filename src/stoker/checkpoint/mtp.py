@@ -19,7 +19,7 @@ _EXPERT_FORMATS = Q8_0, Q5_0, Q4_0, int4(128, Kind.F16, zero_point=False)  # fro
 
 def has_mtp(source: TensorSource) -> bool:
     """Tells a head by its tensors, since some configs declare one that is not there, and others omit one that is."""
-    return source.has("mtp.layers.0.self_attn.o_proj")
+    return source.has("mtp.pre_fc_norm_embedding")
 
 
 def weights_for_mtp(weights: Weights, head: TensorSource) -> Weights:

@@ -60,6 +60,7 @@ def _as_object(result: "Preview") -> dict[str, Any]:
         "max_running_requests": plan.max_running_requests,
         "cpu_threads": plan.cpu_threads,
         "ple_backend": plan.ple_backend,
+        "mtp": _mtp_bytes(result) if plan.has_mtp else None,
         "gpu_bytes": max(rank.gpu.used_bytes if rank.gpu else 0 for rank in result.ranks),
         "host_bytes": sum(rank.host.used_bytes for rank in result.ranks),
         "kv_host_bytes": sum(rank.kv_host_bytes for rank in result.ranks),
@@ -69,6 +70,18 @@ def _as_object(result: "Preview") -> dict[str, Any]:
         "refusal": result.refusal,
         "remedies": result.remedies,
         "hint": result.hint,
+    }
+
+
+def _mtp_bytes(result: "Preview") -> dict[str, int]:
+    """Returns what the MTP head adds to the parts of one rank's plan."""
+    from stoker.state.layout import pages_for
+
+    both, own = result.sizes, result.sizes.without_mtp()
+    return {
+        "dense weights": both.dense_bytes - own.dense_bytes,
+        "experts": both.expert_bytes - own.expert_bytes,
+        "KV pool": pages_for(result.plan.num_tokens) * (both.state.page_bytes - own.state.page_bytes),
     }
 
 
@@ -94,6 +107,7 @@ def _budgets(plan: "Plan") -> dict[str, Any]:
 
 def _print_report(result: "Preview") -> None:
     from stoker.planning.advice import disk_notice
+    from stoker.planning.budget import gib
 
     plan, console = result.plan, Console(markup=False, highlight=False, soft_wrap=True)
     per_rank = f" for each of {len(result.ranks)} ranks" * (len(result.ranks) > 1)
@@ -105,6 +119,11 @@ def _print_report(result: "Preview") -> None:
     console.print(f"Context: {plan.max_model_len} tokens, pool of {plan.num_tokens}, steps of {plan.max_step_tokens}")
     console.print(f"Requests at once: {plan.max_running_requests}")
     console.print(_memory_table(result.ranks))
+    if plan.has_mtp:
+        parts = ", ".join(f"{name} {gib(nbytes)}" for name, nbytes in _mtp_bytes(result).items())
+        console.print(f"That includes the MTP head{per_rank}: {parts}. --speculate lookup leaves it out.")
+    if result.leaves_mtp_out:
+        console.print("The model's MTP head is left out. --speculate mtp loads it.")
     if result.sized_from_config:
         console.print("Sizes come from the config alone; no weights were read or downloaded.")
     if plan.ple_backend == "disk":

@@ -108,6 +108,8 @@ class Attention:
         qkv = x.new_empty(len(x), self._qkv.rows, dtype=torch.float32)[:, self._gates :]
         self._kv.write(ctx.kernels, x, qkv[:, -self._kv.rows :])
         ctx.kernels.rope_store(qkv, ctx.batch, state[0], self._rotary, self._norm)
+        if self._indexer:
+            self._indexer.store(ctx, x, state[1:])
 
 
 def _normalise_over_ranks(ctx: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:

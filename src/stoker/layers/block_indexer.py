@@ -36,3 +36,7 @@ class BlockIndexer:
         blocks = self._compressor(ctx, heads[:, -1], state)
         queries = norm_rope(ctx, heads[:, :-1], self._query_transform, KV_DTYPE)
         return KeySet(kv, ctx.kernels.latent.select(queries, None, ctx.batch, blocks, self._top_k), self._block)
+
+    def store(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any]) -> None:
+        """Only stores the blocks' keys, for an MTP head."""
+        self._compressor(ctx, self._project(ctx.kernels, x)[:, -self._compressor.pooling.dim :], state)

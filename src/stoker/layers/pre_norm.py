@@ -16,7 +16,7 @@ from stoker.layers.latent_attention import LatentAttention
 from stoker.layers.linear import RmsNorm
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe
-from stoker.layers.mtp import MTP_LAYER, ConcatenatedInput, MtpHead
+from stoker.layers.mtp import MTP_LAYER, MtpHead, MtpInput
 from stoker.state.layout import StateSpec
 
 
@@ -94,4 +94,4 @@ def pre_norm_head(
         attention.store(ctx, first(ctx.kernels, residual), state)
 
     layer = _Layer(first, attention, second, moe, 1.0)
-    return MtpHead(model, ConcatenatedInput(weights, config, norm_offset), layer, store, last)
+    return MtpHead(model, MtpInput(weights, config, norm_offset), layer, store, last)

@@ -15,13 +15,21 @@ from stoker.checkpoint.gguf.rope import rope_base, rope_scaling
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
 from stoker.kernels.ops import Score
+from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Mixer
 from stoker.layers.latent_attention import LatentAttention
 from stoker.layers.mlp import Mlp
 from stoker.layers.moe import Moe, scoring_of, separate_experts, stacked_experts
-from stoker.layers.pre_norm import pre_norm_decoder
+from stoker.layers.mtp import MTP_LAYER, MtpHead
+from stoker.layers.pre_norm import pre_norm_decoder, pre_norm_head
 
-_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(.+)")
+_MTP_MODULES = {
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "eh_proj": "mtp.fc",
+    "shared_head.norm": "mtp.norm",
+}
 
 BIASED_TENSORS = {
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
@@ -95,13 +103,20 @@ GGUF = GgufFamily(
 
 
 def rename(name: str, config: Config) -> list[str]:
-    """Drops the multi-token prediction layers, which are numbered after the model's own."""
+    """Gives an MTP head's names to the layer that is numbered after the model's own, and drops any further head."""
     layer, drafts = _LAYER.match(name), getattr(config, "num_nextn_predict_layers", 0) or 0
-    return [] if layer and 0 <= int(layer[1]) - config.num_hidden_layers < drafts else [name]
+    if not layer or not 0 <= (depth := int(layer[1]) - config.num_hidden_layers) < drafts:
+        return [name]
+    module, _, key = layer[2].rpartition(".")
+    return [] if depth else [f"{_MTP_MODULES[module]}.{key}" if module in _MTP_MODULES else f"{MTP_LAYER}.{layer[2]}"]
 
 
 def build(config: Config, weights: Weights) -> Decoder:
     return build_biased(config, weights, lambda module: LatentAttention(weights, module, config), first_dense(config))
+
+
+def build_mtp(config: Config, weights: Weights, model: Decoder) -> MtpHead:
+    return build_biased_mtp(config, weights, model, LatentAttention(weights, f"{MTP_LAYER}.self_attn", config))
 
 
 def first_dense(config: Config) -> range:
@@ -113,22 +128,31 @@ def build_biased(config: Config, weights: Weights, attention: Callable[[str], Mi
     for key, only in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         if getattr(config, key, only) != only:
             raise StokerError(f"The config sets {key} to {getattr(config, key)!r}; we can run only {only!r} there.")
-    hidden, count, width = config.hidden_size, config.n_routed_experts, config.moe_intermediate_size
-
-    def moe(mlp: str) -> Moe:
-        if weights.source.has(f"{mlp}.experts.0.gate_proj"):
-            experts = separate_experts(f"{mlp}.experts", count, hidden, width)
-        else:
-            experts = stacked_experts(f"{mlp}.experts.gate_up_proj", f"{mlp}.experts.down_proj", count, hidden, width)
-        bias = weights.vector(f"{mlp}.gate.e_score_correction_bias", count)
-        groups = config.n_group or 1, config.topk_group or 1
-        scoring = scoring_of(weights, config, Score.SIGMOID, bool(config.norm_topk_prob), bias, *groups)
-        shared_width = width * (config.n_shared_experts or 0)
-        shared = Mlp(weights, f"{mlp}.shared_experts", hidden, shared_width) if shared_width else None
-        return Moe(weights, f"{mlp}.gate", experts, config.num_experts_per_tok, scoring=scoring, shared=shared)
 
     def blocks(layer: str, index: int) -> tuple[Mixer, Moe | Mlp]:
         mixer, mlp = attention(f"{layer}.self_attn"), f"{layer}.mlp"
-        return mixer, Mlp(weights, mlp, hidden, config.intermediate_size) if index in dense else moe(mlp)
+        if index in dense:
+            return mixer, Mlp(weights, mlp, config.hidden_size, config.intermediate_size)
+        return mixer, _moe(config, weights, mlp)
 
     return pre_norm_decoder(weights, config, blocks)
+
+
+def build_biased_mtp(
+    config: Config, weights: Weights, model: Decoder, attention: Attention | LatentAttention
+) -> MtpHead:
+    return pre_norm_head(model, weights, config, attention, _moe(config, weights, f"{MTP_LAYER}.mlp"))
+
+
+def _moe(config: Config, weights: Weights, mlp: str) -> Moe:
+    hidden, count, width = config.hidden_size, config.n_routed_experts, config.moe_intermediate_size
+    if weights.source.has(f"{mlp}.experts.0.gate_proj"):
+        experts = separate_experts(f"{mlp}.experts", count, hidden, width)
+    else:
+        experts = stacked_experts(f"{mlp}.experts.gate_up_proj", f"{mlp}.experts.down_proj", count, hidden, width)
+    bias = weights.vector(f"{mlp}.gate.e_score_correction_bias", count)
+    groups = config.n_group or 1, config.topk_group or 1
+    scoring = scoring_of(weights, config, Score.SIGMOID, bool(config.norm_topk_prob), bias, *groups)
+    shared_width = width * (config.n_shared_experts or 0)
+    shared = Mlp(weights, f"{mlp}.shared_experts", hidden, shared_width) if shared_width else None
+    return Moe(weights, f"{mlp}.gate", experts, config.num_experts_per_tok, scoring=scoring, shared=shared)

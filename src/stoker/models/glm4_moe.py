@@ -1,13 +1,16 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped-query attention that applies RoPE to half of each head."""
 
+from functools import partial
+
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.family import GgufFamily
 from stoker.checkpoint.weights import Weights
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder
-from stoker.models.deepseek_v3 import BIASED_TENSORS, biased_fields, build_biased, first_dense, rename
+from stoker.layers.mtp import MTP_LAYER, MtpHead
+from stoker.models.deepseek_v3 import BIASED_TENSORS, biased_fields, build_biased, build_biased_mtp, first_dense, rename
 
-__all__ = ["GGUF", "build", "rename"]
+__all__ = ["GGUF", "build", "build_mtp", "rename"]
 
 GGUF = GgufFamily(
     "glm4moe",
@@ -20,7 +23,14 @@ GGUF = GgufFamily(
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    def attention(module: str) -> Attention:
-        return Attention(weights, module, config, qk_norm="head" if config.use_qk_norm else None, out_bias=False)
+    return build_biased(config, weights, partial(_attention, config, weights), first_dense(config))
 
-    return build_biased(config, weights, attention, first_dense(config))
+
+def build_mtp(config: Config, weights: Weights, model: Decoder) -> MtpHead:
+    return build_biased_mtp(config, weights, model, _attention(config, weights, f"{MTP_LAYER}.self_attn", drafts=True))
+
+
+def _attention(config: Config, weights: Weights, module: str, drafts: bool = False) -> Attention:
+    return Attention(
+        weights, module, config, qk_norm="head" if config.use_qk_norm else None, out_bias=False, drafts=drafts
+    )

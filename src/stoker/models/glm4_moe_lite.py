@@ -4,9 +4,9 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Weights
 from stoker.layers.decoder import Decoder, layer_kinds
 from stoker.layers.latent_attention import LatentAttention
-from stoker.models.deepseek_v3 import build_biased, rename
+from stoker.models.deepseek_v3 import build_biased, build_mtp, rename
 
-__all__ = ["build", "rename"]
+__all__ = ["build", "build_mtp", "rename"]
 
 
 def build(config: Config, weights: Weights) -> Decoder:

@@ -14,7 +14,8 @@ from stoker.layers.moe import Moe, separate_experts, stacked_experts
 from stoker.layers.mtp import MTP_LAYER, MtpHead
 from stoker.layers.pre_norm import pre_norm_decoder, pre_norm_head
 
-_SHIFTED_NORMS = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")
+_SHIFTED_NORMS = ["attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm"]
+_SHIFTED_NORMS += ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"]
 
 
 def _gguf_fields(metadata: Metadata) -> dict[str, Any]:

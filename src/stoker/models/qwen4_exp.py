@@ -1,5 +1,5 @@
 """Qwen3.8-Flash-Next's multimodal checkpoints. The vision tower is not loaded."""
 
-from stoker.models.qwen4_exp_text import build, rename
+from stoker.models.qwen4_exp_text import build, build_mtp, rename
 
-__all__ = ["build", "rename"]
+__all__ = ["build", "build_mtp", "rename"]

@@ -1,8 +1,11 @@
 """Qwen3.8-Flash-Next: Qwen3.5's blocks over four residual streams, with sparse attention and a table of n-grams."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
+
+from torch import Tensor
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.gguf.family import NGRAM_TABLE
@@ -13,7 +16,9 @@ from stoker.errors import StokerError
 from stoker.layers.attention import Attention
 from stoker.layers.decoder import Decoder, Mixer, layer_kinds, require
 from stoker.layers.delta_net import DeltaNet
+from stoker.layers.forward_context import ForwardContext
 from stoker.layers.hyper_connections import GatedMix, HyperConnectionLayer
+from stoker.layers.mtp import MTP_LAYER, MtpHead, MtpInput
 from stoker.layers.ngram_embedding import NgramEmbedding
 from stoker.layers.ngram_table import NgramTable
 from stoker.models import qwen3_5_moe_text
@@ -23,6 +28,7 @@ _SPARSE = "indexed_attention", "qwen_sparse_attention"  # the second is its name
 _PUBLISHED_COMPRESS_RATIO = 4
 _GGUF_MIXES = {
     "model.hyper_connection_mixer": "output_hc",
+    "mtp.hyper_connection_mixer": "nextn.hc_head",
     "attn_hyper_connection": "hc_attn",
     "mlp_hyper_connection": "hc_ffn",
 }
@@ -131,24 +137,45 @@ def build(config: Config, weights: Weights) -> Decoder:
     def mixer(module: str, index: int) -> Mixer:
         if kinds[index] == "linear_attention":
             return DeltaNet(weights, f"{module}.linear_attn", config)
-        return Attention(
-            weights, f"{module}.self_attn", config, qk_norm="head", norm_offset=1, gated=True, indexed=True
-        )
+        return _attention(config, weights, module)
 
     def layer(module: str, index: int) -> HyperConnectionLayer:
         ngrams = None
         if index + 1 in config.ple_layer_ids:
             ngrams = NgramEmbedding(weights, f"{module}.ple", config, len(tables))
             tables.append(ngrams.table)
-        return HyperConnectionLayer(
-            GatedMix(weights, f"{module}.attn_hyper_connection", config),
-            mixer(module, index),
-            GatedMix(weights, f"{module}.mlp_hyper_connection", config),
-            moe_with_shared(weights, f"{module}.mlp", config, config.norm_topk_prob),
-            ngrams,
-        )
+        return _layer(config, weights, module, mixer(module, index), ngrams)
 
     last = GatedMix(weights, f"{root}.hyper_connection_mixer", config, writes_back=False)
     model = Decoder(weights, config, layer, lambda kernels, x: last(kernels, x)[0], root=root, streams=config.hc_count)
     model.ngram_tables = tables
     return model
+
+
+def build_mtp(config: Config, weights: Weights, model: Decoder) -> MtpHead:
+    attention = _attention(config, weights, MTP_LAYER, drafts=True)
+    layer = _layer(config, weights, MTP_LAYER, attention, None)
+    last = GatedMix(weights, "mtp.hyper_connection_mixer", config, writes_back=False)
+
+    def store(ctx: ForwardContext, residual: Tensor, state: Sequence[Any]) -> None:
+        attention.store(ctx, layer.mixer_mix(ctx.kernels, residual)[0], state)
+
+    read_input = MtpInput(weights, config, norm_offset=1, streams=config.hc_count)
+    return MtpHead(model, read_input, layer, store, lambda kernels, x: last(kernels, x)[0])
+
+
+def _attention(config: Config, weights: Weights, layer: str, drafts: bool = False) -> Attention:
+    module = f"{layer}.self_attn"
+    return Attention(weights, module, config, qk_norm="head", norm_offset=1, gated=True, indexed=True, drafts=drafts)
+
+
+def _layer(
+    config: Config, weights: Weights, module: str, mixer: Mixer, ngrams: NgramEmbedding | None
+) -> HyperConnectionLayer:
+    return HyperConnectionLayer(
+        GatedMix(weights, f"{module}.attn_hyper_connection", config),
+        mixer,
+        GatedMix(weights, f"{module}.mlp_hyper_connection", config),
+        moe_with_shared(weights, f"{module}.mlp", config, config.norm_topk_prob),
+        ngrams,
+    )

@@ -1,6 +1,6 @@
 """Builds a model's layers from its config and file headers. Every shape is checked, and no matrix is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from stoker.chat.gguf_tokenizer import gguf_end_ids
 from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.config import Config, end_token_ids, parse_config
 from stoker.checkpoint.dense_format import with_q8_0_dense
+from stoker.checkpoint.file_version import FileVersion
 from stoker.checkpoint.gguf.config import gguf_config, with_implied_keys
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
@@ -41,10 +42,11 @@ class ModelDescription:
     identity: ModelIdentity
     gguf: Metadata | None = None
     needs_download: bool = False  # the weights are still on the hub, so the model cannot be loaded yet
+    mtp_files: Sequence[FileVersion] = ()  # those of its MTP head, if that is kept apart
 
     def without_mtp(self) -> "ModelDescription":
         model = self.model.mtp.model if self.model.mtp else self.model
-        return replace(self, model=model, weights=self.weights.without_mtp)
+        return replace(self, model=model, weights=self.weights.without_mtp, mtp_files=())
 
 
 def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) -> ModelDescription:
@@ -56,9 +58,10 @@ def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) 
     except SplitError as error:
         sizes = ", ".join(str(ranks) for ranks in range(1, MAX_RANKS + 1) if _can_split(build, ranks))
         raise StokerError(f"--tp-size {shard.ranks} cannot split this model: {error}. These can: {sizes}.") from None
-    if options.random_weights or not any(map(is_on_hub, location.weight_files())):
+    if options.random_weights:
         return described
-    return replace(described, needs_download=True)
+    paths = *map(str, location.weight_files()), *(file.path for file in described.mtp_files)
+    return replace(described, needs_download=any(map(is_on_hub, paths)))
 
 
 def _can_split(build: Callable[[Shard], ModelDescription], ranks: int) -> bool:
@@ -89,15 +92,20 @@ def _describe_safetensors(
         inputs = {"random": options.random_format or "", "config": fields}
         identity = ModelIdentity(inputs | {"quantisation": settings_of(location.config, fields)})
         identity = _with_flags(identity, options, rope)
-        model, weights = with_mtp(name, fields["model_type"], config, build_model(config, weights), weights, options)
-        return ModelDescription(name, model, weights, tokenizer, location, identity)
+        described = ModelDescription(name, build_model(config, weights), weights, tokenizer, location, identity)
+        return _with_head(described, fields["model_type"], config, options)
     source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
     weights = _weights(source, options, device, shard)
     model = build_model(config, weights)
     source.refuse_unused()
-    model, weights = with_mtp(name, fields["model_type"], config, model, weights, options)
     identity = ModelIdentity({"random": None, "config": fields, "quantisation": source.settings}, source.files)
-    return ModelDescription(name, model, weights, tokenizer, location, _with_flags(identity, options, rope))
+    described = ModelDescription(name, model, weights, tokenizer, location, _with_flags(identity, options, rope))
+    return _with_head(described, fields["model_type"], config, options)
+
+
+def _with_head(described: ModelDescription, model_type: str, config: Config, options: Options) -> ModelDescription:
+    both = with_mtp(described.location, model_type, config, described.model, described.weights, options)
+    return replace(described, model=both.model, weights=both.weights, mtp_files=both.files) if both else described
 
 
 def _with_rope_flags(config: Config, options: Options) -> tuple[Config, dict[str, Any]]:
@@ -137,8 +145,8 @@ def _describe_gguf(name: str, location: Location, options: Options, device: Devi
     else:
         source.refuse_unused()
         identity = ModelIdentity({"random": None}, file.parts)
-    model, weights = with_mtp(name, model_type, config, model, weights, options)
     identity = _with_flags(identity.with_input("implied_keys", corrected_keys), options, rope)
     end_ids = gguf_end_ids(file.metadata)
     tokenizer = Tokenizer(file.metadata, config.vocab_size, end_ids, options.random_weights, options.chat_template_file)
-    return ModelDescription(name, model, weights, tokenizer, location, identity, file.metadata)
+    described = ModelDescription(name, model, weights, tokenizer, location, identity, file.metadata)
+    return _with_head(described, model_type, config, options)

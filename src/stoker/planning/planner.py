@@ -17,6 +17,7 @@ from stoker.kernels.placement import MAX_EXPERTS, MAX_SLOTS
 from stoker.options import Options
 from stoker.planning import ram_cache
 from stoker.planning.layout import DEFAULT_REQUESTS, asks_for_saved_context, lay_out
+from stoker.planning.mtp import requires_mtp, wants_mtp
 from stoker.planning.plan import CACHED_BACKENDS, Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import pages_for
@@ -37,10 +38,10 @@ _HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # bounds on the default RAM for s
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Returns the best plan, which may not fit. Raises only for options that no amount of memory could satisfy."""
     _check_context(options, sizes)
-    if not sizes.mtp or options.speculate == "mtp":
+    if not sizes.mtp or requires_mtp(options):
         return _place_ngram_tables(options, machine, sizes)
     plain = _place_ngram_tables(options, machine, sizes.without_mtp())
-    if machine.gpu:  # no head has run on a GPU yet, so there only --speculate mtp loads one
+    if not wants_mtp(options, on_gpu=machine.gpu is not None):
         return plain
     plan = _place_ngram_tables(options, machine, sizes)
     gives_nothing_up = (plan.spare_rows, plan.ple_backend) == (plain.spare_rows, plain.ple_backend)

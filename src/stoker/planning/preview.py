@@ -52,6 +52,7 @@ class Preview:
     remedies: list[str]
     warning: str | None
     hint: str | None  # an option that would make it faster
+    leaves_mtp_out: bool  # the model has an MTP head, which this plan does not load
 
 
 def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) -> Preview:
@@ -81,6 +82,7 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
         remedies=[] if plan.fits else advisor.remedies(plan),
         warning=loading_warning(name, options, advisor.machine),
         hint=dense_format_hint(advisor.options, advisor.machine, advisor.sizes, plan),
+        leaves_mtp_out=sizes[0].mtp is not None and not plan.has_mtp,
     )
 
 

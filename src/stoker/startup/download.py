@@ -1,5 +1,8 @@
 """Downloads a model's weights, but only once their headers have shown that it will run and fit on this machine."""
 
+from pathlib import Path
+
+from stoker.checkpoint.hub import download, is_on_hub
 from stoker.checkpoint.shard import Shard
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
@@ -15,5 +18,7 @@ def describe_downloaded(name: str, options: Options, device: Device) -> ModelDes
     if not described.needs_download:
         return described
     sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
-    fitting_plan(options, Machine.here(device, options.tp_size), sizes)
+    plan = fitting_plan(options, Machine.here(device, options.tp_size), sizes)
+    if plan.has_mtp and (head := [Path(file.path) for file in described.mtp_files if is_on_hub(file.path)]):
+        download(head)  # it is then found beside the model
     return describe(str(described.location.download()), options, device, shard)

@@ -119,7 +119,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
         runner = MeasuredRunner(model_runner, options.moe_collect_stats, trace, all_counters, recorder)
         clocked_runner = runner.clocked_runner
     borrows_pages = any(group.gather(plan.spare_slots))
-    codec = agreed_codec(description.identity, spec.trace, sizes.state, group, has_store=store is not None)
+    codec = agreed_codec(description.identity, spec.trace, sizes.state, group, store is not None, description.mtp_files)
 
     # 4. Read the weights, while the kernels compile on other threads.
     warm_up = WarmUp(plan, model_runner, clocked_runner, tuned_sizes)

@@ -1,10 +1,11 @@
 """Builds the tiers of saved context (RAM, and an outer store) that the plan and the options ask for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import xxhash
 from torch import Tensor
 
+from stoker.checkpoint.file_version import FileVersion
 from stoker.checkpoint.identity import ModelIdentity
 from stoker.errors import StokerError
 from stoker.parallel.rendezvous import RankGroup
@@ -18,19 +19,28 @@ from stoker.state.offload.tiers import Tiers
 
 
 def agreed_codec(
-    model: ModelIdentity, trace: Tensor | None, state_layout: StateLayout, group: RankGroup, has_store: bool
+    model: ModelIdentity,
+    trace: Tensor | None,
+    state_layout: StateLayout,
+    group: RankGroup,
+    has_store: bool,
+    mtp_files: Sequence[FileVersion] = (),
 ) -> Codec:
     """Checks that all ranks opened the same model, and returns the codec that names this rank's saved context.
 
     No other model sees this process's memory, so only an outer store needs the weights to be read for a digest.
     """
-    if not all(map(model.is_same_as, group.gather(model))):
+    head = ModelIdentity({}, mtp_files)
+    if not all(all(map(own.is_same_as, group.gather(own))) for own in (model, head)):
         raise StokerError("The model's files changed while the ranks were opening them. Start it again.")
     if trace is not None:  # other routes give other keys and values
         model = model.with_input("replayed_routes", xxhash.xxh3_128_hexdigest(trace.long().numpy().tobytes()))
     shard = group.shard
-    digested = group.gather(model.digested() if has_store and not shard.rank else None)[0]
-    return Codec(fingerprint(digested, state_layout, shard.rank, shard.ranks))
+    digests = group.gather((model.digested(), head.digested()) if has_store and not shard.rank else (None, None))[0]
+    return Codec(
+        fingerprint(digests[0], state_layout.without_mtp(), shard.rank, shard.ranks),
+        fingerprint(digests, state_layout, shard.rank, shard.ranks),
+    )
 
 
 def make_tiers(plan: Plan, outer: Store | None, codec: Codec, tiers_of: Callable[..., Tiers]) -> Tiers | None:

@@ -37,7 +37,7 @@ def load_tables(kernels: Kernels, weights: Weights, name: str, options: Options,
     command += ["--device", options.device] if options.device != "auto" else []
     command += ["--format", options.random_format] if options.random_format else []
     command += ["--tp-size", str(options.tp_size)] if options.tp_size > 1 else []
-    shapes = (layer.shape for layer in weights.expert_layers)
+    shapes = (layer.shape for layer in weights.without_mtp.expert_layers)
     is_invariant = plan.backend != "hybrid"  # whose results depend on the split anyway
     return use_tables(kernels, shapes, shlex.join(command), is_invariant) | {MAX_GEMV_TOKENS + 1}
 

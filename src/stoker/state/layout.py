@@ -71,9 +71,17 @@ class StateLayout:
     def without_mtp(self) -> "StateLayout":
         return StateLayout(self.specs[: len(self.specs) - self.mtp_specs])
 
+    def of_mtp(self) -> "StateLayout":
+        return StateLayout(self.specs[len(self.specs) - self.mtp_specs :])
+
     @property
     def page_bytes(self) -> int:
-        """A KV page's size. It is never zero, since the scheduler counts pages even if no layer keeps every token."""
+        """A KV page's size. It is never zero, since the scheduler counts pages even if no layer keeps every token.
+
+        An MTP head's part begins where the page would end without it, so that the two can be saved apart.
+        """
+        if self.mtp_specs:
+            return self.without_mtp().page_bytes + self.of_mtp()._page_bytes(windowed=False)
         return max(ALIGNMENT, self._page_bytes(windowed=False))
 
     @property

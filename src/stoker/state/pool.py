@@ -52,7 +52,10 @@ class StatePool:
 
         self.layers: list[LayerState] = []  # for each of the layout's specs
         used: Counter[str] = Counter()
-        for spec in state_layout.specs:
+        own = state_layout.without_mtp()
+        for index, spec in enumerate(state_layout.specs):
+            if index == len(own.specs):
+                used["page"] = own.page_bytes
             if isinstance(spec, RecurrentSpec):
                 kind = "recurrent"
                 self.layers.append(self._recurrent[:, used[kind] :].view(RECURRENT_DTYPE)[:, : spec.floats])

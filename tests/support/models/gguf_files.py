@@ -111,6 +111,10 @@ def random_blocks(type_, *shape, seed=0):
 def convert(folder, **variant):
     config = AutoConfig.from_pretrained(folder)
     published = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    return contents_of(config, published, **variant)
+
+
+def contents_of(config, published, **variant):
     if converter := CONVERTERS.get(config.model_type):
         values, tensors = converter(config, published, **variant)
         return Contents(converter.__name__, values | BYTE_VOCABULARY, tensors)

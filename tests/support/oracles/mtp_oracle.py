@@ -1,5 +1,6 @@
 """transformers' `MtpModel` as the oracle for an MTP head, and a way to run one of ours without an engine."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -88,8 +89,18 @@ class ReferenceHead(torch.nn.Module):
     def __init__(self, folder, dtype):
         super().__init__()
         main = declare_head(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
+        # transformers finds DeepSeek's and GLM's heads by the published models' numbers of layers.
+        main._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"model\.layers\.{main.config.num_hidden_layers}\."]
         self.head, self.device, self._dtype = MtpModel.from_pretrained(main).to(dtype), main.device, dtype
         self._main = [main]  # in a list, so that its routers are not taken for the head's
+
+    @torch.no_grad()
+    def hidden(self, tokens):
+        """Returns what the head is trained on: the output of the model's last norm, or else its last streams."""
+        model = self._main[0].get_decoder()
+        with _outputs_of(getattr(model, "norm", model.layers[-1])) as kept:
+            model(torch.tensor([tokens]), use_cache=False)
+        return kept[0][0].float()
 
     def drafts(self, tokens, hidden, choices):
         """Returns the logits and the next depth's hidden state for each token, and the scores of forced choices.
@@ -108,9 +119,15 @@ class ReferenceHead(torch.nn.Module):
         return logits.float(), self._next_hidden[0].float(), scores
 
     def forward(self, ids, use_cache):
-        layer, kept = self.head.layers[0], []
-        last = getattr(layer, "post_norm", layer.mtp_block)  # a head with several streams passes them all on
-        with last.register_forward_hook(lambda module, inputs, output: kept.append(output)):
+        layer = self.head.layers[0]
+        with _outputs_of(getattr(layer, "post_norm", layer.mtp_block)) as kept:  # several streams are all passed on
             x = self.head.forward_layer(0, self._hidden, torch.arange(ids.shape[1])[None], None, input_ids=ids)
         [self._next_hidden] = kept
         return SimpleNamespace(logits=self.head.shared_head(x))
+
+
+@contextmanager
+def _outputs_of(module):
+    kept = []
+    with module.register_forward_hook(lambda module, inputs, output: kept.append(output)):
+        yield kept

@@ -72,5 +72,5 @@ def _check_layer_count(file: GgufFile) -> None:
     for index in range(file.metadata.layers):
         if str(index) not in blocks:
             if not index and file.has_kind("nextn.eh_proj.weight"):
-                raise file.metadata.invalid("it holds only an MTP head, which drafts for a model in another file")
+                raise file.metadata.invalid("it holds only an MTP head, which is for another file's --draft-model")
             raise file.metadata.invalid(f"it has no tensor blk.{index}.*, which its block_count needs")

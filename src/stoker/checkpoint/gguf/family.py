@@ -33,6 +33,10 @@ _COMMON_TENSORS = {
     "mlp.experts.gate_proj": GATE,
     "mlp.experts.up_proj": UP,
     "mlp.experts.down_proj": DOWN,
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.norm": "nextn.shared_head_norm",
 }
 _MODULE = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<head>.+?)(?:\.(?P<expert>\d+)(?P<tail>\..+))?")
 

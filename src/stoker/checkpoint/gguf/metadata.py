@@ -36,7 +36,7 @@ class Metadata:
 
     @property
     def layers(self) -> int:
-        """The number of layers, without the multi-token prediction (MTP) blocks at the end, which we do not run."""
+        """The number of layers, without the multi-token prediction (MTP) blocks at the end."""
         blocks, drafting = self.size("block_count"), self.get(f"{self.architecture}.nextn_predict_layers", int, 0)
         if not 0 <= drafting < blocks:
             raise self.invalid(f"nextn_predict_layers is {drafting}, but block_count is {blocks}")

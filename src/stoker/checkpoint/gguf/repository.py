@@ -14,7 +14,7 @@ from stoker.errors import StokerError
 
 log = logging.getLogger("stoker")
 
-_QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![a-z0-9])", re.I)
+QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[a-z0-9]+)*(?![a-z0-9])", re.I)
 _DRAFTERS = "mtp", "dflash", "eagle3", "dspark"
 
 
@@ -32,7 +32,7 @@ def is_model_file(name: str) -> bool:
     """Whether a file is a GGUF model or a part of one, and not a drafter or another of its companions."""
     file = PurePosixPath(name.lower()).name
     # "model-Q4_K_M-imatrix.gguf" was made with an importance matrix, whereas "model-BF16-imatrix.gguf" is one.
-    is_quantised = any(re.search(r"q\d|fp4", quant) for quant in _QUANT.findall(file))
+    is_quantised = any(re.search(r"q\d|fp4", quant) for quant in QUANT.findall(file))
     is_importance_matrix = file.startswith("imatrix") or ("imatrix" in file and not is_quantised)
     is_tower_or_table = "mmproj" in name.lower() or file.startswith("ple-")  # for images, and of n-grams
     return file.endswith(".gguf") and not (is_tower_or_table or is_importance_matrix or drafter_kind(name))
@@ -108,7 +108,7 @@ def _model_of(name: str) -> str:
 
 def _quant_of(model: str) -> str:
     """Returns the last quantisation that the model's path mentions, or else the whole path."""
-    return (_QUANT.findall(model) or [model])[-1]
+    return (QUANT.findall(model) or [model])[-1]
 
 
 def _quants_of(models: Iterable[str]) -> list[str]:

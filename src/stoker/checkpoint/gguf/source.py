@@ -22,7 +22,7 @@ from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers, i
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
-_BLOCK = re.compile(r"blk\.([0-9]+)\.")
+_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 class GgufSource:
@@ -34,16 +34,18 @@ class GgufSource:
         self._experts = file.metadata.size("expert_count")
         self._used: set[str] = set()
         self._merged_rows: dict[str, int] = {}  # the row count of each part of a merged tensor that was asked for
+        heads = (_BLOCK.match(name) for name in file.tensors if name.endswith(".nextn.eh_proj.weight"))
+        self._mtp_block = min((int(head[1]) for head in heads if head), default=config.num_hidden_layers)
 
     def has(self, module: str) -> bool:
-        if not self._family.knows(module):
+        if not self._family.knows(self._in_block(module)):
             return False
-        name = self._family.name_of(module)
+        name = self._name_of(module)
         kinds = (name.kind, GATE_UP, GATE) if name.kind in (GATE, UP, GATE_UP) else (name.kind,)
         return any(f"{name.prefix}{kind}{end}" in self._tensors for kind in kinds for end in (".weight", ".bias", ""))
 
     def format_of(self, ref: MatrixRef) -> Format:
-        tensor, _ = self._locate(ref, self._family.name_of(ref.module))
+        tensor, _ = self._locate(ref, self._name_of(ref.module))
         return format_of(tensor.type)
 
     def read(self, *requests: ReadRequest) -> Iterator[Planes]:
@@ -54,13 +56,15 @@ class GgufSource:
             yield to_planes(type_, rows if order is None else rows[:, order])
 
     def bias(self, ref: MatrixRef) -> Tensor:
-        stem, expert, rows, first_row = self._stack_of(ref, self._family.name_of(ref.module))
+        stem, expert, rows, first_row = self._stack_of(ref, self._name_of(ref.module))
         tensor = self._checked(f"{stem}.bias", VECTOR_TYPES, (self._experts, rows))
         return read_floats(tensor, expert, 1)[first_row : first_row + ref.rows]
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        module = name if self._family.knows(name) else name.removesuffix(".weight").removesuffix(".bias")
-        stored = self._family.name_of(module)
+        module = (
+            name if self._family.knows(self._in_block(name)) else name.removesuffix(".weight").removesuffix(".bias")
+        )
+        stored = self._name_of(module)
         types = MATRIX_TYPES if len(_squeezed(shape)) > 1 else VECTOR_TYPES  # a quantiser may treat it as a matrix
         if name.endswith(".bias") and (merged := self._in_merged(stored, ".bias", shape[0], (), types)):
             tensor, first = merged
@@ -77,13 +81,13 @@ class GgufSource:
     def integers(self, name: str, limit: int, *shape: int) -> Tensor:
         if key := self._family.constant_key(name):
             return self._constant(f"{self._metadata.architecture}.{key}", limit, shape)
-        stored = self._family.name_of(name)
+        stored = self._name_of(name)
         tensor = self._checked(stored.prefix + stored.kind, [GGMLQuantizationType.I32], shape)
         values = torch.from_numpy(read_bytes(tensor.location(0), 4 * math.prod(shape))).view(torch.int32).view(shape)
         return checked_integers(values, limit, f"{tensor.file}: {tensor.name}")
 
     def rows(self, ref: MatrixRef) -> FileRows:
-        tensor, _ = self._locate(ref, self._family.name_of(ref.module))
+        tensor, _ = self._locate(ref, self._name_of(ref.module))
         return FileRows(tensor.location(0), tensor.row_bytes, partial(_decode, tensor.type))
 
     def refuse_unused(self) -> None:
@@ -99,6 +103,15 @@ class GgufSource:
                 )
         refuse_unused_keys(self._metadata, self._config)
 
+    def _name_of(self, module: str) -> GgufName:
+        return self._family.name_of(self._in_block(module))
+
+    def _in_block(self, module: str) -> str:
+        """Moves an MTP head's modules into the block that holds the head. Other names are kept."""
+        if not module.startswith("mtp."):
+            return module
+        return f"model.layers.{self._mtp_block}.{module.removeprefix('mtp.layers.0.')}"
+
     def _constant(self, key: str, limit: int, shape: tuple[int, ...]) -> Tensor:
         values = self._metadata.array(key, int)
         if len(values) != math.prod(shape) or not all(0 <= value < limit for value in values):
@@ -107,7 +120,7 @@ class GgufSource:
 
     def _queue(self, request: ReadRequest, reads: ReadBatch) -> tuple[TensorType, Tensor, Tensor | None]:
         """Adds a request to `reads`. Returns its type, the buffer, and the order in which to take its rows, if any."""
-        names = [self._family.name_of(ref.module) for ref in request.refs]
+        names = [self._name_of(ref.module) for ref in request.refs]
         located = list(map(self._locate, request.refs, names))
         tensor, first, count, order = located[0][0], request.rows.start, len(request.rows), None
         if names[0].kind in self._family.row_orders:

@@ -37,7 +37,7 @@ class SafetensorsSource:
         self, config: Path, paths: Sequence[Path], rename: Callable[[str], list[str]] = lambda name: [name]
     ) -> None:
         """The config decides what tensors cannot show, such as GPTQ's version. `rename` maps stored names to ours."""
-        self.settings = settings_of(config, read_json(config))
+        self.settings = settings_of(config, read_json(config) if config.exists() else {})
         check_settings(config, self.settings)
         self._table = TensorTable(config.parent, paths, rename)
         self.files = self._table.files

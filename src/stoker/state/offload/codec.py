@@ -21,9 +21,21 @@ HEADER_BYTES = _HEADER.size
 class EntryKind(IntEnum):
     CHUNK = 1
     SNAPSHOT = 2
+    MTP_CHUNK = 3
+    MTP_SNAPSHOT = 4
+
+    @property
+    def is_mtp(self) -> bool:
+        """Whether it holds an MTP head's state. That affects only drafts, so a prefix is complete without it."""
+        return self in (EntryKind.MTP_CHUNK, EntryKind.MTP_SNAPSHOT)
 
 
-_STORED_NAMES = {EntryKind.CHUNK: "chunk", EntryKind.SNAPSHOT: "bundle"}
+_STORED_NAMES = {
+    EntryKind.CHUNK: "chunk",
+    EntryKind.SNAPSHOT: "bundle",
+    EntryKind.MTP_CHUNK: "mtpchunk",
+    EntryKind.MTP_SNAPSHOT: "mtpsnapshot",
+}
 
 
 @dataclass(frozen=True)
@@ -65,10 +77,11 @@ def fingerprint(model: object, state_layout: StateLayout, rank: int = 0, ranks: 
 
 @dataclass(frozen=True)
 class Codec:
-    fingerprint: bytes
+    fingerprint: bytes  # of the model without its MTP head
+    mtp_fingerprint: bytes = b""
 
     def name(self, info: EntryInfo) -> str:
-        return f"{self.fingerprint[:8].hex()}-{_STORED_NAMES[info.kind]}-{info.key.hex()}"
+        return f"{self._fingerprint_of(info)[:8].hex()}-{_STORED_NAMES[info.kind]}-{info.key.hex()}"
 
     def blank(self, info: EntryInfo) -> tuple[np.ndarray, np.ndarray]:
         """Allocates an entry, and returns it with a view of its payload. Fill the payload, and then call `seal`."""
@@ -96,4 +109,16 @@ class Codec:
         hasher = xxhash.xxh3_64()
         hasher.update(payload)  # unlike the one-shot functions of xxhash 3, it lets other threads run
         checksum = hasher.intdigest()
-        return _MAGIC, VERSION, info.kind, info.tokens, info.payload_bytes, self.fingerprint, info.key, checksum
+        return (
+            _MAGIC,
+            VERSION,
+            info.kind,
+            info.tokens,
+            info.payload_bytes,
+            self._fingerprint_of(info),
+            info.key,
+            checksum,
+        )
+
+    def _fingerprint_of(self, info: EntryInfo) -> bytes:
+        return self.mtp_fingerprint if info.kind.is_mtp else self.fingerprint

@@ -3,10 +3,13 @@
 A *chunk* entry is the raw bytes of CHUNK_TOKENS tokens' KV pages. A model with recurrent state or a sliding window also
 needs a *snapshot* entry at the position from which it resumes. A snapshot is opaque here: it is whatever extents the
 pool lists. It has the key of the last chunk before it and is written after that, so it marks a prefix as complete.
+
+An MTP head's part of the pages and of a snapshot goes in entries of its own, so the model's entries are the same with a
+head and without one.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,15 +32,27 @@ class Entry:
 
 
 def entries_of(transfer: Transfer, state_layout: StateLayout) -> list[Entry]:
-    """Lists a transfer's entries in the order of writing. Each is useful only with all the chunks before it."""
-    entries, page_bytes = [], state_layout.page_bytes
-    for info in chunk_infos(transfer.keys, transfer.resident_pages, state_layout):
+    """Lists a transfer's entries in the order of writing. Each is useful only with all the chunks before it.
+
+    An MTP head's entries come last, so they are the first that a full store does without.
+    """
+    entries, own, head = [], state_layout.without_mtp(), state_layout.of_mtp()
+    for info in chunk_infos(transfer.keys, transfer.resident_pages, own):
         end = info.tokens // CHUNK_TOKENS * CHUNK_PAGES
         pages = transfer.pages[max(transfer.resident_pages, end - CHUNK_PAGES) : end]
-        entries.append(Entry(info, [(page_offset(page), page_bytes) for page in pages]))
+        entries.append(Entry(info, [(page_offset(page), own.page_bytes) for page in pages]))
+        if head.specs:
+            info = replace(info, kind=EntryKind.MTP_CHUNK, payload_bytes=CHUNK_PAGES * head.page_bytes)
+            entries.append(Entry(info, [(page_offset(page) + own.page_bytes, head.page_bytes) for page in pages]))
     for position, extents in transfer.snapshots.items():
-        entries.append(Entry(snapshot_info(transfer.keys, position, state_layout.snapshot_bytes(position)), extents))
-    return sorted(entries, key=lambda entry: (entry.info.tokens, entry.info.kind))
+        info = snapshot_info(transfer.keys, position, own.snapshot_bytes(position))
+        if head.recurrent_bytes:  # it lies at the end of the state row, which is the first extent
+            (row, _), *window = extents
+            extents = [(row, own.recurrent_bytes), *window]
+            of_head = replace(info, kind=EntryKind.MTP_SNAPSHOT, payload_bytes=head.recurrent_bytes)
+            entries.append(Entry(of_head, [(row + own.recurrent_bytes, head.recurrent_bytes)]))
+        entries.append(Entry(info, extents))
+    return sorted(entries, key=lambda entry: (entry.info.kind.is_mtp, entry.info.tokens, entry.info.kind))
 
 
 def chunk_infos(keys: Sequence[bytes], resident_pages: int, state_layout: StateLayout) -> list[EntryInfo]:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Tiers:
             else:
                 self._count(self.read_bytes, store, blob)
                 return payload
-        if not problem:
+        if not problem and not info.kind.is_mtp:  # context that was saved without a head has no such entry
             self.faults.report(f"The KV entry {name} has gone from {self.stores[-1].location}")
         return None
 
@@ -72,8 +72,8 @@ class Tiers:
     def write_back(self, store: Store, infos: Sequence[EntryInfo]) -> None:
         """Queues a copy of these entries, in order, from `store` to the outer store. Entries it has are skipped."""
         if self.outer and store is not self.outer and self._backlog.take():
-            names = list(map(self.codec.name, prefix_that_fits(infos, self.outer)))
-            self._writer.submit(self._copy, store, self.outer, names)
+            by_name = {self.codec.name(info): info for info in prefix_that_fits(infos, self.outer)}
+            self._writer.submit(self._copy, store, self.outer, by_name)
 
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
@@ -85,12 +85,16 @@ class Tiers:
         for store in self.stores:
             store.close()
 
-    def _copy(self, source: Store, target: Store, names: list[str]) -> None:
+    def _copy(self, source: Store, target: Store, infos: Mapping[str, EntryInfo]) -> None:
+        names = list(infos)
         try:
             for name in missing_names(target, names):
-                if time.monotonic() > self._closes_at or (blob := source.get(name)) is None:
+                if time.monotonic() > self._closes_at:
                     break
-                self.write(target, name, blob)
+                if (blob := source.get(name)) is not None:
+                    self.write(target, name, blob)
+                elif not infos[name].kind.is_mtp:  # the entries after it would be of no use
+                    break
         except StoreError:
             pass  # `GuardedStore` has reported it
         finally:

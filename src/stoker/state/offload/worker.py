@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import numpy as np
+
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS, StateLayout
 from stoker.state.offload.codec import EntryInfo, EntryKind
@@ -32,7 +34,8 @@ class TransferWorker:
 
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> StoredPrefix:
         """Searches the stores. The device has `resident_pages` of `keys`, and can resume from `resident_tokens`."""
-        infos = chunk_infos(keys, resident_pages, self._state_layout)
+        own = self._state_layout.without_mtp()
+        infos = chunk_infos(keys, resident_pages, own)
         depths = takewhile(lambda depth: depth is not None, self.tiers.depths(infos))
         chunks = [(info, depth or 0) for info, depth in zip(infos, depths, strict=False)]
         if not self._state_layout.needs_snapshots:
@@ -43,7 +46,7 @@ class TransferWorker:
         snapshots = [snapshot_info(keys, position, 0) for position in positions]  # a look-up needs no size
         for position, depth in zip(positions, self.tiers.depths(snapshots), strict=True):
             if depth is not None:
-                snapshot = snapshot_info(keys, position, self._state_layout.snapshot_bytes(position))
+                snapshot = snapshot_info(keys, position, own.snapshot_bytes(position))
                 return self._prefix_of([*(each for each in chunks if each[0].tokens <= position), (snapshot, depth)])
         return StoredPrefix()
 
@@ -60,7 +63,9 @@ class TransferWorker:
                     return False
                 blanks = [codec.blank(entry.info) for entry in batch]
                 mover.to_host([entry.segment(payload) for entry, (_, payload) in zip(batch, blanks, strict=True)])
-                for entry, (whole, _) in zip(batch, blanks, strict=True):
+                for entry, (whole, payload) in zip(batch, blanks, strict=True):
+                    if entry.info.kind.is_mtp and not payload.any():  # a load found no such entry, and left zeros
+                        continue
                     tiers.write(store, codec.name(entry.info), codec.seal(entry.info, whole))
         except StoreError:
             return False
@@ -70,7 +75,11 @@ class TransferWorker:
         return True
 
     def load(self, transfer: Transfer, mover: Mover, parallel_map: Callable[..., Iterable[None]]) -> bool:
-        """Loads a prefix on several threads. No entry reaches the device before all of it has been checked."""
+        """Loads a prefix on several threads. No entry reaches the device before all of it has been checked.
+
+        Where an MTP head's entry does not arrive, zeros take its place, since the memory may hold NaN or another
+        request's context.
+        """
         # The end positions of the entries that did not arrive, after a sentinel that lies one chunk past the prefix.
         lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]
         snapshots: list[Segment] = []  # a snapshot fills many buffers, so all threads share its upload afterwards
@@ -81,9 +90,14 @@ class TransferWorker:
         def checked_chunks() -> Iterator[Segment]:
             for entry in remaining:
                 is_wanted = entry.info.tokens < min(lost) and time.monotonic() < transfer.deadline
-                if not is_wanted or (payload := self.tiers.read(entry.info)) is None:
+                payload = self.tiers.read(entry.info) if is_wanted else None
+                if payload is None and entry.info.kind.is_mtp:
+                    if entry.info.tokens >= min(lost):
+                        continue
+                    payload = np.zeros(entry.info.payload_bytes, np.uint8)
+                if payload is None:
                     lost.append(entry.info.tokens)
-                elif entry.info.kind is EntryKind.SNAPSHOT:
+                elif entry.info.kind in (EntryKind.SNAPSHOT, EntryKind.MTP_SNAPSHOT):
                     snapshots.append(entry.segment(payload))
                 else:
                     yield entry.segment(payload)
