@@ -21,6 +21,7 @@ from stoker.options import Options
 from stoker.planning.describe import describe
 from stoker.planning.preview import preview
 from stoker.planning.sizes import ModelSizes
+from tests.parallel.conftest import forked  # noqa: F401 (a fixture)
 from tests.support.backends import without_amx
 from tests.support.models.checkpoints import FAMILIES, QWEN3_8_FLASH_NEXT, save_tiny, tiny_config
 from tests.support.models.gguf_files import convert
@@ -69,15 +70,30 @@ def test_only_sensitive_matrices_stay_floats_and_the_saving_is_foreseen(tmp_path
 
 
 @recording()
-def test_flash_next_matches_transformers_on_its_rounded_weights(tmp_path, device):
-    folder = save_tiny(tmp_path / "stored", "qwen4_exp_text")
+def check_against_rounded_weights(tmp_path, family, **options):
+    folder = save_tiny(tmp_path / "stored", family)
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
-        if tensor.ndim == 2 and ".experts." not in name and not KEPT.search(name.removesuffix(".weight")):
+        if (
+            tensor.ndim == 2
+            and not re.search(r"\.experts\.|tid2eid", name)
+            and not KEPT.search(name.removesuffix(".weight"))
+        ):
             tensors[name] = rounded(tensor)
     expanded = save(tmp_path / "expanded", tensors, json.loads((folder / "config.json").read_text()))
-    with LLM(folder, device=device, dense_format="q8_0") as llm:
+    with LLM(folder, dense_format="q8_0", **options) as llm:
         assert_as_close_as_bf16(expanded, PROMPTS, llm.generate(PROMPTS, scored(6)))
+
+
+@pytest.mark.parametrize("family", ["qwen4_exp_text", "deepseek_v4"])  # V4 has a stack of dense matrices
+def test_a_model_matches_transformers_on_its_rounded_weights(tmp_path, device, family):
+    check_against_rounded_weights(tmp_path, family, device=device)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
+def test_ranks_that_cut_its_blocks_match_transformers(tmp_path):
+    check_against_rounded_weights(tmp_path, "qwen3_next", device="cpu", tp_size=4)
 
 
 @without_amx()

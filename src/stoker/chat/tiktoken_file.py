@@ -35,7 +35,7 @@ def tiktoken_tokenizer(folder: Path) -> "transformers.PreTrainedTokenizerFast":
             **{key: name["content"] if isinstance(name, dict) else name for key, name in names.items()},
         )
     except (LookupError, AttributeError, TypeError, ValueError) as error:
-        raise StokerError(f"{path} does not fit {TIKTOKEN_FILE} ({error!r}). Download both again.") from None
+        raise StokerError(f"{path} does not fit {TIKTOKEN_FILE} ({error!r}).") from None
 
 
 def _read_tokens(path: Path) -> list[str]:
@@ -47,7 +47,7 @@ def _read_tokens(path: Path) -> list[str]:
             raise ValueError("some ranks are missing or repeated")
     except (OSError, ValueError) as error:
         refuse_lfs_pointer(path)
-        raise StokerError(f"{path} cannot be read as a tiktoken file ({error}). Download it again.") from None
+        raise StokerError(f"{path} cannot be read as a tiktoken file ({error}).") from None
     return [ranked[rank].translate(_SPELLING) for rank in range(len(ranked))]
 
 

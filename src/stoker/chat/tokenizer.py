@@ -243,4 +243,4 @@ def _folder_tokenizer(folder: Path | None) -> "transformers.PreTrainedTokenizerF
     except Exception as error:  # the Rust side raises plain Exception
         for name in (*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json"):
             refuse_lfs_pointer(folder / name)
-        raise StokerError(f"The tokenizer in {folder} cannot be read ({error}). Download it again.") from None
+        raise StokerError(f"The tokenizer in {folder} cannot be read ({error}).") from None
