@@ -14,6 +14,7 @@ from stoker.cli.app import app
 from stoker.hardware.device import Device
 from stoker.hardware.machine import Gpu, Machine
 from stoker.kernels.tables import Shape
+from stoker.layers.moe import separate_experts
 from stoker.models import builder_for
 from stoker.options import Options
 from stoker.planning.ranks import plan_ranks
@@ -121,3 +122,16 @@ def test_an_impossible_tp_size_is_refused_with_the_possible_ones(tmp_path, monke
     monkeypatch.delattr("stoker.parallel.leader._start")
     with pytest.raises(StokerError, match=message):
         LLM(tmp_path, device="cpu", random_weights=True, tp_size=ranks)
+
+
+def test_layers_in_different_formats_deal_their_experts_out_alike():
+    def counts(*formats):
+        weights = Weights(None, Device("cpu"), Shard(0, 4))
+        for fmt in formats:
+            weights.source = RandomSource(Quantisation(), fmt)
+            weights.experts(separate_experts("experts", 8, 256, 512), 2)
+        return [len(layer.experts) for layer in weights.expert_layers]
+
+    assert (counts("q8_0"), counts("q4_k", "q8_0")) == ([8], [4, 4])
+    with pytest.raises(StokerError, match="fewer than 4 parts of 256"):
+        counts("q8_0", "q4_k")

@@ -115,7 +115,8 @@ class Weights:
         for ref in experts[0] if biased else ():
             self.source.bias(ref)  # a layer's biases are one tensor, so this checks them all
         layout = ExpertLayout(experts[0][0].cols, experts[0][0].rows, gate, up, down, biased, activation)
-        groups = self.expert_layers[0].share.expert_groups if self._before_mtp else None  # the bank's layers are equal
+        # Every layer of the bank has as many experts as the first, whatever its format would allow.
+        groups = self.expert_layers[0].share.expert_groups if self.expert_layers else None
         share = self.shard.experts(layout, len(experts), index := len(self.expert_layers), groups)
         own = share.of(Shape(layout, len(experts), top_k))
         self.shapes.append(own.layout)
