@@ -13,6 +13,7 @@ COMMANDS = {
     "grammar": ("speed.grammar", "decode speed under a regex, a JSON schema and a strict tool"),
     "hybrid-layer": ("speed.hybrid_layer", "one MoE layer, with and without overlap of the CPU and the GPU"),
     "cpu-formats": ("speed.cpu_formats", "the CPU's expert kernels in each format"),
+    "ggml-kernels": ("peers.ggml_kernels", "the CPU's expert kernels against llama.cpp's, on one thread"),
     "policy": ("speed.policy", "the cache policy's misses against LRU's on recorded traces"),
     "tuning": ("tuning.cases", "what tuning the expert kernels gains"),
     "gpu-memory": ("memory.gpu", "peak memory against the plan"),
