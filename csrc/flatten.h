@@ -30,6 +30,8 @@ FlatField add_planes(FlatFormat& format, const Field& field) {
   return flat;
 }
 
+bool is_readable_integer(int bits) { return bits == 1 || bits == 3 || bits == 4 || bits == 6 || bits == 8; }
+
 void add_factor(FlatFormat& format, Factor& factor, const std::vector<Field>& fields) {
   for (const Field& field : fields) {
     const FlatField flat = add_planes(format, field);
@@ -38,12 +40,12 @@ void add_factor(FlatFormat& format, Factor& factor, const std::vector<Field>& fi
       format.row_scale = flat;
       continue;
     }
-    require(flat.kind == Kind::kInt ? flat.bits == 4 || flat.bits == 6 || flat.bits == 8 : flat.kind >= Kind::kE4m3);
+    require(flat.kind == Kind::kInt ? is_readable_integer(flat.bits) : flat.kind >= Kind::kE4m3);
     require(field.cols >= 16 && (field.rows == 1 || field.rows >= 16) && !factor.coarse.bits);
     if (factor.fine.bits) require(flat.col_shift > factor.fine.col_shift && flat.row_shift == factor.fine.row_shift);
     (factor.fine.bits ? factor.coarse : factor.fine) = flat;
   }
-  require(factor.fine.bits % 8 == 0 || factor.coarse.bits);
+  require(factor.fine.bits % 8 == 0 || factor.fine.bits == 1 || factor.coarse.bits);
 }
 
 void scale_levels(FlatFormat& format) {
@@ -71,30 +73,59 @@ Codes nibble_codes(FlatFormat& format, const Field& codes) {
   return codes.kind == Kind::kInt && format.zero == 0 ? Codes::kPlainNibbles : Codes::kNibbles;
 }
 
-Codes grid_codes(FlatFormat& format, const Field& codes, int sign_bits) {
-  const auto is = [&](int bits, int cols, int signs) {
-    return codes.bits == bits && codes.cols == cols && sign_bits == signs;
-  };
-  require(is(9, 4, 8) || is(8, 4, 7) || is(10, 8, 8) || is(9, 8, 7) || is(8, 8, 7));
-  int levels = 0;
+// Returns a nibble for one of three sizes, such that flipping its bit number `bit` negates it. A nibble is negative if
+// it has an odd number of bits set. The table gives each size, for every bit, two nibbles that differ in only that bit.
+int signed_nibble(FlatFormat& format, int size_index, int8_t size, int bit) {
+  constexpr int kSizeIndices[16] = {0, 0, 0, 1, 0, 1, 2, 1, 0, 2, 1, 1, 2, 2, 2, 2};
+  require(size_index < 3);
+  int nibble = 0;
+  while (__builtin_parity(nibble) || kSizeIndices[nibble] != size_index ||
+         kSizeIndices[nibble ^ 1 << bit] != size_index)
+    ++nibble;
+  format.levels[nibble] = size;
+  format.levels[nibble ^ 1 << bit] = -size;
+  return nibble;
+}
+
+void fill_grid(FlatFormat& format, const Field& codes, bool has_signs) {
+  std::vector<int8_t> values;
   for (int i = 0; i < codes.cols << codes.bits; ++i) {
     const int8_t value = codes.table.at(i);
-    const int level = std::find(format.levels, format.levels + levels, value) - format.levels, col = i % codes.cols;
-    require(level < 16);
-    if (level == levels) format.levels[levels++] = value;
-    format.grid[i / codes.cols] |= uint32_t(codes.cols == 4 ? uint8_t(value) : level) << (col % 4 * 8 + col / 4 * 4);
+    const int index = std::find(values.begin(), values.end(), value) - values.begin(), col = i % codes.cols;
+    require(index < 16);
+    if (index == int(values.size())) values.push_back(value);
+    uint32_t entry = uint8_t(value);
+    if (codes.cols == 8 && has_signs)
+      entry = signed_nibble(format, index, value, col % 4);
+    else if (codes.cols == 8)
+      format.levels[entry = index] = value;
+    format.grid[i / codes.cols] |= entry << (col % 4 * 8 + col / 4 * 4);
   }
-  if (codes.cols == 4) return codes.bits == 9 ? Codes::kIq3S : Codes::kIq3Xxs;
-  return codes.bits == 10 ? Codes::kIq2S : codes.bits == 9 ? Codes::kIq2Xs : Codes::kIq2Xxs;
+}
+
+Codes grid_codes(FlatFormat& format, const Field& codes, int sign_bits) {
+  // These are the arguments of Grid in isa/decoders.h.
+  constexpr struct {
+    Codes codes;
+    int bits, cols, sign_bits, group;
+  } kGrids[] = {{Codes::kIq3S, 9, 4, 8, 32},  {Codes::kIq3Xxs, 8, 4, 7, 32}, {Codes::kIq2S, 10, 8, 8, 16},
+                {Codes::kIq2Xs, 9, 8, 7, 16}, {Codes::kIq2Xxs, 8, 8, 7, 32}, {Codes::kIq1S, 11, 8, 0, 32},
+                {Codes::kIq1M, 12, 8, 0, 16}};
+  const auto* grid = std::find_if(std::begin(kGrids), std::end(kGrids), [&](const auto& each) {
+    return each.bits == codes.bits && each.cols == codes.cols && each.sign_bits == sign_bits &&
+           each.group == 1 << format.scales.fine.col_shift;
+  });
+  require(grid != std::end(kGrids) && format.scales.coarse.col_shift == 8 && !format.scales.fine.row_shift);
+  fill_grid(format, codes, sign_bits);
+  return grid->codes;
 }
 
 Codes codes_of(FlatFormat& format, const Field& codes, int sign_bits) {
   const bool scaled = format.scales.fine.bits;
-  if (sign_bits) {
+  if (sign_bits || codes.cols > 1) {
     require(scaled && codes.kind == Kind::kTable);
     return grid_codes(format, codes, sign_bits);
   }
-  require(codes.cols == 1);
   if (codes.kind == Kind::kE4m3) {
     format.unit = 256;
     require(!format.offsets.fine.bits && (!scaled || format.scales.fine.col_shift >= 6));

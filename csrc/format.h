@@ -30,6 +30,8 @@ enum class Codes {
   kIq2S,
   kIq2Xs,
   kIq2Xxs,
+  kIq1S,
+  kIq1M,
 };
 
 // An entry of `bits` bits covers 2^row_shift by 2^col_shift weights.
@@ -55,8 +57,9 @@ struct FlatFormat {
   int8_t zero;        // the zero point of integer codes
   int8_t levels[16];  // the values of nibbles
   // The codebook. An entry of 4 columns holds their values. An entry of 8 holds nibbles that index `levels`: byte i has
-  // column i in its low nibble, and column i + 4 in its high one.
-  uint32_t grid[1024];
+  // column i in its low nibble, and column i + 4 in its high one. If the format has signs, flipping bit i of either
+  // nibble of byte i negates its level. That is where a byte of signs has the two columns' bits, so none has to move.
+  uint32_t grid[4096];
   // In FP4, a scale is one byte and a level times a scale is exact in BF16. These are the products, by scale and
   // nibble.
   bool has_scaled_levels;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format_float.h"
-#include "format_integer.h"
+#include "format_grid.h"
 
 namespace stoker {
 namespace {
@@ -41,15 +41,19 @@ auto with_decoder(const Matrix& matrix, const Body& body) {
     case Codes::kInt8:
       return body(Type<IntegerCodes<CentredBytes>>{});
     case Codes::kIq3S:
-      return body(Type<IntegerCodes<Grid<9, 4, 8>>>{});
+      return body(Type<IntegerCodes<Grid<9, 4, 8, 32>>>{});
     case Codes::kIq3Xxs:
-      return body(Type<IntegerCodes<Grid<8, 4, 7>>>{});
+      return body(Type<IntegerCodes<Grid<8, 4, 7, 32>>>{});
     case Codes::kIq2S:
-      return body(Type<IntegerCodes<Grid<10, 8, 8>>>{});
+      return body(Type<IntegerCodes<Grid<10, 8, 8, 16>>>{});
     case Codes::kIq2Xs:
-      return body(Type<IntegerCodes<Grid<9, 8, 7>>>{});
+      return body(Type<IntegerCodes<Grid<9, 8, 7, 16>>>{});
     case Codes::kIq2Xxs:
-      return body(Type<IntegerCodes<Grid<8, 8, 7>>>{});
+      return body(Type<IntegerCodes<Grid<8, 8, 7, 32>>>{});
+    case Codes::kIq1S:
+      return body(Type<IntegerCodes<Grid<11, 8, 0, 32>>>{});
+    case Codes::kIq1M:
+      return body(Type<IntegerCodes<Grid<12, 8, 0, 16>>>{});
   }
   __builtin_unreachable();
 }

@@ -6,12 +6,6 @@
 namespace stoker {
 namespace {
 
-STOKER_INLINE I8 load_levels(const FlatFormat& format) {
-  I8 levels;
-  for (size_t at = 0; at < sizeof levels; at += 16) std::memcpy((char*)&levels + at, format.levels, 16);
-  return levels;
-}
-
 STOKER_INLINE Bytes split_nibbles(U32 codes) { return {(I8)(codes & 0x0f0f0f0f), (I8)(codes >> 4 & 0x0f0f0f0f)}; }
 
 STOKER_INLINE Bytes look_up_nibbles(I8 levels, U32 codes) {
@@ -19,25 +13,26 @@ STOKER_INLINE Bytes look_up_nibbles(I8 levels, U32 codes) {
   return {shuffle_bytes(levels, nibbles.first), shuffle_bytes(levels, nibbles.second)};
 }
 
-// Expands a bit for each of a lane's columns to a byte for each: -1 where the bit is set, and else 0.
-template <Order kOrder>
-STOKER_INLINE Bytes expand_bits(U32 bits) {
-  const I8 repeated = shuffle_bytes((I8)bits, (I8)(lane_numbers() % 4 * 0x04040404));
-  const I8 first = (I8)(U32{} + (kOrder == Order::kAlternate ? 0x40100401u : 0x08040201u));
-  const I8 second = (I8)((U32)first << (kOrder == Order::kAlternate ? 1 : 4));
-  return {(repeated & first) == first, (repeated & second) == second};
-}
-
 // Four bits that pick one of 16 levels: E2M1, IQ4 and every 4-bit integer.
 struct Nibbles {
   static constexpr int kPlaneBits[] = {32};
   static constexpr Order kOrder = Order::kAlternate;
 
-  explicit Nibbles(const FlatFormat& format) : levels(load_levels(format)) {}
+  explicit Nibbles(const FlatFormat& format) : levels(load_table(format.levels)) {}
 
   STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
     return look_up_nibbles(levels, load<U32>(planes[0] + step * sizeof(U32)));
   }
+
+#if STOKER_LANES == 16
+  // The levels are in the table twice, so the bit above a nibble does no harm.
+  STOKER_INLINE Words look_up(U32 codes) const {
+    const auto at = [&](int bit) { return (I16)look_up_words(wide_levels, (I16)(codes >> bit)); };
+    return {{at(0), at(8), at(4), at(12)}};
+  }
+#else
+  STOKER_INLINE Words look_up(U32 codes) const { return widen(look_up_nibbles(levels, codes)); }
+#endif
 
   const I8 levels;
 #if STOKER_LANES == 16
@@ -45,14 +40,9 @@ struct Nibbles {
 #endif
 };
 
-#if STOKER_LANES == 16
-// The levels are in the table twice, so the bit above a nibble does no harm.
 STOKER_INLINE Words unpack_words(const Nibbles& nibbles, const uint8_t* const* planes, size_t step) {
-  const U32 codes = load<U32>(planes[0] + step * sizeof(U32));
-  const auto at = [&](int bit) { return (I16)look_up_words(nibbles.wide_levels, (I16)(codes >> bit)); };
-  return {{at(0), at(8), at(4), at(12)}};
+  return nibbles.look_up(load<U32>(planes[0] + step * sizeof(U32)));
 }
-#endif
 
 // Integers whose bits lie in a plane of kLow each, and perhaps one of kHigh each.
 template <int kLow, int kHigh>
@@ -79,9 +69,9 @@ struct Integers {
       return {shuffle_bytes(pairs.first, twos), shuffle_bytes(pairs.second, twos)};
     }
     if constexpr (kBits == 1) {
-      const Bytes set = expand_bits<kOrder>(load_part<8>(plane, step));
-      const I8 bit = (I8)(U32{} + (0x01010101 << kLow));
-      return {set.first & bit, set.second & bit};
+      const I8 repeated = (I8)load_repeated(plane + step * kLanes), bit = (I8)(U32{} + (0x01010101 << kLow));
+      const I8 even = (I8)(U32{} + 0x40100401u), odd = (I8)(U32{} + 0x80200802u);
+      return {((repeated & even) == even) & bit, ((repeated & odd) == odd) & bit};
     }
     return {I8{}, I8{}};
   }
@@ -125,35 +115,6 @@ struct CentredBytes {
               b = load<U32>(planes[0] + (2 * step + 1) * sizeof(U32));
     return {(I8)(even_lanes(a, b) ^ 0x80808080u), (I8)(odd_lanes(a, b) ^ 0x80808080u)};
   }
-};
-
-// Codes of kBits that pick kCols magnitudes from a table, and signs.
-template <int kBits, int kCols, int kSignBits>
-struct Grid {
-  static constexpr int kCodes = 8 / kCols, kHigh = kBits - 8;  // codes in a lane, and their bits in a second plane
-  static constexpr int kSignParts[] = {kSignBits == 8 ? 8 : 4, kSignBits == 8 ? 0 : 2, kSignBits == 8 ? 0 : 1, 0};
-  static constexpr int kPlaneBits[] = {8 * kCodes, kHigh ? kHigh * kCodes : kSignParts[0], kSignParts[!kHigh],
-                                       kSignParts[!kHigh + 1], kSignParts[!kHigh + 2]};
-  static constexpr Order kOrder = Order::kHalves;
-
-  explicit Grid(const FlatFormat& format) : grid(format.grid), levels(load_levels(format)) {}
-
-  STOKER_INLINE Bytes magnitudes(const uint8_t* const* planes, size_t step) const {
-    if constexpr (kCodes == 1) return look_up_nibbles(levels, gather(grid, load_entries<kBits>(planes, step)));
-    const U32 low = load_part<16>(planes[0], step), high = kHigh ? load_part<2>(planes[1], step) : U32{};
-    return {(I8)gather(grid, (low & 0xff) | (high & 1) << 8), (I8)gather(grid, (low | high >> 1 << 16) >> 8)};
-  }
-
-  STOKER_INLINE Bytes unpack(const uint8_t* const* planes, size_t step) const {
-    U32 signs = load_entries<kSignBits>(planes + (kHigh ? 2 : 1), step);
-    if constexpr (kSignBits == 7)  // bit n of the constant is the parity of n
-      signs |= (U32{} + (0x6996 << 7)) >> ((signs ^ signs >> 4) & 15) & 0x80;
-    const Bytes sizes = magnitudes(planes, step), negative = expand_bits<kOrder>(signs);
-    return {(sizes.first ^ negative.first) - negative.first, (sizes.second ^ negative.second) - negative.second};
-  }
-
-  const uint32_t* const grid;
-  const I8 levels;
 };
 
 }  // namespace

@@ -18,6 +18,12 @@ STOKER_INLINE U32 load_small_entries(const uint8_t* const* planes, size_t first)
   return low | ((twice | twice << 12) & 0x30303030);
 }
 
+// Loads entries of one bit. They may be a matrix's last plane, so this reads no byte that it does not need.
+STOKER_INLINE U32 load_last_bits(const uint8_t* plane, size_t first) {
+  const uint32_t bits = kLanes > 8 ? load<uint16_t>(plane + first / 8) : plane[first / 8] >> first % 8;
+  return (U32{} + bits) >> lane_numbers() & 1;
+}
+
 // Decodes entries [begin, end) of a field, multiplying each vector by factor(its first entry). `begin` is a multiple of
 // kLanes, so the last vector ends in the plane's padding. Up to kByteLanes extra numbers are written.
 template <class Factor>
@@ -28,15 +34,16 @@ __attribute__((noinline, flatten)) void decode_field(const FlatField& field, con
 #pragma GCC unroll 2
     for (size_t i = begin; i < end; i += kLanes, out += kLanes) store(out, decode(i) * factor(i));
   };
-  const auto integers = [step = field.step, bias = -field.zero * field.step](const uint8_t* bytes) {
-    return __builtin_convertvector((I32)load_u8(bytes), F32) * step + bias;
+  const auto integers = [step = field.step, bias = -field.zero * field.step](U32 entries) {
+    return __builtin_convertvector((I32)entries, F32) * step + bias;
   };
   const auto fill_small = [&](auto bits) {
     for (size_t i = begin; i < end; i += kByteLanes, out += kByteLanes) {
       U32 bytes = load_small_entries<bits.kValue>(from, i);
       asm("" : "+m"(bytes));  // loading a part is cheaper than extracting it
       STOKER_UNROLL
-      for (int at = 0; at < kByteLanes; at += kLanes) store(out + at, integers((uint8_t*)&bytes + at) * factor(i + at));
+      for (int at = 0; at < kByteLanes; at += kLanes)
+        store(out + at, integers(load_u8((uint8_t*)&bytes + at)) * factor(i + at));
     }
   };
   switch (field.kind) {
@@ -51,9 +58,11 @@ __attribute__((noinline, flatten)) void decode_field(const FlatField& field, con
     case Kind::kF32:
       return fill([&](size_t i) { return load<F32>(from[0] + i * sizeof(float)); });
     default:
+      if (field.bits == 1) return fill([&](size_t i) { return integers(load_last_bits(from[0], i)); });
+      if (field.bits == 3) return fill([&](size_t i) { return integers(load_entries<3>(from, i / kLanes)); });
       if (field.bits == 4) return fill_small(Count<4>{});
       if (field.bits == 6) return fill_small(Count<6>{});
-      return fill([&](size_t i) { return integers(from[0] + i); });
+      return fill([&](size_t i) { return integers(load_u8(from[0] + i)); });
   }
 }
 

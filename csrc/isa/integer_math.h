@@ -143,7 +143,10 @@ struct IntegerCodes : Unpacker {
       : Unpacker(format), groups(lane_numbers() * 8 >> format.scales.fine.col_shift) {}
 
   STOKER_INLINE Math::Weights decode(const uint8_t* const* planes, size_t step, const float* scales) const {
-    const Words words = unpack_words(static_cast<const Unpacker&>(*this), planes, step);
+    return with_scales(unpack_words(static_cast<const Unpacker&>(*this), planes, step), scales);
+  }
+
+  STOKER_INLINE Math::Weights with_scales(const Words& words, const float* scales) const {
     return {{words.values[0], words.values[1], words.values[2], words.values[3]}, load_spread(scales, groups)};
   }
 

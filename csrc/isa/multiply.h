@@ -1,12 +1,13 @@
 // The matmul loops, each of which decodes a weight once:
 //   multiply_in_registers  keeps the sums of up to 2 or 3 tokens in registers, and multiplies a step as it is decoded.
 //   multiply_held          holds a few decoded steps in registers while up to kFewTokens pass, whose sums are in L1.
+//   multiply_by_blocks     takes the place of both for codebooks, and decodes one row's block of steps at a time.
 //   multiply_by_panels     decodes a panel into L1, so its loop over tokens is the same for all formats with one Math.
-// The first two add a token's products in the same order, so they give the same bits.
+// The first three add a token's products in the same order, so they give the same bits.
 #pragma once
 
 #include "format_float.h"
-#include "integer_math.h"
+#include "format_grid.h"
 #include "reader.h"
 
 namespace stoker {
@@ -184,6 +185,61 @@ __attribute__((noinline, flatten)) void multiply_held(const Run& run, const Toke
   }
 }
 
+// Takes T tokens and whole tiles, or any few and any rows if T is 0. A codebook has up to five planes, whose addresses
+// stay in registers only with one row at a time. A tile's codes are all joined first, since a load is slow while the
+// store that it reads is pending.
+template <class Decoder, int T>
+__attribute__((noinline, flatten)) void multiply_by_blocks(const Run& run, const Tokens tokens, size_t rows_ahead) {
+  using Math = typename Decoder::Math;
+  using Input = typename Math::Input;
+  constexpr int kSteps = Decoder::kBlockSteps;
+  const size_t blocks = run.matrix.cols / Decoder::kBlockCols;
+  const int count = T ? T : tokens.count;
+  Reader<Decoder> reader(run.matrix, run.scales);
+  for (int row = 0; row < run.count; row += kTileRows) {
+    const size_t rows = T ? kTileRows : lesser(kTileRows, run.count - row);
+    F32 sums[T ? T : kFewTokens][kTileRows] = {};
+    const uint8_t* input = tokens.inputs + sizeof(F32);
+    const auto add = [&](F32 sum, const typename Math::Weights& weights, int t, int step) {
+      return Math::add(sum, weights, ((const Input*)(input + t * tokens.stride))[step]);
+    };
+    reader.seek(run.matrix, run.scales, 0, run.first + row);
+    for (int slice = 0; slice < run.matrix.slices; ++slice, reader.next_slice())
+      for (size_t block = 0; block < blocks; ++block, input += kSteps * sizeof(Input)) {
+        reader.template prefetch_rows<kTileRows, kSteps>(rows_ahead, block * kSteps);
+        typename Decoder::JoinedCodes codes[kTileRows];
+#pragma GCC unroll 1
+        for (size_t r = 0, at = block; r < rows; ++r, at += blocks) {
+          asm("" : "+r"(at));  // otherwise GCC keeps a pointer for each plane, and advances them all
+          reader.join_codes(at, codes[r]);
+        }
+#pragma GCC unroll 1
+        for (size_t r = 0, at = block; r < rows; ++r, at += blocks) {
+          asm("" : "+r"(input), "+r"(at));  // otherwise GCC also copies the inputs to the stack
+          if constexpr (T > 0) {
+            F32 own[T];
+            for (int t = 0; t < T; ++t) own[t] = sums[t][r];
+            reader.read_block(at, codes[r], [&](int step, const auto& weights) {
+              STOKER_UNROLL
+              for (int t = 0; t < T; ++t) own[t] = add(own[t], weights, t, step);
+            });
+            for (int t = 0; t < T; ++t) sums[t][r] = own[t];
+          } else {
+            typename Math::Weights weights[kSteps];
+            reader.read_block(at, codes[r], [&](int step, const auto& own) { weights[step] = own; });
+            for (int t = 0; t < count; ++t) {
+              F32 sum = sums[t][r];
+              STOKER_UNROLL
+              for (int step = 0; step < kSteps; ++step) sum = add(sum, weights[step], t, step);
+              sums[t][r] = sum;
+            }
+          }
+        }
+      }
+    for (int t = 0; t < count; ++t) Tile<Math, kTileRows, 1>(sums[t]).finish(run, tokens.from(t), row, true);
+  }
+}
+
 // Decodes steps [begin, end), counted through the slices, of a few rows: panel[step - begin][row].
 template <class Decoder>
 __attribute__((noinline)) void decode_panel(const Run& run, int row, int rows, int begin, int end,
@@ -249,10 +305,25 @@ void multiply_by_panels(const Run& run, const Tokens& tokens) {
 }
 
 template <class Decoder>
-void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, float* work) {
+STOKER_INLINE void multiply_few(const Run& run, const Tokens& tokens, size_t rows_ahead) {
   constexpr int kTileTokens = lesser(Decoder::Math::kTileTokens, 3);
+  const bool whole_tiles = run.count % kTileRows == 0;
+  if constexpr (kHasBlocks<Decoder>) {
+    if (whole_tiles && tokens.count == 1) return multiply_by_blocks<Decoder, 1>(run, tokens, rows_ahead);
+    if (whole_tiles && tokens.count == 2) return multiply_by_blocks<Decoder, 2>(run, tokens, rows_ahead);
+    multiply_by_blocks<Decoder, 0>(run, tokens, rows_ahead);
+  } else if (tokens.count <= kTileTokens && whole_tiles && steps_are_safe<Decoder>(run.matrix)) {
+    for_tiles<kTileTokens>(tokens, [&](auto size, const Tokens& tile) {
+      multiply_in_registers<Decoder, decltype(size)::kValue>(run, tile, rows_ahead);
+    });
+  } else {
+    multiply_held<Decoder>(run, tokens, rows_ahead);
+  }
+}
+
+template <class Decoder>
+void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, float* work) {
   const int cols = matrix.slices * matrix.cols;
-  const bool in_registers = tokens.count <= kTileTokens && count % kTileRows == 0 && steps_are_safe<Decoder>(matrix);
   const bool few = tokens.count <= kFewTokens;
   const int run_rows = few ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
   const int rows_ahead = round_up(ceil_div(64 * kPrefetchBytes, int64_t{cols} * Decoder::kPlaneBits[0]), kTileRows);
@@ -261,12 +332,8 @@ void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, fl
     prefetch_planes(matrix, code_planes<Decoder>(), row + rows, row + rows + run_rows);
     const Scales scales(matrix, row, rows, work);
     const Run run{matrix, scales, row, rows};
-    if (in_registers)
-      for_tiles<kTileTokens>(tokens, [&](auto size, const Tokens& tile) {
-        multiply_in_registers<Decoder, decltype(size)::kValue>(run, tile, rows_ahead);
-      });
-    else if (few)
-      multiply_held<Decoder>(run, tokens, rows_ahead);
+    if (few)
+      multiply_few<Decoder>(run, tokens, rows_ahead);
     else
       multiply_by_panels<Decoder>(run, tokens);
   }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "format_scales.h"
+#include "integer_math.h"
 
 namespace stoker {
 namespace {
@@ -71,6 +72,31 @@ class Reader {
     return decoder_.unpack(planes, step);
   }
 
+  // For a decoder of blocks, the next two read a block in two stages. Blocks are counted on through the rows, which
+  // are contiguous in each plane.
+  template <class Codes>
+  STOKER_INLINE void join_codes(size_t block, Codes& codes) const {
+    const uint8_t* planes[kListed] = {};
+    find_block(block, planes);
+    Decoder::join(planes, codes);
+  }
+
+  // Calls body(step, weights) for each of the block's steps.
+  template <class Codes, class Body>
+  STOKER_INLINE void read_block(size_t block, const Codes& codes, const Body& body) const {
+    const uint8_t* planes[kListed] = {};
+    find_block(block, planes);
+    const float* scales = scales_ + block * (Decoder::kBlockCols / Decoder::kGroup);
+    asm("" : "+r"(planes[0]), "+r"(scales));  // otherwise GCC works out each step's addresses anew
+    typename Decoder::JoinedSigns signs;
+    Decoder::join(planes, signs);
+    STOKER_UNROLL
+    for (int step = 0; step < Decoder::kBlockSteps; ++step) {
+      const Words words = decoder_.template unpack<Words>(planes, codes, signs, step);
+      body(step, decoder_.with_scales(words, scales + step * kStep / Decoder::kGroup));
+    }
+  }
+
   // Reads a row's last, partial step through a copy that is padded with zeros.
   __attribute__((noinline)) Weights read_tail(size_t row, size_t step) const {
     uint8_t copies[kListed][2 * sizeof(F32)] = {};
@@ -98,6 +124,11 @@ class Reader {
   static constexpr size_t step_bits(int plane) { return kStep * Decoder::kPlaneBits[plane] / 8; }
 
   STOKER_INLINE size_t row_bytes(int plane) const { return cols_ * Decoder::kPlaneBits[plane] / 64; }
+
+  STOKER_INLINE void find_block(size_t block, const uint8_t** planes) const {
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p) planes[p] = planes_[p] + block * (Decoder::kBlockSteps * step_bits(p) / 8);
+  }
 
   STOKER_INLINE const float* scales_at(size_t row, size_t step) const {
     return scales_ + row * scale_stride_ + (step * kStep >> group_shift_);

@@ -33,9 +33,9 @@ inline F32 load_spread(const float* from, U32 indices) {
 }
 
 // The gather instruction is several times slower than this on Intel cores with the microcode against Downfall.
-inline U32 gather(const uint32_t* table, U32 indices) {
-  asm("" : "+m"(indices));  // loading a lane is cheaper than extracting it
-  const auto at = [&](int lane) { return _mm256_broadcast_ss((const float*)table + ((uint32_t*)&indices)[lane]); };
+template <int kStride, class Index>
+STOKER_INLINE U32 gather(const uint32_t* table, const Index* indices, int offset) {
+  const auto at = [&](int lane) { return _mm256_broadcast_ss((const float*)table + indices[lane * kStride + offset]); };
   const auto four = [&](int lane) {
     return _mm256_blend_ps(_mm256_blend_ps(at(lane), at(lane + 1), 0x22),
                            _mm256_blend_ps(at(lane + 2), at(lane + 3), 0x88), 0xcc);
@@ -43,7 +43,31 @@ inline U32 gather(const uint32_t* table, U32 indices) {
   return (U32)_mm256_blend_ps(four(0), four(4), 0xf0);
 }
 
+inline void store_pairs(uint16_t* to, I8 low, I8 high) {
+  const __m256i first = _mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
+  const __m256i second = _mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
+  _mm256_storeu2_m128i((__m128i*)to + 2, (__m128i*)to, first);
+  _mm256_storeu2_m128i((__m128i*)to + 3, (__m128i*)to + 1, second);
+}
+
 inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices); }
+
+inline I8 load_table(const void* from) { return (I8)_mm256_broadcastsi128_si256(load<__m128i>(from)); }
+
+inline U32 load_repeated(const uint8_t* from) {
+  return (U32)shuffle_bytes((I8)_mm256_set1_epi64x(load<int64_t>(from)), (I8)(lane_numbers() * 0x01010101));
+}
+
+inline I8 load_bits(const uint8_t* from) {
+  const I8 repeated = shuffle_bytes((I8)(U32{} + load<uint32_t>(from)), (I8)(lane_numbers() / 2 * 0x01010101));
+  const I8 select = (I8)_mm256_set1_epi64x(0x8040201008040201);
+  return (repeated & select) == select;
+}
+
+// Adding 127 makes a byte negative if it has a bit set, and never makes it zero.
+inline I8 negate_where(I8 values, U32 bits, uint32_t select) {
+  return (I8)_mm256_sign_epi8((__m256i)values, (__m256i)((bits & select) + 0x7f7f7f7f));
+}
 
 inline U32 even_lanes(U32 a, U32 b) {
   return (U32)_mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps((F32)a, (F32)b, 0x88), 0xd8);

@@ -38,11 +38,36 @@ inline F32 load_spread(const float* from, U32 indices) {
   return _mm512_permutexvar_ps((__m512i)indices, _mm512_castps256_ps512(load<__m256>(from)));
 }
 
-inline U32 gather(const uint32_t* table, U32 indices) {
-  return (U32)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+template <int kStride, class Index>
+STOKER_INLINE U32 gather(const uint32_t* table, const Index* indices, int offset) {
+  constexpr int kBits = 8 * sizeof(Index), kLaneBytes = kStride * sizeof(Index);
+  const uint8_t* from = (const uint8_t*)indices;
+  U32 lanes = kLaneBytes == 1 ? load_u8(from) : kLaneBytes == 2 ? load_u16(from) : load<U32>(from);
+  if constexpr (kStride == 2) lanes = offset ? lanes >> kBits : lanes & ((1 << kBits) - 1);
+  return (U32)_mm512_i32gather_epi32((__m512i)lanes, table, 4);
+}
+
+inline void store_pairs(uint16_t* to, I8 low, I8 high) {
+  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);  // unpacking works within each 128 bits
+  const __m512i a = _mm512_permutexvar_epi64(order, (__m512i)low), b = _mm512_permutexvar_epi64(order, (__m512i)high);
+  store(to, _mm512_unpacklo_epi8(a, b));
+  store(to + 2 * kLanes, _mm512_unpackhi_epi8(a, b));
 }
 
 inline I8 shuffle_bytes(I8 table, I8 indices) { return (I8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
+
+inline I8 load_table(const void* from) { return (I8)_mm512_broadcast_i32x4(load<__m128i>(from)); }
+
+inline U32 load_repeated(const uint8_t* from) {
+  return (U32)shuffle_bytes(load_table(from), (I8)(lane_numbers() * 0x01010101));
+}
+
+inline I8 load_bits(const uint8_t* from) { return (I8)_mm512_movm_epi8(load<uint64_t>(from)); }
+
+inline I8 negate_where(I8 values, U32 bits, uint32_t select) {
+  const __mmask64 negative = _mm512_test_epi8_mask((__m512i)bits, _mm512_set1_epi32(select));
+  return (I8)_mm512_mask_sub_epi8((__m512i)values, negative, __m512i{}, (__m512i)values);
+}
 
 // Only AVX-512 has this primitive. The low 5 bits of each 16-bit index pick a 16-bit word of `table`.
 inline U32 look_up_words(U32 table, I16 indices) {

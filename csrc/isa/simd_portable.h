@@ -59,6 +59,22 @@ inline U32 load_u8_pairs(const uint8_t* from) {
   return (U32)values;
 }
 
+// A byte for each lane, repeated in all four of the lane's bytes.
+inline U32 load_repeated(const uint8_t* from) { return load_u8(from) * 0x01010101; }
+
+// A bit for each byte, lowest first: -1 where it is set, and else 0.
+inline I8 load_bits(const uint8_t* from) {
+  I8 bytes;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = -(from[i / 8] >> i % 8 & 1);
+  return bytes;
+}
+
+// Repeats 16 bytes, which makes a table for shuffle_bytes.
+inline I8 load_table(const void* from) { return load<I8>(from); }
+
+// Negates each byte of `values` where that byte of `bits` has the one bit that the same byte of `select` has.
+inline I8 negate_where(I8 values, U32 bits, uint32_t select) { return (I8)(bits & select) != 0 ? -values : values; }
+
 // from[index] in each lane. Indices are below kLanes / 2, and that many numbers may be read.
 inline F32 load_spread(const float* from, U32 indices) {
   F32 values;
@@ -66,11 +82,17 @@ inline F32 load_spread(const float* from, U32 indices) {
   return values;
 }
 
-// table[index] in each lane.
-inline U32 gather(const uint32_t* table, U32 indices) {
+// table[indices[lane * kStride + offset]] in each lane. The stride is 1 or 2, and the offset is below it.
+template <int kStride, class Index>
+inline U32 gather(const uint32_t* table, const Index* indices, int offset) {
   U32 values;
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[indices[lane]];
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[indices[lane * kStride + offset]];
   return values;
+}
+
+// Stores 16-bit numbers, given their low and their high bytes.
+inline void store_pairs(uint16_t* to, I8 low, I8 high) {
+  for (int i = 0; i < 4 * kLanes; ++i) to[i] = uint8_t(low[i]) | uint8_t(high[i]) << 8;
 }
 
 // Each byte of `indices`, which is below 16, picks among the 16 bytes of `table` that it is aligned with.

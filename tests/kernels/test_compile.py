@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import stoker.kernels
+from stoker.formats import FORMATS
 from stoker.kernels.table_files import file_names, write_table
 from stoker.kernels.tables import Table, Target, Tile
 from stoker.tune.shapes import shapes_of
@@ -101,3 +102,16 @@ def test_the_largest_tiles_of_every_kernel_fit_other_cards(compiled, architectur
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx1201", "gfx1100", "sm_75", "sm_89", "sm_120"])
 def test_the_largest_tiles_of_every_model_fit_every_card(compiled, architecture, model):
     assert compiled(architecture, model, "largest")["shared"].keys() >= ALWAYS
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("architecture", ["sm_86", "gfx1201"])
+def test_every_format_compiles_to_fit_a_consumer_card(pytestconfig, architecture, name):
+    command = [sys.executable, "-m", "tests.support.compile_format", architecture, name]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    shared = json.loads(result.stdout)
+    assert shared.keys() == {"gemv", "gemm"} | ({"skinny_gemm"} if architecture == "sm_86" else set())
+    assert max(shared.values()) <= SHARED_KIB[architecture] << 10, shared

@@ -17,7 +17,7 @@ from stoker import LLM
 from stoker.checkpoint.gguf.file import GgufFile
 from tests.checkpoint import test_published_layouts as published
 from tests.support.models.checkpoints import FAMILIES, save_tiny
-from tests.support.models.quantised import save
+from tests.support.models.quantised import SCHEMES, quantise_model, save
 from tests.support.oracles import run_converter
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
@@ -37,6 +37,8 @@ class Case:
     overrides: dict = field(default_factory=dict)
     published_keys: dict = field(default_factory=dict)  # those of the real config that transformers does not save
     layout: Callable | None = None  # makes the published, quantised tensors, where the converter takes only those
+    scheme: str | None = None  # quantises the checkpoint to one of SCHEMES, which the converter keeps
+    kept_as: str | None = None  # the tensor type that it then has
 
 
 V4_KEYS = ("num_hash_layers", "compress_ratios", "qk_rope_head_dim", "rope_scaling")
@@ -57,6 +59,8 @@ CASES = {
     "mixtral_fused": Case("mixtral", "--fuse-qkv"),
     "olmoe": Case("olmoe"),
     "qwen3_moe": Case("qwen3_moe"),
+    "qwen3_moe_fp8": Case("qwen3_moe", "--outtype auto", scheme="modelopt_fp8", kept_as="F8_E4M3"),
+    "qwen3_moe_nvfp4": Case("qwen3_moe", scheme="modelopt_nvfp4", kept_as="NVFP4"),
     "qwen3_next": Case("qwen3_next", "--no-nextn", HYBRID),
     "qwen3_5_moe_fused": Case("qwen3_5_moe", f"--no-nextn {FUSED}", HYBRID),
     "flash_next_fused": Case("qwen4_exp_text", f"--no-nextn {FUSED}", HYBRID),
@@ -71,6 +75,12 @@ def write_checkpoints(case, folder):
         original = save(folder / "expanded", expanded, config)
         config["quantization_config"] = settings
         source = save(folder / "packed", packed, config)
+    elif case.scheme:
+        source, original = quantise_model(
+            save_tiny(folder, case.family, **case.overrides), folder, SCHEMES[case.scheme]
+        )
+        config = json.loads((source / "config.json").read_text())
+        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": case.scheme.split("_")[1].upper()}
     else:
         original = source = save_tiny(folder, case.family, **case.overrides)
         config = json.loads((folder / "config.json").read_text())
@@ -110,5 +120,9 @@ def test_a_converted_model_matches_transformers(converted, name):
     path, original = converted(name)
     if "--fuse-qkv" in CASES[name].flags:
         assert not GgufFile.open(path).has_kind("attn_q.weight")
+    if CASES[name].kept_as:
+        tensors = GgufFile.open(path).tensors
+        for stem in ("blk.0.ffn_down_exps", "blk.0.attn_q"):
+            assert tensors[f"{stem}.weight"].type.name == CASES[name].kept_as and f"{stem}.scale" in tensors
     with LLM(path, device="cpu") as llm:
         assert_as_close_as_bf16(original, PROMPTS, llm.generate(PROMPTS, scored(3)))

@@ -1,6 +1,7 @@
 """Makes random matrices without generating or storing them, as overlapping views of seeded pools of numbers."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from threading import Lock
 
@@ -49,9 +50,11 @@ def _pools(fmt: Format, std: float) -> list[Tensor]:
     if not fmt.scales:
         return [_normal_pool(std, fmt.planes[0].dtype)]
     codes, scales = _sample(fmt.codes, fmt.signs, is_code=True), _sample(*fmt.scales).flip(1)
-    if fmt.zero_point:
+    if fmt.zero_point and fmt.codes.kind == Kind.INT:
         size = std / float(((codes - codes.mean()) * scales).std())
         return [_uniform_pool(0, 256), _pool(fmt.scales[0].kind, False, size), _uniform_pool(7, 9)]
+    if fmt.zero_point:  # IQ1_S, whose codes and zero points are both centred on zero
+        return [*_pools(replace(fmt, offsets=(), zero_point=False), std), _uniform_pool(0, 256)]
     offsets = _sample(*fmt.offsets).flip(0)
     share = float(codes.mean() * scales.mean() / offsets.mean()) if fmt.offsets else 0
     sizes = [1.0] * (len(fmt.fields) - len(fmt.offsets) - 1) + [std / float((codes * scales - share * offsets).std())]

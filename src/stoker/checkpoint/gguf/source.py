@@ -14,7 +14,7 @@ from stoker.checkpoint.gguf.family import DOWN, GATE, GATE_UP, UP, GgufFamily, G
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.header import StoredTensor
 from stoker.checkpoint.gguf.tensor_type import TensorType
-from stoker.checkpoint.gguf.types import MATRIX_TYPES, VECTOR_TYPES, format_of, to_planes
+from stoker.checkpoint.gguf.types import MATRIX_TYPES, SCALED_TYPES, VECTOR_TYPES, format_of, to_planes
 from stoker.checkpoint.gguf.unused_keys import refuse_unused_keys
 from stoker.checkpoint.reads import ReadBatch, read_bytes
 from stoker.checkpoint.rows import FileRows
@@ -23,6 +23,8 @@ from stoker.errors import StokerError
 from stoker.formats import Format, Planes
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
+# These scales are for engines that quantise a matrix's inputs, or that calibrate an FP8 KV cache.
+_ACTIVATION_SCALES = ".input_scale", ".k_scale", ".v_scale"
 
 
 class GgufSource:
@@ -36,6 +38,7 @@ class GgufSource:
         self._merged_rows: dict[str, int] = {}  # the row count of each part of a merged tensor that was asked for
         heads = (_BLOCK.match(name) for name in file.tensors if name.endswith(".nextn.eh_proj.weight"))
         self._mtp_block = min((int(head[1]) for head in heads if head), default=config.num_hidden_layers)
+        self._overall_scales: dict[str, Tensor] = {}
 
     def has(self, module: str) -> bool:
         if not self._family.knows(self._in_block(module)):
@@ -46,14 +49,15 @@ class GgufSource:
 
     def format_of(self, ref: MatrixRef) -> Format:
         tensor, _ = self._locate(ref, self._name_of(ref.module))
+        self._scale_tensor(tensor)
         return format_of(tensor.type)
 
     def read(self, *requests: ReadRequest) -> Iterator[Planes]:
         reads = ReadBatch()
         queued = [self._queue(request, reads) for request in requests]
         reads.run()
-        for type_, rows, order in queued:
-            yield to_planes(type_, rows if order is None else rows[:, order])
+        for type_, rows, order, overall in queued:
+            yield to_planes(type_, rows if order is None else rows[:, order], overall)
 
     def bias(self, ref: MatrixRef) -> Tensor:
         stem, expert, rows, first_row = self._stack_of(ref, self._name_of(ref.module))
@@ -88,14 +92,18 @@ class GgufSource:
 
     def rows(self, ref: MatrixRef) -> FileRows:
         tensor, _ = self._locate(ref, self._name_of(ref.module))
-        return FileRows(tensor.location(0), tensor.row_bytes, partial(_decode, tensor.type))
+        return FileRows(
+            tensor.location(0), tensor.row_bytes, partial(_decode, tensor.type, overall=self._overall(tensor, [0]))
+        )
 
     def refuse_unused(self) -> None:
         """Refuses tensors and keys that the built model did not ask for: they may be the only sign of a variant."""
         drafting = range(self._config.num_hidden_layers, self._metadata.size("block_count"))
         for name, tensor in self._tensors.items():
             block = _BLOCK.match(name)
-            is_spare = name.endswith(tuple(self._family.spare)) or (block and int(block[1]) in drafting)
+            is_spare = name.endswith((*self._family.spare, *_ACTIVATION_SCALES)) or (
+                block and int(block[1]) in drafting
+            )
             if name not in self._used and not is_spare:
                 raise StokerError(
                     f"{tensor.file}: {name} has no place in the {self._family.architecture} model that the metadata "
@@ -118,8 +126,13 @@ class GgufSource:
             raise self._metadata.invalid(f"{key} must be {math.prod(shape)} integers below {limit}")
         return torch.tensor(values).view(shape)
 
-    def _queue(self, request: ReadRequest, reads: ReadBatch) -> tuple[TensorType, Tensor, Tensor | None]:
-        """Adds a request to `reads`. Returns its type, the buffer, and the order in which to take its rows, if any."""
+    def _queue(
+        self, request: ReadRequest, reads: ReadBatch
+    ) -> tuple[TensorType, Tensor, Tensor | None, Tensor | float]:
+        """Adds a request to `reads`.
+
+        Returns its type, the buffer, the order in which to take its rows, if any, and its matrices' overall scales.
+        """
         names = [self._name_of(ref.module) for ref in request.refs]
         located = list(map(self._locate, request.refs, names))
         tensor, first, count, order = located[0][0], request.rows.start, len(request.rows), None
@@ -128,7 +141,29 @@ class GgufSource:
             first = int(order.min())
             order, count = order - first, int(order.max()) + 1 - first
         locations = [stored.location(row + first) for stored, row in located]
-        return tensor.type, torch.from_numpy(reads.add(locations, tensor.row_bytes, count, tensor.row_bytes)), order
+        rows = torch.from_numpy(reads.add(locations, tensor.row_bytes, count, tensor.row_bytes))
+        return tensor.type, rows, order, self._overall(tensor, [row for _, row in located])
+
+    def _overall(self, tensor: StoredTensor, first_rows: list[int]) -> Tensor | float:
+        """Returns the overall scales of the matrices that start at these rows of a tensor, as [matrices, 1, 1]."""
+        if not (stored := self._scale_tensor(tensor)):
+            return 1.0
+        if stored.name not in self._overall_scales:
+            scales = read_floats(stored, 0, math.prod(stored.shape[:-1]))
+            if not scales.isfinite().all():
+                raise StokerError(f"{stored.file}: {stored.name} holds impossible values. Download the model again.")
+            self._overall_scales[stored.name] = scales
+        rows = math.prod(tensor.shape[-2:-1])
+        return self._overall_scales[stored.name][[row // rows for row in first_rows], None, None]
+
+    def _scale_tensor(self, tensor: StoredTensor) -> StoredTensor | None:
+        """Returns the tensor that has an overall scale for each matrix in `tensor`. Converters omit scales of 1."""
+        name = f"{tensor.name.removesuffix('.weight')}.scale"
+        if tensor.type not in SCALED_TYPES or name not in self._tensors:
+            return None
+        if _BLOCK.sub("", name) in self._family.tensors.values():  # Gemma's router applies the down matrices' scales
+            return None
+        return self._checked(name, VECTOR_TYPES, tensor.shape[:-2])
 
     def _locate(self, ref: MatrixRef, name: GgufName) -> tuple[StoredTensor, int]:
         """Returns the tensor that holds a matrix, and the matrix's first row in it."""
@@ -201,5 +236,5 @@ def read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
     return _decode(tensor.type, data.view(rows, -1)).flatten()
 
 
-def _decode(type_: TensorType, rows: Tensor) -> Tensor:
-    return format_of(type_).decode(tuple(plane[0] for plane in to_planes(type_, rows[None])))
+def _decode(type_: TensorType, rows: Tensor, overall: Tensor | float = 1.0) -> Tensor:
+    return format_of(type_).decode(tuple(plane[0] for plane in to_planes(type_, rows[None], overall)))

@@ -18,6 +18,7 @@ from stoker.checkpoint.repacker import Repacker
 from stoker.formats import FORMATS, Format, Planes
 
 _TOP_BIT = 0x80  # flipping it turns a signed byte into an unsigned one whose zero is 128
+_E4M3_NAN = 0x7F
 
 
 def _floats(blocks: Bytes) -> Sequence[Bytes]:
@@ -112,6 +113,35 @@ def _iq2_xxs(blocks: Bytes) -> Sequence[Bytes]:
     return codes, *_signs_and_scales(words.reshape(-1, 32)), scale
 
 
+def _iq1_s(blocks: Bytes) -> Sequence[Bytes]:
+    """Each 32 weights have a 16-bit word: the top three bits of four codes, a 3-bit scale, and the offset's sign."""
+    scale, low, words = split(blocks, 2, 32, 16)
+    threes = _three_bits(words, 5)
+    high, groups = threes[..., :4].reshape(len(blocks), -1), threes[..., 4]
+    return low, *_planes_of_three(high), *_planes_of_three(groups), scale, squeeze(words[:, 1::2], 1, 7)
+
+
+def _iq1_m(blocks: Bytes) -> Sequence[Bytes]:
+    """Each 64 weights have a 16-bit word: four 3-bit scales, and a quarter of the block's F16 scale."""
+    low, high, words = split(blocks, 32, 16, 8)
+    groups = _three_bits(words, 4).reshape(len(blocks), -1)
+    return low, high, *_planes_of_three(groups), squeeze(words[:, 1::2], 4, 4)
+
+
+def _nvfp4(blocks: Bytes) -> Sequence[Bytes]:
+    scales, codes = split(blocks, 4, 32)
+    return unstride(codes, 4, 8), scales & np.uint8(0x7F)  # a scale has no sign, and llama.cpp ignores that bit
+
+
+def _three_bits(data: Bytes, count: int) -> Bytes:
+    """Returns the first `count` entries of three bits in each 16-bit word, along a new last dimension."""
+    return (data.view("<u2")[..., None] >> 3 * np.arange(count) & 7).astype(np.uint8)
+
+
+def _planes_of_three(entries: Bytes) -> Sequence[Bytes]:
+    return squeeze(entries, 2), squeeze(entries, 1, 2)
+
+
 def _negated(halves: Bytes) -> Bytes:
     return (halves.view("<u2") ^ _TOP_BIT << 8).view(np.uint8)
 
@@ -164,7 +194,11 @@ MATRIX_TYPES: dict[TensorType, Callable[[Bytes], Sequence[Bytes]]] = {
     Type.IQ2_S: _iq2_s,
     Type.IQ2_XS: _iq2_xs,
     Type.IQ2_XXS: _iq2_xxs,
+    Type.IQ1_S: _iq1_s,
+    Type.IQ1_M: _iq1_m,
     Type.MXFP4: _scaled_nibbles,
+    Type.NVFP4: _nvfp4,
+    NewerType.F8_E4M3: _floats,
 }
 
 # Norms and biases are never quantised.
@@ -174,20 +208,31 @@ VECTOR_TYPES: dict[TensorType, torch.dtype] = {
     Type.BF16: torch.bfloat16,
 }
 
+# A matrix of these types may have an overall scale, in a tensor of its own. It goes into the format's last plane.
+SCALED_TYPES = Type.NVFP4, NewerType.F8_E4M3
+
 
 def format_of(type_: TensorType) -> Format:
-    return FORMATS[type_.name.lower()]
+    return FORMATS["fp8" if type_ == NewerType.F8_E4M3 else type_.name.lower()]
 
 
 @cache
 def _repacker(type_: TensorType) -> Callable[[Bytes], Sequence[Bytes]]:
-    return _floats if type_ in VECTOR_TYPES else Repacker(MATRIX_TYPES[type_], BLOCK_SIZES[type_][1])
+    return _floats if MATRIX_TYPES[type_] is _floats else Repacker(MATRIX_TYPES[type_], BLOCK_SIZES[type_][1])
 
 
-def to_planes(type_: TensorType, rows: Tensor) -> Planes:
-    """Repacks stored bytes of [..., rows, bytes in a row] into planes."""
-    pieces = _repacker(type_)(rows.numpy().reshape(-1, BLOCK_SIZES[type_][1]))
-    return tuple(
+def to_planes(type_: TensorType, rows: Tensor, overall: Tensor | float = 1.0) -> Planes:
+    """Repacks stored bytes of [..., rows, bytes in a row] into planes.
+
+    `overall` is each matrix's scale, as [..., 1, 1], and is used only for SCALED_TYPES.
+    """
+    fmt, pieces = format_of(type_), _repacker(type_)(rows.numpy().reshape(-1, BLOCK_SIZES[type_][1]))
+    planes = tuple(
         torch.from_numpy(piece.reshape(*rows.shape[:-1], -1)).view(plane.dtype)
-        for piece, plane in zip(pieces, format_of(type_).planes, strict=True)
+        for piece, plane in zip(pieces, fmt.planes, strict=False)
     )
+    if type_ not in SCALED_TYPES:
+        return planes
+    if type_ == Type.NVFP4:  # llama.cpp reads a scale of NaN as zero
+        planes[1].masked_fill_(planes[1] == _E4M3_NAN, 0)
+    return *planes, torch.as_tensor(overall).expand(*rows.shape[:-2], *fmt.planes[-1].shape(rows.shape[-2], 1))
