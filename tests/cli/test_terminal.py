@@ -25,7 +25,7 @@ CODE = "def add(a, b):\n\n    return a + b"
 DOCUMENT = f"""## Sum
 
 It takes **two** `int`s,
-or a List<int>. [bold]See[/] [this](http://localhost/a) :smile:
+    or a List<int>. [bold]See[/] [this](http://localhost/a) :smile:
 
 1. One
 2. Two:
@@ -192,6 +192,20 @@ def test_flags_reach_the_server_and_a_cut_names_its_cause(stoker, url, say):
     assert "the context is full" in stoker("run", "--url", url, "a" * 1000).stderr
 
 
+@pytest.mark.parametrize(
+    ("end", "status", "said"),
+    [(b"data: [DONE]\n\n", 0, ""), (b"", 1, "has stopped answering"), (b"data: {", 1, "Error")],
+)
+def test_a_stream_needs_its_end_but_no_timings(stoker, url, monkeypatch, end, status, said):
+    chunk = b'data: {"choices": [{"delta": {"content": "Yes."}, "finish_reason": null}]}\n\n'
+    monkeypatch.setattr(
+        "stoker.cli.terminal.remote.urlopen", lambda request: io.BytesIO(b": working\n\n" + chunk + end)
+    )
+    result = stoker("run", "--url", url, "Hi")
+    assert (result.exit_code, result.stdout) == (status, "Yes.\n")
+    assert said in result.stderr and "tok/s" not in result.stderr
+
+
 def test_a_reasoning_budget_reaches_the_server(stoker, url, running, monkeypatch):
     think_without_end(monkeypatch, running.llm, "", "m", "</think>", "4")
     result = stoker("run", "--url", url, "2+2?", "--reasoning-budget", 3, "--reasoning-budget-message", " So.")
@@ -267,7 +281,7 @@ def show(monkeypatch):
 def test_markdown_loses_no_text_and_does_not_depend_on_its_pieces(show):
     whole = show([DOCUMENT])
     assert whole.startswith(
-        "Sum\n\nIt takes two ints,\nor a List<int>. [bold]See[/] [this](http://localhost/a) :smile:"
+        "Sum\n\nIt takes two ints,\n    or a List<int>. [bold]See[/] [this](http://localhost/a) :smile:"
     )
     assert "\n\n 1 One\n 2 Two:\n    • inner\n" in whole and "\n   make\n" in whole
     assert f"─\n{CODE}\n─" in whole and "```" not in whole

@@ -223,14 +223,15 @@ def test_markdown_is_shown_and_its_links_and_images_stay_text(scripted):
     answer = page.locator(".assistant")
     expect(answer.locator("pre")).to_be_visible()  # though its fence is still open
     heading = answer.locator("h3").element_handle()
-    finish(model, page, "\n```\nDone.")
+    finish(model, page, "\n```\nif a:\n    b()")
     assert heading.evaluate("heading => heading.isConnected")  # so a selection outlasts the stream
     assert answer.locator("pre").text_content() == FUNCTION
     assert answer.locator("pre").evaluate("pre => pre.scrollWidth > pre.clientWidth")
     expect(answer.locator("pre")).to_have_css("font-family", re.compile("monospace"))
     expect(answer.locator("ol[start='3'] :is(strong, code)")).to_have_text(["One", "<b>"])
     expect(answer.locator("td")).to_have_css("text-align", "right")
-    expect(answer.locator("> p")).to_have_text([inert, "[1]: /page/none.js", "Done."])
+    expect(answer.locator("> p")).to_have_text([inert, "[1]: /page/none.js", "if a: b()"])
+    assert answer.locator("> p").last.inner_text() == "if a:\n    b()"
     assert answer.locator("> p *").count() == 0
 
 

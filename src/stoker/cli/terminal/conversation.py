@@ -26,10 +26,13 @@ class Ending:
     cut: Literal["limit", "context"] | None
 
     def __str__(self) -> str:
-        sentences = [_speed("Prefill", self.prefill_tokens, self.prefill_s)]
-        if self.decode_tokens:
-            sentences.append(_speed("Decode", self.decode_tokens, self.decode_s))
-        return " ".join(sentences) + (f"\n{_CUTS[self.cut]}" if self.cut else "")
+        phases = ("Prefill", self.prefill_tokens, self.prefill_s), ("Decode", self.decode_tokens, self.decode_s)
+        speeds = " ".join(
+            f"{phase}: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tok/s."
+            for phase, tokens, seconds in phases
+            if tokens and seconds
+        )
+        return f"{speeds}\n{_CUTS[self.cut]}" if self.cut else speeds
 
 
 # An answer ends with an `Ending`, or raises. Closing it early cancels the request.
@@ -55,7 +58,3 @@ class TerminalChat:
 
     def clear(self) -> None:
         self._turns.clear()
-
-
-def _speed(phase: str, tokens: int, seconds: float) -> str:
-    return f"{phase}: {tokens} tokens in {seconds:.2f} s, {tokens / seconds if seconds else 0:.1f} tok/s."

@@ -21,9 +21,9 @@ from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
-# As on the server's page, HTML, links and images stay as the model wrote them. Rich's own parser would drop the <int>
-# of List<int>, and would hide a link's address in an escape sequence.
-_PARSER = MarkdownIt("js-default").disable(["link", "image", "autolink", "reference"])
+# As on the server's page, HTML, links, images, line breaks and indentation stay as the model wrote them. Rich's own
+# parser would drop the <int> of List<int>, and would hide a link's address in an escape sequence.
+_PARSER = MarkdownIt("js-default").disable(["link", "image", "autolink", "reference", "newline"])
 _MAX_NESTING = 16  # in the parser's levels, of which a list takes two. Deeper text would be left no columns
 _RULE_COLUMNS = 24
 _FRAME_SECONDS = 0.05
@@ -99,8 +99,6 @@ class MarkdownStream:
         else:
             markdown = _Markdown("")
             markdown.parsed = tokens
-            for child in (child for token in tokens for child in token.children or ()):
-                child.type = "hardbreak" if child.type == "softbreak" else child.type  # models mean their line breaks
             rendered = self._console.render_lines(markdown, pad=False)
             lines = _trimmed([Text.assemble(*((part.text, part.style or "") for part in line)) for line in rendered])
         return [Text(), *lines] if lines and self._follows_a_block else lines
@@ -117,7 +115,8 @@ def _trimmed(lines: list[Text]) -> list[Text]:
 
 def _code_lines(code: str, language: str) -> list[Text]:
     """Returns highlighted code between two rules. It has no margin or background, which would be copied with it."""
-    highlighted = Syntax("", language or "text", theme="ansi_dark").highlight(code.rstrip("\n"))
+    # This theme has none of the bright colours, so it can be read on any background.
+    highlighted = Syntax("", language or "text", theme="ansi_light").highlight(code.rstrip("\n"))
     title = f"── {language} " if language else ""
     return [Text(title.ljust(_RULE_COLUMNS, "─"), "dim"), *highlighted.split(), Text("─" * _RULE_COLUMNS, "dim")]
 

@@ -1,6 +1,7 @@
 """Answers from a running server, through its Chat Completions."""
 
 import json
+from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from http.client import HTTPException
@@ -44,7 +45,8 @@ class RemoteModel:
                     if text := choice["delta"].get("content"):
                         yield Text(text)
                     reason = choice["finish_reason"]
-        timings, is_full = chunk["timings"], chunk["usage"]["total_tokens"] >= self._server.context_tokens
+        timings = Counter(chunk.get("timings"))  # a server that gives none has its speed left out
+        is_full = Counter(chunk.get("usage"))["total_tokens"] >= self._server.context_tokens
         yield Ending(
             prefill_tokens=timings["prompt_n"],
             prefill_s=timings["prompt_ms"] / 1000,
@@ -84,5 +86,5 @@ def _refusal(error: HTTPError) -> StokerError:
 
 
 def _reported(error: Json) -> StokerError:
-    kind = ServerContextLengthError if error["code"] == "context_length_exceeded" else StokerError
+    kind = ServerContextLengthError if error.get("code") == "context_length_exceeded" else StokerError
     return kind(error["message"])

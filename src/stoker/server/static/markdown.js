@@ -4,7 +4,8 @@ import { html } from "./dom.js";
 import MarkdownIt from "./vendor/markdown-it.js";
 
 // HTML, links and images stay as the model wrote them, so an answer can neither load anything nor hide an address.
-const parser = new MarkdownIt({ html: false }).disable(["link", "image", "autolink", "reference"]);
+// So do line breaks and indentation, since models write code without fences too.
+const parser = new MarkdownIt({ html: false }).disable(["link", "image", "autolink", "reference", "newline"]);
 
 /** Fills `parent`. Blocks that have not changed are kept, with the reader's selection in them, as an answer grows. */
 export function drawMarkdown(parent, text) {
@@ -39,7 +40,7 @@ function container(token) {
 function leaf({ type, content }) {
   if (type === "fence" || type === "code_block") return codeBlock(content.replace(/\n$/, ""));
   if (type === "code_inline") return html("code", {}, content);
-  if (type === "softbreak" || type === "hardbreak") return html("br", {});
+  if (type === "hardbreak") return html("br", {});
   return type === "hr" ? html("hr", {}) : content;
 }
 
