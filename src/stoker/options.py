@@ -63,7 +63,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _option(default: Any, text: str, **rules: Any) -> Any:
+def declare(default: Any, text: str, **rules: Any) -> Any:
     """Declares a field of `Options`, with its help text and the rules that `_checked` applies to it.
 
     `choices` lists the allowed words, or is a function that does so if the list is slow to import. `least` and `most`
@@ -73,9 +73,6 @@ def _option(default: Any, text: str, **rules: Any) -> Any:
     and `section` lists it apart from the other fields of its class. `factor=True` asks for a number from 1 to 128.
     """
     return field(default=default, metadata={"help": text, **rules})
-
-
-declare = _option  # for the other dataclasses whose fields are flags
 
 
 def _format_names() -> tuple[str, ...]:
@@ -88,101 +85,101 @@ def _format_names() -> tuple[str, ...]:
 class Options:
     HELP_SECTION: ClassVar = "Engine"
 
-    device: str = _option("auto", "Where dense layers run.", choices=("auto", "cuda", "xpu", "cpu"))
-    moe_backend: str = _option(
+    device: str = declare("auto", "Where dense layers run.", choices=("auto", "cuda", "xpu", "cpu"))
+    moe_backend: str = declare(
         "auto",
         "Where experts run: all on the GPU (resident), fetched on a miss (offload), "
         "misses shared with the CPU (hybrid), or all on the CPU.",
         choices=("auto", "resident", "offload", "hybrid", "cpu"),
     )
-    moe_cache_auto: bool = _option(False, "Give the expert cache all spare GPU memory. This is the default.")
-    moe_cache_size: int | None = _option(None, "Expert cache size, in experts.", least=0)
-    moe_cache_rate: float | None = _option(None, "Expert cache size, as a share of all experts.", share=True)
-    moe_cache_policy: str = _option("frequency", "Which expert the cache evicts.", choices=("frequency", "lru"))
-    moe_hybrid_max_fetch: int | None = _option(
+    moe_cache_auto: bool = declare(False, "Give the expert cache all spare GPU memory. This is the default.")
+    moe_cache_size: int | None = declare(None, "Expert cache size, in experts.", least=0)
+    moe_cache_rate: float | None = declare(None, "Expert cache size, as a share of all experts.", share=True)
+    moe_cache_policy: str = declare("frequency", "Which expert the cache evicts.", choices=("frequency", "lru"))
+    moe_hybrid_max_fetch: int | None = declare(
         None, "Most experts fetched per layer and decode step. Unset, measured rates decide.", least=0
     )
-    moe_overlap: bool = _option(True, "Run the CPU's and the GPU's experts at once. FREETOKEN_HYBRID_OVERLAP=0 is off.")
-    moe_prefetch: bool = _option(True, "Copy experts that the next layer is likely to need, while PCIe is idle.")
-    moe_cpu_threads: int | None = _option(
+    moe_overlap: bool = declare(True, "Run the CPU's and the GPU's experts at once. FREETOKEN_HYBRID_OVERLAP=0 is off.")
+    moe_prefetch: bool = declare(True, "Copy experts that the next layer is likely to need, while PCIe is idle.")
+    moe_cpu_threads: int | None = declare(
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )
-    moe_prefill_hit_d2d: bool = _option(False, "Prefill runs cached experts where they are. It always does.")
-    moe_collect_stats: bool = _option(False, "Log how the expert cache is doing, at intervals while it decodes.")
-    moe_record_trace: str | None = _option(None, "Write decode's routing to this .npz file.", path="FILE")
-    ple_backend: str = _option(
+    moe_prefill_hit_d2d: bool = declare(False, "Prefill runs cached experts where they are. It always does.")
+    moe_collect_stats: bool = declare(False, "Log how the expert cache is doing, at intervals while it decodes.")
+    moe_record_trace: str | None = declare(None, "Write decode's routing to this .npz file.", path="FILE")
+    ple_backend: str = declare(
         "auto",
         "Where a model's table of n-grams is: pinned in RAM, or read from disk. Unset, pinned if all else fits too.",
         choices=("auto", "pinned", "disk"),
     )
-    dense_format: str = _option(
+    dense_format: str = declare(
         "auto",
         "How dense matrices are held: as stored (auto), or with floats rounded to 8 bits, for speed and room.",
         choices=("auto", "q8_0"),
     )
-    rope_scaling: str | None = _option(
+    rope_scaling: str | None = declare(
         None,
         "How RoPE is stretched for a longer context. Unset, as the model says.",
         choices=("none", "linear", "yarn"),
     )
-    rope_scale: float | None = _option(None, "How many times as long that makes the context, such as 4.", factor=True)
-    yarn_orig_ctx: int | None = _option(
+    rope_scale: float | None = declare(None, "How many times as long that makes the context, such as 4.", factor=True)
+    yarn_orig_ctx: int | None = declare(
         None, "The context that YaRN stretches. Unset, the model's.", least=2, most=1 << 24, tokens=True
     )
-    num_tokens: int | None = _option(None, "Tokens in the KV pool, over all requests.", least=2, tokens=True)
-    max_model_len: int | None = _option(
+    num_tokens: int | None = declare(None, "Tokens in the KV pool, over all requests.", least=2, tokens=True)
+    max_model_len: int | None = declare(
         None, "Longest sequence, prompt and answer together, such as 32k.", least=2, tokens=True
     )
-    max_step_tokens: int | None = _option(
+    max_step_tokens: int | None = declare(
         None, "Most tokens in one step; longer prompts go in chunks.", least=1, most=32768, tokens=True
     )
-    kv_cache_dtype: str = _option(
+    kv_cache_dtype: str = declare(
         "auto", "How keys and values are kept: in FP16 (auto), or in half the memory.", choices=("auto", "fp8")
     )
-    kv_host_memory: int | str | None = _option(
+    kv_host_memory: int | str | None = declare(
         None,
         "RAM for context that leaves the KV pool, such as 8GiB, or 0. Unset, half of what is spare, up to 16GiB; "
         "0 with no GPU and a model that needs no snapshots.",
         size=True,
         may_be_zero=True,
     )
-    kv_store: str | None = _option(
+    kv_store: str | None = declare(
         None,
         "Where context outlasts the process: a folder, valkey://HOST, redis://HOST or lmcache:CONFIG.",
         path="PATH_OR_URL",
     )
-    kv_store_size: int | str | None = _option(None, "Most that such a folder holds. Unset, 32GiB.", size=True)
-    kv_min_load: int | None = _option(
+    kv_store_size: int | str | None = declare(None, "Most that such a folder holds. Unset, 32GiB.", size=True)
+    kv_min_load: int | None = declare(
         None,
         "Fewest stored tokens that are loaded and not computed. Unset, measured speeds decide.",
         least=0,
         tokens=True,
     )
-    memory_ratio: float = _option(0.9, "Share of the free GPU memory to use.", share=True)
-    gpu_memory: int | str | None = _option(
+    memory_ratio: float = declare(0.9, "Share of the free GPU memory to use.", share=True)
+    gpu_memory: int | str | None = declare(
         None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.", size=True
     )
-    host_memory: int | str | None = _option(None, "Host memory to use, such as 32GiB. Unset, what is free.", size=True)
-    max_running_requests: int | None = _option(
+    host_memory: int | str | None = declare(None, "Host memory to use, such as 32GiB. Unset, what is free.", size=True)
+    max_running_requests: int | None = declare(
         None,
         "Most requests in a batch; the others wait. Unset, 8, or fewer if their state is large.",
         least=1,
         most=4096,
     )
-    cuda_graph_max_bs: int | None = _option(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
-    speculate: str = _option(
+    cuda_graph_max_bs: int | None = declare(None, "Largest decode batch to capture as a graph; 0 is none.", least=0)
+    speculate: str = declare(
         "auto",
         "Where drafts of the next tokens come from: the request's own context (lookup), the model's MTP head, or both.",
         choices=("auto", "off", "lookup", "mtp"),
     )
-    draft_tokens: int = _option(MAX_DRAFT_TOKENS, "Most tokens drafted in one step.", least=0, most=MAX_DRAFT_TOKENS)
-    draft_model: str | None = _option(None, "A file with the model's MTP head, if it is kept elsewhere.", path="FILE")
-    tp_size: int = _option(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
-    chat_template_file: str | None = _option(
+    draft_tokens: int = declare(MAX_DRAFT_TOKENS, "Most tokens drafted in one step.", least=0, most=MAX_DRAFT_TOKENS)
+    draft_model: str | None = declare(None, "A file with the model's MTP head, if it is kept elsewhere.", path="FILE")
+    tp_size: int = declare(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
+    chat_template_file: str | None = declare(
         None, "A Jinja file to use in place of the model's own chat template.", path="FILE", section=CHAT_SECTION
     )
-    random_weights: bool = _option(False, "Build the model from its config alone, with seeded random weights.")
-    random_format: str | None = _option(
+    random_weights: bool = declare(False, "Build the model from its config alone, with seeded random weights.")
+    random_format: str | None = declare(
         None, "Format of the random experts, such as nvfp4 or q4_k. A wrong name lists them all.", choices=_format_names
     )
 

@@ -29,6 +29,9 @@ class Output:
     stop_text: str | None = None  # the stop string that ended the answer, if any
     prompt_tokens: int = 0
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache or from saved context
+    # Drafts that the model has verified, and those of them that it accepted. They depend on timing, unlike the answer.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 def join(pieces: Iterable[Output]) -> Output:
@@ -43,4 +46,6 @@ def join(pieces: Iterable[Output]) -> Output:
         stop_text=pieces[-1].stop_text,
         prompt_tokens=pieces[-1].prompt_tokens,
         cached_tokens=pieces[-1].cached_tokens,
+        drafted_tokens=sum(piece.drafted_tokens for piece in pieces),
+        accepted_tokens=sum(piece.accepted_tokens for piece in pieces),
     )

@@ -31,7 +31,7 @@ def running(row, prompt, sampling):
 
 
 def sample_and_commit(sampler, requests, logits):
-    tokens = sampler.sample(requests, logits.expand(len(requests), -1)).tokens.tolist()
+    tokens = sampler.sample(requests, logits.expand(len(requests), -1)).next_tokens.tokens.tolist()
     for request, token in zip(requests, tokens, strict=True):
         request.tokens.append(token)
     return tokens

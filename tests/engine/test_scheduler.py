@@ -57,7 +57,7 @@ class Driver:
         self.commit()
         if step:
             self._pending = {each: self._sample(sequence) for each, sequence in batch.items() if each.needs_token}
-            self.scheduler.launched(step, self._pending)
+            self.scheduler.launched(step, dict.fromkeys(self._pending, ()))
         return batch
 
     def query_lens(self):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stoker.engine.model_runner import GraphKey
+from stoker.engine.runner import NextTokens
 from stoker.engine.step import Mode, ScheduledSequence, Step
 from stoker.options import Options
 from stoker.startup.build import build_engine
@@ -63,7 +64,7 @@ def test_a_decode_step_of_several_tokens_per_sequence_gives_logits_for_each(mode
 def test_lowering_a_length_on_the_device_drops_kv_without_the_host_knowing(model, runner, device):
     runner.forward(Step(Mode.DECODE, [ScheduledSequence(0, 0, 30, 4, FOLLOWING[0], 4)]))
     runner.pool.lengths[0] -= 3
-    runner.finish(torch.tensor([0], device=device), torch.tensor([77], device=device))
+    runner.finish(NextTokens(torch.tensor([0], device=device), torch.tensor([77], device=device)))
     logits = runner.forward(Step(Mode.DECODE, [ScheduledSequence(0, 0, 34, 1, [], 1)])).logits
     assert_close(logits, expected_logits(model, [*PROMPTS[0], FOLLOWING[0][0], 77])[-1:])
     assert runner.pool.lengths[0] == 32

@@ -18,18 +18,18 @@ def think_without_end(monkeypatch, llm, opening, thought, closer, answer):
     def encode(text):
         return tokenizer.encode(text, 1 << 20, add_special_tokens=False)
 
-    def preferring(self, requests, logits, rows):
+    def preferring(self, draws, logits):
         logits = logits.float().clone()
-        for row, request in zip(logits, requests, strict=True):
-            written = request.tokens[len(request.prompt) :]
+        for row, (request, drafts, mask) in zip(logits, draws, strict=True):
+            written = [*request.tokens[len(request.prompt) :], *drafts]
             _, is_closed, after = tokenizer.decode(written).partition(closer)
             if is_closed:
                 token = [*encode(answer[len(after.lstrip()) :]), min(tokenizer.end_ids)][0]
             else:
                 token = (encode(opening) + encode(thought) * (len(written) + 1))[len(written)]
             row[token] += 1000
-            masked.append(request.constraint is not None)
-        return pick(self, requests, logits, rows)
+            masked.append(mask is not None)
+        return pick(self, draws, logits)
 
     monkeypatch.setattr(Sampler, "pick", preferring)
     return masked
@@ -39,14 +39,15 @@ def script(monkeypatch, llm, answer):
     """Makes `llm` reply to each prompt's text with `answer(text)`, followed by an end token."""
     tokenizer, answers, pick = llm._tokenizer, weakref.WeakKeyDictionary(), Sampler.pick
 
-    def scripted(self, requests, logits, rows):
-        tokens = pick(self, requests, logits, rows)
-        for row, request in enumerate(requests):
+    def scripted(self, draws, logits):
+        tokens = pick(self, draws, logits)
+        for row, draw in enumerate(draws):
+            request = draw.request
             if request not in answers:
                 text = answer(tokenizer.decode(request.prompt))
                 answers[request] = [*tokenizer.encode(text, 1 << 20, add_special_tokens=False), min(tokenizer.end_ids)]
             ids = answers[request]
-            tokens[row] = torch.tensor(ids[min(len(request.tokens) - len(request.prompt), len(ids) - 1)])
+            tokens[row] = torch.tensor(ids[min(draw.position - len(request.prompt), len(ids) - 1)])
         return tokens
 
     monkeypatch.setattr(Sampler, "pick", scripted)

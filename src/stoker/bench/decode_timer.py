@@ -16,7 +16,7 @@ from stoker.kernels.placement import WAITED_NS
 class _Reading:
     """The clock and the counters at one end of the timed steps."""
 
-    tokens: int  # how many the last sequence has received
+    tokens: float  # how many a sequence has received, on average
     time: float
     work: CpuWork
     # These two include the pending step.
@@ -25,7 +25,7 @@ class _Reading:
 
 
 class DecodeTimer:
-    """Starts when the last sequence has a quarter of its tokens, and stops when the first sequence has them all.
+    """Starts when the last sequence has a quarter of its tokens, and stops when any sequence has them all.
 
     Long prompts are prefilled one after another, so the sequences of a batch do not start or end together.
     """
@@ -40,14 +40,22 @@ class DecodeTimer:
         self._counts[sequence] += 1
         if sequence < len(self._counts) - 1 or len(self._readings) == 2:
             return
-        count, first_has_ended = self._counts[-1], self._counts[0] == self._tokens
+        count, first_has_ended = self._counts[-1], self._tokens in self._counts
         starts = not self._readings and not first_has_ended and count == max(1, self._tokens // 4)
         stops = self._readings and first_has_ended
         if starts or stops:
             engine, now = self._engine, time.perf_counter()
             work = engine.backend.host.work() if engine.backend.host else CpuWork()
             counters = None if engine.counters is None else engine.counters.clone()
-            self._readings.append(_Reading(count, now, work, engine.decode_steps, counters))
+            self._readings.append(
+                _Reading(sum(self._counts) / len(self._counts), now, work, engine.decode_steps, counters)
+            )
+
+    @property
+    def tokens_per_step(self) -> float:
+        """For one sequence. It is above 1 if drafts were accepted, and `means` is then of a token and not of a step."""
+        first, last = self._readings
+        return (last.tokens - first.tokens) / max(1, last.decode_steps - first.decode_steps)
 
     def means(self, prompt_tokens: int, wait_scale: float | None) -> StepMeans:
         """`wait_scale` turns the counted wait for misses into real time. It is None if no step timed its waits."""

@@ -38,7 +38,23 @@ _MIN_TOKENS = 4
 class Bench:
     """Runs random prompts through an engine, which routes by a replayed trace if it is given one."""
 
-    def __init__(self, model: str, options: Options, trace: Trace | None = None, *, count_misses: bool = True) -> None:
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        trace: Trace | None = None,
+        *,
+        count_misses: bool = True,
+        accept: Sequence[float] = (),  # as in `BenchControls`
+    ) -> None:
+        """It drafts only with `accept`, since lookup would guess the repetitive answers to random prompts."""
+        if accept and options.speculate in ("off", "lookup"):
+            raise StokerError("--accept simulates the drafts of an MTP head, so it needs --speculate mtp or auto.")
+        if accept:
+            options = replace(options, speculate="mtp", draft_tokens=min(options.draft_tokens, len(accept)))
+        else:
+            options = replace(options, speculate="off", draft_model=None)
+        self.accept, self.tokens_per_step = accept, 1.0  # the latter is of the latest decode run
         routes = None if trace is None else torch.from_numpy(trace.experts)
         self.engine = build_engine(model, options, trace=routes, count_misses=count_misses)
         self.loop = EngineLoop(self.engine)
@@ -79,7 +95,9 @@ class Bench:
         timer, spacing = DecodeTimer(self.engine, batch, tokens), self.trace_tokens // max(8, batch)
         offsets = [trace_start + index * spacing - prompt_tokens for index in range(batch)]
         self.run(offsets, prompt_tokens, tokens, timer.add_token, times_waits=clocked)
-        return timer.means(prompt_tokens, self._wait_scale(clocked))
+        means = timer.means(prompt_tokens, self._wait_scale(clocked))
+        self.tokens_per_step = timer.tokens_per_step if self.accept else 1.0
+        return means
 
     def _wait_scale(self, clocked: bool) -> float | None:
         """Returns the factor from the counted wait to real time, or None if no step times its waits.
@@ -143,7 +161,8 @@ class Bench:
         for sequence, offset in enumerate(trace_offsets):
             prompt = self._random.choices(range(tokenizer.vocab_size), k=prompt_tokens)
             requests.append(Request(prompt, sampling, self.engine.plan.max_model_len, tokenizer))
-            requests[-1].bench, requests[-1].deliver = BenchControls(offset, times_waits), partial(deliver, sequence)
+            controls = BenchControls(offset, times_waits, self.accept)
+            requests[-1].bench, requests[-1].deliver = controls, partial(deliver, sequence)
         began = time.perf_counter()
         self.loop.add(requests)
         for _ in requests:
@@ -157,21 +176,23 @@ def measure_decode(
 ) -> dict[str, Any]:
     """Returns the medians of `repeats` runs, after a short warm-up.
 
-    If there is an expert cache, one more run times the waits for misses, for the breakdown.
+    If there is an expert cache, one more run times the waits for misses, for the breakdown. A run with drafts
+    has no breakdown, since its steps differ in size.
     """
     bench.check_fits(context_tokens + (tokens or bench.default_tokens(batch)), batch)
     bench.warm_up(batch)
     runs = [bench.decode_step(batch, tokens, context_tokens) for _ in range(repeats)]
     speed, miss_rates = statistics.median(run.tok_s for run in runs), [run.miss_rate or 0.0 for run in runs]
-    step = bench.decode_step(batch, tokens, context_tokens, clocked=True) if bench.engine.plan.has_cache else runs[-1]
+    is_clocked = bench.engine.plan.has_cache and not bench.accept
+    step = bench.decode_step(batch, tokens, context_tokens, clocked=True) if is_clocked else runs[-1]
     return {
         "batch": batch,
         "context_tokens": context_tokens,
         "tok_s": round(speed, 1),
         "miss_rate": None if step.miss_rate is None else round(statistics.median(miss_rates), 4),
-        "step_ms": round(1000 * batch / speed, 3),
-        "breakdown": breakdown(batch / speed, step, bench.engine.sizes, bench.ceilings),
-    }
+        "step_ms": round(1000 * batch * bench.tokens_per_step / speed, 3),
+        "breakdown": {} if bench.accept else breakdown(batch / speed, step, bench.engine.sizes, bench.ceilings),
+    } | ({"tokens_per_step": round(bench.tokens_per_step, 2)} if bench.accept else {})
 
 
 def measure_prefill(bench: Bench, tokens: int, repeats: int) -> dict[str, Any]:
@@ -189,12 +210,13 @@ def run_bench(
     decode_tokens: int | None,
     repeats: int,
     context_tokens: int = DECODE_PROMPT_TOKENS,
+    accept: Sequence[float] = (),
 ) -> dict[str, Any]:
     if decode_tokens is not None and decode_tokens < _MIN_TOKENS:
         raise StokerError(f"--decode-tokens must be {_MIN_TOKENS} or more.")
     options = replace(options, max_running_requests=max([options.max_running_requests or 1, *batches]))
     trace = read_trace(replay) if replay else None
-    with closing(Bench(model, options, trace)) as bench:
+    with closing(Bench(model, options, trace, accept=accept)) as bench:
         bench.check_fits(max(prompt_tokens, default=0) + 1)
         decode = [measure_decode(bench, batch, decode_tokens, repeats, context_tokens) for batch in batches]
         prefill = [measure_prefill(bench, tokens, repeats) for tokens in prompt_tokens]
@@ -205,6 +227,7 @@ def run_bench(
             "expert_slots": plan.expert_slots,
             "weights": "random" if options.random_weights else "checkpoint",
             "routing": "replayed" if replay else "own",
+            **({"simulated_acceptance": list(accept)} if accept else {}),
             "decode": decode,
             "prefill": prefill,
             "weight_bytes": plan.weight_bytes,

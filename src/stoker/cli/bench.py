@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, typed_path, with_engine_flags
 from stoker.errors import StokerError
-from stoker.options import Options
+from stoker.options import MAX_DRAFT_TOKENS, Options
 
 _PARTS = {"device": "device work", "misses": "wait for misses", "link": "link, all step", "cpu": "CPU's experts"}
 
@@ -29,11 +29,14 @@ def bench(
     decode_tokens: Annotated[int | None, typer.Option(help="Tokens per sequence in each decode run.")] = None,
     context_tokens: Annotated[int, typer.Option(min=1, help="Prompt length before each decode run.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 3,
+    accept: Annotated[
+        str, typer.Option(metavar="RATE,...", help="Draft with the MTP head, and accept each depth at this rate.")
+    ] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:
     """Measure decode and prefill speed, and show where a decode step's time goes."""
     model, batches = pick_model(model, model_flag), _counts("--batch", batch)
-    lengths = _counts("--prompt-tokens", prompt_tokens)
+    lengths, rates = _counts("--prompt-tokens", prompt_tokens), _rates(accept)
     from stoker.bench.protocol import run_bench
 
     result = run_bench(
@@ -45,6 +48,7 @@ def bench(
         decode_tokens=decode_tokens,
         repeats=repeats,
         context_tokens=context_tokens,
+        accept=rates,
     )
     if as_json:
         print(json.dumps(result), flush=True)
@@ -62,6 +66,17 @@ def _counts(flag: str, text: str) -> list[int]:
     return [int(word) for word in words]
 
 
+def _rates(text: str) -> list[float]:
+    words = text.replace(",", " ").split()
+    rates = [float(word) for word in words if re.fullmatch(r"0?\.[0-9]+|0|1(\.0*)?", word)]
+    if len(rates) < len(words) or len(rates) > MAX_DRAFT_TOKENS or rates != sorted(rates, reverse=True):
+        raise StokerError(
+            f"--accept needs up to {MAX_DRAFT_TOKENS} shares of all steps, none above the one before it, as in "
+            f"0.84,0.71,0.60, not {text!r}."
+        )
+    return rates
+
+
 def _print_tables(result: dict[str, Any]) -> None:
     from stoker.planning.budget import gib
 
@@ -74,9 +89,11 @@ def _print_tables(result: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
     console.print(f"{result['device']}, backend {result['backend']}, {result['expert_slots']} expert slots")
     console.print(f"Weights: {result['weights']}, {gib(result['weight_bytes'])}. Routing: {result['routing']}.")
-    console.print(
-        decode, _parts_table(result["decode"]), prefill, f"Peak host memory: {gib(result['peak_host_bytes'])}"
-    )
+    parts: Table | str = _parts_table(result["decode"])
+    if "simulated_acceptance" in result:
+        gains = ", ".join(f"{row['tokens_per_step']} at batch {row['batch']}" for row in result["decode"])
+        parts = f"Acceptance is simulated. Tokens per step and sequence: {gains}."
+    console.print(decode, parts, prefill, f"Peak host memory: {gib(result['peak_host_bytes'])}")
 
 
 def _parts_table(rows: list[dict[str, Any]]) -> Table:

@@ -10,7 +10,7 @@ which stops at step N has already been scheduled in step N+1, whose result for i
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,12 +20,14 @@ from torch import Tensor
 
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.late_masks import LateMasks
+from stoker.engine.logprobs import Logprobs
 from stoker.engine.model_runner import ModelRunner
 from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
-from stoker.engine.runner import Completion, OtherRanks, PromptLogprobs, Runner
-from stoker.engine.sampler import Sampled, Sampler
+from stoker.engine.runner import Completion, ForwardOutput, OtherRanks, PromptLogprobs, Runner
+from stoker.engine.sampler import KeptTokens, Sampled, Sampler
 from stoker.engine.scheduler import Scheduler
+from stoker.engine.speculation.verifiable import VerifiableDrafts
 from stoker.engine.step import Mode, Step
 from stoker.errors import EngineError
 from stoker.experts.backend import Backend
@@ -55,6 +57,7 @@ class PendingStep:
     sampled: Sampled
     completion: Completion
     transfers: list[Transfer]  # of saved context, which start when the step has ended
+    drafted: Sequence[list[int]]  # if the step has drafts, those of each sequence
 
 
 @dataclass
@@ -130,7 +133,7 @@ class Engine:
     def _launch(self, step: Step) -> PendingStep:
         launched_at, requests = time.perf_counter(), self.scheduler.requests_of(step)
         if ngrams := self.model_runner.ngrams:
-            ngrams.stage(step, requests)
+            ngrams.expect(requests)
         output = self.runner.forward(step)
         self.decode_steps += step.mode is Mode.DECODE
         if ngrams:
@@ -138,12 +141,22 @@ class Engine:
 
         self._commit_pending()  # which also starts each grammar's next mask
         sampling = [request for request, sequence in zip(requests, step.sequences, strict=True) if sequence.num_logits]
-        sampled = self.sampler.sample(*self._late_masks.take_ready(sampling, output.logits, self._mask_patience()))
-        completion = self.runner.finish(sampled.rows, sampled.tokens)
+        drafted = output.drafts.read() if output.drafts else []
+        sampled = self._sample(sampling, output, drafted)
+        completion = self.runner.finish(sampled.next_tokens)
 
-        self.scheduler.launched(step, sampled.requests)
+        self.scheduler.launched(step, sampled.drafts)
         transfers = self.offloading.take_queued() if self.offloading else []
-        return PendingStep(step, launched_at, output.prompt_logprobs, sampled, completion, transfers)
+        return PendingStep(step, launched_at, output.prompt_logprobs, sampled, completion, transfers, drafted)
+
+    def _sample(self, requests: Sequence[Request], output: ForwardOutput, drafted: Sequence[list[int]]) -> Sampled:
+        logits, patience = output.logits, self._mask_patience()
+        if logits is None or not drafted:
+            return self.sampler.sample(*self._late_masks.take_ready(requests, logits, patience))
+        logits, deadline = logits.unflatten(0, (len(requests), -1)), time.perf_counter() + patience
+        drafts = VerifiableDrafts(requests, drafted, logits)
+        ready, first_logits = self._late_masks.take_ready(requests, logits[:, 0], patience)
+        return self.sampler.sample(ready, first_logits, drafts.take(max(0.0, deadline - time.perf_counter())))
 
     def _may_run_ahead(self, pending: PendingStep) -> bool:
         """Whether to launch the next step before committing the pending one.
@@ -163,7 +176,8 @@ class Engine:
         if not pending:
             return
         pending.completion.wait()
-        self._record_time(pending)
+        kept = pending.sampled.kept()
+        self._record_time(pending, sum(map(len, kept.values())))
         if self.offloading:
             self.offloading.start(pending.transfers)
         for chunk in pending.step.sequences:
@@ -172,20 +186,33 @@ class Engine:
         for scored in pending.prompt_logprobs:
             if request := self.scheduler.requests.get(scored.request_id):
                 self._deliver(request, partial(request.add_prompt_logprobs, scored.start, scored.logprobs))
-        self._commit_tokens(pending.sampled)
+        self._count_drafts(pending, kept)
+        self._commit_tokens(kept, pending.sampled.logprobs)
 
-    def _commit_tokens(self, sampled: Sampled) -> None:
-        self.scheduler.commit(sampled.requests)
-        for row, (request, token) in enumerate(zip(sampled.requests, sampled.host_tokens.tolist(), strict=True)):
-            self._deliver(request, partial(request.add_token, token, sampled.logprobs, row))
+    def _commit_tokens(self, kept: KeptTokens, logprobs: Logprobs | None) -> None:
+        self.scheduler.commit(kept)
+        for request, tokens in kept.items():
+            for depth, (token, row) in enumerate(tokens):
+                if depth:
+                    self.scheduler.accept_draft(request)
+                self._deliver(request, partial(request.add_token, token, logprobs, row))
 
-    def _record_time(self, pending: PendingStep) -> None:
+    def _count_drafts(self, pending: PendingStep, kept: KeptTokens) -> None:
+        controller, requests = self.scheduler.controller, self.scheduler.requests
+        for sequence, drafts in zip(pending.step.sequences, pending.drafted, strict=False):
+            if controller and sequence.drafts and (request := requests.get(sequence.request_id)) and request in kept:
+                request.count_drafts(len(drafts), len(kept[request]) - 1)
+                controller.observe(request, sequence.drafts, len(drafts), len(kept[request]) - 1)
+
+    def _record_time(self, pending: PendingStep, new_tokens: int) -> None:
         began, self._committed_at = max(pending.launched_at, self._committed_at), time.perf_counter()
         seconds, tokens = self._committed_at - began, pending.step.num_tokens
         if pending.step.mode is Mode.DECODE:
             self._decode_seconds = seconds
             if self.recorder:
-                self.recorder.add_time(tokens, seconds)
+                self.recorder.add_time(new_tokens if pending.drafted else tokens, seconds)
+            if controller := self.scheduler.controller:
+                controller.add_time(pending.step, sum(map(len, pending.drafted)), seconds)
         elif self.offloading:
             self.offloading.policy.prefill.add(tokens, seconds)
 
@@ -214,7 +241,7 @@ class Engine:
                 self._fail(request, EngineError(reason))
         else:
             self.device.synchronize()
-            self._commit_tokens(sampled)
+            self._commit_tokens(sampled.kept(), sampled.logprobs)
 
     def _recover(self, step: Step, reason: str) -> None:
         """After running out of memory: fails the step's largest request, and starts the others again.

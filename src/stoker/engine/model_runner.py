@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stoker.engine.batch import pack, unpack
+from stoker.engine.batch import insert_drafts, pack, routed_batch, unpack
 from stoker.engine.cache_resizer import CacheResizer
 from stoker.engine.logprobs import Logprobs
 from stoker.engine.ngram_staging import NgramStager
-from stoker.engine.runner import Completion, ForwardOutput, PromptLogprobs
+from stoker.engine.runner import Completion, ForwardOutput, NextTokens, PromptLogprobs
+from stoker.engine.speculation.acceptance import accepted_batch, apply_accepted, rewind
+from stoker.engine.speculation.device_drafts import StepDrafts, resolve_drafts
+from stoker.engine.speculation.mtp_runner import MtpRunner
 from stoker.engine.step import Mode, ScheduledSequence, Step
 from stoker.errors import StokerError
 from stoker.experts.backend import Backend
@@ -34,13 +38,14 @@ class GraphKey(NamedTuple):
     mode: Mode
     num_sequences: int
     query_len: int
+    has_drafts: bool = False
 
     @property
     def query_lens(self) -> list[int]:
         return [self.query_len] * self.num_sequences
 
     def fits(self, step: Step) -> bool:
-        if step.mode is not self.mode or len(step.sequences) > self.num_sequences:
+        if step.mode is not self.mode or step.has_drafts != self.has_drafts or len(step.sequences) > self.num_sequences:
             return False
         if any(sequence.scored_ids for sequence in step.sequences):
             return False
@@ -49,11 +54,19 @@ class GraphKey(NamedTuple):
         return all(sequence.query_len <= self.query_len and sequence.num_logits == 1 for sequence in step.sequences)
 
 
+class _Acceptance(NamedTuple):
+    """The second half of a step with drafts, which runs after sampling."""
+
+    batch: Batch  # once it has run, the step's batch with position -1 for each rejected row
+    run: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class _Graph:
     packed: Tensor  # its input
     replay: Callable[[], None]
     logits: Tensor  # valid until any graph is replayed, since graphs share their memory
+    acceptance: _Acceptance | None
 
 
 @dataclass
@@ -68,19 +81,24 @@ class ModelRunner:
     resizer: CacheResizer
     plan: Plan
     ngrams: NgramStager | None = None
+    mtp: MtpRunner | None = None
     # `MeasuredRunner` sets these two, which `ForwardContext` describes. Only decode steps log their routes.
     forced_routes: Tensor | None = None
     route_log: Tensor | None = None
     graphs: dict[GraphKey, _Graph] = field(default_factory=dict, init=False)
+    acceptance: _Acceptance | None = field(default=None, init=False)  # of the latest step
 
     def forward(self, step: Step) -> ForwardOutput:
         self._prepare_state(step)
         if self.backend.host:
             self.backend.host.wake()
+        drafts = self._draft(step) if step.has_drafts else None
+        if self.ngrams:
+            self.ngrams.stage(step, drafts, self.ranks.collectives)
         if key := min((key for key in self.graphs if key.fits(step)), default=None):
-            output = self._replay(key, step)
+            output = self._replay(key, step, drafts)
         else:
-            output = self._run_eagerly(step)
+            output = self._run_eagerly(step, drafts)
         for sequence in step.sequences:  # the layers have saved the snapshots that fall inside a chunk
             if sequence.end in sequence.snapshot_rows:
                 self.pool.copy_recurrent_state(sequence.row, sequence.snapshot_rows[sequence.end])
@@ -88,10 +106,14 @@ class ModelRunner:
             self.backend.calibrated.after_decode_step()
         return output
 
-    def finish(self, rows: Tensor | None = None, tokens: Tensor | None = None) -> Completion:
-        if rows is not None and tokens is not None:
-            self.pool.last_tokens.scatter_(0, rows, tokens.int())
-        self.ranks.collectives.broadcast(self.pool.last_tokens)
+    def finish(self, sampled: NextTokens | None = None) -> Completion:
+        if sampled:
+            self.pool.last_tokens.scatter_(0, sampled.rows, sampled.tokens.int())
+            if sampled.accepted is not None:
+                self.pool.lengths.index_add_(0, sampled.rows, sampled.accepted.int())
+        self.ranks.collectives.broadcast(self.pool.progress)
+        if self.acceptance:
+            self.acceptance.run()
         return _DeviceCompletion(self.device.record_event(), self.backend.host)
 
     def abort_step(self) -> None:
@@ -113,7 +135,7 @@ class ModelRunner:
     def capture(self, key: GraphKey) -> None:
         """Captures a graph. Its kernels must have been compiled, since that cannot happen during a capture."""
         packed = pack([], key.query_lens).to(self.device.torch)
-        context, logits = self._context(key.mode, unpack(packed, key.mode, key.query_lens)), []
+        context, logits = self._context(packed, key.mode, key.query_lens, key.has_drafts), []
 
         def work() -> None:
             hidden = self._run_layers(context)
@@ -122,20 +144,33 @@ class ModelRunner:
             logits.append(self.model.logits(self.ranks, hidden))
             context.experts.end_step()  # after the head, so that the last promotions overlap with it
 
-        self.graphs[key] = _Graph(packed, self.ranks.kernels.capture(work), logits[0])
+        replay = self.ranks.kernels.capture(work)
+        if acceptance := self._acceptance(context):
+            acceptance = acceptance._replace(run=self.ranks.kernels.capture(acceptance.run))
+        self.graphs[key] = _Graph(packed, replay, logits[0], acceptance)
+
+    def prepare_mtp(self, batch_size: int, *, capture: bool) -> None:
+        assert self.mtp
+        self.mtp.prepare(batch_size, partial(self._context, mode=Mode.DECODE), capture=capture)
 
     def reserve_activations(self) -> None:
         """Leaves one block in torch's caching allocator, from which it will cut every step's activations."""
         nbytes = self.plan.max_step_tokens * self.model.activation_bytes
         torch.empty(nbytes, dtype=torch.uint8, device=self.device.torch)
 
-    def dummy_forward(self, mode: Mode, query_lens: Sequence[int]) -> None:
+    def dummy_forward(self, mode: Mode, query_lens: Sequence[int], has_drafts: bool = False) -> None:
         """For warm-up: launches the kernels of a step of this shape on padding, in one layer of each kind."""
         packed = pack([], query_lens)
         packed[-1] = 0  # every sequence is empty
-        context = self._context(mode, unpack(self.device.upload(packed), mode, query_lens))
-        self._run_layers(replace(context, ranks=self._warm_up_ranks), self.model.sample_layers)
+        context = self._context(self.device.upload(packed), mode, query_lens, has_drafts, self._warm_up_ranks)
+        self._run_layers(context, self.model.sample_layers)
         context.experts.end_step()
+        if acceptance := self._acceptance(context):
+            acceptance.run()
+
+    def dummy_mtp(self, batch_size: int) -> None:
+        assert self.mtp
+        self.mtp.rehearse(batch_size, partial(self._context, mode=Mode.DECODE, ranks=self._warm_up_ranks))
 
     def dummy_logits(self, rows: int) -> Tensor:
         hidden = torch.zeros(rows, self.model.residual_size, device=self.device.torch)
@@ -153,16 +188,42 @@ class ModelRunner:
             self.pool.map_pages(sequence.row, sequence.new_pages, sequence.new_window_pages)
             if sequence.restore_row is not None:
                 self.pool.copy_recurrent_state(sequence.restore_row, sequence.row)
-        if self.ngrams:
-            self.ngrams.broadcast(self.ranks.collectives, step.num_tokens)
+            if self.mtp and sequence.new_pages and sequence.new_pages.first == 0:
+                self.mtp.start_sequence(sequence.row)
 
-    def _context(self, mode: Mode, batch: Batch) -> ForwardContext:
+    def _draft(self, step: Step) -> StepDrafts:
+        from_head = self.mtp.draft(step) if self.mtp and step.head_depth else None
+        drafts = resolve_drafts(self.device, self.pool, step, from_head)
+        self.ranks.collectives.broadcast(drafts)  # so that rounding cannot make the ranks' heads disagree
+        return StepDrafts.of(self.device, drafts)
+
+    def _context(
+        self,
+        packed: Tensor,
+        mode: Mode,
+        query_lens: Sequence[int],
+        has_drafts: bool = False,
+        ranks: Ranks | None = None,
+    ) -> ForwardContext:
         experts, log = (self.backend.decode, self.route_log) if mode is Mode.DECODE else (self.backend.prefill, None)
-        return ForwardContext(self.ranks.kernels, self.ranks, batch, self.pool.layers, experts, self.forced_routes, log)
+        batch, ranks = unpack(packed, mode, query_lens, has_drafts), ranks or self.ranks
+        context = ForwardContext(ranks.kernels, ranks, batch, self.pool.layers, experts, self.forced_routes, log)
+        return replace(context, routed_batch=routed_batch(packed, batch), deferred=[]) if has_drafts else context
+
+    def _acceptance(self, context: ForwardContext) -> _Acceptance | None:
+        if not context.batch.has_drafts:
+            return None
+        accepted = accepted_batch(context.batch)
+        return _Acceptance(accepted, partial(apply_accepted, context, accepted, self.pool.lengths))
 
     def _run_layers(self, context: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
         context.kernels.resolve_batch(context.batch, self.pool.last_tokens, self.pool.lengths)
-        return self.model.forward(context, layers)
+        residual = self.model.forward(context, layers)
+        if self.mtp:
+            self.mtp.fill(context, residual)
+        if context.batch.has_drafts:
+            rewind(context, self.pool.lengths)
+        return residual
 
     def _last_of_each_sequence(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Picks those rows on the device, since a graph does not know where its padding begins."""
@@ -170,23 +231,30 @@ class ModelRunner:
         self.ranks.kernels.in_torch(lambda: torch.index_select(hidden, 0, batch.starts[1:] - 1, out=last))
         return last
 
-    def _replay(self, key: GraphKey, step: Step) -> ForwardOutput:
+    def _replay(self, key: GraphKey, step: Step, drafts: StepDrafts | None) -> ForwardOutput:
         graph = self.graphs[key]
         graph.packed.copy_(self.device.staged(pack(step.sequences, key.query_lens)), non_blocking=True)
+        if drafts:
+            insert_drafts(graph.packed, drafts.tokens)
         graph.replay()
-        return ForwardOutput(graph.logits[: sum(sequence.num_logits for sequence in step.sequences)])
+        self.acceptance = graph.acceptance
+        return ForwardOutput(graph.logits[: sum(sequence.num_logits for sequence in step.sequences)], drafts=drafts)
 
-    def _run_eagerly(self, step: Step) -> ForwardOutput:
+    def _run_eagerly(self, step: Step, drafts: StepDrafts | None) -> ForwardOutput:
         packed = self.device.upload(pack(step.sequences, step.query_lens))
-        context = self._context(step.mode, unpack(packed, step.mode, step.query_lens))
+        if drafts:
+            insert_drafts(packed, drafts.tokens)
+        context = self._context(packed, step.mode, step.query_lens, step.has_drafts)
         hidden = self._run_layers(context)
         context.experts.end_step()
+        self.acceptance = self._acceptance(context)
         wanted, prompt_logprobs = [], list[PromptLogprobs]()
         for sequence, rows in zip(step.sequences, hidden.split(step.query_lens), strict=True):
             prompt_logprobs += self._score_prompt(sequence, rows)
             if sequence.num_logits:
                 wanted.append(rows[-sequence.num_logits :])
-        return ForwardOutput(self.model.logits(self.ranks, torch.cat(wanted)) if wanted else None, prompt_logprobs)
+        logits = self.model.logits(self.ranks, torch.cat(wanted)) if wanted else None
+        return ForwardOutput(logits, prompt_logprobs, drafts)
 
     def _score_prompt(self, sequence: ScheduledSequence, hidden: Tensor) -> Iterator[PromptLogprobs]:
         """Works on a few rows at a time, since the logits of a whole chunk would take gigabytes."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stoker.engine.request import Request
+from stoker.engine.speculation.device_drafts import StepDrafts
 from stoker.engine.step import Step
 from stoker.hardware.collectives import Collectives
 from stoker.hardware.device import Device
@@ -18,26 +19,29 @@ class NgramStager:
     def __init__(self, device: Device, tables: Sequence[NgramTable], max_step_tokens: int) -> None:
         self._device = device
         self._tables = tables
+        self._requests: Sequence[Request] = ()
         for table in tables:
             table.check_readable()
             table.staged = torch.zeros(max_step_tokens, table.width, dtype=torch.bfloat16, device=device.torch)
 
-    def stage(self, step: Step, requests: Sequence[Request]) -> None:
-        """Reads and uploads the rows, on rank 0 only. `requests` are those of the step's sequences."""
-        for table in self._tables:
-            rows = [
-                _table_rows(table, request.tokens, sequence.start, sequence.end)
-                for sequence, request in zip(step.sequences, requests, strict=True)
-            ]
-            values = self._device.staged(table.read(torch.cat(rows)))
-            assert table.staged is not None
-            table.staged[: len(values)].copy_(values, non_blocking=True)
+    def expect(self, requests: Sequence[Request]) -> None:
+        """Names the requests of the next step's sequences. Only rank 0 has them."""
+        self._requests = requests
 
-    def broadcast(self, collectives: Collectives, num_tokens: int) -> None:
-        """Copies what rank 0 has staged to the other ranks."""
+    def stage(self, step: Step, drafts: StepDrafts | None, collectives: Collectives) -> None:
+        """Rank 0 reads and uploads the rows, and copies them to the other ranks."""
+        requests, self._requests = self._requests, ()
+        drafted = drafts.read() if drafts and requests else [[] for _ in requests]
         for table in self._tables:
             assert table.staged is not None
-            collectives.broadcast(table.staged[:num_tokens])
+            rows = [
+                _table_rows(table, request.tokens, sequence.start, sequence.end, later)
+                for sequence, request, later in zip(step.sequences, requests, drafted, strict=False)
+            ]
+            if rows:
+                values = self._device.staged(table.read(torch.cat(rows)))
+                table.staged[: len(values)].copy_(values, non_blocking=True)
+            collectives.broadcast(table.staged[: step.num_tokens])
 
     def read_ahead(self, step: Step, requests: Sequence[Request]) -> None:
         """Has the disk read the rows of each prompt's next chunk while this step runs."""
@@ -47,7 +51,8 @@ class NgramStager:
                     table.announce(_table_rows(table, request.tokens, sequence.end, end))
 
 
-def _table_rows(table: NgramTable, tokens: list[int], start: int, end: int) -> Tensor:
+def _table_rows(table: NgramTable, tokens: list[int], start: int, end: int, drafts: Sequence[int] = ()) -> Tensor:
     before = table.length - 1
-    history = torch.tensor([table.end_id] * (before - start) + tokens[max(0, start - before) : end])
-    return table.rows_for([history[before - age :][: end - start] for age in range(table.length)])
+    history = [*[table.end_id] * (before - start), *tokens[max(0, start - before) : end], *drafts]
+    padded = torch.tensor(history + [table.end_id] * (before + end - start - len(history)))  # for unused rows
+    return table.rows_for([padded[before - age :][: end - start] for age in range(table.length)])

@@ -4,8 +4,9 @@ A request has such a mask only for the few tokens that close its reasoning. Unti
 if it had no budget. A grammar goes on seeing every token, so what follows the reasoning is still held to it.
 """
 
+import copy
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
 from stoker.engine.constraint import Constraint
@@ -71,6 +72,15 @@ class ReasoningCounter:
         else:  # if a forced token did not come, closing starts again
             may_cut = not is_inside_character or self._left <= -_MAX_CHARACTER_TOKENS
             self._forced_at = 0 if self._is_reasoning and self._left <= 0 and may_cut else None
+
+    def count_unforced(self, texts: Sequence[str]) -> int:
+        """Returns how many of these next tokens could come with none of them forced, nor the token after them."""
+        ahead = copy.copy(self)
+        for count, text in enumerate(texts if self._forced_at is None else ()):
+            ahead.add(-1, text, is_inside_character=False)
+            if ahead._forced_at is not None:
+                return count
+        return len(texts) if self._forced_at is None else 0
 
     def _follow_markers(self, text: str) -> None:
         tail = self._tail + text

@@ -40,6 +40,8 @@ class Request:
         self.constraint: Constraint | ForcedTokens | None = None  # on the next token
         self.reasoning: ReasoningCounter | None = None  # if it has a reasoning budget
         self.bench = BenchControls()
+        self._tokenizer = tokenizer
+        self._drafted_tokens = self._accepted_tokens = 0  # since the last output
         self.cancelled = self.finished = False
         self._text = TextStream(
             tokenizer, prompt, sampling.stop, sampling.keep_special, sampling.include_stop_str_in_output
@@ -51,6 +53,7 @@ class Request:
         self.row = -1  # its state row, while it is running
         self.num_computed = 0  # tokens whose KV will exist once the launched steps have ended
         self.has_pending_token = False  # a token has been sampled on the device, and is not in `tokens` yet
+        self.pending_drafts = 0  # how many drafts that step may accept before it. `length` counts none of them
         self.pages: list[int] = []
         self.page_keys = prompt.page_keys  # the prefix cache's hash of each full page of `tokens`
         self.num_mapped_pages = 0  # how many of `pages` the device's page table lists
@@ -91,6 +94,16 @@ class Request:
         known, top = self.prompt.logprobs, self.sampling.prompt_logprobs or 0
         known += [logprobs.read(row, top) for row in range(len(known) - start, len(logprobs))]
 
+    def unforced(self, drafts: list[int]) -> list[int]:
+        """Returns the drafts up to the first after which a reasoning budget could force a token."""
+        if not self.reasoning:
+            return drafts
+        return drafts[: self.reasoning.count_unforced([self._tokenizer.decode([token]) for token in drafts])]
+
+    def count_drafts(self, drafted: int, accepted: int) -> None:
+        """The next output reports them."""
+        self._drafted_tokens, self._accepted_tokens = drafted, accepted
+
     def add_token(self, token: int, logprobs: Logprobs | None = None, row: int = 0) -> Output:
         """Appends the answer's next token, which was sampled in this `row` of `logprobs`. Returns what to deliver."""
         output = self._new_output()
@@ -127,7 +140,10 @@ class Request:
             self.deliver(error)
 
     def _new_output(self) -> Output:
-        return Output(prompt_tokens=len(self.prompt), cached_tokens=self.cached_tokens or 0)
+        output = Output(prompt_tokens=len(self.prompt), cached_tokens=self.cached_tokens or 0)
+        output.drafted_tokens, output.accepted_tokens = self._drafted_tokens, self._accepted_tokens
+        self.count_drafts(0, 0)
+        return output
 
     def _finish(self, output: Output, reason: FinishReason) -> Output:
         output.text += self._text.finish()

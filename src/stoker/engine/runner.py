@@ -10,6 +10,7 @@ from typing import Protocol
 from torch import Tensor
 
 from stoker.engine.logprobs import Logprobs
+from stoker.engine.speculation.device_drafts import StepDrafts
 from stoker.engine.step import Step
 
 
@@ -24,6 +25,16 @@ class PromptLogprobs:
 class ForwardOutput:
     logits: Tensor | None  # the sequences' `num_logits` rows, in order. The next forward pass may overwrite them
     prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
+    drafts: StepDrafts | None = None
+
+
+@dataclass(frozen=True)
+class NextTokens:
+    """What sampling tells the device. Each tensor has an entry for each request that was sampled."""
+
+    rows: Tensor  # state rows
+    tokens: Tensor  # the next input
+    accepted: Tensor | None = None  # how many drafts come before it, if any request had drafts
 
 
 class Completion(Protocol):
@@ -40,8 +51,8 @@ class Runner(Protocol):
 
     def forward(self, step: Step) -> ForwardOutput: ...
 
-    def finish(self, rows: Tensor | None = None, tokens: Tensor | None = None) -> Completion:
-        """Stores the sampled `tokens` on the device, as the next input of these state `rows`. Only rank 0 samples."""
+    def finish(self, sampled: NextTokens | None = None) -> Completion:
+        """Stores what was sampled on the device, and keeps the accepted drafts. Only rank 0 samples."""
 
     def abort_step(self) -> None:
         """Cleans up after a step that broke off. No sequence's state can be trusted afterwards."""

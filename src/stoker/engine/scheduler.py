@@ -10,16 +10,18 @@ import math
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.engine.group import Group
 from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
-from stoker.engine.snapshots import Snapshots
+from stoker.engine.snapshots import Snapshots, drafts_before_snapshot
+from stoker.engine.speculation.controller import Controller
 from stoker.engine.step import Mode, ScheduledSequence, Step
 from stoker.engine.waiting import WaitingQueue
 from stoker.kernels.ops import PAGE_TOKENS
+from stoker.options import MAX_DRAFT_TOKENS
 from stoker.state.layout import pages_for
 from stoker.state.lending import LendingPages
 from stoker.state.pages import NewPages, PageAllocator, extend_keys
@@ -52,10 +54,11 @@ class Scheduler:
         windows: WindowPages | None = None,
         snapshots: Snapshots | None = None,
         offloading: Offloading | None = None,
+        controller: Controller | None = None,
     ) -> None:
         self.pages = pages
         self.rows = snapshots.rows if snapshots else PageAllocator(range(max_running))
-        self.offloading = offloading
+        self.offloading, self.controller = offloading, controller
         self.requests: dict[int, Request] = {}  # all that are waiting or running, by id
         self.waiting = WaitingQueue()
         self.running: list[Request] = []  # the oldest first
@@ -108,37 +111,45 @@ class Scheduler:
             for sequence in sequences:
                 sequence.snapshot_rows = self._snapshots.reserve_rows(self.requests[sequence.request_id], sequence)
         sequences.sort(key=lambda sequence: sequence.query_len > 1)
+        mode = Mode.DECODE if sequences[-1].query_len == 1 else Mode.PREFILL
+        if self.controller and mode is Mode.DECODE and self._may_draft(self.controller, sequences):
+            self._add_drafts(self.controller, sequences)
         if self._windows:
             _slide_windows(self._windows, sequences)
-        mode = Mode.DECODE if sequences[-1].query_len == 1 else Mode.PREFILL
+        for sequence in sequences:
+            sequence.new_pages = _map_pages(self.requests[sequence.request_id])
         lent = self.pages.before_step(mode is Mode.DECODE) if isinstance(self.pages, LendingPages) else None
         return Step(mode, sequences, lent)
 
     def requests_of(self, step: Step) -> list[Request]:
         return [self.requests[sequence.request_id] for sequence in step.sequences]
 
-    def launched(self, step: Step, sampled: Sequence[Request]) -> None:
-        """Call it once the step is queued on the device, with the requests for which it samples a token."""
-        for request in sampled:
-            request.has_pending_token = True
+    def launched(self, step: Step, sampled: Mapping[Request, Sequence[int]]) -> None:
+        """Call it once the step is queued on the device, with the requests that it samples for and their drafts."""
+        for request, drafts in sampled.items():
+            request.has_pending_token, request.pending_drafts = True, len(drafts)
         self._release_restored_rows(step)
         for sequence in step.sequences:
             if sequence.request_id not in self.requests:  # it has finished since the step was scheduled
                 continue
             request = self.requests[sequence.request_id]
             had_snapshots = self._snapshots is not None and self._snapshots.publish(request)
-            if self.offloading and (had_snapshots or sequence.query_len > 1):
+            if self.offloading and (had_snapshots or (sequence.query_len > 1 and not sequence.drafts)):
                 self.offloading.save(request, self._snapshot_positions(request), is_leaving=False)
 
-    def commit(self, sampled: Sequence[Request]) -> None:
+    def commit(self, sampled: Iterable[Request]) -> None:
         """Call it when the tokens of these requests reach the host, just before they are appended."""
         for request in sampled:
-            request.has_pending_token = False
+            request.has_pending_token, request.pending_drafts = False, 0
+
+    def accept_draft(self, request: Request) -> None:
+        """Call it once an accepted draft has been appended. The step that verified the draft has computed it too."""
+        request.num_computed += 1
 
     def restart(self, failed: Step) -> None:
         """After a step broke off, and with none pending: preempts every request and empties the prefix cache."""
         for request in self.running[::-1]:
-            request.has_pending_token = False
+            self.commit([request])
             self._preempt(request)
         self._release_restored_rows(failed)
         if self.offloading:
@@ -179,7 +190,6 @@ class Scheduler:
 
     def _schedule(self, request: Request, max_tokens: int, restore_row: int | None = None) -> ScheduledSequence:
         start, end = request.num_computed, min(request.length, request.num_computed + max_tokens)
-        unmapped = request.pages[request.num_mapped_pages :]
         sequence = ScheduledSequence(
             request.id,
             request.row,
@@ -187,22 +197,55 @@ class Scheduler:
             query_len=end - start,
             token_ids=request.tokens[start:end],
             num_logits=int(end == request.length),
-            new_pages=NewPages(request.num_mapped_pages, unmapped) if unmapped else None,
             restore_row=restore_row,
             scored_ids=request.prompt[start + 1 : end + 1] if request.scores_prompt else (),
             top_logprobs=request.sampling.prompt_logprobs or 0,
             bench=request.bench,
+            pending_drafts=request.pending_drafts,
         )
-        request.num_computed, request.num_mapped_pages = end, len(request.pages)
+        request.num_computed = end
         self._publish_pages(request)
         return sequence
+
+    def _may_draft(self, controller: Controller, sequences: Sequence[ScheduledSequence]) -> bool:
+        """Drafts go only into steps in which every sequence samples, and none takes a snapshot.
+
+        Drafts follow the clock, and so do the tokens at which requests meet a prompt or are preempted. Both change how
+        those tokens round. So a backend that must repeat its bits drafts only where neither can happen.
+        """
+        if any(not each.num_logits or each.scored_ids or each.snapshot_rows for each in sequences):
+            return False
+        if not controller.must_repeat or self._max_running == 1 or len(self.requests) == 1:
+            return True
+        needed = sum(pages_for(request.max_len) for request in self.running)
+        return len(sequences) == len(self.requests) and needed <= self.pages.total
+
+    def _add_drafts(self, controller: Controller, sequences: Sequence[ScheduledSequence]) -> None:
+        """Lengthens the sequences by the controller's drafts, unless their pages would take a preemption."""
+        requests = [self.requests[sequence.request_id] for sequence in sequences]
+        pairs = list(zip(requests, sequences, strict=True))
+        limits = [
+            drafts_before_snapshot(each.latest_end) if self._snapshots else MAX_DRAFT_TOKENS for each in sequences
+        ]
+        room = min(request.max_len - sequence.latest_end for request, sequence in pairs)
+        if not (plan := controller.choose(requests, limits, max_query_len=room)):
+            return
+        ends = [sequence.latest_end + plan.query_len - 1 for sequence in sequences]
+        needed = [max(0, pages_for(end) - len(request.pages)) for request, end in zip(requests, ends, strict=True)]
+        if sum(needed) > self.pages.available:
+            return
+        for (request, sequence), drafts, count in zip(pairs, plan.drafts, needed, strict=True):
+            request.pages += self.pages.acquire((), count) or []
+            sequence.query_len = sequence.num_logits = plan.query_len
+            sequence.drafts = drafts
 
     def _allocate_pages(self, request: Request, batch: list[Request]) -> bool:
         """Preempts until `request` has its pages. Returns False if it was preempted, or must wait for a transfer.
 
         The requests before it in `batch` are already in this step, so they are not preempted.
         """
-        while (new := self.pages.acquire((), pages_for(request.length) - len(request.pages))) is None:
+        needed = max(0, pages_for(request.length + request.pending_drafts) - len(request.pages))
+        while (new := self.pages.acquire((), needed)) is None:
             if self.offloading and self.offloading.busy:
                 self.offloading.hurry_saves()
                 return False
@@ -313,6 +356,8 @@ class Scheduler:
             self._snapshots.release(request)
         if self.offloading:
             self.offloading.save(request, snapshot_positions, is_leaving=True)
+        if self.controller:
+            self.controller.forget(request)
         self.pages.release(request.pages)
         self.rows.release([request.row])
         self.running.remove(request)
@@ -350,9 +395,16 @@ class Scheduler:
         return self.offloading is not None and self.offloading.busy
 
 
+def _map_pages(request: Request) -> NewPages | None:
+    """Returns the request's pages that the device's page table does not list yet, and counts them as listed."""
+    first, request.num_mapped_pages = request.num_mapped_pages, len(request.pages)
+    return NewPages(first, request.pages[first:]) if first < len(request.pages) else None
+
+
 def _slide_windows(windows: WindowPages, sequences: Sequence[ScheduledSequence]) -> None:
     """Extends every window and only then frees old pages, since this step still reads the pages that it frees."""
     for sequence in sequences:
-        sequence.new_window_pages = windows.extend(sequence.row, sequence.start, sequence.end, sequence.restore_row)
+        row, end = sequence.row, sequence.latest_end
+        sequence.new_window_pages = windows.extend(row, sequence.start, end, sequence.restore_row)
     for sequence in sequences:
-        windows.slide(sequence.row, sequence.end, sequence.snapshot_rows)
+        windows.slide(sequence.row, sequence.start + 1 if sequence.drafts else sequence.end, sequence.snapshot_rows)

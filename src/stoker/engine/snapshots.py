@@ -15,6 +15,14 @@ from stoker.state.offload.policy import aligned, snapshot_positions
 from stoker.state.pages import PageAllocator, key_at
 
 
+def drafts_before_snapshot(end: int) -> int:
+    """Returns how many drafts may follow a token that ends at `end` at the latest.
+
+    A snapshot is taken by a step of one token whose position the host knows. So the step before has no drafts either.
+    """
+    return max(0, -end % CHUNK_TOKENS - 2)
+
+
 @dataclass
 class _RequestSnapshots:
     planned: list[int]  # the positions in its prompt that deserve a snapshot

@@ -1,11 +1,13 @@
 """What `LLM.status` reports. It reads host data without a lock, so the engine never waits for it."""
 
 import math
+from dataclasses import asdict
 from itertools import accumulate
 from typing import Any
 
 from stoker.engine.cache_resizer import Occupancy
 from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
+from stoker.engine.speculation.controller import DraftCounts
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.planning.plan import Plan
 
@@ -24,6 +26,7 @@ def read_status(plan: Plan, scheduler: Scheduler, occupancy: Occupancy, stopped:
         "kv_tiers": _tiers(scheduler),
         "kv_faults": offloading.connector.tiers.faults.count if offloading else 0,
         "kv_saves_skipped": offloading.connector.save_limit.refusals if offloading else 0,
+        "drafts": asdict(scheduler.controller.counts if scheduler.controller else DraftCounts()),
         "backend": plan.backend,
         "expert_slots": occupancy.slots,
         "memory": {

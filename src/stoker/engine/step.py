@@ -23,6 +23,20 @@ class BenchControls:
 
     trace_offset: int = 0  # where the request's position 0 lies in a replayed trace
     times_waits: bool = False  # its decode steps time how long each layer waits for missed experts
+    accept: Sequence[float] = ()  # if given, the share of steps that accept the MTP head's first, second, ... draft
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Where the drafts that follow a sequence's first token come from. Rows beyond `depth` are unused.
+
+    `tokens` are the host's predictions from the sequence's `start` on. The device uses them if the one at the true
+    start is the sequence's first token, and otherwise takes the MTP head's drafts, if the head runs in this step.
+    """
+
+    depth: int
+    tokens: Sequence[int] = ()
+    min_confidence: float = 0.0  # the head's drafts end where the product of their probabilities falls below this
 
 
 @dataclass(slots=True)
@@ -30,7 +44,8 @@ class ScheduledSequence:
     """One request's part of a step.
 
     The scheduler runs a step ahead of the tokens that it has seen. If the sequence's next token is still on the device,
-    `token_ids` is empty and `start` is an upper bound: the device supplies the token and the true position.
+    `token_ids` is empty, and the device supplies the token and the true position. That position lies beyond `start` by
+    as many drafts as the step before has accepted.
     """
 
     request_id: int
@@ -46,10 +61,16 @@ class ScheduledSequence:
     scored_ids: Sequence[int] = ()  # for prompt log-probabilities: the token that follows each one from `start` on
     top_logprobs: int = 0  # how many alternatives to report beside each of those
     bench: BenchControls = BenchControls()
+    pending_drafts: int = 0  # how many drafts the step before may still accept
+    drafts: Drafts | None = None  # every sequence of a step has them, or none has
 
     @property
     def end(self) -> int:
         return self.start + self.query_len
+
+    @property
+    def latest_end(self) -> int:
+        return self.end + self.pending_drafts
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,16 @@ class Step:
     mode: Mode
     sequences: Sequence[ScheduledSequence]  # those of one token come first
     lent_blocks: frozenset[int] | None = None  # the KV pool's blocks that the expert cache may use, if that has changed
+
+    @property
+    def has_drafts(self) -> bool:
+        return self.sequences[0].drafts is not None
+
+    @property
+    def head_depth(self) -> int:
+        """How many passes of the MTP head come before the forward pass."""
+        drafts = (sequence.drafts for sequence in self.sequences)
+        return max((each.depth for each in drafts if each and not each.tokens), default=0)
 
     @property
     def query_lens(self) -> list[int]:

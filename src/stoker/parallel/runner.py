@@ -5,9 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from torch import Tensor
-
-from stoker.engine.runner import Completion, ForwardOutput, Runner
+from stoker.engine.runner import Completion, ForwardOutput, NextTokens, Runner
 from stoker.engine.step import Step
 from stoker.errors import EngineError
 from stoker.parallel.leader import Leader
@@ -27,9 +25,9 @@ class ParallelRunner:
         except Exception as error:
             self._fail(repr(error))
 
-    def finish(self, rows: Tensor | None = None, tokens: Tensor | None = None) -> Completion:
+    def finish(self, sampled: NextTokens | None = None) -> Completion:
         try:
-            return _CompletionOnAllRanks(self._own.finish(rows, tokens), self._replies, self._leader)
+            return _CompletionOnAllRanks(self._own.finish(sampled), self._replies, self._leader)
         except Exception as error:
             self._fail(repr(error))
 

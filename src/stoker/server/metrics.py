@@ -41,6 +41,7 @@ class EngineCollector(Collector):
         yield from self._requests(status)
         yield from self._memory(status["memory"])
         yield from self._context(status)
+        yield from self._drafts(status["drafts"])
         if routing := self._served.routing():
             yield from self._experts(routing)
 
@@ -73,6 +74,16 @@ class EngineCollector(Collector):
             yield family
         yield self._sample(Counter, "stoker:kv_faults", "Bad entries and failed calls to a store.", status["kv_faults"])
         yield self._sample(Counter, "stoker:kv_saves_skipped", "Saves beyond the cap.", status["kv_saves_skipped"])
+
+    def _drafts(self, drafts: Mapping[str, Any]) -> Iterator[Metric]:
+        name, by_depth = "vllm:spec_decode_num", drafts["accepted_by_depth"]
+        yield self._sample(Counter, f"{name}_drafts", "Steps in which an answer had drafts.", drafts["steps"])
+        yield self._sample(Counter, f"{name}_draft_tokens", "Drafts that were verified.", drafts["drafted_tokens"])
+        yield self._sample(Counter, f"{name}_accepted_tokens", "Drafts that were accepted.", sum(by_depth))
+        family = Counter(f"{name}_accepted_tokens_per_pos", "The same, by depth.", labels=[*self._labels, "position"])
+        for position, count in enumerate(by_depth):
+            family.add_metric([*self._labels.values(), str(position)], count)
+        yield family
 
     def _experts(self, routing: Mapping[str, Any]) -> Iterator[Metric]:
         yield self._sample(Gauge, "stoker:expert_slots", "Experts that the cache holds.", routing["slots"])

@@ -10,6 +10,7 @@ from stoker.engine.core import Engine
 from stoker.engine.offloading import Offloading
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.snapshots import Snapshots
+from stoker.engine.speculation.controller import Controller
 from stoker.errors import StokerError
 from stoker.hardware.cores import cpu_affinity, default_threads, share_cpus
 from stoker.hardware.device import Device
@@ -18,6 +19,7 @@ from stoker.parallel.leader import Leader
 from stoker.parallel.rendezvous import SingleRank
 from stoker.parallel.runner import ParallelRunner
 from stoker.planning.describe import ModelDescription
+from stoker.planning.speculation import plan_speculation
 from stoker.startup import follower
 from stoker.startup.download import describe_downloaded
 from stoker.startup.load import LoadedRank, LoadSpec, load_rank, open_outer_store
@@ -88,6 +90,9 @@ def _make_scheduler(options: Options, description: ModelDescription, rank: Loade
     rows, pages = PageAllocator(range(plan.rows)), PageAllocator(pool.page_ids)
     if rank.borrows_pages:
         pages = LendingPages(pool.page_ids, evicts_idle_prefixes=connector is not None)
+    speculation = plan_speculation(options, plan)
+    # Without a GPU, `hybrid` repeats its answers only because nothing in it follows the clock.
+    learns_costs = plan.backend != "hybrid" or plan.gpu is not None
     return Scheduler(
         pages,
         plan.max_running_requests,
@@ -96,4 +101,5 @@ def _make_scheduler(options: Options, description: ModelDescription, rank: Loade
         windows=pool.windows,
         snapshots=Snapshots(rows, description.tokenizer.marker_ids) if plan.spare_rows else None,
         offloading=Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)) if connector else None,
+        controller=Controller(speculation, learns_costs) if speculation else None,
     )

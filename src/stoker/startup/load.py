@@ -17,6 +17,7 @@ from stoker.engine.model_runner import ModelRunner
 from stoker.engine.ngram_staging import NgramStager
 from stoker.engine.runner import Runner
 from stoker.engine.sampler import Sampler
+from stoker.engine.speculation.mtp_runner import MtpRunner
 from stoker.errors import StokerError
 from stoker.experts.bank import ExpertBank
 from stoker.experts.stats.all_ranks import AllRankCounters
@@ -35,6 +36,7 @@ from stoker.planning.dense_gain import dense_format_hint
 from stoker.planning.describe import ModelDescription
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
+from stoker.planning.speculation import plan_speculation
 from stoker.startup.backends import empty_bank, make_backend
 from stoker.startup.disk_backends import make_disk_backend
 from stoker.startup.final_plan import finalise_plan
@@ -122,7 +124,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     codec = agreed_codec(description.identity, spec.trace, sizes.state, group, store is not None, description.mtp_files)
 
     # 4. Read the weights, while the kernels compile on other threads.
-    warm_up = WarmUp(plan, model_runner, clocked_runner, tuned_sizes)
+    warm_up = WarmUp(plan, model_runner, clocked_runner, tuned_sizes, plan_speculation(options, plan))
     with _progress_bar(is_first) as bar, ranks.kernels.compiling(warm_up.run_every_shape):
         task = bar.add_task("Loading", total=plan.weight_bytes)
         weights.load_dense(partial(bar.advance, task))
@@ -139,6 +141,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
             warm_up.run_every_sampler(sampler, description.tokenizer)
     if collectives.has_graphs:
         warm_up.capture_graphs(group)
+    warm_up.prepare_mtp()
     if device.is_gpu:
         model_runner.reserve_activations()  # again, since a capture empties the allocator
     if model_runner.backend.cache:
@@ -174,7 +177,8 @@ def _allocate(
     if backend.cache:
         resizer.attach(backend.cache)
     ngrams = NgramStager(device, model.ngram_tables, plan.max_batch_tokens) if plan.ple_backend == "disk" else None
-    return bank, ModelRunner(device, ranks, model, pool, backend, resizer, plan, ngrams)
+    mtp = MtpRunner(device, model.mtp, pool) if model.mtp else None
+    return bank, ModelRunner(device, ranks, model, pool, backend, resizer, plan, ngrams, mtp)
 
 
 def _make_connector(

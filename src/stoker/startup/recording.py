@@ -12,6 +12,7 @@ from stoker.hardware.device import Device
 from stoker.options import Options
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
+from stoker.planning.speculation import MAX_ROWS
 
 
 def make_recorder(
@@ -32,5 +33,5 @@ def make_recorder(
         writer = TraceWriter(path, sizes.layers, sizes.top_k, experts)
     if not (totals or writer):
         return None
-    step = sizes.layers, plan.max_running_requests, sizes.top_k
+    step = sizes.layers, max(plan.max_running_requests, MAX_ROWS), sizes.top_k
     return Recorder(device, step, experts, counters if totals else None, StatisticsWorker(totals, writer))

@@ -20,6 +20,7 @@ from stoker.options import Options
 from stoker.parallel.rendezvous import RankGroup
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import SCORED_ROWS
+from stoker.planning.speculation import Speculation
 from stoker.sampling import Sampling
 from stoker.state.layout import pages_for
 
@@ -48,6 +49,7 @@ class WarmUp:
     runner: ModelRunner
     clocked_runner: ModelRunner | None  # see `MeasuredRunner`
     tuned_sizes: Set[int]  # from `load_tables`
+    speculation: Speculation | None = None
 
     def run_every_shape(self) -> None:
         self.runner.reserve_activations()
@@ -56,6 +58,11 @@ class WarmUp:
         for sequences in _sizes_up_to(self.plan.max_running_requests, self.tuned_sizes):
             for runner in self._decode_runners:
                 runner.dummy_forward(Mode.DECODE, [1] * sequences)
+        for key in self._keys_with_drafts:
+            for runner in self._decode_runners:
+                runner.dummy_forward(key.mode, key.query_lens, has_drafts=True)
+        for sequences in self._mtp_batch_sizes:
+            self.runner.dummy_mtp(sequences)
         for rows in _sizes_up_to(max(self.plan.max_running_requests, SCORED_ROWS)):
             self.runner.dummy_logits(rows)
 
@@ -86,9 +93,26 @@ class WarmUp:
         backend = self.runner.backend
         for tokens in self.plan.prompt_graph_sizes if all(group.gather(backend.has_prompt_graphs)) else ():
             self.runner.capture(GraphKey(Mode.PREFILL, 1, tokens))
-        for sequences in self.plan.graph_sizes if all(group.gather(backend.has_graphs)) else ():
+        sizes = self.plan.graph_sizes if all(group.gather(backend.has_graphs)) else ()
+        keys = [GraphKey(Mode.DECODE, sequences, 1) for sequences in sizes]
+        keys += [key for key in self._keys_with_drafts if key.num_sequences // 2 < max(sizes, default=0)]
+        for key in keys:
             for runner in self._decode_runners:
-                runner.capture(GraphKey(Mode.DECODE, sequences, 1))
+                runner.capture(key)
+
+    def prepare_mtp(self) -> None:
+        """Call it after `capture_graphs`. The head gets a graph wherever the model has one."""
+        for sequences in self._mtp_batch_sizes:
+            self.runner.prepare_mtp(sequences, capture=GraphKey(Mode.DECODE, sequences, 2, True) in self.runner.graphs)
+
+    @property
+    def _keys_with_drafts(self) -> list[GraphKey]:
+        shapes = self.speculation.query_lens.items() if self.speculation else ()
+        return [GraphKey(Mode.DECODE, size, query_len, True) for size, lens in shapes for query_len in lens[::-1]]
+
+    @property
+    def _mtp_batch_sizes(self) -> list[int]:
+        return list(self.speculation.query_lens) if self.speculation and self.speculation.has_mtp else []
 
     @property
     def _decode_runners(self) -> list[ModelRunner]:

@@ -38,8 +38,8 @@ class StatePool:
         self._device = device
         # By state row: the token that was sampled last, and the number of tokens that have KV. A step whose input is
         # still on the device continues from these, so dropping a sequence's last KV entries only lowers its length.
-        self.last_tokens = torch.zeros(rows, dtype=torch.int32, device=device.torch)
-        self.lengths = torch.zeros_like(self.last_tokens)
+        self.progress = torch.zeros(2, rows, dtype=torch.int32, device=device.torch)
+        self.last_tokens, self.lengths = self.progress
         self._table = torch.zeros(rows, pages_for(max_len), dtype=torch.int32, device=device.torch)
         self.page_ids = _take_pages(arena, pages_for(tokens), state_layout.page_bytes)
         self.windows: WindowPages | None = None

@@ -29,11 +29,12 @@ class WindowPages:
         self._hold(row, {index: self._free.pop() for index in window_page_indices(self._window, position)})
 
     def extend(self, row: int, start: int, end: int, restore_row: int | None = None) -> NewPages | None:
-        """Takes the pages for positions [start, end), after those of the snapshot in `restore_row` if there is one."""
+        """Takes any new pages for positions [start, end), after those of any snapshot in `restore_row`."""
         if start == 0 or restore_row is not None:
             self._hold(row, {})
         pages = {} if restore_row is None else dict(self._held[restore_row])
-        pages |= {index: self._free.pop() for index in range(pages_for(start), pages_for(end))}
+        new = (index for index in range(pages_for(start), pages_for(end)) if index not in self._held[row])
+        pages |= {index: self._free.pop() for index in new}
         if not pages:
             return None
         self._hold(row, self._held[row] | pages)
@@ -41,9 +42,11 @@ class WindowPages:
 
     def slide(self, row: int, end: int, snapshot_rows: Mapping[int, int]) -> None:
         """Shares each snapshot's window with its row, and frees the pages that the token at `end` no longer sees."""
-        for position, target in (*snapshot_rows.items(), (end, row)):
-            indices = window_page_indices(self._window, position)
-            self._hold(target, {index: self._held[row][index] for index in indices})
+        held = self._held[row]
+        for position, target in snapshot_rows.items():
+            self._hold(target, {index: held[index] for index in window_page_indices(self._window, position)})
+        first = window_page_indices(self._window, end).start
+        self._hold(row, {index: page for index, page in held.items() if index >= first})  # with the drafts' pages
 
     def _hold(self, row: int, pages: dict[int, int]) -> None:
         self._holders.update(pages.values())

@@ -72,8 +72,12 @@ class _Overlay:
 class _RecordingRunner(ModelRunner):
     """Keeps the tensors in which the last step left its routes and its layers' selections."""
 
-    def _context(self, mode, batch):
-        context, selections = super()._context(mode, batch), []
+    def forward(self, step):
+        _latest.runner = self
+        return super().forward(step)
+
+    def _context(self, *arguments, **keywords):
+        context, selections = super()._context(*arguments, **keywords), []
 
         def select(*arguments):
             selections.append(context.kernels.latent.select(*arguments))
@@ -81,7 +85,7 @@ class _RecordingRunner(ModelRunner):
 
         log, sizes = context.route_log, self.resizer._sizes
         if log is None:
-            log = batch.ids.new_empty(sizes.layers, len(batch.ids), sizes.top_k)
+            log = context.batch.ids.new_empty(sizes.layers, len(context.batch.ids), sizes.top_k)
         _latest.tensors = log, selections
         kernels = _Overlay(context.kernels, latent=_Overlay(context.kernels.latent, select=select))
         return replace(context, kernels=kernels, route_log=log)
@@ -90,9 +94,9 @@ class _RecordingRunner(ModelRunner):
         super().capture(key)
         vars(self.graphs[key])["recorded"] = _latest.tensors  # each replay writes to the same tensors again
 
-    def _replay(self, key, step):
+    def _replay(self, key, *arguments):
         _latest.tensors = self.graphs[key].recorded
-        return super()._replay(key, step)
+        return super()._replay(key, *arguments)
 
 
 class _RecordingEngine(Engine):
@@ -112,12 +116,15 @@ class _RecordingEngine(Engine):
             if not run.chunks:
                 self._current[sequence.request_id] = run
                 self._runs.append(run)
-            run.chunks.append({kind: values[:, first:][:, : sequence.query_len] for kind, values in choices.items()})
-            run.end, first = sequence.end, first + sequence.query_len
+            count = sequence.query_len
+            if sequence.drafts:  # leave out the rejected ones
+                count = int((_latest.runner.acceptance.batch.positions[first:][:count] >= 0).sum())
+            run.chunks.append({kind: values[:, first:][:, :count] for kind, values in choices.items()})
+            run.end, first = run.end + count, first + sequence.query_len
         for scored in pending.prompt_logprobs:
             _tag(scored.logprobs, [self._current[scored.request_id]] * len(scored.logprobs))
         if pending.sampled.logprobs:
-            _tag(pending.sampled.logprobs, [self._current[request.id] for request in pending.sampled.requests])
+            _tag(pending.sampled.logprobs, [self._current[draw.request.id] for draw in pending.sampled.draws])
         return pending
 
     def _run_for(self, request, sequence):

@@ -18,7 +18,7 @@ class Recorder:
     def __init__(
         self,
         device: Device,
-        shape: tuple[int, int, int],  # MoE layers, most sequences in a step, top-k
+        shape: tuple[int, int, int],  # MoE layers, most rows in a decode step, top-k
         experts: int,
         counters: Tensor | None,  # the decode executor's, which only ever grow
         statistics: StatisticsWorker,
@@ -32,10 +32,15 @@ class Recorder:
         self._steps, self._timed_tokens, self._seconds = 0, 0, 0.0
         self.statistics = statistics
 
-    def add_step(self, sequences: Sequence[int]) -> None:
-        """Buffers the routes of the decode step that was just queued. `sequences` numbers its requests in order."""
+    def add_step(self, sequences: Sequence[int], is_rejected: Tensor | None = None) -> None:
+        """Buffers the routes of the decode step that was just queued. `sequences` numbers the request of each row.
+
+        Rejected drafts are marked with -1, and the statistics thread leaves them out.
+        """
         first, count = len(self._sequences), len(sequences)
         self._buffer[first : first + count].copy_(self.routes[:, :count].transpose(0, 1))
+        if is_rejected is not None:
+            self._buffer[first : first + count].masked_fill_(is_rejected[:count, None, None], -1)
         self._sequences += sequences
         self._batch_sizes.append(count)
         self._steps += 1

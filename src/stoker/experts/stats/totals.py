@@ -47,9 +47,13 @@ class _Sums:
     timed_tokens: int = 0
     seconds: float = 0.0
     simulated: Counter[int] = field(default_factory=Counter)  # misses, by slots
+    simulated_lookups: int = 0  # unlike the counters, they leave out rejected drafts
 
     def rate(self, misses: int) -> float:
         return _ratio(misses, self.counters[:, ACTIVE].sum())
+
+    def simulated_rate(self, slots: int) -> float:
+        return _ratio(self.simulated[slots], self.simulated_lookups)
 
 
 class DecodeTotals:
@@ -69,7 +73,6 @@ class DecodeTotals:
         )
         sizes = self._half, self._same, self._twice
         self._simulated = SimulatedCaches(layers, cache.experts, [*sizes, *curve], cache.policy)
-        self._simulated_lookups = 0
         self._routes = np.zeros((layers, cache.experts), np.int64)
         self._run, self._window = (_Sums(np.zeros((layers, COUNTERS), np.int64)) for _ in range(2))
         self._earlier: list[Trace] = []  # the window before, which warms Belady's cache
@@ -104,7 +107,7 @@ class DecodeTotals:
                 sums.timed_tokens += steps.timed_tokens
                 sums.seconds += steps.seconds
                 sums.simulated.update(simulated)
-            self._simulated_lookups += int(np.count_nonzero(distinct))
+                sums.simulated_lookups += int(np.count_nonzero(distinct))
         return self._window.steps >= WINDOW_STEPS
 
     def end_window(self) -> bool:
@@ -134,7 +137,7 @@ class DecodeTotals:
                 "wait_ms_per_token": None if waited is None else _ratio(1000 * waited, window.tokens),
                 "belady_hit_rate": self._belady(),
                 "simulated": {
-                    name: {"slots": slots, "miss_rate": window.rate(window.simulated[slots])}
+                    name: {"slots": slots, "miss_rate": window.simulated_rate(slots)}
                     for name, slots in (("half", self._half), ("same", self._same), ("twice", self._twice))
                 },
             }
@@ -162,8 +165,7 @@ class DecodeTotals:
                 "totals": self._totals(self._run),
                 "expert_bytes": self.cache.expert_bytes,
                 "miss_curve": [
-                    {"slots": slots, "miss_rate": _ratio(self._run.simulated[slots], self._simulated_lookups)}
-                    for slots in self._simulated.sizes
+                    {"slots": slots, "miss_rate": self._run.simulated_rate(slots)} for slots in self._simulated.sizes
                 ],
             }
 

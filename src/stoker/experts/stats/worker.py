@@ -55,7 +55,9 @@ class StatisticsWorker:
     def _take(self, steps: RecordedSteps, copied: torch.Event | None) -> None:
         if copied:
             copied.synchronize()
-        trace = replace(steps.trace, experts=steps.trace.experts.copy())  # frees the pinned memory
+        # This drops rejected drafts. It also copies the routes, which frees their pinned memory.
+        kept, sequence, step = steps.trace.experts[:, 0, 0] >= 0, steps.trace.sequence, steps.trace.step
+        trace = replace(steps.trace, experts=steps.trace.experts[kept], sequence=sequence[kept], step=step[kept])
         self._write(lambda writer: writer.add(trace))
         if self._decode_totals and self._decode_totals.add(replace(steps, trace=trace)):
             self._report()

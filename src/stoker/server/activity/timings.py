@@ -31,6 +31,7 @@ class Timings:
     def __init__(self, prompt_tokens: int, arrived: float) -> None:
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = self.done_tokens = self.new_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self._arrived = arrived
         self._done_by_prompt: dict[int, int] = {}
         self._prompt_span, self._answer_span = _Span(), _Span()
@@ -46,6 +47,8 @@ class Timings:
         self._prompt_span.extend(at)
 
     def add_piece(self, choice: int, piece: Output, at: float) -> None:
+        self.drafted_tokens += piece.drafted_tokens
+        self.accepted_tokens += piece.accepted_tokens
         if piece.token_ids:
             self.new_tokens += len(piece.token_ids)
             self._answering.add(choice)
@@ -66,11 +69,16 @@ class Timings:
             "cache_n": self.cached_tokens,
             **_phase("prompt", computed, computed, self._prompt_span.seconds),
             **_phase("predicted", self.new_tokens, decoded, self._answer_span.seconds),
+            **(
+                {"draft_n": self.drafted_tokens, "draft_n_accepted": self.accepted_tokens}
+                if self.drafted_tokens
+                else {}
+            ),
         }
 
     def remarks(self) -> list[str]:
         """Returns what the log and the page add in words, after the figures that every request has."""
-        remarks = []
+        remarks = [f"{self.accepted_tokens} of {self.drafted_tokens} drafts accepted"] if self.drafted_tokens else []
         if (start := self._prompt_span.start) is not None and start - self._arrived >= _NOTABLE_WAIT_SECONDS:
             remarks.append(f"waited {start - self._arrived:.1f} s to start")
         return remarks

@@ -111,14 +111,16 @@ class ChoicesReply(Reply):
         return data_event(chunk)
 
     def _usage(self) -> Json:
-        usage = self._generation.usage
+        usage, timings = self._generation.usage, self._generation.timings
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.answer_tokens,
             "total_tokens": usage.prompt_tokens + usage.answer_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(answer.reasoning_tokens for answer in self._generation.answers)
+                "reasoning_tokens": sum(answer.reasoning_tokens for answer in self._generation.answers),
+                "accepted_prediction_tokens": timings.accepted_tokens,
+                "rejected_prediction_tokens": timings.drafted_tokens - timings.accepted_tokens,
             },
         }
 
