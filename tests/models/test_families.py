@@ -10,6 +10,7 @@ from stoker.options import Options
 from stoker.planning.describe import describe
 from tests.support.models import checkpoints
 from tests.support.models.checkpoints import (
+    DENSE_FAMILIES,
     GPT_OSS_20B,
     LARGE_FAMILIES,
     QWEN3_5_35B,
@@ -40,8 +41,10 @@ def saved(tmp_path_factory):
     return functools.cache(lambda family: save_tiny(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [(family, backend) for family in FAMILIES for backend in (["auto"] if family in DENSE_FAMILIES else BACKENDS)],
+)
 def test_each_family_matches_transformers(saved, device, family, backend):
     check(saved(family), saved(family), device, moe_backend=backend, moe_cache_size=6)
 
@@ -120,7 +123,9 @@ def test_gpt_oss_clamps_its_activations(tmp_path):
         ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
         ("gpt_oss", {"sliding_window": None}, "no sliding_window"),
         ("deepseek_v3", {"n_group": 3}, "of 3 groups"),
-        ("deepseek_v3", {"first_k_dense_replace": 3}, "No layer of this config has experts"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("qwen3", {"use_sliding_window": True}, "sliding_window"),
+        ("idefics3", {"model_type": "mistral"}, "model_type to 'mistral'"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("glm4_moe_lite", {"kv_lora_rank": 1024}, "keeps 1024"),
         ("deepseek_v4", {"compress_rate_csa": 3}, "compresses by 3"),

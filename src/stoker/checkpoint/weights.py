@@ -75,6 +75,11 @@ class Weights:
         """How many of `expert_layers` are the model's own. An MTP head's experts are one more layer, the last."""
         return len(self.without_mtp.expert_layers)
 
+    @property
+    def experts_per_layer(self) -> int:
+        """How many experts this rank has of each MoE layer, or 0 in a dense model."""
+        return len(self.expert_layers[0].experts) if self.expert_layers else 0
+
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.source.vector(name, *shape).to(self.device.torch)
 

@@ -33,7 +33,7 @@ class ExpertBank:
         self.layouts = tuple(layouts)
         self.experts = experts
         self.pinned_layers = len(layouts) if pinned_layers is None else pinned_layers
-        sizes = torch.tensor([layout.record_bytes for layout in layouts]).repeat_interleave(experts)
+        sizes = torch.tensor([layout.record_bytes for layout in layouts], dtype=torch.int64).repeat_interleave(experts)
         offsets = first_offset + sizes.cumsum(0) - sizes
         self._starts = offsets.tolist()
         self.records = Slots(memory, offsets.view(len(layouts), experts).to(memory.device))

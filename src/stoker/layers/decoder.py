@@ -86,6 +86,7 @@ class Decoder:
         """`layer` builds a layer from its module's name and its index. `finish` computes the LM head's input."""
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
+        self.num_layers: int = config.num_hidden_layers
         self.query_heads: int = config.num_attention_heads
         self.residual_size = streams * self.hidden_size
         self.max_positions: int = config.max_position_embeddings
@@ -104,8 +105,6 @@ class Decoder:
             first_shape = len(weights.shapes)
             self._layers.append(layer(f"{root}.layers.{index}", index))
             layers_by_kind.setdefault((*self._layers[-1].state_specs, *weights.shapes[first_shape:]), []).append(index)
-        if not weights.expert_layers:
-            raise StokerError("No layer of this config has experts, and Stoker runs only MoE models.")
         # Warm-up runs only these layers, which between them launch every kernel. The last layer of each kind is
         # included because late layers' experts may be in unpinned memory.
         self.sample_layers = sorted({kind[end] for kind in layers_by_kind.values() for end in (0, -1)})

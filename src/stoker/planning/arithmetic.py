@@ -14,6 +14,7 @@ _SELECTED_TOKENS = 2048  # what sparse attention reads: the best 512 entries of 
 class Arithmetic:
     """The counts for one rank's share of a model."""
 
+    layers: int  # with experts or without
     dense_weights: int  # that every token of a prompt is multiplied by
     expert_weights: int  # of one expert
     query_heads: float
@@ -21,12 +22,13 @@ class Arithmetic:
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights) -> "Arithmetic":
-        layout = statistics.mode(layer.layout for layer in weights.expert_layers)
+        layout = statistics.mode([layer.layout for layer in weights.expert_layers] or [None])
         return cls(
+            layers=model.num_layers,
             dense_weights=sum(matrix.rows * matrix.cols for matrix in weights.layer_matrices),
-            expert_weights=3 * layout.hidden * layout.width,
+            expert_weights=3 * layout.hidden * layout.width if layout else 0,
             query_heads=model.query_heads / weights.shard.ranks,
-            has_grid_experts=layout.gate.codes.cols > 1,
+            has_grid_experts=layout is not None and layout.gate.codes.cols > 1,
         )
 
     def attention_flops(self, state: StateLayout, position: float) -> float:

@@ -58,9 +58,9 @@ def _place_ngram_tables(options: Options, machine: Machine, sizes: ModelSizes) -
     return replace(plan, ple_backend="disk") if sizes.ngram_width else plan
 
 
-def tries_efficiency_cores(options: Options, machine: Machine, plan: Plan) -> bool:
+def tries_efficiency_cores(options: Options, machine: Machine, sizes: ModelSizes, plan: Plan) -> bool:
     """Whether a calibration may raise the plan's threads. Several ranks keep to the cores that they are dealt."""
-    runs_experts = not machine.gpu or plan.backend in ("hybrid", "cpu")
+    runs_experts = not sizes.is_dense and (not machine.gpu or plan.backend in ("hybrid", "cpu"))
     is_open = options.moe_cpu_threads is None and options.tp_size == 1
     return runs_experts and is_open and machine.all_core_threads > machine.cpu_threads
 
@@ -68,7 +68,7 @@ def tries_efficiency_cores(options: Options, machine: Machine, plan: Plan) -> bo
 def _place_experts(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Keeps all experts in memory if they fit, and otherwise leaves them on disk."""
     plan = _place_snapshots(options, machine, sizes, on_disk=False)
-    if plan.fits:
+    if plan.fits or sizes.is_dense:
         return plan
     disk_plan = _place_snapshots(options, machine, sizes, on_disk=True)
     if disk_plan.fits:
@@ -108,7 +108,7 @@ def _place_embedding(options: Options, machine: Machine, sizes: ModelSizes, on_d
 def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> Plan:
     """Picks the longest step that leaves room for a useful KV pool."""
     useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
-    for step_tokens in _step_sizes(options, machine, on_disk):
+    for step_tokens in _step_sizes(options, machine, sizes, on_disk):
         plan = _divide_memory(options, machine, sizes, step_tokens, on_disk)
         # If only the host is short of memory, stop here: moving the embedding to the GPU costs less than shorter steps.
         if (plan.fits or (sizes.table_bytes and plan.gpu and plan.gpu.fits)) and plan.num_tokens >= useful_tokens:
@@ -135,7 +135,7 @@ def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:
     return options.num_tokens or max(options.max_model_len or 0, min(_DEFAULT_TOKENS, usable))
 
 
-def _step_sizes(options: Options, machine: Machine, on_disk: bool) -> tuple[int, ...]:
+def _step_sizes(options: Options, machine: Machine, sizes: ModelSizes, on_disk: bool) -> tuple[int, ...]:
     """Returns the step lengths to try, best first.
 
     Longer is better where experts are copied over PCIe or read from disk, since that happens once per step however many
@@ -143,7 +143,7 @@ def _step_sizes(options: Options, machine: Machine, on_disk: bool) -> tuple[int,
     """
     if options.max_step_tokens:
         return (options.max_step_tokens,)
-    moves_experts = on_disk or (machine.gpu and options.moe_backend != "cpu")
+    moves_experts = on_disk or (machine.gpu and options.moe_backend != "cpu" and not sizes.is_dense)
     return (4096, 2048, 1024, MIN_STEP_TOKENS) if moves_experts else (1024, MIN_STEP_TOKENS)
 
 
@@ -181,6 +181,8 @@ def _divide_memory(options: Options, machine: Machine, sizes: ModelSizes, step_t
 
 def _fewest_experts(options: Options, machine: Machine, sizes: ModelSizes) -> tuple[str, int, bool]:
     """Returns the backend, the fewest experts that the device must hold, and whether the cache may grow beyond that."""
+    if sizes.is_dense:
+        return "resident", 0, False
     asked = options.moe_cache_size if options.moe_cache_rate is None else round(options.moe_cache_rate * sizes.experts)
     backend = options.moe_backend
     if backend == "auto":

@@ -62,7 +62,7 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
     shares = [describe(name, replace(options, random_weights=from_config), Device("cpu"), shard) for shard in shards]
     sizes = [ModelSizes.of(share.model, share.weights, options.kv_cache_dtype) for share in shares]
     planned = plan_ranks(options, machines, sizes)
-    if tries_efficiency_cores(options, machines[0], planned.plans[0]):
+    if tries_efficiency_cores(options, machines[0], sizes[0], planned.plans[0]):
         threads = faster_threads(machines[0], _layouts(shares[0].weights))
         planned = plan_ranks(options, [replace(machines[0], cpu_threads=threads)], sizes)
     plan, advisor = planned.plans[planned.reported_rank], planned.advisors[planned.reported_rank]
@@ -89,7 +89,7 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
 def _speed(plan: Plan, machine: Machine, sizes: ModelSizes, weights: Weights, is_this_machine: bool) -> Speed:
     """Uses the calibration that an earlier run saved, unless the plan is for other hardware."""
     setup = Setup.here(machine.name if machine.gpu else None, plan.backend, plan.cpu_threads, _layouts(weights))
-    calibration = load(setup) if is_this_machine else None
+    calibration = load(setup) if is_this_machine and not sizes.is_dense else None
     prompt_tokens = min(AGENT_PROMPT_TOKENS, plan.max_model_len)
     return Speed(
         short=estimate_decode(plan, machine, sizes, calibration),

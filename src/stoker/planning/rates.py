@@ -66,15 +66,21 @@ def _unmeasured(threads: int, machine: Machine, sizes: ModelSizes) -> Rates:
     if peak.ram_gb_s:
         cpu = ram = _RAM_SHARE * peak.ram_gb_s / sizes.ranks
     weights_per_s = _CORE_WEIGHTS_PER_S / (2 if sizes.arithmetic.has_grid_experts else 1)
-    weight_gb = sizes.expert_bytes / sizes.experts / sizes.arithmetic.expert_weights / 1e9
     return Rates(
         gpu_gb_s=_GPU_SHARE * peak.gpu_gb_s if peak.gpu_gb_s else typical.gpu_gb_s,
         link_gb_s=min(link, ram),
-        cpu_gb_s=min(cpu, threads * min(_CORE_GB_S, weights_per_s * weight_gb)),
+        cpu_gb_s=min(cpu, threads * min(_CORE_GB_S, weights_per_s * _bytes_per_weight(sizes) / 1e9)),
         ram_gb_s=ram,
         gpu_tflops=_prompt_tflops(peak.gpu_tflops or typical.gpu_tflops),
         cpu_tflops=threads * _CORE_TFLOPS,
     )
+
+
+def _bytes_per_weight(sizes: ModelSizes) -> float:
+    """The average size of the weights that bound the CPU's speed: the experts', or in a dense model all of them."""
+    if sizes.is_dense:
+        return sizes.dense_bytes / (sizes.arithmetic.dense_weights + sizes.vocab_size * sizes.hidden_size / sizes.ranks)
+    return sizes.expert_bytes / sizes.experts / sizes.arithmetic.expert_weights
 
 
 def _with_measured(rates: Rates, calibration: Calibration, sizes: ModelSizes) -> Rates:

@@ -59,8 +59,8 @@ class ModelSizes:
             record_bytes=tuple(layer.layout.record_bytes for layer in layers),
             state=model.state_layout.in_fp8() if kv_dtype == "fp8" else model.state_layout,
             activation_bytes=model.activation_bytes,
-            experts_per_layer=len(layers[0].experts),
-            top_k=max(layer.top_k for layer in layers),
+            experts_per_layer=weights.experts_per_layer,
+            top_k=max((layer.top_k for layer in layers), default=0),
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
             max_positions=model.max_positions,
@@ -68,7 +68,7 @@ class ModelSizes:
             ngram_bytes=weights.large_table_bytes,
             ngram_width=sum(table.width for table in model.ngram_tables),
             ranks=weights.shard.ranks,
-            expert_groups=layers[0].share.expert_groups,
+            expert_groups=layers[0].share.expert_groups if layers else 1,
             q8_0_saves_bytes=weights.q8_0_saves_bytes,
             mtp=mtp,
         )
@@ -94,9 +94,14 @@ class ModelSizes:
         return replace(self, dense_bytes=self.dense_bytes + self.table_bytes, table_bytes=0)
 
     @property
+    def is_dense(self) -> bool:
+        """Whether the model has no experts. Its bank is then empty, and its backend is `resident`."""
+        return not self.record_bytes
+
+    @property
     def layers(self) -> int:
         """The model's own MoE layers, which traces and statistics cover."""
-        return self.bank_layers - (self.mtp is not None)
+        return self.without_mtp().bank_layers
 
     @property
     def bank_layers(self) -> int:
@@ -114,7 +119,7 @@ class ModelSizes:
     @property
     def routed_share(self) -> float:
         """The share of this rank's experts that one token uses, on average."""
-        return self.top_k / (self.experts_per_layer * self.expert_groups)
+        return 0.0 if self.is_dense else self.top_k / (self.experts_per_layer * self.expert_groups)
 
     def slot_classes(self, slots: int) -> dict[int, int]:
         return slot_classes(self.record_bytes, slots, self.top_k)

@@ -49,7 +49,8 @@ def estimate_decode(
     state_bytes = pages_for(context) * sizes.state.page_bytes
     state_bytes += len(window_page_indices(sizes.state.window, context)) * sizes.state.window_page_bytes
     read_gb = (own.dense_bytes + state_bytes / _ATTENTION_OF_PEAK) / 1e9 + routed_gb
-    miss_rate = _miss_rate((plan.expert_slots + plan.spare_slots * (1 - context / plan.num_tokens)) / sizes.experts)
+    slots = plan.expert_slots + plan.spare_slots * (1 - context / plan.num_tokens)
+    miss_rate = 0.0 if sizes.is_dense else _miss_rate(slots / sizes.experts)
     if not machine.gpu:  # without a GPU, a miss costs one more copy by the same cores
         seconds = (read_gb + miss_rate * routed_gb * plan.has_cache) / (_OF_PEAK * rates.cpu_gb_s)
     elif plan.backend == "resident":
@@ -60,8 +61,8 @@ def estimate_decode(
         seconds += sizes.layers * _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k)
     if machine.gpu:
         has_graph = plan.graph_sizes and (pinned == 1 or plan.backend != "offload")
-        seconds += sizes.layers * (_LAUNCH_SECONDS if has_graph else _LAUNCH_SECONDS_WITHOUT_GRAPH)
-    seconds += 2 * sizes.layers * _REDUCTION_SECONDS * (sizes.ranks > 1)
+        seconds += sizes.arithmetic.layers * (_LAUNCH_SECONDS if has_graph else _LAUNCH_SECONDS_WITHOUT_GRAPH)
+    seconds += 2 * sizes.arithmetic.layers * _REDUCTION_SECONDS * (sizes.ranks > 1)
     estimate = SpeedEstimate(
         1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None, pinned_share=pinned
     )

@@ -58,7 +58,9 @@ def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -
 
 def empty_bank(plan: Plan, weights: Weights, arena: Arena) -> ExpertBank:
     """Allocates the bank: in the arena for `resident`, and otherwise in host RAM, pinned if the GPU fetches from it."""
-    layouts, experts = [layer.layout for layer in weights.expert_layers], len(weights.expert_layers[0].experts)
+    layouts, experts = [layer.layout for layer in weights.expert_layers], weights.experts_per_layer
+    if not layouts:
+        return ExpertBank(layouts, experts, arena.memory[:0])
     if plan.backend == "resident":
         return ExpertBank(layouts, experts, arena.memory, arena.take(1, weights.expert_bytes).start)
     if not plan.has_cache:

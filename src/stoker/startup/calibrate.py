@@ -23,9 +23,9 @@ def calibrate(
 ) -> Calibrated | None:
     """Calibrates a GPU. Call it before the weights load, since it may overwrite `scratch`.
 
-    Returns None on the CPU, where the split of misses is fixed.
+    Returns None on the CPU, where the split of misses is fixed, and for a dense model, which has no misses.
     """
-    if not device.is_gpu:
+    if not (device.is_gpu and bank.layouts):
         return None
     setup = Setup.here(device.name, plan.backend, plan.cpu_threads, bank.layouts)
     is_pinned = bank.pinned_layers > 0  # an unpinned bank is fetched another way, whose rate is not stored

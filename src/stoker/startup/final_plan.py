@@ -35,7 +35,7 @@ def finalise_plan(options: Options, weights: Weights, sizes: ModelSizes, group: 
     if any(group.gather(plan.ram_slots and options.moe_backend == "offload" and not plan.is_plain)):
         machine = tested_machine(device, options, on_disk=True)
         plan = agreed_plan(options, machine, sizes, group)
-    if tries_efficiency_cores(options, machine, plan):
+    if tries_efficiency_cores(options, machine, sizes, plan):
         layouts = [layer.layout for layer in weights.expert_layers]
         time_both_kinds_of_cores(machine, layouts, sizes.expert_bytes)
         machine = replace(machine, cpu_threads=faster_threads(machine, layouts))

@@ -79,9 +79,23 @@ TOWERS = {  # the vision config of each family that also reads images
     "qwen3_5_moe": VISION,
     "qwen4_exp": VISION,
     "gemma4": None,
+    "idefics3": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 1,
+        "image_size": 32,
+        "patch_size": 8,
+    },
     "kimi_k25": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1},
 }
+DENSE_FAMILIES = {
+    "idefics3": {"model_type": "llama", "intermediate_size": 256},
+    "llama": {"intermediate_size": 256},
+    "qwen3": {"intermediate_size": 256, "head_dim": 64},
+}
 FAMILIES = {
+    **DENSE_FAMILIES,
     "deepseek_v3": LATENT
     | {
         "n_group": 4,

@@ -154,7 +154,7 @@ def _load_small(model, dtype, device, modified):
 
 def _load(model, dtype, device):
     config = _config(model)
-    maker = AutoModelForImageTextToText if config.model_type == "kimi_k25" else AutoModelForCausalLM
+    maker = AutoModelForImageTextToText if config.model_type in ("idefics3", "kimi_k25") else AutoModelForCausalLM
     known_as = {"config": config} if config.model_type == "deepseek_v3" else {}
     return maker.from_pretrained(model, dtype=dtype, **known_as).to(device)
 
