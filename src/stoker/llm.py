@@ -169,6 +169,8 @@ class LLM:
         self.close()
 
     def _decode_totals(self) -> DecodeTotals:
+        if self._plan.is_dense:
+            raise StokerError("This model is dense, so it has no statistics of experts.")
         if not (totals := self._statistics and self._statistics.wait_for_totals()):
             raise StokerError("No statistics are collected. Pass moe_collect_stats=True, or --moe-collect-stats.")
         return totals

@@ -118,7 +118,7 @@ def test_a_tensor_type_without_kernels_is_refused(contents, tmp_path, name, type
     [
         ({"{arch}.expert_feed_forward_length": 64}, r"exps.weight is \[8, 128, 128\], but .* needs \[8, 64, 128\]"),
         ({"{arch}.expert_count": 2**31}, "ffn_down_exps.weight holds 8 experts"),
-        ({"{arch}.expert_count": None}, "only MoE models"),
+        ({"{arch}.expert_count": None}, "a qwen3moe model without experts, .* only llama, qwen3, qwen35"),
         ({"{arch}.vocab_size": 300}, r"token_embd.weight is \[256, 128\]"),
         ({"{arch}.block_count": 2**31}, r"no tensor blk\.3\."),
         ({"{arch}.block_count": 2}, r"blk\.2\.\S+ has no place"),

@@ -16,7 +16,7 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.formats import FORMATS
 from stoker.layers.moe import separate_experts, stacked_experts
 from stoker.models import FAMILIES
-from tests.support.models.checkpoints import tiny_config
+from tests.support.models.checkpoints import DENSE_FAMILIES, tiny_config
 from tests.support.models.gguf_files import convert
 from tests.support.models.loading import decoded, load_bank
 
@@ -75,8 +75,8 @@ def test_every_format_gives_the_same_answer_in_every_backend(tmp_path, fmt):
     assert scores[2] == pytest.approx(scores[0], abs=0.02) == scores[3]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_builds_from_a_bare_config(tmp_path, family):
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in DENSE_FAMILIES])
+def test_each_moe_family_builds_from_a_bare_config(tmp_path, family):
     check_model(tmp_path, tiny_config(family), "nvfp4")
 
 

@@ -13,7 +13,7 @@ from stoker.startup import load
 from stoker.startup.build import build_engine
 from stoker.startup.warm_up import WarmUp
 from tests.support.backends import open_target
-from tests.support.models.checkpoints import FAMILIES, TOWERS, tiny_config
+from tests.support.models.checkpoints import DENSE_FAMILIES, FAMILIES, TOWERS, tiny_config
 
 planting = pytest.importorskip("tests.support.planting")
 
@@ -103,7 +103,8 @@ def test_every_family_passes_and_its_second_start_checks_nothing(family, tmp_pat
     tiny_config(family).save_pretrained(tmp_path / "model")
     cases = planting.count_cases(monkeypatch)
     LLM(tmp_path / "model", device="cuda", random_weights=True).close()
-    assert {"linear", "experts", "combine"} < set(cases) and "is wrong here" not in caplog.text
+    expected = {"linear"} if family in DENSE_FAMILIES else {"linear", "experts", "combine"}
+    assert expected < set(cases) and "is wrong here" not in caplog.text
     cases.clear()
     LLM(tmp_path / "model", device="cuda", random_weights=True).close()
     assert cases == []

@@ -16,7 +16,7 @@ import pytest
 from stoker import LLM
 from stoker.checkpoint.gguf.file import GgufFile
 from tests.checkpoint import test_published_layouts as published
-from tests.support.models.checkpoints import FAMILIES, save_tiny
+from tests.support.models.checkpoints import FAMILIES, LLAMA_3_ROPE, save_tiny
 from tests.support.models.quantised import SCHEMES, quantise_model, save
 from tests.support.oracles import run_converter
 from tests.support.oracles.recording import recording
@@ -56,8 +56,12 @@ CASES = {
     "gpt_oss_fused": Case("gpt_oss", "--fuse-qkv", layout=published.gpt_oss),
     "granitemoe": Case("granitemoe"),
     "kimi_k2": Case("kimi_k2"),
+    "llama_3": Case("llama", overrides={"rope_scaling": LLAMA_3_ROPE, "tie_word_embeddings": True, "head_dim": 64}),
+    "llama_fused": Case("llama", "--fuse-qkv", {"attention_bias": True}),
     "mixtral_fused": Case("mixtral", "--fuse-qkv"),
     "olmoe": Case("olmoe"),
+    "qwen3": Case("qwen3", overrides={"tie_word_embeddings": True}),
+    "qwen3_5": Case("qwen3_5", "--no-nextn", HYBRID),
     "qwen3_moe": Case("qwen3_moe"),
     "qwen3_moe_fp8": Case("qwen3_moe", "--outtype auto", scheme="modelopt_fp8", kept_as="F8_E4M3"),
     "qwen3_moe_nvfp4": Case("qwen3_moe", scheme="modelopt_nvfp4", kept_as="NVFP4"),

@@ -13,6 +13,7 @@ from tests.support.models.checkpoints import (
     DENSE_FAMILIES,
     GPT_OSS_20B,
     LARGE_FAMILIES,
+    LLAMA_3_ROPE,
     QWEN3_5_35B,
     QWEN3_30B,
     plain_nvfp4,
@@ -69,6 +70,7 @@ def test_nvfp4_in_each_backend(tmp_path, device, backend):
         ("qwen3_moe", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
         ("mixtral", {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 3, "num_key_value_heads": 1}),
         ("mixtral", {"sliding_window": 20}),
+        ("llama", {"rope_scaling": LLAMA_3_ROPE, "tie_word_embeddings": True, "attention_bias": True, "head_dim": 64}),
         ("qwen3_next", {"attention_bias": True, "norm_topk_prob": False, "linear_conv_kernel_dim": 2}),
         ("qwen3_5_moe", {"tie_word_embeddings": True, "linear_num_value_heads": 6}),
         (
@@ -83,6 +85,7 @@ def test_nvfp4_in_each_backend(tmp_path, device, backend):
         "yarn",
         "odd_sizes",
         "only_windows",
+        "llama_3",
         "gates_with_biases",
         "tied_with_vision",
         "plain_latent",

@@ -13,6 +13,7 @@ from tests.support.oracles.transformers_oracle import random_prompts
 
 FAMILIES = [
     "qwen3_next",
+    "qwen3_5_text",
     "qwen3_5_moe",
     "qwen3_5_moe_text",
     "qwen4_exp_text",
@@ -57,7 +58,8 @@ def check_drafts(ours, folder):
         found = torch.stack([getattr(draft, part) for draft in drafts.values()]).cpu()
         assert (found - truth[PROMPT:]).abs().max() <= 2 * (bf16 - truth)[PROMPT:].abs().max(), part
     groups = (4, 2) if folder.name.startswith("deepseek_v3") else ()
-    assert shortfall(*scores["routes", 0], *groups).max() < 0.02
+    if not ours.is_dense:
+        assert shortfall(*scores["routes", 0], *groups).max() < 0.02
     if ("selections", 0) in scores:  # deeper drafts score an unfinished block without the drafts before them
         assert shortfall(*scores["selections", 0])[PROMPT] < 0.02
 

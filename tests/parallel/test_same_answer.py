@@ -23,7 +23,9 @@ slow = pytest.mark.slow
 PROMPTS = random_prompts(150, 33, 1)
 EVERY_EXPERT = {"num_experts_per_tok": 8}
 OVERRIDES = {"deepseek_v4": {"o_groups": 4}}  # so that four ranks can share the model
-SAME_LAYERS = {"gemma4", "kimi_k2", "kimi_k25", "qwen3_5_moe_text", "qwen4_exp"}  # others have their layers
+# Other families have the layers of these.
+SAME_LAYERS = {"gemma4", "kimi_k2", "kimi_k25", "qwen3_5_moe_text", "qwen4_exp"}
+SAME_LAYERS |= {"idefics3", "qwen3", "qwen3_5", "qwen3_5_text"}
 ON_A_GPU = "qwen3_5_moe", "gpt_oss", "deepseek_v3", "deepseek_v4"
 
 

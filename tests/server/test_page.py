@@ -109,6 +109,12 @@ def test_a_chat_with_the_model_shows_in_the_live_figures(visit, serve, tiny_chat
     expect(page.locator("#history")).to_have_attribute("points", re.compile(r",(?!10\b)"))
 
 
+def test_a_dense_model_shows_nothing_about_experts(visit, serve, tmp_path):
+    page = visit(serve(save_tiny(tmp_path, "llama")))
+    expect(page.locator("#backend")).to_have_text("dense model, on the CPU")
+    assert "expert" not in page.locator("body").inner_text().lower()
+
+
 def test_each_tier_of_saved_context_has_a_row(visit, serve, tiny_model, tmp_path):
     running = serve(tiny_model, num_tokens=192, kv_host_memory="8MiB", kv_store=tmp_path, kv_min_load=0)
     for token in (7, 7, 8, 7):

@@ -21,6 +21,7 @@ from stoker.engine.step import BenchControls
 from stoker.errors import ContextLengthError, EngineError, StokerError
 from stoker.experts.backend import CLOCKED_ONE_IN
 from stoker.experts.calibration.costs import Calibration
+from stoker.experts.calibration.rates import measure_memory
 from stoker.experts.trace import Trace, read_trace
 from stoker.hardware.memory import peak_host_bytes
 from stoker.options import Options
@@ -71,6 +72,8 @@ class Bench:
         engine = self.engine
         if engine.backend.calibrated:
             return engine.backend.calibrated.initial
+        if engine.plan.is_dense:
+            return measure_memory(engine.device, engine.model_runner.resizer.arena.memory, engine.plan.cpu_threads)
         return calibrate_without_gpu(engine.plan, engine.device, engine.bank)
 
     def decode(
@@ -226,7 +229,7 @@ def run_bench(
             "backend": plan.backend,
             "expert_slots": plan.expert_slots,
             "weights": "random" if options.random_weights else "checkpoint",
-            "routing": "replayed" if replay else "own",
+            "routing": "none" if plan.is_dense else "replayed" if replay else "own",
             **({"simulated_acceptance": list(accept)} if accept else {}),
             "decode": decode,
             "prefill": prefill,

@@ -41,11 +41,12 @@ PRE_TOKENIZERS = {  # by their names in GGUF
     "gpt-4o": PreTokenizer(_GPT4O_WORDS, ignore_merges=True),
     "joyai-llm": _DEEPSEEK,  # the name in DeepSeek-V4's files
     "kimi-k2": PreTokenizer(_KIMI_WORDS, ignore_merges=True),
-    "llama-bpe": PreTokenizer(_GPT4_WORDS, ignore_merges=True, add_bos=True),
+    **dict.fromkeys(["llama-bpe", "llama-v3", "llama3"], PreTokenizer(_GPT4_WORDS, ignore_merges=True, add_bos=True)),
     "olmo": PreTokenizer(_GPT2_WORDS, nfc=True),
     "qwen2": PreTokenizer(_GPT4_WORDS.replace("{1,3}", ""), nfc=True),
     "qwen35": PreTokenizer(_QWEN35_WORDS, nfc=True),
     "refact": PreTokenizer(_GPT2_WORDS),  # llama.cpp splits off digits first, but Granite's own tokenizer does not
+    "smollm": PreTokenizer(_GPT2_WORDS, first=(r"\p{N}",)),
 }
 
 

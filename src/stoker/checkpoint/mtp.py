@@ -28,6 +28,8 @@ def weights_for_mtp(weights: Weights, head: TensorSource) -> Weights:
     Many quantised checkpoints leave the head's experts as floats. Those would need larger cache slots than any of the
     model's, so they are quantised as they load. That cannot change an answer, since the model checks every draft.
     """
+    if not weights.expert_layers:
+        return weights.for_mtp(_JoinedSource(weights.source, head))
     layouts = [replace(layer.layout, width=layer.experts[0][0].rows) for layer in weights.expert_layers]
     largest = max(layouts, key=lambda layout: layout.record_bytes)
     chosen = {fmt: _fitting_format(fmt, largest) for fmt in (BF16, F16, F32)}

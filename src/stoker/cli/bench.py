@@ -87,7 +87,8 @@ def _print_tables(result: dict[str, Any]) -> None:
     for row in result["prefill"]:
         prefill.add_row(str(row["tokens"]), f"{row['ttft_ms']:.1f}", f"{row['tokens'] / row['ttft_ms'] * 1000:.0f}")
     console = Console(markup=False, highlight=False)
-    console.print(f"{result['device']}, backend {result['backend']}, {result['expert_slots']} expert slots")
+    experts = f"backend {result['backend']}, {result['expert_slots']} expert slots"
+    console.print(f"{result['device']}, {'dense model' if result['routing'] == 'none' else experts}")
     console.print(f"Weights: {result['weights']}, {gib(result['weight_bytes'])}. Routing: {result['routing']}.")
     parts: Table | str = _parts_table(result["decode"])
     if "simulated_acceptance" in result:

@@ -35,8 +35,8 @@ def plan(
     from stoker.planning.preview import preview
 
     result = preview(model, options, machine)
-    if result.warning:
-        typer.echo(result.warning, err=True)
+    for warning in result.warnings:
+        typer.echo(warning, err=True)
     if as_json:
         print(json.dumps(_as_object(result)), flush=True)
     else:
@@ -111,7 +111,8 @@ def _print_report(result: "Preview") -> None:
 
     plan, console = result.plan, Console(markup=False, highlight=False, soft_wrap=True)
     per_rank = f" for each of {len(result.ranks)} ranks" * (len(result.ranks) > 1)
-    console.print(f"{result.machine.name}, {plan.backend} backend, {plan.cpu_threads} CPU threads{per_rank}")
+    kind = "dense model" if result.sizes.is_dense else f"{plan.backend} backend"
+    console.print(f"{result.machine.name}, {kind}, {plan.cpu_threads} CPU threads{per_rank}")
     if plan.expert_slots:
         share = plan.expert_slots / result.sizes.experts
         more = f", and {plan.spare_slots} more while contexts are short" if plan.spare_slots else ""

@@ -86,6 +86,8 @@ class CacheResizer:
 
         A larger budget gets as much memory as is free, up to what the plan had.
         """
+        if self._plan.is_dense:
+            raise StokerError("A dense model has no expert cache to shrink. Start with a smaller --num-tokens.")
         if not self._cache:
             raise StokerError(
                 f"The {self._plan.backend} backend has no cache to shrink. Start with --moe-backend hybrid."

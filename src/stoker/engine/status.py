@@ -28,6 +28,7 @@ def read_status(plan: Plan, scheduler: Scheduler, occupancy: Occupancy, stopped:
         "kv_saves_skipped": offloading.connector.save_limit.refusals if offloading else 0,
         "drafts": asdict(scheduler.controller.counts if scheduler.controller else DraftCounts()),
         "backend": plan.backend,
+        "is_dense": plan.is_dense,
         "expert_slots": occupancy.slots,
         "memory": {
             budget.name.lower(): {"limit_bytes": budget.limit_bytes, "parts": dict(budget.parts)}

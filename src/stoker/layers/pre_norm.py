@@ -81,7 +81,7 @@ def pre_norm_head(
     weights: Weights,
     config: Config,
     attention: Attention | LatentAttention,
-    moe: Moe,
+    mlp: Moe | Mlp,
     norm_offset: float = 0,
 ) -> MtpHead:
     """Builds an MTP head around one such layer."""
@@ -93,5 +93,5 @@ def pre_norm_head(
     def store(ctx: ForwardContext, residual: Tensor, state: Sequence[Any]) -> None:
         attention.store(ctx, first(ctx.kernels, residual), state)
 
-    layer = _Layer(first, attention, second, moe, 1.0)
+    layer = _Layer(first, attention, second, mlp, 1.0)
     return MtpHead(model, MtpInput(weights, config, norm_offset), layer, store, last)

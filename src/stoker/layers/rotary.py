@@ -25,4 +25,6 @@ def rotary_of(config: Config, dim: int, device: torch.device, kind: str | None =
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[scaling](config, layer_type=kind)
     else:
         raise StokerError(f"The config asks for {scaling!r} RoPE scaling; we have {', '.join(_FIXED_SCALINGS)}.")
+    if divisors := getattr(config, "rope_divisors", None):  # from a GGUF file, which keeps Llama 3's scaling this way
+        frequencies = frequencies / torch.tensor(divisors)
     return Rotary(frequencies.to(device), float(magnitude))

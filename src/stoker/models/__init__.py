@@ -41,9 +41,13 @@ def gguf_family_for(metadata: Metadata) -> tuple[str, GgufFamily]:
     if (kind := metadata.get("general.type", str, "model")) in _NOT_MODELS:
         raise metadata.invalid(f"it is {_NOT_MODELS[kind]}")
     modules = {model_type: import_module(f"{__name__}.{model_type}") for model_type in FAMILIES}
-    known = {
-        module.GGUF.architecture: (name, module.GGUF) for name, module in modules.items() if hasattr(module, "GGUF")
-    }
-    if metadata.architecture not in known:
-        raise metadata.invalid(f"its architecture is {metadata.architecture!r}, and we have {', '.join(known)}")
-    return known[metadata.architecture]
+    families: dict[str, GgufFamily] = {name: each.GGUF for name, each in modules.items() if hasattr(each, "GGUF")}
+    architecture, known = metadata.architecture, dict.fromkeys(family.architecture for family in families.values())
+    if architecture not in known:
+        raise metadata.invalid(f"its architecture is {architecture!r}, and we have {', '.join(known)}")
+    is_dense = not metadata.setting("expert_count", 0)
+    alike = {family.architecture: (name, family) for name, family in families.items() if family.is_dense == is_dense}
+    if architecture not in alike:
+        kind = f"{architecture} model with{'out' * is_dense} experts"
+        raise metadata.invalid(f"it is a {kind}, and of such models we have only {', '.join(alike)}")
+    return alike[architecture]

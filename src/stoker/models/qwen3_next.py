@@ -18,21 +18,26 @@ _SHIFTED_NORMS = ["attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_nor
 _SHIFTED_NORMS += ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"]
 
 
-def _gguf_fields(metadata: Metadata) -> dict[str, Any]:
+def delta_net_fields(metadata: Metadata) -> dict[str, Any]:
     """GGUF describes a DeltaNet in the keys that it has for Mamba."""
     value_heads = metadata.size("ssm.time_step_rank")
     kinds = layer_types(metadata, "linear_attention", "attention.recurrent_layers", "full_attention_interval", 4)
     return {
-        "num_experts": metadata.size("expert_count"),
-        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
-        "shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
-        "norm_topk_prob": True,  # the file has no key for it: the architecture decides
         "layer_types": kinds,
         "linear_num_key_heads": metadata.size("ssm.group_count"),
         "linear_num_value_heads": value_heads,
         "linear_key_head_dim": metadata.size("ssm.state_size"),
         "linear_value_head_dim": metadata.size("ssm.inner_size") // value_heads,
         "linear_conv_kernel_dim": metadata.size("ssm.conv_kernel"),
+    }
+
+
+def _gguf_fields(metadata: Metadata) -> dict[str, Any]:
+    return delta_net_fields(metadata) | {
+        "num_experts": metadata.size("expert_count"),
+        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
+        "norm_topk_prob": True,  # the file has no key for it: the architecture decides
     }
 
 
@@ -77,8 +82,8 @@ def build_hybrid(config: Config, weights: Weights, root: str, *, renormalise: bo
             return DeltaNet(weights, f"{layer}.linear_attn", config, may_be_fused=may_be_fused)
         return Attention(weights, f"{layer}.self_attn", config, qk_norm="head", norm_offset=1, gated=True)
 
-    def blocks(layer: str, index: int) -> tuple[Mixer, Moe]:
-        return mixer(layer, index), moe_with_shared(weights, f"{layer}.mlp", config, renormalise)
+    def blocks(layer: str, index: int) -> tuple[Mixer, Moe | Mlp]:
+        return mixer(layer, index), _feed_forward(weights, f"{layer}.mlp", config, renormalise)
 
     return pre_norm_decoder(weights, config, blocks, root=root, norm_offset=1)
 
@@ -90,8 +95,14 @@ def build_mtp(config: Config, weights: Weights, model: Decoder) -> MtpHead:
 def build_hybrid_mtp(config: Config, weights: Weights, model: Decoder, *, renormalise: bool) -> MtpHead:
     module = f"{MTP_LAYER}.self_attn"
     attention = Attention(weights, module, config, qk_norm="head", norm_offset=1, gated=True, drafts=True)
-    moe = moe_with_shared(weights, f"{MTP_LAYER}.mlp", config, renormalise)
-    return pre_norm_head(model, weights, config, attention, moe, norm_offset=1)
+    mlp = _feed_forward(weights, f"{MTP_LAYER}.mlp", config, renormalise)
+    return pre_norm_head(model, weights, config, attention, mlp, norm_offset=1)
+
+
+def _feed_forward(weights: Weights, mlp: str, config: Config, renormalise: bool) -> Moe | Mlp:
+    if config.model_type == "qwen3_5_text":
+        return Mlp(weights, mlp, config.hidden_size, config.intermediate_size)
+    return moe_with_shared(weights, mlp, config, renormalise)
 
 
 def moe_with_shared(weights: Weights, mlp: str, config: Config, renormalise: bool) -> Moe:

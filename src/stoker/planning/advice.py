@@ -34,6 +34,11 @@ class FitAdvisor:
     def refusal(self, plan: Plan) -> str:
         """Returns the error message for a plan that does not fit."""
         lines = [f"The model does not fit, with the {plan.backend} backend and a KV pool of {plan.num_tokens} tokens."]
+        if self.sizes.is_dense:
+            lines = [
+                f"The model does not fit, with a KV pool of {plan.num_tokens} tokens. Its weights take "
+                f"{gib(plan.weight_bytes)}, and a dense model has no experts to offload."
+            ]
         for budget in plan.budgets:
             if not budget.fits:
                 parts = ", ".join(f"{name} {gib(nbytes)}" for name, nbytes in budget.parts.items())
@@ -105,12 +110,12 @@ class FitAdvisor:
         """Yields hints about the model and the machine, which planning cannot try out."""
         if plan.gpu and not plan.gpu.fits:
             yield "The GPU must hold the dense weights and the KV pool; --device cpu runs without it."
+        if plan.ram_slots and not plan.host.fits:
+            yield "That is with the experts left on disk."
+        if self.sizes.is_dense or not (plan.host.fits or plan.backend == "resident"):
+            yield "A smaller quantisation of the model needs less."
         if plan.host.fits:
             return
-        if plan.ram_slots:
-            yield "That is with the experts left on disk."
-        if plan.backend != "resident":
-            yield "A smaller quantisation of the model needs less."
         if self.machine.host_bytes < plan.host.used_bytes * self.options.tp_size:
             if self.machine.in_container:
                 yield (
@@ -149,6 +154,14 @@ def disk_notice(plan: Plan, sizes: ModelSizes) -> str:
         f"The experts' {gib(sizes.expert_bytes)} do not fit in RAM. It keeps {plan.ram_slots} of {sizes.experts} "
         f"({plan.ram_slots / sizes.experts:.1%}), and the others are read from disk as needed, which is slower."
     )
+
+
+def ignored_flags_warning(options: Options, sizes: ModelSizes) -> str | None:
+    """Names the flags for experts that a dense model ignores. They may come from a config file for all models."""
+    defaults = vars(Options())
+    changed = [name for name, value in vars(options).items() if name.startswith("moe_") and value != defaults[name]]
+    ignored = [flag(name) for name in changed if name != "moe_cpu_threads"]  # those threads run the dense layers too
+    return f"This model has no experts, so it ignores {', '.join(ignored)}." if sizes.is_dense and ignored else None
 
 
 def loading_warning(name: str, options: Options, machine: Machine) -> str | None:

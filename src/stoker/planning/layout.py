@@ -84,6 +84,7 @@ def lay_out(
         is_plain=machine.is_plain,
         ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
         has_mtp=sizes.mtp is not None,
+        is_dense=sizes.is_dense,
     )
 
 

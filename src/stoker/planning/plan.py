@@ -34,6 +34,7 @@ class Plan:
     ple_backend: str | None = None  # where the n-gram tables are, if the model has any
     ram_classes: Mapping[int, int] = field(default_factory=dict)  # like `slot_classes`, for RAM's cache over a disk
     has_mtp: bool = False  # the model's MTP head is loaded
+    is_dense: bool = False  # the model has no experts
 
     @property
     def ram_slots(self) -> int:

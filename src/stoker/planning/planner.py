@@ -38,6 +38,8 @@ _HOST_TIER_BYTES = range(256 << 20, 16 << 30)  # bounds on the default RAM for s
 def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     """Returns the best plan, which may not fit. Raises only for options that no amount of memory could satisfy."""
     _check_context(options, sizes)
+    if sizes.is_dense:
+        _check_dense(options)
     if not sizes.mtp or requires_mtp(options):
         return _place_ngram_tables(options, machine, sizes)
     plain = _place_ngram_tables(options, machine, sizes.without_mtp())
@@ -58,9 +60,9 @@ def _place_ngram_tables(options: Options, machine: Machine, sizes: ModelSizes) -
     return replace(plan, ple_backend="disk") if sizes.ngram_width else plan
 
 
-def tries_efficiency_cores(options: Options, machine: Machine, sizes: ModelSizes, plan: Plan) -> bool:
+def tries_efficiency_cores(options: Options, machine: Machine, plan: Plan) -> bool:
     """Whether a calibration may raise the plan's threads. Several ranks keep to the cores that they are dealt."""
-    runs_experts = not sizes.is_dense and (not machine.gpu or plan.backend in ("hybrid", "cpu"))
+    runs_experts = not plan.is_dense and (not machine.gpu or plan.backend in ("hybrid", "cpu"))
     is_open = options.moe_cpu_threads is None and options.tp_size == 1
     return runs_experts and is_open and machine.all_core_threads > machine.cpu_threads
 
@@ -127,6 +129,17 @@ def _check_context(options: Options, sizes: ModelSizes) -> None:
         )
     if options.num_tokens and (options.max_model_len or 0) > options.num_tokens:
         raise StokerError(f"--max-model-len {options.max_model_len} does not fit in --num-tokens {options.num_tokens}.")
+
+
+def _check_dense(options: Options) -> None:
+    """Refuses the options that ask for something which only experts can give. Those that tune them are ignored."""
+    if options.moe_record_trace is not None:
+        raise StokerError("This model is dense, so it has no routing to record. Leave out --moe-record-trace.")
+    if options.random_format:
+        raise StokerError(
+            "--random-format sets the format of experts, and this model is dense. Name a quantised model instead, "
+            "or use --dense-format q8_0."
+        )
 
 
 def _wanted_tokens(options: Options, sizes: ModelSizes) -> int:

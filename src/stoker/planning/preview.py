@@ -13,7 +13,7 @@ from stoker.hardware.device import Device
 from stoker.hardware.machine import Machine
 from stoker.hardware.specifications import Specification
 from stoker.options import Options
-from stoker.planning.advice import loading_warning
+from stoker.planning.advice import ignored_flags_warning, loading_warning
 from stoker.planning.asked_machine import asked_machines, is_other_gpu
 from stoker.planning.dense_gain import dense_format_hint
 from stoker.planning.describe import describe
@@ -50,7 +50,7 @@ class Preview:
     speed: Speed | None  # of the slowest rank; None if the model does not fit
     refusal: str | None  # None if the model fits
     remedies: list[str]
-    warning: str | None
+    warnings: list[str]
     hint: str | None  # an option that would make it faster
     leaves_mtp_out: bool  # the model has an MTP head, which this plan does not load
 
@@ -62,7 +62,7 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
     shares = [describe(name, replace(options, random_weights=from_config), Device("cpu"), shard) for shard in shards]
     sizes = [ModelSizes.of(share.model, share.weights, options.kv_cache_dtype) for share in shares]
     planned = plan_ranks(options, machines, sizes)
-    if tries_efficiency_cores(options, machines[0], sizes[0], planned.plans[0]):
+    if tries_efficiency_cores(options, machines[0], planned.plans[0]):
         threads = faster_threads(machines[0], _layouts(shares[0].weights))
         planned = plan_ranks(options, [replace(machines[0], cpu_threads=threads)], sizes)
     plan, advisor = planned.plans[planned.reported_rank], planned.advisors[planned.reported_rank]
@@ -71,6 +71,7 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
         _speed(own, rank.machine, rank.sizes, share.weights, is_this_machine)
         for own, rank, share in zip(planned.plans, planned.advisors, shares, strict=True)
     )
+    warnings = loading_warning(name, options, advisor.machine), ignored_flags_warning(options, sizes[0])
     return Preview(
         machine=advisor.machine,
         sizes=advisor.sizes,
@@ -80,16 +81,17 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
         speed=min(speeds, key=lambda speed: speed.short.tok_s) if plan.fits else None,
         refusal=planned.refusal,
         remedies=[] if plan.fits else advisor.remedies(plan),
-        warning=loading_warning(name, options, advisor.machine),
+        warnings=list(filter(None, warnings)),
         hint=dense_format_hint(advisor.options, advisor.machine, advisor.sizes, plan),
         leaves_mtp_out=sizes[0].mtp is not None and not plan.has_mtp,
     )
 
 
 def _speed(plan: Plan, machine: Machine, sizes: ModelSizes, weights: Weights, is_this_machine: bool) -> Speed:
-    """Uses the calibration that an earlier run saved, unless the plan is for other hardware."""
-    setup = Setup.here(machine.name if machine.gpu else None, plan.backend, plan.cpu_threads, _layouts(weights))
-    calibration = load(setup) if is_this_machine and not sizes.is_dense else None
+    """Uses the calibration that an earlier run saved, unless the plan is for other hardware or a dense model."""
+    gpu, calibration = machine.name if machine.gpu else None, None
+    if is_this_machine and not plan.is_dense:
+        calibration = load(Setup.here(gpu, plan.backend, plan.cpu_threads, _layouts(weights)))
     prompt_tokens = min(AGENT_PROMPT_TOKENS, plan.max_model_len)
     return Speed(
         short=estimate_decode(plan, machine, sizes, calibration),

@@ -9,7 +9,7 @@ from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration.calibrated import Calibrated
 from stoker.experts.calibration.costs import Calibration
 from stoker.experts.calibration.file import Setup, load, save
-from stoker.experts.calibration.rates import LEAST_SAMPLE_BYTES, measure
+from stoker.experts.calibration.rates import LEAST_SAMPLE_BYTES, measure, measure_memory
 from stoker.hardware.device import Device
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.interface import Kernels
@@ -23,10 +23,12 @@ def calibrate(
 ) -> Calibrated | None:
     """Calibrates a GPU. Call it before the weights load, since it may overwrite `scratch`.
 
-    Returns None on the CPU, where the split of misses is fixed, and for a dense model, which has no misses.
+    Returns None on the CPU, where the split of misses is fixed.
     """
-    if not (device.is_gpu and bank.layouts):
+    if not device.is_gpu:
         return None
+    if plan.is_dense:  # only `stoker bench` reads this figure, so it is not stored
+        return Calibrated(measure_memory(device, scratch, plan.cpu_threads), None)
     setup = Setup.here(device.name, plan.backend, plan.cpu_threads, bank.layouts)
     is_pinned = bank.pinned_layers > 0  # an unpinned bank is fetched another way, whose rate is not stored
     stored = load(setup) if is_pinned else None

@@ -29,13 +29,15 @@ class FinalPlan(NamedTuple):
 def finalise_plan(options: Options, weights: Weights, sizes: ModelSizes, group: RankGroup) -> FinalPlan:
     """Returns a plan that every rank can carry out, and pins the memory for the embedding and n-gram tables."""
     device = weights.device
+    if sizes.is_dense:  # so the self-test leaves out the mailbox, which nothing would use
+        options = replace(options, moe_backend="resident")
     machine = tested_machine(device, options)
     plan = agreed_plan(options, machine, sizes, group)
     # With experts on disk, even `offload` uses the mailbox, so the mailbox has to pass its self-test too.
     if any(group.gather(plan.ram_slots and options.moe_backend == "offload" and not plan.is_plain)):
         machine = tested_machine(device, options, on_disk=True)
         plan = agreed_plan(options, machine, sizes, group)
-    if tries_efficiency_cores(options, machine, sizes, plan):
+    if tries_efficiency_cores(options, machine, plan):
         layouts = [layer.layout for layer in weights.expert_layers]
         time_both_kinds_of_cores(machine, layouts, sizes.expert_bytes)
         machine = replace(machine, cpu_threads=faster_threads(machine, layouts))

@@ -31,7 +31,7 @@ from stoker.options import Options
 from stoker.parallel.leader import Leader
 from stoker.parallel.offloading import LeaderConnector, LeaderTiers
 from stoker.parallel.rendezvous import RankGroup
-from stoker.planning.advice import disk_notice, loading_warning
+from stoker.planning.advice import disk_notice, ignored_flags_warning, loading_warning
 from stoker.planning.dense_gain import dense_format_hint
 from stoker.planning.describe import ModelDescription
 from stoker.planning.plan import Plan
@@ -94,7 +94,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     if not plan.has_mtp:
         description, sizes, weights = description.without_mtp(), sizes.without_mtp(), weights.without_mtp
     if is_first:
-        _log_plan(plan, machine, sizes, loading_warning(spec.name, options, machine))
+        _log_plan(spec, plan, machine, sizes)
         if hint := dense_format_hint(options, machine, sizes, plan):
             log.info(hint)
     collectives = group.connect_devices(device)
@@ -193,17 +193,19 @@ def _make_connector(
     return connector_of(runner.device, runner.ranks.kernels, runner.resizer.arena, runner.pool.state_layout, tiers)
 
 
-def _log_plan(plan: Plan, machine: Machine, sizes: ModelSizes, warning: str | None) -> None:
+def _log_plan(spec: LoadSpec, plan: Plan, machine: Machine, sizes: ModelSizes) -> None:
+    kind = "dense model" if sizes.is_dense else f"{plan.backend} backend, {plan.expert_slots} expert slots"
     log.info(
-        "%s: %s backend, %d expert slots, %d tokens of KV, context %d, %d CPU threads",
-        *(machine.name, plan.backend, plan.expert_slots, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
+        "%s: %s, %d tokens of KV, context %d, %d CPU threads",
+        *(machine.name, kind, plan.num_tokens, plan.max_model_len, plan.cpu_threads),
     )
     if "request state" in (plan.gpu or plan.host).parts and not plan.spare_rows:
         log.warning("There is no room for snapshots, so no prefix is reused. Lower --max-running-requests.")
     if plan.ram_slots:
         log.warning(disk_notice(plan, sizes))
-    if warning:
-        log.warning(warning)
+    for warning in loading_warning(spec.name, spec.options, machine), ignored_flags_warning(spec.options, sizes):
+        if warning:
+            log.warning(warning)
 
 
 def _progress_bar(is_shown: bool) -> Progress:
@@ -214,7 +216,8 @@ def _progress_bar(is_shown: bool) -> Progress:
 
 def _upload_trace(trace: Tensor, weights: Weights) -> Tensor:
     """Checks that the trace is of this model, and returns it on the device as [MoE layers, tokens, K]."""
-    layers = weights.without_mtp.expert_layers
+    if not (layers := weights.without_mtp.expert_layers):
+        raise StokerError("This model is dense, so it has no routing that a trace could replace. Leave out --replay.")
     experts, top_k = len(layers[0].experts) * layers[0].share.expert_groups, layers[0].top_k
     if trace.shape[1:] != (len(layers), top_k) or int(trace.max()) >= experts:
         raise StokerError(

@@ -19,7 +19,8 @@ def make_recorder(
     options: Options, plan: Plan, sizes: ModelSizes, device: Device, counters: Tensor | None
 ) -> Recorder | None:
     totals = writer = None
-    sizes = sizes.without_mtp()
+    if (sizes := sizes.without_mtp()).is_dense:
+        return None
     experts = sizes.experts_per_layer * sizes.expert_groups
     if options.moe_collect_stats:
         slots = plan.expert_slots if plan.has_cache or device.is_gpu else sizes.experts

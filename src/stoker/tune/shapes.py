@@ -22,6 +22,8 @@ def shapes_of(model: str, format_name: str | None = None) -> list[Shape]:
     has_weights = folder is not None and any(folder.glob("*.safetensors"))
     options = Options(random_weights=bool(format_name) or not has_weights, random_format=format_name)
     layers = describe(model, options, Device("cpu")).weights.without_mtp.expert_layers
+    if not layers:
+        raise StokerError(f"{model} is a dense model, and only the kernels of experts are tuned. It needs no tuning.")
     return list(dict.fromkeys(layer.shape for layer in layers))
 
 

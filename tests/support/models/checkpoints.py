@@ -20,16 +20,21 @@ COMMON = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
-QWEN_HYBRID = {
+QWEN_DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 64,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 16,
-    "num_experts": 8,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 96,
+}
+QWEN_HYBRID = QWEN_DELTA_NET | {"num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+LLAMA_3_ROPE = {  # scaled down, so that a short prompt has frequencies in each of its three bands
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
 }
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 128}
 BIASED = {"n_routed_experts": 8, "moe_intermediate_size": 64, "intermediate_size": 160, "routed_scaling_factor": 1.8}
@@ -76,6 +81,7 @@ FLASH_NEXT = QWEN_HYBRID | {
     "eos_token_id": 7,  # n-grams start again after it
 }
 TOWERS = {  # the vision config of each family that also reads images
+    "qwen3_5": VISION,
     "qwen3_5_moe": VISION,
     "qwen4_exp": VISION,
     "gemma4": None,
@@ -93,6 +99,8 @@ DENSE_FAMILIES = {
     "idefics3": {"model_type": "llama", "intermediate_size": 256},
     "llama": {"intermediate_size": 256},
     "qwen3": {"intermediate_size": 256, "head_dim": 64},
+    "qwen3_5": QWEN_DELTA_NET | {"intermediate_size": 256},
+    "qwen3_5_text": QWEN_DELTA_NET | {"intermediate_size": 256},
 }
 FAMILIES = {
     **DENSE_FAMILIES,

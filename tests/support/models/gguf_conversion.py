@@ -10,29 +10,32 @@ from gguf import Keys
 ARCHITECTURES = {
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "llama": gguf.MODEL_ARCH.LLAMA,
     "mixtral": gguf.MODEL_ARCH.LLAMA,
     "olmoe": gguf.MODEL_ARCH.OLMOE,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
 }
-_TILED = "qwen3_5_moe_text", "qwen4_exp_text"
+_TILED = "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"
 
 
 def values_of(config, rope=None):
-    rope, experts = rope or config.rope_parameters, getattr(config, "num_experts", None) or config.num_local_experts
+    rope = rope or config.rope_parameters
+    experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
     width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     values = {
         Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
         Keys.LLM.CONTEXT_LENGTH: config.max_position_embeddings,
         Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
-        Keys.LLM.EXPERT_COUNT: experts,
-        Keys.LLM.EXPERT_USED_COUNT: config.num_experts_per_tok,
         Keys.Attention.HEAD_COUNT: config.num_attention_heads,
         Keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
         Keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
         Keys.Rope.FREQ_BASE: float(rope["rope_theta"]),
     }
+    if experts:
+        values |= {Keys.LLM.EXPERT_COUNT: experts, Keys.LLM.EXPERT_USED_COUNT: config.num_experts_per_tok}
     if hasattr(config, "intermediate_size"):
         values[Keys.LLM.FEED_FORWARD_LENGTH] = config.intermediate_size
     if rope["rope_type"] != "default":
@@ -49,9 +52,10 @@ def values_of(config, rope=None):
         values[Keys.LLM.EMBEDDING_SCALE] = config.embedding_multiplier
         values[Keys.LLM.RESIDUAL_SCALE] = config.residual_multiplier
         values[Keys.LLM.LOGIT_SCALE] = config.logits_scaling
+    if _is_hybrid(config) and experts:
+        values[Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH] = config.shared_expert_intermediate_size
     if _is_hybrid(config):
         values |= {
-            Keys.LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH: config.shared_expert_intermediate_size,
             Keys.LLM.FULL_ATTENTION_INTERVAL: [kind == "linear_attention" for kind in config.layer_types].index(False)
             + 1,
             Keys.Rope.DIMENSION_COUNT: int(config.head_dim * rope["partial_rotary_factor"]),
@@ -88,7 +92,7 @@ def _plain(name, tensor, config):
     if "input_linear" in name:
         names = (name.replace("block_sparse_moe.input_linear", f"mlp.experts.{each}_proj") for each in ("gate", "up"))
         return dict(zip(names, tensor.chunk(2, dim=1), strict=True))
-    if config.model_type in ("granitemoe", "mixtral") and re.search(r"\.[qk]_proj", name):
+    if config.model_type in ("granitemoe", "llama", "mixtral") and re.search(r"\.[qk]_proj", name):
         head = config.hidden_size // config.num_attention_heads
         tensor = tensor[[row - row % head + row % head // 2 + row % 2 * head // 2 for row in range(len(tensor))]]
     return {name: tensor}

@@ -45,8 +45,9 @@ class OneSequence:
         arena.memory.fill_(0xFF)
         self.pool = StatePool(self.device, arena, layout, _TOKENS, 1, _TOKENS, _TOKENS)
         self.pool.map_pages(0, NewPages(0, self.pool.page_ids), None)
-        start = arena.take(1, weights.expert_bytes).start
-        self.bank = ExpertBank([layer.layout for layer in layers], len(layers[0].experts), arena.memory, start)
+        self.is_dense = not layers
+        start = 0 if self.is_dense else arena.take(1, weights.expert_bytes).start
+        self.bank = ExpertBank([layer.layout for layer in layers], weights.experts_per_layer, arena.memory, start)
         weights.allocate_dense()
         if weights.large_table_bytes:
             weights.allocate_large_tables(arena.memory.new_empty(weights.large_table_bytes))

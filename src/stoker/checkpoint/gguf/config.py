@@ -24,11 +24,16 @@ def with_implied_keys(file: GgufFile, family: GgufFamily) -> tuple[GgufFile, dic
 
 def gguf_config(file: GgufFile, model_type: str, family: GgufFamily) -> Config:
     metadata = file.metadata
-    _check_expert_count(file)
+    if not family.is_dense:
+        _check_expert_count(file)
     _check_layer_count(file)
     hidden, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
     own = family.fields(metadata) | family.tensor_fields(file)
     head_dim = metadata.size("attention.key_length", hidden // heads)
+    if family.is_dense:
+        own["intermediate_size"] = metadata.size("feed_forward_length")
+    else:
+        own["num_experts_per_tok"] = metadata.size("expert_used_count")
     if "num_key_value_heads" not in own:
         own["num_key_value_heads"] = metadata.size("attention.head_count_kv", heads)
     if "rope_parameters" not in own:
@@ -41,7 +46,6 @@ def gguf_config(file: GgufFile, model_type: str, family: GgufFamily) -> Config:
         "num_hidden_layers": metadata.layers,
         "num_attention_heads": heads,
         "head_dim": head_dim,
-        "num_experts_per_tok": metadata.size("expert_used_count"),
         "max_position_embeddings": metadata.size("context_length"),
         "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
         "attention_bias": file.has_kind("attn_q.bias") or file.has_kind("attn_qkv.bias"),
@@ -56,8 +60,6 @@ def gguf_config(file: GgufFile, model_type: str, family: GgufFamily) -> Config:
 
 def _check_expert_count(file: GgufFile) -> None:
     """Checks expert_count early: a model lists all its experts before it asks for one, so a huge count would hang."""
-    if not file.metadata.get(f"{file.metadata.architecture}.expert_count", int, 0):
-        raise file.metadata.invalid("it has no experts, and Stoker runs only MoE models")
     count = file.metadata.size("expert_count")
     stack = next((tensor for name, tensor in file.tensors.items() if name.endswith(f".{DOWN}.weight")), None)
     if stack is None:

@@ -57,7 +57,8 @@ class GgufFamily:
 
     architecture: str
     # Returns config fields that add to the common ones, or replace them.
-    fields: Callable[[Metadata], dict[str, Any]]
+    fields: Callable[[Metadata], dict[str, Any]] = lambda metadata: {}
+    is_dense: bool = False  # a dense family and one with experts may share an architecture, as Llama and Mixtral do
     # Maps module names to kinds, beyond `_COMMON_TENSORS`. Names leave out the layer's prefix and the expert's index.
     # For a parameter that is neither a weight nor a bias, or that the file keeps elsewhere, both names include their
     # suffix.

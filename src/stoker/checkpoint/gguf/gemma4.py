@@ -5,12 +5,9 @@ from typing import Any
 from stoker.checkpoint.gguf.family import DOWN, GATE_UP, GgufFamily, layer_types
 from stoker.checkpoint.gguf.file import GgufFile
 from stoker.checkpoint.gguf.metadata import Metadata
-from stoker.checkpoint.gguf.rope import rope_scaling
-from stoker.checkpoint.gguf.source import read_floats
-from stoker.checkpoint.gguf.types import VECTOR_TYPES
+from stoker.checkpoint.gguf.rope import DIVISORS, rope_divisors, rope_scaling
 
 _PATTERN = "attention.sliding_window_pattern"
-_DIVISORS = "rope_freqs.weight"
 _UNROTATED = 1e20  # files divide the frequency of a pair that does not rotate by 1e30
 
 
@@ -62,15 +59,12 @@ def _tensor_fields(file: GgufFile) -> dict[str, Any]:
 
 def _rotated_share(file: GgufFile) -> float:
     """Returns the share of a full layer's head that RoPE rotates. No key holds it, so it is read from the divisors."""
-    pairs, tensor = file.metadata.size("attention.key_length") // 2, file.tensors.get(_DIVISORS)
-    if tensor is None or tensor.shape != (pairs,) or tensor.type not in VECTOR_TYPES:
-        raise file.metadata.invalid(f"it has no tensor {_DIVISORS} of {pairs} floats, which its metadata needs")
-    divisors = read_floats(tensor, 0, 1)
-    if not divisors.any():  # a file on the hub reads as zeros, and no size depends on this share
+    pairs = file.metadata.size("attention.key_length") // 2
+    if (divisors := rope_divisors(file, pairs)) is None:  # no size depends on this share
         return 1.0
     rotated = int((divisors == 1).sum())
     if not rotated or not (divisors[rotated:] > _UNROTATED).all():
-        raise file.metadata.invalid(f"{_DIVISORS} does more than stop the last pairs of a head from rotating")
+        raise file.metadata.invalid(f"{DIVISORS} does more than stop the last pairs of a head from rotating")
     return rotated / pairs
 
 
@@ -92,5 +86,5 @@ GGUF = GgufFamily(
         "experts.gate_up_proj": GATE_UP,
         "experts.down_proj": DOWN,
     },
-    spare=[_DIVISORS],
+    spare=[DIVISORS],
 )

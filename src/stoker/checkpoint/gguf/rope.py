@@ -3,8 +3,15 @@
 from collections.abc import Collection
 from typing import Any
 
-from stoker.checkpoint.gguf.metadata import Metadata
+from torch import Tensor
 
+from stoker.checkpoint.gguf.file import GgufFile
+from stoker.checkpoint.gguf.metadata import Metadata
+from stoker.checkpoint.gguf.source import read_floats
+from stoker.checkpoint.gguf.types import VECTOR_TYPES
+from stoker.checkpoint.hub import is_on_hub
+
+DIVISORS = "rope_freqs.weight"
 _SCALING_KEYS = (
     "type",
     "factor",
@@ -25,6 +32,18 @@ def rope_base(metadata: Metadata, head_dim: int, partial: bool = False) -> dict[
     if rotated % 2 or rotated > head_dim or (rotated < head_dim and not partial):
         raise metadata.invalid(f"rope.dimension_count is {rotated}, but a head has {head_dim} dimensions")
     return {"rope_theta": theta} | ({"partial_rotary_factor": rotated / head_dim} if partial else {})
+
+
+def rope_divisors(file: GgufFile, pairs: int) -> Tensor | None:
+    """Returns what the frequency of each pair is divided by, or None if that tensor is still on the hub."""
+    tensor = file.tensors.get(DIVISORS)
+    if tensor is None or tensor.shape != (pairs,) or tensor.type not in VECTOR_TYPES:
+        raise file.metadata.invalid(f"it has no tensor {DIVISORS} of {pairs} floats, which its metadata needs")
+    if is_on_hub(tensor.file.path):
+        return None
+    if not ((divisors := read_floats(tensor, 0, 1)) > 0).all():
+        raise file.metadata.invalid(f"{DIVISORS} holds a divisor that is not positive")
+    return divisors
 
 
 def implied_yarn(metadata: Metadata) -> dict[str, Any]:

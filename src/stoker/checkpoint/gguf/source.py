@@ -33,7 +33,7 @@ class GgufSource:
         self._tensors = file.tensors
         self._family = family
         self._config = config
-        self._experts = file.metadata.size("expert_count")
+        self._experts = 0 if family.is_dense else file.metadata.size("expert_count")
         self._used: set[str] = set()
         self._merged_rows: dict[str, int] = {}  # the row count of each part of a merged tensor that was asked for
         heads = (_BLOCK.match(name) for name in file.tensors if name.endswith(".nextn.eh_proj.weight"))

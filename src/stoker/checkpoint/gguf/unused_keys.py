@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
     r"""
     # Sizes and layouts that the tensors' names and shapes are checked for.
     vocab_size | embedding_length_(out|per_layer_input) | (expert_|expert_shared_)?feed_forward_length
-    | expert_shared_count | leading_dense_block_count | full_attention_interval | moe_every_n_layers
+    | expert_(shared|used)_count | leading_dense_block_count | full_attention_interval | moe_every_n_layers
     | interleave_moe_layer_step | attention\.(head_count_kv|(key|value)_length(_mla|_swa)?|(q|kv)_lora_rank)
     # How an n-gram table was made. The file also lists the results, which we read.
     | ple\.(seed|vocab_base|vocab_divisor|row_count|row_dimension)

@@ -49,8 +49,8 @@ def measure(
     if not threads:
         return replace(found, link_bytes_per_s=statistics.median(start_link()() for _ in range(_PASSES)))
 
-    if cache is None:  # an unpinned bank's untouched pages all map to one zero page, which flatters the CPU
-        bank.records.memory[:: mmap.PAGESIZE].bitwise_or_(0)
+    if cache is None:  # a pinned bank has its pages already
+        _touch(bank.records.memory)
     cpu = CpuKernels(threads)
     timers = [_expert_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS))]
     time_many_tokens = _expert_timer(cpu, bank, _MANY_TOKENS, _MANY_EXPERTS)
@@ -76,6 +76,14 @@ def measure(
     )
 
 
+def measure_memory(device: Device, memory: Tensor, threads: int) -> Calibration:
+    """Times only the device's memory, which is all that bounds a dense model's decode. A GPU's `memory` is zeroed."""
+    if device.is_gpu:
+        return Calibration(0, gpu_bytes_per_s=_copy_rate(device, memory))
+    _touch(sample := memory[:_DRAM_BYTES])
+    return Calibration(0, dram_bytes_per_s=_dram_rate(CpuKernels(threads), sample))
+
+
 def link_timer(device: Device, cache: ExpertCache) -> Callable[[], Reading]:
     """Returns a function that queues about a gigabyte of fetches into slot 0. Its reading is in bytes per second."""
     bank = cache.bank
@@ -99,6 +107,11 @@ def queue_timed(device: Device, work: Callable[[], object], amount: float) -> Re
     """Queues `work` on the device. Its reading is `amount` divided by the seconds that it took."""
     seconds = start_timing(device, work)
     return lambda: amount / max(seconds(), 1e-6)
+
+
+def _touch(memory: Tensor) -> None:
+    """Gives host memory pages of its own. Untouched ones all map to one zero page, which flatters the CPU."""
+    memory[:: mmap.PAGESIZE].bitwise_or_(0)
 
 
 def _best_rate(device: Device, work: Callable[[], object], amount: float) -> float:

@@ -18,13 +18,15 @@ let endPause = null;
 function draw(figures) {
   const { model, status, routing } = figures;
   const routed = routing?.totals.steps > 0;
+  const kind = status.is_dense ? "dense model" : `${status.backend} backend`;
   document.title = `${model} · Stoker`;
   $("#model").textContent = model;
-  $("#backend").textContent = `${status.backend} backend, ${status.memory.gpu ? "with a GPU" : "on the CPU"}`;
+  $("#backend").textContent = `${kind}, ${status.memory.gpu ? "with a GPU" : "on the CPU"}`;
   $("#unlock").hidden = true;
   $("main").hidden = false;
   $("main").classList.remove("stale");
-  $("#no-routing").hidden = routed;
+  $("#misses").hidden = status.is_dense;
+  $("#no-routing").hidden = routed || status.is_dense;
   $("#stats-off").hidden = routing !== null;
   $("#stats-empty").hidden = routing === null;
   for (const card of document.querySelectorAll(".routing")) card.hidden = !routed;
