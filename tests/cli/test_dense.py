@@ -5,18 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.models.checkpoints import tiny_config
-
-GIB = 2**30
-LLAMA_8B = {  # Llama 3.1's published shapes, with 8,030,261,248 weights
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
+from tests.support.models.checkpoints import LLAMA_8B, tiny_config
 
 
 @pytest.fixture
@@ -41,6 +30,12 @@ def test_a_plan_puts_the_weights_on_the_card_and_ignores_the_flags_for_experts(s
     tuned = stoker("plan", *flags, "--moe-backend", "cpu", "--moe-cache-size", 5, "--json")
     assert json.loads(tuned.stdout) == result and "ignores --moe-backend, --moe-cache-size." in tuned.stderr
     assert "dense model" in stoker("plan", *flags).stdout
+
+
+def test_a_plan_for_a_card_counts_the_mtp_head(stoker, tmp_path):
+    tiny_config("qwen3_5_text").save_pretrained(tmp_path)
+    result = json.loads(stoker("plan", tmp_path, "--card", "RTX 3060", "--speculate", "mtp", "--json").stdout)
+    assert result["fits"] and result["mtp"]["dense weights"] > 0 == result["mtp"]["experts"]
 
 
 @pytest.mark.parametrize("machine", [("--gpu-memory", "12GiB"), ("--device", "cpu", "--host-memory", "12GiB")])

@@ -14,6 +14,7 @@ from tests.support.models.checkpoints import (
     GPT_OSS_20B,
     LARGE_FAMILIES,
     LLAMA_3_ROPE,
+    LLAMA_8B,
     QWEN3_5_35B,
     QWEN3_30B,
     plain_nvfp4,
@@ -52,7 +53,7 @@ def test_each_family_matches_transformers(saved, device, family, backend):
 
 @pytest.mark.parametrize("scheme", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
 @pytest.mark.parametrize(
-    "family", ["granitemoe", "mixtral", "olmoe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe"]
+    "family", ["granitemoe", "mixtral", "olmoe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe", "llama"]
 )
 def test_each_family_matches_transformers_in_published_nvfp4_schemes(tmp_path, family, scheme):
     check(*quantise(save_tiny(tmp_path, family), getattr(checkpoints, scheme)), "cpu")
@@ -153,9 +154,10 @@ def test_end_tokens_come_from_the_outer_config_and_the_text_config(tmp_path):
     [
         ("qwen3_5_moe_text", QWEN3_5_35B | {"layer_types": ["linear_attention", "full_attention"], "num_experts": 32}),
         ("gpt_oss", GPT_OSS_20B | {"num_local_experts": 8}),
+        ("llama", LLAMA_8B),
         *LARGE_FAMILIES.items(),
     ],
-    ids=["qwen3_5", "gpt_oss", *LARGE_FAMILIES],
+    ids=["qwen3_5", "gpt_oss", "llama", *LARGE_FAMILIES],
 )
 def test_both_kinds_of_layer_match_transformers_at_real_shapes(tmp_path, family, shape):
     folder = save_tiny(tmp_path, family, "cuda", **shape | {"num_hidden_layers": 2, "vocab_size": 4096})

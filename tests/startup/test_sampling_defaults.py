@@ -48,6 +48,7 @@ def test_a_gguf_without_settings_gets_its_familys_and_the_log_names_them(tmp_pat
         ("deepseek2", {"deepseek2.expert_count": 384, "general.name": "Kimi K2.5"}, {"temperature": 1, "top_p": 0.95}),
         ("gemma4", {"general.sampling.temp": 0.5}, {"temperature": 0.5}),
         ("gemma4", {"general.sampling.penalty_repeat": 1.1}, {"repetition_penalty": 1.1, "repeat_last_n": 64}),
+        ("qwen3", {}, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}),
         ("granitemoe", {}, {}),
     ],
 )

@@ -31,13 +31,13 @@ class _Published(NamedTuple):
     experts: int | None = None
 
 
-_QWEN3 = "qwen3moe", "qwen3next"
+_QWEN3 = "qwen3", "qwen3moe", "qwen3next"
 _QWEN3_INSTRUCT = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 # The first entry that matches is used. Where a model card has settings for several modes, these are for its default
 # mode. Penalties that a card only suggests against loops are left out, as they are in its generation_config.json.
 _PUBLISHED = (
     _Published("Flash-Next", ("qwen4exp",), {"temperature": 1.0, "top_k": 20, "top_p": 0.95}),
-    _Published("Qwen3.5", ("qwen35moe",), {"temperature": 1.0, "top_k": 20, "top_p": 0.95}),
+    _Published("Qwen3.5", ("qwen35", "qwen35moe"), {"temperature": 1.0, "top_k": 20, "top_p": 0.95}),
     _Published("Qwen3-Coder", ("qwen3moe",), _QWEN3_INSTRUCT | {"repetition_penalty": 1.05}, name="coder"),
     _Published("Qwen3 Instruct", _QWEN3, _QWEN3_INSTRUCT, name="instruct"),
     _Published("Qwen3", _QWEN3, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}),

@@ -185,6 +185,15 @@ QWEN3_5_35B = {
     "rope_theta": 1e7,
     "layer_types": None,  # every fourth layer is full attention
 }
+LLAMA_8B = {  # Llama 3.1's published shapes, with 8,030,261,248 weights
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
 GPT_OSS_20B = {
     "vocab_size": 201088,
     "hidden_size": 2880,
