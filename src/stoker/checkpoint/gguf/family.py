@@ -58,7 +58,6 @@ class GgufFamily:
     architecture: str
     # Returns config fields that add to the common ones, or replace them.
     fields: Callable[[Metadata], dict[str, Any]] = lambda metadata: {}
-    is_dense: bool = False  # a dense family and one with experts may share an architecture, as Llama and Mixtral do
     # Maps module names to kinds, beyond `_COMMON_TENSORS`. Names leave out the layer's prefix and the expert's index.
     # For a parameter that is neither a weight nor a bias, or that the file keeps elsewhere, both names include their
     # suffix.
@@ -79,6 +78,7 @@ class GgufFamily:
     implied_keys: Callable[[Metadata], Mapping[str, Any]] = lambda metadata: {}
     # Maps a kind that some files have to the dense matrices whose rows it concatenates.
     merged: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"attn_qkv": ("attn_q", "attn_k", "attn_v")})
+    is_dense: bool = False  # a dense family and one with experts may share an architecture, as Llama and Mixtral do
 
     def knows(self, module: str) -> bool:
         _, key, _ = _parse(module)
