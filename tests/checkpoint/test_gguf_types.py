@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -20,9 +22,8 @@ LAYER = "model.layers.0"
 def source_of(tmp_path, tensors, type_=Type.F32, **names):
     [path] = Contents("any", {"{arch}.expert_count": 3}, tensors).write(tmp_path / "m.gguf", lambda name: type_)
     kinds = {"gate_up": GATE_UP, "down": DOWN, "conv": "ssm_conv1d", "one": "ffn_gate_inp_shexp"} | names
-    return GgufSource(
-        GgufFile.open(path), GgufFamily("any", dict, kinds, row_orders={"attn_q": lambda rows, _: rows.flip(0)}), None
-    )
+    family = GgufFamily("any", dict, kinds, row_orders={"attn_q": lambda rows, _: rows.flip(0)})
+    return GgufSource(GgufFile.open(path), family, SimpleNamespace(num_hidden_layers=1))
 
 
 @EACH_TYPE
