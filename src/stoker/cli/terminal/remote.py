@@ -1,7 +1,7 @@
 """Answers from a running server, through its Chat Completions."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from http.client import HTTPException
@@ -45,8 +45,8 @@ class RemoteModel:
                     if text := choice["delta"].get("content"):
                         yield Text(text)
                     reason = choice["finish_reason"]
-        timings = Counter(chunk.get("timings"))  # a server that gives none has its speed left out
-        is_full = Counter(chunk.get("usage"))["total_tokens"] >= self._server.context_tokens
+        timings = defaultdict(int, chunk.get("timings") or {})  # a server that gives none has its speed left out
+        is_full = (chunk.get("usage") or {}).get("total_tokens", 0) >= self._server.context_tokens
         yield Ending(
             prefill_tokens=timings["prompt_n"],
             prefill_s=timings["prompt_ms"] / 1000,
