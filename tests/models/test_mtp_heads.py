@@ -67,6 +67,7 @@ def test_each_head_matches_transformers(saved, device, family):
     check_drafts(loaded(saved(family), device), saved(family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3_5_moe"])
 def test_a_head_in_gguf_matches_transformers_in_the_file_or_beside_it(saved, tmp_path, family):
     contents = convert_with_head(saved(family))

@@ -2,9 +2,11 @@
 
 import functools
 import logging
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from stoker.state.pages import extend_keys, key_at
 from stoker.state.pool import page_offset
@@ -68,3 +70,33 @@ def test_context_is_shared_between_runs_with_and_without_a_head(saved, tmp_path,
         assert not any(part.any() for part in head_state(llm))
     assert [(output.cached_tokens, output.token_ids) for output in outputs] == [(SAVED, first.token_ids)] * 2
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_damaged_entry_of_the_head_becomes_zeros_which_are_never_saved(saved, tmp_path, caplog):
+    keys = []
+    extend_keys(keys, PROMPT)
+    with start(saved("glm4_moe_lite"), speculate="mtp", kv_store=tmp_path, kv_host_memory="16MiB") as llm:
+        first = ask(llm, PROMPT)
+        computed = head_state(llm)
+    [damaged] = tmp_path.glob(f"*/*-mtpchunk-{key_at(keys, 128).hex()}")
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    with start(saved("glm4_moe_lite"), speculate="mtp", kv_store=tmp_path, kv_host_memory="16MiB") as llm:
+        wipe_device(llm)
+        again = ask(llm, PROMPT)
+        zeroed, intact = head_state(llm)
+        ask(llm, PROMPT + PROMPT[:100])
+    assert (again.cached_tokens, again.token_ids) == (SAVED, first.token_ids)
+    assert not zeroed.any() and torch.equal(intact, computed[1]) and damaged.name in caplog.text
+    assert not damaged.exists() and len(entries(tmp_path, ["mtpchunk"])) == 2  # the second chunk's, and the third's
+
+
+def test_another_heads_entries_are_not_loaded(saved, tmp_path):
+    model = shutil.copytree(saved("glm4_moe_lite"), tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    head = {name: tensor for name, tensor in tensors.items() if name.startswith("model.layers.3.")}
+    for name, scale in (("one", 1), ("other", -1)):
+        path = tmp_path / f"{name}.safetensors"
+        save_file({key: scale * tensor for key, tensor in head.items()}, path)
+        with start(model, draft_model=path, kv_store=tmp_path / "store") as llm:
+            assert ask(llm, PROMPT).cached_tokens == (0 if name == "one" else SAVED)
+            assert head_state(llm)[0].any() == (name == "one")

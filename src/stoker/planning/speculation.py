@@ -27,7 +27,8 @@ class Speculation:
 
 def plan_speculation(options: Options, plan: Plan) -> Speculation | None:
     mode = options.speculate
-    if mode == "off" or not options.draft_tokens or (mode == "auto" and plan.gpu):  # drafts are untried on a GPU
+    is_untried = mode == "auto" and plan.gpu and not plan.has_mtp  # on a GPU, drafts must be asked for
+    if mode == "off" or not options.draft_tokens or is_untried:
         return None
     query_lens = {}
     for batch, all_lens in _QUERY_LENS.items():
