@@ -11,6 +11,8 @@ COMMANDS = {
     "granite-gguf": ("peers.granite_gguf", "write workload C's model as a GGUF file"),
     "speed": ("speed.cases", "decode and prefill speed of workloads A and B, and of the large families"),
     "grammar": ("speed.grammar", "decode speed under a regex, a JSON schema and a strict tool"),
+    "speculation": ("speed.speculation", "what lookup drafts gain with real weights, on an edit and on a story"),
+    "lookup": ("speed.lookup", "how many lookup drafts a coding agent's recorded sessions would accept"),
     "hybrid-layer": ("speed.hybrid_layer", "one MoE layer, with and without overlap of the CPU and the GPU"),
     "cpu-formats": ("speed.cpu_formats", "the CPU's expert kernels in each format"),
     "ggml-kernels": ("peers.ggml_kernels", "the CPU's expert kernels against llama.cpp's, on one thread"),

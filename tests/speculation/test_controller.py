@@ -10,6 +10,7 @@ from stoker import Sampling
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.request import Request
 from stoker.engine.speculation.controller import Controller
+from stoker.engine.speculation.costs import StepCosts
 from stoker.engine.step import Mode, ScheduledSequence, Step
 from stoker.planning.speculation import Speculation
 
@@ -19,7 +20,7 @@ HEAD_COST = 0.08
 
 def speed_up(rates, row_cost, steps=2500):
     """Step times vary by up to 30%, as misses make them do."""
-    rng, controller = random.Random(0), Controller(Speculation(False, True, 3, {1: (2, 3, 4)}, False), True)
+    rng, controller = random.Random(0), Controller(Speculation(False, True, 3, {1: (2, 3, 4)}, False), StepCosts())
     request, tokens, seconds = Request([1], Sampling(), 99, Tokenizer(None, 9, set(), False)), 0, 0.0
     for _ in range(steps):
         plan = controller.choose([request], [3], 8)

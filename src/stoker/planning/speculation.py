@@ -8,8 +8,8 @@ from stoker.planning.plan import Plan
 
 # By batch size, the query lengths that get a CUDA graph. No step has more than 8 rows, so a row's logits are bitwise
 # those that it has alone. A larger batch already shares the dense weights, which is most of what drafts would gain.
-_QUERY_LENS = {1: (2, 3, 4, 6, 8), 2: (2, 3, 4), 4: (2,)}
-MAX_ROWS = max(batch * query_lens[-1] for batch, query_lens in _QUERY_LENS.items())
+QUERY_LENS = {1: (2, 3, 4, 6, 8), 2: (2, 3, 4), 4: (2,)}
+MAX_ROWS = max(batch * query_lens[-1] for batch, query_lens in QUERY_LENS.items())
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def plan_speculation(options: Options, plan: Plan) -> Speculation | None:
     if mode == "off" or not options.draft_tokens or is_untried:
         return None
     query_lens = {}
-    for batch, all_lens in _QUERY_LENS.items():
+    for batch, all_lens in QUERY_LENS.items():
         enough = next((length for length in all_lens if length > options.draft_tokens), all_lens[-1])
         usable = tuple(length for length in all_lens if length <= min(enough, plan.max_step_tokens // batch))
         if usable and batch // 2 < plan.max_running_requests:

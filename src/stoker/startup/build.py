@@ -11,6 +11,7 @@ from stoker.engine.offloading import Offloading
 from stoker.engine.scheduler import Scheduler
 from stoker.engine.snapshots import Snapshots
 from stoker.engine.speculation.controller import Controller
+from stoker.engine.speculation.costs import StepCosts
 from stoker.errors import StokerError
 from stoker.hardware.cores import cpu_affinity, default_threads, share_cpus
 from stoker.hardware.device import Device
@@ -92,7 +93,7 @@ def _make_scheduler(options: Options, description: ModelDescription, rank: Loade
         pages = LendingPages(pool.page_ids, evicts_idle_prefixes=connector is not None)
     speculation = plan_speculation(options, plan)
     # Without a GPU, `hybrid` repeats its answers only because nothing in it follows the clock.
-    learns_costs = plan.backend != "hybrid" or plan.gpu is not None
+    costs = StepCosts(learns=plan.backend != "hybrid" or plan.gpu is not None)
     return Scheduler(
         pages,
         plan.max_running_requests,
@@ -101,5 +102,5 @@ def _make_scheduler(options: Options, description: ModelDescription, rank: Loade
         windows=pool.windows,
         snapshots=Snapshots(rows, description.tokenizer.marker_ids) if plan.spare_rows else None,
         offloading=Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)) if connector else None,
-        controller=Controller(speculation, learns_costs) if speculation else None,
+        controller=Controller(speculation, costs) if speculation else None,
     )

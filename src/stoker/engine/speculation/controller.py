@@ -46,13 +46,12 @@ class _Offer(NamedTuple):
 
 
 class Controller:
-    """It holds host data only. With `learns_costs` off, its choices do not depend on the clock."""
+    """It holds host data only."""
 
-    def __init__(self, speculation: Speculation, learns_costs: bool) -> None:
+    def __init__(self, speculation: Speculation, costs: StepCosts) -> None:
         self.counts = DraftCounts()
         self.must_repeat = speculation.must_repeat
-        self._speculation, self._learns_costs = speculation, learns_costs
-        self._costs = StepCosts()
+        self._speculation, self._costs = speculation, costs
         self._drafters: dict[Request, list[Drafter]] = {}
         self._steps_with_drafts = 0  # in a row
 
@@ -87,7 +86,7 @@ class Controller:
     def add_time(self, step: Step, used_drafts: int, seconds: float) -> None:
         """Call it with every decode step."""
         batch, query_lens = self._speculation.shapes_for(len(step.sequences))
-        if self._learns_costs and query_lens:
+        if query_lens:
             used = len(step.sequences) + used_drafts
             rows = batch * step.sequences[0].query_len if step.has_drafts else used
             self._costs.add(StepWork(used - 1, rows - used, step.head_depth), seconds)

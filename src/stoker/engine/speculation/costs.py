@@ -28,7 +28,9 @@ class StepCosts:
     are tried again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, learns: bool = True) -> None:
+        """Unless it `learns`, it keeps to the prior, and so does not depend on the clock."""
+        self._learns = learns
         self.shares = StepWork(*_PRIOR[1:].tolist())
         self._row_seconds = np.inf
         self._moments, self._products = np.zeros((len(_PRIOR), len(_PRIOR))), np.zeros(len(_PRIOR))
@@ -39,6 +41,8 @@ class StepCosts:
         return 1 + sum(count * share for count, share in zip(work, self.shares, strict=True))
 
     def add(self, work: StepWork, seconds: float) -> None:
+        if not self._learns:
+            return
         counts = np.array([1.0, *work])
         self._moments = _DECAY * self._moments + np.outer(counts, counts)
         self._products = _DECAY * self._products + counts * min(seconds, _OUTLIER * self._row_seconds * self.of(work))
