@@ -6,6 +6,7 @@ import torch
 from stoker.hardware.device import Device
 from stoker.options import Options
 from stoker.planning.describe import describe
+from tests.support.backends import open_target
 from tests.support.models.heads import convert_with_head, save_tiny_with_head, split_off_head
 from tests.support.oracles.forcing import shortfall
 from tests.support.oracles.mtp_oracle import OneSequence, ReferenceHead
@@ -117,3 +118,15 @@ def test_a_captured_head_follows_its_inputs(saved, device, family):
     work()
     first, replayed, eager = results
     assert all(map(torch.equal, replayed, eager)) and not torch.equal(first[0], eager[0])
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen4_exp_text", "glm4_moe_lite"])
+def test_the_triton_kernels_run_a_head_in_the_interpreter(saved, monkeypatch, family):
+    ours = loaded(saved(family))
+    hidden = ours.hidden(TOKENS[:PROMPT])
+    ours.hidden, ours.kernels = lambda tokens: hidden, open_target("interpreter", monkeypatch)[0]
+    monkeypatch.setattr("stoker.kernels.gpu.latent_attention._PROGRAMS", 2)
+    monkeypatch.setattr("stoker.kernels.gpu.selection._PROGRAMS", 1)
+    check_drafts(ours, saved(family))
