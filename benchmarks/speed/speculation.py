@@ -11,7 +11,7 @@ from benchmarks.common import positive, print_case
 from stoker import LLM, Output, Sampling
 from stoker.output import join
 
-_FILE = getsource(textwrap.TextWrapper._split) + getsource(textwrap.dedent)  # any code will do, and everyone has this
+_FILE = getsource(textwrap.dedent)  # any code will do, and everyone has this
 _PROMPTS = {
     "rewrite": f"Rename `margin` to `common` in this file, and reply with the whole file.\n\n```python\n{_FILE}```",
     "story": "Write a story about a lighthouse keeper who finds a letter in a bottle.",

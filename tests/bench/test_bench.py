@@ -9,10 +9,13 @@ from stoker import StokerError
 from stoker.bench.breakdown import StepMeans, breakdown
 from stoker.bench.protocol import Bench, run_bench
 from stoker.experts.calibration.costs import Calibration
+from stoker.experts.trace import read_trace
 from stoker.kernels.placement import WAITED_NS
 from stoker.options import Options
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import KvSpec, StateLayout
+from tests.support.drafting import ignore_the_clock, run_ahead
+from tests.support.models.checkpoints import tiny_config
 
 
 def bench(model, trace, **options):
@@ -48,6 +51,23 @@ def test_replay_follows_the_trace_with_each_sequence_at_its_own_offset(tiny_mode
 def test_a_trace_of_another_model_is_refused(tiny_model, tmp_path, experts, message):
     with pytest.raises(StokerError, match=message):
         bench(tiny_model, save_trace(tmp_path, experts))
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_imposed_acceptance_has_its_rates_and_accepted_rows_follow_the_trace(tmp_path, monkeypatch, runs_ahead):
+    if runs_ahead:
+        run_ahead(monkeypatch)
+    ignore_the_clock(monkeypatch)
+    tiny_config("qwen3_next", layer_types=["full_attention"] * 3).save_pretrained(tmp_path)
+    routes = np.random.default_rng(0).random((500, 3, 8)).argsort()[..., :2]
+    options = Options(device="cpu", random_weights=True, moe_record_trace=tmp_path / "recorded.npz")
+    trace = read_trace(save_trace(tmp_path, routes))
+    with closing(Bench(str(tmp_path), options, trace, accept=[0.9, 0.8, 0.7])) as running:
+        running.decode(1, 400, prompt_tokens=4)
+        counts = running.engine.scheduler.controller.counts
+    assert np.array_equal(read_trace(tmp_path / "recorded.npz").experts[:399], routes[:399])
+    assert counts.accepted_by_depth[0] / counts.steps == pytest.approx(0.9, abs=0.08)
+    assert 2 < running.tokens_per_step < 3.6  # 3.4 if the controller always chose the full depth
 
 
 def test_a_file_that_is_not_a_trace_is_refused(tiny_model):

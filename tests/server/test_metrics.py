@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from stoker import EngineError, Sampling
 from stoker.output import Output
 from stoker.server import request_metrics
+from tests.support.drafting import ignore_the_clock
 
 PATIENCE_S = 60  # reached only by a test that fails
 CACHED = {"moe_collect_stats": True, "moe_cache_size": 3}
@@ -76,6 +77,21 @@ def test_counts_agree_with_the_replies(serve, tiny_chat_model):
         ('a "quoted"\\name', "0")
     }
     assert not [family for family in REGISTRY.collect() if ":" in family.name]
+
+
+def test_drafts_are_counted_alike_in_the_usage_the_timings_and_the_metrics(serve, say, tiny_chat_model, monkeypatch):
+    ignore_the_clock(monkeypatch)
+    running, text = serve(tiny_chat_model), "one two three four five six seven eight nine ten eleven twelve " * 2
+    say(running, answer := text.replace("nine", "9"))
+    reply = running.client.completions.create(model="any", prompt=text, max_tokens=99)
+    details, metric = reply.usage.completion_tokens_details, scrape(running)
+    accepted, rejected = details.accepted_prediction_tokens, details.rejected_prediction_tokens
+    assert reply.choices[0].text == answer and accepted > 5 and rejected > 0
+    assert (reply.timings["draft_n"], reply.timings["draft_n_accepted"]) == (accepted + rejected, accepted)
+    assert metric("vllm:spec_decode_num_draft_tokens_total") == accepted + rejected
+    assert metric("vllm:spec_decode_num_accepted_tokens_total") == accepted
+    first = metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="0")
+    assert 0 < first <= metric("vllm:spec_decode_num_drafts_total") < accepted
 
 
 def test_latency_histograms_match_a_fake_clock(monkeypatch):

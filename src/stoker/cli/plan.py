@@ -94,6 +94,7 @@ def _speed_object(speed: "Speed") -> dict[str, Any]:
         "full_context_tok_s_range": [speed.full_context_tok_s * share for share in DECODE_RANGE],
         "prompt_tokens": speed.prompt_tokens,
         "first_token_s": speed.first_token_s,
+        "mtp_gain": speed.mtp_gain,
         "first_token_s_range": [speed.first_token_s * share for share in FIRST_TOKEN_RANGE],
     }
 
@@ -158,6 +159,10 @@ def _describe_speed(speed: "Speed", plan: "Plan") -> str:
         f"At the full context of {plan.max_model_len} tokens: {full_context}.",
         f"First token of a {speed.prompt_tokens}-token prompt: {_about(speed.first_token_s, 's', FIRST_TOKEN_RANGE)}.",
     ]
+    if speed.mtp_gain:
+        lines.append(
+            f"On code, the MTP head's drafts would make decode about {speed.mtp_gain:.1f} times as fast as that."
+        )
     if (pinned := speed.short.pinned_share) < 1:
         lines.append(
             f"The driver is expected to leave {1 - pinned:.0%} of the experts unpinned, and their misses cost more. "

@@ -125,6 +125,10 @@ class Decoder:
         return model
 
     @property
+    def lm_head_bytes(self) -> int:
+        return sum(matrix.format.nbytes(matrix.rows, matrix.cols) for matrix in self._head.matrices)
+
+    @property
     def state_layout(self) -> StateLayout:
         of_head = self.mtp.state_specs if self.mtp else ()
         return StateLayout((*(spec for layer in self._layers for spec in layer.state_specs), *of_head), len(of_head))

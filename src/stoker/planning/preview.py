@@ -22,7 +22,7 @@ from stoker.planning.plan import Plan
 from stoker.planning.planner import tries_efficiency_cores
 from stoker.planning.ranks import plan_ranks
 from stoker.planning.sizes import ModelSizes
-from stoker.planning.speed import SpeedEstimate, estimate_decode, estimate_first_token
+from stoker.planning.speed import SpeedEstimate, estimate_decode, estimate_first_token, estimate_mtp_gain
 
 AGENT_PROMPT_TOKENS = 13_000  # about the length of a coding agent's first prompt
 _THIS_MACHINE = MachineFlags()
@@ -36,6 +36,7 @@ class Speed:
     full_context_tok_s: float
     prompt_tokens: int
     first_token_s: float
+    mtp_gain: float | None  # the factor by which drafts would speed up `short` on code
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def _speed(plan: Plan, machine: Machine, sizes: ModelSizes, weights: Weights, is
         full_context_tok_s=estimate_decode(plan, machine, sizes, calibration, plan.max_model_len).tok_s,
         prompt_tokens=prompt_tokens,
         first_token_s=estimate_first_token(plan, machine, sizes, prompt_tokens, calibration),
+        mtp_gain=estimate_mtp_gain(plan, machine, sizes, calibration),
     )
 
 

@@ -19,6 +19,7 @@ class MtpSizes:
     dense_bytes: int
     activation_bytes: int
     q8_0_saves_bytes: int
+    lm_head_bytes: int  # not added, since it is the model's own, but read for each draft
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class ModelSizes:
                 weights.dense_bytes - own.dense_bytes,
                 model.activation_bytes - model.mtp.model.activation_bytes,
                 weights.q8_0_saves_bytes - own.q8_0_saves_bytes,
+                model.lm_head_bytes,
             )
         return cls(
             dense_bytes=weights.dense_bytes - weights.table_bytes,
@@ -87,7 +89,9 @@ class ModelSizes:
         )
 
     def with_q8_0_dense(self) -> "ModelSizes":
-        mtp = self.mtp and MtpSizes(self.mtp.dense_bytes - self.mtp.q8_0_saves_bytes, self.mtp.activation_bytes, 0)
+        mtp = self.mtp and replace(
+            self.mtp, dense_bytes=self.mtp.dense_bytes - self.mtp.q8_0_saves_bytes, q8_0_saves_bytes=0
+        )
         return replace(self, dense_bytes=self.dense_bytes - self.q8_0_saves_bytes, q8_0_saves_bytes=0, mtp=mtp)
 
     def with_tables_on_device(self) -> "ModelSizes":

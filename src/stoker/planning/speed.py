@@ -24,6 +24,7 @@ _REDUCTION_SECONDS = 30e-6  # one token's all-reduce between ranks over PCIe; as
 _OF_PEAK = 0.85  # the share of their peak bandwidth that the PCIe link and the CPU reach in bursts as short as a layer
 _ATTENTION_OF_PEAK = 0.5  # the same for attention, as it reads a long context
 _UNPINNED_LINK_SHARE = 0.5  # of the link's rate, for the driver's copy of pageable memory; assumed, not measured
+_ACCEPTED_ON_CODE = (0.84, 0.71, 0.60)  # the share of steps that accept each draft, as reported for Qwen3.6's head
 _USED_BY_A_STEP = 0.85  # the share of all experts that a long step of a prompt routes to
 _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}
 
@@ -40,12 +41,20 @@ class SpeedEstimate:
 
 
 def estimate_decode(
-    plan: Plan, machine: Machine, sizes: ModelSizes, calibration: Calibration | None = None, context: int = 0
+    plan: Plan,
+    machine: Machine,
+    sizes: ModelSizes,
+    calibration: Calibration | None = None,
+    context: int = 0,
+    rows: int = 1,
 ) -> SpeedEstimate:
-    """Estimates one rank's speed after `context` tokens, given its share of the host's bandwidth and of the disk."""
+    """Estimates one rank's speed after `context` tokens, given its share of the host's bandwidth and of the disk.
+
+    With several `rows`, `tok_s` counts steps. Each row is taken to have experts of its own.
+    """
     rates, pinned = rates_of(plan, machine, sizes, calibration), _pinned_share(plan, machine, sizes)
     own = sizes.without_mtp()  # the estimate is of a step without drafts
-    routed_gb = own.expert_bytes * own.routed_share / 1e9
+    routed_gb = own.expert_bytes * own.routed_share * rows / 1e9
     state_bytes = pages_for(context) * sizes.state.page_bytes
     state_bytes += len(window_page_indices(sizes.state.window, context)) * sizes.state.window_page_bytes
     read_gb = (own.dense_bytes + state_bytes / _ATTENTION_OF_PEAK) / 1e9 + routed_gb
@@ -57,7 +66,7 @@ def estimate_decode(
     else:
         miss_rate, seconds_per_gb = _misses(plan.backend, rates, miss_rate, pinned)
         seconds = (read_gb - miss_rate * routed_gb) / rates.gpu_gb_s + routed_gb * seconds_per_gb
-        seconds += sizes.layers * _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k)
+        seconds += sizes.layers * _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k * rows)
     if machine.gpu:
         has_graph = plan.graph_sizes and (pinned == 1 or plan.backend != "offload")
         seconds += sizes.layers * (_LAUNCH_SECONDS if has_graph else _LAUNCH_SECONDS_WITHOUT_GRAPH)
@@ -71,6 +80,21 @@ def estimate_decode(
     read_share, disk = min(miss_rate, _miss_rate(plan.ram_slots / sizes.experts)), disk_gb_s(plan, sizes)
     seconds += read_share * routed_gb / disk
     return replace(estimate, tok_s=1 / seconds, disk_miss_rate=read_share, disk_gb_s=disk)
+
+
+def estimate_mtp_gain(
+    plan: Plan, machine: Machine, sizes: ModelSizes, calibration: Calibration | None = None
+) -> float | None:
+    """Estimates by what factor the MTP head's drafts speed up the decoding of code on a GPU, at their best depth."""
+    if not (plan.has_mtp and sizes.mtp and machine.gpu):
+        return None
+    depths = range(len(_ACCEPTED_ON_CODE) + 1)
+    steps = [1 / estimate_decode(plan, machine, sizes, calibration, rows=1 + depth).tok_s for depth in depths]
+    # A pass of the head reads its own dense weights and the LM head, and has one layer's experts.
+    read_gb = (sizes.mtp.dense_bytes + sizes.mtp.lm_head_bytes) / 1e9
+    head = read_gb / rates_of(plan, machine, sizes, calibration).gpu_gb_s + (steps[1] - steps[0]) / sizes.layers
+    head += 2 * _LAUNCH_SECONDS
+    return max((1 + sum(_ACCEPTED_ON_CODE[:depth])) * steps[0] / (steps[depth] + depth * head) for depth in depths)
 
 
 def estimate_first_token(

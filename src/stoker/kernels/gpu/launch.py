@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -120,9 +120,14 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
     threads = min(default_threads(beside_gpu=False), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "stoker-compile", device.make_current)
     try:
-        futures = [pool.submit(variant.load) for variant in rehearse(rehearsal)]
+        futures = {variant: pool.submit(variant.load) for variant in rehearse(rehearsal)}
         yield
-        for future in futures:
-            future.result()
+        wait(futures.values())
+        for variant, future in futures.items():
+            # In some releases of Python, `ast.parse` fails if another thread parses meanwhile (CPython's gh-106905).
+            if isinstance(future.exception(), SystemError):
+                variant.load()
+            else:
+                future.result()
     finally:
         pool.shutdown(cancel_futures=True)
