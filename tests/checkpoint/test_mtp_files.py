@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from unittest.mock import Mock
 
 import gguf
 import pytest
@@ -136,7 +137,7 @@ def test_the_head_beside_a_model_is_told_by_its_name(tmp_path, model, others, ex
     assert find_mtp_file(tmp_path / model, None) == (None if expected is None else tmp_path / others[expected])
 
 
-def test_the_hub_gives_a_heads_file_only_if_it_is_loaded(apart, hub):
+def test_the_hub_gives_a_heads_file_only_if_it_is_loaded(apart, hub, monkeypatch):
     (hub.folder / "MTP").mkdir()
     shutil.copy(apart[0] / "model.gguf", hub.folder / "Tiny-Q4_0.gguf")
     for quant in ("Q4_K_M", "Q8_0"):
@@ -146,6 +147,9 @@ def test_the_hub_gives_a_heads_file_only_if_it_is_loaded(apart, hub):
         return describe_downloaded("owner/model:Q4_0", Options(**options), CPU)
 
     assert downloaded(speculate="lookup").model.mtp is None and list(hub.sent) == ["Tiny-Q4_0.gguf"]
+    with monkeypatch.context() as patch:
+        patch.setattr("stoker.startup.download.download", Mock(side_effect=StokerError("The disk is full.")))
+        assert downloaded().model.mtp is None
     assert downloaded().model.mtp and hub.downloads == ["Tiny-Q4_0.gguf", "MTP/mtp-Tiny-Q4_K_M.gguf"]
     hub.is_down = True
     assert (offline := downloaded()).model.mtp and not offline.needs_download

@@ -4,7 +4,8 @@ Unless the head is required, the planner may still leave it out.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,17 @@ def wants_mtp(options: Options, on_gpu: bool) -> bool:
     return options.speculate == "auto" and options.draft_tokens > 0 and not options.random_weights
 
 
+@contextmanager
+def head_may_fail(options: Options) -> Iterator[None]:
+    """Turns an error in the block into a line in the log, unless the head is required."""
+    try:
+        yield
+    except StokerError as error:
+        if requires_mtp(options):
+            raise
+        log.info("The model's MTP head is left out, since it cannot be used: %s", error)
+
+
 @dataclass(frozen=True)
 class WithMtp:
     """A model with its head."""
@@ -56,15 +68,11 @@ def with_mtp(
     """Returns None if the head is not wanted, or if it is optional and is missing or cannot be read."""
     if not wants_mtp(options, weights.device.is_gpu):
         return None
-    try:
-        build = mtp_builder_for(model_type)
+    build = mtp_builder_for(model_type)
+    with head_may_fail(options):
         if build and (found := _find_tensors(location, model_type, config, weights.source, options)):
             both = weights_for_mtp(weights, found[0])
             return WithMtp(model.with_mtp(build(config, both, model)), both, found[1])
-    except StokerError as error:
-        if requires_mtp(options):
-            raise
-        log.info("The model's MTP head is left out, since it cannot be used: %s", error)
     if not requires_mtp(options):
         return None
     if not build:

@@ -9,6 +9,7 @@ from stoker.hardware.machine import Machine
 from stoker.options import Options
 from stoker.planning.advice import fitting_plan
 from stoker.planning.describe import ModelDescription, describe
+from stoker.planning.mtp import head_may_fail
 from stoker.planning.sizes import ModelSizes
 
 
@@ -20,5 +21,6 @@ def describe_downloaded(name: str, options: Options, device: Device) -> ModelDes
     sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
     plan = fitting_plan(options, Machine.here(device, options.tp_size), sizes)
     if plan.has_mtp and (head := [Path(file.path) for file in described.mtp_files if is_on_hub(file.path)]):
-        download(head)  # it is then found beside the model
+        with head_may_fail(options):
+            download(head)  # it is then found beside the model
     return describe(str(described.location.download()), options, device, shard)
