@@ -105,7 +105,7 @@ class Options:
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )
     moe_prefill_hit_d2d: bool = declare(False, "Prefill runs cached experts where they are. It always does.")
-    moe_collect_stats: bool = declare(False, "Log how the expert cache is doing, at intervals while it decodes.")
+    moe_collect_stats: bool = declare(False, "Log how the expert cache is doing, every 256 decode steps.")
     moe_record_trace: str | None = declare(None, "Write decode's routing to this .npz file.", path="FILE")
     ple_backend: str = declare(
         "auto",

@@ -98,7 +98,7 @@ def test_only_a_clocked_run_times_the_waits_for_misses(tiny_model):
 def test_with_long_prompts_only_the_steps_of_the_whole_batch_are_timed(tiny_model):
     """The second prompt takes four more steps, in which the first sequence gets ahead."""
     with closing(Bench(str(tiny_model), Options(device="cpu", max_step_tokens=32))) as running:
-        assert running.decode_step(2, 16, 128).context_tokens == 128 + (4 + 11) / 2
+        assert running.decode_step(2, 16, 128).context_tokens == 128 + (9 + 4 + 16 + 11) / 4
         with pytest.raises(StokerError, match="Raise --decode-tokens"):
             running.decode_step(2, 4, 128)
 

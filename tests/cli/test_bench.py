@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stoker.experts.stats.totals import WINDOW_STEPS
 from stoker.options import Options
 
 FLAGS = ("--device", "cpu", "--batch", "1,2", "--prompt-tokens", "16, 48", "--decode-tokens", 4, "--repeats", 1)
@@ -43,6 +44,7 @@ def test_flags_become_options(stoker, monkeypatch, flags, options):
         "prompt_tokens": [128, 1024],
         "replay": Path("trace.npz"),
         "decode_tokens": None,
+        "accept": [],
         "repeats": 3,
         "context_tokens": 128,
     }
@@ -59,6 +61,5 @@ def test_statistics_go_to_standard_error(stoker, tiny_chat_model, tmp_path, comm
     assert "MoE" not in result.stdout
 
 
-def test_help_says_how_often_statistics_are_logged(stoker, monkeypatch):
-    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 400)
-    assert re.search(r"--moe-collect-stats .* every 256 decode steps", stoker("bench", "--help").stdout)
+def test_help_says_how_often_statistics_are_logged(stoker):
+    assert f"every {WINDOW_STEPS} decode steps" in " ".join(stoker("bench", "--help").stdout.split())

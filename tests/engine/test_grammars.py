@@ -67,12 +67,14 @@ def test_min_tokens_and_repeat_last_n_hold_with_run_ahead_and_preemption(model, 
 
 
 def test_a_slow_or_failing_grammar_holds_up_no_other_request(model, monkeypatch):
-    released, delivered, mask_after = threading.Event(), queue.SimpleQueue(), Constraint._mask_after
+    released, delivered, mask_after = threading.Event(), queue.SimpleQueue(), Constraint._next_mask
 
-    def slowly(self, token):
-        return mask_after(self, 0 if released.wait() else token)  # token 0 is not a letter, so the grammar fails
+    def slowly(self):
+        released.wait()
+        self._unseen.append(0)  # which is not a letter, so the grammar fails
+        return mask_after(self)
 
-    monkeypatch.setattr(Constraint, "_mask_after", slowly)
+    monkeypatch.setattr(Constraint, "_next_mask", slowly)
     with LLM(model, device="cpu") as llm:
         llm.submit("Hi", Sampling(regex="[a-z]{9}"), delivered.put)
         assert delivered.get(timeout=60).text.isalpha()
@@ -86,14 +88,14 @@ def test_a_slow_or_failing_grammar_holds_up_no_other_request(model, monkeypatch)
 
 
 def test_running_out_of_memory_while_sampling_after_a_late_mask_fails_only_that_request(model, monkeypatch):
-    is_idle, mask_after, wait = threading.Event(), Constraint._mask_after, LateMasks.wait
+    is_idle, mask_after, wait = threading.Event(), Constraint._next_mask, LateMasks.wait
 
     def wait_and_run_out(self, seconds):
         monkeypatch.setattr(Sampler, "_forbidden", lambda *_: bytearray(1 << 60))
         is_idle.set()
         wait(self, seconds)
 
-    monkeypatch.setattr(Constraint, "_mask_after", lambda self, token: is_idle.wait(60) and mask_after(self, token))
+    monkeypatch.setattr(Constraint, "_next_mask", lambda self: is_idle.wait(60) and mask_after(self))
     monkeypatch.setattr(LateMasks, "wait", wait_and_run_out)
     with LLM(model, device="cpu") as llm:
         with pytest.raises(EngineError, match="ran out of memory"):
@@ -106,7 +108,7 @@ def test_a_request_with_a_grammar_runs_in_every_step_without_waiting_for_its_tok
     monkeypatch.setattr(ModelRunner, "forward", lambda runner, step: steps.append(step) or forward(runner, step))
     monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
     monkeypatch.setattr(Engine, "_mask_patience", lambda self: 60)
-    with LLM(model, device=device) as llm:
+    with LLM(model, device=device, speculate="off") as llm:
         samplings = [Sampling(regex="[a-c]{99}", max_tokens=20), Sampling(max_tokens=20, ignore_eos=True)]
         constrained, _ = llm.generate(["Hi", "Ho"], samplings)
     assert re.fullmatch("[a-c]{20}", constrained.text)
@@ -115,17 +117,17 @@ def test_a_request_with_a_grammar_runs_in_every_step_without_waiting_for_its_tok
 
 @pytest.mark.parametrize("num_tokens", [1024, 128], ids=["with_room", "preempted"])
 def test_late_masks_change_no_answer(model, device, monkeypatch, num_tokens):
-    rng, mask_after = random.Random(0), Constraint._mask_after
+    rng, mask_after = random.Random(0), Constraint._next_mask
 
-    def sometimes_late(self, token):
+    def sometimes_late(self):
         time.sleep(rng.choice([0, 0, 0.005]))
-        return mask_after(self, token)
+        return mask_after(self)
 
     # The biases and the penalty decide every token, so that rounding in another batch cannot.
     samplings = [Sampling(regex=f"([a-c]{{{n}}}-){{9}}", temperature=0, repetition_penalty=50) for n in (2, 3, 4)]
     monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, pending: True)
     monkeypatch.setattr(Engine, "_mask_patience", lambda self: 0)
-    monkeypatch.setattr(Constraint, "_mask_after", sometimes_late)
+    monkeypatch.setattr(Constraint, "_next_mask", sometimes_late)
     with LLM(model, device=device, num_tokens=num_tokens) as llm:
         [a], [b], [c] = map(llm.tokenize, "abc")
         samplings = [replace(each, logit_bias={a: 100, b: 70, c: 40}, repeat_last_n=2) for each in samplings]

@@ -35,7 +35,8 @@ def check(saved, device):
     @recording()
     def check(family):
         prompts = random_prompts(PROMPT_TOKENS)
-        with LLM(saved(family), device=device, moe_backend="resident", max_step_tokens=CHUNK_TOKENS) as llm:
+        options = {"moe_backend": "resident", "max_step_tokens": CHUNK_TOKENS, "speculate": "off"}
+        with LLM(saved(family), device=device, **options) as llm:
             outputs = llm.generate(prompts, scored(24))
         assert_as_close_as_bf16(saved(family), prompts, outputs)
 

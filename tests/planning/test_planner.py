@@ -179,7 +179,8 @@ def test_every_flag_that_a_refusal_suggests_fits(refusal, sizes, where, options,
     for words in map(shlex.split, remedies):
         values = [int(word) if word.isdecimal() else float(word) if "." in word else word for word in words[1::2]]
         changes = {name[2:].replace("-", "_"): value for name, value in zip(words[::2], values, strict=True)}
-        assert make_plan(Options(**options | changes), where, sizes).fits
+        changed_sizes = sizes.with_q8_0_dense() if "dense_format" in changes else sizes
+        assert make_plan(Options(**options | changes), where, changed_sizes).fits
 
 
 def test_a_refusal_gives_the_sizes_and_what_limits_host_memory(refusal):

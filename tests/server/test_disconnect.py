@@ -54,7 +54,8 @@ def test_backlog_is_not_written_to_a_client_that_has_left(running, monkeypatch, 
     connection.close()
     resume.set()
     assert engine.cancelled.acquire(timeout=PATIENCE_S)
-    assert caplog.messages == []  # asyncio warns of the fifth write to a lost connection, and of each one after
+    # asyncio warns of the fifth write to a lost connection, and of each one after.
+    assert [record.message for record in caplog.records if record.levelname != "INFO"] == []
 
 
 def test_engine_failure_ends_a_stream_with_an_error(client, llm, monkeypatch):

@@ -54,6 +54,9 @@ class FitAdvisor:
         found = [self._with_smaller_pool({}, plan), *filter(self._fits, changes)]
         if not any(found):
             found = [self._with_smaller_pool(change, plan) for change in changes]
+        if self.sizes.q8_0_saves_bytes:  # it changes the answers, so it must not displace the remedies that do not
+            quantised: Changes = {"dense_format": "q8_0"}
+            found.append(quantised if self._fits(quantised) else self._with_smaller_pool(quantised, plan))
         found.append(larger if self._fits(larger := self._larger_budgets(plan)) else {})
         return [" ".join(f"{flag(name)} {value}" for name, value in remedy.items()) for remedy in found if remedy]
 
@@ -65,8 +68,6 @@ class FitAdvisor:
             ).expert_slots
             rate = math.floor(1000 * slots / self.sizes.experts) / 1000
             yield {"moe_cache_size": slots} if options.moe_cache_size else {"moe_cache_rate": rate}
-        if self.sizes.q8_0_saves_bytes:
-            yield {"dense_format": "q8_0"}
         if options.max_step_tokens:
             yield {"max_step_tokens": MIN_STEP_TOKENS}
         if plan.ple_backend == "pinned":

@@ -37,7 +37,7 @@ class GgufSource:
         self._used: set[str] = set()
         self._merged_rows: dict[str, int] = {}  # the row count of each part of a merged tensor that was asked for
         heads = (_BLOCK.match(name) for name in file.tensors if name.endswith(".nextn.eh_proj.weight"))
-        self._mtp_block = min((int(head[1]) for head in heads if head), default=config.num_hidden_layers)
+        self._mtp_block = min((int(head[1]) for head in heads if head), default=None)
         self._overall_scales: dict[str, Tensor] = {}
 
     def has(self, module: str) -> bool:
@@ -118,7 +118,8 @@ class GgufSource:
         """Moves an MTP head's modules into the block that holds the head. Other names are kept."""
         if not module.startswith("mtp."):
             return module
-        return f"model.layers.{self._mtp_block}.{module.removeprefix('mtp.layers.0.')}"
+        block = self._config.num_hidden_layers if self._mtp_block is None else self._mtp_block
+        return f"model.layers.{block}.{module.removeprefix('mtp.layers.0.')}"
 
     def _constant(self, key: str, limit: int, shape: tuple[int, ...]) -> Tensor:
         values = self._metadata.array(key, int)
