@@ -12,35 +12,41 @@
 namespace stoker {
 namespace {
 
-// Loads vector number `index` of a plane of kBits each, with an entry in each byte, and maps it through `table`. An
-// entry of 2 bits comes to the table as itself or times 4. For one bit, table[0] must be zero.
+// Loads four steps of a plane that has kBits for each lane. Byte s of a lane has its entry of step s in the low bits,
+// and anything above them. With AVX-512, where a block has two steps, only those are right.
 template <int kBits>
-STOKER_INLINE I8 map_entries(const uint8_t* plane, size_t index, const uint8_t (&table)[16]) {
-  const uint8_t* from = plane + index * (kByteLanes * kBits / 8);
-  if constexpr (kBits == 1) return load_bits(from) & int8_t(table[1]);
-  if constexpr (kBits == 4) {
-    const U32 pairs = load_u8_pairs(from);
-    return shuffle_bytes(load_table(table), (I8)((pairs | pairs << 4) & 0x0f0f0f0f));
+STOKER_INLINE U32 load_steps(const uint8_t* from) {
+  constexpr int kStepBits = kLanes * kBits;
+  const U32 bits = lane_numbers() * kBits;
+  if constexpr (kStepBits == 4) {  // only the portable build has steps of less than a byte
+    const auto step = [&](int s) { return load_part<kBits>(from, s) << 8 * s; };
+    return step(0) | step(1) | step(2) | step(3);
   }
-  const U32 spread = load_repeated(from) & 0xc0300c03;
-  return shuffle_bytes(load_table(table), (I8)((spread | spread >> 4) & 0x0f0f0f0f));
+  if constexpr (kStepBits == 8) return (U32{} + load<uint32_t>(from)) >> bits;
+  const U32 bytes = (bits / 8 * 0x01010101 + kStepBits / 8 * 0x03020100) & 0x0f0f0f0f;
+  return (U32)shuffle_bytes(load_table(from), (I8)bytes) >> bits % 8;
 }
 
-// Joins 7 sign bits, and adds the eighth, which makes the parity even. Each table has its part's parity in bit 7.
+// Joins four steps of 7 sign bits, and adds the eighth, which makes the parity even.
 STOKER_INLINE I8 load_seven_signs(const uint8_t* const* planes, size_t index) {
+  // Each table moves its part's bits to their place, and has their parity in bit 7.
   static constexpr uint8_t kFour[16] = {0, 0x81, 0x82, 3, 0x84, 5, 6, 0x87, 0x88, 9, 10, 0x8b, 12, 0x8d, 0x8e, 15};
-  static constexpr uint8_t kTwo[16] = {0, 0x90, 0xa0, 0x30, 0x90, 0, 0, 0, 0xa0, 0, 0, 0, 0x30}, kOne[16] = {0, 0xc0};
-  return map_entries<4>(planes[0], index, kFour) ^ map_entries<2>(planes[1], index, kTwo) ^
-         map_entries<1>(planes[2], index, kOne);
+  static constexpr uint8_t kThree[16] = {0, 0x90, 0xa0, 0x30, 0xc0, 0x50, 0x60, 0xf0};
+  const U32 four = load_steps<4>(planes[0] + index * 2 * kLanes) & 0x0f0f0f0f;
+  const U32 two = load_steps<2>(planes[1] + index * kLanes) & 0x03030303;
+  const U32 one = load_steps<1>(planes[2] + index * kLanes / 2) & 0x01010101;
+  return shuffle_bytes(load_table(kFour), (I8)four) ^ shuffle_bytes(load_table(kThree), (I8)(two | one << 2));
 }
 
-// Joins the kBits that codes have above their low byte.
+// Joins the kBits that codes have above their low byte, for vector number `index` of those bytes.
 template <int kBits>
 STOKER_INLINE I8 load_high_bits(const uint8_t* const* planes, size_t index) {
-  static constexpr uint8_t kLow[16] = {0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3}, kThird[16] = {0, 4};
   if constexpr (kBits == 4) return (I8)load_small_entries<4>(planes, index * kByteLanes);
-  if constexpr (kBits == 3) return map_entries<2>(planes[0], index, kLow) | map_entries<1>(planes[1], index, kThird);
-  return map_entries<kBits == 1 ? 1 : 2>(planes[0], index, kLow);
+  if constexpr (kBits == 1) return load_bits(planes[0] + index * (kByteLanes / 8)) & 1;
+  static constexpr uint8_t kPairs[16] = {0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3};  // two bits at bit 0, or at bit 2
+  const U32 spread = load_repeated(planes[0] + index * kLanes) & 0xc0300c03;
+  const I8 pairs = shuffle_bytes(load_table(kPairs), (I8)((spread | spread >> 4) & 0x0f0f0f0f));
+  return kBits == 2 ? pairs : pairs | (load_bits(planes[1] + index * (kByteLanes / 8)) & 4);
 }
 
 // A code of kBits picks kCols values, and kGroupCols columns share a scale. Each 8 columns have kSignBits of signs.
@@ -67,7 +73,7 @@ struct Grid : Nibbles {
     alignas(I8) uint16_t codes[round_up(kBlockCols / kCols, kByteLanes)];
   };
   struct JoinedSigns {
-    alignas(I8) uint8_t signs[round_up(kBlockCols / 8, kByteLanes)];
+    I8 steps[ceil_div(kBlockSteps, 4)];  // as load_steps leaves them
   };
 
   explicit Grid(const FlatFormat& format) : Nibbles(format), grid(format.grid) {}
@@ -86,9 +92,7 @@ struct Grid : Nibbles {
   STOKER_INLINE static void join(const uint8_t* const* planes, JoinedSigns& to) {
     if constexpr (kSignBits == 7) {
       STOKER_UNROLL
-      for (size_t i = 0; i < sizeof to.signs / kByteLanes; ++i)
-        store(to.signs + i * kByteLanes, load_seven_signs(planes + kCodePlanes, i));
-      asm("" : "+m"(to));
+      for (int i = 0; 4 * i < kBlockSteps; ++i) to.steps[i] = load_seven_signs(planes + kCodePlanes, i);
     }
   }
 
@@ -101,8 +105,10 @@ struct Grid : Nibbles {
       return gather<kCodes>(grid, codes.codes + step * kLanes * kCodes, code);
     };
     U32 signs = {};
-    if constexpr (kSignBits > 0)
-      signs = load_repeated((kSignBits == 8 ? planes[kCodePlanes] : joined.signs) + step * kLanes);
+    if constexpr (kSignBits == 8) signs = load_repeated(planes[kCodePlanes] + step * kLanes);
+    if constexpr (kSignBits == 7)
+      signs =
+          (U32)shuffle_bytes(joined.steps[step / 4], (I8)((lane_numbers() % 4 * 4 + uint32_t(step % 4)) * 0x01010101));
     if constexpr (kCodes == 1) {
       const U32 nibbles = entries(0) ^ (signs & 0x88442211);  // FlatFormat::grid says why this negates them
       if constexpr (std::is_same_v<Result, Words>)

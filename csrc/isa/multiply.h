@@ -185,36 +185,41 @@ __attribute__((noinline, flatten)) void multiply_held(const Run& run, const Toke
   }
 }
 
-// Takes T tokens and whole tiles, or any few and any rows if T is 0. A codebook has up to five planes, whose addresses
-// stay in registers only with one row at a time. A tile's codes are all joined first, since a load is slow while the
-// store that it reads is pending.
+// Takes T tokens, or any few if T is 0. A codebook has up to five planes, whose addresses stay in registers only with
+// one row at a time. The codes of several rows are joined first, since a load is slow while the store that it reads is
+// pending.
 template <class Decoder, int T>
 __attribute__((noinline, flatten)) void multiply_by_blocks(const Run& run, const Tokens tokens, size_t rows_ahead) {
   using Math = typename Decoder::Math;
   using Input = typename Math::Input;
-  constexpr int kSteps = Decoder::kBlockSteps;
+  constexpr int kSteps = Decoder::kBlockSteps, kRows = 2 * kTileRows;
   const size_t blocks = run.matrix.cols / Decoder::kBlockCols;
   const int count = T ? T : tokens.count;
-  Reader<Decoder> reader(run.matrix, run.scales);
-  for (int row = 0; row < run.count; row += kTileRows) {
-    const size_t rows = T ? kTileRows : lesser(kTileRows, run.count - row);
-    F32 sums[T ? T : kFewTokens][kTileRows] = {};
+  Reader<Decoder> start(run.matrix, run.scales);
+  start.seek(run.matrix, run.scales, 0, run.first);
+  for (int row = 0; row < run.count; row += kRows) {
+    const size_t rows = lesser(kRows, run.count - row), first = row * blocks;
+    F32 sums[T ? T : kFewTokens][kRows];
+    for (int t = 0; t < count; ++t) {
+      STOKER_UNROLL
+      for (F32& sum : sums[t]) sum = F32{};
+    }
     const uint8_t* input = tokens.inputs + sizeof(F32);
     const auto add = [&](F32 sum, const typename Math::Weights& weights, int t, int step) {
       return Math::add(sum, weights, ((const Input*)(input + t * tokens.stride))[step]);
     };
-    reader.seek(run.matrix, run.scales, 0, run.first + row);
+    Reader<Decoder> reader = start;
     for (int slice = 0; slice < run.matrix.slices; ++slice, reader.next_slice())
       for (size_t block = 0; block < blocks; ++block, input += kSteps * sizeof(Input)) {
-        reader.template prefetch_rows<kTileRows, kSteps>(rows_ahead, block * kSteps);
-        typename Decoder::JoinedCodes codes[kTileRows];
+        reader.template prefetch_blocks<kRows>(first + rows_ahead * blocks + block * kRows);
+        typename Decoder::JoinedCodes codes[kRows];
 #pragma GCC unroll 1
-        for (size_t r = 0, at = block; r < rows; ++r, at += blocks) {
+        for (size_t r = 0, at = first + block; Decoder::kCodePlanes > 1 && r < rows; ++r, at += blocks) {
           asm("" : "+r"(at));  // otherwise GCC keeps a pointer for each plane, and advances them all
           reader.join_codes(at, codes[r]);
         }
 #pragma GCC unroll 1
-        for (size_t r = 0, at = block; r < rows; ++r, at += blocks) {
+        for (size_t r = 0, at = first + block; r < rows; ++r, at += blocks) {
           asm("" : "+r"(input), "+r"(at));  // otherwise GCC also copies the inputs to the stack
           if constexpr (T > 0) {
             F32 own[T];
@@ -236,7 +241,9 @@ __attribute__((noinline, flatten)) void multiply_by_blocks(const Run& run, const
           }
         }
       }
-    for (int t = 0; t < count; ++t) Tile<Math, kTileRows, 1>(sums[t]).finish(run, tokens.from(t), row, true);
+    for (int t = 0; t < count; ++t)
+      for (size_t r = 0; r < rows; r += kTileRows)
+        Tile<Math, kTileRows, 1>((const F32(&)[kTileRows])sums[t][r]).finish(run, tokens.from(t), row + r, true);
   }
 }
 
@@ -307,12 +314,11 @@ void multiply_by_panels(const Run& run, const Tokens& tokens) {
 template <class Decoder>
 STOKER_INLINE void multiply_few(const Run& run, const Tokens& tokens, size_t rows_ahead) {
   constexpr int kTileTokens = lesser(Decoder::Math::kTileTokens, 3);
-  const bool whole_tiles = run.count % kTileRows == 0;
   if constexpr (kHasBlocks<Decoder>) {
-    if (whole_tiles && tokens.count == 1) return multiply_by_blocks<Decoder, 1>(run, tokens, rows_ahead);
-    if (whole_tiles && tokens.count == 2) return multiply_by_blocks<Decoder, 2>(run, tokens, rows_ahead);
+    if (tokens.count == 1) return multiply_by_blocks<Decoder, 1>(run, tokens, rows_ahead);
+    if (tokens.count == 2) return multiply_by_blocks<Decoder, 2>(run, tokens, rows_ahead);
     multiply_by_blocks<Decoder, 0>(run, tokens, rows_ahead);
-  } else if (tokens.count <= kTileTokens && whole_tiles && steps_are_safe<Decoder>(run.matrix)) {
+  } else if (tokens.count <= kTileTokens && run.count % kTileRows == 0 && steps_are_safe<Decoder>(run.matrix)) {
     for_tiles<kTileTokens>(tokens, [&](auto size, const Tokens& tile) {
       multiply_in_registers<Decoder, decltype(size)::kValue>(run, tile, rows_ahead);
     });

@@ -5,6 +5,7 @@
 //   decode      a step's weights, from a row's planes and the step's first scale
 //   weight      one column of those as a float
 //   prepare     MatmulKernels::prepare. An input is a vector that multiplies each lane's sum, and then its steps.
+// Those of format_grid.h can also be read in blocks of several steps.
 #pragma once
 
 #include "format_scales.h"
@@ -72,8 +73,8 @@ class Reader {
     return decoder_.unpack(planes, step);
   }
 
-  // For a decoder of blocks, the next two read a block in two stages. Blocks are counted on through the rows, which
-  // are contiguous in each plane.
+  // For a decoder of blocks, the next two read a block in two stages. Blocks are counted on through any number of
+  // rows, which are contiguous in each plane.
   template <class Codes>
   STOKER_INLINE void join_codes(size_t block, Codes& codes) const {
     const uint8_t* planes[kListed] = {};
@@ -117,6 +118,18 @@ class Reader {
       STOKER_UNROLL
       for (size_t at = 0; at < kSteps * share; at += kLineBytes)
         prefetch(planes_[p] + first * row_bytes(p) + step * share + at);
+    }
+  }
+
+  template <int kBlocks>
+  STOKER_INLINE void prefetch_blocks(size_t first) const {
+    const uint8_t* planes[kListed] = {};
+    find_block(first, planes);
+    STOKER_UNROLL
+    for (int p = 0; p < kPlanes; ++p) {
+      const size_t bytes = kBlocks * Decoder::kBlockSteps * step_bits(p) / 8;
+      STOKER_UNROLL
+      for (size_t at = 0; at < bytes; at += kLineBytes) prefetch(planes[p] + at);
     }
   }
 

@@ -33,9 +33,15 @@ inline F32 load_spread(const float* from, U32 indices) {
 }
 
 // The gather instruction is several times slower than this on Intel cores with the microcode against Downfall.
+// With two look-ups for each lane, loads are the bottleneck, so one load brings several indices.
 template <int kStride, class Index>
 STOKER_INLINE U32 gather(const uint32_t* table, const Index* indices, int offset) {
-  const auto at = [&](int lane) { return _mm256_broadcast_ss((const float*)table + indices[lane * kStride + offset]); };
+  const auto at = [&](int lane) {
+    const int byte = (lane * kStride + offset) * sizeof(Index);
+    const Index index =
+        kStride == 1 ? indices[lane] : load<uint32_t>((const uint8_t*)indices + byte / 4 * 4) >> byte % 4 * 8;
+    return _mm256_broadcast_ss((const float*)table + index);
+  };
   const auto four = [&](int lane) {
     return _mm256_blend_ps(_mm256_blend_ps(at(lane), at(lane + 1), 0x22),
                            _mm256_blend_ps(at(lane + 2), at(lane + 3), 0x88), 0xcc);

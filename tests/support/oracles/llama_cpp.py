@@ -20,6 +20,7 @@ class LlamaCpp:
         """`prefix` holds its bin, include and lib."""
         self._bin, self._logits = prefix / "bin", scratch / "llama_logits"
         self.server = self._bin / "llama-server"
+        self.cpu_library = prefix / "lib/libggml-cpu.so"
         self._threads = os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))
         source, lib = Path(__file__).with_name("llama_logits.c"), prefix / "lib"
         _run("cc", source, "-o", self._logits, f"-I{prefix / 'include'}", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lllama")
