@@ -86,7 +86,7 @@ class GgmlExperts:
 def random_matrix(type_: TensorType, rows: int, cols: int) -> Tensor:
     """Returns [rows, bytes in a row] of random blocks, leaving out those whose scales no model would have."""
     weights, size = BLOCK_SIZES[type_]
-    blocks = torch.randint(256, (1 << 15, size), dtype=torch.uint8)
+    blocks = torch.randint(256, (min(1 << 15, 8 * rows * cols // weights), size), dtype=torch.uint8)
     largest = format_of(type_).decode(to_planes(type_, blocks)).abs().amax(1)
     blocks = blocks[(largest > 0.003) & (largest < 0.1)]
     return blocks[torch.randint(len(blocks), (rows, cols // weights))].flatten(1)
