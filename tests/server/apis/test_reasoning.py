@@ -6,6 +6,7 @@ import pytest
 
 from stoker.chat.defaults import ChatDefaults
 from stoker.engine.reasoning_budget import ReasoningCounter
+from stoker.engine.speculation.costs import StepCosts
 from stoker.sampling import ReasoningBudget
 from tests.server.conftest import serving
 from tests.support.models.chat_models import ANSWERS, CALLS, THOUGHT, WEATHER
@@ -59,6 +60,15 @@ def test_each_budget_closes_the_reasoning_and_masks_only_the_closing(qwen, monke
     assert ask(qwen, path, **fields) == ((WORD * tokens).strip(), "Hi there.")
     closing = len(qwen.llm.tokenize("\n</think>\n\n"))
     assert masked == [False] * tokens + [True] * closing + [False] * (len(masked) - tokens - closing)
+
+
+@pytest.mark.parametrize("tokens", [38, 41, 45])
+def test_drafts_do_not_run_past_a_budget(qwen, monkeypatch, tokens):
+    monkeypatch.setattr(qwen.llm._scheduler.controller, "_costs", StepCosts(learns=False))
+    think_without_end(monkeypatch, qwen.llm, "", WORD, "</think>", "Hi there.")
+    before = sum(qwen.llm.status()["drafts"]["accepted_by_depth"])
+    assert ask(qwen, reasoning_budget_tokens=tokens) == ((WORD * tokens).strip(), "Hi there.")
+    assert sum(qwen.llm.status()["drafts"]["accepted_by_depth"]) > before + tokens / 3
 
 
 def test_an_answer_within_its_budget_is_never_masked(qwen, monkeypatch):

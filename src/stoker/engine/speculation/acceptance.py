@@ -24,6 +24,7 @@ def accepted_batch(batch: Batch) -> Batch:
 def apply_accepted(ctx: ForwardContext, accepted: Batch, lengths: Tensor) -> None:
     """Runs the updates that the layers have put off, once `lengths` count the accepted drafts."""
     positions, rows = ctx.batch.positions, ctx.batch.rows
+    # This ends with a plain copy, so no chained kernel can start and read the positions before they are written.
     ctx.kernels.in_torch(lambda: accepted.positions.copy_(positions.where(positions < lengths[rows], -1)))
     for update in ctx.deferred or ():
         update(accepted)
