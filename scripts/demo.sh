@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Three things that Stoker does, shown with no GPU. `make demo` runs it. Usage: demo.sh MODEL, with stoker on the PATH.
+# Four things that Stoker does, shown with no GPU. `make demo` runs it. Usage: demo.sh MODEL, with stoker on the PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -37,3 +37,8 @@ ask_about_the_licence
 echo
 echo "== 3. The plan for a model of 35 billion weights on a card of 8 GB, from its config alone."
 show stoker plan examples/qwen3.6-35b-a3b.json --gpu-memory 8GiB --host-memory 32GiB --num-tokens 32768
+
+echo
+echo "== 4. A picture, described by a small vision model. It is docs/page.png, a screenshot of Stoker's own page."
+show stoker run HuggingFaceTB/SmolVLM-256M-Instruct "Describe this image briefly." --image docs/page.png --device cpu \
+    --image-max-tokens 320 --temperature 0 --max-tokens 48 </dev/null

@@ -158,3 +158,11 @@ def tokenized_lengths(monkeypatch):
 
     monkeypatch.setattr(Tokenizer, "_encode", counted)
     return lengths
+
+
+@pytest.fixture(scope="session")
+def seeing_models(tmp_path_factory):
+    """Returns a function from a family to a tiny chat model of it that has a vision tower."""
+    from tests.support.models.seeing import save_seeing_model
+
+    return functools.cache(lambda family: save_seeing_model(tmp_path_factory.mktemp(family), family))

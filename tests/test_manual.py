@@ -218,11 +218,12 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
 
 
-def test_the_demo_shows_a_report_a_restored_context_and_a_plan(model):
+def test_the_demo_shows_a_report_a_restored_context_a_plan_and_a_picture(model):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     command = [ROOT / "scripts/demo.sh", model]
     shown = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    _, first, after_restart = map(int, re.findall(r"Prefill: (\d+) tokens", shown))
+    _, first, after_restart, with_picture = map(int, re.findall(r"Prefill: (\d+) tokens", shown))
     assert "miss_rate=" in shown
     assert after_restart <= 128 < first
+    assert with_picture > 64 and "Encoded an image" in shown
     assert re.search(r"A GPU of 8 GiB.*for 10240 experts.*It fits", shown, re.DOTALL)

@@ -18,5 +18,9 @@ class ContextLengthError(StokerError):
         self.limit = limit
 
 
+class ImageError(StokerError):
+    """An image cannot be read. The message has no full stop, and quotes nothing that a client sent."""
+
+
 class EngineError(RuntimeError):
     """The engine could not finish a request. An engine that has failed or was closed accepts no further requests."""

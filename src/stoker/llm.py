@@ -11,9 +11,11 @@ from typing import Any, Self, cast, overload
 from stoker.chat.defaults import ChatDefaults
 from stoker.chat.format import ChatFormat
 from stoker.chat.grammar.compiler import STACK_BYTES, Grammars
+from stoker.chat.images import ImageMarks
 from stoker.engine.constraint import Constraint, grammar_of
 from stoker.engine.group import Group, SharedPrompt
 from stoker.engine.loop import EngineLoop
+from stoker.engine.prompt_images import PromptImages
 from stoker.engine.reasoning_budget import ReasoningCounter
 from stoker.engine.request import Request, stop_ids_of
 from stoker.engine.status import read_status
@@ -25,6 +27,7 @@ from stoker.output import Output, join
 from stoker.planning.plan import Plan
 from stoker.sampling import Sampling
 from stoker.startup.build import build_engine
+from stoker.vision.prompt import ImagePrompt
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -44,7 +47,7 @@ class LLM:
         self.max_model_len = engine.plan.max_model_len
         self.sampling_defaults: dict[str, Any] = engine.sampling_defaults
         self._mask_threads = DaemonExecutor("mask", _MASK_THREADS, stack_bytes=STACK_BYTES)
-        self._tokenizer = engine.tokenizer
+        self._tokenizer, self._images = engine.tokenizer, engine.images
         self._plan, self._scheduler = engine.plan, engine.scheduler
         self._occupancy = engine.model_runner.resizer.occupancy
         self._statistics = engine.recorder.statistics if engine.recorder else None
@@ -113,7 +116,10 @@ class LLM:
         if isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt, self.max_model_len)
         elif len(prompt) and isinstance(prompt[0], Mapping):
-            ids = self._tokenizer.encode_chat(cast(Messages, prompt), self.max_model_len)
+            marks = ImageMarks(self._tokenizer, self._images, self.max_model_len)
+            ids = marks.encode(self._tokenizer.render_chat(marks.in_template_messages(cast(Messages, prompt))))
+        elif isinstance(prompt, ImagePrompt):
+            ids = ImagePrompt(self._tokenizer.checked(prompt), prompt.spans)
         else:
             ids = self._tokenizer.checked(prompt)
         if not ids:
@@ -182,7 +188,10 @@ class LLM:
         except StokerError as error:
             raise StokerError(f"logit_bias needs token ids. {error}") from None
         stop_ids = stop_ids_of(sampling, self._tokenizer)
-        return [SharedPrompt(self.tokenize(prompt), group, stop_ids) for prompt in prompts]
+        return [SharedPrompt(ids, group, stop_ids, self._images_of(ids)) for ids in map(self.tokenize, prompts)]
+
+    def _images_of(self, ids: list[int]) -> PromptImages | None:
+        return PromptImages(ids.spans, self._images) if self._images and isinstance(ids, ImagePrompt) else None
 
     def _request(self, prompt: Prompt, sampling: Sampling | None, group: Group | None = None) -> Request:
         sampling = sampling or Sampling(**self.sampling_defaults)
@@ -200,7 +209,7 @@ class LLM:
 
 def chat_format(llm: LLM, dialect: str, defaults: ChatDefaults | None = None) -> ChatFormat:
     """Returns the model's chat format. This and the next three are for the server, since `LLM`'s methods are public."""
-    return ChatFormat(llm._tokenizer, dialect, defaults)
+    return ChatFormat(llm._tokenizer, dialect, defaults, llm._images)
 
 
 def model_and_plan(llm: LLM) -> tuple[str, Plan]:

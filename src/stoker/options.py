@@ -174,6 +174,15 @@ class Options:
     )
     draft_tokens: int = declare(MAX_DRAFT_TOKENS, "Most tokens drafted in one step.", least=0, most=MAX_DRAFT_TOKENS)
     draft_model: str | None = declare(None, "A file with the model's MTP head, if it is kept elsewhere.", path="FILE")
+    vision: bool = declare(True, "Read images, if the model has a vision tower. It is loaded at the first image.")
+    mmproj: str | None = declare(None, "A GGUF model's vision tower, if it is not beside the model.", path="FILE")
+    image_max_tokens: int | None = declare(
+        None,
+        "Scale an image down to about this many tokens. Unset, the family's usual.",
+        least=4,
+        most=16384,
+        tokens=True,
+    )
     tp_size: int = declare(1, "Tensor-parallel ranks: one on each GPU, or all on the CPU.", least=1, most=MAX_RANKS)
     chat_template_file: str | None = declare(
         None, "A Jinja file to use in place of the model's own chat template.", path="FILE", section=CHAT_SECTION

@@ -11,6 +11,7 @@ from stoker import LLM, ContextLengthError, Sampling
 from stoker.chat.defaults import ChatDefaults
 from stoker.cli.terminal.conversation import TerminalChat
 from stoker.cli.terminal.local import LocalModel
+from tests.support.models import seeing
 from tests.support.models.chat_models import ANSWERS
 from tests.support.scripted import script, think_without_end
 
@@ -34,6 +35,17 @@ def test_answer_alone_is_on_stdout_and_speed_on_stderr(stoker, tiny_chat_model, 
     assert (result.exit_code, result.stdout) == (0, expected.text + "\n")
     assert f"Prefill: {expected.prompt_tokens} tokens" in result.stderr
     assert "Decode: 5 tokens" in result.stderr
+
+
+def test_images_come_before_the_prompt_and_a_bad_one_is_refused_at_once(stoker, seeing_models, tmp_path):
+    model, path = seeing_models("qwen3_5_moe"), tmp_path / "a.png"
+    seeing.picture(32, 24).save(path)
+    with LLM(model, device="cpu") as llm:
+        tokens = len(llm.tokenize([seeing.user(path, path, "Hello")]))
+    assert f"Prefill: {tokens} tokens" in stoker("run", model, "Hello", "--image", path, "--image", path, *FLAGS).stderr
+    for bad, reason in ((tmp_path / "none.png", "No such file"), (model / "config.json", "not a PNG")):
+        refused = stoker("run", tmp_path / "no model", "Hello", "--image", bad)
+        assert refused.exit_code and reason in f"{refused.stderr}{refused.exception}"
 
 
 def test_a_reasoning_budget_closes_the_thought(stoker, chat_models, monkeypatch):

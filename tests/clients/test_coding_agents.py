@@ -10,6 +10,7 @@ import pytest
 
 from tests.server.conftest import serving
 from tests.support.models.chat_models import ANSWERS, MODELS, THOUGHT, save_chat_model
+from tests.support.models.seeing import picture, save_seeing_model
 from tests.support.scripted import script
 
 pytestmark = pytest.mark.slow
@@ -140,6 +141,47 @@ def test_an_agent_runs_a_tool_and_reuses_its_prompt(
     assert second[0].cached_tokens >= 0.95 * first[0].prompt_tokens
     assert sampling.max_tokens == (None if name == "codex" else CONTEXT // 4)
     assert config.read_text() == agent.config
+
+
+LOOKS = {  # the tool with which each agent opens an image, and that tool's argument
+    "claude": ("Read", "file_path"),
+    "codex": ("view_image", "path"),
+    "opencode": ("read", "filePath"),
+}
+
+
+@pytest.fixture(scope="module")
+def seeing_server(tmp_path_factory, granite):
+    folder = tmp_path_factory.mktemp("seeing")
+    model = save_seeing_model(
+        folder, "qwen3_5_moe", CONTEXT, granite, layer_types=["linear_attention"] * 2 + ["full_attention"]
+    )
+    with serving(model, api_key=KEY, name=NAME, num_tokens=CONTEXT) as running:
+        yield running
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_image_that_an_agent_opens_reaches_the_model(
+    name, installed, seeing_server, python, home, project, monkeypatch
+):
+    agent, program, (tool, key) = AGENTS[name], installed(f"clients/node_modules/.bin/{name}"), LOOKS[name]
+    picture(96, 64).save(project / "shot.png")
+    config = home / agent.config_path
+    config.parent.mkdir(parents=True)
+    config.write_text(agent.config)
+
+    def answer(prompt):
+        if "title generator" in prompt or "shot.png" in prompt:
+            return ANSWERS["qwen-xml"].format(REPORT)
+        return call("qwen-xml", tool, {key: str(project / "shot.png")})
+
+    script(monkeypatch, seeing_server.llm, answer)
+    requests, url = record(monkeypatch, seeing_server.llm), seeing_server.http.base_url
+    command = ["-m", "stoker", "launch", name, "--url", url, "--api-key", KEY, "--", *agent.arguments]
+    output = python(*command, PATH=f"{program.parent}{os.pathsep}{os.environ['PATH']}", **agent.variables)
+    [prompt] = [prompt for prompt, _, _ in requests if "shot.png" in prompt]
+    assert f"<|vision_start|>{'<|image_pad|>' * 12 * 8}<|vision_end|>" in prompt, prompt[-1500:]
+    assert output.strip() == REPORT
 
 
 MAY_WRITE = {

@@ -94,22 +94,27 @@ def write_checkpoints(case, folder):
     return source, original
 
 
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    """Returns a function that gives a case's GGUF file and its original."""
+def convert(commands):
+    """Runs the converter on each of these named command lines. Returns the traceback of each that failed."""
     default = Path(__file__).parents[2] / "build/llama-cpp-python/vendor/llama.cpp"
     llama_cpp = Path(os.environ.get("LLAMA_CPP_SOURCE", default))
     if not (llama_cpp / "convert_hf_to_gguf.py").exists():
         absent = pytest.fail if os.environ.get("CI") else pytest.skip
         absent(f"needs llama.cpp's source in {llama_cpp}: .ci/run fetches it, or set LLAMA_CPP_SOURCE")
+    command = [sys.executable, run_converter.__file__, llama_cpp, json.dumps(commands)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Returns a function that gives a case's GGUF file and its original."""
     folder, originals, commands = tmp_path_factory.mktemp("converted"), {}, {}
     for name, case in CASES.items():
         source, originals[name] = write_checkpoints(case, folder / name)
         commands[name] = [str(source), "--outfile", f"{folder / name}.gguf", "--outtype", "bf16", *case.flags.split()]
-    command = [sys.executable, run_converter.__file__, llama_cpp, json.dumps(commands)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
-    assert done.returncode == 0, done.stderr[-3000:]
-    failures = json.loads(done.stdout.splitlines()[-1])
+    failures = convert(commands)
 
     def files_of(name):
         assert name not in failures, failures[name]

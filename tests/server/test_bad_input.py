@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from stoker.server.body import MAX_BODY_BYTES
+from stoker.server.body import MAX_TEXT_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GOOD = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "max_tokens": 1}
@@ -89,7 +89,7 @@ def test_a_body_that_is_not_a_json_object_is_refused(http, body):
 
 
 def test_a_body_over_the_limit_gets_413(http):
-    assert "32 MiB" in refusal(http.post(CHAT, content=b" " * (MAX_BODY_BYTES + 1)), 413)
+    assert "32 MiB" in refusal(http.post(CHAT, content=b" " * (MAX_TEXT_BYTES + 1)), 413)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -13,6 +13,7 @@ from stoker import Output, Sampling
 from stoker.engine.request import Request
 from stoker.errors import EngineError
 from tests.support.models.checkpoints import save_tiny
+from tests.support.models.seeing import base64_of, picture
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +90,42 @@ def scripted(running, visit, monkeypatch):
 def finish(model, page, text, finish_reason="stop"):
     model.say(text, finish_reason)
     expect(page.locator("#send")).to_be_visible()
+
+
+GIVE_FILE = """async (box, [how, data, type]) => {
+    const files = new DataTransfer();
+    files.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], "a", { type }));
+    const settings = { bubbles: true, cancelable: true, clipboardData: files, dataTransfer: files };
+    box.dispatchEvent(how == "paste" ? new ClipboardEvent(how, settings) : new DragEvent(how, settings));
+}"""
+
+
+def give(page, how, image, media_type="image/png"):
+    page.locator("#question").evaluate(GIVE_FILE, [how, base64_of(image), media_type])
+
+
+def test_pasted_and_dropped_images_reach_the_model(visit, serve, seeing_models, monkeypatch):
+    running = serve(seeing_models("qwen3_5_moe"))
+    model, page = ScriptedEngine(running.llm, monkeypatch), visit(running)
+    for count, (how, size) in enumerate([("paste", 16), ("drop", 24), ("drop", 32)], 1):
+        give(page, how, picture(size, size))
+        expect(page.locator("#attached img")).to_have_count(count)
+    page.locator("#attached button").nth(1).click()
+    give(page, "drop", b"%PDF", "application/pdf")
+    expect(page.locator("#unsent")).to_contain_text("not an image")
+    send(page, "Compare")
+    assert [len(run) // len("<|image_pad|>") for run in re.findall(r"(?:<\|image_pad\|>)+", model.prompt)] == [4, 16]
+    finish(model, page, "</think>Both are squares.")
+    page.reload()
+    expect(page.locator("#turns img")).to_have_count(2)
+    expect(page.locator("#attached img")).to_have_count(0)
+
+
+def test_the_page_says_that_a_model_cannot_see(scripted):
+    _, page = scripted
+    give(page, "paste", picture(16, 16))
+    expect(page.locator("#unsent")).to_contain_text("cannot see")
+    expect(page.locator("#attached img")).to_have_count(0)
 
 
 def test_a_chat_with_the_model_shows_in_the_live_figures(visit, serve, tiny_chat_model):

@@ -13,12 +13,14 @@ from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.dialects.schemas import with_only_properties
 from stoker.chat.grammar.spec import AnswerConstraints, GrammarSpec, grammar_spec_for
 from stoker.chat.history import TemplateLimits
+from stoker.chat.images import ImageMarks
 from stoker.chat.inline_reasoning import inline_reasoning
 from stoker.chat.parsing.parser import Parser, ParserConfig
 from stoker.chat.size import check_size
 from stoker.chat.tokenizer import Tokenizer
 from stoker.errors import StokerError
 from stoker.sampling import ReasoningBudget
+from stoker.vision.encoder import ImageEncoder
 
 # Words that are planted in sample conversations, to learn what a template shows and where.
 _PROBE, _QUESTION = "stoker_probe", "stoker_question"
@@ -43,8 +45,15 @@ class PreparedTurn:
 class ChatFormat:
     """A model's tokenizer, chat template and dialect together. It probes the template once, to learn its limits."""
 
-    def __init__(self, tokenizer: Tokenizer, dialect: str = "auto", defaults: ChatDefaults | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        dialect: str = "auto",
+        defaults: ChatDefaults | None = None,
+        images: ImageEncoder | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.images = images  # None if the model cannot see
         self.defaults = defaults or ChatDefaults()
         self.dialect = dialect_for(dialect, tokenizer.chat_template)
         user = Message("user", _QUESTION)
@@ -59,7 +68,8 @@ class ChatFormat:
             self.render(Conversation([user]))  # defaults that the template refuses would fail every request
 
     def prepare(self, conversation: Conversation, constraints: AnswerConstraints, context: int) -> PreparedTurn:
-        conversation = self.defaults.applied(conversation)
+        marks = self.image_marks(context)
+        conversation = marks.in_conversation(self.defaults.applied(conversation))
         text, prompt_state = self._render(conversation)
         dialect, tokenizer = self.dialect, self.tokenizer
         prompt_state = replace(prompt_state, tools={tool.name: tool for tool in conversation.tools})
@@ -80,12 +90,15 @@ class ChatFormat:
             tokenizer.ids_of(dialect.stop_markers),
         )
         budget = self._budget(conversation, prompt_state, may_call=any(map(constraints.allows, prompt_state.tools)))
-        prompt = tokenizer.encode_rendered(text, context)
-        return PreparedTurn(prompt, dialect, parser_config, grammar_spec, stop_ids, budget)
+        return PreparedTurn(marks.encode(text), dialect, parser_config, grammar_spec, stop_ids, budget)
 
-    def render(self, conversation: Conversation, *, opens_answer: bool = True) -> str:
-        """Returns the prompt for `Tokenizer.encode_rendered`, with a nonce before each control token."""
-        return self._render(self.defaults.applied(conversation), opens_answer)[0]
+    def image_marks(self, context: int) -> ImageMarks:
+        return ImageMarks(self.tokenizer, self.images, context)
+
+    def render(self, conversation: Conversation, *, opens_answer: bool = True, marks: ImageMarks | None = None) -> str:
+        """Returns the prompt with a nonce before each control token. Without `marks`, its images become notes."""
+        marks = marks or ImageMarks(self.tokenizer, None, 0)
+        return self._render(marks.in_conversation(self.defaults.applied(conversation)), opens_answer)[0]
 
     def _budget(self, conversation: Conversation, prompt_state: PromptState, may_call: bool) -> ReasoningBudget | None:
         tokens, dialect = conversation.reasoning_budget, self.dialect

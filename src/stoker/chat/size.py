@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 
+from stoker.chat.attachments import split_at_images
 from stoker.chat.conversation import Conversation, Message
 from stoker.errors import StokerError
 
@@ -10,14 +11,19 @@ MAX_MESSAGES = 20_000
 MAX_TOOLS = 2_048
 MAX_SCHEMA_CHARACTERS = 4 * 2**20
 MAX_CHARACTERS = 32 * 2**20
+MAX_CHARACTERS_WITH_IMAGES = 128 * 2**20
 MAX_NAME_CHARACTERS = 1_024
 MAX_ARGUMENT_VALUES = 400_000
 MAX_CALL_PAIRS = 512 * 512
 
 
 def characters(message: Message) -> int:
-    """Returns the length of a message's text, reasoning and arguments together."""
+    """Returns the length of a message's text, reasoning and arguments together, with its images' Base64."""
     return len(message.text) + len(message.reasoning) + sum(len(call.arguments) for call in message.calls)
+
+
+def image_characters(message: Message) -> int:
+    return sum(map(len, split_at_images(message.text)[1::2]))
 
 
 def limited(messages: Iterable[Message], field: str) -> Iterator[Message]:
@@ -25,11 +31,12 @@ def limited(messages: Iterable[Message], field: str) -> Iterator[Message]:
 
     The check runs as they are made, since references to stored items can make them far larger than the request.
     """
-    total = 0
+    total = in_images = 0
     for count, message in enumerate(messages, 1):
-        total += characters(message)
+        total, in_images = total + characters(message), in_images + image_characters(message)
         check_limit(f"The number of messages in {field}", count, MAX_MESSAGES)
-        check_limit(f"The number of characters in {field}", total, MAX_CHARACTERS)
+        check_limit(f"The number of characters in {field}", total - in_images, MAX_CHARACTERS)
+        check_limit(f"With its images, the number of characters in {field}", total, MAX_CHARACTERS_WITH_IMAGES)
         yield message
 
 

@@ -130,12 +130,15 @@ class Tokenizer:
         return [byte % self.vocab_size for byte in raw]
 
     def encode_chat(self, messages: Messages, context: int) -> list[int]:
-        """Renders and tokenizes messages that are in the template's own form, as `LLM` takes them."""
+        return self.encode_rendered(self.render_chat(messages), context)
+
+    def render_chat(self, messages: Messages) -> str:
+        """Renders messages that are in the template's own form, as `LLM` takes them."""
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise StokerError('Each message needs a role, as in {"role": "user", "content": "Hello"}.')
         if self._loaded is not None:
             messages = list(map(self._template.with_inline_reasoning, messages))
-        return self.encode_rendered(self.render(messages, [], True), context)
+        return self.render(messages, [], True)
 
     def render(self, messages: Messages, tools: list[dict[str, Any]], opens_answer: bool, /, **variables: Any) -> str:
         """Returns the prompt for `encode_rendered`. It has a nonce before each control token: never show a client."""

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import psutil
 import typer
 
+from stoker.chat.attachments import image_text
 from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.cli.clients.base import DEFAULT_URL
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
-from stoker.errors import StokerError
+from stoker.errors import ImageError, StokerError
 from stoker.options import Options, flag
 from stoker.sampling import Sampling
 
@@ -45,6 +46,9 @@ def run(
         str | None, typer.Option(envvar="STOKER_API_KEY", help="The server's key. Unset, STOKER_API_KEY.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An image to show with the first message. Repeatable.")
+    ] = None,
     history: Annotated[bool, typer.Option(help="Keep what you type in a chat, for the Up key in later ones.")] = True,
     stop: Annotated[
         list[str] | None,
@@ -59,6 +63,7 @@ def run(
     """
     given: dict[str, Any] = sampling.given() | {"stop": stop or ()}
     Sampling(**given)  # refuse a bad flag before the model loads
+    images = [_image_text(path) for path in image or ()]
     typed = {
         name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
@@ -76,7 +81,19 @@ def run(
             answerer = _connect(url, api_key, given, chat)
         else:
             answerer = _load(stack, pick_model(model, model_flag), options, given, chat)
-        _converse(answerer, system, prompt, history)
+        _converse(answerer, system, prompt, images, history)
+
+
+def _image_text(path: Path) -> str:
+    """Checks the image now, so that a mistake is found before the model loads."""
+    from stoker.vision.pixels import MAX_FILE_BYTES, decode, file_of
+
+    try:
+        with path.expanduser().open("rb") as opened:
+            decode(file := file_of(opened.read(MAX_FILE_BYTES + 1)))
+    except (OSError, ImageError) as error:
+        raise StokerError(f"{path} cannot be read as an image. {getattr(error, 'strerror', error)}.") from None
+    return image_text(file)
 
 
 def _load(stack: ExitStack, model: str, options: Options, sampling: dict[str, Any], chat: ChatDefaults) -> "Model":
@@ -103,10 +120,10 @@ def _connect(url: str | None, api_key: str | None, sampling: dict[str, Any], cha
     return RemoteModel(server, sampling, chat)
 
 
-def _converse(model: "Model", system: str | None, prompt: str | None, keeps_history: bool) -> None:
+def _converse(model: "Model", system: str | None, prompt: str | None, images: list[str], keeps_history: bool) -> None:
     from stoker.cli.terminal.conversation import TerminalChat
 
-    conversation = TerminalChat(model, system)
+    conversation = TerminalChat(model, system, images)
     if prompt is None and sys.stdin.isatty():
         from stoker.cli.terminal.prompt import chat_in_terminal
 

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.engine.step import Mode, ScheduledSequence
+from stoker.engine.step import Mode, ScheduledSequence, Step
 from stoker.formats.base import round_up
+from stoker.hardware.device import Device
 from stoker.kernels.ops import Batch
+from stoker.layers.images import AxisOffsets, ImageRun, StepImages
 
 _FIELDS = 7
 _IDS, _ROUTED = 0, 5
@@ -24,16 +26,16 @@ def pack(sequences: Sequence[ScheduledSequence], query_lens: Sequence[int]) -> T
     ids, positions, rope_positions, rows, snapshot_rows, routed, starts = packed
     lengths = [*(sequence.query_len for sequence in sequences), *query_lens[len(sequences) :]]
     starts[1 : len(lengths) + 1] = np.cumsum(lengths)
-    positions[:] = snapshot_rows[:] = -1
+    positions[:] = rope_positions[:] = snapshot_rows[:] = -1
     for sequence, first in zip(sequences, starts, strict=False):
         tokens = slice(first, first + sequence.query_len)
         ids[tokens] = sequence.token_ids or -1
         positions[tokens] = np.arange(sequence.start, sequence.end)
+        rope_positions[tokens] = positions[tokens] + sequence.rope_shift
         rows[tokens] = sequence.row
         for position, row in sequence.snapshot_rows.items():
             if position < sequence.end:  # the runner copies a snapshot at the very end, after the forward pass
                 snapshot_rows[first + position - 1 - sequence.start] = row
-    rope_positions[:] = positions  # the two are equal in text
     routed[:] = positions
     return torch.from_numpy(packed)
 
@@ -44,6 +46,23 @@ def unpack(packed: Tensor, mode: Mode, query_lens: Sequence[int], has_drafts: bo
     starts = packed[-1, : len(query_lens) + 1]
     decode = (len(query_lens), sum(query_lens)) if mode is Mode.DECODE else (query_lens.count(1),) * 2
     return Batch(ids, positions, rope_positions, rows, starts, snapshot_rows, *decode, max(query_lens), has_drafts)
+
+
+def upload_images(step: Step, device: Device) -> StepImages | None:
+    """Returns the step's images on the device, if it has any."""
+    if not (chunk := next((sequence.images for sequence in step.sequences if sequence.images), None)):
+        return None
+    runs, offsets, first = [], np.zeros((2, step.num_tokens, 3), np.float32), 0
+    for sequence in step.sequences:
+        images, length = sequence.images, sequence.query_len
+        for at, embeddings in images.runs if images else ():
+            runs.append(ImageRun(first + at, device.upload(embeddings), sequence.row, sequence.start + at))
+        if images and images.rope_offsets is not None:
+            offsets[:, first : first + length] = images.rope_offsets[-length:], images.rope_offsets[:length]
+        first += length
+    tokens, entries = device.upload(torch.from_numpy(offsets))
+    axes = AxisOffsets(tokens, entries, sections) if (sections := chunk.rules.rope_sections) else None
+    return StepImages(runs, axes, chunk.rules.is_bidirectional)
 
 
 def routed_batch(packed: Tensor, batch: Batch) -> Batch:

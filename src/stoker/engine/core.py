@@ -38,12 +38,14 @@ from stoker.output import Output
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.offload.completion import Transfer
+from stoker.vision.encoder import ImageEncoder
 
 log = logging.getLogger("stoker")
 
 _GPU_IS_FULL = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
 _HOST_IS_FULL = "The host ran out of memory for this request. Close other programs, or lower --host-memory."
 _POLL_SECONDS = 0.002  # how long a new request may wait while the engine only waits for transfers or masks
+_IMAGE_POLL_SECONDS = 0.01  # the same while it waits for the vision tower, whose thread needs the GIL
 _LONE_MASK_SECONDS = 0.05  # how long a step waits for a grammar mask when there is no other request to hold up
 
 
@@ -77,6 +79,7 @@ class Engine:
     counters: Tensor | None  # the expert cache's, if they were asked for
     recorder: Recorder | None
     sampling_defaults: dict[str, float]  # the checkpoint's
+    images: ImageEncoder | None = None  # if the model can see
     decode_steps: int = field(default=0, init=False)  # launched so far
     _pending: PendingStep | None = field(default=None, init=False)
     _late_masks: LateMasks = field(default_factory=LateMasks, init=False)
@@ -126,7 +129,8 @@ class Engine:
         """
         with ExitStack() as closing:
             statistics = self.recorder and self.recorder.statistics
-            for part in (self.other_ranks, self.offloading, self.backend.calibrated, statistics):  # closed in reverse
+            parts = self.other_ranks, self.offloading, self.backend.calibrated, statistics, self.images
+            for part in parts:  # closed in reverse
                 if part:
                     closing.callback(part.close)
 
@@ -217,7 +221,7 @@ class Engine:
             self.offloading.policy.prefill.add(tokens, seconds)
 
     def _idle(self) -> None:
-        """With nothing to schedule: commits the pending step, or else waits briefly for a mask or a transfer."""
+        """With nothing to schedule: commits the pending step, or else waits briefly for a mask, image or transfer."""
         had_pending = self._pending is not None
         self._commit_pending()
         if self.offloading:
@@ -227,6 +231,8 @@ class Engine:
         if self._late_masks:
             self._late_masks.wait(_POLL_SECONDS)
             self._sample_late_requests()
+        elif self.images and self.images.is_busy:
+            time.sleep(_IMAGE_POLL_SECONDS)
         elif self.offloading and self.busy:
             self.offloading.wait(_POLL_SECONDS)
 
@@ -259,7 +265,7 @@ class Engine:
             self._fail(request, EngineError(reason))
 
     def _remove_unwanted(self) -> None:
-        """Removes the requests that have been cancelled, or whose grammars have failed."""
+        """Removes the requests that have been cancelled, or whose grammars or images have failed."""
         while self.scheduler.cancellations:
             request = self.scheduler.cancellations.popleft()
             self._deliver(request, request.abandon)
@@ -268,6 +274,8 @@ class Engine:
                 self._deliver(request, request.abandon)
             elif request.constraint and (reason := request.constraint.error):
                 self._fail(request, EngineError(f"The answer cannot be held to its schema or grammar: {reason}"))
+            elif request.images and (error := request.images.error):
+                self._fail(request, EngineError(f"An image cannot be encoded. {error}"))
 
     def _deliver(self, request: Request, make_output: Callable[[], Output | None]) -> None:
         """Makes and delivers a request's next output. An error in either fails only this request."""

@@ -7,6 +7,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Set
 
+from stoker.engine.prompt_images import PromptImages
 from stoker.output import Logprob
 
 MAX_UNREAD_TOKENS = 512
@@ -48,9 +49,12 @@ class SharedPrompt(list[int]):
     The choices' settings may differ only in their seeds.
     """
 
-    def __init__(self, token_ids: Iterable[int], group: Group, stop_ids: Set[int]) -> None:
+    def __init__(
+        self, token_ids: Iterable[int], group: Group, stop_ids: Set[int], images: PromptImages | None = None
+    ) -> None:
         super().__init__(token_ids)
         self.group = group
         self.stop_ids = stop_ids
+        self.images = images
         self.page_keys: list[bytes] = []
         self.logprobs: list[Logprob] = []  # of the prompt's tokens, if they were asked for

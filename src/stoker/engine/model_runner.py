@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stoker.engine.batch import insert_drafts, pack, routed_batch, unpack
+from stoker.engine.batch import insert_drafts, pack, routed_batch, unpack, upload_images
 from stoker.engine.cache_resizer import CacheResizer
 from stoker.engine.logprobs import Logprobs
 from stoker.engine.ngram_staging import NgramStager
@@ -47,7 +47,7 @@ class GraphKey(NamedTuple):
     def fits(self, step: Step) -> bool:
         if step.mode is not self.mode or step.has_drafts != self.has_drafts or len(step.sequences) > self.num_sequences:
             return False
-        if any(sequence.scored_ids for sequence in step.sequences):
+        if any(sequence.scored_ids or sequence.images for sequence in step.sequences):
             return False
         if self.mode is Mode.DECODE:
             return all(sequence.query_len == sequence.num_logits == self.query_len for sequence in step.sequences)
@@ -245,6 +245,8 @@ class ModelRunner:
         if drafts:
             insert_drafts(packed, drafts.tokens)
         context = self._context(packed, step.mode, step.query_lens, step.has_drafts)
+        if images := upload_images(step, self.device):
+            context = replace(context, images=images)
         hidden = self._run_layers(context)
         context.experts.end_step()
         self.acceptance = self._acceptance(context)

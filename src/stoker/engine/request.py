@@ -19,7 +19,7 @@ from stoker.sampling import Sampling
 
 
 class Request:
-    """Once a request has been added to an engine, other threads may call only `cancel`."""
+    """Once a request has been added to an engine, other threads may call only `cancel` and `is_wanted`."""
 
     deliver: Callable[[Output | EngineError], None]
 
@@ -30,6 +30,7 @@ class Request:
         if not isinstance(prompt, SharedPrompt):
             prompt = SharedPrompt(prompt, Group(), stop_ids_of(sampling, tokenizer))
         self.prompt, self.group, self.stop_ids = prompt, prompt.group, prompt.stop_ids
+        self.images = prompt.images
         self.index = next(self.group.indices)
         # The prompt, then the answer as far as it has been committed. Until the request is first admitted, this list
         # and `page_keys` are shared with the prompt's other choices.
@@ -79,6 +80,9 @@ class Request:
     def scores_prompt(self) -> bool:
         """Whether it still needs logits at prompt positions, which a cached prefix would not give."""
         return self.sampling.prompt_logprobs is not None and len(self.prompt.logprobs) < len(self.prompt) - 1
+
+    def is_wanted(self) -> bool:
+        return not (self.cancelled or self.finished)
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -180,16 +180,17 @@ class Scheduler:
                     sequences.append(self._schedule(request, budget))
                     budget -= sequences[-1].query_len
         reserved = (budget + 1) // 2 if long_prompts else 0
-        while budget and (admitted := self._admit_next(sequences, budget - reserved if reserved else None)):
+        while budget and (admitted := self._admit_next(sequences, budget, reserved)):
             request, restore_row = admitted
             sequences.append(self._schedule(request, chunk_size(request, budget), restore_row))
             budget -= sequences[-1].query_len
-        if budget and long_prompts:
+        if long_prompts and budget >= _least_chunk(long_prompts[0], long_prompts[0].num_computed):
             sequences.append(self._schedule(long_prompts[0], chunk_size(long_prompts[0], budget)))
         return sequences
 
     def _schedule(self, request: Request, max_tokens: int, restore_row: int | None = None) -> ScheduledSequence:
         start, end = request.num_computed, min(request.length, request.num_computed + max_tokens)
+        end = request.images.chunk_end(start, end) if request.images else end
         sequence = ScheduledSequence(
             request.id,
             request.row,
@@ -203,6 +204,8 @@ class Scheduler:
             bench=request.bench,
             pending_drafts=request.pending_drafts,
         )
+        if request.images:
+            sequence.rope_shift, sequence.images = request.images.rope_shift(start), request.images.in_chunk(start, end)
         request.num_computed = end
         self._publish_pages(request)
         return sequence
@@ -213,7 +216,7 @@ class Scheduler:
         Drafts follow the clock, and so do the tokens at which requests meet a prompt or are preempted. Both change how
         those tokens round. So a backend that must repeat its bits drafts only where neither can happen.
         """
-        if any(not each.num_logits or each.scored_ids or each.snapshot_rows for each in sequences):
+        if any(not each.num_logits or each.scored_ids or each.snapshot_rows or each.images for each in sequences):
             return False
         if not controller.must_repeat or self._max_running == 1 or len(self.requests) == 1:
             return True
@@ -258,9 +261,11 @@ class Scheduler:
         return True
 
     def _admit_next(
-        self, scheduled: Sequence[ScheduledSequence], max_tokens: int | None
+        self, scheduled: Sequence[ScheduledSequence], budget: int, reserved: int
     ) -> tuple[Request, int | None] | None:
         """Admits the first waiting request that can start, and returns it with the row of the snapshot to restore.
+
+        If some of the step's token `budget` is `reserved` for a long prompt, the request must fit whole in the rest.
 
         A request that waits for saved context can be overtaken, but a row is kept for it. Once a load has brought it
         something, nobody overtakes it, or those who did could evict what it loaded again and again.
@@ -287,7 +292,11 @@ class Scheduler:
                 if offloading.loaded_tokens(request):
                     return None
                 continue
-            if max_tokens is not None and request.length - prefix.tokens > max_tokens:
+            if request.images and not request.images.prepare(prefix.tokens, request.is_wanted):
+                continue
+            if (
+                request.length - prefix.tokens if reserved else _least_chunk(request, prefix.tokens)
+            ) > budget - reserved:
                 return None
             self._admit(request, prefix)
             return request, prefix.snapshot_rows[0] if prefix.snapshot_rows else None
@@ -373,7 +382,8 @@ class Scheduler:
 
     def _hash_pages(self, request: Request) -> None:
         if self._caches_prefixes:  # a request without keys neither finds a prefix nor offers one
-            extend_keys(request.page_keys, request.tokens, request.sampling.cache_salt)
+            images = request.images.page_digests if request.images else None
+            extend_keys(request.page_keys, request.tokens, request.sampling.cache_salt, images)
 
     def _publish_pages(self, request: Request) -> None:
         self._hash_pages(request)
@@ -388,11 +398,18 @@ class Scheduler:
         return Counter(request.group for request in self.running)
 
     def _next_waiting(self, count: int) -> Iterator[Request]:
-        return itertools.islice(self.waiting.in_fair_order(self._rows_by_group()), count) if self.waiting else iter(())
+        """Skips the requests that wait for the vision tower, which may take a minute."""
+        in_order = self.waiting.in_fair_order(self._rows_by_group()) if self.waiting else ()
+        return itertools.islice((each for each in in_order if not (each.images and each.images.is_waiting)), count)
 
     @property
     def _is_transferring(self) -> bool:
         return self.offloading is not None and self.offloading.busy
+
+
+def _least_chunk(request: Request, start: int) -> int:
+    """Returns the fewest tokens that a chunk from `start` can have, since some images cannot be split."""
+    return request.images.chunk_end(start, start + 1) - start if request.images else 1
 
 
 def _map_pages(request: Request) -> NewPages | None:

@@ -7,7 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+import numpy as np
+from torch import Tensor
+
 from stoker.state.pages import NewPages
+from stoker.vision.tower import DecoderRules
 
 
 class Mode(Enum):
@@ -39,6 +43,18 @@ class Drafts:
     min_confidence: float = 0.0  # the head's drafts end where the product of their probabilities falls below this
 
 
+@dataclass(frozen=True)
+class ChunkImages:
+    """What a chunk holds of images."""
+
+    runs: Sequence[
+        tuple[int, Tensor]
+    ]  # embeddings, each with the index in the chunk of the first token that they replace
+    # With M-RoPE, [rules.rope_lookback + query length, 3]: each token's position on each axis, minus its RoPE position.
+    rope_offsets: np.ndarray | None
+    rules: DecoderRules
+
+
 @dataclass(slots=True)
 class ScheduledSequence:
     """One request's part of a step.
@@ -63,6 +79,8 @@ class ScheduledSequence:
     bench: BenchControls = BenchControls()
     pending_drafts: int = 0  # how many drafts the step before may still accept
     drafts: Drafts | None = None  # every sequence of a step has them, or none has
+    rope_shift: int = 0  # its RoPE positions minus its KV positions, which differ after an image with M-RoPE
+    images: ChunkImages | None = None
 
     @property
     def end(self) -> int:

@@ -51,8 +51,8 @@ class Machine:
         if device.is_gpu:
             total_bytes = torch.get_device_module(device.torch).mem_get_info()[1]
             gpu = Gpu(total_bytes, device.free_bytes() // -(-ranks // device.cards), device.has_graphs)
-        ram, allowed = psutil.virtual_memory(), cgroup_free_bytes()
-        free = ram.available if allowed is None else min(ram.available, allowed)
+        ram = psutil.virtual_memory()
+        free = free_host_bytes(ram.available)
         # A plan counts the process's own memory. Most of that is already in use, so it is added back to the free.
         held = min(psutil.Process().memory_info().rss, process_bytes(beside_gpu=device.is_gpu))
         machine = cls(device.name, gpu, free + held, 0, free < ram.available, is_wsl(), asks_for_plain(), held)
@@ -75,3 +75,9 @@ def asks_for_plain() -> bool:
 
 def process_bytes(*, beside_gpu: bool) -> int:
     return _PROCESS_BYTES_WITH_GPU if beside_gpu else _PROCESS_BYTES
+
+
+def free_host_bytes(available: int | None = None) -> int:
+    """Returns the RAM that this process can still take: what the system has `available`, or what its cgroup allows."""
+    available, allowed = psutil.virtual_memory().available if available is None else available, cgroup_free_bytes()
+    return available if allowed is None else min(available, allowed)

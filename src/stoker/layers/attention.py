@@ -10,7 +10,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.shard import entries_of
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
-from stoker.kernels.ops import MAX_HEAD_DIM, MAX_HEAD_GROUP, QkNorm
+from stoker.kernels.ops import MAX_HEAD_DIM, MAX_HEAD_GROUP, KvPages, QkNorm
 from stoker.layers.block_indexer import BlockIndexer
 from stoker.layers.forward_context import ForwardContext
 from stoker.layers.linear import Linear
@@ -55,6 +55,7 @@ class Attention:
         self._indexer = BlockIndexer(weights, f"{module}.indexer", config, self._rotary) if indexed else None
         self.state_specs: tuple[StateSpec, ...] = (KvSpec(len(own_kv), dim, checked_window(config, window)),)
         self.state_specs += self._indexer.state_specs if self._indexer else ()
+        self._sees_whole_images = window is not None  # in Gemma 4, the only family whose images are bidirectional
         self._gates = len(queries) * gated
         rows = [(f"{module}.q_proj", (1 + gated) * heads * dim)]
         rows += [(f"{module}.{name}", kv_heads * dim) for name in ("k_proj", values)]
@@ -94,12 +95,14 @@ class Attention:
         if norm and not norm.per_head and not ctx.ranks.is_alone:
             _normalise_over_ranks(ctx, qkv, norm)
             norm = None
-        queries = kernels.rope_store(qkv, ctx.batch, kv, self._rotary, norm)
+        queries = self._rope_store(ctx, qkv, kv, norm)
         if self._indexer:
             keys = self._indexer(ctx, x, state[1:], kv)
             mixed = kernels.latent.attend(queries, ctx.batch, [keys], self._scale, kv.dim, self._sinks, gates)
         else:
             mixed = kernels.attention(queries, ctx.batch, kv, self._scale, self._sinks, gates)
+        if self._sees_whole_images and ctx.images and ctx.images.is_bidirectional:
+            ctx.images.attend_both_ways(queries, kv, self._scale, mixed)
         return self._out(kernels, mixed.flatten(1), scale, add_to=add_to)
 
     def store(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any]) -> None:
@@ -107,9 +110,15 @@ class Attention:
         assert self._kv
         qkv = x.new_empty(len(x), self._qkv.rows, dtype=torch.float32)[:, self._gates :]
         self._kv.write(ctx.kernels, x, qkv[:, -self._kv.rows :])
-        ctx.kernels.rope_store(qkv, ctx.batch, state[0], self._rotary, self._norm)
+        self._rope_store(ctx, qkv, state[0], self._norm)
         if self._indexer:
             self._indexer.store(ctx, x, state[1:])
+
+    def _rope_store(self, ctx: ForwardContext, qkv: Tensor, kv: KvPages, norm: QkNorm | None) -> Tensor:
+        if offsets := ctx.axis_offsets:
+            assert norm
+            offsets.apply_to_qkv(qkv, kv, norm, self._rotary)
+        return ctx.kernels.rope_store(qkv, ctx.batch, kv, self._rotary, None if offsets else norm)
 
 
 def _normalise_over_ranks(ctx: ForwardContext, qkv: Tensor, norm: QkNorm) -> None:

@@ -34,7 +34,10 @@ class BlockIndexer:
     def __call__(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any], kv: KvPages) -> KeySet:
         heads = self._project(ctx.kernels, x).unflatten(1, (-1, self._compressor.pooling.dim))
         blocks = self._compressor(ctx, heads[:, -1], state)
-        queries = norm_rope(ctx, heads[:, :-1], self._query_transform, KV_DTYPE)
+        transform = self._query_transform
+        if offsets := ctx.axis_offsets:
+            transform = offsets.apply(heads[:, :-1], transform)
+        queries = norm_rope(ctx, heads[:, :-1], transform, KV_DTYPE)
         return KeySet(kv, ctx.kernels.latent.select(queries, None, ctx.batch, blocks, self._top_k), self._block)
 
     def store(self, ctx: ForwardContext, x: Tensor, state: Sequence[Any]) -> None:

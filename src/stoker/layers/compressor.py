@@ -27,6 +27,9 @@ class Compressor:
 
     def __call__(self, ctx: ForwardContext, inputs: Tensor, state: Sequence[Any]) -> KvPages:
         ops, kv, recent = ctx.kernels.latent, state[0], state[1].unflatten(1, (self.pooling.tokens, -1))
-        ops.store(ops.pool(inputs, ctx.batch, recent, self.pooling), ctx.batch, self._transform, kv)
+        pooled, transform = ops.pool(inputs, ctx.batch, recent, self.pooling), self._transform
+        if offsets := ctx.axis_offsets:
+            transform = offsets.apply(pooled[:, None], transform, of_entries=True)
+        ops.store(pooled, ctx.batch, transform, kv)
         ctx.advance(lambda batch: ops.keep_recent(inputs, batch, recent))
         return kv

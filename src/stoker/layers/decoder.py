@@ -164,7 +164,10 @@ class Decoder:
 
     def embed(self, ctx: ForwardContext) -> Tensor:
         table = self._embedding, self._vocab_shard, self.vocab_size
-        return ctx.ranks.embed(*table, ctx.batch.ids, self._scales.embedding)
+        rows = ctx.ranks.embed(*table, ctx.batch.ids, self._scales.embedding)
+        if ctx.images:
+            ctx.images.place(rows)
+        return rows
 
     def _first_residual(self, ctx: ForwardContext) -> Tensor:
         rows = self.embed(ctx)

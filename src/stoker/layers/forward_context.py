@@ -8,6 +8,7 @@ from torch import Tensor
 from stoker.experts.schedule import ExpertSchedule
 from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Batch
+from stoker.layers.images import AxisOffsets, StepImages
 from stoker.layers.ranks import Ranks
 from stoker.state.pool import LayerState
 
@@ -23,6 +24,11 @@ class ForwardContext:
     route_log: Tensor | None  # [MoE layers, T or more, K]: receives a copy of the routes
     routed_batch: Batch | None = None  # what routers see of a batch with drafts, in which an unused draft is padding
     deferred: list[Callable[[Batch], object]] | None = None  # with drafts: collects the updates that `advance` puts off
+    images: StepImages | None = None
+
+    @property
+    def axis_offsets(self) -> AxisOffsets | None:
+        return self.images.offsets if self.images else None
 
     def advance(self, update: Callable[[Batch], object]) -> None:
         """Runs an update of recurrent state: at once, or with drafts, on the accepted tokens once they are known."""

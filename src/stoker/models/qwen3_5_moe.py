@@ -1,4 +1,4 @@
-"""Qwen3.5, Qwen3.6 and Ornith: Qwen3-Next's layers with a vision tower, which is not loaded.
+"""Qwen3.5, Qwen3.6 and Ornith: Qwen3-Next's layers with a vision tower, which is in `vision/qwen.py`.
 
 Their RoPE positions have three axes (M-RoPE), for images. For text all three are equal, which gives ordinary RoPE.
 """

@@ -30,6 +30,8 @@ from stoker.layers.decoder import Decoder
 from stoker.models import builder_for, gguf_family_for, renamer_for
 from stoker.options import MAX_RANKS, Options
 from stoker.planning.mtp import with_mtp
+from stoker.vision.find import tower_for_gguf, tower_in_safetensors
+from stoker.vision.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class ModelDescription:
     gguf: Metadata | None = None
     needs_download: bool = False  # the weights are still on the hub, so the model cannot be loaded yet
     mtp_files: Sequence[FileVersion] = ()  # those of its MTP head, if that is kept apart
+    tower: Tower | None = None  # if the model can see
+
+    @property
+    def tower_files(self) -> Sequence[FileVersion]:
+        """Those of its vision tower, if that is kept apart."""
+        return self.tower.source.own_files if self.tower else ()
 
     def without_mtp(self) -> "ModelDescription":
         model = self.model.mtp.model if self.model.mtp else self.model
@@ -52,6 +60,8 @@ class ModelDescription:
 def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) -> ModelDescription:
     """Builds one rank's share of the model, without downloading or loading its weights."""
     location = Location.find(name)
+    if options.mmproj and not location.is_gguf:
+        raise StokerError("--mmproj is for a GGUF model. A model in safetensors has its vision tower in its own files.")
     build = partial(_describe_gguf if location.is_gguf else _describe_safetensors, name, location, options, device)
     try:
         described = build(shard)
@@ -60,7 +70,7 @@ def describe(name: str, options: Options, device: Device, shard: Shard = WHOLE) 
         raise StokerError(f"--tp-size {shard.ranks} cannot split this model: {error}. These can: {sizes}.") from None
     if options.random_weights:
         return described
-    paths = *map(str, location.weight_files()), *(file.path for file in described.mtp_files)
+    paths = *map(str, location.weight_files()), *(file.path for file in (*described.mtp_files, *described.tower_files))
     return replace(described, needs_download=any(map(is_on_hub, paths)))
 
 
@@ -78,7 +88,7 @@ def _describe_safetensors(
     fields = read_json(location.config)
     build_model = builder_for(fields.get("model_type"))
     outer = parse_config(location.config, fields)
-    config, rope = _with_rope_flags(_text_config(location, outer), options)
+    config, rope = _with_rope_flags(own_config := _text_config(location, outer), options)
     location.fetch_small_files()
     end_ids = end_token_ids(location, config)
     if hasattr(outer, "eos_token_id"):
@@ -100,12 +110,21 @@ def _describe_safetensors(
     source.refuse_unused()
     identity = ModelIdentity({"random": None, "config": fields, "quantisation": source.settings}, source.files)
     described = ModelDescription(name, model, weights, tokenizer, location, _with_flags(identity, options, rope))
+    if options.vision and location.folder:
+        tower = tower_in_safetensors(location.folder, fields, own_config, source, options.image_max_tokens)
+        described = _with_tower(described, tower)
     return _with_head(described, fields["model_type"], config, options)
 
 
 def _with_head(described: ModelDescription, model_type: str, config: Config, options: Options) -> ModelDescription:
     both = with_mtp(described.location, model_type, config, described.model, described.weights, options)
     return replace(described, model=both.model, weights=both.weights, mtp_files=both.files) if both else described
+
+
+def _with_tower(described: ModelDescription, tower: Tower | None) -> ModelDescription:
+    """A tower is of no use without the tokens that write an image into a prompt."""
+    tokens = (tower.filler, *tower.markers) if tower else ()
+    return replace(described, tower=tower) if len(described.tokenizer.ids_of(tokens)) == len(tokens) else described
 
 
 def _with_rope_flags(config: Config, options: Options) -> tuple[Config, dict[str, Any]]:
@@ -149,4 +168,9 @@ def _describe_gguf(name: str, location: Location, options: Options, device: Devi
     end_ids = gguf_end_ids(file.metadata)
     tokenizer = Tokenizer(file.metadata, config.vocab_size, end_ids, options.random_weights, options.chat_template_file)
     described = ModelDescription(name, model, weights, tokenizer, location, identity, file.metadata)
+    if options.vision and not options.random_weights:
+        tower = tower_for_gguf(location, model_type, file.metadata, config, options.mmproj, options.image_max_tokens)
+        described = _with_tower(described, tower)
+        if options.mmproj and not described.tower:
+            raise StokerError(f"{location.config} has no tokens for images in its vocabulary. Leave out --mmproj.")
     return _with_head(described, model_type, config, options)

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import string
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -15,9 +16,12 @@ from stoker.server.errors import RequestError
 from stoker.server.limits.admission import current_reservation
 from stoker.server.limits.json_size import MAX_STRUCTURE, MAX_VALUES, check_values
 
-MAX_BODY_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as text or as ids
-# Estimates of the memory that a request takes for each character of its text, each key and each value.
-CHARACTER_BYTES, _KEY_BYTES, _VALUE_BYTES = 8, 300, 40
+MAX_TEXT_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as text or as ids
+MAX_BODY_BYTES = 128 * 2**20  # with Base64: fifty screenshots of 1.4 MiB, and the most text
+_BASE64 = (string.ascii_letters + string.digits + "+/-_=\\").encode()  # some encoders of JSON escape each slash
+_PIECE_BYTES = 4096  # a piece of the body counts as Base64 if it has nothing else
+# Estimates of the memory that a request takes for each character of its text or its Base64, each key and each value.
+CHARACTER_BYTES, BASE64_BYTES, _KEY_BYTES, _VALUE_BYTES = 8, 5, 300, 40
 
 T = TypeVar("T")
 # Only the first error is reported, so validation stops there instead of collecting millions.
@@ -93,15 +97,27 @@ def _text_as_part(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def reserve_chunk(chunk: bytes, offset: int) -> int:
+    """Reserves memory for the chunk at this offset of a body. Returns how many of its bytes are not Base64."""
+    pieces = (chunk[start : start + _PIECE_BYTES] for start in range(0, len(chunk), _PIECE_BYTES))
+    text = sum(len(piece) for piece in pieces if piece.translate(None, _BASE64))
+    current_reservation().reserve(len(chunk) * (CHARACTER_BYTES if offset < MAX_TEXT_BYTES else BASE64_BYTES))
+    return text
+
+
+def is_too_large(size: int, text: int) -> bool:
+    return size > MAX_BODY_BYTES or text > MAX_TEXT_BYTES
+
+
 async def read_body(request: Request) -> bytes:
     """Reads the body, reserving memory as it comes, and then waits until the request may be prepared."""
     chunks = []
-    size = colons = commas = 0
+    size = text = colons = commas = 0
     async for chunk in request.stream():
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
-            raise RequestError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
-        current_reservation().reserve(len(chunk) * CHARACTER_BYTES)
+        size, text = size + len(chunk), text + reserve_chunk(chunk, size)
+        if is_too_large(size, text):
+            limits = f"{MAX_TEXT_BYTES >> 20} MiB, or {MAX_BODY_BYTES >> 20} MiB with images"
+            raise RequestError(f"The request body is over the limit of {limits}.", status=413)
         chunks.append(chunk)
         colons, commas = colons + chunk.count(b":"), commas + chunk.count(b",")
     await current_reservation().start_preparing(size)

@@ -29,6 +29,7 @@ from stoker.state.lending import LendingPages
 from stoker.state.offload.policy import LoadPolicy
 from stoker.state.offload.stores.base import Store
 from stoker.state.pages import PageAllocator
+from stoker.vision.encoder import ImageEncoder
 
 log = logging.getLogger("stoker")
 
@@ -83,6 +84,7 @@ def _make_engine(options: Options, description: ModelDescription, rank: LoadedRa
         counters=rank.counters,
         recorder=rank.recorder,
         sampling_defaults=sampling_defaults(description),
+        images=ImageEncoder(description.tower, rank.plan.max_step_tokens) if description.tower else None,
     )
 
 
@@ -94,13 +96,14 @@ def _make_scheduler(options: Options, description: ModelDescription, rank: Loade
     speculation = plan_speculation(options, plan)
     # Without a GPU, `hybrid` repeats its answers only because nothing in it follows the clock.
     costs = StepCosts(learns=plan.backend != "hybrid" or plan.gpu is not None)
+    fillers = description.tokenizer.ids_of([description.tower.filler] if description.tower else [])
     return Scheduler(
         pages,
         plan.max_running_requests,
         plan.max_step_tokens,
         caches_prefixes=plan.spare_rows > 0 or not pool.state_layout.needs_snapshots,
         windows=pool.windows,
-        snapshots=Snapshots(rows, description.tokenizer.marker_ids) if plan.spare_rows else None,
+        snapshots=Snapshots(rows, description.tokenizer.marker_ids - {*fillers}) if plan.spare_rows else None,
         offloading=Offloading(connector, pool, pages, rows, LoadPolicy(options.kv_min_load)) if connector else None,
         controller=Controller(speculation, costs) if speculation else None,
     )

@@ -95,6 +95,8 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
         description, sizes, weights = description.without_mtp(), sizes.without_mtp(), weights.without_mtp
     if is_first:
         _log_plan(spec, plan, machine, sizes)
+        for file in description.tower_files:
+            log.info("Images are read with %s", file.path)
         if hint := dense_format_hint(options, machine, sizes, plan):
             log.info(hint)
     collectives = group.connect_devices(device)

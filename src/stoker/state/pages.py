@@ -6,7 +6,7 @@ Page keys also name the entries in users' stores, so the way that they are made 
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.kernels.ops import PAGE_TOKENS
@@ -19,16 +19,22 @@ class NewPages(NamedTuple):
     ids: list[int]
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: str = "") -> None:
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], salt: str = "", images: Mapping[int, bytes] | None = None
+) -> None:
     """Adds a key for each full page of `tokens` that has none. A key hashes its page and the key before it.
 
     For the first page, the hash of the salt, if any, serves as the key before it. That hash is longer than a key, so no
     salt can stand in for another request's earlier pages.
+
+    Two images of one size have the same tokens, so a page also hashes the digests that `images` has for its index.
     """
     for index in range(len(keys), len(tokens) // PAGE_TOKENS):
         page = array("i", tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
         before = keys[-1] if keys else hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
-        keys.append(hashlib.blake2b(before + page.tobytes(), digest_size=16).digest())
+        digests = images.get(index, b"") if images else b""
+        key = hashlib.blake2b(before + page.tobytes() + digests, digest_size=16, person=b"images" if digests else b"")
+        keys.append(key.digest())
 
 
 def key_at(keys: Sequence[bytes], tokens: int) -> bytes:

@@ -8,6 +8,7 @@ import pytest
 
 from stoker import StokerError
 from stoker.chat.conversation import Message
+from stoker.chat.images import ImageMarks
 from tests.server.apis.test_settings import CHAT, HELLO, MESSAGES, RESPONSES, chat_request_of, checked
 from tests.server.test_any_body import VALUES, members
 from tests.support.answers import call_of
@@ -34,7 +35,8 @@ def result(content):
 
 
 def prompt_text(path, given):
-    conversation = chat_request_of(path, **given).conversation
+    cannot_see = ImageMarks(None, None, 0)
+    conversation = cannot_see.in_conversation(chat_request_of(path, **given).conversation)
     texts = [f"{message.text} {message.reasoning}" for message in conversation.messages]
     return "\n".join([*texts, *(tool.description for tool in conversation.tools if not tool.deferred)])
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import try_to_load_from_cache
@@ -38,6 +38,17 @@ def is_model_file(name: str) -> bool:
     return file.endswith(".gguf") and not (is_tower_or_table or is_importance_matrix or drafter_kind(name))
 
 
+def name_words(file: Path, labels: Container[str]) -> list[str]:
+    """Returns the words of the model's name in a file's name, which come before its quantisation."""
+    words = re.findall("[a-z0-9]+", QUANT.split(file.name)[0].lower())
+    return [word for word in words if word != "gguf" and word not in labels]
+
+
+def weight_bits(file: Path) -> int:
+    """Returns the bits of a weight, as the file's name gives them, or 16 if it names no quantisation."""
+    return int(re.findall(r"\d{1,2}", (QUANT.findall(file.name) or ["16"])[-1])[0])
+
+
 def find_gguf(repo: str, quant: str) -> Path:
     """Returns the first part of the model that `quant` names, by its quantisation or its file name.
 
@@ -55,6 +66,16 @@ def find_gguf(repo: str, quant: str) -> Path:
     cached = [try_to_load_from_cache(repo, part, revision=commit) for part in parts]
     here = [Path(path) for path in cached if isinstance(path, str)]
     return here[0] if len(here) == len(parts) else hub_path(repo, commit, parts[0])
+
+
+def find_companion(repo: str, pick: Callable[[list[Path]], Path | None]) -> Path | None:
+    """Returns the hub path of the file that `pick` chooses among a repository's, such as a model's MTP head."""
+    try:
+        commit, names = list_files(repo)
+    except StokerError:  # the model itself is then an earlier download
+        return None
+    found = pick(list(map(Path, names)))
+    return found and hub_path(repo, commit, str(found))
 
 
 def refuse_gguf_repository(repo: str) -> None:

@@ -14,7 +14,7 @@ from stoker.checkpoint.reads import ReadBatch, read_bytes
 from stoker.checkpoint.rows import FileRows
 from stoker.checkpoint.safetensors.detect import check_settings, scheme_of
 from stoker.checkpoint.safetensors.scheme import ModuleTensors, Scheme, StoredArray
-from stoker.checkpoint.safetensors.table import DTYPES, TensorEntry, TensorTable
+from stoker.checkpoint.safetensors.table import DTYPES, FLOATS, TensorEntry, TensorTable
 from stoker.checkpoint.source import MatrixRef, ReadRequest, checked_integers, impossible_values
 from stoker.errors import StokerError
 from stoker.formats import Format, Planes
@@ -47,6 +47,9 @@ class SafetensorsSource:
 
     def has(self, module: str) -> bool:
         return self._table.has_prefix(module)
+
+    def is_unquantised(self, prefix: str) -> bool:
+        return all(entry.dtype in FLOATS for name, entry in self._table.entries.items() if name.startswith(prefix))
 
     def format_of(self, ref: MatrixRef) -> Format:
         scheme, entries = self._find(ref)

@@ -12,6 +12,7 @@ class ServerInfo:
     api_key: str
     model: str
     context_tokens: int
+    can_see: bool = False
 
     @property
     def output_tokens(self) -> int:

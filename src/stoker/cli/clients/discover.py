@@ -55,7 +55,8 @@ def discover(typed_url: str, api_key: str | None) -> ServerInfo:
         raise StokerError("The API key has characters that cannot go in an HTTP header. Check --api-key.")
     try:
         card = json.loads(_fetch(Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"})))["data"][0]
-        return ServerInfo(url, key, str(card["id"]), int(card["max_model_len"]))
+        model, context = str(card["id"]), int(card["max_model_len"])
+        return ServerInfo(url, key, model, context, can_see="image" in card.get("input_modalities", ()))
     except HTTPError as error:
         raise StokerError(_explain(error, url, has_key=key != _NO_KEY)) from error
     except OSError as error:

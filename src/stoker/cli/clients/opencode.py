@@ -15,6 +15,9 @@ _INLINE = "OPENCODE_CONFIG_CONTENT"  # opencode reads this after the user's and 
 
 
 def settings(server: ServerInfo) -> LaunchSettings:
+    model: dict[str, Any] = {"limit": {"context": server.context_tokens, "output": server.output_tokens}}
+    if server.can_see:  # or opencode sends a note in each image's place
+        model |= {"attachment": True, "modalities": {"input": ["text", "image"], "output": ["text"]}}
     provider = {
         "name": "Stoker",
         "npm": "@ai-sdk/openai-compatible",
@@ -24,7 +27,7 @@ def settings(server: ServerInfo) -> LaunchSettings:
             "headerTimeout": TIMEOUT_MS,
             "chunkTimeout": TIMEOUT_MS,
         },
-        "models": {server.model: {"limit": {"context": server.context_tokens, "output": server.output_tokens}}},
+        "models": {server.model: model},
     }
     config = {
         "provider": {"stoker": provider},

@@ -41,14 +41,15 @@ Model = Callable[[Sequence[Message]], AnswerStream]
 
 
 class TerminalChat:
-    def __init__(self, model: Model, system: str | None) -> None:
-        self._model = model
+    def __init__(self, model: Model, system: str | None, images: Sequence[str] = ()) -> None:
+        """`images` are texts from `image_text`, with which each new conversation begins."""
+        self._model, self._images = model, images
         self._opening = [Message("system", system)] if system else []
         self._turns: list[Message] = []
 
     def answer(self, text: str) -> None:
         """Streams the answer, then its speed. A turn that fails or is interrupted is left out of the history."""
-        question = Message("user", text)
+        question = Message("user", text if self._turns else "\n".join([*self._images, text]))
         with closing(Screen()) as screen, closing(self._model([*self._opening, *self._turns, question])) as stream:
             while not isinstance(event := next(stream), Ending):
                 screen.show(event)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from stoker.chat.answer import Answer, engine_sampling
+from stoker.chat.attachments import split_at_images
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.defaults import ChatDefaults
 from stoker.chat.format import PreparedTurn
@@ -12,6 +13,7 @@ from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.parsing.events import Reasoning, Text
 from stoker.chat.tokenizer import NoChatTemplateError
 from stoker.cli.terminal.conversation import AnswerStream, Ending
+from stoker.errors import StokerError
 from stoker.llm import LLM, chat_format
 from stoker.sampling import Sampling
 
@@ -45,4 +47,7 @@ class LocalModel:
         try:
             return self._format.prepare(Conversation(messages), AnswerConstraints(), self._llm.max_model_len)
         except NoChatTemplateError:  # a base model continues plain text
-            return PreparedTurn(self._llm.tokenize("\n".join(message.text for message in messages)))
+            text = "\n".join(message.text for message in messages)
+            if len(split_at_images(text)) > 1:
+                raise StokerError("This model has no chat template, so it cannot be shown an image.") from None
+            return PreparedTurn(self._llm.tokenize(text))

@@ -8,6 +8,7 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from stoker.chat.attachments import split_at_images
 from stoker.chat.conversation import Json, Message
 from stoker.chat.defaults import ChatDefaults
 from stoker.chat.parsing.events import Reasoning, Text
@@ -35,7 +36,10 @@ class RemoteModel:
         self._settings = {name: value for name, value in settings.items() if value is not None}
 
     def __call__(self, messages: Sequence[Message]) -> AnswerStream:
-        sent = [{"role": each.role, "content": each.text, "reasoning_content": each.reasoning} for each in messages]
+        sent = [
+            {"role": each.role, "content": _content(each.text), "reasoning_content": each.reasoning}
+            for each in messages
+        ]
         reason = None
         with closing(self._chunks({"model": self._server.model, "messages": sent, **self._settings})) as chunks:
             for chunk in chunks:
@@ -75,6 +79,19 @@ class RemoteModel:
         except (OSError, HTTPException, ValueError) as error:
             cause = str(getattr(error, "reason", error))
         raise StokerError(f"The server at {self._server.url} has stopped answering ({cause}).")
+
+
+def _content(text: str) -> str | list[Json]:
+    """The server joins the parts with line ends again, and finds each image's format in its file."""
+    if len(pieces := split_at_images(text)) == 1:
+        return text
+    return [
+        {"type": "image_url", "image_url": {"url": f"data:application/octet-stream;base64,{piece}"}}
+        if at % 2
+        else {"type": "text", "text": piece.removeprefix("\n")}
+        for at, piece in enumerate(pieces)
+        if piece.strip()
+    ]
 
 
 def _refusal(error: HTTPError) -> StokerError:

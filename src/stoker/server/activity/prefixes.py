@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stoker.chat.attachments import split_at_images
 from stoker.chat.conversation import Conversation, Message
 from stoker.chat.tokenizer import Tokenizer
 
@@ -125,7 +126,7 @@ class Prefixes:
         text, end, failures = matched + self._tokenizer.decode(prompt[position:]), 0, 0
         for index, message in enumerate(messages):
             answer = message.text.rpartition("</think>")[2]  # some clients send reasoning back in the text
-            for part in (answer.strip(), *(call.name for call in message.calls)):
+            for part in (*map(str.strip, split_at_images(answer)[::2]), *(call.name for call in message.calls)):
                 if (start := text.find(part, end)) >= 0:
                     end = start + len(part)
                 elif (failures := failures + 1) > _MAX_FAILED_SEARCHES:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from stoker.chat.attachments import image_text
 from stoker.chat.conversation import Call, Conversation, Json, Message, Tool
 from stoker.chat.grammar.spec import AnswerConstraints
 from stoker.chat.size import MAX_MESSAGES, MAX_TOOLS
@@ -16,7 +17,7 @@ from stoker.server.body import Fields, Items, at_most, or_text
 from stoker.server.chat_request import ChatRequest, message_of, with_instructions
 from stoker.server.errors import RequestError
 from stoker.server.fields import unsupported
-from stoker.server.fields.content import ContentPart, attachment_note, text_of
+from stoker.server.fields.content import ContentPart, text_of
 from stoker.server.fields.thinking import VERBOSITY_INSTRUCTIONS, ThinkingFields, Verbosity
 
 
@@ -72,7 +73,7 @@ class ChatMessage(Fields):
                 thoughts.append(text_of(part.thinking))
             else:
                 texts.append(part.value())
-        texts += [*filter(None, [self.refusal]), *(attachment_note("image") for _ in self.images)]
+        texts += [*filter(None, [self.refusal]), *(image_text(str(data)) for data in self.images)]
         message = message_of("system" if self.role == "developer" else self.role, texts)
         if self.role != "assistant":
             return replace(message, call_id=self.tool_call_id)

@@ -16,6 +16,7 @@ def routes(served: ServedModel) -> APIRouter:
         "created": int(time.time()),
         "owned_by": "stoker",
         "max_model_len": served.llm.max_model_len,
+        "input_modalities": ["text", "image"] if served.chat_format.images else ["text"],
     }
 
     @router.get("/v1/models")

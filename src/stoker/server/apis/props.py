@@ -28,7 +28,7 @@ def routes(served: ServedModel) -> APIRouter:
                 "total_slots": plan.max_running_requests,
                 "model_alias": served.name,
                 "model_path": model,
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": served.chat_format.images is not None, "audio": False},
                 "endpoint_slots": False,
                 "endpoint_props": False,  # whether a POST may change these
                 "endpoint_metrics": True,

@@ -49,15 +49,16 @@ class TokensFields(Fields):
 
 def chat_tokens(served: ServedModel, conversation: Conversation, opens_answer: bool = True) -> list[int]:
     """Returns the tokens of a conversation's prompt, whether or not that fits the context."""
-    prompt = served.chat_format.render(conversation, opens_answer=opens_answer)
-    return _counted(prompt, "messages", served.chat_format.tokenizer.encode_rendered)
+    marks = served.chat_format.image_marks(MAX_COUNTED_BYTES)
+    prompt = served.chat_format.render(conversation, opens_answer=opens_answer, marks=marks)
+    return _counted(prompt, "messages", marks.encode)
 
 
-def _counted(text: str, field: str, encode: Callable[[str, int], list[int]]) -> list[int]:
+def _counted(text: str, field: str, encode: Callable[[str], list[int]]) -> list[int]:
     size = len(without_nonces(text).encode(errors="replace"))
     check_limit(f"The number of bytes in {field}", size, MAX_COUNTED_BYTES)
     with suppress(ContextLengthError):  # a normalizer has expanded the text. This message would name a wrong context
-        return encode(text, MAX_COUNTED_BYTES)
+        return encode(text)
     raise RequestError(f"The number of tokens in {field} is over the limit of {MAX_COUNTED_BYTES:,}.", param=field)
 
 
@@ -68,7 +69,9 @@ def routes(served: ServedModel) -> APIRouter:
         data = parsed(body)
         fields = (ChatTextFields if isinstance(data, dict) and data.get("messages") else TextFields).checked(data)
         if isinstance(fields, TextFields):
-            ids = _counted(fields.prompt, "prompt", partial(tokenizer.encode, add_special_tokens=False))
+            ids = _counted(
+                fields.prompt, "prompt", partial(tokenizer.encode, context=MAX_COUNTED_BYTES, add_special_tokens=False)
+            )
         else:
             ids = chat_tokens(served, fields.conversation(), opens_answer=fields.add_generation_prompt)
         ids = tokenizer.with_special_tokens(ids) if fields.add_special_tokens else ids
@@ -83,7 +86,9 @@ def routes(served: ServedModel) -> APIRouter:
     def render(fields: TemplateFields) -> bytes:
         conversation = fields.chat_request(served.llm.sampling_defaults).conversation
         opens_answer = fields.add_generation_prompt or conversation.continues
-        return to_json({"prompt": without_nonces(served.chat_format.render(conversation, opens_answer=opens_answer))})
+        marks = served.chat_format.image_marks(MAX_COUNTED_BYTES)
+        prompt = served.chat_format.render(conversation, opens_answer=opens_answer, marks=marks)
+        return to_json({"prompt": without_nonces(marks.written(prompt)[0])})
 
     @router.post("/apply-template")
     async def apply_template(request: Request) -> Response:

@@ -1,7 +1,8 @@
 """A message's parts as the text that the model reads, in every API.
 
 No part is dropped, and none is refused: clients keep a refused message in the history, or merge the next one into it,
-so a 400 would end the conversation for good. What is not text becomes a note that tells the model so.
+so a 400 would end the conversation for good. An image stays in the text, as `chat/attachments.py` describes. Anything
+else that is not text becomes a note that tells the model so.
 """
 
 import base64
@@ -12,13 +13,15 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, model_validator
 
+from stoker.chat.attachments import attachment_note, image_in, image_text
 from stoker.chat.conversation import Tool
 from stoker.server.body import Fields
 from stoker.server.errors import RequestError
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_MEDIA_TYPES = ("image_url", "audio_url", "video_url", "input_image", "input_audio", "input_video", "image_embeds")
+_MEDIA_TYPES = ("audio_url", "video_url", "input_audio", "input_video", "image_embeds")
 _HIDDEN_KEYS = ("cache_control", "prompt_cache_breakpoint", "encrypted_content")
+_IMAGE_FILE = re.compile(r"data:image/(?!svg)", re.IGNORECASE)
 _BINARY = re.compile(r"data:[^,]{0,100};base64,|[A-Za-z0-9+/=]{1000}")
 
 
@@ -51,11 +54,6 @@ def are_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def attachment_note(what: str) -> str:
-    """Returns the note that the model reads in place of an attachment that is not text."""
-    return f"[An attachment ({what[:200]}) is left out here. You read only text, so you cannot see it.]"
-
-
 def tool_loaded_note(tool: Tool) -> str:
     """Returns the text that shows a deferred tool at the point in the conversation where it is loaded."""
     return f"This tool can now be called: {json.dumps(tool.for_template()['function'], ensure_ascii=False)}"
@@ -79,12 +77,18 @@ def _part_text(part: Any) -> str:
         case {"type": "search_result", "content": content}:
             return _with_headings(text_of(content), Title=part.get("title"), Source=part.get("source"))
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
-            return _with_headings(_decoded(file.get("file_data")) or attachment_note("file"), File=file.get("filename"))
-        case {"type": "image", "source": _} | {"type": "image", "data": _}:
-            return attachment_note("image")
+            return _with_headings(_file_text(file.get("file_data")), File=file.get("filename"))
+        case _ if isinstance(data := image_in(part), str):
+            return image_text(data)
         case {"type": str(kind)} if kind in _MEDIA_TYPES:
             return attachment_note(kind)
     return as_json(part)
+
+
+def _file_text(data: Any) -> str:
+    if isinstance(data, str) and _IMAGE_FILE.match(data):
+        return image_text(data)
+    return _decoded(data) or attachment_note("file")
 
 
 def _document_text(source: dict[str, Any]) -> str:

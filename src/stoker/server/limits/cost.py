@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from stoker.chat.cancellation import stop_if_cancelled
 from stoker.chat.conversation import Message
-from stoker.chat.size import characters
+from stoker.chat.size import characters, image_characters
 from stoker.llm import LLM, Prompt
 from stoker.sampling import Sampling
-from stoker.server.body import CHARACTER_BYTES
+from stoker.server.body import BASE64_BYTES, CHARACTER_BYTES
 from stoker.server.errors import RequestError
 from stoker.server.limits.admission import current_reservation
 
@@ -35,8 +35,8 @@ def tokenize_prompts(llm: LLM, prompts: Iterable[Prompt]) -> list[list[int]]:
 
 async def admit_history(history: Sequence[Message]) -> None:
     """Charges for a stored conversation that a request refers to, as if the request had sent it."""
-    size = sum(map(characters, history))
-    current_reservation().reserve(size * CHARACTER_BYTES)
+    size, in_images = sum(map(characters, history)), sum(map(image_characters, history))
+    current_reservation().reserve((size - in_images) * CHARACTER_BYTES + in_images * BASE64_BYTES)
     await current_reservation().start_preparing(size)
 
 

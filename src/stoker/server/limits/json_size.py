@@ -29,7 +29,9 @@ def check_values(body: bytes) -> None:
         stop_if_cancelled()
         text = body[start : start + _SLICE_BYTES]
         # Escapes are blanked out, so that each quote that remains opens or closes a string.
-        text = (b" " + text[1:] if is_escaped else text).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        text = b" " + text[1:] if is_escaped else text
+        if b"\\" in text:  # an image has none, and this search is far quicker than `replace`
+            text = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
         is_escaped = text.endswith(b"\\")
         if in_string and b'"' not in text:
             continue

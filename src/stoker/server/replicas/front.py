@@ -22,7 +22,7 @@ from stoker.errors import EngineError
 from stoker.server.access import Access
 from stoker.server.activity.record import current_record
 from stoker.server.activity.request_log import BROADCAST, RequestLog, newest_first
-from stoker.server.body import CHARACTER_BYTES, MAX_BODY_BYTES
+from stoker.server.body import is_too_large, reserve_chunk
 from stoker.server.errors import RequestError, error_response
 from stoker.server.limits.admission import Admission, current_reservation
 from stoker.server.paths import route_of
@@ -105,14 +105,14 @@ class Front:
 
     async def _body(self, request: Request) -> bytes:
         """Reads the body within the memory budget. Of one that a replica will refuse, it keeps only enough for that."""
-        limit, body = MAX_BODY_BYTES, bytearray()
+        body, text, has_key = bytearray(), 0, True
         try:
             await self._access.check_key(request)
         except RequestError:
-            limit = -1
+            has_key = False
         async for chunk in request.stream():
-            if len(body) <= limit:
-                current_reservation().reserve(len(chunk) * CHARACTER_BYTES)
+            if has_key and not is_too_large(len(body), text):
+                text += reserve_chunk(chunk, len(body))
                 body += chunk
         return bytes(body)
 

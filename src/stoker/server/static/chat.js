@@ -1,11 +1,13 @@
 // The chat box, a client of the server's own Chat Completions. The turns on the screen are exactly those that the model
 // is sent: a question that got no answer goes back to the box.
 
+import { Attachments } from "./attachments.js";
 import { $ } from "./dom.js";
 import { call, events, NOT_ANSWERING } from "./server.js";
 import { Turn } from "./turn.js";
 
 const [log, box] = [$("#turns"), $("#question")];
+const attached = new Attachments($("#attached"), $("#chat"), showProblem);
 let turns = [];
 let openRequest = null; // its AbortController
 
@@ -16,8 +18,9 @@ function add(turn) {
 }
 
 function takeBack() {
-  const { question, element } = turns.pop();
+  const { question, images, element } = turns.pop();
   element.remove();
+  attached.add(images);
   box.value = box.value.trim() ? `${question}\n\n${box.value}` : question;
 }
 
@@ -44,7 +47,7 @@ function drawControls() {
 // The chat lasts as long as the tab, like the key.
 function save() {
   try {
-    sessionStorage.setItem("chat", JSON.stringify({ turns, draft: box.value }));
+    sessionStorage.setItem("chat", JSON.stringify({ turns, draft: box.value, images: attached.urls }));
   } catch {
     sessionStorage.removeItem("chat"); // it is beyond the browser's quota, and a reload must not bring an older one back
   }
@@ -53,6 +56,7 @@ function save() {
 function restore() {
   const saved = JSON.parse(sessionStorage.getItem("chat")) ?? { turns: [], draft: "" };
   box.value = saved.draft;
+  attached.add(saved.images ?? []);
   for (const turn of saved.turns) add(new Turn({ ...turn, end: turn.end ?? "stopped" }));
   if (turns.at(-1)?.end === "stopped" && turns.at(-1).isEmpty) takeBack();
 }
@@ -106,10 +110,10 @@ async function answer(turn) {
 }
 
 function send() {
-  if (openRequest || !box.value.trim()) return;
+  if (openRequest || !(box.value.trim() || attached.urls.length)) return;
   const question = box.value.replace(/^\s*\n/, "").trimEnd(); // the first line keeps its indentation
   box.value = "";
-  answer(add(new Turn({ question })));
+  answer(add(new Turn({ question, images: attached.take() })));
 }
 
 const ACTIONS = {
@@ -122,6 +126,7 @@ const ACTIONS = {
     openRequest?.abort();
     turns = [];
     log.replaceChildren();
+    attached.take();
     showProblem(null);
     drawControls();
     save();

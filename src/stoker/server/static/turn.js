@@ -19,14 +19,16 @@ export class Turn {
   #wasThinking = false;
 
   /** `end` is null while the answer streams, and then "done", "failed" (with an `error`) or a key of MARKS. */
-  constructor({ question, reasoning = "", answer = "", end = null, error = "" }) {
-    Object.assign(this, { question, reasoning, answer, end, error });
+  constructor({ question, images = [], reasoning = "", answer = "", end = null, error = "" }) {
+    Object.assign(this, { question, images, reasoning, answer, end, error });
     this.#thought = html("p", { class: "thought note" });
     this.#thinking = html("details", {}, html("summary", { class: "note" }, "Reasoning"), this.#thought);
     this.#answer = html("div", { class: "assistant" });
     this.#mark = html("p", {});
     const asked = html("p", { class: "user" }, question);
-    this.#element = html("div", { class: "turn" }, asked, this.#thinking, this.#answer, this.#mark);
+    asked.hidden = !question;
+    const shown = html("div", { class: "images" }, ...images.map((src) => html("img", { src, alt: "Your image" })));
+    this.#element = html("div", { class: "turn" }, shown, asked, this.#thinking, this.#answer, this.#mark);
     this.draw();
   }
 
@@ -40,7 +42,9 @@ export class Turn {
 
   get messages() {
     const answer = { role: "assistant", content: this.answer, reasoning_content: this.reasoning };
-    return [{ role: "user", content: this.question }, ...(this.isEmpty ? [] : [answer])];
+    const images = this.images.map((url) => ({ type: "image_url", image_url: { url } }));
+    const content = images.length ? [...images, { type: "text", text: this.question }] : this.question;
+    return [{ role: "user", content }, ...(this.isEmpty ? [] : [answer])];
   }
 
   draw() {
