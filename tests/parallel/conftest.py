@@ -1,5 +1,7 @@
 import multiprocessing
 import subprocess
+import threading
+from multiprocessing.connection import wait
 
 import pytest
 
@@ -15,13 +17,14 @@ class _Forked:
     def __init__(self, module, folder, rank):
         self._process = _SERVER.Process(target=follow, args=(folder, rank))
         self._process.start()
-        self.kill = self._process.kill
+        self.kill, self._lock = self._process.kill, threading.Lock()
 
     def poll(self):
-        return self._process.exitcode
+        with self._lock:  # the status comes through a pipe, and a second reader would find it empty
+            return self._process.exitcode
 
     def wait(self, timeout):
-        self._process.join(timeout)
+        wait([self._process.sentinel], timeout)
         if self.poll() is None:
             raise subprocess.TimeoutExpired("rank", timeout)
         return self.poll()

@@ -110,9 +110,11 @@ class Leader:
             self._fail_awaited_replies()
         return list(replies.values())
 
-    def wait_for_failure(self) -> None:
-        """Gives the monitor thread time to notice a follower that has just died."""
-        self._stopped.wait(2 * HEARTBEAT_SECONDS)
+    def fail_step(self, cause: str) -> str:
+        """Like `fail`, for an error in rank 0's own step, whose true cause may be a follower that has just died."""
+        if self._stopped.wait(HEARTBEAT_SECONDS):  # time for the monitor thread to hear from a follower
+            return self.fail(cause)
+        return self.fail(self._find_killed() or cause)
 
     def fail(self, reason: str) -> str:
         """Kills the followers. Returns the first reason that was given."""

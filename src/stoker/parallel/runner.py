@@ -43,8 +43,7 @@ class ParallelRunner:
         return self._own.heartbeat() + self._leader.heartbeat()
 
     def _fail(self, cause: str) -> NoReturn:
-        self._leader.wait_for_failure()  # the true cause may be a follower that has died
-        raise EngineError(self._leader.fail(f"A step of the ranks has failed: {cause}.")) from None
+        raise EngineError(self._leader.fail_step(f"A step of the ranks has failed: {cause}.")) from None
 
 
 @dataclass(frozen=True)
