@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from stoker.engine.speculation.costs import StepCosts
 from stoker.hardware.cores import default_threads
 
 HAS_GPU = torch.cuda.is_available()
@@ -72,6 +73,14 @@ def _cache_folder_of_the_session(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOKER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # nor a test's chat their history
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _drafts_do_not_follow_the_clock():
+    """So an engine in this process takes the same steps in every run. Servers in other processes do learn costs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stoker.startup.build.StepCosts", lambda learns: StepCosts(learns=False))
         yield
 
 

@@ -25,6 +25,7 @@ from stoker.cli.command import load_command
 from stoker.options import Options
 from tests.support.manual import PAGES, ROOT, blocks, commands, inline_code, llama_server_flags, prose, split
 from tests.support.models.checkpoints import save_tiny
+from tests.support.models.heads import save_tiny_with_head
 
 pytestmark = pytest.mark.slow
 
@@ -44,15 +45,24 @@ OTHER_PROGRAMS_FLAGS = {
     "--moe-cache-mib",
     "--moe-cache-cpu-share",
 }
+SIZES = {"vocab_size": 49155, "eos_token_id": 0, "max_position_embeddings": 131072, "num_hidden_layers": 2}
+
+
+def with_tokenizer(folder, source):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(source, name), folder / name)
+    return str(folder)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory, granite):
-    sizes = {"vocab_size": 49155, "eos_token_id": 0, "max_position_embeddings": 131072, "num_hidden_layers": 2}
-    folder = save_tiny(tmp_path_factory.mktemp("manual"), "qwen3_moe", **sizes)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hf_hub_download(granite, name), folder / name)
-    return str(folder)
+    return with_tokenizer(save_tiny(tmp_path_factory.mktemp("manual"), "qwen3_moe", **SIZES), granite)
+
+
+@pytest.fixture(scope="module")
+def model_with_head(tmp_path_factory, granite):
+    folder, layers = tmp_path_factory.mktemp("head"), ["linear_attention", "full_attention"]
+    return with_tokenizer(save_tiny_with_head(folder, "qwen3_next", layer_types=layers, **SIZES), granite)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +130,7 @@ def launch(arguments, url, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
-def test_commands_run(page, model, url, trace, served, tmp_path, monkeypatch, cache_folder):
+def test_commands_run(page, model, model_with_head, url, trace, served, tmp_path, monkeypatch, cache_folder):
     monkeypatch.chdir(tmp_path)
     for folder in ("examples", "benchmarks"):
         (tmp_path / folder).symlink_to(ROOT / folder)
@@ -133,7 +143,8 @@ def test_commands_run(page, model, url, trace, served, tmp_path, monkeypatch, ca
         name, given = command.arguments[0], parsed(*command.arguments)
         if needs_gpus_or_another_server(given):
             continue
-        stand_ins = {given.get("model"): model, given.get("model_flag"): model, given.get("kv_store"): "store"}
+        tiny = model_with_head if given.get("speculate") == "mtp" or given.get("accept") else model
+        stand_ins = {given.get("model"): tiny, given.get("model_flag"): tiny, given.get("kv_store"): "store"}
         stand_ins |= {str(given[key]): trace for key in ("path", "replay", "trace") if given.get(key)}
         arguments = [each if Path(each).is_file() else stand_ins.get(each, each) for each in command.arguments]
         arguments += QUICK_FLAGS.get(name, [])

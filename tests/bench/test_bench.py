@@ -14,7 +14,7 @@ from stoker.kernels.placement import WAITED_NS
 from stoker.options import Options
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import KvSpec, StateLayout
-from tests.support.drafting import ignore_the_clock, run_ahead
+from tests.support.drafting import run_ahead
 from tests.support.models.checkpoints import tiny_config
 
 
@@ -57,7 +57,6 @@ def test_a_trace_of_another_model_is_refused(tiny_model, tmp_path, experts, mess
 def test_imposed_acceptance_has_its_rates_and_accepted_rows_follow_the_trace(tmp_path, monkeypatch, runs_ahead):
     if runs_ahead:
         run_ahead(monkeypatch)
-    ignore_the_clock(monkeypatch)
     tiny_config("qwen3_next", layer_types=["full_attention"] * 3).save_pretrained(tmp_path)
     routes = np.random.default_rng(0).random((500, 3, 8)).argsort()[..., :2]
     options = Options(device="cpu", random_weights=True, moe_record_trace=tmp_path / "recorded.npz")

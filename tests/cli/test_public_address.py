@@ -63,7 +63,8 @@ def test_on_a_cluster_the_ingress_checks_ray_serves_listen_address(monkeypatch):
     def start(host, key=None, allow_unauthenticated=False):
         client = SimpleNamespace(http_config=options(host=host))
         monkeypatch.setattr(application, "_get_global_client", lambda: client)
-        return application._Ingress(None, Access(key), allow_unauthenticated)
+        monkeypatch.setattr(application, "start_log", lambda level: None)
+        return application._Ingress(None, Access(key), allow_unauthenticated, "info")
 
     assert start("127.0.0.1") and start("0.0.0.0", "secret") and start("0.0.0.0", allow_unauthenticated=True)
     with pytest.raises(StokerError, match=r"api_key, or allow_unauthenticated"):

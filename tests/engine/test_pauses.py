@@ -57,11 +57,11 @@ def replay_and_stop(graph):
     end.synchronize()
     assert start.elapsed_time(end) > 1000, "the GPU did not have to wait for the stopped process"
 
-def replay(runner, key, step, replay=ModelRunner._replay):
+def replay(runner, key, *arguments, replay=ModelRunner._replay):
     graph = runner.graphs[key]
     if device == "cuda" and next(replays) == 2:
         runner.graphs[key] = replace(graph, replay=lambda: replay_and_stop(graph))
-    output = replay(runner, key, step)
+    output = replay(runner, key, *arguments)
     runner.graphs[key] = graph
     return output
 

@@ -31,7 +31,7 @@ def reports(caplog):
 def check_every_figure(reports, tmp_path, model, lengths, max_fetches=None, **options):
     """The prompts have one token, which runs as a decode step, so the trace holds every route that the cache saw."""
     options |= {"moe_collect_stats": True, "moe_record_trace": tmp_path / "run.npz", "moe_cache_policy": "lru"}
-    options["moe_prefetch"] = False
+    options |= {"moe_prefetch": False, "speculate": "off"}
     backend = "offload" if max_fetches is None else "hybrid"
     with LLM(model, moe_backend=backend, moe_hybrid_max_fetch=max_fetches, **options) as llm:
         for batch in lengths:

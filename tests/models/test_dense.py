@@ -5,7 +5,6 @@ import torch
 
 from stoker import LLM, Sampling, StokerError
 from tests.support.context import ask, hits, start, wipe_device
-from tests.support.drafting import ignore_the_clock
 from tests.support.models.checkpoints import save_tiny
 from tests.support.models.gguf_files import convert
 from tests.support.models.heads import save_tiny_with_head
@@ -46,7 +45,6 @@ def test_context_is_restored(llama, device):
 def test_drafts_change_no_answer(tmp_path, device, monkeypatch, drafter):
     """With so few tokens, both drafters are sometimes right."""
     model, outputs = save_tiny_with_head(tmp_path, "qwen3_5_text", vocab_size=4), []
-    ignore_the_clock(monkeypatch)
     sampling = Sampling(max_tokens=60, temperature=0, logprobs=2)
     for speculate in "off", drafter:
         with LLM(model, device=device, speculate=speculate) as llm:

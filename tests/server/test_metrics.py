@@ -15,7 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from stoker import EngineError, Sampling
 from stoker.output import Output
 from stoker.server import request_metrics
-from tests.support.drafting import ignore_the_clock
 
 PATIENCE_S = 60  # reached only by a test that fails
 CACHED = {"moe_collect_stats": True, "moe_cache_size": 3}
@@ -80,7 +79,6 @@ def test_counts_agree_with_the_replies(serve, tiny_chat_model):
 
 
 def test_drafts_are_counted_alike_in_the_usage_the_timings_and_the_metrics(serve, say, tiny_chat_model, monkeypatch):
-    ignore_the_clock(monkeypatch)
     running, text = serve(tiny_chat_model), "one two three four five six seven eight nine ten eleven twelve " * 2
     say(running, answer := text.replace("nine", "9"))
     reply = running.client.completions.create(model="any", prompt=text, max_tokens=99)

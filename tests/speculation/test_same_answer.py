@@ -6,7 +6,7 @@ import pytest
 from stoker import LLM, Sampling
 from stoker.experts.trace import read_trace
 from tests.support import engine_audit
-from tests.support.drafting import draft_from, ignore_the_clock, run_ahead
+from tests.support.drafting import draft_from, run_ahead
 from tests.support.models.byte_model import save_byte_model
 from tests.support.models.checkpoints import save_tiny
 from tests.support.models.heads import save_tiny_with_head
@@ -160,7 +160,6 @@ def test_a_trace_and_the_routing_statistics_have_only_accepted_tokens(tiny_model
 def test_a_random_mtp_head_changes_nothing(tmp_path, device, monkeypatch, either_order, options):
     """Its drafts are all verified, however unsure it is."""
     monkeypatch.setattr("stoker.engine.speculation.controller._MOST_MIN_CONFIDENCE", 0.0)
-    ignore_the_clock(monkeypatch)
     model, prompts = save_tiny_with_head(tmp_path, "qwen3_next"), random_prompts(20, 41, 7)
     samplings = [Sampling(max_tokens=tokens, **SAMPLED) for tokens in (30, 20, 4)]
     with LLM(model, speculate="mtp", device=device, **SMALL | options) as llm:

@@ -18,7 +18,7 @@ from stoker.startup.build import build_engine
 from stoker.state.pages import extend_keys
 from stoker.state.pool import page_offset
 from tests.support.context import memory, wait_until_idle
-from tests.support.drafting import ignore_the_clock, run_ahead
+from tests.support.drafting import run_ahead
 from tests.support.models.heads import convert_with_head, split_off_head
 from tests.support.models.toy_language import save_trained, sentences
 from tests.support.oracles.mtp_oracle import OneSequence
@@ -50,7 +50,6 @@ def plain(trained):
 @pytest.fixture
 def acceptance(trained, plain, monkeypatch):
     """Returns the share of drafts that were accepted, and the share of the answers' tokens that came from drafts."""
-    ignore_the_clock(monkeypatch)
 
     def measure(model=trained, **options):
         with LLM(model, **SMALL | {"speculate": "mtp", "device": "cpu"} | options) as llm:
@@ -116,7 +115,6 @@ def test_acceptance_falls_if_the_head_cannot_read_earlier_tokens(acceptance, mon
 
 
 def test_chunks_and_drafts_leave_the_kv_that_one_pass_would(trained, monkeypatch):
-    ignore_the_clock(monkeypatch)
     keys, prompt = [], PROMPTS[-1]
     with LLM(trained, speculate="mtp", device="cpu", max_step_tokens=8, **SMALL) as llm:
         [output] = llm.generate([prompt], replace(ANSWER, max_tokens=PAGE_TOKENS))

@@ -12,10 +12,6 @@ def run_ahead(monkeypatch):
     monkeypatch.setattr(Engine, "_may_run_ahead", lambda self, _: not self.model_runner.ngrams)
 
 
-def ignore_the_clock(monkeypatch):
-    monkeypatch.setattr(Controller, "add_time", lambda *_: None)
-
-
 def draft_from(monkeypatch, prompts, outputs, seed=0, error_rate=0.2):
     """Drafts each prompt's known answer at random depths, with random tokens made wrong, and claims to be certain."""
     answers, rng = {}, random.Random(seed)
@@ -31,4 +27,3 @@ def draft_from(monkeypatch, prompts, outputs, seed=0, error_rate=0.2):
         return [Proposal([1.0] * depth, [1.0] * depth, tokens)]
 
     monkeypatch.setattr(Controller, "_proposals", proposals)
-    ignore_the_clock(monkeypatch)

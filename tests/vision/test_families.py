@@ -9,7 +9,7 @@ from stoker.errors import EngineError, StokerError
 from stoker.layers.images import AxisOffsets
 from stoker.vision.encoder import ImageEncoder
 from tests.support import context
-from tests.support.drafting import ignore_the_clock, run_ahead
+from tests.support.drafting import run_ahead
 from tests.support.models.heads import save_tiny_with_head
 from tests.support.models.seeing import picture, save_seeing_model, user
 from tests.support.oracles.image_oracle import assert_sees_as_transformers
@@ -141,7 +141,6 @@ def test_two_ranks_see_what_one_sees(tmp_path):
 @pytest.mark.slow
 def test_drafts_after_an_image_leave_the_answer_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setattr("stoker.engine.speculation.controller._MOST_MIN_CONFIDENCE", 0.0)
-    ignore_the_clock(monkeypatch)
     run_ahead(monkeypatch)
     monkeypatch.setattr("tests.support.models.heads.save_tiny", save_seeing_model)
     model, outputs = save_tiny_with_head(tmp_path, "qwen3_5_moe"), []

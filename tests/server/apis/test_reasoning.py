@@ -6,7 +6,6 @@ import pytest
 
 from stoker.chat.defaults import ChatDefaults
 from stoker.engine.reasoning_budget import ReasoningCounter
-from stoker.engine.speculation.costs import StepCosts
 from stoker.sampling import ReasoningBudget
 from tests.server.conftest import serving
 from tests.support.models.chat_models import ANSWERS, CALLS, THOUGHT, WEATHER
@@ -64,7 +63,6 @@ def test_each_budget_closes_the_reasoning_and_masks_only_the_closing(qwen, monke
 
 @pytest.mark.parametrize("tokens", [38, 41, 45])
 def test_drafts_do_not_run_past_a_budget(qwen, monkeypatch, tokens):
-    monkeypatch.setattr(qwen.llm._scheduler.controller, "_costs", StepCosts(learns=False))
     think_without_end(monkeypatch, qwen.llm, "", WORD, "</think>", "Hi there.")
     before = sum(qwen.llm.status()["drafts"]["accepted_by_depth"])
     assert ask(qwen, reasoning_budget_tokens=tokens) == ((WORD * tokens).strip(), "Hi there.")
