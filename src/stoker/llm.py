@@ -13,6 +13,7 @@ from stoker.chat.format import ChatFormat
 from stoker.chat.grammar.compiler import STACK_BYTES, Grammars
 from stoker.chat.images import ImageMarks
 from stoker.engine.constraint import Constraint, grammar_of
+from stoker.engine.core import Engine
 from stoker.engine.group import Group, SharedPrompt
 from stoker.engine.loop import EngineLoop
 from stoker.engine.prompt_images import PromptImages
@@ -42,7 +43,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        engine = build_engine(os.fspath(model), Options.from_keywords(options))
+        engine = build_engine(os.fspath(model), given := Options.from_keywords(options))
         self._model = os.fspath(model)
         self.max_model_len = engine.plan.max_model_len
         self.sampling_defaults: dict[str, Any] = engine.sampling_defaults
@@ -51,7 +52,7 @@ class LLM:
         self._plan, self._scheduler = engine.plan, engine.scheduler
         self._occupancy = engine.model_runner.resizer.occupancy
         self._statistics = engine.recorder.statistics if engine.recorder else None
-        self._loop = EngineLoop(engine)
+        self._loop = EngineLoop(engine, given.sleep_idle_seconds if given.sleep_idle_seconds >= 0 else None)
         self._close = weakref.finalize(self, _close, self._loop, self._mask_threads, self._tokenizer.grammars)
 
     def generate(
@@ -88,7 +89,7 @@ class LLM:
 
         Closing or dropping the iterator cancels the request. While many outputs are unread, the request is paused.
         """
-        return self._stream(self._request(prompt, sampling, Group(self._loop.wake)))
+        return self._stream(self._request(prompt, sampling, Group(self._loop.notify)))
 
     def _stream(self, request: Request) -> Generator[Output, None, None]:
         outputs = _output_iterator(request, may_pause=True)
@@ -134,7 +135,8 @@ class LLM:
 
     def status(self) -> dict[str, Any]:
         """Returns the state of the queue and the KV pool, and the memory plan. It does not wait for the engine."""
-        return read_status(self._plan, self._scheduler, self._occupancy, stopped=self.error is not None)
+        status = read_status(self._plan, self._scheduler, self._occupancy, stopped=self.error is not None)
+        return status | {"is_sleeping": self.is_sleeping}
 
     def gpu_memory(self) -> dict[str, int]:
         """Returns the budget, how much of it is in use, and how many experts the cache can hold at this moment."""
@@ -144,9 +146,23 @@ class LLM:
     def set_gpu_memory(self, size: int | str) -> dict[str, int]:
         """Shrinks the expert cache to fit `size`, or lets it grow back, while requests go on. Returns `gpu_memory`."""
         nbytes = parse_size("gpu_memory", size)
-        if refusal := self._loop.call(lambda engine: engine.runner.set_budget(nbytes)):
+        if refusal := self._loop.call(lambda engine: engine.wake() or engine.runner.set_budget(nbytes)):
             raise StokerError(refusal)
         return self.gpu_memory()
+
+    def sleep(self) -> None:
+        """Frees the GPU's memory until the next request, which still finds its prefix cached. Raises if it cannot."""
+        if refusal := self._loop.call(Engine.sleep):
+            raise StokerError(refusal)
+
+    def wake_up(self) -> None:
+        """Takes the GPU's memory back ahead of a request. Raises `EngineError` if too little is free."""
+        if refusal := self._loop.call(Engine.wake):
+            raise EngineError(refusal)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._loop.is_asleep
 
     def decode_miss_stats(self) -> dict[str, Any]:
         """Returns the expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
@@ -219,7 +235,7 @@ def model_and_plan(llm: LLM) -> tuple[str, Plan]:
 
 def new_group(llm: LLM) -> Group:
     """Returns a group for the requests of one call, which pauses them while their reader is far behind."""
-    return Group(llm._loop.wake)
+    return Group(llm._loop.notify)
 
 
 def share_prompts(llm: LLM, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:

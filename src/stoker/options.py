@@ -159,6 +159,9 @@ class Options:
     gpu_memory: int | str | None = declare(
         None, "GPU memory to use, such as 8GiB. Overrides --memory-ratio.", size=True
     )
+    sleep_idle_seconds: int = declare(
+        -1, "Free the GPU's memory after this long without a request; -1 is never.", least=-1, most=10**7
+    )
     host_memory: int | str | None = declare(None, "Host memory to use, such as 32GiB. Unset, what is free.", size=True)
     max_running_requests: int | None = declare(
         None,

@@ -170,12 +170,13 @@ class Weights:
             stack.matrix.member(index) for stack in self._stacks for index in range(stack.matrix.count)
         ]
 
-    def allocate_dense(self, table_memory: Tensor | None = None) -> None:
-        """Allocates the dense matrices on the device. The embedding tables go in `table_memory`, if that is given."""
+    def allocate_dense(self, table_memory: Tensor | None = None) -> Tensor:
+        """Returns one device allocation for the dense matrices. Embedding tables go in `table_memory`, if given."""
         on_device = [matrix for matrix in self._dense if table_memory is None or matrix not in self._tables]
-        _assign_memory(device_bytes(sum(map(_size, on_device)), self.device), on_device)
+        _assign_memory(memory := device_bytes(sum(map(_size, on_device)), self.device), on_device)
         if table_memory is not None:
             _assign_memory(table_memory, self._tables)
+        return memory
 
     def allocate_large_tables(self, memory: Tensor) -> None:
         _assign_memory(memory, [stack.matrix for stack in self._large_tables])

@@ -59,6 +59,10 @@ class CacheResizer:
         largest = max(self._plan.slot_classes)
         return {**self._plan.slot_classes, largest: self._plan.slot_classes[largest] + self._plan.spare_slots}
 
+    @property
+    def working_bytes(self) -> int:
+        return self._budget.parts["working memory"]
+
     def take_slots(self) -> list[int | None]:
         """Takes the arena's slots, which the cache never loses, and returns the offsets that it starts with."""
         self._arena_offsets = [self.arena.take(1, size).start for size in self._arena_slot_sizes]
@@ -104,12 +108,33 @@ class CacheResizer:
         self._device.synchronize()
         available = nbytes
         if self._device.is_gpu:  # asking what is free also frees the block that is reserved for activations
-            free = self._device.free_bytes() - self._budget.parts["working memory"]
+            free = self._device.free_bytes() - self.working_bytes
             available = min(nbytes, needs[len(self._segments)] + max(0, free))
         self._set_segments(count := sum(need <= available for need in needs[1:]))
         self._device.release_unused()
         parts = {**self._budget.parts, "expert slots": self._budget.parts["expert slots"] - sum(segment_bytes[count:])}
         self.occupancy.budget = replace(self._budget, limit_bytes=min(nbytes, self._budget.limit_bytes), parts=parts)
+
+    def all_but_slots(self) -> Tensor:
+        """Returns the arena up to the cache's slots, which holds what exists nowhere else."""
+        return self.arena.memory[: self._arena_offsets[0]] if self._cache else self.arena.memory
+
+    def shrink_for_sleep(self) -> None:
+        """Frees the segments, and reports that nothing is in use. The budget's limit stays."""
+        if self._cache:
+            self._set_segments(0)
+        self.occupancy.budget, self.occupancy.slots = replace(self.occupancy.budget, parts={}), 0
+
+    def clear_cache(self) -> None:
+        if self._cache:
+            self._cache.clear()
+
+    def grow_after_sleep(self) -> None:
+        """Takes as much of the budget as is free."""
+        if self._cache:
+            self.set_budget(self.occupancy.budget.limit_bytes)
+        else:
+            self.occupancy.budget, self.occupancy.slots = self._budget, self._plan.expert_slots
 
     def _set_segments(self, count: int) -> None:
         missing = self._segment_slot_sizes[len(self._segments) : count]

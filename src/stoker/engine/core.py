@@ -81,6 +81,7 @@ class Engine:
     sampling_defaults: dict[str, float]  # the checkpoint's
     images: ImageEncoder | None = None  # if the model can see
     decode_steps: int = field(default=0, init=False)  # launched so far
+    is_asleep: bool = field(default=False, init=False)
     _pending: PendingStep | None = field(default=None, init=False)
     _late_masks: LateMasks = field(default_factory=LateMasks, init=False)
     _committed_at: float = field(default=0.0, init=False)
@@ -111,6 +112,39 @@ class Engine:
             if not (reason := _out_of_memory_message(error)):
                 raise
             self._recover(step, reason)
+
+    def sleep(self) -> str | None:
+        """Frees the GPU's memory, but keeps every cached prefix. Returns the reason if it cannot."""
+        if not self.model_runner.memory.can_release:
+            return "The model runs on the CPU, so it has no GPU memory to free."
+        self._remove_unwanted()
+        if self.scheduler.requests:
+            return "The model cannot sleep while it has requests. Try again when they have ended."
+        if self.is_asleep:
+            return None
+        if self.offloading:
+            self.offloading.hurry_saves()
+        while self.busy:  # with saves, or with a step whose requests have left
+            self.step()
+        self.is_asleep = True
+        if refusal := self.runner.sleep():
+            self.wake()  # since the graphs are gone, and other ranks may be asleep
+            return refusal
+        log.info("The model is asleep, and its GPU memory is free.")
+        return None
+
+    def wake(self) -> str | None:
+        """Takes as much of the GPU's memory back as is free. If that is too little, it sleeps on, and returns why."""
+        if not self.is_asleep:
+            return None
+        began = time.perf_counter()
+        if refusal := self.runner.restore() or self.runner.resume():
+            self.runner.sleep()
+            return refusal
+        self.is_asleep = False
+        slots = self.model_runner.resizer.occupancy.slots
+        log.info("The model woke in %.2f s, with %d expert slots.", time.perf_counter() - began, slots)
+        return None
 
     def drain(self) -> None:
         """Waits for the pending step, which still uses the engine's memory, and starts the last saves."""

@@ -35,7 +35,9 @@ class _Call:
 class EngineLoop:
     """Runs an engine on a thread. It frees the engine's memory before `close` returns, unless a step hangs."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, sleep_idle_seconds: int | None = None) -> None:
+        """The engine sleeps once it has been idle for `sleep_idle_seconds`, and any request wakes it."""
+        self._sleep_idle_seconds, self._sleep_refusal = sleep_idle_seconds, ""
         self.error: EngineError | None = None
         self._inbox: queue.SimpleQueue[Sequence[Request] | _Call | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # no request enters the inbox once `error` is set
@@ -59,8 +61,12 @@ class EngineLoop:
         """Requests that are added together can start in one batch."""
         self._put(requests)
 
-    def wake(self) -> None:
-        """Makes a sleeping engine look for work again. It takes no lock, so a finalizer may call it."""
+    @property
+    def is_asleep(self) -> bool:
+        return bool((engine := self._engine) and engine.is_asleep)
+
+    def notify(self) -> None:
+        """Makes an idle engine look for work again. It takes no lock, so a finalizer may call it."""
         self._inbox.put(())
 
     def call(self, work: Callable[[Engine], _Result]) -> _Result:
@@ -159,19 +165,39 @@ class EngineLoop:
             return self.error
 
     def _take_requests(self, engine: Engine) -> bool:
-        """Empties the inbox, and sleeps while there is nothing to do. Returns False once it is told to close."""
+        """Empties the inbox, and waits while there is nothing to do. Returns False once it is told to close."""
         while not (self._inbox.empty() and (engine.busy or self.error)):
-            self._is_idle = True
-            item = self._inbox.get()
-            self._is_idle = False
+            item = self._next_item(engine)
             if item is None:
                 return False
             if isinstance(item, _Call):
                 self._run_call(item, engine)
                 continue
+            refusal = engine.wake() if item and not self.error else None
             for request in item:
-                engine.scheduler.add(request)
+                if refusal:
+                    request.fail(EngineError(refusal))
+                else:
+                    engine.scheduler.add(request)
         return True
+
+    def _next_item(self, engine: Engine) -> Sequence[Request] | _Call | None:
+        """Waits for the inbox. If that takes too long, it puts the engine to sleep meanwhile."""
+        if self._sleep_idle_seconds is not None and not (engine.is_asleep or engine.scheduler.requests):
+            with suppress(queue.Empty):
+                return self._wait_for_inbox(self._sleep_idle_seconds)
+            self._iterations += 1
+            if (refusal := engine.sleep()) and refusal != self._sleep_refusal:
+                self._sleep_refusal = refusal
+                log.warning("%s", refusal)
+        return self._wait_for_inbox(None)
+
+    def _wait_for_inbox(self, seconds: int | None) -> Sequence[Request] | _Call | None:
+        self._is_idle = True
+        try:
+            return self._inbox.get(timeout=seconds)
+        finally:
+            self._is_idle = False
 
     def _run_call(self, call: _Call, engine: Engine) -> None:
         self._call, self._iterations = call, self._iterations + 1

@@ -71,6 +71,17 @@ class MeasuredRunner:
     def set_budget(self, nbytes: int) -> str | None:
         return self._runner.set_budget(nbytes)
 
+    def sleep(self) -> str | None:
+        if self.clocked_runner:
+            self.clocked_runner.drop_graphs()
+        return self._runner.sleep()
+
+    def restore(self) -> str | None:
+        return self._runner.restore()
+
+    def resume(self) -> str | None:
+        return self._runner.resume() or (self.clocked_runner.capture_again() if self.clocked_runner else None)
+
     def heartbeat(self) -> int:
         return self._runner.heartbeat()
 

@@ -13,6 +13,7 @@ from stoker.engine.cache_resizer import CacheResizer
 from stoker.engine.logprobs import Logprobs
 from stoker.engine.ngram_staging import NgramStager
 from stoker.engine.runner import Completion, ForwardOutput, NextTokens, PromptLogprobs
+from stoker.engine.sleep import ReleasableMemory
 from stoker.engine.speculation.acceptance import accepted_batch, apply_accepted, rewind
 from stoker.engine.speculation.device_drafts import StepDrafts, resolve_drafts
 from stoker.engine.speculation.mtp_runner import MtpRunner
@@ -79,6 +80,7 @@ class ModelRunner:
     pool: StatePool
     backend: Backend
     resizer: CacheResizer
+    memory: ReleasableMemory
     plan: Plan
     ngrams: NgramStager | None = None
     mtp: MtpRunner | None = None
@@ -87,6 +89,7 @@ class ModelRunner:
     route_log: Tensor | None = None
     graphs: dict[GraphKey, _Graph] = field(default_factory=dict, init=False)
     acceptance: _Acceptance | None = field(default=None, init=False)  # of the latest step
+    _dropped_graphs: list[GraphKey] = field(default_factory=list, init=False)  # while the engine sleeps
 
     def forward(self, step: Step) -> ForwardOutput:
         self._prepare_state(step)
@@ -120,12 +123,32 @@ class ModelRunner:
         self.backend.prefill.abandon_step()
 
     def set_budget(self, nbytes: int) -> str | None:
-        try:
-            self.resizer.set_budget(nbytes)
-            if self.device.is_gpu:
-                self.reserve_activations()
-        except (StokerError, torch.OutOfMemoryError) as error:
-            return str(error)
+        return _refusal_of(partial(self.resizer.set_budget, nbytes), self._reserve_on_gpu)
+
+    def sleep(self) -> str | None:
+        self.drop_graphs()
+        if self.mtp:
+            self.mtp.drop_graphs()
+        self.device.renew_graph_pool()
+        return _refusal_of(self.memory.release)
+
+    def restore(self) -> str | None:
+        return _refusal_of(self.memory.restore)
+
+    def resume(self) -> str | None:
+        head = [self.mtp.capture_again] if self.mtp else []
+        return _refusal_of(self.resizer.grow_after_sleep, *head) or self.capture_again()
+
+    def drop_graphs(self) -> None:
+        self.device.synchronize()
+        self._dropped_graphs = self._dropped_graphs or list(self.graphs)
+        self.graphs, self.acceptance = {}, None
+
+    def capture_again(self) -> str | None:
+        """Captures the dropped graphs. Returns the reason if there is no memory for them."""
+        if refusal := _refusal_of(*(partial(self.capture, key) for key in self._dropped_graphs), self._reserve_on_gpu):
+            return refusal
+        self._dropped_graphs = []
         return None
 
     def heartbeat(self) -> int:
@@ -175,6 +198,10 @@ class ModelRunner:
     def dummy_logits(self, rows: int) -> Tensor:
         hidden = torch.zeros(rows, self.model.residual_size, device=self.device.torch)
         return self.model.logits(self._warm_up_ranks, hidden)
+
+    def _reserve_on_gpu(self) -> None:
+        if self.device.is_gpu:
+            self.reserve_activations()
 
     @property
     def _warm_up_ranks(self) -> Ranks:
@@ -264,6 +291,16 @@ class ModelRunner:
             ids = self.device.upload(torch.tensor(sequence.scored_ids[first : first + SCORED_ROWS]))
             logprobs = Logprobs(self.model.logits(self.ranks, hidden[first:][: len(ids)]), ids, sequence.top_logprobs)
             yield PromptLogprobs(sequence.request_id, sequence.start + first, logprobs)
+
+
+def _refusal_of(*actions: Callable[[], None]) -> str | None:
+    """Does each in turn. If one is refused or runs out of memory, returns the reason, and the engine goes on."""
+    try:
+        for action in actions:
+            action()
+    except (StokerError, torch.OutOfMemoryError) as error:
+        return str(error)
+    return None
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,15 @@ class Runner(Protocol):
     def set_budget(self, nbytes: int) -> str | None:
         """Resizes the expert cache between steps. Returns the reason if it cannot keep to `nbytes`."""
 
+    def sleep(self) -> str | None:
+        """Drops the graphs, and frees the GPU's memory. Returns the reason if it cannot."""
+
+    def restore(self) -> str | None:
+        """The first half of waking: puts the weights and the context back. Returns the reason if there is no room."""
+
+    def resume(self) -> str | None:
+        """The second half, once every rank is restored: grows the expert cache, and captures the graphs again."""
+
     def heartbeat(self) -> int:
         """Returns a number that changes as a step advances on a CPU. Any thread may call it."""
 

@@ -34,7 +34,7 @@ class Device:
         self.name = torch.get_device_module(kind).get_device_name() if self.is_gpu else "CPU"
         if self.is_cuda:
             refuse_unsupported_card(self.name)
-        self._graph_pool = torch.cuda.graph_pool_handle() if self.is_cuda else None
+        self.renew_graph_pool()
 
     @property
     def vendor(self) -> str:
@@ -141,6 +141,10 @@ class Device:
 
     def upload(self, host: Tensor) -> Tensor:
         return self.staged(host).to(self.torch, non_blocking=True)
+
+    def renew_graph_pool(self) -> None:
+        """Call it once all graphs are gone, since torch cannot reuse their scratch memory then."""
+        self._graph_pool = torch.cuda.graph_pool_handle() if self.is_cuda else None
 
     def capture(self, work: Callable[[], None], *, alone: bool = False) -> Callable[[], None]:
         """Captures the GPU work that `work` queues in a CUDA graph, and returns the function that replays it.

@@ -61,8 +61,8 @@ class Follower:
             return completions.submit(runner.finish().wait)
 
         self._heartbeat = runner.heartbeat
-        methods: dict[str, Callable[..., Any]] = {"step": run_step, "set_budget": runner.set_budget}
-        methods |= other_methods
+        methods: dict[str, Callable[..., Any]] = {"step": run_step, **other_methods}
+        methods |= {name: getattr(runner, name) for name in ("set_budget", "sleep", "restore", "resume")}
         self.gather(None)  # tells rank 0 that this rank is ready
         while True:
             call = self._calls.get()

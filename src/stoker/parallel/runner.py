@@ -35,12 +35,24 @@ class ParallelRunner:
         self._fail("rank 0 ran out of memory")
 
     def set_budget(self, nbytes: int) -> str | None:
-        replies = self._leader.call("set_budget", nbytes)
-        refusals = [self._own.set_budget(nbytes), *(reply.result() for reply in replies)]
-        return next(filter(None, refusals), None)
+        return self._first_refusal("set_budget", nbytes)
+
+    def sleep(self) -> str | None:
+        return self._first_refusal("sleep")
+
+    def restore(self) -> str | None:
+        return self._first_refusal("restore")
+
+    def resume(self) -> str | None:
+        return self._first_refusal("resume")
 
     def heartbeat(self) -> int:
         return self._own.heartbeat() + self._leader.heartbeat()
+
+    def _first_refusal(self, method: str, *arguments: int) -> str | None:
+        replies = self._leader.call(method, *arguments)
+        refusals = [getattr(self._own, method)(*arguments), *(reply.result() for reply in replies)]
+        return next(filter(None, refusals), None)
 
     def _fail(self, cause: str) -> NoReturn:
         raise EngineError(self._leader.fail_step(f"A step of the ranks has failed: {cause}.")) from None

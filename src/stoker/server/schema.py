@@ -67,7 +67,7 @@ def _describe(app: FastAPI) -> Json:
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             operation["responses"] = {"200": {"description": "The reply"}, "default": failure}
-            if method == "post":
+            if method == "post" and path in _BODIES:
                 forms = [references[fields, "validation"] for fields in _BODIES[path]]
                 body = {"anyOf": forms} if len(forms) > 1 else forms[0]
                 operation["requestBody"] = {"required": True, "content": _json(body)}

@@ -17,6 +17,7 @@ from stoker.engine.model_runner import ModelRunner
 from stoker.engine.ngram_staging import NgramStager
 from stoker.engine.runner import Runner
 from stoker.engine.sampler import Sampler
+from stoker.engine.sleep import ReleasableMemory
 from stoker.engine.speculation.mtp_runner import MtpRunner
 from stoker.errors import StokerError
 from stoker.experts.bank import ExpertBank
@@ -165,7 +166,7 @@ def _allocate(
 ) -> tuple[ExpertBank, ModelRunner]:
     model, weights, device = description.model, description.weights, description.weights.device
     resizer = CacheResizer(plan, sizes, device)
-    weights.allocate_dense(table_memory)
+    memory = ReleasableMemory(device, resizer, weights.allocate_dense(table_memory), options.tp_size)
     # The pool comes first in the arena, so that a page has the same id on every rank, whatever their caches.
     pool = StatePool(
         device, resizer.arena, sizes.state, plan.num_tokens, plan.rows, plan.max_model_len, plan.max_step_tokens
@@ -180,7 +181,7 @@ def _allocate(
         resizer.attach(backend.cache)
     ngrams = NgramStager(device, model.ngram_tables, plan.max_batch_tokens) if plan.ple_backend == "disk" else None
     mtp = MtpRunner(device, model.mtp, pool) if model.mtp else None
-    return bank, ModelRunner(device, ranks, model, pool, backend, resizer, plan, ngrams, mtp)
+    return bank, ModelRunner(device, ranks, model, pool, backend, resizer, memory, plan, ngrams, mtp)
 
 
 def _make_connector(

@@ -27,6 +27,7 @@ class MtpRunner:
         # By state row: the hidden state of the last token that has KV. One more row takes what padding writes.
         self._last_hidden = pool.lengths.new_zeros(len(pool.lengths) + 1, head.hidden_width, dtype=torch.bfloat16)
         self._passes: dict[int, tuple[_HeadPass, Callable[[], None]]] = {}  # by batch size, with what runs each
+        self._captured_sizes: list[int] = []
 
     def start_sequence(self, row: int) -> None:
         """A cached prefix has no hidden state, so the head's first entry after it is made from zeros, as at position 0.
@@ -53,6 +54,16 @@ class MtpRunner:
         """Sets up drafting for batches of up to this size."""
         one = _HeadPass(self._device, self._head, batch_size, context_of)
         self._passes[batch_size] = one, one.context.kernels.capture(one.run) if capture else one.run
+        if capture:
+            self._captured_sizes.append(batch_size)
+
+    def drop_graphs(self) -> None:
+        self._passes = {size: (one, one.run) for size, (one, _) in self._passes.items()}
+
+    def capture_again(self) -> None:
+        for size in self._captured_sizes:
+            one, _ = self._passes[size]
+            self._passes[size] = one, one.context.kernels.capture(one.run)
 
     def rehearse(self, batch_size: int, context_of: ContextOf) -> None:
         """For warm-up: runs the head once, on padding."""

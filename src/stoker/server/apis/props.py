@@ -39,6 +39,7 @@ def routes(served: ServedModel) -> APIRouter:
                 "bos_token": tokenizer.named_tokens.get("bos_token", ""),
                 "eos_token": tokenizer.named_tokens.get("eos_token", ""),
                 "build_info": build,
+                "is_sleeping": served.llm.is_sleeping,
             }
         )
 

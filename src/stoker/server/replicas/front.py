@@ -30,6 +30,8 @@ from stoker.server.replicas.affinity import Affinity
 from stoker.server.replicas.protocol import CONFIRM_EVERY_BYTES, BufferedResponse, ForwardedRequest
 
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
+_SLEEP_ROUTES = "/sleep", "/wake_up"
+_FOR_EVERY_REPLICA = "/gpu-memory", *_SLEEP_ROUTES
 _BROADCAST_SECONDS = 10
 _TRIES = 2  # a request that is itself the cause must not bring down every replica
 _STOPPED = "The replica that had this request has stopped. Send it again."
@@ -84,7 +86,7 @@ class Front:
         except RequestError as error:
             await error_response(_route(forwarded), error)(scope, receive, send)
             return
-        if request.method != "POST" or _route(forwarded) == "/gpu-memory":  # a new budget is for every replica
+        if request.method != "POST" or _route(forwarded) in _FOR_EVERY_REPLICA:
             await (await self._broadcast_response(forwarded))(scope, receive, send)
             return
         await current_reservation().start_preparing(len(forwarded.body))
@@ -152,10 +154,14 @@ class Front:
         return next((reply.replica_id for reply in responses if reply.status == 200), "")
 
     async def _broadcast_response(self, forwarded: ForwardedRequest) -> Response:
-        """Asks every replica and returns the lowest status, since any may be the healthy one or hold a response."""
+        """Asks every replica and returns the lowest status, since any may be the healthy one or hold a response.
+
+        Sleeping and waking have failed if any replica has refused.
+        """
         if not (responses := await self._broadcast(forwarded)):
             return error_response(_route(forwarded), EngineError(_NONE_READY))
-        best = min(responses, key=lambda reply: (reply.status, reply.replica_index))
+        sign = -1 if _route(forwarded) in _SLEEP_ROUTES else 1
+        best = min(responses, key=lambda reply: (sign * reply.status, reply.replica_index))
         response = Response(best.body, best.status)
         response.raw_headers = best.headers
         if best.status == 200 and forwarded.scope["method"] == "GET" and (merge := _MERGES.get(_route(forwarded))):

@@ -21,7 +21,8 @@ function draw(figures) {
   const kind = status.is_dense ? "dense model" : `${status.backend} backend`;
   document.title = `${model} · Stoker`;
   $("#model").textContent = model;
-  $("#backend").textContent = `${kind}, ${status.memory.gpu ? "with a GPU" : "on the CPU"}`;
+  const place = status.memory.gpu ? "with a GPU" : "on the CPU";
+  $("#backend").textContent = `${kind}, ${status.is_sleeping ? "asleep" : place}`;
   $("#unlock").hidden = true;
   $("main").hidden = false;
   $("main").classList.remove("stale");
