@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.common import Figures, drop_from_file_cache
 from benchmarks.speed.engines import A, Answer, Session, random_prompt
 from stoker.bench.protocol import Bench
-from stoker.engine.offloading import Offloading
+from stoker.engine.scheduling.offloading import Offloading
 from stoker.state.offload.policy import aligned
 from stoker.state.offload.staging import LOAD_THREADS
 from stoker.state.offload.stores.folder import SUBFOLDER

@@ -4,7 +4,7 @@ import pytest
 
 from stoker import LLM
 from stoker.engine.core import Engine
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.scheduling.scheduler import Scheduler
 from tests.support.models.checkpoints import save_tiny
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
 

@@ -7,7 +7,7 @@ from stoker import LLM
 from stoker.engine.core import Engine
 from stoker.engine.model_runner import ModelRunner
 from stoker.engine.sampler import Sampler
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.scheduling.scheduler import Scheduler
 from stoker.experts.executor import HybridDecodeExecutor
 from tests.support.models.checkpoints import QWEN3_30B, save_tiny, tiny_config
 from tests.support.oracles.recording import recording

@@ -10,7 +10,7 @@ from stoker import Sampling
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.group import Group, SharedPrompt
 from stoker.engine.request import Request
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.scheduling.scheduler import Scheduler
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.state.pages import PageAllocator
 

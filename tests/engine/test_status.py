@@ -6,7 +6,7 @@ import queue
 from stoker import LLM, Sampling
 from stoker.engine.group import Group
 from stoker.engine.request import Request
-from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
+from stoker.engine.scheduling.scheduler import QUEUE_BOUNDS_S, Scheduler
 from stoker.state.pages import PageAllocator
 
 

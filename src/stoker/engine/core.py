@@ -22,11 +22,11 @@ from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.late_masks import LateMasks
 from stoker.engine.logprobs import Logprobs
 from stoker.engine.model_runner import ModelRunner
-from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
 from stoker.engine.runner import Completion, ForwardOutput, OtherRanks, PromptLogprobs, Runner
 from stoker.engine.sampler import KeptTokens, Sampled, Sampler
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.scheduling.offloading import Offloading
+from stoker.engine.scheduling.scheduler import Scheduler
 from stoker.engine.speculation.verifiable import VerifiableDrafts
 from stoker.engine.step import Mode, Step
 from stoker.errors import EngineError

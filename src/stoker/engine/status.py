@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from stoker.engine.cache_resizer import Occupancy
-from stoker.engine.scheduler import QUEUE_BOUNDS_S, Scheduler
+from stoker.engine.scheduling.scheduler import QUEUE_BOUNDS_S, Scheduler
 from stoker.engine.speculation.controller import DraftCounts
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.planning.plan import Plan

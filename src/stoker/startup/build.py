@@ -7,9 +7,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from stoker.engine.core import Engine
-from stoker.engine.offloading import Offloading
-from stoker.engine.scheduler import Scheduler
-from stoker.engine.snapshots import Snapshots
+from stoker.engine.scheduling.offloading import Offloading
+from stoker.engine.scheduling.scheduler import Scheduler
+from stoker.engine.scheduling.snapshots import Snapshots
 from stoker.engine.speculation.controller import Controller
 from stoker.engine.speculation.costs import StepCosts
 from stoker.errors import StokerError

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stoker.engine.group import Group
-from stoker.engine.offloading import Offloading
 from stoker.engine.request import Request
-from stoker.engine.snapshots import Snapshots, drafts_before_snapshot
+from stoker.engine.scheduling.offloading import Offloading
+from stoker.engine.scheduling.snapshots import Snapshots, drafts_before_snapshot
+from stoker.engine.scheduling.waiting import WaitingQueue
 from stoker.engine.speculation.controller import Controller
 from stoker.engine.step import Mode, ScheduledSequence, Step
-from stoker.engine.waiting import WaitingQueue
 from stoker.kernels.ops import PAGE_TOKENS
 from stoker.options import MAX_DRAFT_TOKENS
 from stoker.state.layout import pages_for
