@@ -97,7 +97,7 @@ def test_end_tokens_that_are_not_ids_are_refused(folder, ids):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "'llama'. Stoker runs .*granitemoe, .*qwen3_moe"),
+        ({"model_type": "mamba"}, "'mamba'. Stoker runs .*granitemoe, .*qwen3_moe"),
         ({"model_type": None}, "model_type is None"),
         ({"moe_intermediate_size": 64}, r"gate_proj.weight is \[128, 128\], but the config needs \[64, 128\]"),
         ({"hidden_size": "wide"}, "not a valid config"),

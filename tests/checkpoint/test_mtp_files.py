@@ -107,7 +107,7 @@ def test_a_named_head_may_be_in_either_kind_of_file(whole, apart, model, head):
 
 
 def test_a_named_file_that_is_no_head_of_the_model_is_refused(whole, apart, tmp_path):
-    Contents("glm4moe", {}, {}).write(tmp_path / "other.gguf")
+    Contents("glm4moe", {"glm4moe.expert_count": 8}, {}).write(tmp_path / "other.gguf")
     for path, message in (
         (tmp_path / "absent.gguf", "absent.gguf is missing"),
         (tmp_path / "other.gguf", "of the glm4_moe family"),

@@ -117,7 +117,8 @@ def test_a_plan_that_does_not_fit_exits_zero_with_remedies_that_do(stoker, plann
     result, printed = planned(*flags), stoker("plan", *flags)
     assert (result["fits"], result["estimate"], printed.exit_code) == (False, None, 0)
     assert result["refusal"] in printed.stdout
-    assert [planned(*flags, *remedy.split())["fits"] for remedy in result["remedies"]] == [True, True]
+    assert [planned(*flags, *remedy.split())["fits"] for remedy in result["remedies"]] == [True, True, True]
+    assert "--dense-format q8_0" in result["remedies"][1]
 
 
 def test_start_up_follows_the_plan(planned, tiny_model):
