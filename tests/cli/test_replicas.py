@@ -167,6 +167,7 @@ def test_streams_access_checks_and_errors_match_a_single_server(two):
             client.completions.create(model="any", prompt="a" * (33 << 20))
     assert httpx.get(f"{two.url}/health").json() == {"status": "ok"}
     assert httpx.get(f"{two.url}/metrics").status_code == 401
+    assert "no GPU memory" in httpx.post(f"{two.url}/sleep", headers={"x-api-key": "secret"}).text
     assert two.get("/v1/models", host="elsewhere.example").status_code == 403
     assert [two.get(path).status_code for path in ("/", "/page/figures", "/nothing")] == [200, 200, 404]
 

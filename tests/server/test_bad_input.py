@@ -92,6 +92,13 @@ def test_a_body_over_the_limit_gets_413(http):
     assert "32 MiB" in refusal(http.post(CHAT, content=b" " * (MAX_TEXT_BYTES + 1)), 413)
 
 
+@pytest.mark.parametrize("field", ["prompt", "guided_regex", "metadata"])
+def test_letters_outside_an_image_count_as_text_though_they_look_like_base64(http, monkeypatch, field):
+    monkeypatch.setattr("stoker.server.body.MAX_TEXT_BYTES", 1 << 20)
+    body = {"model": "m", "prompt": "Hi", field: "a" * (2 << 20)}
+    assert "1 MiB" in refusal(http.post("/v1/completions", json=body), 413)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_beyond_the_context_gets_context_length_exceeded(client, stream):
     with pytest.raises(openai.BadRequestError, match="512") as raised:

@@ -19,6 +19,7 @@ from stoker.server.limits.json_size import MAX_STRUCTURE, MAX_VALUES, check_valu
 MAX_TEXT_BYTES = 32 * 2**20  # a prompt of a million tokens is under 8 MiB, as text or as ids
 MAX_BODY_BYTES = 128 * 2**20  # with Base64: fifty screenshots of 1.4 MiB, and the most text
 _BASE64 = (string.ascii_letters + string.digits + "+/-_=\\").encode()  # some encoders of JSON escape each slash
+_IMAGE_KEYS = frozenset({"data", "url", "image", "images", "image_url", "file_data"})  # in the three APIs
 _PIECE_BYTES = 4096  # a piece of the body counts as Base64 if it has nothing else
 # Estimates of the memory that a request takes for each character of its text or its Base64, each key and each value.
 CHARACTER_BYTES, BASE64_BYTES, _KEY_BYTES, _VALUE_BYTES = 8, 5, 300, 40
@@ -116,8 +117,7 @@ async def read_body(request: Request) -> bytes:
     async for chunk in request.stream():
         size, text = size + len(chunk), text + reserve_chunk(chunk, size)
         if is_too_large(size, text):
-            limits = f"{MAX_TEXT_BYTES >> 20} MiB, or {MAX_BODY_BYTES >> 20} MiB with images"
-            raise RequestError(f"The request body is over the limit of {limits}.", status=413)
+            raise _too_large()
         chunks.append(chunk)
         colons, commas = colons + chunk.count(b":"), commas + chunk.count(b",")
     await current_reservation().start_preparing(size)
@@ -134,4 +134,24 @@ def parsed(body: bytes) -> Any:
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from error
     stop_if_cancelled()
+    if len(body) > MAX_TEXT_BYTES and _characters_outside_images(data) > MAX_TEXT_BYTES:
+        raise _too_large()
     return data
+
+
+def _characters_outside_images(data: Any) -> int:
+    """A long run of letters passes for Base64 while it is read, so only its place shows that it is no image."""
+    count, values = 0, [data]
+    while values:
+        if isinstance(value := values.pop(), str):
+            count += len(value)
+        elif isinstance(value, list):
+            values += value
+        elif isinstance(value, dict):
+            values += [*value, *(each for key, each in value.items() if key not in _IMAGE_KEYS)]
+    return count
+
+
+def _too_large() -> RequestError:
+    limits = f"{MAX_TEXT_BYTES >> 20} MiB, or {MAX_BODY_BYTES >> 20} MiB with images"
+    return RequestError(f"The request body is over the limit of {limits}.", status=413)
