@@ -1,6 +1,7 @@
 """Measures the engine's speed on models with random weights, and prints the figures as lines of JSON.
 
-INPUTS is the folder that `python -m benchmarks inputs` wrote. Case b also needs its recorded trace there.
+INPUTS is the folder that `python -m benchmarks inputs` wrote. Workload B also needs its recorded trace there, and the
+lookup cases need what `python -m benchmarks lookup --save-to INPUTS` writes.
 """
 
 import statistics
@@ -14,6 +15,7 @@ import torch
 
 from benchmarks.common import Figures, case_parser, empty_folder_as, positive, print_case
 from benchmarks.speed.comparisons import prefetch_gain, split_against_caps, statistics_cost
+from benchmarks.speed.drafts import head_gain, lookup_gain
 from benchmarks.speed.engines import COMMON_OPTIONS, A, Answer, B, Session, Workload, random_prompt
 from benchmarks.speed.saved_context import saved_context
 from benchmarks.workloads.inputs import QWEN_CONFIG
@@ -25,6 +27,7 @@ _SHORT_RUN_TOKENS = 256
 _STREAMS = 8
 
 _CACHED = A.with_options(moe_cache_rate=1.0, moe_hybrid_max_fetch=NO_CAP, max_running_requests=1)
+_HALF_CACHED = A.with_options(moe_cache_rate=0.5)
 _NO_GPU = A.with_options(device="cpu", moe_cache_rate=None, max_running_requests=1)
 _LAPTOP = replace(A, config=QWEN_CONFIG, cpu_isa="avx2").with_options(
     random_format="iq3_s", gpu_memory="7GiB", moe_cpu_threads=6, moe_cache_rate=None, max_running_requests=None
@@ -179,6 +182,12 @@ CASES: dict[str, tuple[Callable[[Session], Iterator[Figures]], str]] = {
     "split": (split_against_caps, "A's calibrated split of misses against fixed caps on fetches"),
     "prefetch": (prefetch_gain, "router prefetch on and off, over random tokens with 75% cached"),
     "statistics": (statistics_cost, "A with and without --moe-collect-stats"),
+    "mtp": (partial(head_gain, A), "A with its MTP head against A without, at the acceptance of code and of a story"),
+    "mtp-half": (partial(head_gain, _HALF_CACHED), "the same with half of the experts cached"),
+    "mtp-all": (partial(head_gain, A.with_options(moe_cache_rate=1.0)), "the same with every expert cached"),
+    "mtp-flash": (partial(head_gain, _FLASH_NEXT), "the same for Qwen3.8-Flash-Next"),
+    "lookup": (partial(lookup_gain, _HALF_CACHED), "A with half cached, on an agent's answers with and without lookup"),
+    "lookup-b": (partial(lookup_gain, B), "the same for workload B"),
     "crowded": (beside_long_prompt, "eight streams and short prompts beside a prompt of 100,000 tokens"),
     "resize": (borrowing_cache, "A on 8 GiB, with and without slots borrowed from the KV pool"),
     "saved": (saved_context, "A's first token from each tier of saved context, and a conversation's bytes"),

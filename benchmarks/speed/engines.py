@@ -6,7 +6,7 @@ import os
 import queue
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +39,8 @@ class Workload:
     miss_rate: float | None = None  # to fit a synthetic trace to
     layers: int | None = None  # only this many of the model's layers are built
     cpu_isa: str | None = None
+    accept: Sequence[float] = ()  # these two are as in `Bench`
+    is_scripted: bool = False
 
     def with_options(self, **options: Any) -> "Workload":
         return replace(self, options=replace(self.options, **options))
@@ -56,7 +58,7 @@ class Session:
         self.repeats, self.shrink = repeats, shrink
         self.device = Device(device)
         self.machine = Machine.here(self.device)  # read before any engine takes memory
-        self._folder, self._device_name = folder, device
+        self.folder, self._device_name = folder, device
         self._threads = threads or default_threads(beside_gpu=True)
 
     def tokens(self, count: int) -> int:
@@ -66,7 +68,7 @@ class Session:
     @contextmanager
     def start(self, workload: Workload, *, count_misses: bool = True) -> Iterator[Bench]:
         gc.collect()  # frees the previous engine's memory
-        config, options = inputs.existing_input(self._folder, workload.config), self._options(workload.options)
+        config, options = inputs.existing_input(self.folder, workload.config), self.options_of(workload)
         variables = {"STOKER_CPU_ISA": workload.cpu_isa} if workload.cpu_isa else {}
         with TemporaryDirectory() as folder, patch.dict(os.environ, variables):
             if workload.layers:
@@ -74,12 +76,16 @@ class Session:
                 layers = min(workload.layers, fields["num_hidden_layers"])
                 config.write_text(json.dumps(fields | {"num_hidden_layers": layers}))
             trace = self._trace(workload, config, options)
-            with closing(Bench(str(config), options, trace, count_misses=count_misses)) as bench:
+            accept, is_scripted = workload.accept, workload.is_scripted
+            bench = Bench(
+                str(config), options, trace, count_misses=count_misses, accept=accept, is_scripted=is_scripted
+            )
+            with closing(bench):
                 yield bench
 
     def _trace(self, workload: Workload, config: Path, options: Options) -> Trace | None:
         if workload.trace:
-            return read_trace(inputs.existing_input(self._folder, workload.trace))
+            return read_trace(inputs.existing_input(self.folder, workload.trace))
         if workload.miss_rate is None:
             return None
         layers = describe(str(config), options, Device("cpu")).weights.expert_layers
@@ -87,7 +93,8 @@ class Session:
         slots = options.moe_cache_size or round((options.moe_cache_rate or 0) * len(layers) * experts)
         return trace_with_miss_rate(len(layers), experts, layers[0].top_k, slots, workload.miss_rate)
 
-    def _options(self, wanted: Options) -> Options:
+    def options_of(self, workload: Workload) -> Options:
+        wanted = workload.options
         threads = min(wanted.moe_cpu_threads or self._threads, self._threads)
         if wanted.device == "cpu":
             return replace(wanted, moe_cpu_threads=threads)
@@ -106,12 +113,14 @@ class Answer:
         tokens: int,
         *,
         trace_offset: int = 0,
+        script: Sequence[int] = (),  # the answer that the model is made to give
         temperature: float = 0,
         on_token: Callable[[], None] = lambda: None,  # runs on the engine's thread
     ) -> None:
         sampling = Sampling(max_tokens=tokens, temperature=temperature, ignore_eos=True)
         request = Request(prompt, sampling, bench.engine.plan.max_model_len, bench.engine.tokenizer)
-        request.bench, request.deliver = BenchControls(trace_offset), self._deliver
+        request.bench = BenchControls(trace_offset, script=[*prompt, *script] if script else ())
+        request.deliver = self._deliver
         self.cancel, self._on_token = request.cancel, on_token
         self.stamps: list[float] = []
         self.is_over = False

@@ -8,12 +8,14 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
 from benchmarks.common import Figures, print_case
+from benchmarks.workloads.inputs import AGENT_TURNS
 from stoker import Sampling
 from stoker.chat.tokenizer import Tokenizer
 from stoker.engine.request import Request
@@ -24,6 +26,8 @@ from stoker.planning.speculation import QUERY_LENS, Speculation
 
 _TOKENIZER, _VOCAB_SIZE = "ibm-granite/granite-3.1-1b-a400m-instruct", 49155
 _CONTEXT_TOKENS = 100_000  # an answer sees this many of the latest tokens
+# The sample for `speed`, which takes a minute on a GPU. Its shorter prompts make lookup a little less successful.
+_SAVED_ONE_IN, _SAVED_CONTEXT_TOKENS = 16, 8192
 _ROW_COSTS = (0.1, 0.35, 0.7)  # the time for one more row, as a share of a plain step's
 
 
@@ -77,7 +81,12 @@ def replay(sessions: list[Path], tokenizer: Tokenizer, row_cost: float) -> Figur
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sessions", nargs="+", type=Path)
+    parser.add_argument("--save-to", type=Path, metavar="INPUTS", help="also write some answers there, for `speed`")
     args = parser.parse_args(argv)
     folder = Path(snapshot_download(_TOKENIZER, allow_patterns="tokenizer*"))
     tokenizer = Tokenizer(folder, _VOCAB_SIZE, set(), False)
+    if args.save_to:
+        turns = islice((turn for path in args.sessions for turn in _turns(path, tokenizer)), 0, None, _SAVED_ONE_IN)
+        saved = [(prompt[-_SAVED_CONTEXT_TOKENS:], answer) for prompt, answer in turns]
+        (args.save_to / AGENT_TURNS).write_text(json.dumps(saved))
     print_case("lookup", (replay(args.sessions, tokenizer, row_cost) for row_cost in _ROW_COSTS))

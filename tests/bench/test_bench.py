@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from benchmarks.speed.engines import Answer
 from stoker import StokerError
 from stoker.bench.breakdown import StepMeans, breakdown
 from stoker.bench.protocol import Bench, run_bench
@@ -67,6 +68,22 @@ def test_imposed_acceptance_has_its_rates_and_accepted_rows_follow_the_trace(tmp
     assert np.array_equal(read_trace(tmp_path / "recorded.npz").experts[:399], routes[:399])
     assert counts.accepted_by_depth[0] / counts.steps == pytest.approx(0.9, abs=0.08)
     assert 2 < running.tokens_per_step < 3.6  # 3.4 if the controller always chose the full depth
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_script_is_repeated_with_lookup_and_accepted_rows_follow_the_trace(tmp_path, monkeypatch, runs_ahead):
+    if runs_ahead:
+        run_ahead(monkeypatch)
+    tiny_config("qwen3_next").save_pretrained(tmp_path)
+    rng = np.random.default_rng(0)
+    routes, prompt = rng.random((500, 3, 8)).argsort()[..., :2], rng.integers(100, size=200)
+    edited = np.where(rng.random(200) < 0.05, 100, prompt).tolist()
+    options = Options(device="cpu", random_weights=True, speculate="lookup", moe_record_trace=tmp_path / "recorded.npz")
+    with closing(Bench(str(tmp_path), options, read_trace(save_trace(tmp_path, routes)), is_scripted=True)) as running:
+        output = Answer(running, prompt.tolist(), 200, script=edited).wait()
+    assert output.token_ids == edited
+    assert 100 < output.accepted_tokens < output.drafted_tokens
+    assert np.array_equal(read_trace(tmp_path / "recorded.npz").experts[:199], routes[200:399])
 
 
 def test_a_file_that_is_not_a_trace_is_refused(tiny_model):

@@ -1,5 +1,7 @@
 """The speed benchmarks run to their end on tiny models, which are saved under the real models' names."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,8 @@ def tiny_inputs(tmp_path):
     routes = np.random.default_rng(0).random((600, 3, 8)).argsort()[..., :2]
     for name in (inputs.A_TRACE, inputs.B_TRACE):
         np.savez(tmp_path / name, experts=routes)
+    prompt, half_copied = [*range(40)], [*range(40, 80), *range(40)]
+    (tmp_path / inputs.AGENT_TURNS).write_text(json.dumps([(prompt, half_copied)]))
     return tmp_path
 
 
@@ -48,6 +52,7 @@ def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeyp
         "of_short": {"context"},
         "of_best": {"split"},
         "gain": {"prefetch", "statistics"},
+        "speed_up": {"mtp", "mtp-half", "mtp-all", "mtp-flash", "lookup", "lookup-b"},
         "longest_pause_s": {"crowded"},
         "times_sooner": {"saved"},
         "stored_mib_by_turn": {"saved"},
@@ -55,6 +60,9 @@ def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeyp
     assert {key: {line["case"] for line in lines if key in line} for key in cases_by_key} == cases_by_key
     assert [line["borrows"] for line in lines if line["case"] == "resize"] == [True, False]
     assert [line["miss_rate"] for line in lines if line["case"] == "cached" and "plan" in line] == [0]
+    assert all(1 < line["tokens_per_step"] < 2 for line in lines if line["case"] == "lookup")
+    slots = {line["case"]: line["slots_off_on"] for line in lines if "slots_off_on" in line}
+    assert slots["mtp"][0] > slots["mtp"][1] and slots["mtp-all"] == [24, 32]
 
 
 def test_a_missing_trace_names_the_command_that_writes_it(run_benchmark, tiny_inputs):

@@ -47,13 +47,14 @@ class Bench:
         *,
         count_misses: bool = True,
         accept: Sequence[float] = (),  # as in `BenchControls`
+        is_scripted: bool = False,  # every request will have a `BenchControls.script`
     ) -> None:
-        """It drafts only with `accept`, since lookup would guess the repetitive answers to random prompts."""
+        """It drafts only with `accept` or for scripts: lookup would guess the repetitive answers to random prompts."""
         if accept and options.speculate in ("off", "lookup"):
             raise StokerError("--accept simulates the drafts of an MTP head, so it needs --speculate mtp or auto.")
         if accept:
             options = replace(options, speculate="mtp", draft_tokens=min(options.draft_tokens, len(accept)))
-        else:
+        elif not is_scripted:
             options = replace(options, speculate="off", draft_model=None)
         self.accept, self.tokens_per_step = accept, 1.0  # the latter is of the latest decode run
         routes = None if trace is None else torch.from_numpy(trace.experts)

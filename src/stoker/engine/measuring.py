@@ -44,7 +44,9 @@ class MeasuredRunner:
             self._force_routes(step, positions, self._trace)
         self._current, self._unrecorded = self._runner, []
         if step.mode is not Mode.DECODE:
-            return self._runner.forward(step)
+            output = self._runner.forward(step)
+            self._imposed.apply(step, output)
+            return output
         self._decode_steps += 1
         if self.clocked_runner and self._is_clocked(step):
             self._current = self.clocked_runner

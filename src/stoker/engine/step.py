@@ -28,6 +28,7 @@ class BenchControls:
     trace_offset: int = 0  # where the request's position 0 lies in a replayed trace
     times_waits: bool = False  # its decode steps time how long each layer waits for missed experts
     accept: Sequence[float] = ()  # if given, the share of steps that accept the MTP head's first, second, ... draft
+    script: Sequence[int] = ()  # if given, the prompt and then the answer that greedy sampling is made to pick
 
 
 @dataclass(frozen=True)

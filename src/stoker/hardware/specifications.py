@@ -30,7 +30,9 @@ class CardModel:
     name: str
     gib: int
     gb_s: float
-    tflops: float  # dense BF16 with float32 sums. On a GeForce, that is twice the float32 figure
+    # Dense BF16 with float32 sums: twice the float32 figure, or four times on an RX 9000. A laptop's clock depends on
+    # its power limit, and its figure is for the highest.
+    tflops: float
     pcie: int  # the generation
     lanes: int = 16
     is_variant: bool = False  # the name alone means another size of this card
