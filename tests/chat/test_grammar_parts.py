@@ -108,6 +108,18 @@ def test_rule_that_cannot_end_is_refused(grammar):
         lark_parts(as_lark(grammar))
 
 
+@pytest.mark.parametrize("dialect", [None, DIALECTS["qwen-xml"]])
+@pytest.mark.parametrize("length", [3, 500])
+@pytest.mark.parametrize("after", ["!", ",!"])  # llguidance lets the stop's text also begin what follows it
+def test_a_stop_that_is_forced_stays_in_the_answer(dialect, length, after):
+    grammar = f'%llguidance {{}}\nstart: text "{after}"\ntext[stop=","]: /[a-z]{{0,{length}}}/'
+    matcher = vetting.new_matcher(LLTokenizer("byte"), vet(GrammarSpec(AnswerConstraints(grammar=grammar), dialect)))
+    for byte in b"a" * length + b",!":
+        assert matcher.compute_bitmask()[byte // 8] >> byte % 8 & 1
+        matcher.consume_token(byte)
+    assert matcher.is_accepting() and not matcher.is_error()
+
+
 @pytest.mark.parametrize(
     "body", ['"a" start?', '"a" (start ",")*', '"a" [start]', '"a" start{0,2}', '"a" start~0..2', '"a" start\n | "b"']
 )

@@ -18,7 +18,14 @@ SPACE = "/[ \\n]{1,4}/?"
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance then never looks ahead through the text that a grammar forces.
 NO_FORCING = '%llguidance {"no_forcing": true}'
+# llguidance takes tokens back when the text of a rule's `stop=` is forced. Our matchers cannot, so it would panic.
+_STOP = re.compile(r"\bstop\s*=")
 _TAG = re.compile(r"<[^<>]+>")
+
+
+def whole_grammar(grammar: str) -> str:
+    """Returns a client's Lark grammar, to be used alone."""
+    return f"{grammar}\n{NO_FORCING}" if _STOP.search(grammar) else grammar
 
 
 def one_of(expressions: Iterable[str]) -> str:
@@ -41,6 +48,7 @@ class LarkWriter:
         self._rules: list[str] = []
         self._schema_bytes = 0
         self._may_spell_token = False  # a client's schema or pattern has a "<", with which added tokens start
+        self._has_stop = False  # whether a client's grammar has `stop=`
 
     def marker(self, text: str) -> str:
         """Matches exactly this text. A tag in it must be the special token, if the vocabulary has one for that tag."""
@@ -72,6 +80,7 @@ class LarkWriter:
     def nested(self, grammar: str) -> str:
         """Embeds a client's whole grammar, in GBNF or Lark. If that is valid alone, it cannot clash with our rules."""
         self._may_spell_token |= "<" in grammar
+        self._has_stop |= bool(_STOP.search(grammar))
         return self.rule(f"%lark {{\n{as_lark(grammar)}\n}}")
 
     def rule(self, expression: str, attributes: str = "") -> str:
@@ -88,7 +97,7 @@ class LarkWriter:
     def grammar(self, start: str) -> str:
         """Returns the whole grammar, with this expression as its start."""
         # llguidance tokenizes the text that a grammar forces, and then rejects any added token in the result.
-        options = [NO_FORCING] * self._may_spell_token
+        options = [NO_FORCING] * (self._may_spell_token or self._has_stop)
         return "\n".join([*options, f"start: {start}", *self._rules, ""])
 
     def _special(self, text: str) -> int | None:

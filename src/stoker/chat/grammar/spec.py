@@ -9,7 +9,7 @@ from llguidance import LLTokenizer
 from stoker.chat.conversation import Json, Tool
 from stoker.chat.dialects.base import Dialect, PromptState
 from stoker.chat.grammar.gbnf import is_gbnf
-from stoker.chat.grammar.lark import LarkWriter, is_enforceable
+from stoker.chat.grammar.lark import LarkWriter, is_enforceable, whole_grammar
 from stoker.errors import StokerError
 
 
@@ -69,8 +69,9 @@ class GrammarSpec:
         """Writes the grammar in Lark. This hands the client's text to llguidance, so it must run in the sandbox."""
         constraints, dialect, lark = self.constraints, self.dialect, LarkWriter(vocabulary)
         if dialect is None:
-            is_lark = constraints.grammar is not None and not is_gbnf(constraints.grammar)
-            return str(constraints.grammar) if is_lark else lark.grammar(_answer(constraints, lark) or "")
+            if constraints.grammar is not None and not is_gbnf(constraints.grammar):
+                return whole_grammar(constraints.grammar)
+            return lark.grammar(_answer(constraints, lark) or "")
         is_forced = constraints.tool_choice == "required"
         answer = None if is_forced else _answer(constraints, lark)
         tools = [tool if tool.strict or is_enforceable(tool.parameters) else Tool(tool.name) for tool in self.tools]
