@@ -131,6 +131,14 @@ def test_saved_context_gets_half_of_the_spare_host_memory_beside_a_gpu(plan):
     assert not plan(8, 32, kv_host_memory="30GiB").fits
 
 
+@pytest.mark.parametrize(("gpu_gib", "backend"), [(8, "hybrid"), (8, "cpu"), (40, "resident")])
+def test_saved_context_leaves_room_for_sleeping(plan, gpu_gib, backend):
+    awake, sleeps = (plan(gpu_gib, 32, moe_backend=backend, sleep_idle_seconds=seconds) for seconds in (-1, 0))
+    parts = sleeps.gpu.parts
+    copied = parts["dense weights"] + parts["KV pool"] + (parts["expert slots"] if backend == "resident" else 0)
+    assert sleeps.kv_host_bytes == pytest.approx(awake.kv_host_bytes - copied / 2, abs=1)
+
+
 def test_the_embedding_table_leaves_the_gpu_unless_the_host_has_no_room(plan):
     roomy, tight = plan(12, num_tokens=8192), plan(12, host_gib=17.6, num_tokens=8192)
     assert (roomy.host_table_bytes, tight.host_table_bytes) == (151936 * 2048 * 2, 0)

@@ -59,6 +59,14 @@ class Plan:
         return self.host.parts.get("mailbox", 0) + _STAGING_BYTES + OFFLOAD_STAGING_BYTES
 
     @property
+    def sleeping_bytes(self) -> int:
+        """The RAM that holds what the GPU does, while the engine sleeps. Cached experts are in RAM already."""
+        if not self.gpu:
+            return 0
+        cache_bytes = self.gpu.parts["expert slots"] if self.has_cache else 0
+        return self.gpu.parts["dense weights"] + self.arena_bytes - cache_bytes
+
+    @property
     def budgets(self) -> list[Budget]:
         return [self.gpu, self.host] if self.gpu else [self.host]
 
