@@ -10,7 +10,7 @@ from stoker.chat.tokenizer import Tokenizer
 from stoker.checkpoint.weights import Weights
 from stoker.engine.model_runner import GraphKey, ModelRunner
 from stoker.engine.request import Request
-from stoker.engine.sampler import Sampler
+from stoker.engine.sampler import Draft, Sampler
 from stoker.engine.step import Mode
 from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Workspace
@@ -87,6 +87,12 @@ class WarmUp:
             for sampling in _SAMPLINGS:
                 request = Request([0], sampling, self.plan.max_model_len, tokenizer)
                 sampler.sample([request] * rows, self.runner.dummy_logits(rows))  # in state row -1, the last
+        if self.speculation:  # the ops that compare drafts with what was sampled
+            request, logits = (
+                Request([0], _SAMPLINGS[1], self.plan.max_model_len, tokenizer),
+                self.runner.dummy_logits(2),
+            )
+            sampler.sample([request], logits[:1], {request: Draft([0], logits[1:])})
 
     def capture_graphs(self, group: RankGroup) -> None:
         """A graph pads its batch, and so changes the sizes of the collectives. So all ranks have it, or none."""
