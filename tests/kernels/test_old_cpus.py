@@ -40,7 +40,7 @@ def emulated(cpu, program, argument):
     if not (qemu := shutil.which("qemu-x86_64")):
         absent = pytest.fail if os.environ.get("CI") else pytest.skip
         absent("needs qemu-x86_64 on PATH: apt-get install qemu-user")
-    forcing = "OPENBLAS_CORETYPE", "STOKER_CPU_ISA"
+    forcing = "ATEN_CPU_CAPABILITY", "OPENBLAS_CORETYPE", "STOKER_CPU_ISA"
     environment = {name: value for name, value in os.environ.items() if name not in forcing}
     command = [qemu, "-cpu", cpu, sys.executable, "-X", "faulthandler", "-c", program, str(argument)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
