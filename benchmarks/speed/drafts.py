@@ -19,8 +19,9 @@ _PROMPT_TOKENS = 8000
 def head_gain(workload: Workload, session: Session) -> Iterator[Figures]:
     """The engine without the head gets the head's memory as expert slots."""
     workload = workload.with_options(kv_host_memory=0)  # without a GPU, saved context would take that memory
+    workload = replace(workload, fitted_slots=workload.options.moe_cache_size)  # both engines replay the same trace
 
-    def tok_s(bench: Bench, batch: int) -> Figures:
+    def decode(bench: Bench, batch: int) -> Figures:
         tokens = session.tokens(bench.default_tokens(batch))
         bench.decode(batch, tokens)  # fills the cache, and shows the controller what a row costs
         return measure_decode(bench, batch, tokens, session.repeats)
@@ -33,15 +34,15 @@ def head_gain(workload: Workload, session: Session) -> Iterator[Figures]:
         drafted = {}
         for text, batch in (("code", 1), ("story", 1), ("none", 1), ("code", 8)):
             bench.accept = _ACCEPTANCE[text]
-            drafted[text, batch] = tok_s(bench, batch)
+            drafted[text, batch] = decode(bench, batch)
         ttft_ms = first_token_ms(bench)
     del bench  # the next engine needs its memory
     with session.start(workload.with_options(moe_cache_rate=None, moe_cache_size=plain_slots)) as bench:
-        plain = {batch: tok_s(bench, batch)["tok_s"] for batch in (1, 8)}
+        plain = {batch: decode(bench, batch)["tok_s"] for batch in (1, 8)}
         yield {"slots_off_on": [plain_slots, slots], "ttft_off_on_ms": [first_token_ms(bench), ttft_ms]}
-    for (text, batch), decode in drafted.items():
-        gain = _gain(plain[batch], decode["tok_s"])
-        yield {"acceptance": text, "batch": batch, "tokens_per_step": decode["tokens_per_step"]} | gain
+    for (text, batch), figures in drafted.items():
+        gain = _gain(plain[batch], figures["tok_s"])
+        yield {"acceptance": text, "batch": batch, "tokens_per_step": figures["tokens_per_step"]} | gain
 
 
 def _slots_without_head(workload: Workload, session: Session, bench: Bench) -> int:
@@ -57,7 +58,7 @@ def _slots_without_head(workload: Workload, session: Session, bench: Bench) -> i
 
 
 def lookup_gain(workload: Workload, session: Session) -> Iterator[Figures]:
-    """The model is made to give a coding agent's recorded answers, so lookup is right just where it would have been."""
+    """Forces the model to repeat a coding agent's recorded answers. A draft is accepted if it matches the recording."""
     turns = json.loads(inputs.existing_input(session.folder, inputs.AGENT_TURNS).read_text())[:: session.shrink]
     speeds = []
     for mode in ("off", "lookup"):

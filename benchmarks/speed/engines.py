@@ -37,6 +37,7 @@ class Workload:
     options: Options
     trace: str | None = None  # a file in the same folder, to replay
     miss_rate: float | None = None  # to fit a synthetic trace to
+    fitted_slots: int | None = None  # the cache size at which it has that rate, if not this workload's own
     layers: int | None = None  # only this many of the model's layers are built
     cpu_isa: str | None = None
     accept: Sequence[float] = ()  # these two are as in `Bench`
@@ -90,7 +91,8 @@ class Session:
             return None
         layers = describe(str(config), options, Device("cpu")).weights.expert_layers
         experts = len(layers[0].experts)
-        slots = options.moe_cache_size or round((options.moe_cache_rate or 0) * len(layers) * experts)
+        own_slots = options.moe_cache_size or round((options.moe_cache_rate or 0) * len(layers) * experts)
+        slots = workload.fitted_slots or own_slots
         return trace_with_miss_rate(len(layers), experts, layers[0].top_k, slots, workload.miss_rate)
 
     def options_of(self, workload: Workload) -> Options:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks.speed import grammar
+from benchmarks.speed import engines, grammar
 from benchmarks.speed.cases import CASES
 from benchmarks.workloads import inputs
 from stoker.kernels._native import supported_isas
@@ -63,6 +63,13 @@ def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeyp
     assert all(1 < line["tokens_per_step"] < 2 for line in lines if line["case"] == "lookup")
     slots = {line["case"]: line["slots_off_on"] for line in lines if "slots_off_on" in line}
     assert slots["mtp"][0] > slots["mtp"][1] and slots["mtp-all"] == [24, 32]
+
+
+def test_the_engines_with_and_without_a_head_replay_the_same_synthetic_trace(run_benchmark, tiny_inputs, monkeypatch):
+    fits, fit = [], engines.trace_with_miss_rate
+    monkeypatch.setattr(engines, "trace_with_miss_rate", lambda *arguments: fits.append(arguments) or fit(*arguments))
+    run_benchmark("speed", tiny_inputs, "mtp-flash", *QUICKLY)
+    assert len(fits) == 2 and fits[0] == fits[1]
 
 
 def test_a_missing_trace_names_the_command_that_writes_it(run_benchmark, tiny_inputs):
