@@ -26,7 +26,7 @@ from stoker.planning.speculation import QUERY_LENS, Speculation
 
 _TOKENIZER, _VOCAB_SIZE = "ibm-granite/granite-3.1-1b-a400m-instruct", 49155
 _CONTEXT_TOKENS = 100_000  # an answer sees this many of the latest tokens
-# The sample for `speed`, which takes a minute on a GPU. Its shorter prompts make lookup a little less successful.
+# --save-to keeps only some answers and cuts their prompts, so that `speed` ends soon. Lookup then finds a little less.
 _SAVED_ONE_IN, _SAVED_CONTEXT_TOKENS = 16, 8192
 _ROW_COSTS = (0.1, 0.35, 0.7)  # the time for one more row, as a share of a plain step's
 

@@ -49,7 +49,10 @@ class Bench:
         accept: Sequence[float] = (),  # as in `BenchControls`
         is_scripted: bool = False,  # every request will have a `BenchControls.script`
     ) -> None:
-        """It drafts only with `accept` or for scripts: lookup would guess the repetitive answers to random prompts."""
+        """Drafts are off unless acceptance is imposed, by `accept` or by scripts.
+
+        Answers to random prompts repeat themselves, so lookup would guess them far too well.
+        """
         if accept and options.speculate in ("off", "lookup"):
             raise StokerError("--accept simulates the drafts of an MTP head, so it needs --speculate mtp or auto.")
         if accept:

@@ -60,7 +60,7 @@ class Plan:
 
     @property
     def sleeping_bytes(self) -> int:
-        """The RAM that holds what the GPU does, while the engine sleeps. Cached experts are in RAM already."""
+        """How much is copied from the GPU to RAM when the engine sleeps. The expert cache is dropped instead."""
         if not self.gpu:
             return 0
         cache_bytes = self.gpu.parts["expert slots"] if self.has_cache else 0

@@ -91,7 +91,7 @@ def _with_default_saved_context(options: Options, plan: Plan) -> Plan:
     """Gives saved context half of the spare RAM, unless the user has set its size.
 
     Without a GPU the KV pool is in RAM already, so only a model with snapshots gets any: a few unrelated requests would
-    evict all of its snapshots. If the engine is to sleep, the RAM that this takes does not count as spare.
+    evict all of its snapshots. With --sleep-idle-seconds, the RAM that sleeping needs does not count as spare.
     """
     spare_bytes = plan.host.spare_bytes - (plan.sleeping_bytes if options.sleep_idle_seconds >= 0 else 0)
     nbytes = min(spare_bytes // 2, _HOST_TIER_BYTES.stop // options.tp_size)

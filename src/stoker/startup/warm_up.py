@@ -88,10 +88,8 @@ class WarmUp:
                 request = Request([0], sampling, self.plan.max_model_len, tokenizer)
                 sampler.sample([request] * rows, self.runner.dummy_logits(rows))  # in state row -1, the last
         if self.speculation:  # the ops that compare drafts with what was sampled
-            request, logits = (
-                Request([0], _SAMPLINGS[1], self.plan.max_model_len, tokenizer),
-                self.runner.dummy_logits(2),
-            )
+            request = Request([0], _SAMPLINGS[1], self.plan.max_model_len, tokenizer)
+            logits = self.runner.dummy_logits(2)
             sampler.sample([request], logits[:1], {request: Draft([0], logits[1:])})
 
     def capture_graphs(self, group: RankGroup) -> None:

@@ -16,15 +16,16 @@ ANY_TEXT = "/(.|\\n)*/"  # special tokens do not match this
 SPACE = "/[ \\n]{1,4}/?"
 # JSON gets a fixed layout, since a confused model that may write any white space can go on writing it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance then never looks ahead through the text that a grammar forces.
+# llguidance then never looks ahead through the text that a grammar forces. Looking ahead fails in two cases:
+# - The text spells an added token, which starts with "<". llguidance tokenizes the text, and rejects that token.
+# - The text is a rule's `stop=`. llguidance wants to take its tokens back, which our matchers cannot do, and panics.
 NO_FORCING = '%llguidance {"no_forcing": true}'
-# llguidance takes tokens back when the text of a rule's `stop=` is forced. Our matchers cannot, so it would panic.
 _STOP = re.compile(r"\bstop\s*=")
 _TAG = re.compile(r"<[^<>]+>")
 
 
 def whole_grammar(grammar: str) -> str:
-    """Returns a client's Lark grammar, to be used alone."""
+    """Prepares a client's Lark grammar that covers the whole answer, and so is not nested in one of ours."""
     return f"{grammar}\n{NO_FORCING}" if _STOP.search(grammar) else grammar
 
 
@@ -47,8 +48,7 @@ class LarkWriter:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._schema_bytes = 0
-        self._may_spell_token = False  # a client's schema or pattern has a "<", with which added tokens start
-        self._has_stop = False  # whether a client's grammar has `stop=`
+        self._needs_no_forcing = False  # a client's schema, pattern or grammar may hit a case of `NO_FORCING`
 
     def marker(self, text: str) -> str:
         """Matches exactly this text. A tag in it must be the special token, if the vocabulary has one for that tag."""
@@ -68,19 +68,18 @@ class LarkWriter:
     def json(self, schema: Mapping[str, Any]) -> str:
         text = json_rule(schema)
         self._schema_bytes += len(text)
-        self._may_spell_token |= "<" in text
+        self._needs_no_forcing |= "<" in text
         if self._schema_bytes > MAX_SCHEMA_BYTES:
             raise StokerError(f"The JSON schemas are over the limit of {MAX_SCHEMA_BYTES >> 20} MiB.")
         return self.rule(text)
 
     def regex(self, pattern: str) -> str:
-        self._may_spell_token |= "<" in pattern
+        self._needs_no_forcing |= "<" in pattern
         return self.rule(f"/{regex_to_lark(pattern)}/")
 
     def nested(self, grammar: str) -> str:
         """Embeds a client's whole grammar, in GBNF or Lark. If that is valid alone, it cannot clash with our rules."""
-        self._may_spell_token |= "<" in grammar
-        self._has_stop |= bool(_STOP.search(grammar))
+        self._needs_no_forcing |= "<" in grammar or bool(_STOP.search(grammar))
         return self.rule(f"%lark {{\n{as_lark(grammar)}\n}}")
 
     def rule(self, expression: str, attributes: str = "") -> str:
@@ -96,8 +95,7 @@ class LarkWriter:
 
     def grammar(self, start: str) -> str:
         """Returns the whole grammar, with this expression as its start."""
-        # llguidance tokenizes the text that a grammar forces, and then rejects any added token in the result.
-        options = [NO_FORCING] * (self._may_spell_token or self._has_stop)
+        options = [NO_FORCING] * self._needs_no_forcing
         return "\n".join([*options, f"start: {start}", *self._rules, ""])
 
     def _special(self, text: str) -> int | None:

@@ -57,7 +57,7 @@ class ImposedAcceptance:
             logits.scatter_(2, drafts.clamp(min=0)[..., None], self._device.upload(values)[..., None])
 
     def _count_accepted(self, sequence: ScheduledSequence, start: int) -> int:
-        """`start` is the sequence's true position, which the host's predictions may have reached wrongly."""
+        """`start` is the sequence's true position. Lookup's drafts count only if it predicted the token there too."""
         assert sequence.drafts
         depth, script = sequence.drafts.depth, sequence.bench.script
         if not script:
