@@ -1,4 +1,4 @@
-"""Routing traces, and a reader for their `.npz` files that trusts no size. docs/traces.md describes the format."""
+"""Routing traces, and a reader for their `.npz` files that trusts no size. docs/formats.md describes the format."""
 
 import math
 import zlib

@@ -1,4 +1,4 @@
-"""Reads and writes tuning tables as JSON, with vLLM's structure and file names. docs/tuning.md has the format."""
+"""Reads and writes tuning tables as JSON, with vLLM's structure and file names. docs/formats.md has the format."""
 
 import json
 import re

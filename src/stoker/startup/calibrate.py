@@ -1,4 +1,4 @@
-"""Loads this machine's calibration, or measures and stores it. docs/calibration.md describes both."""
+"""Loads this machine's calibration, or measures and stores it. docs/hardware.md describes both."""
 
 import logging
 

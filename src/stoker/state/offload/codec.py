@@ -1,4 +1,4 @@
-"""Names stored entries, and writes and checks their headers. docs/context.md gives the format."""
+"""Names stored entries, and writes and checks their headers. docs/formats.md gives the format."""
 
 import json
 import struct
