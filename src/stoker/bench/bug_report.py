@@ -19,6 +19,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from stoker.bench.machine_json import as_object, check_counts
 from stoker.bench.machine_report import inspect_machine
 from stoker.bench.protocol import run_bench
@@ -89,8 +91,9 @@ def _attempt(section: Callable[[], object]) -> object:
 
 def _versions() -> dict[str, Any]:
     installed = {str(package.name).lower().replace("_", "-"): package for package in metadata.distributions()}
+    packages = {name: installed[name].version for name in sorted(filter(_PACKAGES.fullmatch, installed))}
     return {
-        "packages": {name: installed[name].version for name in sorted(filter(_PACKAGES.fullmatch, installed))},
+        "packages": packages | {"torch": torch.__version__},  # on PyPI, torch's metadata does not name its CUDA build
         "python": platform.python_version(),
         "linux": platform.release(),
         "libc": " ".join(platform.libc_ver()),

@@ -66,6 +66,7 @@ def save_seeing_model(folder, family, context=2048, vocabulary=None, **overrides
                 tensor.uniform_(0.4, 0.8)
             elif tensor.is_floating_point():
                 randomise(name, tensor)
+        model.lm_head.weight[config.image_token_id] = 0  # transformers would take that token in an answer for an image
     model.save_pretrained(folder, save_original_format=is_gemma)
     return folder
 
