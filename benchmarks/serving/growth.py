@@ -30,11 +30,13 @@ import torch
 
 from benchmarks.serving.tiny_chat import save_model
 from stoker import LLM, Sampling
+from stoker.hardware.device import Device
 from stoker.hardware.memory import release_heap
 from stoker.layers.decoder import Decoder
 from stoker.llm import chat_format
 from stoker.server.limits.allocator import use_trimmable_heap
 from stoker.server.listen import Server, listen
+from stoker.state.offload.slabs import SlabAllocator
 from stoker.state.offload.stores.folder import FolderStore
 from stoker.state.offload.stores.memory import MemoryStore
 
@@ -195,7 +197,8 @@ def entries(folder: Path, count: int, on_disk: bool) -> Job:
             (location / f"{number:064x}").write_bytes(bytes(1024))
 
     def work() -> None:
-        with closing(FolderStore(folder, count << 10) if on_disk else MemoryStore(count << 10)) as store:
+        slabs = SlabAllocator(Device("cpu"), count << 10, block_bytes=64)
+        with closing(FolderStore(folder, count << 10) if on_disk else MemoryStore(count << 10, slabs)) as store:
             for name in (f"{number:064x}" for number in range(count * on_disk, count + count // 5)):
                 store.has([name])
                 store.put(name, memoryview(bytearray(1024)))

@@ -131,7 +131,7 @@ def test_other_requests_decode_while_one_loads(hybrid, gate, is_cancelled):
     with start(hybrid, kv_host_memory="64MiB") as llm:
         ask(llm, PROMPT)
         wipe_device(llm)
-        reached, opened = gate("get")
+        reached, opened = gate("get_pinned")
         cancel = llm.submit(PROMPT, ANSWER, pieces.put)
         assert reached.wait(PATIENCE_S)
         assert len(llm.generate([[1, 2, 3]], ANSWER)[0].token_ids) == ANSWER.max_tokens
@@ -166,12 +166,16 @@ def make_unreliable(monkeypatch, rng):
         blob, luck = get(self, name), rng.random()
         return blob if luck > 0.1 or blob is None else rng.choice([None, blob[:-1], memoryview(bytes(len(blob)))])
 
+    def get_pinned(self, name, get_pinned=MemoryStore.get_pinned):
+        return get_pinned(self, name) if rng.random() < 0.5 else None
+
     def put(self, name, blob, put=FolderStore.put):
         if rng.random() < 0.1:
             raise OSError(errno.EIO, "Input/output error")
         put(self, name, blob)
 
     monkeypatch.setattr(MemoryStore, "get", get)
+    monkeypatch.setattr(MemoryStore, "get_pinned", get_pinned)
     monkeypatch.setattr(FolderStore, "put", put)
     monkeypatch.setattr(guard, "REST_SECONDS", 0)
     monkeypatch.setattr(connector, "MAX_SAVES", 3)

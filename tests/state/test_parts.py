@@ -18,6 +18,7 @@ from stoker.state.offload import policy
 from stoker.state.offload.codec import HEADER_BYTES, BadEntryError, Codec, EntryInfo, EntryKind, fingerprint
 from stoker.state.offload.completion import Completions, Transfer
 from stoker.state.offload.faults import Faults
+from stoker.state.offload.in_place import InPlaceMover
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.policy import LoadPolicy, snapshot_positions
 from stoker.state.offload.staging import InFlightLimit, StagingPool
@@ -152,7 +153,8 @@ def test_a_large_snapshot_is_uploaded_in_parallel_only_after_its_checksum_passes
         jobs.append([work(item) for item in list(items)[::-1]])
         return jobs[-1]
 
-    assert worker.load(Transfer(True, keys, pages, snapshots), mover, parallel_map) != is_damaged
+    in_place = InPlaceMover(device, kernels_for(device, 1), memory)
+    assert worker.load(Transfer(True, keys, pages, snapshots), in_place, mover, parallel_map) != is_damaged
     worker.tiers.close()
     if is_damaged:
         assert not memory[recurrent_start:].any()

@@ -15,7 +15,9 @@ import numpy as np
 import pytest
 
 from stoker.errors import StokerError
+from stoker.hardware.device import Device
 from stoker.state.offload.faults import Faults
+from stoker.state.offload.slabs import SlabAllocator
 from stoker.state.offload.stores import guard
 from stoker.state.offload.stores.folder import DEFAULT_FOLDER_BYTES, SUBFOLDER, FolderStore
 from stoker.state.offload.stores.memory import MemoryStore
@@ -47,16 +49,20 @@ def files(folder):
     return {path.name: path.stat().st_size for path in (folder / SUBFOLDER).iterdir()}
 
 
-@pytest.fixture(params=["memory", "folder", pytest.param("valkey", marks=pytest.mark.slow)])
+def in_memory(capacity, is_pinned):
+    return MemoryStore(capacity, SlabAllocator(Device("cpu"), capacity, 16, 1 << 20) if is_pinned else None)
+
+
+@pytest.fixture(params=["memory", "pinned", "folder", pytest.param("valkey", marks=pytest.mark.slow)])
 def store(request, tmp_path):
-    if request.param == "memory":
-        return MemoryStore(1 << 30)
+    if request.param in ("memory", "pinned"):
+        return in_memory(1 << 30, request.param == "pinned")
     return open_store(request.getfixturevalue("valkey").url if request.param == "valkey" else str(tmp_path), None)
 
 
-@pytest.fixture(params=["memory", "folder"])
+@pytest.fixture(params=["memory", "pinned", "folder"])
 def small(request, tmp_path):
-    return MemoryStore(400) if request.param == "memory" else FolderStore(tmp_path, 400)
+    return FolderStore(tmp_path, 400) if request.param == "folder" else in_memory(400, request.param == "pinned")
 
 
 def test_a_store_puts_gets_replaces_and_drops_entries(store):
@@ -113,7 +119,7 @@ def test_an_entry_above_the_cap_is_left_out(small):
 
 
 def test_the_folder_store_evicts_the_same_entries_as_the_memory_store(tmp_path):
-    stores, draw = (MemoryStore(5000), FolderStore(tmp_path, 5000)), random.Random(0)
+    stores, draw = (in_memory(5000, True), FolderStore(tmp_path, 5000)), random.Random(0)
     names = [f"n{index}" for index in range(40)]
     for _ in range(400):
         name, size, used = draw.choice(names), draw.randrange(1, 600), draw.sample(names, 3)

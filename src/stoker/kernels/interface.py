@@ -162,7 +162,7 @@ class Kernels(Protocol):
         """
 
     def scatter(self, memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-        """Copies parts of `staging` to `memory`, with `extents` as for `gather`."""
+        """Copies parts of `staging` to `memory`, with `extents` as for `gather`. They may be on the device too."""
 
     def add_clock(self, counters: Tensor, placement: Placement, weight: int) -> None:
         """Adds weight * the time to a layer's WAITED_NS counter, if the placement has a miss. The sum may wrap."""

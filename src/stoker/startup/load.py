@@ -42,11 +42,12 @@ from stoker.startup.backends import empty_bank, make_backend
 from stoker.startup.disk_backends import make_disk_backend
 from stoker.startup.final_plan import finalise_plan
 from stoker.startup.recording import make_recorder
-from stoker.startup.tiers import agreed_codec, make_tiers
+from stoker.startup.tiers import agreed_codec, make_host_store, make_tiers
 from stoker.startup.warm_up import WarmUp, load_tables
 from stoker.state.offload.codec import Codec
 from stoker.state.offload.connector import Connector
 from stoker.state.offload.stores.base import Store
+from stoker.state.offload.stores.memory import MemoryStore
 from stoker.state.offload.stores.opening import open_store
 from stoker.state.offload.tiers import Tiers
 from stoker.state.pool import StatePool
@@ -151,7 +152,8 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
         model_runner.backend.cache.clear()  # of what the warm-up has prefetched
 
     # 6. Open the tiers of saved context.
-    connector = _make_connector(plan, model_runner, group, store, codec)
+    host_store = make_host_store(plan, device, machine, bank, sizes.state)
+    connector = _make_connector(model_runner, group, host_store, store, codec)
     return LoadedRank(plan, sizes, model_runner, runner, sampler, bank, totals, recorder, connector, borrows_pages)
 
 
@@ -185,13 +187,13 @@ def _allocate(
 
 
 def _make_connector(
-    plan: Plan, runner: ModelRunner, group: RankGroup, store: Store | None, codec: Codec
+    runner: ModelRunner, group: RankGroup, host_store: MemoryStore | None, store: Store | None, codec: Codec
 ) -> Connector | None:
     tiers_of: Callable[..., Tiers] = Tiers
     connector_of: Callable[..., Connector] = Connector
     if isinstance(group, Leader):
         tiers_of, connector_of = partial(LeaderTiers, group), partial(LeaderConnector, group)
-    if not (tiers := make_tiers(plan, store, codec, tiers_of)):
+    if not (tiers := make_tiers(host_store, store, codec, tiers_of)):
         return None
     return connector_of(runner.device, runner.ranks.kernels, runner.resizer.arena, runner.pool.state_layout, tiers)
 

@@ -8,11 +8,16 @@ from torch import Tensor
 from stoker.checkpoint.file_version import FileVersion
 from stoker.checkpoint.identity import ModelIdentity
 from stoker.errors import StokerError
+from stoker.experts.bank import ExpertBank
+from stoker.hardware.device import Device
+from stoker.hardware.machine import Machine
 from stoker.parallel.rendezvous import RankGroup
 from stoker.planning.plan import Plan
 from stoker.state.layout import StateLayout
 from stoker.state.offload.codec import Codec, fingerprint
+from stoker.state.offload.entries import block_bytes
 from stoker.state.offload.faults import Faults
+from stoker.state.offload.slabs import SlabAllocator
 from stoker.state.offload.stores.base import Store
 from stoker.state.offload.stores.memory import MemoryStore
 from stoker.state.offload.tiers import Tiers
@@ -43,8 +48,27 @@ def agreed_codec(
     )
 
 
-def make_tiers(plan: Plan, outer: Store | None, codec: Codec, tiers_of: Callable[..., Tiers]) -> Tiers | None:
-    host = MemoryStore(plan.kv_host_bytes) if plan.kv_host_bytes else None
+def make_host_store(
+    plan: Plan, device: Device, machine: Machine, bank: ExpertBank, state_layout: StateLayout
+) -> MemoryStore | None:
+    if not (capacity := plan.kv_host_bytes):
+        return None
+    slabs = SlabAllocator(device, capacity, block_bytes(state_layout)) if may_pin(device, machine, bank) else None
+    return MemoryStore(capacity, slabs)
+
+
+def may_pin(device: Device, machine: Machine, bank: ExpertBank) -> bool:
+    """Whether the tier in RAM may pin its memory. The CPU reads any memory in place, so it needs no real pinning.
+
+    Where pinned memory is scarce, the tier could take what the engine's steps need. It is scarce under WSL2, and
+    wherever part of the bank is unpinned. Only CUDA and ROCm have a way to pin whose refusal is harmless.
+    """
+    return not device.is_gpu or (device.is_cuda and not machine.is_wsl and bank.pinned_layers == len(bank.layouts))
+
+
+def make_tiers(
+    host: MemoryStore | None, outer: Store | None, codec: Codec, tiers_of: Callable[..., Tiers]
+) -> Tiers | None:
     if not host and not outer:
         return None
     tiers = tiers_of(codec, host, outer, Faults())

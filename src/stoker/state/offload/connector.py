@@ -12,6 +12,7 @@ from stoker.hardware.threads import DaemonExecutor
 from stoker.kernels.interface import Kernels
 from stoker.state.layout import StateLayout
 from stoker.state.offload.completion import Completions, Transfer
+from stoker.state.offload.in_place import InPlaceMover
 from stoker.state.offload.mover import Mover
 from stoker.state.offload.staging import LOAD_THREADS, MAX_SAVES, InFlightLimit, StagingPool
 from stoker.state.offload.tiers import Tiers
@@ -29,8 +30,10 @@ class Connector:
         readers = min(LOAD_THREADS, max(2, default_threads(beside_gpu=False)))
         self._save_mover = Mover(device, kernels, arena.memory, StagingPool(device, 1))
         self._load_mover = Mover(device, kernels, arena.memory, StagingPool(device, readers))
+        self._in_place_mover = InPlaceMover(device, kernels, arena.memory)
         self._saves = DaemonExecutor("kv-save", 1, device.new_stream())
-        self._loads, self._readers = DaemonExecutor("kv-load"), DaemonExecutor("kv-read", readers, device.new_stream())
+        self._loads = DaemonExecutor("kv-load", 1, device.new_stream())
+        self._readers = DaemonExecutor("kv-read", readers, device.new_stream())
         self._searches = DaemonExecutor("kv-find")
 
     def find(self, keys: Sequence[bytes], resident_pages: int, resident_tokens: int) -> Future[StoredPrefix]:
@@ -62,7 +65,7 @@ class Connector:
         for executor in (self._loads, self._readers, self._saves):
             executor.shutdown()
         self.tiers.close()
-        del self._save_mover, self._load_mover
+        del self._save_mover, self._load_mover, self._in_place_mover
 
     def _save(self, transfer: Transfer) -> None:
         succeeded = self._attempt(self._worker.save, transfer, self._save_mover)
@@ -72,7 +75,7 @@ class Connector:
     def _load(self, transfer: Transfer) -> None:
         began = time.monotonic()
         transfer.deadline = min(transfer.deadline, began + transfer.patience_seconds)
-        succeeded = self._attempt(self._worker.load, transfer, self._load_mover, self._on_readers)
+        succeeded = self._attempt(self._worker.load, transfer, self._in_place_mover, self._load_mover, self._on_readers)
         transfer.seconds = time.monotonic() - began
         self.completions.report(transfer, succeeded)
 

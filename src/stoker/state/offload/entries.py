@@ -8,6 +8,7 @@ An MTP head's part of the pages and of a snapshot goes in entries of its own, so
 head and without one.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -37,13 +38,14 @@ def entries_of(transfer: Transfer, state_layout: StateLayout) -> list[Entry]:
     An MTP head's entries come last, so they are the first that a full store does without.
     """
     entries, own, head = [], state_layout.without_mtp(), state_layout.of_mtp()
+    own_bytes, head_bytes = own.page_bytes, head.page_bytes  # each is a sum over the layers, too slow for the loop
     for info in chunk_infos(transfer.keys, transfer.resident_pages, own):
         end = info.tokens // CHUNK_TOKENS * CHUNK_PAGES
-        pages = transfer.pages[max(transfer.resident_pages, end - CHUNK_PAGES) : end]
-        entries.append(Entry(info, [(page_offset(page), own.page_bytes) for page in pages]))
+        offsets = list(map(page_offset, transfer.pages[max(transfer.resident_pages, end - CHUNK_PAGES) : end]))
+        entries.append(Entry(info, [(offset, own_bytes) for offset in offsets]))
         if head.specs:
-            info = replace(info, kind=EntryKind.MTP_CHUNK, payload_bytes=CHUNK_PAGES * head.page_bytes)
-            entries.append(Entry(info, [(page_offset(page) + own.page_bytes, head.page_bytes) for page in pages]))
+            info = EntryInfo(EntryKind.MTP_CHUNK, info.tokens, info.key, CHUNK_PAGES * head_bytes)
+            entries.append(Entry(info, [(offset + own_bytes, head_bytes) for offset in offsets]))
     for position, extents in transfer.snapshots.items():
         info = snapshot_info(transfer.keys, position, own.snapshot_bytes(position))
         if head.recurrent_bytes:  # it lies at the end of the state row, which is the first extent
@@ -53,6 +55,15 @@ def entries_of(transfer: Transfer, state_layout: StateLayout) -> list[Entry]:
             entries.append(Entry(of_head, [(row + own.recurrent_bytes, head.recurrent_bytes)]))
         entries.append(Entry(info, extents))
     return sorted(entries, key=lambda entry: (entry.info.kind.is_mtp, entry.info.tokens, entry.info.kind))
+
+
+def block_bytes(state_layout: StateLayout) -> int:
+    """The unit in which RAM holds payloads. Chunks are whole blocks, and larger blocks make for fewer, longer copies.
+
+    Without an MTP head it is a page and not a chunk, so that little of a snapshot's last block is left empty.
+    """
+    own, head = state_layout.without_mtp(), state_layout.of_mtp()
+    return CHUNK_PAGES * math.gcd(own.page_bytes, head.page_bytes) if head.specs else own.page_bytes
 
 
 def chunk_infos(keys: Sequence[bytes], resident_pages: int, state_layout: StateLayout) -> list[EntryInfo]:

@@ -11,9 +11,11 @@ import numpy as np
 from stoker.hardware.threads import DaemonExecutor
 from stoker.state.offload.codec import BadEntryError, Codec, EntryInfo, NewerEntryError
 from stoker.state.offload.faults import Faults
+from stoker.state.offload.slabs import PinnedPayload
 from stoker.state.offload.staging import InFlightLimit
 from stoker.state.offload.stores.base import Blob, Store
 from stoker.state.offload.stores.guard import GuardedStore, StoreError
+from stoker.state.offload.stores.memory import MemoryStore
 
 _MAX_BACKLOG = 64  # prefixes that wait to be written back to the outer store; they hold only names
 _CLOSING_SECONDS = 60
@@ -22,9 +24,10 @@ _CLOSING_SECONDS = 60
 class Tiers:
     """The stores that are in use, with counters of their traffic. It is thread-safe."""
 
-    def __init__(self, codec: Codec, host: Store | None, outer: Store | None, faults: Faults) -> None:
+    def __init__(self, codec: Codec, host: MemoryStore | None, outer: Store | None, faults: Faults) -> None:
         self.codec = codec
         self.faults = faults
+        self._host = host
         self.outer = outer and GuardedStore(outer, faults)
         self.stores: list[Store] = [store for store in (host, self.outer) if store]  # the fastest first
         self.read_bytes: Counter[str] = Counter()  # by tier
@@ -42,6 +45,13 @@ class Tiers:
                 found |= {name: depth for name, has in zip(asked, store.has(asked), strict=True) if has}
         return list(map(found.get, names))
 
+    def read_pinned(self, info: EntryInfo) -> PinnedPayload | None:
+        """Returns an entry's payload if it is pinned in RAM. That has never left this process, so it is not checked."""
+        if not self._host or not (payload := self._host.get_pinned(self.codec.name(info))):
+            return None
+        self._count(self.read_bytes, self._host, info.nbytes)
+        return payload
+
     def read(self, info: EntryInfo) -> np.ndarray | None:
         """Returns an entry's checked payload, or None. A damaged copy is dropped, so that the next save replaces it."""
         name, problem = self.codec.name(info), None
@@ -55,7 +65,7 @@ class Tiers:
                 if not isinstance(error, NewerEntryError):
                     store.drop(name)
             else:
-                self._count(self.read_bytes, store, blob)
+                self._count(self.read_bytes, store, len(blob))
                 return payload
         if not problem and not info.kind.is_mtp:  # context that was saved without a head has no such entry
             self.faults.report(f"The KV entry {name} has gone from {self.stores[-1].location}")
@@ -67,7 +77,7 @@ class Tiers:
 
     def write(self, store: Store, name: str, blob: Blob) -> None:
         store.put(name, blob)
-        self._count(self.written_bytes, store, blob)
+        self._count(self.written_bytes, store, len(blob))
 
     def write_back(self, store: Store, infos: Sequence[EntryInfo]) -> None:
         """Queues a copy of these entries, in order, from `store` to the outer store. Entries it has are skipped."""
@@ -101,9 +111,9 @@ class Tiers:
             target.touch(names)
             self._backlog.give_back()
 
-    def _count(self, counter: Counter[str], store: Store, blob: Blob) -> None:
+    def _count(self, counter: Counter[str], store: Store, nbytes: int) -> None:
         with self._lock:
-            counter[store.tier] += len(blob)
+            counter[store.tier] += nbytes
 
 
 def prefix_that_fits(infos: Sequence[EntryInfo], store: Store) -> Sequence[EntryInfo]:

@@ -12,10 +12,14 @@ from stoker.state.layout import CHUNK_PAGES, CHUNK_TOKENS, StateLayout
 from stoker.state.offload.codec import EntryInfo, EntryKind
 from stoker.state.offload.completion import Transfer
 from stoker.state.offload.entries import Entry, chunk_infos, entries_of, snapshot_info
+from stoker.state.offload.in_place import InPlaceMover, PinnedSegment
 from stoker.state.offload.mover import Mover, Segment, split_into_buffers
 from stoker.state.offload.staging import BUFFER_BYTES, LOAD_THREADS
 from stoker.state.offload.stores.guard import StoreError
 from stoker.state.offload.tiers import Tiers, missing_names, prefix_that_fits
+
+# A load prepares this much at a time, while the GPU copies the batch before. It takes the link a few milliseconds.
+IN_PLACE_BATCH_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class TransferWorker:
         infos = prefix_that_fits([entry.info for entry in entries], store)
         by_name = {codec.name(entry.info): entry for entry in entries[: len(infos)]}
         try:
-            for batch in _batches(by_name[name] for name in missing_names(store, list(by_name))):
+            for batch in _batches([by_name[name] for name in missing_names(store, list(by_name))], BUFFER_BYTES):
                 if store is tiers.outer and time.monotonic() > transfer.deadline:
                     tiers.faults.report(f"{store.location} is too slow to take context whose memory is needed")
                     return False
@@ -74,8 +78,35 @@ class TransferWorker:
         tiers.write_back(store, infos)
         return True
 
-    def load(self, transfer: Transfer, mover: Mover, parallel_map: Callable[..., Iterable[None]]) -> bool:
-        """Loads a prefix on several threads. No entry reaches the device before all of it has been checked.
+    def load(
+        self, transfer: Transfer, in_place: InPlaceMover, mover: Mover, parallel_map: Callable[..., Iterable[None]]
+    ) -> bool:
+        """Loads a prefix: first the entries that are pinned in RAM, and then the others through staging buffers."""
+        if others := self._load_pinned(transfer, entries_of(transfer, self._state_layout), in_place):
+            return self._load_staged(transfer, others, mover, parallel_map)
+        transfer.reached = len(transfer.keys) * PAGE_TOKENS
+        return True
+
+    def _load_pinned(self, transfer: Transfer, entries: Sequence[Entry], mover: InPlaceMover) -> list[Entry]:
+        """Returns the entries that it has left, because they are not pinned or the deadline has passed."""
+        others = []
+
+        def pinned_of(batch: Sequence[Entry]) -> list[PinnedSegment]:
+            is_in_time, segments = time.monotonic() < transfer.deadline, []
+            for entry in batch:
+                if is_in_time and (payload := self.tiers.read_pinned(entry.info)):
+                    segments.append((entry.extents, payload))
+                else:
+                    others.append(entry)
+            return segments
+
+        mover.to_device(filter(None, map(pinned_of, _batches(entries, IN_PLACE_BATCH_BYTES))))
+        return others
+
+    def _load_staged(
+        self, transfer: Transfer, entries: Sequence[Entry], mover: Mover, parallel_map: Callable[..., Iterable[None]]
+    ) -> bool:
+        """Loads entries on several threads. None reaches the device before all of it has been checked.
 
         Where an MTP head's entry does not arrive, zeros take its place, since the memory may hold NaN or another
         request's context.
@@ -84,7 +115,6 @@ class TransferWorker:
         lost = [len(transfer.keys) * PAGE_TOKENS + CHUNK_TOKENS]
         snapshots: list[Segment] = []  # a snapshot fills many buffers, so all threads share its upload afterwards
         # The threads take entries from one iterator. The large ones come first, since they take longest to check.
-        entries = entries_of(transfer, self._state_layout)
         remaining = iter(sorted(entries, key=lambda entry: entry.info.nbytes <= BUFFER_BYTES))
 
         def checked_chunks() -> Iterator[Segment]:
@@ -118,12 +148,12 @@ class TransferWorker:
         return StoredPrefix(infos[-1].tokens, sum(info.nbytes for info in infos), self.tiers.stores[max(depths)].tier)
 
 
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Groups entries to fill a staging buffer, since every kernel launch takes the GIL from the engine's thread."""
+def _batches(entries: Iterable[Entry], batch_bytes: int) -> Iterator[list[Entry]]:
+    """Groups entries up to `batch_bytes`, since every kernel launch takes the GIL from the engine's thread."""
     batch: list[Entry] = []
     nbytes = 0
     for entry in entries:
-        if batch and nbytes + entry.info.payload_bytes > BUFFER_BYTES:
+        if batch and nbytes + entry.info.payload_bytes > batch_bytes:
             yield batch
             batch, nbytes = [], 0
         batch.append(entry)
