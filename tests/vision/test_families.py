@@ -11,7 +11,7 @@ from stoker.vision.encoder import ImageEncoder
 from tests.support import context
 from tests.support.drafting import run_ahead
 from tests.support.models.heads import save_tiny_with_head
-from tests.support.models.seeing import picture, save_seeing_model, user
+from tests.support.models.seeing import picture, run_towers_as_on_a_gpu, save_seeing_model, user
 from tests.support.oracles.image_oracle import assert_sees_as_transformers
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_within_rounding, scored
@@ -28,7 +28,7 @@ def encoded(monkeypatch):
     """A list that fills with the digest of each image that goes through a tower."""
     digests, encode = [], ImageEncoder._encode
     monkeypatch.setattr(
-        ImageEncoder, "_encode", lambda self, image: digests.append(image.digest) or encode(self, image)
+        ImageEncoder, "_encode", lambda self, image, *rest: digests.append(image.digest) or encode(self, image, *rest)
     )
     return digests
 
@@ -43,6 +43,14 @@ def test_images_match_transformers_across_chunks_and_beside_another_prompt(seein
     assert_sees_as_transformers(model, CHAT, outputs[0], device, times=1)
     assert_sees_as_transformers(model, other, outputs[1], device)
     assert len(encoded) == 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@recording()
+def test_a_tower_that_runs_as_on_a_gpu_matches_transformers(seeing_models, family, monkeypatch):
+    run_towers_as_on_a_gpu(monkeypatch)
+    with LLM(seeing_models(family), device="cpu") as llm:
+        assert_sees_as_transformers(seeing_models(family), CHAT, llm.chat(CHAT, scored(6)), times=1)
 
 
 def without_axes(tokens, entries, sections):
@@ -130,7 +138,8 @@ def test_a_prefix_can_end_inside_an_image(seeing_models, family):
 
 
 @pytest.mark.slow
-def test_two_ranks_see_what_one_sees(tmp_path):
+def test_two_ranks_see_what_one_sees(tmp_path, monkeypatch):
+    run_towers_as_on_a_gpu(monkeypatch)
     model, outputs = save_seeing_model(tmp_path, "qwen3_5_moe", num_experts_per_tok=8), []
     for ranks in (1, 2):
         with LLM(model, device="cpu", tp_size=ranks, max_step_tokens=50) as llm:
@@ -139,13 +148,13 @@ def test_two_ranks_see_what_one_sees(tmp_path):
 
 
 @pytest.mark.slow
-def test_drafts_after_an_image_leave_the_answer_as_it_is(tmp_path, monkeypatch):
+def test_drafts_after_an_image_leave_the_answer_as_it_is(tmp_path, monkeypatch, device):
     monkeypatch.setattr("stoker.engine.speculation.controller._MOST_MIN_CONFIDENCE", 0.0)
     run_ahead(monkeypatch)
     monkeypatch.setattr("tests.support.models.heads.save_tiny", save_seeing_model)
     model, outputs = save_tiny_with_head(tmp_path, "qwen3_5_moe"), []
     for speculate in ("off", "mtp"):
-        with LLM(model, device="cpu", speculate=speculate, max_step_tokens=50) as llm:
+        with LLM(model, device=device, speculate=speculate, max_step_tokens=50) as llm:
             outputs.append(llm.chat(CHAT, scored(24, prompt_logprobs=None)))
     assert outputs[1].drafted_tokens and outputs[0].logprobs == outputs[1].logprobs
 
@@ -165,7 +174,7 @@ def test_text_needs_no_tower_and_does_not_wait_for_one(seeing_models, monkeypatc
 def test_a_tower_that_cannot_load_fails_only_its_request(seeing_models, monkeypatch):
     with LLM(seeing_models("qwen3_5_moe"), device="cpu") as llm:
         with monkeypatch.context() as patch, pytest.raises(EngineError, match="GiB of RAM"):
-            patch.setattr("stoker.vision.encoder.free_host_bytes", lambda: 0)
+            patch.setattr("stoker.vision.loading.free_host_bytes", lambda: 0)
             llm.chat([user(SMALL)], ANSWER)
         assert llm.chat([user(SMALL)], ANSWER).token_ids
 

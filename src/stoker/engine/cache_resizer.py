@@ -1,7 +1,7 @@
 """Decides where the expert cache's slots lie in GPU memory, which changes while the engine serves.
 
     in the arena     enough for one layer, which the schedules rely on
-    in segments      the rest of the plan's slots. Each segment is an allocation that a lower budget can free
+    in segments      the rest of the plan's slots. Each is an allocation that a lower budget or an image can free
     in the KV pool   spare slots, in the blocks of pages that no context needs at the moment
 
 Kernels add a slot's offset to the arena's address, so a segment's slots are simply far away, and graphs stay valid.
@@ -19,7 +19,7 @@ from stoker.hardware.arena import Arena
 from stoker.hardware.device import Device
 from stoker.hardware.memory import device_bytes
 from stoker.planning.budget import Budget, gib
-from stoker.planning.plan import Plan
+from stoker.planning.plan import TOWER_PART, Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import pages_for
 from stoker.state.lending import block_pages, lendable_blocks
@@ -110,10 +110,28 @@ class CacheResizer:
         if self._device.is_gpu:  # asking what is free also frees the block that is reserved for activations
             free = self._device.free_bytes() - self.working_bytes
             available = min(nbytes, needs[len(self._segments)] + max(0, free))
-        self._set_segments(count := sum(need <= available for need in needs[1:]))
+        self._resize_cache(sum(need <= available for need in needs[1:]), min(nbytes, self._budget.limit_bytes))
         self._device.release_unused()
-        parts = {**self._budget.parts, "expert slots": self._budget.parts["expert slots"] - sum(segment_bytes[count:])}
-        self.occupancy.budget = replace(self._budget, limit_bytes=min(nbytes, self._budget.limit_bytes), parts=parts)
+
+    def make_room(self, nbytes: int) -> None:
+        """Frees segments until the vision tower can take `nbytes` beyond the working memory. `grow_back` undoes it.
+
+        The device must be idle. What the budget leaves unused is taken first, as far as it is free.
+        """
+        budget, held = self.occupancy.budget, [len(segment) for segment in self._segments]
+        room = budget.spare_bytes + budget.parts.get(TOWER_PART, 0)
+        if nbytes > room + sum(held):
+            raise StokerError(
+                f"The vision tower needs {gib(nbytes - room - sum(held))} more of the GPU than the budget can give. "
+                "Raise the budget, or lower --image-max-tokens."
+            )
+        if self._device.is_gpu:
+            room = min(room, self._device.free_bytes() - self.working_bytes)
+        while held and room < nbytes:
+            room += held.pop()
+        if len(held) < len(self._segments):
+            self._resize_cache(len(held), budget.limit_bytes)
+        self._device.release_unused()
 
     def all_but_slots(self) -> Tensor:
         """Returns the arena up to the cache's slots, which holds what exists nowhere else."""
@@ -129,12 +147,18 @@ class CacheResizer:
         if self._cache:
             self._cache.clear()
 
-    def grow_after_sleep(self) -> None:
-        """Takes as much of the budget as is free."""
+    def grow_back(self) -> None:
+        """After sleep or `make_room`, takes as much of the budget as is free."""
         if self._cache:
             self.set_budget(self.occupancy.budget.limit_bytes)
         else:
             self.occupancy.budget, self.occupancy.slots = self._budget, self._plan.expert_slots
+
+    def _resize_cache(self, segments: int, limit_bytes: int) -> None:
+        self._set_segments(segments)
+        slot_bytes = self._budget.parts["expert slots"] - sum(map(sum, self._segment_slot_sizes[segments:]))
+        parts = {**self._budget.parts, "expert slots": slot_bytes}
+        self.occupancy.budget = replace(self._budget, limit_bytes=limit_bytes, parts=parts)
 
     def _set_segments(self, count: int) -> None:
         missing = self._segment_slot_sizes[len(self._segments) : count]

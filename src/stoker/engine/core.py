@@ -45,7 +45,7 @@ log = logging.getLogger("stoker")
 _GPU_IS_FULL = "The GPU ran out of memory for this request. Close other programs on it, or lower --memory-ratio."
 _HOST_IS_FULL = "The host ran out of memory for this request. Close other programs, or lower --host-memory."
 _POLL_SECONDS = 0.002  # how long a new request may wait while the engine only waits for transfers or masks
-_IMAGE_POLL_SECONDS = 0.01  # the same while it waits for the vision tower, whose thread needs the GIL
+_IMAGE_POLL_SECONDS = 0.01  # the same while it waits for the images' thread, which needs the GIL
 _LONE_MASK_SECONDS = 0.05  # how long a step waits for a grammar mask when there is no other request to hold up
 
 
@@ -102,6 +102,9 @@ class Engine:
     def step(self) -> None:
         if self._pending and not self._may_run_ahead(self._pending):
             self._commit_pending()
+        if self.images and self.images.handover.has_work:  # one image at most, so other requests get a step after each
+            self._commit_pending()
+            self.images.handover.serve(self.model_runner.lend_memory)
         self._remove_unwanted()
         if not (step := self.scheduler.next_step()):
             self._idle()
@@ -266,7 +269,7 @@ class Engine:
             self._late_masks.wait(_POLL_SECONDS)
             self._sample_late_requests()
         elif self.images and self.images.is_busy:
-            time.sleep(_IMAGE_POLL_SECONDS)
+            self.images.wait(_IMAGE_POLL_SECONDS)
         elif self.offloading and self.busy:
             self.offloading.wait(_POLL_SECONDS)
 

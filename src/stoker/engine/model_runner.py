@@ -1,6 +1,7 @@
 """Runs steps on one rank's device: by replaying a CUDA graph if one fits the step, and otherwise eagerly."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -137,7 +138,7 @@ class ModelRunner:
 
     def resume(self) -> str | None:
         head = [self.mtp.capture_again] if self.mtp else []
-        return _refusal_of(self.resizer.grow_after_sleep, *head) or self.capture_again()
+        return _refusal_of(self.resizer.grow_back, *head) or self.capture_again()
 
     def drop_graphs(self) -> None:
         self.device.synchronize()
@@ -178,8 +179,29 @@ class ModelRunner:
 
     def reserve_activations(self) -> None:
         """Leaves one block in torch's caching allocator, from which it will cut every step's activations."""
-        nbytes = self.plan.max_step_tokens * self.model.activation_bytes
-        torch.empty(nbytes, dtype=torch.uint8, device=self.device.torch)
+        self._reserve(self._activation_bytes)
+
+    @contextmanager
+    def lend_memory(self, nbytes: int) -> Iterator[None]:
+        """Between steps, leaves a block of `nbytes` in torch's allocator. Its tensors must be freed before the end.
+
+        The block of the activations is idle then. If that is too small, it is traded for a larger one, for which the
+        expert cache shrinks. Raises `StokerError` if the budget has no room even so.
+        """
+        missing = nbytes - self._activation_bytes
+        self.device.synchronize()
+        self.device.release_matmul_workspace()
+        try:
+            if missing > 0:
+                self.resizer.make_room(missing)
+                self._reserve(nbytes)
+            yield
+        finally:
+            self.device.release_matmul_workspace()
+            if missing > 0:  # if another program has taken the memory meanwhile, the cache stays smaller
+                self.device.release_unused()
+                _refusal_of(self.resizer.grow_back)
+                _refusal_of(self._reserve_on_gpu)
 
     def dummy_forward(self, mode: Mode, query_lens: Sequence[int], has_drafts: bool = False) -> None:
         """For warm-up: launches the kernels of a step of this shape on padding, in one layer of each kind."""
@@ -198,6 +220,13 @@ class ModelRunner:
     def dummy_logits(self, rows: int) -> Tensor:
         hidden = torch.zeros(rows, self.model.residual_size, device=self.device.torch)
         return self.model.logits(self._warm_up_ranks, hidden)
+
+    @property
+    def _activation_bytes(self) -> int:
+        return self.plan.max_step_tokens * self.model.activation_bytes
+
+    def _reserve(self, nbytes: int) -> None:
+        torch.empty(nbytes, dtype=torch.uint8, device=self.device.torch)
 
     def _reserve_on_gpu(self) -> None:
         if self.device.is_gpu:

@@ -24,6 +24,7 @@ class Gpu:
     total_bytes: int
     free_bytes: int  # after our own CUDA context has taken its share
     has_graphs: bool = True
+    can_shrink_cache: bool = True  # while the engine serves
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Machine:
         gpu = None
         if device.is_gpu:
             total_bytes = torch.get_device_module(device.torch).mem_get_info()[1]
-            gpu = Gpu(total_bytes, device.free_bytes() // -(-ranks // device.cards), device.has_graphs)
+            free_bytes = device.free_bytes() // -(-ranks // device.cards)
+            gpu = Gpu(total_bytes, free_bytes, device.has_graphs, device.reaches_any_address)
         ram = psutil.virtual_memory()
         free = free_host_bytes(ram.available)
         # A plan counts the process's own memory. Most of that is already in use, so it is added back to the free.

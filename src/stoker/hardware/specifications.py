@@ -37,6 +37,11 @@ class CardModel:
     lanes: int = 16
     is_variant: bool = False  # the name alone means another size of this card
 
+    @property
+    def reaches_any_address(self) -> bool:
+        """As `Device.reaches_any_address` would be on this card."""
+        return self.name.startswith("RTX")
+
     def specification(self, slot_pcie: int = 5) -> Specification:
         return Specification(self.gb_s, self.tflops, _LANE_GB_S[min(self.pcie, slot_pcie)] * self.lanes)
 

@@ -14,7 +14,7 @@ from stoker.hardware.host import is_on_windows_drive
 from stoker.hardware.machine import Machine
 from stoker.options import Options, flag
 from stoker.planning.budget import gib
-from stoker.planning.plan import Plan
+from stoker.planning.plan import TOWER_PART, Plan
 from stoker.planning.planner import MIN_STEP_TOKENS, TOKEN_STEP, make_plan
 from stoker.planning.sizes import ModelSizes
 
@@ -111,6 +111,8 @@ class FitAdvisor:
         """Yields hints about the model and the machine, which planning cannot try out."""
         if plan.gpu and not plan.gpu.fits:
             yield "The GPU must hold the dense weights and the KV pool; --device cpu runs without it."
+        if plan.gpu and not plan.gpu.fits and TOWER_PART in plan.gpu.parts:
+            yield "The vision tower needs less with a lower --image-max-tokens, and nothing with --no-vision."
         if plan.ram_slots and not plan.host.fits:
             yield "That is with the experts left on disk."
         if self.sizes.is_dense or not (plan.host.fits or plan.backend == "resident"):

@@ -53,6 +53,8 @@ def _other_gpu(options: Options, flags: MachineFlags) -> tuple[str, Gpu]:
     """An idle card. Of one that is named, --gpu-memory is the budget, as it would be at start-up."""
     has_graphs = options.device != "xpu"
     if card := flags.card_model:
-        return f"{card.name} of {card.gib} GiB", Gpu(card.gib << 30, (card.gib << 30) - CONTEXT_BYTES, has_graphs)
+        nbytes = card.gib << 30
+        gpu = Gpu(nbytes, nbytes - CONTEXT_BYTES, has_graphs, card.reaches_any_address)
+        return f"{card.name} of {card.gib} GiB", gpu
     nbytes = int(options.gpu_memory or 0)
-    return f"A GPU of {nbytes / 2**30:g} GiB", Gpu(nbytes, UNLIMITED, has_graphs)
+    return f"A GPU of {nbytes / 2**30:g} GiB", Gpu(nbytes, UNLIMITED, has_graphs, options.device != "xpu")

@@ -30,7 +30,8 @@ from stoker.layers.decoder import Decoder
 from stoker.models import builder_for, gguf_family_for, renamer_for
 from stoker.options import MAX_RANKS, Options
 from stoker.planning.mtp import with_mtp
-from stoker.vision.find import tower_for_gguf, tower_in_safetensors
+from stoker.planning.sizes import ModelSizes
+from stoker.vision.find import random_tower, tower_for_gguf, tower_in_safetensors
 from stoker.vision.tower import Tower
 
 
@@ -51,6 +52,10 @@ class ModelDescription:
     def tower_files(self) -> Sequence[FileVersion]:
         """Those of its vision tower, if that is kept apart."""
         return self.tower.source.own_files if self.tower else ()
+
+    def sizes(self, options: Options) -> ModelSizes:
+        tower_bytes = self.tower.gpu_bytes() if self.tower and self.weights.shard.rank == 0 else 0
+        return replace(ModelSizes.of(self.model, self.weights, options.kv_cache_dtype), tower_bytes=tower_bytes)
 
     def without_mtp(self) -> "ModelDescription":
         model = self.model.mtp.model if self.model.mtp else self.model
@@ -103,6 +108,9 @@ def _describe_safetensors(
         identity = ModelIdentity(inputs | {"quantisation": settings_of(location.config, fields)})
         identity = _with_flags(identity, options, rope)
         described = ModelDescription(name, build_model(config, weights), weights, tokenizer, location, identity)
+        if options.vision and location.folder:
+            tower = random_tower(location.folder, fields, own_config, options.image_max_tokens)
+            described = _with_tower(described, tower)
         return _with_head(described, fields["model_type"], config, options)
     source = SafetensorsSource(location.config, location.weight_files(), renamer_for(fields["model_type"], config))
     weights = _weights(source, options, device, shard)

@@ -1,11 +1,11 @@
 """Adds up the memory for one choice of backend, expert slots and KV pool. `planner.py` makes the choice."""
 
-from stoker.hardware.machine import Machine, process_bytes
+from stoker.hardware.machine import Gpu, Machine, process_bytes
 from stoker.kernels.placement import MAX_SLOTS
 from stoker.options import Options
 from stoker.planning import ram_cache
 from stoker.planning.budget import COLLECTIVE_BYTES, DRIVER_BYTES, gpu_budget, host_budget
-from stoker.planning.plan import CACHED_BACKENDS, Plan
+from stoker.planning.plan import CACHED_BACKENDS, TOWER_PART, Plan
 from stoker.planning.sizes import ModelSizes
 from stoker.state.layout import pages_for
 from stoker.state.lending import block_pages, lendable_blocks
@@ -49,6 +49,10 @@ def lay_out(
         on_device["request state"] = state_bytes
     if slots:
         on_device["expert slots"] = slots_bytes
+    if machine.gpu:
+        cache_bytes = slots_bytes if backend in CACHED_BACKENDS else 0
+        if reserved := _tower_reserve(machine.gpu, sizes, min(step_tokens, tokens or step_tokens), cache_bytes):
+            on_device[TOWER_PART] = reserved
     if machine.gpu and options.tp_size > 1:
         on_device["collectives"] = COLLECTIVE_BYTES
     threads = max(1, (options.moe_cpu_threads or machine.cpu_threads) // options.tp_size)
@@ -90,6 +94,12 @@ def lay_out(
 
 def asks_for_saved_context(options: Options) -> bool:
     return bool(options.kv_store or options.kv_host_memory)
+
+
+def _tower_reserve(gpu: Gpu, sizes: ModelSizes, step_tokens: int, cache_bytes: int) -> int:
+    """Returns what the largest image needs beyond a step's activations and the part of the cache that can be freed."""
+    kept_bytes = sizes.experts_per_layer * max(sizes.record_bytes, default=0) if gpu.can_shrink_cache else cache_bytes
+    return max(0, sizes.tower_bytes - step_tokens * sizes.activation_bytes - max(0, cache_bytes - kept_bytes))
 
 
 def _running_requests(options: Options, machine: Machine, sizes: ModelSizes) -> int:

@@ -7,6 +7,7 @@ from stoker.planning.budget import Budget
 from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
 CACHED_BACKENDS = ("offload", "hybrid")
+TOWER_PART = "vision tower"  # the part of the GPU's budget that stays free for images, if they cannot borrow enough
 _STAGING_BYTES = 32 << 20  # pinned memory for copying batches to the device and results back
 
 

@@ -2,8 +2,8 @@
 
 Each function from `make_plan` down to `_divide_memory` makes one decision, by trying the next function with each
 alternative: whether the MTP head is loaded, where the n-gram tables go, whether the experts stay on disk, whether
-snapshots are kept, where the embedding table goes, how long a step is, and how the KV pool and the expert cache share
-what is left.
+snapshots are kept, where the embedding table goes, how long a step is, whether a vision tower needs memory of its
+own, and how the KV pool and the expert cache share what is left.
 """
 
 from bisect import bisect_right
@@ -112,7 +112,7 @@ def _plan_steps(options: Options, machine: Machine, sizes: ModelSizes, on_disk: 
     """Picks the longest step that leaves room for a useful KV pool."""
     useful_tokens = min(_USEFUL_TOKENS, _wanted_tokens(options, sizes))
     for step_tokens in _step_sizes(options, machine, sizes, on_disk):
-        plan = _divide_memory(options, machine, sizes, step_tokens, on_disk)
+        plan = _leave_room_for_tower(options, machine, sizes, step_tokens, on_disk)
         # If only the host is short of memory, stop here: moving the embedding to the GPU costs less than shorter steps.
         if (plan.fits or (sizes.table_bytes and plan.gpu and plan.gpu.fits)) and plan.num_tokens >= useful_tokens:
             break
@@ -168,8 +168,25 @@ def _with_long_steps(options: Options, machine: Machine, sizes: ModelSizes, plan
     if _LONG_STEP_TOKENS * sizes.activation_bytes > _STEP_SHARE * plan.gpu.limit_bytes:
         return plan
     same_pool = replace(options, num_tokens=plan.num_tokens)
-    longer = _divide_memory(same_pool, machine, sizes, _LONG_STEP_TOKENS, on_disk=plan.ram_slots > 0)
+    longer = _leave_room_for_tower(same_pool, machine, sizes, _LONG_STEP_TOKENS, on_disk=plan.ram_slots > 0)
     return longer if longer.fits else plan
+
+
+def _leave_room_for_tower(
+    options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool
+) -> Plan:
+    """Plans as for text alone if the vision tower can then borrow its memory, and otherwise sets that aside first."""
+    text = _divide_memory(options, machine, replace(sizes, tower_bytes=0), step_tokens, on_disk)
+    if not sizes.tower_bytes or not machine.gpu:
+        return text
+    steps = min(step_tokens, _wanted_tokens(options, sizes))
+    plan = lay_out(options, machine, sizes, on_disk, steps, text.backend, text.expert_slots, text.num_tokens)
+    if plan.gpu and plan.gpu.fits:
+        return plan
+    plan = _divide_memory(options, machine, sizes, step_tokens, on_disk)
+    if plan.backend != text.backend:  # the experts are no longer resident, so there is a cache to borrow from
+        return _leave_room_for_tower(replace(options, moe_backend=plan.backend), machine, sizes, step_tokens, on_disk)
+    return plan
 
 
 def _divide_memory(options: Options, machine: Machine, sizes: ModelSizes, step_tokens: int, on_disk: bool) -> Plan:

@@ -61,7 +61,7 @@ def preview(name: str, options: Options, flags: MachineFlags = _THIS_MACHINE) ->
     from_config = options.random_weights or options.random_format is not None or _has_no_weights(name)
     shards = (Shard(rank, options.tp_size) for rank in range(options.tp_size))
     shares = [describe(name, replace(options, random_weights=from_config), Device("cpu"), shard) for shard in shards]
-    sizes = [ModelSizes.of(share.model, share.weights, options.kv_cache_dtype) for share in shares]
+    sizes = [share.sizes(options) for share in shares]
     planned = plan_ranks(options, machines, sizes)
     if tries_efficiency_cores(options, machines[0], planned.plans[0]):
         threads = faster_threads(machines[0], _layouts(shares[0].weights))

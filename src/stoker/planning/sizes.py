@@ -44,6 +44,7 @@ class ModelSizes:
     expert_groups: int = 1  # a layer's experts are divided among this many groups of ranks
     q8_0_saves_bytes: int = 0  # what --dense-format q8_0 would take off `dense_bytes`
     mtp: MtpSizes | None = None
+    tower_bytes: int = 0  # the GPU memory that a vision tower needs for the largest image. Only rank 0 has one
 
     @classmethod
     def of(cls, model: Decoder, weights: Weights, kv_dtype: str = "auto") -> "ModelSizes":

@@ -70,6 +70,7 @@ def _build_with_followers(spec: LoadSpec, description: ModelDescription, store: 
 def _make_engine(options: Options, description: ModelDescription, rank: LoadedRank, leader: Leader | None) -> Engine:
     assert rank.sampler
     scheduler = _make_scheduler(options, description, rank)
+    tower, device = description.tower, rank.model_runner.device
     return Engine(
         plan=rank.plan,
         sizes=rank.sizes,
@@ -84,7 +85,7 @@ def _make_engine(options: Options, description: ModelDescription, rank: LoadedRa
         counters=rank.counters,
         recorder=rank.recorder,
         sampling_defaults=sampling_defaults(description),
-        images=ImageEncoder(description.tower, rank.plan.max_step_tokens) if description.tower else None,
+        images=ImageEncoder(tower, rank.plan.max_step_tokens, device if device.is_gpu else None) if tower else None,
     )
 
 

@@ -12,7 +12,6 @@ from stoker.options import Options
 from stoker.planning.advice import fitting_plan
 from stoker.planning.describe import ModelDescription, describe
 from stoker.planning.mtp import head_may_fail
-from stoker.planning.sizes import ModelSizes
 
 log = logging.getLogger("stoker")
 
@@ -22,8 +21,7 @@ def describe_downloaded(name: str, options: Options, device: Device) -> ModelDes
     described = describe(name, options, device, shard := Shard(0, options.tp_size))
     if not described.needs_download:
         return described
-    sizes = ModelSizes.of(described.model, described.weights, options.kv_cache_dtype)
-    plan = fitting_plan(options, Machine.here(device, options.tp_size), sizes)
+    plan = fitting_plan(options, Machine.here(device, options.tp_size), described.sizes(options))
     if plan.has_mtp and (head := [Path(file.path) for file in described.mtp_files if is_on_hub(file.path)]):
         with head_may_fail(options):
             download(head)  # it is then found beside the model

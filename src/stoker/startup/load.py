@@ -90,7 +90,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     device, trace = weights.device, None if spec.trace is None else _upload_trace(spec.trace, weights)
 
     # 1. Agree on a plan.
-    sizes = ModelSizes.of(description.model, weights, options.kv_cache_dtype)
+    sizes = description.sizes(options)
     plan, machine, table_memory = finalise_plan(options, weights, sizes, group)
     if not plan.has_mtp:
         description, sizes, weights = description.without_mtp(), sizes.without_mtp(), weights.without_mtp

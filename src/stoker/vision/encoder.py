@@ -1,4 +1,8 @@
-"""Checks and encodes images, each of them once however many turns repeat it. The tower runs on the CPU."""
+"""Checks and encodes images, each of them once however many turns repeat it.
+
+A thread of its own loads the tower and prepares the pixels. Without a GPU, that thread also runs the tower. With one,
+it hands each image over to the engine's thread.
+"""
 
 import hashlib
 import json
@@ -8,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,16 +21,24 @@ from torch import Tensor, nn
 
 from stoker.checkpoint.identity import ModelIdentity
 from stoker.errors import EngineError, ImageError
-from stoker.hardware.machine import free_host_bytes
+from stoker.hardware.device import Device
 from stoker.hardware.threads import DaemonExecutor
+from stoker.vision.handover import Handover
+from stoker.vision.loading import load_modules
+from stoker.vision.on_gpu import embed_on_gpu, stream_weights
 from stoker.vision.pixels import decode, file_of
-from stoker.vision.tower import Layout, Tower
+from stoker.vision.tower import Inputs, Layout, Tower
 
 log = logging.getLogger("stoker")
 
 CACHE_BYTES = 512 * 2**20  # of embeddings: sixty 1080p screenshots for Qwen3.6
-_WORKING_BYTES = 2**30  # for the activations of the largest image
+_PREPARED_BYTES = 128 * 2**20  # of pixels that wait between their check and the tower: ten such screenshots
 _CHECKED_IMAGES = 4096
+_DAMAGED = "The vision tower is damaged, or belongs to another model."
+
+
+class _NotFiniteError(EngineError):
+    """The tower has overflowed, or its weights are damaged."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +51,16 @@ class Image:
 
 
 class ImageEncoder:
-    """Any thread may call `check`. Only the engine's thread calls the rest, and it never waits for the tower."""
+    """Any thread may call `check`. Only the engine's thread calls the rest, and it must serve `handover`."""
 
-    def __init__(self, tower: Tower, max_step_tokens: int) -> None:
+    def __init__(self, tower: Tower, max_step_tokens: int, gpu: Device | None) -> None:
         self.tower, self.rules = tower, tower.rules
-        self._max_step_tokens = max_step_tokens
+        self._max_step_tokens, self._gpu = max_step_tokens, gpu
+        # Most CPUs are slow at 16 bits. On a GPU, FP16 is as fast as BF16, and has an eighth of its error.
+        self._dtype = torch.float16 if gpu else torch.float32
+        self._has_news = threading.Event()
+        self.handover = Handover(self._has_news.set)
+        self._prepared: LRUCache[bytes, Inputs] = LRUCache(_PREPARED_BYTES, _bytes_of)
         self._checked: LRUCache[bytes, tuple[bytes, Layout] | str] = LRUCache(_CHECKED_IMAGES)  # or why it is refused
         self._embeddings: LRUCache[bytes, Tensor] = LRUCache(CACHE_BYTES, lambda rows: rows.nbytes)
         self._caches = threading.Lock()
@@ -82,43 +99,83 @@ class ImageEncoder:
 
         def encode_all() -> None:
             for image in images:
-                if image.digest not in into and is_wanted():
-                    into[image.digest] = self._encode(image)
+                if image.digest not in into and is_wanted() and (rows := self._encode(image, is_wanted)) is not None:
+                    into[image.digest] = rows
 
         self._thread = self._thread or DaemonExecutor("images")
         self._job = self._thread.submit(encode_all)
+        self._job.add_done_callback(lambda _: self._has_news.set())
         return self._job
+
+    def wait(self, seconds: float) -> None:
+        """Returns once the latest job has ended or has work for the engine's thread, or else after `seconds`."""
+        self._has_news.wait(seconds)
+        self._has_news.clear()
 
     def close(self) -> None:
         """Waits for the tower's current layer, since Python aborts if it exits under a thread in native code."""
         self._is_closed = True
+        self.handover.close()
         if self._thread:
             self._thread.shutdown()
-        self._embeddings.clear()
+        with self._caches:
+            self._embeddings.clear()
+            self._prepared.clear()
         vars(self).pop("_modules", None)
 
     def _digest_and_layout(self, file: bytes) -> tuple[bytes, Layout]:
-        layout = self.tower.layout(self._inputs(file))
+        layout, inputs = self._prepare(file)
         if self.rules.is_bidirectional and max(layout.runs) > self._max_step_tokens:
             raise ImageError(f"Its {max(layout.runs)} tokens must fit in one step, so raise --max-step-tokens")
-        return hashlib.sha256(self._settings_digest + file).digest(), layout
+        digest = hashlib.sha256(self._settings_digest + file).digest()
+        if _bytes_of(inputs) <= _PREPARED_BYTES:
+            with self._caches:
+                self._prepared[digest] = inputs
+        return digest, layout
 
-    def _inputs(self, file: bytes) -> Any:
+    def _prepare(self, file: bytes) -> tuple[Layout, Inputs]:
         with self._decoding:
-            return self._processor([decode(file)], return_tensors="pt")
+            return self.tower.prepare(self._processor, decode(file))
 
-    def _encode(self, image: Image) -> Tensor:
-        modules, began = self._modules, time.perf_counter()
-        with torch.no_grad():
-            rows = self.tower.embed(modules, self._inputs(file_of(image.data))).bfloat16()
-        expected = sum(image.layout.runs), self.tower.source.text_config.hidden_size
-        if rows.shape != expected or not rows.isfinite().all():
-            raise EngineError("The vision tower is damaged, or belongs to another model.")
-        log.info("Encoded an image of %d tokens in %.1f s, on the CPU", len(rows), time.perf_counter() - began)
+    def _encode(self, image: Image, is_wanted: Callable[[], bool]) -> Tensor | None:
+        """Returns None if the image stopped being wanted while it waited for the GPU."""
+        began, tokens = time.perf_counter(), sum(image.layout.runs)
+        with self._caches:
+            inputs = self._prepared.pop(image.digest, None)
+        inputs = inputs or self._prepare(file_of(image.data))[1]
+        rows = self._hand_over(inputs, tokens, is_wanted) if self._gpu else self._embed(self._modules, inputs, tokens)
+        if rows is None:
+            return None
+        seconds, place = time.perf_counter() - began, "GPU" if self._gpu else "CPU"
+        log.info("Encoded an image of %d tokens in %.2f s, on the %s", tokens, seconds, place)
         if rows.nbytes <= CACHE_BYTES:
             with self._caches:
                 self._embeddings[image.digest] = rows
         return rows
+
+    def _hand_over(self, inputs: Inputs, tokens: int, is_wanted: Callable[[], bool]) -> Tensor | None:
+        """A tower whose activations exceed FP16's range is loaded again, and runs in BF16 from then on."""
+        nbytes = self.tower.gpu_bytes(tokens)
+        try:
+            return self.handover.run(partial(self._embed, self._modules, inputs, tokens), nbytes, is_wanted)
+        except _NotFiniteError:
+            if self._dtype is torch.bfloat16:
+                raise
+        log.warning("The vision tower has overflowed in FP16, so it will run in BF16.")
+        self._dtype = torch.bfloat16
+        del self._modules
+        return self._hand_over(inputs, tokens, is_wanted)
+
+    def _embed(self, modules: nn.ModuleDict, inputs: Inputs, tokens: int) -> Tensor:
+        """Returns the embeddings in RAM, wherever the tower runs."""
+        tower, gpu = self.tower, self._gpu
+        with torch.no_grad():
+            rows = (embed_on_gpu(tower, modules, inputs, gpu) if gpu else tower.embed(modules, inputs)).bfloat16()
+        if rows.shape != (tokens, tower.source.text_config.hidden_size):
+            raise EngineError(_DAMAGED)
+        if not rows.isfinite().all():
+            raise _NotFiniteError(_DAMAGED)
+        return rows.cpu()
 
     @cached_property
     def _processor(self) -> Any:
@@ -132,24 +189,18 @@ class ImageEncoder:
 
     @cached_property
     def _modules(self) -> nn.ModuleDict:
-        """Loads the tower in float32, since most CPUs are slow at BF16."""
-        with torch.device("meta"):
-            modules = self.tower.modules().eval()
-        shapes = {name: tensor.shape for name, tensor in modules.state_dict().items()}
-        weight_bytes = 4 * sum(shape.numel() for shape in shapes.values())
-        needed, free = weight_bytes + min(weight_bytes, _WORKING_BYTES), free_host_bytes()
-        if needed > free:
-            raise EngineError(
-                f"The vision tower needs {needed / 2**30:.1f} GiB of RAM, and {free / 2**30:.1f} GiB is free. "
-                "Close other programs, lower --kv-host-memory, or start with --no-vision."
-            )
-        modules.load_state_dict({name: self.tower.source.read(name, *shapes[name]) for name in shapes}, assign=True)
-        for name, module in list(modules.named_modules()):
-            if hasattr(module, "inv_freq"):  # RoPE's frequencies are computed, and not stored
-                modules.set_submodule(name, type(module)(module.config))
-            module.register_forward_pre_hook(self._stop_if_closed)
+        modules = load_modules(self.tower, self._dtype, self._gpu)
+        if self._gpu:
+            stream_weights(modules, self._gpu)
+        else:
+            for module in modules.modules():
+                module.register_forward_pre_hook(self._stop_if_closed)
         return modules
 
     def _stop_if_closed(self, *_: object) -> None:
         if self._is_closed:
             raise CancelledError
+
+
+def _bytes_of(inputs: Inputs) -> int:
+    return sum(tensor.untyped_storage().nbytes() for tensor in inputs.values())

@@ -1,9 +1,12 @@
 """Finds a model's vision tower. A model without one cannot see, which is no error."""
 
 import logging
+import math
+import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stoker.checkpoint.config import Config
@@ -12,6 +15,7 @@ from stoker.checkpoint.gguf.mmproj_file import find_mmproj_file
 from stoker.checkpoint.locate import Location, read_json
 from stoker.checkpoint.safetensors import SafetensorsSource
 from stoker.errors import StokerError
+from stoker.formats import noise
 from stoker.vision.gemma4 import Gemma4Tower
 from stoker.vision.idefics3 import Idefics3Tower
 from stoker.vision.mmproj import tower_in_mmproj
@@ -39,6 +43,20 @@ def tower_in_safetensors(
 
     def read(name: str, *shape: int) -> Tensor:
         return tensors.vector(root + name, *shape)
+
+    return kind(TowerSource(fields, text_config, _processor_settings(folder), read, max_tokens))
+
+
+def random_tower(folder: Path, fields: dict[str, Any], text_config: Config, max_tokens: int | None) -> Tower | None:
+    """Returns the tower that config.json describes, with seeded weights that keep activations of order one."""
+    if not (kind := TOWERS.get(fields["model_type"])) or not fields.get("vision_config"):
+        return None
+
+    def read(name: str, *shape: int) -> Tensor:
+        if len(shape) < 2:
+            return torch.full(shape, 0.0 if name.endswith("bias") else 1.0)
+        std, seed = math.prod(shape[1:]) ** -0.5, zlib.crc32(name.encode())
+        return noise.normal(math.prod(shape[:-1]), shape[-1], std, seed).float().reshape(shape)
 
     return kind(TowerSource(fields, text_config, _processor_settings(folder), read, max_tokens))
 

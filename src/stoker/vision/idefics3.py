@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import transformers
+from PIL.Image import Image
 from torch import Tensor, nn
 
-from stoker.vision.tower import Layout, Tower
+from stoker.vision.tower import Inputs, Layout, Tower
 
 
 class Idefics3Tower(Tower):
@@ -19,8 +20,16 @@ class Idefics3Tower(Tower):
     markers = ("<fake_token_around_image>",)
     absorbed = "(?<=User:) "
 
+    @property
+    def vision_config(self) -> Any:
+        return self._config.vision_config
+
+    def patches_at_once(self, tokens: int | None) -> int:
+        """The tower takes one tile at a time."""
+        return (self.vision_config.image_size // self.vision_config.patch_size) ** 2
+
     def processor(self) -> Any:
-        edge = self._config.vision_config.image_size
+        edge = self.vision_config.image_size
         settings = {"max_image_size": {"longest_edge": edge}, "return_row_col_info": True}
         processor = transformers.Idefics3ImageProcessorPil(**self.source.processor | settings)
         if self.source.max_tokens:
@@ -28,8 +37,13 @@ class Idefics3Tower(Tower):
             processor.size.longest_edge = min(processor.size.longest_edge, tiles_across * edge)
         return processor
 
-    def layout(self, inputs: Any) -> Layout:
-        rows, columns, [around] = int(inputs["rows"][0][0]), int(inputs["cols"][0][0]), self.markers
+    def prepare(self, processor: Any, picture: Image) -> tuple[Layout, Inputs]:
+        processed = processor([picture], return_tensors="pt")
+        layout = self._layout(int(processed["rows"][0][0]), int(processed["cols"][0][0]))
+        return layout, {"tiles": processed["pixel_values"][0]}
+
+    def _layout(self, rows: int, columns: int) -> Layout:
+        [around] = self.markers
         lines = (
             "".join(f"{around}<row_{row + 1}_col_{column + 1}>{self.filler}" for column in range(columns))
             for row in range(rows)
@@ -39,16 +53,16 @@ class Idefics3Tower(Tower):
 
     def modules(self) -> nn.ModuleDict:
         classes = import_module("transformers.models.idefics3.modeling_idefics3")
-        encoder = classes.Idefics3VisionTransformer(self._config.vision_config)
+        encoder = classes.Idefics3VisionTransformer(self.vision_config)
         return nn.ModuleDict({"vision_model": encoder, "connector": classes.Idefics3Connector(self._config)})
 
-    def embed(self, modules: nn.ModuleDict, inputs: Any) -> Tensor:
-        encoded = (modules["vision_model"](tile[None]).last_hidden_state for tile in inputs["pixel_values"][0])
+    def embed(self, modules: nn.ModuleDict, inputs: Inputs) -> Tensor:
+        encoded = (modules["vision_model"](tile[None]).last_hidden_state for tile in inputs["tiles"])
         return torch.cat([modules["connector"](tile)[0] for tile in encoded])
 
     @property
     def _tile_tokens(self) -> int:
-        vision = self._config.vision_config
+        vision = self.vision_config
         return (vision.image_size // vision.patch_size // self._config.scale_factor) ** 2
 
     @cached_property

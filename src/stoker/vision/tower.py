@@ -1,14 +1,20 @@
 """What a family's vision tower must provide. The processor and the modules are transformers' own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.file_version import FileVersion
+
+Inputs = Mapping[str, Tensor]  # one image as a tower takes it
+
+# On a GPU, beside the activations: the largest module's weights, SmolVLM's tiles, and the workspace of cuBLAS.
+_FIXED_GPU_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class TowerSource:
 
 
 class Tower(ABC):
-    """Its methods import transformers' classes when they are called, so that a server for text never does."""
+    """Its methods import transformers' models when they are called, so that a server for text never does."""
 
     model_types: ClassVar[tuple[str, ...]]
     prefixes: ClassVar[tuple[str, ...]]  # the keys of `modules`, which a checkpoint has under "model."
@@ -57,17 +63,36 @@ class Tower(ABC):
     def rules(self) -> DecoderRules:
         return DecoderRules()
 
+    def gpu_bytes(self, tokens: int | None = None) -> int:
+        """Returns the GPU memory that it needs for an image of this many tokens, or else for the largest.
+
+        The peak is in attention, which rotates in float32. A quarter is left for the gaps between torch's tensors.
+        """
+        config = self.vision_config
+        return (
+            self.patches_at_once(tokens) * (48 * config.hidden_size + 2 * config.intermediate_size) + _FIXED_GPU_BYTES
+        )
+
+    @property
     @abstractmethod
-    def processor(self) -> Any:
-        """Returns the image processor, whose result for one picture is the `inputs` of the methods below."""
+    def vision_config(self) -> Any:
+        """transformers' config of the tower."""
 
     @abstractmethod
-    def layout(self, inputs: Any) -> Layout: ...
+    def patches_at_once(self, tokens: int | None) -> int:
+        """Returns how many patches a layer takes for an image of this many tokens, or else for the largest."""
+
+    @abstractmethod
+    def processor(self) -> Any:
+        """Builds the image processor."""
+
+    @abstractmethod
+    def prepare(self, processor: Any, picture: Image) -> tuple[Layout, Inputs]: ...
 
     @abstractmethod
     def modules(self) -> nn.ModuleDict:
         """Builds the modules, without their weights."""
 
     @abstractmethod
-    def embed(self, modules: nn.ModuleDict, inputs: Any) -> Tensor:
+    def embed(self, modules: nn.ModuleDict, inputs: Inputs) -> Tensor:
         """Returns [fillers, the decoder's hidden size]."""

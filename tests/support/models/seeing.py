@@ -10,6 +10,8 @@ from PIL import Image
 from tokenizers import AddedToken, pre_tokenizers
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GPT2Tokenizer
 
+from stoker.hardware.device import Device
+from stoker.vision.encoder import ImageEncoder
 from tests.support.models.chat_models import EVERY_MODEL, published
 from tests.support.models.checkpoints import randomise, tiny_config
 
@@ -69,6 +71,14 @@ def save_seeing_model(folder, family, context=2048, vocabulary=None, **overrides
         model.lm_head.weight[config.image_token_id] = 0  # transformers would take that token in an answer for an image
     model.save_pretrained(folder, save_original_format=is_gemma)
     return folder
+
+
+def run_towers_as_on_a_gpu(monkeypatch):
+    """Call it before the engine starts. Without a GPU, the CPU then stands in for one, and lends its own memory."""
+    monkeypatch.setattr(
+        "stoker.startup.build.ImageEncoder",
+        lambda tower, tokens, gpu: ImageEncoder(tower, tokens, gpu or Device("cpu")),
+    )
 
 
 def picture(width, height, seed=0):
