@@ -17,6 +17,7 @@ from benchmarks.common import Figures, case_parser, empty_folder_as, positive, p
 from benchmarks.speed.comparisons import prefetch_gain, split_against_caps, statistics_cost
 from benchmarks.speed.drafts import head_gain, lookup_gain
 from benchmarks.speed.engines import COMMON_OPTIONS, A, Answer, B, Session, Workload, random_prompt
+from benchmarks.speed.images import screenshots
 from benchmarks.speed.saved_context import saved_context
 from benchmarks.workloads.inputs import QWEN_CONFIG
 from stoker.bench.protocol import DECODE_PROMPT_TOKENS, Bench, measure_decode, measure_prefill
@@ -191,6 +192,7 @@ CASES: dict[str, tuple[Callable[[Session], Iterator[Figures]], str]] = {
     "crowded": (beside_long_prompt, "eight streams and short prompts beside a prompt of 100,000 tokens"),
     "resize": (borrowing_cache, "A on 8 GiB, with and without slots borrowed from the KV pool"),
     "saved": (saved_context, "A's first token from each tier of saved context, and a conversation's bytes"),
+    "images": (screenshots, "what a new screenshot and ten repeated ones cost A on 8 GiB, in time and in memory"),
     "flash-next": (partial(against_limit, _FLASH_NEXT), "Qwen3.8-Flash-Next, which needs 116 GiB of RAM"),
     "long": (longest_prompt, "Qwen3.8-Flash-Next with a prompt of 262,000 tokens"),
     "glm": (partial(against_limit, _GLM), "GLM-4.7-Flash in BF16"),

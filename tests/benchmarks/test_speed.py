@@ -10,6 +10,7 @@ from benchmarks.speed.cases import CASES
 from benchmarks.workloads import inputs
 from stoker.kernels._native import supported_isas
 from tests.support.models.checkpoints import tiny_config
+from tests.support.models.seeing import run_towers_as_on_a_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +43,7 @@ def tiny_inputs(tmp_path):
 @pytest.mark.skipif("avx2" not in supported_isas(), reason="the laptop case needs AVX2")
 def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeypatch):
     monkeypatch.chdir(tiny_inputs)
-    lines = run_benchmark("speed", tiny_inputs, *(case for case in CASES if case != "long"), *QUICKLY)
+    lines = run_benchmark("speed", tiny_inputs, *(case for case in CASES if case not in ("long", "images")), *QUICKLY)
     lines += run_benchmark("speed", tiny_inputs, "long", *QUICKLY, "--shrink", 250)
     cases_by_key = {
         "ttft_ms": {"a", "b", "saved", "flash-next", "glm", "gemma", "v4", "v3"},
@@ -70,6 +71,17 @@ def test_the_engines_with_and_without_a_head_replay_the_same_synthetic_trace(run
     monkeypatch.setattr(engines, "trace_with_miss_rate", lambda *arguments: fits.append(arguments) or fit(*arguments))
     run_benchmark("speed", tiny_inputs, "mtp-flash", *QUICKLY)
     assert len(fits) == 2 and fits[0] == fits[1]
+
+
+def test_the_images_case_compares_screenshots_with_as_much_text(run_benchmark, tiny_inputs, monkeypatch):
+    run_towers_as_on_a_gpu(monkeypatch)
+    config = tiny_config("qwen3_5_moe", max_position_embeddings=32768, vocab_size=1024)
+    config.to_json_file(tiny_inputs / inputs.A_CONFIG)
+    new, repeated, decode, memory = run_benchmark("speed", tiny_inputs, "images", *QUICKLY)
+    assert new["image_tokens"] == 12 * 7 + 2 and "added_ms" in new and "peak_mib" in memory
+    images, text = repeated["image_turn"], repeated["text_turn"]
+    assert images["prompt_tokens"] == text["prompt_tokens"] and images["cached_tokens"] > 10 * new["image_tokens"]
+    assert decode["decode_before"]["expert_slots"] == decode["decode_after"]["expert_slots"]
 
 
 def test_a_missing_trace_names_the_command_that_writes_it(run_benchmark, tiny_inputs):

@@ -151,6 +151,7 @@ def test_two_ranks_see_what_one_sees(tmp_path, monkeypatch):
 def test_drafts_after_an_image_leave_the_answer_as_it_is(tmp_path, monkeypatch, device):
     monkeypatch.setattr("stoker.engine.speculation.controller._MOST_MIN_CONFIDENCE", 0.0)
     run_ahead(monkeypatch)
+    run_towers_as_on_a_gpu(monkeypatch)
     monkeypatch.setattr("tests.support.models.heads.save_tiny", save_seeing_model)
     model, outputs = save_tiny_with_head(tmp_path, "qwen3_5_moe"), []
     for speculate in ("off", "mtp"):
