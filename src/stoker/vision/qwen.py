@@ -51,7 +51,7 @@ class QwenTower(Tower):
         return processor
 
     def prepare(self, processor: Any, picture: Image) -> tuple[Layout, Inputs]:
-        """The pixels stay bytes, and `embed` normalises them. In NumPy, that is over half of the processor's time."""
+        """The pixels stay bytes, and `embed` normalises them. In NumPy, that is about half of the processor's time."""
         processed = processor([picture], do_rescale=False, do_normalize=False, return_tensors="pt")
         grid = processed["image_grid_thw"]
         rows, columns = (grid[0, 1:] // self.vision_config.spatial_merge_size).tolist()
