@@ -1,6 +1,7 @@
 #include "mailbox.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "ram_cache.h"
@@ -14,6 +15,7 @@ constexpr auto kIdleSleep = 20ms;
 constexpr int kShortPostTokens = 64;     // a longer post is a prompt, whose time depends on tokens and not on bytes
 constexpr int kScoredPromptTokens = 16;  // _PREFILL_SCORED_TOKENS in stoker/startup/backends.py
 constexpr auto kDiskSleep = 50us;
+constexpr int64_t kRingTaskBytes = 32 * 1024;  // small, so that even one expert is shared evenly between threads
 constexpr int kChecks = 30;  // how often the watchdog checks within `patience_seconds`
 
 // A post's kind is its `layer` divided by the number of layers. A staging post carries a layer's Transfers in place of
@@ -152,6 +154,23 @@ void Worker::run_post() {
            [&](const int32_t* slots) { run(ram->offsets(), slots, nullptr); });
 }
 
+void Worker::stage(int layer, Transfers* transfers, bool scored) {
+  RamCache* const ram = ram_;
+  if (ram) ram->stage(layer, transfers, scored);
+  if (!ring_.memory) return;
+  const Transfers::Copy* copies = transfers->list();
+  const int64_t record_bytes = layouts_[layer].slice_bytes * layouts_[layer].slices;
+  const int count = transfers->fetched_slices, tasks_each = ceil_div(record_bytes, kRingTaskBytes);
+  for (int slot = 0; slot < count; ++slot)
+    ring_.addresses[copies[slot].expert] = ring_.first_address + slot * ring_.slot_bytes;
+  cpu_.pool.run(count * tasks_each, [&](int task, int) {
+    const int slot = task / tasks_each, expert = copies[slot].expert;
+    const int64_t at = task % tasks_each * kRingTaskBytes;
+    const uint8_t* record = bank_ + (ram ? ram->staged_offset(layer, expert) : offsets_[layer * experts_ + expert]);
+    std::memcpy(ring_.memory + slot * ring_.slot_bytes + at, record + at, std::min(kRingTaskBytes, record_bytes - at));
+  });
+}
+
 void Worker::serve() {
   cpu_.row_invariant = false;  // which experts the CPU runs depends on the step anyway
   Control& control = *box_.control;
@@ -166,7 +185,7 @@ void Worker::serve() {
       if (kind == kRun) {
         run_post();
       } else {
-        ram->stage(control.layer % layers, reinterpret_cast<Transfers*>(box_.routes), kind == kStage);
+        stage(control.layer % layers, reinterpret_cast<Transfers*>(box_.routes), kind == kStage);
       }
     } catch (const std::bad_alloc&) {
       if (ram) ram->fail();

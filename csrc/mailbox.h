@@ -56,7 +56,16 @@ struct Work {
   double posts, short_seconds, short_bytes, bytes_squared, byte_seconds, token_bytes;
 };
 
+// PinnedRing in stoker/experts/ring.py.
+struct Ring {
+  uint8_t* memory;
+  int64_t slot_bytes;
+  int64_t first_address;  // of `memory`, as the device sees it
+  int64_t* addresses;     // [experts]: where the device finds an expert once it is staged
+};
+
 class RamCache;
+struct Transfers;
 
 // The CPU's side: a thread that answers posts with a pool of its own, reading experts in place from the bank.
 class Worker {
@@ -69,6 +78,8 @@ class Worker {
   // Makes the worker read experts from the slots of `ram`, and lets posts ask for experts to be staged. Call it before
   // the first post.
   void read_through(RamCache* ram) { ram_ = ram; }
+  // Makes the worker copy the experts that it stages to `ring`. Call it before the first post.
+  void copy_through(const Ring& ring) { ring_ = ring; }
   // Says that posts are about to come. The device cannot wake a thread, so a sleeping worker would notice them late.
   void wake();
   void stop();
@@ -82,6 +93,7 @@ class Worker {
   Size size_of_post();
   void add_work(Size size, int tokens, double seconds);
   void run_post();
+  void stage(int layer, Transfers* transfers, bool scored);
   void serve();
   bool wait_for_post(int32_t seen);
 
@@ -92,6 +104,7 @@ class Worker {
   const int experts_;
   const std::vector<ExpertLayout> layouts_;
   std::atomic<RamCache*> ram_{nullptr};
+  Ring ring_{};
   std::atomic<bool> woken_{false}, stopping_{false};
   std::vector<int> routed_;  // each expert's tokens in a post
   Work work_{};

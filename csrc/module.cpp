@@ -152,6 +152,10 @@ NB_MODULE(_native, module) {
              return nb::make_tuple(sums.seconds, sums.bytes, sums.posts, sums.short_seconds, sums.short_bytes,
                                    sums.bytes_squared, sums.byte_seconds, sums.token_bytes);
            })
+      .def("copy_through",
+           [](Worker& self, uintptr_t memory, int64_t slot_bytes, int64_t first_address, uintptr_t addresses) {
+             self.copy_through({(uint8_t*)memory, slot_bytes, first_address, (int64_t*)addresses});
+           })
       .def("wake", &Worker::wake)
       .def("stop", &Worker::stop, Unlocked());
 

@@ -38,6 +38,9 @@ class RamCache {
   void fail();
 
   const int64_t* offsets() const { return slots_.offsets.data(); }
+  int64_t staged_offset(int layer, int expert) const {
+    return slots_.addresses[layer * slots_.experts + expert] - slots_.first_address;
+  }
 
   std::atomic<int64_t> active{0}, missing{0};  // sums of each call's distinct experts
 

@@ -178,6 +178,10 @@ CASES: dict[str, tuple[Callable[[Session], Iterator[Figures]], str]] = {
         partial(decode_only, _LAPTOP, _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
         "A's shapes and trace in IQ3_S, with 7 GiB and six AVX2 threads",
     ),
+    "laptop-unpinned": (
+        partial(decode_only, _LAPTOP.with_options(moe_pinned_memory=0), _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS),
+        "the same with no expert pinned, so that every fetch goes through the ring",
+    ),
     "no-gpu": (partial(decode_only, _NO_GPU, 32, 16), "A on the CPU alone"),
     "split": (split_against_caps, "A's calibrated split of misses against fixed caps on fetches"),
     "prefetch": (prefetch_gain, "router prefetch on and off, over random tokens with 75% cached"),

@@ -104,6 +104,12 @@ class Options:
     moe_cpu_threads: int | None = declare(
         None, "CPU threads. Unset, the physical cores that we may use.", least=1, most=1024
     )
+    moe_pinned_memory: int | str | None = declare(
+        None,
+        "Most RAM of experts to pin, such as 8GiB, or 0. Unset, all that the driver allows.",
+        size=True,
+        may_be_zero=True,
+    )
     moe_prefill_hit_d2d: bool = declare(False, "Prefill runs cached experts where they are. It always does.")
     moe_collect_stats: bool = declare(False, "Log how the expert cache is doing, every 256 decode steps.")
     moe_record_trace: str | None = declare(None, "Write decode's routing to this .npz file.", path="FILE")

@@ -48,7 +48,7 @@ def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeyp
         "ttft_ms": {"a", "b", "saved", "flash-next", "glm", "gemma", "v4", "v3"},
         "of_limit": {"flash-next", "glm", "gemma", "v4", "v3"},
         "tok_s_after": {"long"},
-        "plan": {"a", "b", "cached", "no-gpu", "laptop"},
+        "plan": {"a", "b", "cached", "no-gpu", "laptop", "laptop-unpinned"},
         "of_short": {"context"},
         "of_best": {"split"},
         "gain": {"prefetch", "statistics"},

@@ -115,15 +115,15 @@ def test_the_expert_cache_fills_and_hits_under_graphs(on_disk, tiny_model, devic
 
 @pytest.mark.parametrize("case", ["offload", "hybrid", "plain"])
 @recording()
-def test_answers_are_right_if_kernels_cannot_read_host_memory(on_disk, tiny_model, device, monkeypatch, case):
+def test_answers_are_right_if_kernels_cannot_read_the_ram_cache(on_disk, tiny_model, device, monkeypatch, case):
     options = {"device": device, "cuda_graph_max_bs": None if case == "hybrid" else 0}
     expected = answers(LLM(tiny_model, moe_backend="resident", **options))
     if case == "plain":
         monkeypatch.setenv("STOKER_PLAIN_SCHEDULE", "1")
+        monkeypatch.delattr("stoker.experts.cache.ExpertCache.fetch")
     else:
         pin = "stoker.startup.disk_backends.partly_pinned_bytes"
         monkeypatch.setattr(pin, lambda count, device, *_: final_plan.partly_pinned_bytes(count, device, []))
-    monkeypatch.delattr("stoker.experts.cache.ExpertCache.fetch")
     outputs = answers(on_disk(tiny_model, moe_backend=case.replace("plain", "hybrid"), moe_cache_size=9, **options))
     if case == "hybrid":
         assert_as_close_as_bf16(tiny_model, PROMPTS, outputs)

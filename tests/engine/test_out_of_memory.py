@@ -2,16 +2,19 @@
 
 import logging
 import queue
+from dataclasses import replace
 
 import pytest
 import torch
 
 from stoker import LLM, EngineError, StokerError
 from stoker.engine.core import Engine
-from stoker.experts.cache import ExpertCache
+from stoker.engine.step import Mode
 from stoker.hardware import memory
 from stoker.hardware.device import Device
 from stoker.output import join
+from stoker.planning.ram_cache import ram_classes
+from stoker.startup import final_plan
 from tests.support.models.checkpoints import save_tiny
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
@@ -32,21 +35,52 @@ def test_layers_that_cannot_be_pinned_are_served(tiny_model, device, monkeypatch
     refuse_pinning(
         monkeypatch, lambda part: part.untyped_storage().nbytes() == bank_bytes < 3 * len(part) / (pinned_layers + 0.5)
     )
-    fetch, read_by_kernels = ExpertCache.fetch, set()
-
-    def recorded_fetch(self, layer, placement, **keywords):
-        read_by_kernels.add(layer)
-        fetch(self, layer, placement, **keywords)
-
-    monkeypatch.setattr(ExpertCache, "fetch", recorded_fetch)
     with caplog.at_level(logging.WARNING), LLM(tiny_model, device=device, moe_backend=backend, moe_cache_size=9) as llm:
         outputs = llm.generate(prompts, sampling)
+        assert {key.mode for key in llm._loop._engine.model_runner.graphs} == {Mode.DECODE}
+        assert llm._loop._engine.bank.ring.memory.any()
     assert f"{3 - pinned_layers} layers stay unpinned" in caplog.text
-    assert read_by_kernels == set(range(pinned_layers))
     if backend == "offload":
         assert outputs == expected
     else:
         assert_as_close_as_bf16(tiny_model, prompts, outputs)
+
+
+@pytest.mark.parametrize("backend", ["offload", "hybrid"])
+@pytest.mark.parametrize("ram_slots", [0, 8], ids=["in RAM", "on disk"])
+@recording()
+def test_with_pinning_turned_off_decode_fills_the_cache_through_the_ring(
+    tiny_model, device, monkeypatch, backend, ram_slots
+):
+    prompts, sampling = random_prompts(40, 3), scored(20)
+    with LLM(tiny_model, device=device, moe_backend="resident") as llm:
+        expected = llm.generate(prompts, sampling)
+    if ram_slots:
+        plan = final_plan.agreed_plan
+        monkeypatch.setattr(
+            final_plan, "agreed_plan", lambda *args: replace(plan(*args), ram_classes=ram_classes(args[2], ram_slots))
+        )
+    with LLM(tiny_model, device=device, moe_backend=backend, moe_cache_size=9, moe_pinned_memory=0) as llm:
+        outputs, engine = llm.generate(prompts, sampling), llm._loop._engine
+        assert (engine.bank.pinned_layers, engine.plan.ram_slots) == (0, ram_slots)
+        assert engine.model_runner.graphs and engine.bank.ring.memory.any()
+    if backend == "offload":
+        assert outputs == expected
+    else:
+        assert_as_close_as_bf16(tiny_model, prompts, outputs)
+
+
+def test_a_bank_that_is_pinned_whole_has_no_ring_and_offload_no_threads(tiny_model, device):
+    with LLM(tiny_model, device=device, moe_backend="offload", moe_cache_size=9) as llm:
+        assert (llm._loop._engine.bank.ring, llm._loop._engine.backend.host) == (None, None)
+
+
+def test_the_rings_share_of_the_limit_is_kept_only_if_the_bank_is_not_pinned_whole(monkeypatch):
+    asked = []
+    refuse_pinning(monkeypatch, lambda part: asked.append(len(part)) or len(part) > 4096)
+    for lengths in ([4096], [16384, 8192, 4096]):
+        assert memory.partly_pinned_bytes(lengths[0], Device("cpu"), lengths, 100, 200)[1] == 4096
+    assert asked == [100, 4096, 100, 16384, 200, 8192, 4096]
 
 
 def test_a_mailbox_that_cannot_be_pinned_is_refused(tiny_model, device, monkeypatch):

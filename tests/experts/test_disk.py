@@ -114,7 +114,7 @@ def test_staged_experts_reach_the_devices_cache(target, monkeypatch):
     rig = Rig(4, open_target(target, monkeypatch), patience=60.0)
     arena = Arena(rig.device, 6 * rig.bank.slot_bytes)
     cache = ExpertCache(rig.kernels, rig.bank, arena.memory, arena.take(6, rig.bank.slot_bytes), "lru")
-    executor = HybridDecodeExecutor(rig.kernels, cache, SideStream(rig.device), SplitRule(), disk=rig.disk)
+    executor = HybridDecodeExecutor(rig.kernels, cache, SideStream(rig.device), SplitRule(), stager=rig.disk)
     for layer, ids in [(0, [[79, 3]]), (1, [[3, 4]]), (1, [[5, 4]]), (0, [[3, 79]])]:
         routed = rig.routed(ids)
         expected = rig.expected(layer, routed)

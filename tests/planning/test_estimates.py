@@ -66,12 +66,12 @@ def test_a_long_context_slows_decode_as_much_as_was_measured(planned):
     assert long / short == pytest.approx(0.86, abs=0.05)
 
 
-def test_with_nothing_pinned_the_estimate_falls_as_was_measured(planned):
+def test_the_less_is_pinned_the_lower_the_estimate(planned):
     machines = [replace(H100, pinnable_bytes=gib << 30) for gib in (0, 8, 64)]
     none, half, whole = (estimate_decode(*planned(cases._LAPTOP, machine)) for machine in machines)
-    assert none.tok_s == pytest.approx(37, rel=0.2)
-    assert (none.pinned_share, none.miss_rate, whole.pinned_share) == (0, 1, 1)
-    assert none.tok_s < half.tok_s < whole.tok_s
+    assert (none.pinned_share, none.miss_rate, whole.pinned_share) == (0, whole.miss_rate, 1)
+    assert whole.tok_s / 2 < none.tok_s < half.tok_s < whole.tok_s
+    assert estimate_decode(*planned(cases._LAPTOP.with_options(moe_pinned_memory=0))) == none
     unpinned, _, pinned = (estimate_first_token(*planned(cases._LAPTOP, machine), 8000) for machine in machines)
     assert unpinned > pinned
 

@@ -8,6 +8,7 @@ from stoker.experts.bank import ExpertBank
 from stoker.experts.cache import ExpertCache
 from stoker.experts.executor import HybridDecodeExecutor
 from stoker.experts.host import HostExperts
+from stoker.experts.ring import PinnedRing
 from stoker.experts.schedule import DeviceExperts
 from stoker.formats import BF16, NVFP4, ExpertLayout
 from stoker.hardware.arena import Arena
@@ -35,21 +36,29 @@ def _random_records():
 
 
 class Rig:
-    """Three layers of eight experts, with a cache of `size` slots and, unless `threads` is 0, CPU threads."""
+    """Three layers of eight experts, with a cache of `size` slots and, unless `threads` is 0, CPU threads.
 
-    def __init__(self, kernels, device, rule, *, size=8, policy="frequency", threads=2, patience=3.0, **settings):
+    With `ring_slots`, the bank has a ring, and only its first layer counts as pinned.
+    """
+
+    def __init__(
+        self, kernels, device, rule, *, size=8, policy="frequency", threads=2, patience=3.0, ring_slots=0, **settings
+    ):
         records, random_state = _random_records()
         torch.set_rng_state(random_state)
         self.kernels, self.device = kernels, device
-        self.bank = ExpertBank(LAYOUTS, EXPERTS, host_bytes(BANK_BYTES, device).copy_(records))
+        slot_bytes, memory = LAYOUTS[0].record_bytes, host_bytes(BANK_BYTES, device).copy_(records)
+        ring = PinnedRing(kernels, device, ring_slots * slot_bytes, slot_bytes, EXPERTS) if ring_slots else None
+        self.bank = ExpertBank(LAYOUTS, EXPERTS, memory, pinned_layers=1 if ring else None, ring=ring)
         self.arena = Arena(device, 2 * size * self.bank.slot_bytes)
         self.arena.memory.fill_(0xFF)  # NaN in BF16
         self.cache = ExpertCache(
             kernels, self.bank, self.arena.memory, self.arena.take(size, self.bank.slot_bytes), policy
         )
         self.host = HostExperts(device, self.bank, TOP_K, 8, threads, patience) if threads else None
+        self.stager = (self.host or HostExperts(device, self.bank, TOP_K, 0, 2, patience)) if ring else None
         self.counters = torch.zeros(len(LAYOUTS), COUNTERS, dtype=torch.int64, device=device.torch)
-        settings = {"counters": self.counters} | settings
+        settings = {"counters": self.counters, "stager": self.stager} | settings
         self.executor = HybridDecodeExecutor(kernels, self.cache, SideStream(device), rule, self.host, **settings)
 
     def routed(self, ids, weight_on_input=False):

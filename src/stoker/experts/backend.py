@@ -19,7 +19,7 @@ class Backend:
     decode: ExpertSchedule
     prefill: ExpertSchedule
     clocked_decode: ExpertSchedule | None = None  # `decode`, but it also times its waits for misses
-    host: HostExperts | None = None  # the CPU threads that run experts or read them from disk
+    host: HostExperts | None = None  # the CPU threads that run experts, or stage them for a fetch
     has_graphs: bool = True  # whether a decode step can be captured in a CUDA graph
     calibrated: Calibrated | None = None  # None without a GPU
     cache: ExpertCache | None = None

@@ -11,6 +11,7 @@ from stoker.checkpoint.source import ReadRequest, TensorSource
 from stoker.checkpoint.threads import Progress, Task, run_tasks, task_bytes
 from stoker.checkpoint.weights import ExpertLayer, ExpertRefs
 from stoker.errors import StokerError
+from stoker.experts.ring import PinnedRing
 from stoker.formats import ExpertLayout, Planes
 from stoker.formats.record import ExpertPart
 from stoker.hardware.device import Device
@@ -28,11 +29,16 @@ class ExpertBank:
         memory: Tensor,
         first_offset: int = 0,
         pinned_layers: int | None = None,
+        ring: PinnedRing | None = None,
     ) -> None:
-        """GPU kernels can read the first `pinned_layers` layers. That is all of them, unless the driver refused."""
+        """GPU kernels can read the first `pinned_layers` layers. That is all of them, unless the driver refused.
+
+        The other layers' experts reach those kernels through `ring`. Without one, only the driver can copy them.
+        """
         self.layouts = tuple(layouts)
         self.experts = experts
         self.pinned_layers = len(layouts) if pinned_layers is None else pinned_layers
+        self.ring = ring
         sizes = torch.tensor([layout.record_bytes for layout in layouts], dtype=torch.int64).repeat_interleave(experts)
         offsets = first_offset + sizes.cumsum(0) - sizes
         self._starts = offsets.tolist()
@@ -41,6 +47,11 @@ class ExpertBank:
     @property
     def slot_bytes(self) -> int:
         return max(layout.record_bytes for layout in self.layouts)
+
+    @property
+    def most_staged(self) -> int | None:
+        """The most experts that can be read from disk for one fetch, or None if the bank holds them all."""
+        return None
 
     def layer(self, index: int) -> Slots:
         """Presents a layer's experts as slots, so that a kernel can run them in place with expert ids as routes."""

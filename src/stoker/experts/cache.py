@@ -106,7 +106,11 @@ class ExpertCache:
         return self.assign(Demand(layer, ids, ids, experts, self._fetch_all, 1, 0, counters, nbytes, is_prefetch=True))
 
     def fetch(self, layer: int, placement: Placement) -> None:
-        self._kernels.fetch(placement, self._addresses[layer], self.slots, self.bank.layouts[layer].record_bytes)
+        """Copies with a kernel. The experts of a layer that is on disk or not pinned must have been staged."""
+        bank, addresses, is_staged = self.bank, self._addresses[layer], self.bank.most_staged is not None
+        if bank.ring and layer >= bank.pinned_layers:
+            addresses, is_staged = bank.ring.addresses, True
+        self._kernels.fetch(placement, addresses, self.slots, bank.layouts[layer].record_bytes, is_staged)
 
     def promote(self, placement: Placement) -> None:
         self._kernels.promote(placement, self._addresses, self.slots)

@@ -20,7 +20,7 @@ class DevicePath:
     """
 
     def __init__(self, cache: ExpertCache, link: SideStream, clock: MissClock, may_wait: bool) -> None:
-        """`may_wait` allows a fetch to block the host, which it must do for a layer that is not pinned."""
+        """`may_wait` allows a fetch to block the host, so that the driver can copy a layer that is not pinned."""
         self._cache, self._link, self._clock, self._may_wait = cache, link, clock, may_wait
         self._prefetched: dict[int, torch.Event | None] = {}  # by layer, the event after its prefetch
         # The event after the latest prediction, and its input, whose memory must not be reused before then.
@@ -51,10 +51,10 @@ class DevicePath:
         with self._link.branch():
             if clock:
                 clock.start(layer, placement)
-            if layer < self._cache.bank.pinned_layers:
-                self._cache.fetch(layer, placement)
-            elif self._may_wait:
+            if self._may_wait and layer >= self._cache.bank.pinned_layers:
                 self._cache.fetch_unpinned(layer, placement)
+            else:
+                self._cache.fetch(layer, placement)
             fetched = self._link.record_event()
             if clock:
                 clock.stop(layer, placement)

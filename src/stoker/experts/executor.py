@@ -1,5 +1,6 @@
 """The order in which one layer uses the CPU, the PCIe link and the GPU, so that all three work at once."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,11 +9,10 @@ from torch import Tensor
 from stoker.experts.cache import ExpertCache
 from stoker.experts.clock import NO_CLOCK, MissClock
 from stoker.experts.device_path import DevicePath
-from stoker.experts.disk.staging import StagedPath
-from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.host import HostExperts
 from stoker.experts.idle import NO_IDLE_COPIES, IdleBudget, IdleLink
 from stoker.experts.schedule import DeviceExperts, empty_outputs
+from stoker.experts.staging import StagedPath
 from stoker.experts.waves import needs_waves, run_in_waves
 from stoker.hardware.device import SideStream
 from stoker.kernels.interface import Kernels
@@ -30,14 +30,15 @@ class HybridDecodeExecutor:
     Args:
         rule: Decides how many misses are fetched. It must fetch all of them if there is no `host`.
         host: The CPU threads that run the other misses. Without them, this is the `offload` backend.
-        disk: Reads experts into RAM before they are fetched, if the bank does not hold them all. Then `rule` must not
+        stager: Stages experts before they are fetched, if the bank is on disk or has a ring. On disk, `rule` must not
             split an expert, nor (with a `host`) fetch more than can be staged, and `idle` must copy nothing.
+        for_unpinned: Adapts `rule` to the layers that are not pinned. With a `host`, it must keep within the ring.
         idle: What to prefetch and promote while the link has no misses to copy.
         overlap: If false, the GPU waits for the CPU's share before it starts on its own.
         scored_tokens: Only this many of a step's last tokens count as uses for the cache policy. A long prompt then
             leaves behind the experts that its end needed, and does not wipe the cache.
-        may_wait: Whether the step may block the host, which is the only way to fetch from a layer that is not pinned.
-            If it may not, the CPU runs all the misses of such a layer.
+        may_wait: Whether the step may block the host. The driver then copies the misses of layers that are not pinned.
+            Otherwise they go through the bank's ring.
         counters: [layers, COUNTERS], to which hits, misses and copied bytes are added.
         clock: Times the waits for misses.
     """
@@ -50,7 +51,8 @@ class HybridDecodeExecutor:
         rule: SplitRule,
         host: HostExperts | None = None,
         *,
-        disk: DiskExperts | None = None,
+        stager: HostExperts | None = None,
+        for_unpinned: Callable[[SplitRule], SplitRule] | None = None,
         idle: IdleLink = NO_IDLE_COPIES,
         overlap: bool = True,
         scored_tokens: int | None = None,
@@ -58,15 +60,16 @@ class HybridDecodeExecutor:
         counters: Tensor | None = None,
         clock: MissClock = NO_CLOCK,
     ) -> None:
-        self.idle = idle
+        self.idle, self._stager = idle, stager
         self._kernels, self._cache, self._host, self._clock = kernels, cache, host, clock
-        if disk:
-            self._device: DevicePath = StagedPath(cache, link, clock, may_wait, kernels, disk, scored_tokens is None)
+        if stager:
+            self._device: DevicePath = StagedPath(cache, link, clock, may_wait, kernels, stager, scored_tokens is None)
         else:
             self._device = DevicePath(cache, link, clock, may_wait)
         self._splits_experts = rule.shares
         self._rule = rule.tensor(cache.slots.memory.device)
-        self._unpinned_rule = self._rule if may_wait else SplitRule(max_fetches=0).tensor(self._rule.device)
+        self._for_unpinned = for_unpinned
+        self._unpinned_rule = for_unpinned(rule).tensor(self._rule.device) if for_unpinned else self._rule
         self._overlap, self._scored_tokens = overlap, scored_tokens
         self._counters = [None] * len(cache.bank.layouts) if counters is None else counters.unbind()
 
@@ -108,15 +111,16 @@ class HybridDecodeExecutor:
 
         `rule.shares` is ignored: it keeps the value that the executor was made with.
         """
-        values = rule.tensor(torch.device("cpu"))
-        self._rule.copy_(values if self._rule.is_cpu else values.pin_memory(), non_blocking=True)
+        _upload(rule, self._rule)
+        if self._for_unpinned:
+            _upload(self._for_unpinned(rule), self._unpinned_rule)
 
     def end_step(self) -> None:
         self._device.join()
 
     def abandon_step(self) -> None:
-        if self._host:
-            self._kernels.await_answer(self._host.mailbox)
+        if worker := self._host or self._stager:
+            self._kernels.await_answer(worker.mailbox)
         self.end_step()
         self._cache.clear()  # its tables may list an expert that was never copied
 
@@ -145,3 +149,8 @@ class HybridDecodeExecutor:
             with self._clock.timing(layer, placement):
                 self._kernels.await_answer(mailbox)
         return mailbox, placement.host
+
+
+def _upload(rule: SplitRule, target: Tensor) -> None:
+    values = rule.tensor(torch.device("cpu"))
+    target.copy_(values if target.is_cpu else values.pin_memory(), non_blocking=True)

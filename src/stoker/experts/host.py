@@ -4,14 +4,27 @@ import weakref
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
+import torch
+
 from stoker.errors import EngineError
 from stoker.experts.bank import ExpertBank
 from stoker.hardware.device import Device
 from stoker.kernels import _native
 from stoker.kernels.cpu import start_worker
+from stoker.kernels.interface import Kernels
 from stoker.kernels.mailbox import HEARTBEAT, LONGEST_PAUSE_SECONDS, Mailbox
+from stoker.kernels.ops import Routed
+from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Placement
 
 PATIENCE_SECONDS = 30.0  # the threads count as dead after this long without a heartbeat; pauses do not count
+
+# A post asks for staging by adding one of these, times the number of layers, to its layer. See csrc/mailbox.cpp.
+_STAGE, _STAGE_UNSCORED = 1, 2
+
+
+def staging_tokens(experts_per_layer: int, top_k: int) -> int:
+    """The number of tokens that a mailbox must hold for a layer's list of transfers to fit in its routes."""
+    return -(-(PAIRS + 2 * experts_per_layer) // top_k)
 
 
 @dataclass(frozen=True)
@@ -48,14 +61,32 @@ class HostExperts:
         patience_seconds: float = PATIENCE_SECONDS,
         longest_wait_seconds: float = LONGEST_PAUSE_SECONDS,
     ) -> None:
+        self._layers, self._experts = len(bank.layouts), bank.experts
+        if bank.ring or bank.most_staged:
+            max_tokens = max(max_tokens, staging_tokens(bank.experts, top_k))
         self.mailbox = Mailbox.allocate(device, max_tokens, top_k, bank.layouts[0].hidden, longest_wait_seconds)
         # The watchdog outlasts `stop`, so that a post to a stopped worker fails instead of waiting.
         watchdog = _native.MailboxWatchdog(self.mailbox.control.data_ptr(), patience_seconds)
         weakref.finalize(self, lambda mailbox: watchdog.stop(), self.mailbox)
         worker = self._worker = start_worker(self.mailbox, bank.records, bank.layouts, threads)
+        if ring := bank.ring:
+            worker.copy_through(ring.memory.data_ptr(), ring.slot_bytes, ring.first_address, ring.addresses.data_ptr())
         self.wake, self._sums = worker.wake, worker.work
         # The threads hold only addresses, so the finalizer keeps the memory until they have stopped.
         self.stop: Callable[[], object] = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)
+
+    def stage(
+        self, kernels: Kernels, layer: int, routed: Routed, placement: Placement, scored: bool, to_ring: bool
+    ) -> None:
+        """Makes the device wait until the experts that it is to fetch are staged. They stay until the next call.
+
+        `to_ring` says that the fetch will read the ring. The worker fills that whenever the bank has one.
+        """
+        words = placement.transfers[None, : PAIRS + 2 * self._experts]  # they travel as the routes of one token
+        tagged_layer = layer + self._layers * (_STAGE if scored else _STAGE_UNSCORED)
+        request = Routed(routed.x[:1], words, words.view(torch.float32))
+        kernels.post(self.mailbox, tagged_layer, request, placement.transfers[FETCHED_SLICES : FETCHED_SLICES + 1])
+        kernels.await_answer(self.mailbox)
 
     def work(self) -> CpuWork:
         """The sums so far. A post is added a moment after it is answered."""

@@ -39,10 +39,14 @@ def host_bytes(count: int, pinned_for: Device | None = None) -> Tensor:
     return memory
 
 
-def partly_pinned_bytes(count: int, device: Device, lengths: Iterable[int], spare_bytes: int = 0) -> tuple[Tensor, int]:
+def partly_pinned_bytes(
+    count: int, device: Device, lengths: Iterable[int], spare_bytes: int = 0, spare_if_partly: int = 0
+) -> tuple[Tensor, int]:
     """Allocates host memory, and pins the first of `lengths` that the driver allows. Also returns that length, or 0.
 
-    No driver reports its limit, so that is found by trying. `spare_bytes` of the limit are left for later allocations.
+    No driver reports its limit, so that is found by trying. `spare_bytes` of the limit are left for later allocations,
+    and `spare_if_partly` more unless all is pinned.
+
     Mapping and then registering is about ten times faster than having the driver allocate, and torch's own
     pinned allocator would round the size up to a power of two.
     """
@@ -50,10 +54,14 @@ def partly_pinned_bytes(count: int, device: Device, lengths: Iterable[int], spar
         return torch.zeros(count, dtype=torch.uint8, pin_memory=True), count
     mapping = _map(count)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    spare = host_bytes(spare_bytes, device) if spare_bytes else None
-    pinned = next((length for length in lengths if _pin(mapping, memory[:length], device)), 0)
-    del spare
-    return memory, pinned
+    spares = [host_bytes(spare_bytes, device)] if spare_bytes else []
+    for length in lengths:
+        if length < count and spare_if_partly:
+            spares.append(host_bytes(spare_if_partly, device))
+            spare_if_partly = 0
+        if _pin(mapping, memory[:length], device):
+            return memory, length
+    return memory, 0
 
 
 def _map(count: int) -> _Mapping:

@@ -250,7 +250,9 @@ class CpuKernels:
         self._call("assign", *arguments)
         return placement
 
-    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
+    def fetch(
+        self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False
+    ) -> None:
         sizes = record_bytes // placement.slices, placement.slices
         self._call("fetch", placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
 

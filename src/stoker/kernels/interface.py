@@ -145,8 +145,13 @@ class Kernels(Protocol):
     def assign(self, tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
         """Decides where each routed expert runs, and updates the cache's tables. `placement.py` has the rules."""
 
-    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
-        """Copies the placement's fetches from `addresses[expert]` to slots."""
+    def fetch(
+        self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False
+    ) -> None:
+        """Copies the placement's fetches from `addresses[expert]` to slots.
+
+        `is_staged` says that the host may have written those addresses, and the experts there, during this step.
+        """
 
     def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
         """Copies this placement's part of a promoted expert.

@@ -1,6 +1,6 @@
 """Adds up the memory for one choice of backend, expert slots and KV pool. `planner.py` makes the choice."""
 
-from stoker.hardware.machine import Machine, process_bytes
+from stoker.hardware.machine import UNLIMITED, Machine, process_bytes
 from stoker.kernels.placement import MAX_SLOTS
 from stoker.options import Options
 from stoker.planning import ram_cache
@@ -85,6 +85,7 @@ def lay_out(
         ram_classes=ram_cache.ram_classes(sizes) if on_disk else {},
         has_mtp=sizes.mtp is not None,
         is_dense=sizes.is_dense,
+        most_pinned_bytes=UNLIMITED if (most := options.moe_pinned_memory) is None else int(most) // options.tp_size,
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from stoker.hardware.machine import UNLIMITED
 from stoker.planning.budget import Budget
 from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
 
@@ -35,6 +36,7 @@ class Plan:
     ram_classes: Mapping[int, int] = field(default_factory=dict)  # like `slot_classes`, for RAM's cache over a disk
     has_mtp: bool = False  # the model's MTP head is loaded
     is_dense: bool = False  # the model has no experts
+    most_pinned_bytes: int = UNLIMITED  # of this rank's experts
 
     @property
     def ram_slots(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stoker.experts.disk.bank import ram_cache_bytes
 from stoker.experts.disk.reads import reading_bytes
-from stoker.experts.disk.worker import staging_tokens
+from stoker.experts.host import staging_tokens
 from stoker.experts.slots import slot_classes
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import ModelSizes

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.experts.calibration.costs import Calibration
+from stoker.experts.staging import DRIVER_COPY_SHARE, RING_COPY_SHARE
 from stoker.hardware.machine import Machine
 from stoker.planning.plan import Plan
 from stoker.planning.rates import Rates, disk_gb_s, rates_of
@@ -19,11 +20,11 @@ DECODE_RANGE, FIRST_TOKEN_RANGE = (0.55, 1.35), (0.6, 2.5)
 
 _LAUNCH_SECONDS = 40e-6  # launching one layer's kernels on a GPU
 _LAUNCH_SECONDS_WITHOUT_GRAPH = 500e-6  # the same from Python; assumed, not measured
-_HANDOFF_SECONDS = 8e-6  # added for a layer that has a cache miss
+_HANDOFF_SECONDS = 8e-6  # added for a layer that has a cache miss, and again if it goes through the ring
 _REDUCTION_SECONDS = 30e-6  # one token's all-reduce between ranks over PCIe; assumed, not measured
 _OF_PEAK = 0.85  # the share of their peak bandwidth that the PCIe link and the CPU reach in bursts as short as a layer
 _ATTENTION_OF_PEAK = 0.5  # the same for attention, as it reads a long context
-_UNPINNED_LINK_SHARE = 0.5  # of the link's rate, for the driver's copy of pageable memory; assumed, not measured
+_CORE_READ_GB_S = 12  # one core's plain read of RAM; assumed, not measured
 _ACCEPTED_ON_CODE = (0.84, 0.71, 0.60)  # the share of steps that accept each draft, as reported for Qwen3.6's head
 _USED_BY_A_STEP = 0.85  # the share of all experts that a long step of a prompt routes to
 _MISS_RATE_BY_SHARE_CACHED = {0.0: 1.0, 0.1: 0.52, 0.25: 0.21, 0.5: 0.03, 1.0: 0.0}
@@ -37,7 +38,7 @@ class SpeedEstimate:
     calibrated: bool  # whether the rates that the plan uses were measured
     disk_miss_rate: float | None = None  # the share of routed experts that are read from disk, if they stay there
     disk_gb_s: float | None = None
-    pinned_share: float = 1.0  # of the layers whose experts the GPU fetches
+    pinned_share: float = 1.0  # of the layers whose experts the GPU fetches without the ring
 
 
 def estimate_decode(
@@ -65,12 +66,11 @@ def estimate_decode(
     elif plan.backend == "resident":
         seconds = read_gb / rates.gpu_gb_s
     else:
-        miss_rate, seconds_per_gb = _misses(plan.backend, rates, miss_rate, pinned)
+        seconds_per_gb = miss_rate * _seconds_per_missed_gb(plan, rates, pinned)
         seconds = (read_gb - miss_rate * routed_gb) / rates.gpu_gb_s + routed_gb * seconds_per_gb
-        seconds += sizes.layers * _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k * rows)
+        seconds += sizes.layers * (2 - pinned) * _HANDOFF_SECONDS * min(1, miss_rate * sizes.top_k * rows)
     if machine.gpu:
-        has_graph = plan.graph_sizes and (pinned == 1 or plan.backend != "offload")
-        seconds += sizes.arithmetic.layers * (_LAUNCH_SECONDS if has_graph else _LAUNCH_SECONDS_WITHOUT_GRAPH)
+        seconds += sizes.arithmetic.layers * (_LAUNCH_SECONDS if plan.graph_sizes else _LAUNCH_SECONDS_WITHOUT_GRAPH)
     seconds += 2 * sizes.arithmetic.layers * _REDUCTION_SECONDS * (sizes.ranks > 1)
     estimate = SpeedEstimate(
         1 / seconds, miss_rate if plan.has_cache else None, rates, calibration is not None, pinned_share=pinned
@@ -113,7 +113,7 @@ def estimate_first_token(
     if machine.gpu and plan.has_cache:
         pinned = _pinned_share(plan, machine, sizes)
         link = used_gb * (1 - plan.expert_slots / sizes.experts) / rates.link_gb_s
-        link *= pinned + (1 - pinned) / _UNPINNED_LINK_SHARE
+        link *= pinned + (1 - pinned) / DRIVER_COPY_SHARE
     disk = used_gb * (1 - plan.ram_slots / sizes.experts) / disk_gb_s(plan, sizes) if plan.ram_slots else 0
     # Copies hide behind the arithmetic only where the next layer can be prefetched.
     overlaps = plan.expert_slots >= 3 * sizes.experts_per_layer and not plan.ram_slots and not plan.is_plain
@@ -127,18 +127,18 @@ def estimate_first_token(
     return seconds
 
 
-def _misses(backend: str, rates: Rates, miss_rate: float, pinned: float) -> tuple[float, float]:
-    """Returns the miss rate over pinned and unpinned layers, and the misses' seconds for each GB of routed experts.
-
-    In an unpinned layer, `hybrid` never fetches during decode. So its cache stays cold there, and the CPU runs it all.
-    """
+def _seconds_per_missed_gb(plan: Plan, rates: Rates, pinned: float) -> float:
+    """Averages over the layers, of which those that are not pinned copy their fetches to the ring first."""
     together = min(rates.link_gb_s + rates.cpu_gb_s, rates.ram_gb_s)
-    pinned_gb_s = {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": together}[backend]
-    unpinned_miss_rate, unpinned_gb_s = 1.0, rates.cpu_gb_s
-    if backend == "offload":
-        unpinned_miss_rate, unpinned_gb_s = miss_rate, _UNPINNED_LINK_SHARE * rates.link_gb_s
-    from_pinned, from_unpinned = pinned * miss_rate, (1 - pinned) * unpinned_miss_rate
-    return from_pinned + from_unpinned, (from_pinned / pinned_gb_s + from_unpinned / unpinned_gb_s) / _OF_PEAK
+    direct = 1 / {"offload": rates.link_gb_s, "cpu": rates.cpu_gb_s, "hybrid": together}[plan.backend]
+    copy = 1 / (RING_COPY_SHARE * min(rates.ram_gb_s, plan.cpu_threads * _CORE_READ_GB_S))
+    if plan.is_plain:
+        unpinned = direct / DRIVER_COPY_SHARE
+    elif plan.backend == "hybrid":
+        unpinned = direct + copy * rates.link_gb_s / (rates.link_gb_s + rates.cpu_gb_s)
+    else:
+        unpinned = direct + copy
+    return (pinned * direct + (1 - pinned) * unpinned) / _OF_PEAK
 
 
 def _pinned_share(plan: Plan, machine: Machine, sizes: ModelSizes) -> float:
@@ -147,9 +147,10 @@ def _pinned_share(plan: Plan, machine: Machine, sizes: ModelSizes) -> float:
         return 1.0
     left = machine.pinnable_bytes // sizes.ranks - plan.host_table_bytes - plan.spare_pinned_bytes
     if plan.ram_slots:  # RAM's cache is pinned whole or not at all
-        return float(left >= sum(size * count for size, count in plan.ram_classes.items()))
+        return float(min(left, plan.most_pinned_bytes) >= sum(size * count for size, count in plan.ram_classes.items()))
     if plan.ple_backend == "pinned" and left >= sizes.ngram_bytes:
         left -= sizes.ngram_bytes
+    left = min(left, plan.most_pinned_bytes)
     return min(max(0, left) * sizes.layers // sizes.expert_bytes, sizes.layers) / sizes.layers
 
 

@@ -30,7 +30,7 @@ def calibrate(
     if plan.is_dense:  # only `stoker bench` reads this figure, so it is not stored
         return Calibrated(measure_memory(device, scratch, plan.cpu_threads), None)
     setup = Setup.here(device.name, plan.backend, plan.cpu_threads, bank.layouts)
-    is_pinned = bank.pinned_layers > 0  # an unpinned bank is fetched another way, whose rate is not stored
+    is_pinned = bank.pinned_layers > 0  # otherwise the link is timed on the ring or the driver's copy, and not stored
     stored = load(setup) if is_pinned else None
     found = stored or measure(device, kernels, bank, cache, scratch, setup.threads)
     is_kept = stored is not None or (is_pinned and len(scratch) >= LEAST_SAMPLE_BYTES and not plan.ram_slots)

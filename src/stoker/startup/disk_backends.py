@@ -16,7 +16,7 @@ from stoker.kernels.interface import Kernels
 from stoker.options import Options
 from stoker.planning.budget import gib
 from stoker.planning.plan import Plan
-from stoker.startup.backends import cached_backend, make_cache_and_calibrate
+from stoker.startup.backends import cached_backend, make_cache_and_calibrate, make_ring
 
 log = logging.getLogger("stoker")
 
@@ -38,16 +38,18 @@ def _empty_bank(plan: Plan, weights: Weights, kernels: Kernels) -> DiskBank:
     """Allocates the RAM cache. Any slot may come to hold any layer's expert, so all of it is pinned or none."""
     nbytes, layers = ram_cache_bytes(plan.ram_classes), weights.expert_layers
     if plan.has_cache:
-        memory, pinned = partly_pinned_bytes(nbytes, weights.device, [nbytes], plan.spare_pinned_bytes)
+        lengths = [nbytes] if nbytes <= plan.most_pinned_bytes else []
+        memory, pinned = partly_pinned_bytes(nbytes, weights.device, lengths, plan.spare_pinned_bytes)
         if not pinned:
             log.warning(
-                "The driver will not pin the experts' %s of RAM, so misses cost more. A lower --host-memory may help.",
+                "The experts' %s of RAM are not pinned, so misses cost more. A lower --host-memory may help.",
                 gib(nbytes),
             )
     else:
         memory, pinned = host_bytes(nbytes), 0
+    ring = make_ring(plan, weights, kernels) if plan.has_cache and not (pinned or plan.is_plain) else None
     model = [layer.layout for layer in layers], len(layers[0].experts)
-    return DiskBank(kernels, weights.device, *model, plan.ram_classes, memory, pinned > 0 and not plan.is_plain)
+    return DiskBank(kernels, weights.device, *model, plan.ram_classes, memory, pinned > 0 and not plan.is_plain, ring)
 
 
 def _start_disk(plan: Plan, options: Options, weights: Weights, bank: DiskBank) -> DiskExperts:
@@ -55,5 +57,5 @@ def _start_disk(plan: Plan, options: Options, weights: Weights, bank: DiskBank) 
     reads = DiskReads(bank, layers, weights.source, reading_threads(plan.cpu_threads))
     tokens, threads = max((plan.max_step_tokens, *plan.graph_sizes)), plan.cpu_threads
     if plan.backend == "offload":  # the worker only stages experts, and never runs one
-        tokens, threads = 0, 1
+        tokens, threads = 0, threads if bank.ring else 1
     return DiskExperts(weights.device, bank, reads, options.moe_cache_policy, layers[0].top_k, tokens, threads)

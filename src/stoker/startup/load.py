@@ -175,7 +175,7 @@ def _allocate(
     if plan.ram_slots:
         bank, backend = make_disk_backend(plan, options, weights, ranks.kernels, resizer, counters)
     else:
-        bank = empty_bank(plan, weights, resizer.arena)
+        bank = empty_bank(plan, weights, ranks.kernels, resizer.arena)
         backend = make_backend(plan, options, weights, ranks.kernels, bank, resizer, counters)
     if backend.cache:
         resizer.attach(backend.cache)

@@ -41,13 +41,14 @@ def split_rule(calibration: Calibration | None) -> SplitRule:
     if calibration is None:
         return SplitRule(link_cost=1, cpu_cost=1, shares=True)
     return SplitRule(
-        link_cost=_ticks(calibration.link_seconds),
-        cpu_cost=_ticks(calibration.cpu_expert_seconds),
-        cpu_token_cost=_ticks(calibration.cpu_token_seconds),
-        cpu_start_cost=_ticks(calibration.cpu_start_seconds - _AFTER_FETCH_SECONDS),
+        link_cost=ticks(calibration.link_seconds),
+        cpu_cost=ticks(calibration.cpu_expert_seconds),
+        cpu_token_cost=ticks(calibration.cpu_token_seconds),
+        cpu_start_cost=ticks(calibration.cpu_start_seconds - _AFTER_FETCH_SECONDS),
         shares=True,
     )
 
 
-def _ticks(seconds: float) -> int:
+def ticks(seconds: float) -> int:
+    """Converts a time to the unit of a rule's costs."""
     return min(max(1, round(seconds * _TICKS_PER_SECOND)), _MAX_TICKS)

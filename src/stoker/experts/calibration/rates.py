@@ -49,7 +49,7 @@ def measure(
     if not threads:
         return replace(found, link_bytes_per_s=statistics.median(start_link()() for _ in range(_PASSES)))
 
-    if cache is None:  # a pinned bank has its pages already
+    if cache is None or bank.pinned_layers < len(bank.layouts):  # a pinned bank has its pages already
         _touch(bank.records.memory)
     cpu = CpuKernels(threads)
     timers = [_expert_timer(cpu, bank, *shape) for shape in ((1, 1), (1, _MANY_EXPERTS))]
@@ -93,7 +93,7 @@ def link_timer(device: Device, cache: ExpertCache) -> Callable[[], Reading]:
     pairs = [number for expert in range(copies) for number in (expert, 0)]
     transfers = torch.tensor([copies] * PAIRS + pairs, dtype=torch.int32, device=device.torch)
     placement = Placement.empty(transfers, transfers, 1)
-    fetch = cache.fetch if bank.pinned_layers else cache.fetch_unpinned
+    fetch = cache.fetch if bank.pinned_layers or bank.ring else cache.fetch_unpinned
     fetch(0, placement)  # compiles
 
     def fetch_all() -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
+from stoker.experts.ring import PinnedRing
 from stoker.experts.slots import fitting_slots
 from stoker.formats import ExpertLayout
 from stoker.hardware.device import Device
@@ -34,9 +35,10 @@ class DiskBank(ExpertBank):
         classes: Mapping[int, int],
         memory: Tensor,
         is_pinned: bool,
+        ring: PinnedRing | None = None,
     ) -> None:
         """`classes` comes from `slot_classes`, and `memory` is `ram_cache_bytes(classes)` of zeros."""
-        super().__init__(layouts, experts, memory, pinned_layers=len(layouts) * is_pinned)
+        super().__init__(layouts, experts, memory, pinned_layers=len(layouts) * is_pinned, ring=ring)
         sizes = (size for size, count in classes.items() for _ in range(count))
         *self.slot_offsets, self.blank_offset = accumulate(sizes, initial=0)
         self.fitting = [fitting_slots(classes, layout.record_bytes) for layout in layouts]

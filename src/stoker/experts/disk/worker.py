@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from stoker.errors import EngineError
 from stoker.experts.disk.bank import DiskBank
 from stoker.experts.disk.reads import DiskReads
@@ -15,15 +13,7 @@ from stoker.hardware.device import Device
 from stoker.kernels import _native
 from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Routed
-from stoker.kernels.placement import FETCHED_SLICES, PAIRS, Placement
-
-# A post asks for staging by adding one of these, times the number of layers, to its layer. See csrc/mailbox.cpp.
-_STAGE, _STAGE_UNSCORED = 1, 2
-
-
-def staging_tokens(experts_per_layer: int, top_k: int) -> int:
-    """The number of tokens that a mailbox must hold for a layer's list of transfers to fit in its routes."""
-    return -(-(PAIRS + 2 * experts_per_layer) // top_k)
+from stoker.kernels.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -48,9 +38,8 @@ class DiskExperts(HostExperts):
         threads: int,
         patience_seconds: float = PATIENCE_SECONDS,
     ) -> None:
-        self._device, self._reads, self._bank, self.most_staged = device, reads, bank, bank.most_staged
+        self._device, self._reads, self._bank = device, reads, bank
         weakref.finalize(self, reads.stop)  # in case the mailbox cannot be pinned
-        max_tokens = max(max_tokens, staging_tokens(bank.experts, top_k))
         super().__init__(device, bank, top_k, max_tokens, threads, patience_seconds)
         slots = bank.experts, bank.fitting, [*map(len, reads.parts)], bank.slot_offsets, bank.blank_offset
         addresses, tables = (bank.first_address, bank.staged.data_ptr()), score_tables(policy, len(bank.layouts))
@@ -58,24 +47,18 @@ class DiskExperts(HostExperts):
         self._ram.serve(self._worker)
         self.stop = weakref.finalize(self, _stop, reads, self.stop)
 
-    def stage(self, kernels: Kernels, layer: int, routed: Routed, placement: Placement, scored: bool) -> None:
-        """Makes the device wait until the experts that it is to fetch are in RAM. They stay until the next call.
-
-        If the RAM cache is not pinned, the host waits too, so the call cannot be captured in a graph.
-        """
-        if not self._bank.pinned_layers:
+    def stage(
+        self, kernels: Kernels, layer: int, routed: Routed, placement: Placement, scored: bool, to_ring: bool
+    ) -> None:
+        """Reads the experts into RAM. If the driver is to copy them, the host waits too, so no graph can hold that."""
+        if not (self._bank.pinned_layers or to_ring):
             transfers = placement.transfers.cpu()
             self._ram.stage(layer, transfers.data_ptr(), scored)
             return
         # Outside a graph, launches would pile up behind a slow disk. A call that then blocked while holding the GIL,
         # as recording an event may, would keep the reading threads from the very read that it is waiting for.
         self._device.synchronize_unless_capturing()
-        # The list of transfers travels as the routes of one token.
-        words = placement.transfers[None, : PAIRS + 2 * self._bank.experts]
-        tagged_layer = layer + len(self._bank.layouts) * (_STAGE if scored else _STAGE_UNSCORED)
-        request = Routed(routed.x[:1], words, words.view(torch.float32))
-        kernels.post(self.mailbox, tagged_layer, request, placement.transfers[FETCHED_SLICES : FETCHED_SLICES + 1])
-        kernels.await_answer(self.mailbox)
+        super().stage(kernels, layer, routed, placement, scored, to_ring)
 
     def counts(self) -> RamCounts:
         return RamCounts(*self._ram.counts())

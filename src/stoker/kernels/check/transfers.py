@@ -65,11 +65,19 @@ def _full_cache(inputs: Inputs, model: CacheTables) -> CacheTables:
     return tables
 
 
-def fetch(op: Op, inputs: Inputs, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
+def fetch(
+    op: Op,
+    inputs: Inputs,
+    placement: Placement,
+    addresses: Tensor,
+    slots: Slots,
+    record_bytes: int,
+    is_staged: bool = False,
+) -> None:
     source, target, addresses = _source_and_slot(inputs, addresses, slots, record_bytes)
     transfers = inputs.like(placement.transfers)
     transfers[FETCHED_SLICES] = placement.slices
-    op(replace(placement, transfers=transfers), addresses, slots, record_bytes)
+    op(replace(placement, transfers=transfers), addresses, slots, record_bytes, is_staged)
     assert_equal("the slot", target, source)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker.kernels import placement as rules
 from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.launch import Kernel
+from stoker.kernels.gpu.mailbox import load_fresh
 from stoker.kernels.ops import Slots
 from stoker.kernels.placement import Placement
 
@@ -23,31 +24,37 @@ _SAVE_PROGRAMS = 8  # nothing waits for context to be saved, so decode's misses 
 
 
 @triton.jit
-def _copy(address: tl.tensor, memory: tl.tensor, offset: tl.tensor, start: tl.tensor, stop: tl.tensor) -> None:
+def _copy(
+    address: tl.tensor, memory: tl.tensor, offset: tl.tensor, start: tl.tensor, stop: tl.tensor,
+    FRESH: tl.constexpr = False,
+) -> None:  # fmt: skip
     source = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 16)
     target = tl.multiple_of((memory + offset).to(tl.pointer_type(tl.int32)), 16)
     for first in range(start + tl.program_id(0) * _WORDS, stop, tl.num_programs(0) * _WORDS):
         at = first + tl.arange(0, _WORDS)
-        tl.store(target + at, tl.load(source + at, at < stop), at < stop)
+        words = load_fresh(source + at, at < stop) if FRESH else tl.load(source + at, at < stop)
+        tl.store(target + at, words, at < stop)
 
 
 @ChainedKernel
 @triton.jit
 def _fetch(
     transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
-    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr,
+    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, IS_STAGED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Staged experts and their addresses are rewritten within a step, so the GPU's caches may hold stale copies."""
     wait_for_previous(False)
     fetched = tl.load(transfers + _FETCHED_SLICES)
     for copy in range(tl.cdiv(fetched, SLICES)):
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
         words = tl.minimum(fetched - copy * SLICES, SLICES) * SLICE_WORDS
-        _copy(tl.load(addresses + expert), memory, tl.load(offsets + slot), 0, words)
+        address = load_fresh(addresses + expert) if IS_STAGED else tl.load(addresses + expert)
+        _copy(address, memory, tl.load(offsets + slot), 0, words, IS_STAGED)
 
 
-def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int) -> None:
+def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False) -> None:
     sizes = record_bytes // 4 // placement.slices, placement.slices
-    _fetch[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
+    _fetch[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes, is_staged)
 
 
 @ChainedKernel

@@ -30,9 +30,9 @@ def _uncached() -> str:
 
 
 @triton.jit
-def _load_fresh(word: tl.tensor) -> tl.tensor:
-    """Loads a word that the host or another kernel may write while this kernel runs."""
-    return tl.load(word, cache_modifier=_uncached(), volatile=True)
+def load_fresh(words: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+    """Loads words that the host or another kernel may write while this kernel runs."""
+    return tl.load(words, mask, cache_modifier=_uncached(), volatile=True)
 
 
 @ChainedKernel
@@ -80,13 +80,13 @@ def post(mailbox: Mailbox, layer: int, routed: Routed, needed: Tensor | None) ->
 
 @triton.jit
 def _poll(control: tl.tensor, shadow: tl.tensor, answered: tl.tensor, alive: tl.tensor, checks: tl.tensor) -> tl.tuple:
-    posted, polls = _load_fresh(shadow + _POSTED), tl.full((), 0, tl.int32)
-    alive &= _load_fresh(shadow + _FAILED) == 0
+    posted, polls = load_fresh(shadow + _POSTED), tl.full((), 0, tl.int32)
+    alive &= load_fresh(shadow + _FAILED) == 0
     while alive & (posted - answered > 0):  # the numbers may wrap
-        answered, polls = _load_fresh(control + _ANSWERED), polls + 1
+        answered, polls = load_fresh(control + _ANSWERED), polls + 1
         if polls == _POLLS_PER_CHECK:
             polls, checks = tl.full((), 0, tl.int32), checks - 1
-            alive = (_load_fresh(control + _FAILED) == 0) & (checks > 0)
+            alive = (load_fresh(control + _FAILED) == 0) & (checks > 0)
     return answered, alive
 
 
@@ -99,7 +99,7 @@ def _await_answer(control: tl.tensor, shadow: tl.tensor, checks: tl.int32) -> No
     then, the second poll does the real waiting.
     """
     launch_next_early()
-    answered, alive = _poll(control, shadow, _load_fresh(shadow + _ANSWERED), checks > 0, checks)
+    answered, alive = _poll(control, shadow, load_fresh(shadow + _ANSWERED), checks > 0, checks)
     wait_for_previous(True)
     answered, alive = _poll(control, shadow, answered, alive, checks)
     tl.store(shadow + _ANSWERED, answered)
