@@ -23,7 +23,7 @@ NEED_A_LONG_RUN = {"it is busy while idle", "memory grew"}
 
 def _corrupt_a_slot(engine):
     cache = engine.backend.cache
-    cache._slot(int(cache.tables.slot_of.max()))[0] += 1
+    cache.slot(int(cache.tables.slot_of.max()))[0] += 1
 
 
 LEAKS = {

@@ -17,6 +17,7 @@ from stoker.experts.disk.bank import DiskBank, ram_cache_bytes
 from stoker.experts.disk.reads import DiskReads
 from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.executor import HybridDecodeExecutor
+from stoker.experts.read_back import read_back
 from stoker.experts.schedule import DeviceExperts, HostSchedule, ResidentSchedule
 from stoker.experts.simulator import Simulator
 from stoker.hardware.arena import Arena
@@ -120,6 +121,14 @@ def test_staged_experts_reach_the_devices_cache(target, monkeypatch):
         expected = rig.expected(layer, routed)
         assert torch.equal(rig.run(layer, routed, executor), expected)
     assert rig.disk.counts().active == 5, "the device's hits ask RAM for nothing"
+
+
+def test_reading_back_an_empty_ram_cache_reads_nothing_and_spoils_no_expert(machine):
+    rig = Rig(4, machine)
+    arena = Arena(rig.device, rig.bank.slot_bytes)
+    read_back(ExpertCache(rig.kernels, rig.bank, arena.memory, [0], "lru"))
+    assert rig.disk.counts().active == 0 and rig.bank.slot(0, 0).any()
+    assert not rig.bank.records.memory[rig.bank.blank_offset :].any()
 
 
 def test_calibration_reads_nothing_from_disk(machine):

@@ -102,6 +102,6 @@ def _expert_slots(cache: Any, spare_slots: int) -> Iterator[int]:
         is_sound &= claims.get(slot, [-1]) == [owner]
         if is_sound and owner >= 0 and not (slot == promoting and first < end):
             record = cache.bank.record(*divmod(owner, cache.bank.experts))
-            is_sound = torch.equal(cache._slot(slot)[: len(record)].cpu(), record)
+            is_sound = torch.equal(cache.slot(slot)[: len(record)].cpu(), record)
         if is_sound:
             yield slot

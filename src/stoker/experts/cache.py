@@ -90,7 +90,7 @@ class ExpertCache:
         self.tables.owners.fill_(-1)
         self.tables.promotion.zero_()
         self.tables.slot_scores.fill_(EMPTY).masked_fill_(self._upload(self._offsets == _NO_MEMORY), UNAVAILABLE)
-        self._slot(0)[: self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
+        self.slot(0)[: self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
 
     def slots_for(self, layer: int) -> int:
         """The number of slots that a layer can count on, however the cache is resized later."""
@@ -120,9 +120,9 @@ class ExpertCache:
         transfers = placement.transfers.cpu()
         for expert, slot in transfers[PAIRS:].view(-1, 2)[: transfers[FETCHED_SLICES]].tolist():
             record = self.bank.record(layer, expert)
-            self._slot(slot)[: len(record)].copy_(record, non_blocking=True)
+            self.slot(slot)[: len(record)].copy_(record, non_blocking=True)
 
-    def _slot(self, slot: int) -> Tensor:
+    def slot(self, slot: int) -> Tensor:
         """The memory from the slot's start to the end of its allocation."""
         address = self.slots.memory.data_ptr() + int(self._offsets[slot])
         memory = next(each for each in self._memories if 0 <= address - each.data_ptr() < len(each))

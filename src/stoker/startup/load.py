@@ -21,6 +21,7 @@ from stoker.engine.sleep import ReleasableMemory
 from stoker.engine.speculation.mtp_runner import MtpRunner
 from stoker.errors import StokerError
 from stoker.experts.bank import ExpertBank
+from stoker.experts.read_back import read_back
 from stoker.experts.stats.all_ranks import AllRankCounters
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.machine import Machine
@@ -136,9 +137,11 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
         bar.update(task, description="Compiling kernels")
     release_heap()
 
-    # 5. Check the kernels, run every shape once, and capture the graphs.
+    # 5. Check the kernels and pinned memory, run every shape once, and capture the graphs.
     if device.is_gpu:
         warm_up.check_kernels(saves_context=bool(plan.kv_host_bytes or store))
+        if cache := model_runner.backend.cache:
+            read_back(cache)
         warm_up.run_every_shape()
         if sampler:
             warm_up.run_every_sampler(sampler, description.tokenizer)
