@@ -65,6 +65,7 @@ void MailboxWatchdog::watch(Control* control, double patience_seconds) {
     const bool stands_still = std::exchange(seen, progress) == progress && control->posted != progress.first;
     silent = stands_still ? silent + 1 : 0;
     if (silent >= kChecks) control->failed = 1;
+    if (control->failed) control->busy = 0;
   }
 }
 
@@ -191,6 +192,7 @@ void Worker::serve() {
       if (ram) ram->fail();
       control.failed = 1;
     }
+    control.busy.store(0, std::memory_order_release);  // first, since the next post may follow the answer at once
     control.answered.store(seen, std::memory_order_release);
     if (kind != kRun) continue;
     add_work(size, tokens, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());

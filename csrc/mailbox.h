@@ -5,12 +5,13 @@
 
 namespace stoker {
 
-// Each side writes its own cache lines.
+// Each side writes its own cache lines, apart from `busy` and `failed`.
 struct Control {
   alignas(64) std::atomic<int32_t> posted;
   int32_t layer, tokens, weight_on_input;
   Share share;
   alignas(64) std::atomic<int32_t> answered;
+  std::atomic<int32_t> busy;  // set by a GPU's post, and cleared when it need wait no longer
   alignas(64) std::atomic<int32_t> heartbeat;
   std::atomic<int32_t> reads_disk;  // if set, a CPU that acts as the device sleeps while it waits
   alignas(64) std::atomic<int32_t> failed;

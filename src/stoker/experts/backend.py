@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration.calibrated import Calibrated
+from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.host import HostExperts
 from stoker.experts.schedule import ExpertSchedule
 
@@ -26,5 +27,7 @@ class Backend:
 
     @property
     def has_prompt_graphs(self) -> bool:
-        """Whether prefill can be captured. It cannot if it must wait for the host to copy unpinned experts."""
+        """Whether prefill can be captured. It cannot if the host must wait for a disk, or copy unpinned experts."""
+        if isinstance(self.host, DiskExperts):
+            return False
         return self.cache is None or self.cache.bank.pinned_layers == len(self.cache.bank.layouts)

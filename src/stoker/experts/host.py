@@ -60,11 +60,14 @@ class HostExperts:
         threads: int,
         patience_seconds: float = PATIENCE_SECONDS,
         longest_wait_seconds: float = LONGEST_PAUSE_SECONDS,
+        slow_from_tokens: int | None = None,
     ) -> None:
         self._layers, self._experts = len(bank.layouts), bank.experts
         if bank.ring or bank.most_staged:
             max_tokens = max(max_tokens, staging_tokens(bank.experts, top_k))
-        self.mailbox = Mailbox.allocate(device, max_tokens, top_k, bank.layouts[0].hidden, longest_wait_seconds)
+        self.mailbox = Mailbox.allocate(
+            device, max_tokens, top_k, bank.layouts[0].hidden, longest_wait_seconds, slow_from_tokens
+        )
         # The watchdog outlasts `stop`, so that a post to a stopped worker fails instead of waiting.
         watchdog = _native.MailboxWatchdog(self.mailbox.control.data_ptr(), patience_seconds)
         weakref.finalize(self, lambda mailbox: watchdog.stop(), self.mailbox)

@@ -107,8 +107,12 @@ class Device:
         if self.is_gpu:
             torch.accelerator.synchronize()
 
+    @property
+    def is_capturing(self) -> bool:
+        return self.is_cuda and torch.cuda.is_current_stream_capturing()
+
     def synchronize_unless_capturing(self) -> None:
-        if not (self.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not self.is_capturing:
             self.synchronize()
 
     def record_event(self, *, timed: bool = False) -> torch.Event | None:

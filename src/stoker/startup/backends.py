@@ -39,6 +39,7 @@ log = logging.getLogger("stoker")
 
 # A prompt counts as this many tokens for the cache policy, which is about the weight of all of decode's history.
 _PREFILL_SCORED_TOKENS = 16
+_SLOW_CPU_TOKENS = 256  # from this many tokens on, a slow CPU may take a second for one layer's experts
 
 
 def tested_machine(device: Device, options: Options, *, on_disk: bool = False) -> Machine:
@@ -115,7 +116,9 @@ def make_backend(
     runs_experts = not is_resident and plan.backend != "offload"
     if runs_experts or bank.ring:
         max_tokens = max((plan.max_step_tokens, *plan.graph_sizes)) if runs_experts else 0
-        host = HostExperts(device, bank, weights.expert_layers[0].top_k, max_tokens, plan.cpu_threads)
+        slow_from = _SLOW_CPU_TOKENS if plan.backend == "cpu" else None  # `hybrid` fetches most of a prompt's experts
+        top_k = weights.expert_layers[0].top_k
+        host = HostExperts(device, bank, top_k, max_tokens, plan.cpu_threads, slow_from_tokens=slow_from)
     cache, calibrated = make_cache_and_calibrate(plan, options, device, kernels, bank, resizer)
     if cache:
         hybrid_host, stager = host if runs_experts else None, host if bank.ring else None

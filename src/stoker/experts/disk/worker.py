@@ -40,7 +40,7 @@ class DiskExperts(HostExperts):
     ) -> None:
         self._device, self._reads, self._bank = device, reads, bank
         weakref.finalize(self, reads.stop)  # in case the mailbox cannot be pinned
-        super().__init__(device, bank, top_k, max_tokens, threads, patience_seconds)
+        super().__init__(device, bank, top_k, max_tokens, threads, patience_seconds, slow_from_tokens=0)
         slots = bank.experts, bank.fitting, [*map(len, reads.parts)], bank.slot_offsets, bank.blank_offset
         addresses, tables = (bank.first_address, bank.staged.data_ptr()), score_tables(policy, len(bank.layouts))
         self._ram = _native.RamCache(reads.queue, self.mailbox.control.data_ptr(), *slots, *addresses, *tables)

@@ -118,6 +118,7 @@ def scatter(op: Op, inputs: Inputs, memory: Tensor, extents: Tensor, staging: Te
 def _unattended(inputs: Inputs, mailbox: Mailbox) -> Mailbox:
     """Returns a mailbox with the same pinned buffers, and control words that no CPU thread watches."""
     control, shadow = inputs.like(mailbox.control), inputs.like(mailbox.shadow)
+    mailbox = replace(mailbox, stream_wait=None, slow_from_tokens=None)
     return replace(mailbox, control=control, shadow=shadow, longest_wait_seconds=words.TRIAL_WAIT_SECONDS)
 
 
@@ -127,8 +128,8 @@ def post(op: Op, inputs: Inputs, mailbox: Mailbox, layer: int, routed: Routed, n
     weights = inputs.random_like(routed.weights[:ROW_TOKENS])
     share, needed = (None if tensor is None else inputs.like(tensor).fill_(1) for tensor in (routed.share, needed))
     op(mailbox, layer, Routed(x, routes, weights, share=share), needed)
-    header = mailbox.control[[words.POSTED, words.LAYER, words.TOKENS, words.SHARE]]
-    assert_equal("the header", header, torch.tensor([1, layer, len(x), -1 if share is None else 1]))
+    header = mailbox.control[[words.POSTED, words.LAYER, words.TOKENS, words.SHARE, words.BUSY]]
+    assert_equal("the header", header, torch.tensor([1, layer, len(x), -1 if share is None else 1, 1]))
     for name, sent in (("x", x), ("routes", routes), ("weights", weights)):
         assert_equal(name, getattr(mailbox, name).flatten()[: sent.numel()], sent.flatten())
 

@@ -1,5 +1,7 @@
 """The GPU's side of the mailbox. `kernels/mailbox.py` gives the protocol."""
 
+from typing import Literal
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,13 +9,18 @@ from triton.language.target_info import is_hip
 
 from stoker.kernels import mailbox as words
 from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
+from stoker.kernels.gpu.launch import in_torch
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Routed
+
+# Where a stream memory operation waits for the CPU, if the driver has them. Elsewhere a kernel spins. A graph keeps the
+# kind of wait that it was captured with.
+STREAM_WAITS: Literal["nowhere", "where kernels time out", "everywhere"] = "nowhere"
 
 _POSTED, _ANSWERED, _ARRIVED = tl.constexpr(words.POSTED), tl.constexpr(words.ANSWERED), tl.constexpr(words.ARRIVED)
 _LAYER, _TOKENS = tl.constexpr(words.LAYER), tl.constexpr(words.TOKENS)
 _WEIGHT_ON_INPUT, _SHARE = tl.constexpr(words.WEIGHT_ON_INPUT), tl.constexpr(words.SHARE)
-_FAILED = tl.constexpr(words.FAILED)
+_BUSY, _FAILED = tl.constexpr(words.BUSY), tl.constexpr(words.FAILED)
 
 # GPU vendors have no common clock, so time is counted in polls. Each is a PCIe round trip of about a microsecond.
 _POLLS_PER_CHECK = tl.constexpr(1000)  # polls between two reads of the host's FAILED
@@ -59,6 +66,7 @@ def _post(
     tl.store(box_routes + token * K + ranks, experts, ranks < K)
     tl.store(box_weights + token * K + ranks, gates, ranks < K)
     if token == 0:
+        tl.store(control + _BUSY, 1)
         tl.store(control + _LAYER, layer)
         tl.store(control + _TOKENS, tokens)
         tl.store(control + _WEIGHT_ON_INPUT, 1 if WEIGHT_ON_INPUT else 0)
@@ -108,6 +116,12 @@ def _await_answer(control: tl.tensor, shadow: tl.tensor, checks: tl.int32) -> No
         tl.store(control + _FAILED, 1, cache_modifier=".wt")
 
 
-def await_answer(mailbox: Mailbox) -> None:
+def await_answer(mailbox: Mailbox, tokens: int = 0) -> None:
+    """The kernel follows the other kinds of wait too, since it is what tells the device of a failure."""
+    wait, slow_from = mailbox.stream_wait, mailbox.slow_from_tokens
+    if wait and STREAM_WAITS != "nowhere" and (STREAM_WAITS == "everywhere" or wait.kernels_time_out):
+        in_torch(wait.until_zero)
+    elif slow_from is not None and tokens >= slow_from:
+        in_torch(mailbox.wait_on_host)
     checks = int(mailbox.longest_wait_seconds * _CHECKS_PER_SECOND)
     _await_answer[(1,)](mailbox.control, mailbox.shadow, checks, num_warps=1)

@@ -117,7 +117,7 @@ def _combine(
 
 def combine(rows: Tensor, routes: Tensor, host: tuple[Mailbox, Tensor] | None, residual: Tensor, scale: float) -> None:
     if host:
-        await_answer(host[0])
+        await_answer(host[0], len(routes))
     answer = (host[0].out, host[1]) if host else (None, None)
     (tokens, top_k), hidden = routes.shape, residual.shape[1]
     # With larger blocks, ptxas serialises the loads to save registers.
