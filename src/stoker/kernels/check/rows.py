@@ -81,12 +81,13 @@ def gate(op: Op, inputs: Inputs, normed: Tensor, logits: Tensor) -> None:
 
 
 def mix_token(op: Op, inputs: Inputs, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]) -> None:
-    """The op launches kernels only for two BF16 matrices. The norm is scaled so that the first outputs are about 1."""
-    (down, up), count = matrices, len(norm)
-    gain = down.planes[0].norm(dim=1).max().clamp(min=1e-3)
+    """The norm is scaled so that the first outputs are about 1."""
+    (*downs, up), count = matrices, len(norm)
+    down = torch.cat([matrix.format.decode(matrix.planes) for matrix in downs])
+    gain = down.norm(dim=1).max().clamp(min=1e-3)
     streams, norm = inputs.fill(streams), inputs.random_like(norm, count).div_(gain)
     normed = reference.rms_norm(streams, norm, eps).bfloat16()
-    low, weights = hyper_reference.squeeze(reference.linear(normed.flatten(1), down, None), up.cols, count)
+    low, weights = hyper_reference.squeeze(normed.flatten(1).float() @ down.T, up.cols, count)
     mixed = hyper_reference.gate(normed, reference.linear(low.bfloat16(), up, None).view(normed.shape))
     actual = op(streams, norm, eps, matrices)
     assert_close("out", actual[0], mixed)

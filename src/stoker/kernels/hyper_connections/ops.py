@@ -44,9 +44,10 @@ class HyperConnectionOps(Protocol):
     def mix_token(
         self, streams: Tensor, norm: Tensor, eps: float, matrices: Sequence[Matrix]
     ) -> tuple[Tensor, Tensor] | None:
-        """Fuses an RMS norm, the first matrix, `squeeze`, the last matrix and `gate`. Returns the mix and the weights.
+        """Fuses an RMS norm, a projection, `squeeze`, the last matrix and `gate`. Returns the mix and the weights.
 
-        It is for steps of a few tokens. The result is None wherever it would be no faster than the separate ops.
+        The other matrices hold the projection's rows, in order. The op is for steps of a few tokens. The result is
+        None wherever it would be no faster than the separate ops.
         """
 
     def update(self, streams: Tensor, out: Tensor, weights: Tensor) -> None:
