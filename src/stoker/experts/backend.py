@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stoker.experts.cache import ExpertCache
 from stoker.experts.calibration.calibrated import Calibrated
+from stoker.experts.disk.worker import DiskExperts
 from stoker.experts.host import HostExperts
 from stoker.experts.schedule import ExpertSchedule
 
@@ -19,12 +20,14 @@ class Backend:
     decode: ExpertSchedule
     prefill: ExpertSchedule
     clocked_decode: ExpertSchedule | None = None  # `decode`, but it also times its waits for misses
-    host: HostExperts | None = None  # the CPU threads that run experts or read them from disk
+    host: HostExperts | None = None  # the CPU threads that run experts, or stage them for a fetch
     has_graphs: bool = True  # whether a decode step can be captured in a CUDA graph
     calibrated: Calibrated | None = None  # None without a GPU
     cache: ExpertCache | None = None
 
     @property
     def has_prompt_graphs(self) -> bool:
-        """Whether prefill can be captured. It cannot if it must wait for the host to copy unpinned experts."""
+        """Whether prefill can be captured. It cannot if the host must wait for a disk, or copy unpinned experts."""
+        if isinstance(self.host, DiskExperts):
+            return False
         return self.cache is None or self.cache.bank.pinned_layers == len(self.cache.bank.layouts)

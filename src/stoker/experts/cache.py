@@ -90,7 +90,7 @@ class ExpertCache:
         self.tables.owners.fill_(-1)
         self.tables.promotion.zero_()
         self.tables.slot_scores.fill_(EMPTY).masked_fill_(self._upload(self._offsets == _NO_MEMORY), UNAVAILABLE)
-        self._slot(0)[: self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
+        self.slot(0)[: self.bank.slot_bytes] = 0  # kernels that cannot skip read slot 0
 
     def slots_for(self, layer: int) -> int:
         """The number of slots that a layer can count on, however the cache is resized later."""
@@ -106,7 +106,11 @@ class ExpertCache:
         return self.assign(Demand(layer, ids, ids, experts, self._fetch_all, 1, 0, counters, nbytes, is_prefetch=True))
 
     def fetch(self, layer: int, placement: Placement) -> None:
-        self._kernels.fetch(placement, self._addresses[layer], self.slots, self.bank.layouts[layer].record_bytes)
+        """Copies with a kernel. The experts of a layer that is on disk or not pinned must have been staged."""
+        bank, addresses, is_staged = self.bank, self._addresses[layer], self.bank.most_staged is not None
+        if bank.ring and layer >= bank.pinned_layers:
+            addresses, is_staged = bank.ring.addresses, True
+        self._kernels.fetch(placement, addresses, self.slots, bank.layouts[layer].record_bytes, is_staged)
 
     def promote(self, placement: Placement) -> None:
         self._kernels.promote(placement, self._addresses, self.slots)
@@ -116,9 +120,9 @@ class ExpertCache:
         transfers = placement.transfers.cpu()
         for expert, slot in transfers[PAIRS:].view(-1, 2)[: transfers[FETCHED_SLICES]].tolist():
             record = self.bank.record(layer, expert)
-            self._slot(slot)[: len(record)].copy_(record, non_blocking=True)
+            self.slot(slot)[: len(record)].copy_(record, non_blocking=True)
 
-    def _slot(self, slot: int) -> Tensor:
+    def slot(self, slot: int) -> Tensor:
         """The memory from the slot's start to the end of its allocation."""
         address = self.slots.memory.data_ptr() + int(self._offsets[slot])
         memory = next(each for each in self._memories if 0 <= address - each.data_ptr() < len(each))

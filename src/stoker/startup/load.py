@@ -21,6 +21,7 @@ from stoker.engine.sleep import ReleasableMemory
 from stoker.engine.speculation.mtp_runner import MtpRunner
 from stoker.errors import StokerError
 from stoker.experts.bank import ExpertBank
+from stoker.experts.read_back import read_back
 from stoker.experts.stats.all_ranks import AllRankCounters
 from stoker.experts.stats.recorder import Recorder
 from stoker.hardware.machine import Machine
@@ -137,9 +138,11 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
         bar.update(task, description="Compiling kernels")
     release_heap()
 
-    # 5. Check the kernels, run every shape once, and capture the graphs.
+    # 5. Check the kernels and pinned memory, run every shape once, and capture the graphs.
     if device.is_gpu:
         warm_up.check_kernels(saves_context=bool(plan.kv_host_bytes or store))
+        if cache := model_runner.backend.cache:
+            read_back(cache)
         warm_up.run_every_shape()
         if sampler:
             warm_up.run_every_sampler(sampler, description.tokenizer)
@@ -177,7 +180,7 @@ def _allocate(
     if plan.ram_slots:
         bank, backend = make_disk_backend(plan, options, weights, ranks.kernels, resizer, counters)
     else:
-        bank = empty_bank(plan, weights, resizer.arena)
+        bank = empty_bank(plan, weights, ranks.kernels, resizer.arena)
         backend = make_backend(plan, options, weights, ranks.kernels, bank, resizer, counters)
     if backend.cache:
         resizer.attach(backend.cache)
