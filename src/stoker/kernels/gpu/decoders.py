@@ -16,6 +16,7 @@ from stoker.kernels.gpu.fields import (
     spread,
     values,
 )
+from stoker.kernels.gpu.pairs import decode_pairs, decodes_in_pairs
 
 
 @triton.jit
@@ -105,6 +106,9 @@ def decode_tile(
     """Returns [rows, BLOCK_K] weights in their stored column order, not yet scaled by `row_multipliers`."""
     if VIEW.plain:
         tile = entries(data, rows, first_col, VIEW, constant(VIEW.codes), BLOCK_K)
+    elif decodes_in_pairs(VIEW):
+        scales, _ = _scales_and_offsets(data, rows, first_col, VIEW, BLOCK_K)
+        tile = decode_pairs(data, rows, first_col, scales, VIEW, BLOCK_K)
     else:
         planes, scales, offsets = load_tile(data, table, rows, first_col, VIEW, BLOCK_K)
         scales = repeat(scales, VIEW.group)

@@ -58,7 +58,8 @@ def _delta_convolve(
             x += tl.load(tail + in_tail, live & (source < 0) & (position + source >= 0), 0.0)
         if tap > 0:
             tl.store(copy + in_tail, x, live & (snapshot_row >= 0))
-        total += x * tl.load(filters + tap * SHAPE.channels + channels, channels < SHAPE.channels, 0.0)
+        # The mask gives the filter the shape of `x`, and so its layout. Otherwise `x` would pass through shared memory.
+        total += x * tl.load(filters + tap * SHAPE.channels + channels, live, 0.0)
     total = silu(total)
     if tl.program_id(0) < 2 * SHAPE.key_heads:
         total = l2_normalise(total)

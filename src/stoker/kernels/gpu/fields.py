@@ -85,7 +85,7 @@ def repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _words(
+def field_words(
     data: tl.tensor, rows: tl.tensor, first_col: tl.tensor,
     VIEW: tl.constexpr, FIELD: tl.constexpr, PART: tl.constexpr, BLOCK_K: tl.constexpr, MOST_BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -107,7 +107,7 @@ def _part(
     VIEW: tl.constexpr, FIELD: tl.constexpr, PART: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     BITS: tl.constexpr = FIELD.parts[PART]
-    return _words(data, rows, first_col, VIEW, FIELD, PART, BLOCK_K, BITS) & ((1 << BITS) - 1)
+    return field_words(data, rows, first_col, VIEW, FIELD, PART, BLOCK_K, BITS) & ((1 << BITS) - 1)
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def integer_plane(
     """
     BITS: tl.constexpr = VIEW.codes.parts[PART]
     BELOW: tl.constexpr = VIEW.codes.parts[0] * PART  # codes have two planes at most
-    halves = _words(data, rows, first_col, VIEW, constant(VIEW.codes), PART, BLOCK_K, 16)
+    halves = field_words(data, rows, first_col, VIEW, constant(VIEW.codes), PART, BLOCK_K, 16)
     shifts = tl.arange(0, BLOCK_K) % (16 // BITS) * BITS
     codes = repeat(halves, 16 // BITS) & ((1 << BITS) - 1) << shifts[None, :]
     return as_float(codes), as_float((127 + BELOW - shifts) << 23)

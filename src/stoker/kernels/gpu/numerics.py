@@ -5,7 +5,9 @@ The interpreter truncates when it converts to BF16, and cannot multiply BF16 at 
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq, is_cuda
+from triton.language.target_info import is_cuda
+
+from stoker.kernels.gpu.tiles import is_hopper
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -47,11 +49,6 @@ def opaque(x: tl.tensor) -> tl.tensor:
         return x
 
 
-@triton.constexpr_function
-def _is_hopper() -> bool:
-    return not triton.knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
-
-
 @triton.jit
 def await_dots() -> None:
     """Ends an iteration of a loop whose matmuls have their left operand in registers.
@@ -59,5 +56,5 @@ def await_dots() -> None:
     On Hopper, matmuls of 64 rows or more run on into the next iteration, where ptxas 12.8 reuses the registers
     (Triton's issue 9433). Without this wait, 16 rows would now and then come out as noise.
     """
-    if _is_hopper():
+    if is_hopper():
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

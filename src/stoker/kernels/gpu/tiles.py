@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import cache
 
+import triton
 from triton import cdiv, knobs, next_power_of_2
 from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
 
 from stoker.formats import ExpertLayout
 from stoker.formats.base import CHUNK_COLS
 from stoker.formats.field import Kind
+from stoker.kernels.gpu.pairs import decodes_in_pairs
 from stoker.kernels.gpu.views import View, expert_views
 from stoker.kernels.tables import LEAST_QUANTISED_GEMV_COLS, MAX_INVARIANT_TOKENS, Tile
 
@@ -54,17 +56,18 @@ def _for_tokens(gemv: Tile, tokens: int) -> Tile:
 
 @cache
 def skinny_tile(view: View, up: View | None) -> Tile:
-    """Returns a tile that each warp can hold in its registers, and that spreads a small matrix over many warps."""
-    rows = 16 if 2048 <= view.rows <= 4096 or view.rows >= 32768 else 8  # as measured on an H200
+    """Returns a tile that each warp can hold in its registers, and that spreads a small matrix over many warps.
+
+    The limits were measured on an H200, with all of its multiprocessors and with 24.
+    """
+    is_cheap = decodes_in_pairs(view) and up is None  # then a taller tile pays, since its rows share the inputs' loads
+    rows = 16 if view.rows >= 2048 and (view.rows <= 4096 or view.rows >= 32768 or is_cheap) else 8
     warps = 8 if view.rows < 4096 and view.cols >= 2048 else 4
+    warp_cols = 256 if up or view.plain or view.rows >= 32768 else 512
+    if up and not view.plain and view.rows < 2048:  # a shared expert, which runs beside other kernels
+        warps, warp_cols = 4, 512
     strip = 4 * max(view.chunk, up.chunk if up else 0)
-    return Tile(
-        MAX_INVARIANT_TOKENS,
-        rows,
-        _clamp(view.cols, warps * strip, warps * (256 if up or view.plain else 512)),
-        warps,
-        is_skinny=True,
-    )
+    return Tile(MAX_INVARIANT_TOKENS, rows, _clamp(view.cols, warps * strip, warps * warp_cols), warps, is_skinny=True)
 
 
 def starts_at_once(view: View) -> bool:
@@ -108,6 +111,12 @@ def has_little_shared_memory() -> bool:
     return is_hip() or is_turing()
 
 
+@triton.constexpr_function
+def is_hopper() -> bool:
+    """Hopper's matmuls are asynchronous, and a program there has 227 KiB of shared memory."""
+    return not knobs.runtime.interpret and cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
 @cache
 def is_turing() -> bool:
     """On Turing, Triton uses no tensor cores, and keeps a matmul's operands in shared memory as float32."""
@@ -126,5 +135,6 @@ def _roomy_gemm_tile(view: View, tokens: int, gated: bool, grouped: bool) -> Til
             cols = 128
         return Tile(_clamp(tokens, 16, 32), rows, _clamp(view.cols, 64, cols), stages=4 if cols == 128 else 3)
     if tokens <= 256:
-        return Tile(64, 64, 64)
-    return Tile(128, 64 if gated else _clamp(view.rows, 64, 128), 64, warps=4 if gated and not view.plain else 8)
+        return Tile(64, 64, 64 if gated or view.plain or has_little_shared_memory() else 128)
+    warps = 4 if (gated or grouped) and not view.plain else 8
+    return Tile(128, 64 if gated else _clamp(view.rows, 64, 128), 64, warps)
