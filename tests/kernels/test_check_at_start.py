@@ -155,12 +155,12 @@ def test_a_wrong_tile_is_replaced_and_the_answer_is_right(tiny_model, backend, t
 def test_a_wrong_kernel_fails_the_start_with_a_report(tiny_model, monkeypatch, cache_folder):
     def spoil_attention(name, arguments, run):
         run()
-        if name == "_attend":
+        if name == "_attend_prompt":
             arguments["out"][-1, -1] *= 1.2  # one head of one token
 
     planting.plant(monkeypatch, spoil_attention)
     for _ in range(2):
         with pytest.raises(StokerError, match="Please file this report") as error:
             LLM(tiny_model, device="cuda")
-        for part in (torch.cuda.get_device_name(), "triton: 3.", "op: attention", "kernel: _attend(", "dim=64"):
+        for part in (torch.cuda.get_device_name(), "triton: 3.", "op: attention", "kernel: _attend_prompt(", "dim=64"):
             assert part in str(error.value)

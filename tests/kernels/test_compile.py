@@ -20,7 +20,18 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 SHARED_KIB = {"sm_86": 99, "sm_89": 99, "sm_120": 99, "gfx1201": 64, "sm_75": 64, "gfx1100": 64, "gfx942": 64}
-ALWAYS = {"gemv", "gemm", "skinny_gemm", "_attend", "_assign", "_fetch", "_post", "_await_answer", "_combine", "_move"}
+ALWAYS = {
+    "gemv",
+    "gemm",
+    "skinny_gemm",
+    "_attend_prompt",
+    "_assign",
+    "_fetch",
+    "_post",
+    "_await_answer",
+    "_combine",
+    "_move",
+}
 DELTA_NET = {"_delta_step", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_finish"}
 BOTH_KINDS = {"num_hidden_layers": 2, "vocab_size": 4096}
 QWEN3_5 = QWEN3_5_35B | BOTH_KINDS | {"layer_types": ["linear_attention", "full_attention"]}

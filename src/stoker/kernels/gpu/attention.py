@@ -1,7 +1,7 @@
-"""Causal attention over KV pages, with an online softmax.
+"""Causal attention over KV pages for decode tokens, with an online softmax. `prompt_attention.py` serves prompts.
 
-A program takes the query heads that share one KV head, for a tile of one sequence's tokens. Decode tokens cannot fill
-the GPU that way, so their keys are split into parts, and a second kernel merges the parts' results.
+A program takes the query heads that share one KV head, for a tile of one sequence's tokens. That alone cannot fill the
+GPU, so the keys are split into parts, and a second kernel merges the parts' results.
 
 A decode token's result does not depend on the other tokens of a small step. Blocks of keys start at multiples of their
 size, block b belongs to part b % PARTS, PARTS follows from the model's shape, and a masked key adds exactly nothing.
@@ -16,29 +16,28 @@ from torch import Tensor
 
 from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous, warm_l2
 from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
-from stoker.kernels.gpu.numerics import await_dots, to_bf16
-from stoker.kernels.gpu.tiles import has_little_shared_memory, is_turing
+from stoker.kernels.gpu.numerics import await_dots
+from stoker.kernels.gpu.prompt_attention import attend_prompts
+from stoker.kernels.gpu.softmax import LOG2_E, MASKED, empty_parts, gated, merge_parts
+from stoker.kernels.gpu.tiles import has_little_shared_memory
 from stoker.kernels.ops import PAGE_TOKENS, Batch, KvPages
 from stoker.kernels.tables import MAX_INVARIANT_TOKENS
 
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
-MASKED = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 256
 _UNSPLIT_WINDOW = 256  # up to this window, one pass over the keys takes less time than a second launch
-_MERGED_ELEMENTS = 4096  # per program
 
 
 @triton.jit
 def _scan(
     q: tl.tensor, own: tl.tensor, heads: tl.tensor, sinks: tl.tensor, scale: tl.tensor, memory: tl.tensor,
     pages: tl.tensor, head: tl.tensor, start: tl.tensor, oldest: tl.tensor, end: tl.tensor,
-    KV: tl.constexpr, BLOCK_N: tl.constexpr, STEP: tl.constexpr, INVARIANT: tl.constexpr,
+    KV: tl.constexpr, BLOCK_N: tl.constexpr, STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Attends to the keys in oldest:end of every STEP-th block from `start`. `own` is the position of each query.
 
-    Returns the result, and the logarithm of the softmax's denominator. With INVARIANT, `start` may be before `oldest`,
-    and a query's result is the same in a tile of any size.
+    Returns the result, and the logarithm of the softmax's denominator. `start` may be before `oldest`. A query's
+    result is the same in a tile of any size.
     """
     cols = tl.arange(0, q.shape[1])[None, :]
     peak, total = tl.full(own.shape, MASKED, tl.float32), tl.zeros(own.shape, tl.float32)
@@ -48,7 +47,7 @@ def _scan(
     for first in range(start, end, STEP * BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
         live = keys < end
-        if INVARIANT and KV.window > 0:  # pages before the window may have been freed
+        if KV.window > 0:  # pages before the window may have been freed
             live &= keys >= oldest
         page, entries = locate_entries(pages, keys, live, head, KV)
         scores = tl.dot(q, tl.trans(read_entries(memory, page, entries, live, cols, KV.page_entries, KV.dim, KV.fp8)))
@@ -61,50 +60,13 @@ def _scan(
         entries += KV.page_entries // 2
         values = read_entries(memory, page, entries, live, cols, KV.page_entries, KV.dim, KV.fp8)
         result = tl.dot(weights.to(tl.float16), values, result * decay[:, None])
-        if INVARIANT:  # FP16 numbers are multiples of 2^-24, so this sum is exact in whatever order a tile takes it
-            added = tl.sum((weights.to(tl.float16).to(tl.float32) * 2.0**24).to(tl.int32), 1).to(tl.float32) * 2.0**-24
-        else:
-            added = tl.sum(weights, 1)
+        # FP16 numbers are multiples of 2^-24, so this sum is exact in whatever order a tile takes it.
+        added = tl.sum((weights.to(tl.float16).to(tl.float32) * 2.0**24).to(tl.int32), 1).to(tl.float32) * 2.0**-24
         total, peak = tl.fma(total, decay, added), new_peak
-        if INVARIANT and q.shape[0] >= 64:
+        if q.shape[0] >= 64:
             await_dots()
     total = tl.maximum(total, 1.0)  # only a query without keys has a total below 1
     return result / total[:, None], peak + tl.log2(total)
-
-
-@triton.jit
-def _gated(result: tl.tensor, gates: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if gates is not None:
-        result *= tl.sigmoid(tl.load(gates + at, mask, 0.0))
-    return to_bf16(result)
-
-
-@ChainedKernel
-@triton.jit(do_not_specialize=["first_sequence"])
-def _attend(
-    out: tl.tensor, sinks: tl.tensor, gates: tl.tensor, GATE_STRIDE: tl.constexpr, starts: tl.tensor,
-    queries: tl.tensor, positions: tl.tensor, rows: tl.tensor, memory: tl.tensor, table: tl.tensor,
-    table_width: tl.int32, scale: tl.float32, GROUP: tl.constexpr, KV: tl.constexpr,
-    first_sequence: tl.int32, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
-    """Attends for a tile of a prompt. Later tiles have more keys, so they start first."""
-    wait_for_previous(True)
-    head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
-    token = tl.load(starts + sequence) + (tl.num_programs(0) - 1 - tl.program_id(0)) * (BLOCK_M // GROUP)
-    count = tl.minimum(tl.load(starts + sequence + 1) - token, BLOCK_M // GROUP)
-    if count <= 0:
-        return
-    lanes, cols = tl.arange(0, BLOCK_M), tl.arange(0, max(16, triton.next_power_of_2(KV.dim)))[None, :]
-    tokens, heads = token + lanes // GROUP, head * GROUP + lanes % GROUP
-    at, mask = (tokens * KV.heads * GROUP + heads)[:, None] * KV.dim, (lanes < count * GROUP)[:, None] & (cols < KV.dim)
-    q = tl.load(queries + at + cols, mask, 0.0)
-    position, pages = tl.load(positions + token), table + tl.load(rows + token) * table_width
-    oldest = tl.maximum(position - KV.window + 1, 0) if KV.window > 0 else 0
-    own, end = position + lanes // GROUP, position + count
-    result, _ = _scan(q, own, heads, sinks, scale, memory, pages, head, oldest, oldest, end, KV, BLOCK_N, 1, False)
-    tl.store(
-        out + at + cols, _gated(result, gates, (tokens * GATE_STRIDE + heads * KV.dim)[:, None] + cols, mask), mask
-    )
 
 
 @triton.jit
@@ -166,56 +128,14 @@ def _attend_decode(
         for part in range(tl.program_id(1), tl.minimum(tl.cdiv(end, BLOCK_N), PARTS), tl.num_programs(1)):
             start = _first_key(part, oldest, PARTS, BLOCK_N)
             result, logs = _scan(
-                q, own, heads, None, scale, memory, pages, head, start, oldest, end, KV, BLOCK_N, PARTS, True
+                q, own, heads, None, scale, memory, pages, head, start, oldest, end, KV, BLOCK_N, PARTS
             )
             tl.store(log_totals + at * PARTS + part, logs, live)
             tl.store(out + (at * PARTS + part)[:, None] * KV.dim + cols, result.to(tl.float16), mask)
     else:
-        result, _ = _scan(q, own, heads, sinks, scale, memory, pages, head, first, oldest, end, KV, BLOCK_N, 1, True)
-        gated = _gated(result, gates, (tokens * GATE_STRIDE + heads * KV.dim)[:, None] + cols, mask)
-        tl.store(out + at[:, None] * KV.dim + cols, gated, mask)
-
-
-@ChainedKernel
-@triton.jit
-def _merge(
-    parts: tl.tensor, log_totals: tl.tensor, positions: tl.tensor, out: tl.tensor, sinks: tl.tensor, gates: tl.tensor,
-    GATE_STRIDE: tl.constexpr, D: tl.constexpr, PARTS: tl.constexpr, PART_KEYS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    launch_next_early()
-    token, head, cols = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    row = token * tl.num_programs(1) + head
-    at, written = row * PARTS + tl.arange(0, PARTS), tl.arange(0, PARTS) * PART_KEYS <= tl.load(positions + token)
-    sink = MASKED if sinks is None else tl.load(sinks + head) * LOG2_E
-
-    wait_for_previous(True)
-    results = tl.load(parts + at[:, None] * D + cols[None, :], written[:, None] & (cols[None, :] < D), 0.0)
-    logs = tl.load(log_totals + at, written, MASKED)
-    if gates is not None:
-        gate = tl.load(gates + token * GATE_STRIDE + head * D + cols, cols < D, 0.0)
-    peak = tl.maximum(tl.max(logs), sink)
-    weights = tl.exp2(logs - peak)
-    merged = tl.sum(results.to(tl.float32) * weights[:, None], 0) / (tl.sum(weights) + tl.exp2(sink - peak))
-    if gates is not None:
-        merged *= tl.sigmoid(gate)
-    tl.store(out + row * D + cols, to_bf16(merged), cols < D)
-
-
-def empty_parts(out: Tensor, parts: int) -> tuple[Tensor, Tensor]:
-    """Returns room for each part's result, which is a mean of FP16 values, and for the logarithm of its weight."""
-    tokens, heads, dim = out.shape
-    results = out.new_empty(tokens, heads, parts, dim, dtype=torch.float16)
-    return results, out.new_empty(tokens, heads, parts, dtype=torch.float32)
-
-
-def merge_parts(
-    split: tuple[Tensor, Tensor], part_keys: int, batch: Batch, out: Tensor, sinks: Tensor | None, gates: Tensor | None
-) -> None:
-    """Merges each token's parts. It reads part i only for a token whose position is at least i * `part_keys`."""
-    tokens, heads, parts, dim = split[0].shape
-    block = min(triton.next_power_of_2(dim), _MERGED_ELEMENTS // parts)
-    finish = out, sinks, gates, 0 if gates is None else gates.stride(0)
-    _merge[tokens, heads, triton.cdiv(dim, block)](*split, batch.positions, *finish, dim, parts, part_keys, block)
+        result, _ = _scan(q, own, heads, sinks, scale, memory, pages, head, first, oldest, end, KV, BLOCK_N, 1)
+        result = gated(result, gates, (tokens * GATE_STRIDE + heads * KV.dim)[:, None] + cols, mask)
+        tl.store(out + at[:, None] * KV.dim + cols, result, mask)
 
 
 def attention(
@@ -239,10 +159,7 @@ def attention(
             _attend_decode[tiles, programs, sequences](*split, None, None, 0, starts, *inputs, parts, lanes, keys)
             merge_parts(split, keys, batch, out, sinks, gates)
     if batch.has_prompts:
-        most, warps = (128, 8) if kv.dim <= 128 else (64, 4) if kv.dim <= 256 else (32, 8)
-        lanes = max(least_lanes, most // 2) if is_turing() else most
-        grid = triton.cdiv(batch.max_query_len, lanes // group), kv.heads, batch.sequences - sequences
-        _attend[grid](out, *finish, batch.starts, *inputs, sequences, lanes, keys, num_warps=warps)
+        attend_prompts(queries, batch, kv, scale, sinks, gates, out)
     return out.flatten(1)
 
 

@@ -2,7 +2,7 @@
 
 Each token may have its own set of keys, so a program takes one token's heads. A step of few tokens also splits their
 keys into parts, whose bounds depend on the token alone. Tokens of one sequence run side by side, and so share their
-reads in the L2 cache.
+reads in the L2 cache. Prompts that see all of a plain latent cache go to `prompt_attention.py` instead.
 """
 
 import math
@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.kernels.gpu.attention import LOG2_E, MASKED, empty_parts, merge_parts
 from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_previous
 from stoker.kernels.gpu.kv import KvShape, locate_entries, read_entries
-from stoker.kernels.gpu.numerics import to_bf16
+from stoker.kernels.gpu.prompt_attention import attend_prompts, prompt_tile
+from stoker.kernels.gpu.softmax import LOG2_E, MASKED, empty_parts, gated, merge_parts
 from stoker.kernels.gpu.tiles import has_little_shared_memory
 from stoker.kernels.latent.ops import KeySet
 from stoker.kernels.ops import Batch
@@ -116,9 +116,8 @@ def _attend_latent(
             tl.store(log_totals + at * PARTS + part, peak + tl.log2(total), live)
             tl.store(out + (at * PARTS + part)[:, None] * V + cols, result.to(tl.float16), mask)
         else:
-            if gates is not None:
-                result *= tl.sigmoid(tl.load(gates + token * GATE_STRIDE + heads[:, None] * V + cols, mask, 0.0))
-            tl.store(out + at[:, None] * V + cols, to_bf16(result), mask)
+            gate_at = token * GATE_STRIDE + heads[:, None] * V + cols
+            tl.store(out + at[:, None] * V + cols, gated(result, gates, gate_at, mask), mask)
 
 
 def attend(
@@ -130,19 +129,36 @@ def attend(
     sinks: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    (tokens, heads, _), kv = queries.shape, keys[0].kv
-    out, group = queries.new_empty(tokens, heads, value_dim, dtype=torch.bfloat16), heads // kv.heads
-    is_tight = has_little_shared_memory()
-    lanes = max(16, min(triton.next_power_of_2(group), 16 if is_tight else 32))
+    out, kv = queries.new_empty(*queries.shape[:2], value_dim, dtype=torch.bfloat16), keys[0].kv
+    if len(keys) > 1 or keys[0].selected is not None or kv.tokens_per_entry > 1:
+        _attend_each(queries, batch, keys, scale, sinks, gates, out, batch.has_prompts)
+        return out
+    if tokens := batch.decode_tokens:
+        _attend_each(queries[:tokens], batch, keys, scale, sinks, gates, out[:tokens], False)
+    if batch.has_prompts:
+        attend_prompts(queries, batch, kv, scale, sinks, gates, out)
+    return out
+
+
+def _attend_each(
+    queries: Tensor, batch: Batch, keys: Sequence[KeySet], scale: float, sinks: Tensor | None, gates: Tensor | None,
+    out: Tensor, has_prompts: bool,
+) -> None:  # fmt: skip
+    """Gives each token programs of its own. Wide heads in a prompt take the larger tile that prompts have."""
+    (tokens, heads, value_dim), kv = out.shape, keys[0].kv
+    group = heads // kv.heads
+    if has_prompts and value_dim > 256:
+        most_lanes, block, warps, *_ = prompt_tile(kv)
+    else:
+        most_lanes = block = 16 if has_little_shared_memory() else 32
+        warps = 8 if value_dim > 256 else 4
+    lanes = max(16, min(triton.next_power_of_2(group), most_lanes))
     tiles = kv.heads * triton.cdiv(group, lanes)
-    block, programs = 16 if is_tight else 32, _programs_per_tile(tokens, tiles)
+    programs = _programs_per_tile(tokens, tiles)
     parts = _programs_per_tile(1, tiles) if tokens <= MAX_INVARIANT_TOKENS else programs
     sets = [*map(_arguments, keys), (None,) * 6][:2]
     inputs = queries, batch.positions, batch.rows, kv.table.shape[1], scale * math.log2(math.e), *sets[0], *sets[1]
-    sizes, options = (
-        (group, value_dim, parts, lanes, block),
-        {"num_warps": 8 if value_dim > 256 else 4, "num_stages": 2},
-    )
+    sizes, options = (group, value_dim, parts, lanes, block), {"num_warps": warps, "num_stages": 2}
     launch = _attend_latent[tokens, tiles, programs]
     if parts == 1:
         launch(out, None, sinks, gates, 0 if gates is None else gates.stride(0), *inputs, *sizes, **options)
@@ -150,7 +166,6 @@ def attend(
         split = empty_parts(out, parts)
         launch(*split, None, None, 0, *inputs, *sizes, **options)
         merge_parts(split, block, batch, out, sinks, gates)
-    return out
 
 
 def _programs_per_tile(tokens: int, tiles: int) -> int:
