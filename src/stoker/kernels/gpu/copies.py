@@ -3,6 +3,8 @@
 A memcpy would not do, because a captured one has fixed addresses, and a sequence's state lies in many small parts.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,24 +16,38 @@ from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.mailbox import load_fresh
 from stoker.kernels.ops import Slots
 from stoker.kernels.placement import Placement
+from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 _FETCHED_SLICES, _PAIRS = tl.constexpr(rules.FETCHED_SLICES), tl.constexpr(rules.PAIRS)
 _PROMOTION, _UNIT_WORDS = tl.constexpr(rules.PROMOTION), tl.constexpr(rules.COPY_UNIT // 4)
 
-# Together these keep enough bytes in flight to fill the link. More would only queue ahead of the mailbox's polls.
-_PROGRAMS, _WORDS = 32, tl.constexpr(2048)
-_SAVE_PROGRAMS = 8  # nothing waits for context to be saved, so decode's misses should get most of the link
+
+class _Spread(NamedTuple):
+    """How a copy is spread over the GPU. Together, its programs keep enough bytes in flight to fill the link.
+
+    A copy's loads take microseconds, and slow down every kernel that shares its multiprocessors. On 24 of them, 32
+    small programs make a prompt's GEMM take four times as long, and four large ones only a fifth longer.
+    """
+
+    programs: int
+    warps: int
+    words: int  # that a program copies at once
+
+
+_BESIDE_DECODE = _Spread(16, 4, 2048)  # small programs find room at once, and short copies need that
+_BESIDE_PROMPT = _Spread(4, 16, 16384)
+_SAVE = _Spread(8, 4, 2048)  # nothing waits for context to be saved, so decode's misses should get most of the link
 
 
 @triton.jit
 def _copy(
-    address: tl.tensor, memory: tl.tensor, offset: tl.tensor, start: tl.tensor, stop: tl.tensor,
+    address: tl.tensor, memory: tl.tensor, offset: tl.tensor, start: tl.tensor, stop: tl.tensor, WORDS: tl.constexpr,
     FRESH: tl.constexpr = False,
 ) -> None:  # fmt: skip
     source = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 16)
     target = tl.multiple_of((memory + offset).to(tl.pointer_type(tl.int32)), 16)
-    for first in range(start + tl.program_id(0) * _WORDS, stop, tl.num_programs(0) * _WORDS):
-        at = first + tl.arange(0, _WORDS)
+    for first in range(start + tl.program_id(0) * WORDS, stop, tl.num_programs(0) * WORDS):
+        at = first + tl.arange(0, WORDS)
         words = load_fresh(source + at, at < stop) if FRESH else tl.load(source + at, at < stop)
         tl.store(target + at, words, at < stop)
 
@@ -40,7 +56,7 @@ def _copy(
 @triton.jit
 def _fetch(
     transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
-    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, IS_STAGED: tl.constexpr,
+    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, IS_STAGED: tl.constexpr, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Staged experts and their addresses are rewritten within a step, so the GPU's caches may hold stale copies."""
     wait_for_previous(False)
@@ -49,45 +65,53 @@ def _fetch(
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
         words = tl.minimum(fetched - copy * SLICES, SLICES) * SLICE_WORDS
         address = load_fresh(addresses + expert) if IS_STAGED else tl.load(addresses + expert)
-        _copy(address, memory, tl.load(offsets + slot), 0, words, IS_STAGED)
+        _copy(address, memory, tl.load(offsets + slot), 0, words, WORDS, IS_STAGED)
 
 
 def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False) -> None:
-    sizes = record_bytes // 4 // placement.slices, placement.slices
-    _fetch[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes, is_staged)
+    programs, warps, words = _BESIDE_DECODE if len(placement.hits) <= MAX_GEMV_TOKENS else _BESIDE_PROMPT
+    sizes = record_bytes // 4 // placement.slices, placement.slices, is_staged, words
+    _fetch[(programs,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes, num_warps=warps)
 
 
 @ChainedKernel
 @triton.jit
-def _promote(transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor) -> None:
+def _promote(
+    transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor, WORDS: tl.constexpr
+) -> None:
     wait_for_previous(False)
     part = transfers + _PROMOTION
     start, stop = tl.load(part + 2) * _UNIT_WORDS, tl.load(part + 3) * _UNIT_WORDS
-    _copy(tl.load(addresses + tl.load(part)), memory, tl.load(offsets + tl.load(part + 1)), start, stop)
+    _copy(tl.load(addresses + tl.load(part)), memory, tl.load(offsets + tl.load(part + 1)), start, stop, WORDS)
 
 
 def promote(placement: Placement, addresses: Tensor, slots: Slots) -> None:
-    _promote[(_PROGRAMS,)](placement.transfers, addresses, slots.memory, slots.offsets)
+    programs, warps, words = _BESIDE_DECODE
+    _promote[(programs,)](placement.transfers, addresses, slots.memory, slots.offsets, words, num_warps=warps)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["count"])
-def _move(memory: tl.tensor, extents: tl.tensor, count: tl.int32, staging: tl.tensor, GATHERS: tl.constexpr) -> None:
+def _move(
+    memory: tl.tensor, extents: tl.tensor, count: tl.int32, staging: tl.tensor,
+    GATHERS: tl.constexpr, WORDS: tl.constexpr,
+) -> None:  # fmt: skip
     for index in range(count):
         extent = extents + 3 * index
         offset, staged, words = tl.load(extent), tl.load(extent + 1), (tl.load(extent + 2) // 16).to(tl.int32) * 4
         if GATHERS:
-            _copy(memory + offset, staging, staged, 0, words)
+            _copy(memory + offset, staging, staged, 0, words, WORDS)
         else:
-            _copy(staging + staged, memory, offset, 0, words)
+            _copy(staging + staged, memory, offset, 0, words, WORDS)
 
 
 def gather(memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-    _move[(_SAVE_PROGRAMS,)](memory, extents, len(extents), staging, True)
+    _move[(_SAVE.programs,)](memory, extents, len(extents), staging, True, _SAVE.words, num_warps=_SAVE.warps)
 
 
 def scatter(memory: Tensor, extents: Tensor, staging: Tensor) -> None:
-    _move[(_PROGRAMS,)](memory, extents, len(extents), staging, False)
+    programs, warps, words = _BESIDE_PROMPT
+    _move[(programs,)](memory, extents, len(extents), staging, False, words, num_warps=warps)
 
 
 @Kernel
