@@ -12,8 +12,9 @@ import torch
 
 from stoker import LLM, EngineError
 from stoker.hardware import stream_wait
+from stoker.hardware.device import Device
 from stoker.kernels.cpu import start_worker
-from stoker.kernels.mailbox import BUSY, POSTED
+from stoker.kernels.mailbox import BUSY, POSTED, Mailbox
 from stoker.kernels.placement import SplitRule
 from tests.support.backends import assert_close, open_target
 from tests.support.oracles.transformers_oracle import random_prompts, scored
@@ -33,7 +34,7 @@ def spinning_forbidden(rig, **fields):
 
 def with_stream_waits(target, monkeypatch, rule, patience=60.0):
     """For the interpreter, which runs each launch at once, a loop on the host stands in for the driver's wait."""
-    monkeypatch.setattr(gpu_mailbox, "STREAM_WAITS", "everywhere")
+    monkeypatch.setattr(Device, "is_laptop", True)
     rig = Rig(*open_target(target, monkeypatch), rule, patience=patience)
     if rig.device.vendor == "amd":
         pytest.skip("stream waits are NVIDIA's")
@@ -113,8 +114,8 @@ def test_an_engine_answers_the_same_with_either_wait(tiny_model, monkeypatch, pi
     options = {"moe_backend": "hybrid", "moe_cache_size": 9, "moe_hybrid_max_fetch": 1, "moe_pinned_memory": pinned}
     prompts, outputs = random_prompts(1), []
     monkeypatch.setattr("stoker.startup.backends.split_rule", lambda _: SplitRule())  # no timing decides the prompt's
-    for waits in ("nowhere", "everywhere"):
-        monkeypatch.setattr(gpu_mailbox, "STREAM_WAITS", waits)
+    for is_laptop in (False, True):
+        monkeypatch.setattr(Device, "is_laptop", is_laptop)
         with LLM(tiny_model, device="cuda", **options) as llm:
             assert llm._loop._engine.plan.backend == "hybrid", "the self-test failed"
             outputs.append(llm.generate(prompts, scored(30)))
@@ -122,18 +123,31 @@ def test_an_engine_answers_the_same_with_either_wait(tiny_model, monkeypatch, pi
 
 
 @pytest.mark.parametrize(
-    ("waits", "used"), [("nowhere", []), ("where kernels time out", [True]), ("everywhere", [False, True])]
+    ("card", "kernels_time_out", "slow_from_tokens", "stream_waits"),
+    [
+        ("NVIDIA GeForce RTX 4060 Laptop GPU", False, None, True),
+        ("NVIDIA GeForce RTX 2070 with Max-Q Design", True, None, True),
+        ("NVIDIA GeForce RTX 4060", True, None, False),
+        ("NVIDIA GeForce RTX 4060", True, 0, True),
+        ("NVIDIA GeForce RTX 4060", False, 0, False),
+    ],
 )
-def test_the_constant_picks_the_cards_and_a_rehearsal_never_waits(monkeypatch, waits, used):
-    monkeypatch.setattr(gpu_mailbox, "STREAM_WAITS", waits)
-    rig, calls = Rig(*open_target("interpreter", monkeypatch), SplitRule()), []
+def test_the_stream_waits_on_laptops_and_where_a_slow_wait_could_be_killed(
+    monkeypatch, card, kernels_time_out, slow_from_tokens, stream_waits
+):
+    device, wait = Device("cpu"), stream_wait.StreamWait(0, kernels_time_out)
+    device.name = card
+    monkeypatch.setattr("stoker.kernels.mailbox.stream_wait_on", lambda *_: wait)
+    assert Mailbox.allocate(device, 1, 1, 32, 1.0, slow_from_tokens).stream_wait is (wait if stream_waits else None)
+
+
+def test_a_rehearsal_never_waits(monkeypatch):
+    rig, wait = Rig(*open_target("interpreter", monkeypatch), SplitRule()), MagicMock()
     monkeypatch.setattr(gpu_mailbox, "_await_answer", MagicMock())  # the interpreter's kernels cannot be rehearsed
-    for time_out in (False, True):
-        wait = SimpleNamespace(kernels_time_out=time_out, until_zero=lambda time_out=time_out: calls.append(time_out))
-        mailbox = replace(rig.host.mailbox, stream_wait=wait)
-        launch.rehearse(lambda mailbox=mailbox: gpu_mailbox.await_answer(mailbox))
-        gpu_mailbox.await_answer(mailbox)
-    assert calls == used
+    mailbox = replace(rig.host.mailbox, stream_wait=wait)
+    launch.rehearse(lambda: gpu_mailbox.await_answer(mailbox))
+    gpu_mailbox.await_answer(mailbox)
+    wait.until_zero.assert_called_once()
 
 
 @pytest.mark.parametrize("status", [0, 801, None], ids=["supported", "refused", "missing"])

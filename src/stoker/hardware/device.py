@@ -43,6 +43,11 @@ class Device:
         return "nvidia" if torch.version.hip is None else "amd"
 
     @property
+    def is_laptop(self) -> bool:
+        """NVIDIA's names tell this from the RTX 30 series on, and for some earlier cards."""
+        return "Laptop" in self.name or "Max-Q Design" in self.name
+
+    @property
     def has_graphs(self) -> bool:
         return self.is_cuda or not self.is_gpu
 
@@ -163,12 +168,14 @@ class Device:
 
 
 class SideStream:
-    """A second stream on the device, for copies that overlap the work on the current one."""
+    """Another stream on the device, for work that overlaps that on the current one. Without a GPU, it runs in turn."""
 
-    def __init__(self, device: Device) -> None:
-        self._stream = torch.Stream(device.torch, priority=-1) if device.is_gpu else None
-        self.record_event = device.record_event
-        self.overlaps = device.is_gpu
+    def __init__(self, device: Device | None = None) -> None:
+        self._stream = torch.Stream(device.torch, priority=-1) if device and device.is_gpu else None
+        self.overlaps = self._stream is not None
+
+    def record_event(self) -> torch.Event | None:
+        return self._stream.record_event() if self._stream else None
 
     @contextmanager
     def branch(self) -> Iterator[None]:

@@ -46,7 +46,7 @@ class Mailbox:
     out: Tensor  # [capacity, K, H]
     longest_wait_seconds: float
     device: Device
-    stream_wait: StreamWait | None  # on BUSY, if the driver has such waits
+    stream_wait: StreamWait | None  # on BUSY, where a spinning kernel would do harm
     slow_from_tokens: int | None  # a post of this many tokens or more may take seconds to answer
 
     @classmethod
@@ -72,7 +72,7 @@ class Mailbox:
             out=shared(torch.bfloat16, capacity, top_k, hidden),
             longest_wait_seconds=longest_wait_seconds,
             device=device,
-            stream_wait=stream_wait_on(device, control[BUSY]),
+            stream_wait=_stream_wait(device, control[BUSY], is_slow=slow_from_tokens is not None),
             slow_from_tokens=slow_from_tokens,
         )
 
@@ -87,3 +87,13 @@ class Mailbox:
         self.device.sleep_until(self.device.record_event())
         while self.control[BUSY]:
             time.sleep(_POLL_SECONDS)
+
+
+def _stream_wait(device: Device, busy: Tensor, is_slow: bool) -> StreamWait | None:
+    """On an H200, a stream's wait costs each layer 14 µs more than spinning. So it serves only two kinds of machine.
+
+    A laptop takes a spinning kernel for load, and gives its CPU less power. And where kernels time out, the driver
+    could kill one that waits for a slow answer.
+    """
+    wait = stream_wait_on(device, busy) if device.is_laptop or is_slow else None
+    return wait if wait and (device.is_laptop or wait.kernels_time_out) else None

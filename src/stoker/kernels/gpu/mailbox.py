@@ -1,7 +1,5 @@
 """The GPU's side of the mailbox. `kernels/mailbox.py` gives the protocol."""
 
-from typing import Literal
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,10 +10,6 @@ from stoker.kernels.gpu.chain import ChainedKernel, launch_next_early, wait_for_
 from stoker.kernels.gpu.launch import in_torch
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ops import Routed
-
-# Where a stream memory operation waits for the CPU, if the driver has them. Elsewhere a kernel spins. A graph keeps the
-# kind of wait that it was captured with.
-STREAM_WAITS: Literal["nowhere", "where kernels time out", "everywhere"] = "nowhere"
 
 _POSTED, _ANSWERED, _ARRIVED = tl.constexpr(words.POSTED), tl.constexpr(words.ANSWERED), tl.constexpr(words.ARRIVED)
 _LAYER, _TOKENS = tl.constexpr(words.LAYER), tl.constexpr(words.TOKENS)
@@ -119,7 +113,7 @@ def _await_answer(control: tl.tensor, shadow: tl.tensor, checks: tl.int32) -> No
 def await_answer(mailbox: Mailbox, tokens: int = 0) -> None:
     """The kernel follows the other kinds of wait too, since it is what tells the device of a failure."""
     wait, slow_from = mailbox.stream_wait, mailbox.slow_from_tokens
-    if wait and STREAM_WAITS != "nowhere" and (STREAM_WAITS == "everywhere" or wait.kernels_time_out):
+    if wait:
         in_torch(wait.until_zero)
     elif slow_from is not None and tokens >= slow_from:
         in_torch(mailbox.wait_on_host)
