@@ -74,7 +74,7 @@ def test_the_cpu_starts_first_and_is_joined_last_unless_overlap_is_off(machine):
 
 
 def predicting(rig, ids, is_blind=False):
-    return NextRouter(lambda: rig.routed(ids).routes, lambda routes: routes, is_blind)
+    return NextRouter(lambda: rig.routed(ids).routes, is_blind)
 
 
 def test_copies_and_the_clocks_stop_go_on_the_link_stream_and_the_next_layer_waits_for_its_prefetch(monkeypatch):
@@ -99,18 +99,22 @@ def test_copies_and_the_clocks_stop_go_on_the_link_stream_and_the_next_layer_wai
         def wait_for(self, event):
             spy.calls.extend([f"wait:{event}"] if event else [])
 
+        def join(self):
+            spy.calls.append("join")
+
     rig.kernels = rig.cache._kernels = spy
     idle = IdleLink(decode_bytes=LAYOUTS[1].record_bytes * 7 // 5, router_prefetch=True)
     clock = MissClock(spy, rig.counters, 1)
-    executor = HybridDecodeExecutor(spy, rig.cache, Link(), SplitRule(max_fetches=1), rig.host, idle=idle, clock=clock)
+    rule = SplitRule(max_fetches=1)
+    executor = HybridDecodeExecutor(spy, rig.cache, Link(), rule, rig.host, aside=Link(), idle=idle, clock=clock)
     experts = replace(rig.callback(0), next_router=predicting(rig, [[2, 3]]))
     executor.run(0, rig.routed([[0, 1]]), experts, torch.zeros(1, 128), 1.0)
     assert " ".join(spy.calls) == (
-        "assign post ( fetch e1 ) experts ( assign e2 ) add_clock wait:e1 experts combine ( add_clock promote ) "
-        "( fetch e3 )"
+        "assign post ( fetch e1 ) ( assign ) experts join add_clock wait:e1 experts combine ( add_clock promote ) "
+        "( fetch e2 )"
     )
     executor.run(1, rig.routed([[2, 3]]), rig.callback(1), torch.zeros(1, 128), 1.0)
-    assert "( fetch e3 ) wait:e2 assign post ( fetch e4 ) wait:e3 experts" in " ".join(spy.calls)
+    assert "( fetch e2 ) assign post ( fetch e3 ) wait:e2 experts" in " ".join(spy.calls)
 
 
 def test_with_overlap_the_devices_work_does_not_wait_for_the_cpu(machine):

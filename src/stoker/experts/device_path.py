@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stoker.experts.cache import ExpertCache
 from stoker.experts.clock import MissClock
-from stoker.experts.schedule import DeviceExperts, NextRouter
+from stoker.experts.schedule import DeviceExperts
 from stoker.hardware.device import SideStream
 from stoker.kernels.ops import Routed
 from stoker.kernels.placement import Demand, Placement
@@ -23,8 +23,6 @@ class DevicePath:
         """`may_wait` allows a fetch to block the host, so that the driver can copy a layer that is not pinned."""
         self._cache, self._link, self._clock, self._may_wait = cache, link, clock, may_wait
         self._prefetched: dict[int, torch.Event | None] = {}  # by layer, the event after its prefetch
-        # The event after the latest prediction, and its input, whose memory must not be reused before then.
-        self._prediction: tuple[torch.Event | None, Tensor] | None = None
 
     def capacity(self, layer: int) -> int:
         """The most experts of this layer that one `assign` can give slots to."""
@@ -32,18 +30,7 @@ class DevicePath:
 
     def assign(self, routed: Routed, demand: Demand) -> Placement:
         """Splits the routes into hits, fetches and the CPU's share."""
-        if self._prediction:  # it writes the cache's tables too
-            self._link.wait_for(self._prediction[0])
-            self._prediction = None
         return self._cache.assign(demand)
-
-    def predict(self, layer: int, router: NextRouter, nbytes: int, counters: Tensor | None) -> Placement:
-        """Chooses what to prefetch for the next layer. That runs on the link's stream, so this layer does not wait."""
-        x = router.read_input()
-        with self._link.branch():
-            placement = self._cache.assign_prefetch(layer, router.predict(x), nbytes, counters)
-            self._prediction = self._link.record_event(), x
-        return placement
 
     def fetch(self, layer: int, placement: Placement) -> torch.Event | None:
         """Starts copying the layer's misses, and returns the event that marks their arrival."""
@@ -100,4 +87,3 @@ class DevicePath:
         """Ends a step by waiting for all copies, since a promoted expert counts as a hit from the next step on."""
         self._link.join()
         self._prefetched.clear()
-        self._prediction = None

@@ -33,6 +33,7 @@ class HybridDecodeExecutor:
         stager: Stages experts before they are fetched, if the bank is on disk or has a ring. On disk, `rule` must not
             split an expert, nor (with a `host`) fetch more than can be staged, and `idle` must copy nothing.
         for_unpinned: Adapts `rule` to the layers that are not pinned. With a `host`, it must keep within the ring.
+        aside: The stream on which router prefetch runs the next layer's router, beside this layer's hits.
         idle: What to prefetch and promote while the link has no misses to copy.
         overlap: If false, the GPU waits for the CPU's share before it starts on its own.
         scored_tokens: Only this many of a step's last tokens count as uses for the cache policy. A long prompt then
@@ -53,6 +54,7 @@ class HybridDecodeExecutor:
         *,
         stager: HostExperts | None = None,
         for_unpinned: Callable[[SplitRule], SplitRule] | None = None,
+        aside: SideStream | None = None,
         idle: IdleLink = NO_IDLE_COPIES,
         overlap: bool = True,
         scored_tokens: int | None = None,
@@ -60,7 +62,7 @@ class HybridDecodeExecutor:
         counters: Tensor | None = None,
         clock: MissClock = NO_CLOCK,
     ) -> None:
-        self.idle, self._stager = idle, stager
+        self.idle, self._stager, self._aside = idle, stager, aside or SideStream()
         self._kernels, self._cache, self._host, self._clock = kernels, cache, host, clock
         if stager:
             self._device: DevicePath = StagedPath(cache, link, clock, may_wait, kernels, stager, scored_tokens is None)
@@ -93,9 +95,14 @@ class HybridDecodeExecutor:
 
         # The GPU does all that needs no miss while the misses are on their way.
         experts.shared()
-        remaining, predicted = device.run_hits(layer, routed, placement, experts, outputs), None
+        predicted = None
         if budget.predicts and next_router:
-            predicted = device.predict(layer + 1, next_router, budget.router_prefetch_bytes, self._counters[layer + 1])
+            with self._aside.branch():
+                ids, counters = next_router.predict(), self._counters[layer + 1]
+                predicted = cache.assign_prefetch(layer + 1, ids, budget.router_prefetch_bytes, counters)
+        remaining = device.run_hits(layer, routed, placement, experts, outputs)
+        if predicted:
+            self._aside.join()
 
         self._clock.start(layer, placement)
         device.run_fetched(remaining, placement, fetched, experts, outputs)

@@ -1,7 +1,7 @@
 """The interface between an MoE layer and whatever runs its experts, and the two schedules that need no cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stoker.experts.bank import ExpertBank
 from stoker.experts.host import HostExperts
-from stoker.hardware.device import Device
+from stoker.hardware.device import Device, SideStream
 from stoker.kernels.interface import Kernels
 from stoker.kernels.ops import Routed, Slots
 
@@ -18,8 +18,7 @@ from stoker.kernels.ops import Routed, Slots
 class NextRouter:
     """Predicts the next layer's routes from this layer's hidden state, for router prefetch."""
 
-    read_input: Callable[[], Tensor]  # must run in order with the layer, which goes on changing the hidden state
-    predict: Callable[[Tensor], Tensor]  # may run on another stream
+    predict: Callable[[], Tensor]  # it reads the hidden state, so it must end before the experts' sum is added to that
     is_blind: bool = False  # a trace will replace the router's choice, so nothing that it predicts may be copied
 
 
@@ -73,11 +72,14 @@ class ResidentSchedule:
 
     kernels: Kernels
     bank: ExpertBank
+    aside: SideStream = field(default_factory=SideStream)  # in decode, the shared expert runs on it beside the others
 
     def run(self, layer: int, routed: Routed, experts: DeviceExperts, residual: Tensor, scale: float) -> None:
         outputs = empty_outputs(routed)
-        experts.shared()
+        with self.aside.branch():
+            experts.shared()
         experts(routed, self.bank.layer(layer), outputs)
+        self.aside.join()
         self.kernels.combine(outputs, routed.routes, None, residual, scale)
 
     def end_step(self) -> None:

@@ -100,10 +100,10 @@ class Moe:
     def as_next_router(self, ctx: ForwardContext, read_input: Callable[[], Tensor]) -> NextRouter:
         """Lets the layer before this one predict this one's routes, from the input that `read_input` gives."""
 
-        def predict(x: Tensor) -> Tensor:
-            return self._route(ctx, self._router(ctx.kernels, x), None, None)[0]
+        def predict() -> Tensor:
+            return self._route(ctx, self._router(ctx.kernels, read_input()), None, None)[0]
 
-        return NextRouter(read_input, predict, is_blind=ctx.forced_routes is not None)
+        return NextRouter(predict, is_blind=ctx.forced_routes is not None)
 
     def __call__(
         self,

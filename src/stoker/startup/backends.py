@@ -123,8 +123,11 @@ def make_backend(
     if cache:
         hybrid_host, stager = host if runs_experts else None, host if bank.ring else None
         return cached_backend(options, weights, kernels, cache, counters, calibrated, hybrid_host, stager)
-    schedule = HostSchedule(kernels, host, device) if host else ResidentSchedule(kernels, bank)
-    return Backend(schedule, schedule, host=host, calibrated=calibrated)
+    if host:
+        schedule = HostSchedule(kernels, host, device)
+        return Backend(schedule, schedule, host=host, calibrated=calibrated)
+    decode, prefill = ResidentSchedule(kernels, bank, SideStream(device)), ResidentSchedule(kernels, bank)
+    return Backend(decode, prefill, calibrated=calibrated)
 
 
 def make_cache_and_calibrate(
@@ -177,9 +180,8 @@ def cached_backend(
     executor = partial(
         HybridDecodeExecutor, kernels, cache, link, host=host, stager=stager, overlap=options.moe_overlap
     )
-    decoder = partial(
-        executor, decode_rule, for_unpinned=for_ring, idle=decode_idle, may_wait=decode_waits, counters=counters
-    )
+    decoder = partial(executor, decode_rule, for_unpinned=for_ring, idle=decode_idle, may_wait=decode_waits)
+    decoder = partial(decoder, aside=SideStream(device), counters=counters)
     decode, clocked = decoder(), None
     if counters is not None and device.has_clock:
         clocked = decoder(clock=MissClock(kernels, counters, CLOCKED_ONE_IN))
