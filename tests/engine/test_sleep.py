@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from stoker import LLM, EngineError, Sampling, StokerError
-from stoker.engine.model_runner import ModelRunner
+from stoker.engine.model_runner import GraphKey, ModelRunner
+from stoker.engine.step import Mode
 from tests.support.context import PATIENCE_S
 from tests.support.models.checkpoints import save_tiny
 from tests.support.models.heads import save_tiny_with_head
@@ -42,7 +43,9 @@ def two_turns(model, between, **options):
         _held = between(llm)
         [second] = llm.generate([[*PROMPT, *first.token_ids, 5, 6]], ANSWER)
         assert not llm.is_sleeping and llm.gpu_memory() == memory
-        assert set(llm._loop._engine.model_runner.graphs) == graphs != set()
+        runner = llm._loop._engine.model_runner
+        assert {*runner.graphs, *runner._dropped_graphs} == graphs
+        assert GraphKey(Mode.DECODE, 1, 1) in runner.graphs or runner.mtp
     return second
 
 
@@ -68,6 +71,21 @@ def test_a_conversation_goes_on_from_its_cached_prefix(card, tmp_path, device, f
         assert found == expected
 
 
+def test_waking_captures_few_graphs_and_a_step_does_without_one_that_has_no_room(card, tiny_model, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    with LLM(tiny_model, device="cpu", speculate="off", **CACHED) as llm:
+        expected, runner = llm.generate([[1, 2]], ANSWER), llm._loop._engine.model_runner
+        largest = max(runner.graphs)
+        llm.sleep()
+        llm.wake_up()
+        assert largest in runner.graphs and len(runner.graphs) <= 2
+        monkeypatch.setattr(runner, "capture", refuse)
+        assert llm.generate([[1, 2]], ANSWER) == expected
+        assert len(runner.graphs) <= 2 and GraphKey(Mode.DECODE, 1, 1) not in runner._dropped_graphs
+
+
 def test_an_mtp_head_drafts_the_same_after_sleeping(card, tmp_path, device, monkeypatch):
     monkeypatch.setattr("stoker.engine.speculation.controller._MOST_MIN_CONFIDENCE", 0.0)
     model, options = save_tiny_with_head(tmp_path, "qwen3_next"), CACHED | {"device": device, "speculate": "mtp"}
@@ -89,20 +107,19 @@ def test_without_room_it_says_so_and_sleeps_on(card, tiny_model):
 
 
 def test_it_sleeps_on_if_a_graph_finds_no_memory(card, tiny_model, monkeypatch):
-    def capture_once(runner, key, capture=ModelRunner.capture):
-        if runner.graphs:
-            raise torch.OutOfMemoryError("No room.")
-        capture(runner, key)
+    def refuse(*_):
+        raise torch.OutOfMemoryError("No room.")
 
     with LLM(tiny_model, device="cpu", **CACHED) as llm:
         expected, graphs = llm.generate([[1, 2]], ANSWER), set(llm._loop._engine.model_runner.graphs)
         llm.sleep()
         with monkeypatch.context() as patch, pytest.raises(EngineError, match="No room"):
-            patch.setattr(ModelRunner, "capture", capture_once)
+            patch.setattr(ModelRunner, "capture", refuse)
             llm.wake_up()
         assert llm.is_sleeping and llm.gpu_memory()["used_bytes"] == 0
         assert llm.generate([[1, 2]], ANSWER) == expected
-        assert set(llm._loop._engine.model_runner.graphs) == graphs
+        runner = llm._loop._engine.model_runner
+        assert {*runner.graphs, *runner._dropped_graphs} == graphs
 
 
 def test_it_stays_awake_without_ram_for_the_copies(card, tiny_model, monkeypatch):

@@ -90,7 +90,7 @@ class ModelRunner:
     route_log: Tensor | None = None
     graphs: dict[GraphKey, _Graph] = field(default_factory=dict, init=False)
     acceptance: _Acceptance | None = field(default=None, init=False)  # of the latest step
-    _dropped_graphs: list[GraphKey] = field(default_factory=list, init=False)  # while the engine sleeps
+    _dropped_graphs: list[GraphKey] = field(default_factory=list, init=False)  # by sleep, and not yet captured again
 
     def forward(self, step: Step) -> ForwardOutput:
         self._prepare_state(step)
@@ -99,10 +99,8 @@ class ModelRunner:
         drafts = self._draft(step) if step.has_drafts else None
         if self.ngrams:
             self.ngrams.stage(step, drafts, self.ranks.collectives)
-        if key := min((key for key in self.graphs if key.fits(step)), default=None):
-            output = self._replay(key, step, drafts)
-        else:
-            output = self._run_eagerly(step, drafts)
+        key = self._graph_for(step)
+        output = self._replay(key, step, drafts) if key else self._run_eagerly(step, drafts)
         for sequence in step.sequences:  # the layers have saved the snapshots that fall inside a chunk
             if sequence.end in sequence.snapshot_rows:
                 self.pool.copy_recurrent_state(sequence.row, sequence.snapshot_rows[sequence.end])
@@ -121,6 +119,7 @@ class ModelRunner:
         return _DeviceCompletion(self.device.record_event(), self.backend.host)
 
     def abort_step(self) -> None:
+        self.device.synchronize()  # the step may have left work on other streams
         self.backend.prefill.abandon_step()
 
     def set_budget(self, nbytes: int) -> str | None:
@@ -142,15 +141,17 @@ class ModelRunner:
 
     def drop_graphs(self) -> None:
         self.device.synchronize()
-        self._dropped_graphs = self._dropped_graphs or list(self.graphs)
+        self._dropped_graphs = [*self.graphs, *self._dropped_graphs]
         self.graphs, self.acceptance = {}, None
 
     def capture_again(self) -> str | None:
-        """Captures the dropped graphs. Returns the reason if there is no memory for them."""
-        if refusal := _refusal_of(*(partial(self.capture, key) for key in self._dropped_graphs), self._reserve_on_gpu):
-            return refusal
-        self._dropped_graphs = []
-        return None
+        """Captures dropped graphs. Returns the reason if there is no memory for them.
+
+        Each takes about 0.1 s, so a lone rank captures only the largest of each mode, whose memory the others share.
+        The rest wait until a step needs them. Several ranks capture all, since they must agree on which they have.
+        """
+        keys = sorted(self._dropped_graphs, key=lambda key: key.num_sequences * key.query_len)
+        return self._capture_dropped(*({key.mode: key for key in keys}.values() if self.ranks.is_alone else keys[::-1]))
 
     def heartbeat(self) -> int:
         kernels, host = self.ranks.kernels, self.backend.host
@@ -227,6 +228,20 @@ class ModelRunner:
 
     def _reserve(self, nbytes: int) -> None:
         torch.empty(nbytes, dtype=torch.uint8, device=self.device.torch)
+
+    def _graph_for(self, step: Step) -> GraphKey | None:
+        """Returns the smallest graph that fits the step, and captures it if sleep has dropped it."""
+        key = min((key for key in (*self.graphs, *self._dropped_graphs) if key.fits(step)), default=None)
+        if key not in self._dropped_graphs:
+            return key
+        self._dropped_graphs.remove(key)  # if another program has taken the memory, such steps do without
+        self._capture_dropped(key)
+        return self._graph_for(step)
+
+    def _capture_dropped(self, *keys: GraphKey) -> str | None:
+        refusal = _refusal_of(*(partial(self.capture, key) for key in keys), self._reserve_on_gpu)
+        self._dropped_graphs = [key for key in self._dropped_graphs if key not in self.graphs]
+        return refusal
 
     def _reserve_on_gpu(self) -> None:
         if self.device.is_gpu:
