@@ -165,4 +165,4 @@ def test_an_mtp_heads_memory_is_shown(stoker, planned, tmp_path):
     assert own["mtp"] is None and all(both["mtp"].values())
     assert list(both["mtp"].values()) == [added[name] for name in ("dense weights", "expert bank", "KV pool")]
     assert "That includes the MTP head: dense weights" in stoker("plan", folder, "--device", "cpu").stdout
-    assert "--speculate mtp loads it" in stoker("plan", folder, "--gpu-memory", "8GiB").stdout
+    assert "That includes the MTP head" in stoker("plan", folder, "--gpu-memory", "8GiB").stdout

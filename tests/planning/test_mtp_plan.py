@@ -51,10 +51,10 @@ def test_by_default_a_head_never_sends_experts_to_disk(sizes):
         assert has_mtp or plan == make_plan(options, CPU, own)
 
 
-def test_a_gpu_gets_a_head_only_on_request(sizes):
+def test_a_gpu_gets_a_head_unless_it_is_turned_down(sizes):
     gpu = replace(CPU, gpu=Gpu(24 * GIB, 24 * GIB))
-    options = Options(), Options(speculate="mtp"), Options(draft_model="head.gguf")
-    assert [make_plan(each, gpu, sizes[0]).has_mtp for each in options] == [False, True, True]
+    options = Options(), Options(speculate="mtp"), Options(speculate="lookup"), Options(speculate="off")
+    assert [make_plan(each, gpu, sizes[0]).has_mtp for each in options] == [True, True, False, False]
 
 
 def test_ranks_keep_a_head_only_if_all_can(sizes):

@@ -34,11 +34,9 @@ def requires_mtp(options: Options) -> bool:
     return options.speculate == "mtp" or (options.speculate == "auto" and options.draft_model is not None)
 
 
-def wants_mtp(options: Options, on_gpu: bool) -> bool:
+def wants_mtp(options: Options) -> bool:
     if requires_mtp(options):
         return True
-    if on_gpu:  # no head has run on a GPU yet, so none is loaded there by default
-        return False
     return options.speculate == "auto" and options.draft_tokens > 0 and not options.random_weights
 
 
@@ -66,7 +64,7 @@ def with_mtp(
     location: Location, model_type: str, config: Config, model: Decoder, weights: Weights, options: Options
 ) -> WithMtp | None:
     """Returns None if the head is not wanted, or if it is optional and is missing or cannot be read."""
-    if not wants_mtp(options, weights.device.is_gpu):
+    if not wants_mtp(options):
         return None
     build = mtp_builder_for(model_type)
     with head_may_fail(options):

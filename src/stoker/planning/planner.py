@@ -43,7 +43,7 @@ def make_plan(options: Options, machine: Machine, sizes: ModelSizes) -> Plan:
     if not sizes.mtp or requires_mtp(options):
         return _place_ngram_tables(options, machine, sizes)
     plain = _place_ngram_tables(options, machine, sizes.without_mtp())
-    if not wants_mtp(options, on_gpu=machine.gpu is not None):
+    if not wants_mtp(options):
         return plain
     plan = _place_ngram_tables(options, machine, sizes)
     gives_nothing_up = (plan.spare_rows, plan.ple_backend) == (plain.spare_rows, plain.ple_backend)

@@ -27,8 +27,7 @@ class Speculation:
 
 def plan_speculation(options: Options, plan: Plan) -> Speculation | None:
     mode = options.speculate
-    is_untried = mode == "auto" and plan.gpu and not plan.has_mtp  # on a GPU, drafts must be asked for
-    if mode == "off" or not options.draft_tokens or is_untried:
+    if mode == "off" or not options.draft_tokens:
         return None
     query_lens = {}
     for batch, all_lens in QUERY_LENS.items():
