@@ -66,8 +66,10 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, **settings: Any) -> T
     if _has_fused_kernel(queries, keys, values, **settings):
         return functional.scaled_dot_product_attention(queries, keys, values, **settings)
     assert settings.get("attn_mask") is None and not settings.get("is_causal")
-    parts = queries.split(_UNFUSED_QUERIES, -2)
-    return torch.cat([functional.scaled_dot_product_attention(part, keys, values, **settings) for part in parts], -2)
+    out = queries.new_empty(*queries.shape[:-1], values.shape[-1])  # small parts would each take memory beyond the loan
+    for part, to in zip(queries.split(_UNFUSED_QUERIES, -2), out.split(_UNFUSED_QUERIES, -2), strict=True):
+        to.copy_(functional.scaled_dot_product_attention(part, keys, values, **settings))
+    return out
 
 
 def _has_fused_kernel(queries: Tensor, keys: Tensor, values: Tensor, **settings: Any) -> bool:
