@@ -11,6 +11,7 @@ COMMANDS = {
     "granite-gguf": ("peers.granite_gguf", "write workload C's model as a GGUF file"),
     "speed": ("speed.cases", "decode and prefill speed of workloads A and B, and of the large families"),
     "grammar": ("speed.grammar", "decode speed under a regex, a JSON schema and a strict tool"),
+    "agent-turn": ("speed.agent_turn", "the first token and decode for a short prompt after a long, cached context"),
     "speculation": ("speed.speculation", "what lookup drafts gain with real weights, on an edit and on a story"),
     "lookup": ("speed.lookup", "how many lookup drafts a coding agent's recorded sessions would accept"),
     "hybrid-layer": ("speed.hybrid_layer", "one MoE layer, with and without overlap of the CPU and the GPU"),

@@ -4,10 +4,12 @@
 //   llama_cpp_bench MODEL.gguf THREADS CPU_EXPERT_LAYERS UBATCH PROMPT,PROMPT,... [CACHE_MIB:CPU_SHARE ...]
 //
 // CPU_EXPERT_LAYERS, UBATCH, CACHE_MIB and CPU_SHARE are llama-server's --n-cpu-moe, --ubatch-size, --moe-cache-mib and
-// --moe-cache-cpu-share. Each PROMPT is a length in tokens.
+// --moe-cache-cpu-share. Each PROMPT is a length in tokens. Or it is NEW@CACHED, an agent's turn: three prompts of NEW
+// tokens, each with its answer, are timed one after another, and follow CACHED tokens and a turn that is not timed.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <random>
 #include <sstream>
 #include <string>
@@ -15,6 +17,8 @@
 
 #include "ggml-cpu.h"
 #include "llama.h"
+
+constexpr int kBatch = 8192, kAnswer = 128;
 
 static std::mt19937 generator;
 
@@ -39,6 +43,20 @@ static double median(llama_context* context, Run run) {
     }
     std::sort(times + 1, times + 4);
     return times[2];
+}
+
+// Prints the medians of the first token's milliseconds and of decode's tokens per second.
+static void print_turn(llama_context* context, int tokens, int cached) {
+    llama_memory_clear(llama_get_memory(context), true);
+    for (int left = cached; left > 0; left -= kBatch) seconds(context, 1, std::min(left, kBatch));
+    double first[4], decode[4];
+    for (int turn = 0; turn < 4; ++turn) {
+        first[turn] = seconds(context, 1, tokens);
+        decode[turn] = seconds(context, kAnswer, 1);
+    }
+    std::sort(first + 1, first + 4);
+    std::sort(decode + 1, decode + 4);
+    printf("[%.0f, %.1f]", first[2] * 1e3, kAnswer / decode[2]);
 }
 
 int main(int argc, char** argv) {
@@ -66,7 +84,8 @@ int main(int argc, char** argv) {
     if (caches.empty()) caches = {"0:0"};
     for (const auto& cache : caches) {
         auto settings = llama_context_default_params();
-        settings.n_ctx = settings.n_batch = 8192;
+        settings.n_ctx = strchr(argv[5], '@') ? 65536 : kBatch;
+        settings.n_batch = kBatch;
         settings.n_ubatch = atoi(argv[4]);
         settings.n_outputs_max = 1;
         settings.n_threads = settings.n_threads_batch = threads;
@@ -77,12 +96,17 @@ int main(int argc, char** argv) {
         if (!context) return 1;
         llama_attach_threadpool(context, pool, nullptr);
 
-        const double decode = median(context, [&] { return seconds(context, 1, 128), seconds(context, 128, 1); });
-        printf("{\"cpu_layers\": %d, \"cache\": \"%s\", \"tok_s\": %.1f, \"ttft_ms\": {", layers, cache.c_str(), 128 / decode);
+        const double decode = median(context, [&] { return seconds(context, 1, 128), seconds(context, kAnswer, 1); });
+        printf("{\"cpu_layers\": %d, \"cache\": \"%s\", \"tok_s\": %.1f, \"ttft_ms\": {", layers, cache.c_str(), kAnswer / decode);
         std::istringstream prompts(argv[5]);
         for (std::string tokens; std::getline(prompts, tokens, ',');) {
-            const double first = median(context, [&] { return seconds(context, 1, std::stoi(tokens)); });
-            printf("\"%s\": %.0f%s", tokens.c_str(), first * 1e3, prompts.eof() ? "" : ", ");
+            printf("\"%s\": ", tokens.c_str());
+            if (const auto at = tokens.find('@'); at != tokens.npos) {
+                print_turn(context, std::stoi(tokens), std::stoi(tokens.substr(at + 1)));
+            } else {
+                printf("%.0f", 1e3 * median(context, [&] { return seconds(context, 1, std::stoi(tokens)); }));
+            }
+            printf(prompts.eof() ? "" : ", ");
         }
         puts("}}");
         fflush(stdout);

@@ -96,3 +96,9 @@ def test_every_grammar_case_decodes_its_tokens_on_workload_g(run_benchmark, tmp_
     lines = run_benchmark("grammar", tmp_path / "g.gguf", "--tokens", 24, "--repeats", 1, *server_flags)
     assert [line["case"] for line in lines] == list(grammar.CASES)
     assert all(0 < line["miss_rate"] < 1 for line in lines)
+
+
+def test_an_agents_turn_computes_little_more_than_its_new_tokens(run_benchmark, tmp_path):
+    run_benchmark("random-gguf", tmp_path / "g.gguf", "--tiny", "--layers", 4)
+    [line] = run_benchmark("agent-turn", tmp_path / "g.gguf", "--cached-tokens", 900, "--new-tokens", 150)
+    assert 150 <= line["computed_tokens"] <= 150 + 2 * 128 and line["tok_s"] > 0
