@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import select
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -208,9 +209,10 @@ def test_a_log_that_nobody_reads_drops_lines_and_holds_up_nothing(monkeypatch):
     writer = log_writer.LogWriter(writing)
     for _ in range(100):  # the pipe holds less than one of these
         writer.emit(logging.makeLogRecord({"msg": "x" * 2**21}))
+        select.select([reading], [], [])  # the writer has taken the first line, so it makes no more room
     with os.fdopen(reading) as pipe, os.fdopen(writing, "w"):
         kept = 100 - writer._dropped
-        assert kept in (10, 11) and [len(pipe.readline()) for _ in range(kept)] == [2**21 + 1] * kept
+        assert kept == 11 and [len(pipe.readline()) for _ in range(kept)] == [2**21 + 1] * kept
         writer.emit(logging.makeLogRecord({"msg": "Łódź"}))
         assert pipe.readline().startswith(f"{100 - kept} lines of the log were dropped")
         assert pipe.readline() == "Łódź\n"
