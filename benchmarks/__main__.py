@@ -14,6 +14,7 @@ COMMANDS = {
     "agent-turn": ("speed.agent_turn", "the first token and decode for a short prompt after a long, cached context"),
     "speculation": ("speed.speculation", "what lookup drafts gain with real weights, on an edit and on a story"),
     "lookup": ("speed.lookup", "how many lookup drafts a coding agent's recorded sessions would accept"),
+    "prompt-attention": ("speed.prompt_attention", "a prompt's attention with ordinary, 512-wide and latent heads"),
     "hybrid-layer": ("speed.hybrid_layer", "one MoE layer, with and without overlap of the CPU and the GPU"),
     "cpu-formats": ("speed.cpu_formats", "the CPU's expert kernels in each format"),
     "ggml-kernels": ("peers.ggml_kernels", "the CPU's expert kernels against llama.cpp's, on one thread"),

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks.speed import engines, grammar
+from benchmarks.speed import engines, grammar, prompt_attention
 from benchmarks.speed.cases import CASES
 from benchmarks.workloads import inputs
 from stoker.kernels._native import supported_isas
@@ -102,3 +102,8 @@ def test_an_agents_turn_computes_little_more_than_its_new_tokens(run_benchmark, 
     run_benchmark("random-gguf", tmp_path / "g.gguf", "--tiny", "--layers", 4)
     [line] = run_benchmark("agent-turn", tmp_path / "g.gguf", "--cached-tokens", 900, "--new-tokens", 150)
     assert 150 <= line["computed_tokens"] <= 150 + 2 * 128 and line["tok_s"] > 0
+
+
+def test_prompt_attention_is_timed_for_each_kind_of_head(run_benchmark):
+    lines = run_benchmark("prompt-attention", "--device", "cpu", "--tokens", 70)
+    assert [line["heads"] for line in lines] == list(prompt_attention.SHAPES) and all(line["ms"] for line in lines)
