@@ -164,6 +164,18 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self._loop.is_asleep
 
+    def while_gpu_idles(self, work: Callable[[], None]) -> None:
+        """Does `work` once the GPU has finished its queued steps, and queues none meanwhile. With no GPU, at once."""
+
+        def between_steps(engine: Engine) -> None:
+            engine.device.synchronize()
+            work()
+
+        if self._plan.gpu:
+            self._loop.call(between_steps)
+        else:
+            work()
+
     def decode_miss_stats(self) -> dict[str, Any]:
         """Returns the expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
         return self._decode_totals().misses()

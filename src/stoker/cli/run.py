@@ -16,6 +16,7 @@ from stoker.chat.attachments import image_text
 from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.cli.clients.base import DEFAULT_URL
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.cli.suspend import suspending_between_steps
 from stoker.errors import ImageError, StokerError
 from stoker.options import Options, flag
 from stoker.sampling import Sampling
@@ -101,6 +102,7 @@ def _load(stack: ExitStack, model: str, options: Options, sampling: dict[str, An
     from stoker.llm import LLM
 
     llm = stack.enter_context(LLM(model, **asdict(options)))
+    stack.enter_context(suspending_between_steps(llm.while_gpu_idles))
     return LocalModel(llm, Sampling(**llm.sampling_defaults | sampling), chat)
 
 

@@ -10,6 +10,7 @@ import typer
 
 from stoker.chat.defaults import ChatDefaults, SamplingDefaults
 from stoker.cli.engine_flags import ModelArgument, ModelFlag, pick_model, with_engine_flags
+from stoker.cli.suspend import suspending_between_steps
 from stoker.errors import StokerError
 from stoker.options import Options
 
@@ -96,6 +97,7 @@ def serve(
             server = stack.enter_context(replicated(settings, replicas))
         else:
             llm = stack.enter_context(LLM(model, **asdict(options)))
+            stack.enter_context(suspending_between_steps(llm.while_gpu_idles))
             llm.sampling_defaults |= sampling.given()
             server = Server(llm, name, access, dialect, chat)
         stack.enter_context(serving_heap())
