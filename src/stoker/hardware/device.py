@@ -44,7 +44,7 @@ class Device:
 
     @property
     def is_laptop(self) -> bool:
-        """NVIDIA's names tell this from the RTX 30 series on, and for some earlier cards."""
+        """Goes by the card's name. Before the RTX 30 series, not all of NVIDIA's laptop cards say so in theirs."""
         return "Laptop" in self.name or "Max-Q Design" in self.name
 
     @property
