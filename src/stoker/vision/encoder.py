@@ -32,7 +32,7 @@ from stoker.vision.tower import Inputs, Layout, Tower
 log = logging.getLogger("stoker")
 
 CACHE_BYTES = 512 * 2**20  # of embeddings: sixty 1080p screenshots for Qwen3.6
-_PREPARED_BYTES = 128 * 2**20  # of pixels that wait between their check and the tower: ten such screenshots
+_PREPARED_BYTES = 128 * 2**20  # of pixels that wait between their check and the tower: twenty such screenshots
 _CHECKED_IMAGES = 4096
 _DAMAGED = "The vision tower is damaged, or belongs to another model."
 

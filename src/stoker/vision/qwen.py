@@ -51,8 +51,10 @@ class QwenTower(Tower):
         return processor
 
     def prepare(self, processor: Any, picture: Image) -> tuple[Layout, Inputs]:
-        """The pixels stay bytes, and `embed` normalises them. In NumPy, that is about half of the processor's time."""
-        processed = processor([picture], do_rescale=False, do_normalize=False, return_tensors="pt")
+        """The pixels stay bytes, of one frame. `embed` normalises and repeats them, which NumPy does slowly."""
+        processed = processor(
+            [picture], do_rescale=False, do_normalize=False, temporal_patch_size=1, return_tensors="pt"
+        )
         grid = processed["image_grid_thw"]
         rows, columns = (grid[0, 1:] // self.vision_config.spatial_merge_size).tolist()
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
@@ -71,7 +73,10 @@ class QwenTower(Tower):
     def embed(self, modules: nn.ModuleDict, inputs: Inputs) -> Tensor:
         pixels = inputs["pixels"].unflatten(1, (3, -1))  # [patches, colours, the rest]
         pixels = ((pixels * inputs["scale"] - inputs["mean"]) / inputs["std"]).to(next(modules.parameters()).dtype)
-        return modules["visual"](pixels.flatten(1), grid_thw=inputs["grid"]).pooler_output
+        frames = pixels.repeat(
+            1, 1, self.vision_config.temporal_patch_size
+        )  # the tower takes an image as a still video
+        return modules["visual"](frames.flatten(1), grid_thw=inputs["grid"]).pooler_output
 
     @property
     def _max_tokens(self) -> int:
