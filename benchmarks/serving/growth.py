@@ -85,7 +85,7 @@ def running_server(folder: Path, **options: Any) -> Iterator[RunningServer]:
     def skip(model: Decoder, context: Any, layers: object = None) -> torch.Tensor:
         return torch.zeros(len(context.batch.ids), model.residual_size)
 
-    model = save_model(folder, "qwen3_next", _CONTEXT)
+    model = save_model(folder, "qwen3_5_moe", _CONTEXT)
     sizes = {"num_tokens": _CONTEXT, "max_step_tokens": 2048, "cuda_graph_max_bs": 0, "kv_host_memory": 0}
     llm = LLM(model, device="cpu", random_weights=True, moe_cpu_threads=1, **sizes | options)
     with listen("127.0.0.1", 0) as listener, patch.object(Decoder, "forward", skip):

@@ -1,11 +1,12 @@
 """Drives a server on loopback with more work than its KV pool holds, and checks what is left afterwards.
 
     python -m benchmarks soak --minutes 20
-    python -m benchmarks soak --minutes 5 --device cuda
+    python -m benchmarks soak --minutes 8 --device cuda
 
-Ordinary clients mix lengths, share prefixes, leave early, read slowly and make mistakes. Costly ones send requests that
-are long, wide, deep or many. The model is tiny and random, with an expert cache, saved context in RAM and a folder
-behind that, all too small. It prints one JSON object, and exits with 1 if that lists any problem.
+Ordinary clients mix lengths, share prefixes, send images, check known answers, leave early, read slowly and make
+mistakes. Costly ones send requests that are long, wide, deep or many. Once a minute, the server sleeps. The model is
+tiny and random, with an expert cache, saved context in RAM and a folder behind that, all too small. It prints one JSON
+object, and exits with 1 if that lists any problem.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, Self
@@ -30,19 +32,22 @@ from weakref import WeakSet
 
 import numpy
 import psutil
+import pytest
 import torch
 
+from benchmarks.serving.soak_answers import KnownAnswer, known_answers
 from benchmarks.serving.soak_clients import CONTEXT, TIMEOUT_SECONDS, Json
 from benchmarks.serving.soak_costly import DESCRIPTORS
 from benchmarks.serving.soak_load import CLIENTS
 from benchmarks.serving.soak_watch import resident_mib
-from benchmarks.serving.tiny_chat import FAMILIES, save_model
+from benchmarks.serving.tiny_chat import FAMILIES, has_tower_and_head, save_model
 from stoker import LLM, Sampling
 from stoker.engine.group import Group
 from stoker.server.limits.allocator import use_trimmable_heap
 from stoker.server.limits.heap import serving_heap
 from stoker.server.listen import Server, listen
 from tests.support.engine_audit import borrowing_slots, discrepancies, finish_saves, inventory, is_busy, live_requests
+from tests.support.sleeping import stand_in_for_a_gpu
 
 MAX_OVERTAKEN = 4 * CLIENTS
 MAX_GROWTH = 0.1  # as a share of the memory at rest, from the start to the end
@@ -54,7 +59,6 @@ _WARM_UP_SHARE = 0.025  # of the soak's time
 _MAX_REST_SECONDS = 10
 _ROOT = Path(__file__).parents[2]
 _OPTIONS = {
-    "random_weights": True,
     "moe_backend": "hybrid",
     "moe_cache_size": 9,
     "moe_collect_stats": True,
@@ -107,15 +111,23 @@ def command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", f"benchmarks.serving.{module}", *map(str, arguments)]
 
 
-def load(port: int, seed: int, seconds: float, costly_clients: int) -> Json:
-    return json.loads(subprocess.check_output(command("soak_load", port, seed, seconds, costly_clients), cwd=_ROOT))
+@dataclass(frozen=True)
+class Load:
+    """Runs the clients against the server on `port`."""
 
+    port: int
+    seed: int
+    answers: list[KnownAnswer]
 
-def watched_load(port: int, seed: int, seconds: float, costly_clients: int, kill_at_mib: float) -> tuple[Json, Json]:
-    """Returns the clients' results, and the samples of `/health` and of memory."""
-    watch = command("soak_watch", port, os.getpid(), kill_at_mib)
-    with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=_ROOT) as watcher:
-        return load(port, seed, seconds, costly_clients), json.loads(watcher.communicate()[0])
+    def run(self, seconds: float, costly_clients: int) -> Json:
+        clients = command("soak_load", self.port, self.seed, seconds, costly_clients)
+        return json.loads(subprocess.check_output(clients, input=json.dumps(self.answers).encode(), cwd=_ROOT))
+
+    def run_watched(self, seconds: float, costly_clients: int, kill_at_mib: float) -> tuple[Json, Json]:
+        """Returns the clients' results, and the samples of `/health` and of memory."""
+        watch = command("soak_watch", self.port, os.getpid(), kill_at_mib)
+        with subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=_ROOT) as watcher:
+            return self.run(seconds, costly_clients), json.loads(watcher.communicate()[0])
 
 
 def wait_until_idle(llm: LLM, server: Server) -> None:
@@ -160,21 +172,22 @@ def record_warnings() -> list[logging.LogRecord]:
     return warnings.buffer
 
 
-def soak(llm: LLM, server: Server, port: int, seed: int, seconds: float, costly_clients: int) -> Json:
+def soak(llm: LLM, server: Server, load: Load, seconds: float, costly_clients: int) -> Json:
     """Runs the soak and returns its report.
 
     The starting memory is measured after ordinary clients alone have filled the caches and loaded the code they need.
     """
     new, order, warnings = inventory(llm), StartOrder(llm), record_warnings()
     new_mib, rest_seconds = resident_mib(psutil.Process()), min(_MAX_REST_SECONDS, seconds / 12)
-    warm_up = load(port, seed, _WARM_UP_SHARE * seconds, costly_clients=0)["ordinary"]
+    warm_up = load.run(_WARM_UP_SHARE * seconds, costly_clients=0)["ordinary"]
     start = IdleSample.of(llm, server, rest_seconds)
-    clients, samples = watched_load(port, seed, seconds, costly_clients, start.mib + KILL_AT_MIB)
+    clients, samples = load.run_watched(seconds, costly_clients, start.mib + KILL_AT_MIB)
     end, status = IdleSample.of(llm, server, rest_seconds), llm.status()
 
     waits, mib = sorted(samples["health_ms"]), samples["mib"]
     peak_mib = max(*mib, own_peak_mib())  # samples can miss a brief peak
     hits = {tier: figures["hit_tokens"] for tier, figures in status["kv_tiers"].items()}
+    accepted = sum(status["drafts"]["accepted_by_depth"])
     failed = {
         "requests are still in memory": live_requests(),
         "answers never started": order.waiting,
@@ -185,6 +198,7 @@ def soak(llm: LLM, server: Server, port: int, seed: int, seconds: float, costly_
         "memory grew": end.mib > (1 + MAX_GROWTH) * start.mib or end.device_mib > (1 + MAX_GROWTH) * start.device_mib,
         "it is busy while idle": end.busy_share > MAX_IDLE_SHARE,
         "the load was too light to preempt and to use every tier": not all([status["preemptions"], *hits.values()]),
+        "no draft was accepted": not accepted,
     }
     problems = [*warm_up["faults"], *clients["ordinary"].pop("faults"), *clients["costly"].pop("faults")]
     problems += discrepancies(llm, new) + [problem for problem, has_happened in failed.items() if has_happened]
@@ -194,6 +208,7 @@ def soak(llm: LLM, server: Server, port: int, seed: int, seconds: float, costly_
         **clients,
         "preemptions": status["preemptions"],
         "hit_tokens": hits,
+        "drafts": {"verified": status["drafts"]["drafted_tokens"], "accepted": accepted},
         "kv_faults": status["kv_faults"],
         "most_overtaken": order.most_overtaken,
         "longest_wait_s": round(order.longest_wait_s, 1),
@@ -217,11 +232,23 @@ def soak(llm: LLM, server: Server, port: int, seed: int, seconds: float, costly_
     }
 
 
+def start_model(folder: Path, family: str, device: str, threads: int, seed: int) -> tuple[LLM, list[KnownAnswer]]:
+    """Returns the engine to soak, and the answers that a plain one has given."""
+    model, is_whole = save_model(folder, family, CONTEXT), has_tower_and_head(family)
+    start = partial(LLM, model, device=device, moe_cpu_threads=threads, random_weights=True)
+    with start(moe_backend="resident", speculate="off", kv_host_memory=0, num_tokens=CONTEXT) as plain:
+        answers = known_answers(plain, seed, with_images=is_whole)
+    if device == "cpu":
+        stand_in_for_a_gpu(pytest.MonkeyPatch())  # or it could not sleep
+    with borrowing_slots():  # with random weights, any `draft_model` gives a random head, and lookup stays on
+        return start(kv_store=folder, draft_model="random" if is_whole else None, **_OPTIONS), answers
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--family", choices=FAMILIES, default="qwen3_next")
+    parser.add_argument("--family", choices=FAMILIES, default="qwen3_5_moe")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--costly-clients", type=int, default=2)
@@ -230,9 +257,7 @@ def main(argv: list[str]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with tempfile.TemporaryDirectory() as folder, listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # so that a slow reader is felt
-        model = save_model(Path(folder), given.family, CONTEXT)
-        with borrowing_slots():
-            llm = LLM(model, device=given.device, moe_cpu_threads=given.threads, kv_store=folder, **_OPTIONS)
+        llm, answers = start_model(Path(folder), given.family, given.device, given.threads, given.seed)
         server = Server(llm, "soak")
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -240,8 +265,8 @@ def main(argv: list[str]) -> None:
             while not server.started and thread.is_alive():
                 time.sleep(0.01)
             with serving_heap():
-                port = listener.getsockname()[1]
-                report = soak(llm, server, port, given.seed, 60 * given.minutes, given.costly_clients)
+                load = Load(listener.getsockname()[1], given.seed, answers)
+                report = soak(llm, server, load, 60 * given.minutes, given.costly_clients)
         finally:
             server.should_exit = True
             thread.join()

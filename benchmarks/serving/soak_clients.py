@@ -5,10 +5,12 @@ import random
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
 from typing import Any
+
+from benchmarks.serving.soak_answers import IMAGE_TOKENS, TOLERANCE, KnownAnswer, image_part
 
 Json = dict[str, Any]
 
@@ -25,10 +27,11 @@ _LAST_EVENTS = {
 
 
 class SharedTexts:
-    """The prefixes and chat turns that all clients use. They are few, so the server's caches of text fill early."""
+    """The prefixes, turns and questions that all clients use. They are few, so the server's caches fill early."""
 
-    def __init__(self, seed: int) -> None:
-        rng = random.Random(seed)
+    def __init__(self, seed: int, answers: Sequence[KnownAnswer]) -> None:
+        rng, self.answers = random.Random(seed), answers
+        self.has_images = any(len(answer.messages[0]["content"]) > 1 for answer in answers)
         self.prefixes = [rng.choices(range(256), k=1500) for _ in range(24)]
         self.turns = [" ".join(rng.choices(_WORDS, k=rng.randrange(2, 36))) for _ in range(200)]
 
@@ -41,12 +44,13 @@ class Client:
             self.overfill_kv_pool: 2,
             self.chat: 20,
             self.constrain: 8,
+            self.check_answer: 12,
             self.score: 4,
             self.leave: 16,
             self.read_slowly: 4,
             self.send_bad_request: 14,
             self.watch: 4,
-        }
+        } | ({self.show_new_image: 3} if shared.has_images else {})
 
     def pick(self) -> Callable[[], None]:
         return self._rng.choices(list(self.actions), list(self.actions.values()))[0]
@@ -78,6 +82,29 @@ class Client:
         message = json.loads(self._request("/v1/chat/completions", body))["choices"][0]["message"]
         text = message["tool_calls"][0]["function"]["arguments"] if calls else message["content"]
         assert re.fullmatch('{"city": "(Oslo|Łódź)"}' if calls else "[0-9]{12}", text), message
+
+    def check_answer(self) -> None:
+        known = self._rng.choice(self._shared.answers)
+        body = {"messages": known.messages, "max_tokens": len(known.text), "logprobs": True}
+        reply = self._request("/v1/chat/completions", body | {"structured_outputs": {"regex": known.text}})
+        [choice] = json.loads(reply)["choices"]
+        assert choice["message"]["content"] == known.text, choice["message"]
+        error = known.error([token["logprob"] for token in choice["logprobs"]["content"]])
+        assert error < TOLERANCE, f"the answer {known.text} is wrong by {error:.2f} nats"
+
+    def show_new_image(self) -> None:
+        body = {"messages": [{"role": "user", "content": [image_part(self._rng)]}], "max_tokens": 8, "ignore_eos": True}
+        usage = json.loads(self._request("/v1/chat/completions", body))["usage"]
+        assert usage["prompt_tokens"] > IMAGE_TOKENS and usage["completion_tokens"] == 8, usage
+
+    def put_to_sleep(self) -> None:
+        """The server refuses while it has requests, and those of clients that have just left may take a moment."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not json.loads(self._request("/is_sleeping", None))["is_sleeping"]:
+            with closing(send(self._port, "/sleep", b"{}")) as connection:
+                reply = connection.getresponse().read()
+            assert time.monotonic() < deadline and re.search(b"is_sleeping|it has requests", reply), reply
+            time.sleep(0.1)
 
     def score(self) -> None:
         prompt = self._prompt()[:600]

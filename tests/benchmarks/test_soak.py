@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,9 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from benchmarks.serving.soak_answers import TOLERANCE, image_part, known_answers
 from benchmarks.serving.soak_watch import resident_mib
-from benchmarks.serving.tiny_chat import save_model
+from benchmarks.serving.tiny_chat import has_tower_and_head, save_model
 from stoker import LLM, Sampling
 from tests.support.context import ask
 from tests.support.engine_audit import discrepancies, inventory
@@ -61,6 +63,19 @@ def test_the_audit_notices_each_kind_of_leak(tmp_path):
         assert list(new) == list(LEAKS)
 
 
+def test_a_known_answer_is_wrong_with_another_image_or_another_first_page(tmp_path):
+    with LLM(save_model(tmp_path, "qwen3_5_moe", 1024), device="cpu", random_weights=True, moe_cpu_threads=1) as llm:
+        for known in known_answers(llm, 0, with_images=True)[1:12:2]:
+            image, text = known.messages[0]["content"]
+            other_text = text | {"text": "0123" * 16 + text["text"][64:]}
+            errors = []
+            for content in [image, text], [image_part(random.Random(0)), text], [image, other_text]:
+                sampling = Sampling(regex=known.text, max_tokens=len(known.text), logprobs=0)
+                output = llm.chat([{"role": "user", "content": content}], sampling)
+                errors.append(known.error([each.logprob for each in output.logprobs]))
+            assert errors[0] < TOLERANCE < min(errors[1:])
+
+
 def test_child_processes_count_as_server_memory_except_the_soaks_clients(tmp_path):
     (script := tmp_path / "child.py").write_text("held = b'x' * (64 << 20); print(flush=True); input()")
     counted = {}
@@ -75,12 +90,12 @@ def test_child_processes_count_as_server_memory_except_the_soaks_clients(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "costly_clients"), [("qwen3_next", 2), ("gpt_oss", 0)])
+@pytest.mark.parametrize(("family", "costly_clients"), [("qwen3_5_moe", 2), ("gpt_oss", 0)])
 def test_a_short_soak_finds_no_problem(family, costly_clients, device):
     arguments = "--minutes", "0.1", "--family", family, "--costly-clients", str(costly_clients), "--device", device
     [report] = run("soak", *arguments)
     assert set(report["problems"]) <= NEED_A_LONG_RUN, report
-    assert len(report["ordinary"]["actions"]) == 9
+    assert len(report["ordinary"]["actions"]) == 11 + has_tower_and_head(family)
     assert len(report["costly"]["actions"]) == (13 if costly_clients else 0)
 
 
