@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Installs Stoker as a user would, each way into a new environment outside the checkout, and has Granite answer.
+# Installs Stoker as a user would, each way into a new environment outside the checkout, and runs two real models.
 # Usage: check-install.sh [sdist] [wheel] [git]. The first two hold the working tree, and git the last commit.
 # PYTHON and TORCH_INDEX are as for make.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 model=ibm-granite/granite-3.1-1b-a400m-instruct
+vision_model=HuggingFaceTB/SmolVLM-256M-Instruct
 torch=torch==2.13.0
 
 fail() {
@@ -58,4 +59,13 @@ for way; do
     answer=$(env/bin/stoker run "$model" "What is the capital of France?" --temperature 0 --max-tokens 16 </dev/null)
     [[ $answer == *Paris* ]] || fail "from the $way, Granite answered: $answer"
     echo "The $way installs as $(env/bin/stoker --version), and Granite answers: $answer"
+
+    env/bin/python -c 'from PIL import Image, ImageDraw
+picture = Image.new("RGB", (512, 512), "white")
+ImageDraw.Draw(picture).ellipse((100, 100, 400, 400), "green")
+picture.save("picture.png")'
+    answer=$(env/bin/stoker run "$vision_model" "What color is the circle?" --image picture.png --image-max-tokens 64 \
+        --temperature 0 --max-tokens 16 </dev/null)
+    [[ ${answer,,} == *green* ]] || fail "from the $way, SmolVLM said of a green circle: $answer"
+    echo "SmolVLM says of a green circle: $answer"
 done
