@@ -35,7 +35,8 @@ endfunction()
 add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c -mbmi2)
-  set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16 -mfma -mf16c -mbmi2)
+  set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16 -mavx512vbmi -mgfni
+    -mfma -mf16c -mbmi2)
   add_isa(avx512 ${AVX512_FLAGS})
 
   # AMX adds one product to the AVX-512 build. A compiler from before 2021 goes without.

@@ -103,6 +103,22 @@ void fill_grid(FlatFormat& format, const Field& codes, bool has_signs) {
   }
 }
 
+void fill_pair_grid(FlatFormat& format, const Field& codes) {
+  std::vector<int> sizes(codes.table.begin(), codes.table.end());
+  std::sort(sizes.begin(), sizes.end());
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  require(sizes.size() == 8 && sizes.front() >= 0);
+  format.zero = sizes.back();
+  for (int i = 0; i < 4 << codes.bits; ++i) {
+    const int index = std::find(sizes.begin(), sizes.end(), codes.table.at(i)) - sizes.begin();
+    format.pair_grid[i / 2 % 2][i / 4] |= index << i % 2 * 5;
+  }
+  for (int bits = 0; bits < 64; ++bits) {
+    format.pair_levels[0][bits] = format.zero + (bits & 8 ? -1 : 1) * sizes[bits & 7];
+    format.pair_levels[1][bits] = format.zero + (bits & 4 ? -1 : 1) * sizes[bits >> 3];
+  }
+}
+
 Codes grid_codes(FlatFormat& format, const Field& codes, int sign_bits) {
   // These are the arguments of Grid in isa/decoders.h.
   constexpr struct {
@@ -117,6 +133,7 @@ Codes grid_codes(FlatFormat& format, const Field& codes, int sign_bits) {
   });
   require(grid != std::end(kGrids) && format.scales.coarse.col_shift == 8 && !format.scales.fine.row_shift);
   fill_grid(format, codes, sign_bits);
+  if (codes.cols == 4) fill_pair_grid(format, codes);
   return grid->codes;
 }
 

@@ -54,12 +54,16 @@ struct Factor {
 struct FlatFormat {
   Codes codes;
   float unit;         // the value of an unpacked code of 1
-  int8_t zero;        // the zero point of integer codes
+  int8_t zero;        // the zero point of integer codes, or of pair_levels
   int8_t levels[16];  // the values of nibbles
   // The codebook. An entry of 4 columns holds their values. An entry of 8 holds nibbles that index `levels`: byte i has
   // column i in its low nibble, and column i + 4 in its high one. If the format has signs, flipping bit i of either
   // nibble of byte i negates its level. That is where a byte of signs has the two columns' bits, so none has to move.
   uint32_t grid[4096];
+  // A codebook of 4 columns again, as a byte for each pair of columns. Bits 0 to 2 and 5 to 7 number the pair's two
+  // sizes, which leaves bits 3 and 4 for their signs. The low 6 bits of such a byte then pick the first column's value
+  // from pair_levels[0], and the high 6 bits pick the second's from pair_levels[1].
+  alignas(64) uint8_t pair_grid[2][512], pair_levels[2][64];
   // In FP4, a scale is one byte and a level times a scale is exact in BF16. These are the products, by scale and
   // nibble.
   bool has_scaled_levels;

@@ -32,7 +32,8 @@ static std::vector<const Isa*> detect() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
-        __builtin_cpu_supports("avx512bf16")) {
+        __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
+        __builtin_cpu_supports("gfni")) {
 #ifdef STOKER_AMX
       static const Isa amx = {"amx", amx_matmul, avx512.matmul, avx512.attend, avx512.delta_head};
       if (may_use_tiles()) found.push_back(&amx);

@@ -3,6 +3,9 @@
 
 #include "format_float.h"
 #include "format_grid.h"
+#if STOKER_LANES >= 8
+#include "format_bytes.h"
+#endif
 
 namespace stoker {
 namespace {
@@ -11,6 +14,15 @@ template <class T>
 struct Type {
   using Is = T;
 };
+
+// The decoder that takes another's place for a few tokens.
+template <class Decoder>
+struct ForFew : Type<Decoder> {};
+
+#if STOKER_LANES == 16
+template <int kBits, int kSignBits>
+struct ForFew<IntegerCodes<Grid<kBits, 4, kSignBits, 32>>> : Type<Iq3Bytes<kBits, kSignBits>> {};
+#endif
 
 // Returns body(Type<Decoder>).
 template <class Body>
@@ -56,6 +68,15 @@ auto with_decoder(const Matrix& matrix, const Body& body) {
       return body(Type<IntegerCodes<Grid<12, 8, 0, 16>>>{});
   }
   __builtin_unreachable();
+}
+
+// Calls body(Type<Decoder>) with the fastest decoder for the loops over a few tokens.
+template <class Body>
+void with_decoder_for_few(const Matrix& matrix, const Body& body) {
+#if STOKER_LANES >= 8
+  if (Int2Bytes::suits(matrix)) return body(Type<Int2Bytes>{});
+#endif
+  with_decoder(matrix, [&](auto type) { body(ForFew<typename decltype(type)::Is>{}); });
 }
 
 }  // namespace

@@ -13,6 +13,11 @@ STOKER_INLINE Bytes look_up_nibbles(I8 levels, U32 codes) {
   return {shuffle_bytes(levels, nibbles.first), shuffle_bytes(levels, nibbles.second)};
 }
 
+#if STOKER_LANES == 16
+// Turns a table for shuffle_bytes into one for look_up_words.
+STOKER_INLINE U32 widen_table(I8 table) { return (U32)_mm512_cvtepi8_epi16(_mm512_castsi512_si256((__m512i)table)); }
+#endif
+
 // Four bits that pick one of 16 levels: E2M1, IQ4 and every 4-bit integer.
 struct Nibbles {
   static constexpr int kPlaneBits[] = {32};
@@ -36,7 +41,7 @@ struct Nibbles {
 
   const I8 levels;
 #if STOKER_LANES == 16
-  const U32 wide_levels = (U32)_mm512_cvtepi8_epi16(_mm512_castsi512_si256((__m512i)levels));
+  const U32 wide_levels = widen_table(levels);
 #endif
 };
 
@@ -85,6 +90,16 @@ struct Integers {
   const I8 zero;
   const Bytes pairs;
 };
+
+#if STOKER_LANES == 16
+// A word has a byte of four codes, and each nibble of it is looked up twice.
+STOKER_INLINE Words unpack_words(const Integers<2, 0>& integers, const uint8_t* const* planes, size_t step) {
+  const U32 codes = load_u8_pairs(planes[0] + step * 2 * kLanes);
+  const auto at = [&](I8 table, int bit) { return (I16)look_up_words(widen_table(table), (I16)(codes >> bit)); };
+  const Bytes& pairs = integers.pairs;
+  return {{at(pairs.first, 0), at(pairs.first, 4), at(pairs.second, 0), at(pairs.second, 4)}};
+}
+#endif
 
 // Four bits that are used as an unsigned integer with no look-up, as in formats that have offsets.
 struct PlainNibbles {

@@ -72,14 +72,25 @@ STOKER_INLINE I16 transpose_step(const bf16* x, IntegerMath::Input& to, I16 peak
   return peak;
 }
 
+// Peaks start from this, which keeps their inverses finite and the products normal.
+STOKER_INLINE I16 least_peaks() { return I16{} + int16_t(to_bf16(1e-20f)); }
+
+// Returns the larger of each lane's two BF16 magnitudes.
+STOKER_INLINE F32 lane_peaks(I16 peaks) {
+  const U32 low = (U32)peaks << 16, high = (U32)peaks & 0xffff0000u;
+  return (F32)(low > high ? low : high);
+}
+
+// Scales one of a pair of BF16. Adding the constant rounds, and leaves the result in the low bits.
+STOKER_INLINE U32 quantise_column(U32 pair, bool second, F32 inverse) {
+  return (U32)((F32)(second ? pair & 0xffff0000u : pair << 16) * inverse + 0x1.8p23f);
+}
+
 template <Order kOrder>
 STOKER_INLINE void quantise_step(IntegerMath::Input& step, F32 inverse) {
   U32 columns[8];
   STOKER_UNROLL
-  for (int col = 0; col < 8; ++col) {  // adding the constant rounds, and leaves the result in the low bits
-    const U32 pair = (U32)step.values[col / 2];
-    columns[col] = (U32)((F32)(col % 2 ? pair & 0xffff0000u : pair << 16) * inverse + 0x1.8p23f);
-  }
+  for (int col = 0; col < 8; ++col) columns[col] = quantise_column((U32)step.values[col / 2], col % 2, inverse);
   STOKER_UNROLL
   for (int j = 0; j < 4; ++j)
     step.values[j] =
@@ -113,10 +124,9 @@ inline void sum_groups(const Matrix& matrix, const IntegerMath::Input* step, F32
 template <Order kOrder>
 void prepare_integers(const Matrix& matrix, const bf16* x, uint8_t* input) {
   auto *const begin = (IntegerMath::Input*)(input + sizeof(F32)), *end = begin;
-  I16 peaks = I16{} + int16_t(to_bf16(1e-20f));  // keeps the inverse finite and the products normal
+  I16 peaks = least_peaks();
   for_steps<IntegerMath::kStep>(matrix, x, [&](const bf16* from) { peaks = transpose_step(from, *end++, peaks); });
-  const U32 low = (U32)peaks << 16, high = (U32)peaks & 0xffff0000u;
-  const F32 peak = (F32)(low > high ? low : high), inverse = 32767.f / peak, scales = peak * (1.f / 32767);
+  const F32 peak = lane_peaks(peaks), inverse = 32767.f / peak, scales = peak * (1.f / 32767);
   for (auto* step = begin; step < end; ++step) quantise_step<kOrder>(*step, inverse);
   store(input, scales * matrix.format->unit);
   if (matrix.format->offsets.fine.bits) sum_groups(matrix, begin, scales, (F32*)end);

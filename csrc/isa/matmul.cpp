@@ -24,18 +24,25 @@ void decode_row_with(const Matrix& matrix, int row, float scale, float* out, flo
 }
 
 void prepare(const Matrix& matrix, const bf16* const* x, int tokens, uint8_t* inputs) {
-  with_decoder(matrix, [&](auto type) {
+  const auto prepare_all = [&](auto type) {
     for (int t = 0; t < tokens; ++t)
       decltype(type)::Is::prepare(matrix, x[t], inputs + t * input_bytes(matrix.slices, matrix.cols));
-  });
+  };
+  if (tokens <= kFewTokens)
+    with_decoder_for_few(matrix, prepare_all);
+  else
+    with_decoder(matrix, prepare_all);
 }
 
 void multiply(const Matrix& matrix, int first, int count, const uint8_t* inputs, int tokens, float* out, float* work) {
   std::memset(out, 0, tokens * kBlockRows * sizeof(float));
-  const size_t stride = input_bytes(matrix.slices, matrix.cols);
-  with_decoder(matrix, [&](auto type) {
-    multiply_rows<typename decltype(type)::Is>(matrix, first, count, {inputs, stride, tokens, out}, work);
-  });
+  const Tokens all{inputs, input_bytes(matrix.slices, matrix.cols), tokens, out};
+  if (tokens <= kFewTokens)
+    with_decoder_for_few(
+        matrix, [&](auto type) { multiply_rows<typename decltype(type)::Is, true>(matrix, first, count, all, work); });
+  else
+    with_decoder(
+        matrix, [&](auto type) { multiply_rows<typename decltype(type)::Is, false>(matrix, first, count, all, work); });
   if (!matrix.format->row_scale.bits) return;
   float scales[kBlockRows] = {};
   for (int r = 0; r < count; ++r) scales[r] = row_scale(matrix, first + r);

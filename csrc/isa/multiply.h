@@ -1,7 +1,7 @@
 // The matmul loops, each of which decodes a weight once:
 //   multiply_in_registers  keeps the sums of up to 2 or 3 tokens in registers, and multiplies a step as it is decoded.
 //   multiply_held          holds a few decoded steps in registers while up to kFewTokens pass, whose sums are in L1.
-//   multiply_by_blocks     takes the place of both for codebooks, and decodes one row's block of steps at a time.
+//   multiply_by_blocks     takes the place of both for Grid, and decodes one row's block of steps at a time.
 //   multiply_by_panels     decodes a panel into L1, so its loop over tokens is the same for all formats with one Math.
 // The first three add a token's products in the same order, so they give the same bits.
 #pragma once
@@ -327,18 +327,17 @@ STOKER_INLINE void multiply_few(const Run& run, const Tokens& tokens, size_t row
   }
 }
 
-template <class Decoder>
+template <class Decoder, bool kFew>
 void multiply_rows(const Matrix& matrix, int first, int count, Tokens tokens, float* work) {
   const int cols = matrix.slices * matrix.cols;
-  const bool few = tokens.count <= kFewTokens;
-  const int run_rows = few ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
+  const int run_rows = kFew ? lesser(round_up(ceil_div(kRunWeights, cols), kTileRows), kBlockRows) : kBlockRows;
   const int rows_ahead = round_up(ceil_div(64 * kPrefetchBytes, int64_t{cols} * Decoder::kPlaneBits[0]), kTileRows);
   for (int row = first; row < first + count; row += run_rows, tokens.out += run_rows) {
     const int rows = lesser(run_rows, first + count - row);
     prefetch_planes(matrix, code_planes<Decoder>(), row + rows, row + rows + run_rows);
     const Scales scales(matrix, row, rows, work);
     const Run run{matrix, scales, row, rows};
-    if (few)
+    if constexpr (kFew)
       multiply_few<Decoder>(run, tokens, rows_ahead);
     else
       multiply_by_panels<Decoder>(run, tokens);

@@ -90,5 +90,20 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); 
 inline I32 dot_i16(I16 a, I16 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 inline I32 dot_i16(I32 sum, I16 a, I16 b) { return sum + dot_i16(a, b); }
 
+// The portable build lacks the next two primitives, which serve ByteMath.
+
+// Returns the two bits of each byte that start at `bit`.
+inline I8 two_bits(I8 bytes, int bit) { return (I8)((U32)bytes >> bit & 0x03030303); }
+
+// Adds to each lane the products of its 16 unsigned weights with 256 * high + low. Here weights must be below 32, so
+// that eight products fit in a word.
+STOKER_INLINE I32 dot_split(I32 sum, const I8* weights, const I8* high, const I8* low) {
+  const auto dot = [&](const I8* inputs) {
+    const auto at = [&](int j) { return (I16)_mm256_maddubs_epi16((__m256i)weights[j], (__m256i)inputs[j]); };
+    return at(0) + at(1) + at(2) + at(3);
+  };
+  return dot_i16(dot_i16(sum, dot(high), I16{} + 256), dot(low), I16{} + 1);
+}
+
 }  // namespace
 }  // namespace stoker

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI and BF16. simd_portable.h says what each primitive means.
+// AVX-512 with VNNI, BF16, VBMI and GFNI. simd_portable.h or simd_avx2.h says what each primitive means.
 #pragma once
 
 // GCC 12 warns of the undefined operand inside its own intrinsics.
@@ -69,9 +69,38 @@ inline I8 negate_where(I8 values, U32 bits, uint32_t select) {
   return (I8)_mm512_mask_sub_epi8((__m512i)values, negative, __m512i{}, (__m512i)values);
 }
 
-// Only AVX-512 has this primitive. The low 5 bits of each 16-bit index pick a 16-bit word of `table`.
+// Only AVX-512 has the next five primitives.
+
+// The low 5 bits of each 16-bit index pick a 16-bit word of `table`.
 inline U32 look_up_words(U32 table, I16 indices) {
   return (U32)_mm512_permutexvar_epi16((__m512i)indices, (__m512i)table);
+}
+
+// The low 6 bits of each index pick a byte of `table`.
+inline I8 look_up_64(const void* table, I8 indices) {
+  return (I8)_mm512_permutexvar_epi8((__m512i)indices, load<__m512i>(table));
+}
+
+// Each index picks a byte of `table`. On Intel cores a permutation of two vectors costs more than two masked ones.
+STOKER_INLINE I8 look_up_256(const uint8_t* table, I8 indices) {
+  const __mmask64 odd = _mm512_movepi8_mask(_mm512_add_epi8((__m512i)indices, (__m512i)indices)),
+                  upper = _mm512_movepi8_mask((__m512i)indices);
+  const __mmask64 masks[] = {odd, upper, _kand_mask64(odd, upper)};
+  __m512i bytes = (__m512i)look_up_64(table, indices);
+  STOKER_UNROLL
+  for (int i = 1; i < 4; ++i)
+    bytes = _mm512_mask_permutexvar_epi8(bytes, masks[i - 1], (__m512i)indices, load<__m512i>(table + 64 * i));
+  return (I8)bytes;
+}
+
+// `bits` has a bit for each byte, lowest first, which says whether it comes from `clear` or from `set`.
+inline I8 select_bytes(const uint8_t* bits, I8 clear, I8 set) {
+  return (I8)_mm512_mask_blend_epi8(load<uint64_t>(bits), (__m512i)clear, (__m512i)set);
+}
+
+// Each byte takes 8 of the 64 bits that it lies in, from bit `starts` on, and wraps around at their end.
+inline I8 bytes_from_bits(U32 bits, I8 starts) {
+  return (I8)_mm512_multishift_epi64_epi8((__m512i)starts, (__m512i)bits);
 }
 
 inline U32 even_lanes(U32 a, U32 b) {
@@ -88,6 +117,21 @@ inline F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); 
 
 inline I32 dot_i16(I16 a, I16 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 inline I32 dot_i16(I32 sum, I16 a, I16 b) { return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+
+// Byte 7 - i of the matrix picks the bit that becomes bit i.
+inline I8 two_bits(I8 bytes, int bit) {
+  return (I8)_mm512_gf2p8affine_epi64_epi8((__m512i)bytes, _mm512_set1_epi64(uint64_t{0x0102} << (48 + bit)), 0);
+}
+
+STOKER_INLINE I32 dot_split(I32 sum, const I8* weights, const I8* high, const I8* low) {
+  const auto dot = [&](I32 total, const I8* inputs) {
+    STOKER_UNROLL
+    for (int j = 0; j < 4; ++j)
+      total = (I32)_mm512_dpbusd_epi32((__m512i)total, (__m512i)weights[j], (__m512i)inputs[j]);
+    return total;
+  };
+  return dot(I32{}, high) * 256 + dot(sum, low);
+}
 
 }  // namespace
 }  // namespace stoker
