@@ -66,7 +66,7 @@ def replay(sessions: list[Path], tokenizer: Tokenizer, row_cost: float) -> Figur
             request.tokens += answer[done : done + 1 + accepted]
             done += 1 + accepted
             totals.update(steps=1, drafted=len(drafts), accepted=accepted)
-            time += costs.of(StepWork(len(drafts), plan.query_len - 1 - len(drafts) if plan else 0, 0))
+            time += StepWork(len(drafts), plan.query_len - 1 - len(drafts) if plan else 0, 0).time(costs.shares)
         controller.forget(request)
     tokens = totals["steps"] + totals["accepted"]
     return {

@@ -14,7 +14,9 @@ from stoker.options import MAX_DRAFT_TOKENS
 from stoker.planning.speculation import Speculation
 
 _LEAST_GAIN = 1.03  # over a plain step, since the estimates are noisy
-_PLAIN_EVERY = 48  # steps, so that a plain step's time is still known while drafts keep paying
+# Costs are learned from steps that differ. So a run of steps with drafts is broken by a plain step, and a run of plain
+# steps by a trial of drafts at hopeful costs. These are the first and the last limit on a run, which doubles each time.
+_RUN_WITH_DRAFTS, _PLAIN_RUN = (3, 48), (48, 192)
 _MOST_MIN_CONFIDENCE = 0.6
 
 
@@ -53,31 +55,39 @@ class Controller:
         self.must_repeat = speculation.must_repeat
         self._speculation, self._costs = speculation, costs
         self._drafters: dict[Request, list[Drafter]] = {}
-        self._steps_with_drafts = 0  # in a row
+        self._steps_with_drafts = self._plain_steps = 0  # in a row
+        self._most_with_drafts, self._most_plain = _RUN_WITH_DRAFTS[0], _PLAIN_RUN[0]
 
     def choose(self, requests: Sequence[Request], limits: Sequence[int], max_query_len: int) -> DraftPlan | None:
         """Each request may have as many drafts accepted as its limit. Returns None for a plain step."""
         batch, all_lens = self._speculation.shapes_for(len(requests))
         query_lens = [query_len for query_len in all_lens if query_len <= max_query_len]
-        if not query_lens or self._steps_with_drafts >= _PLAIN_EVERY:
+        if needs_plain := self._steps_with_drafts >= self._most_with_drafts:
+            self._most_with_drafts = min(2 * self._most_with_drafts, _RUN_WITH_DRAFTS[1])
+        if needs_plain or not query_lens:
             self._steps_with_drafts = 0
             return None
         most = min(self._speculation.max_depth, query_lens[-1] - 1)
         proposals = [self._proposals(each, min(most, limit)) for each, limit in zip(requests, limits, strict=True)]
-        plain_rate = len(requests) / self._costs.of(StepWork(len(requests) - 1, 0, 0))
+        is_trial = self._plain_steps >= self._most_plain
+        shares = self._costs.hopeful_shares if is_trial else self._costs.shares
+        plain_rate = len(requests) / StepWork(len(requests) - 1, 0, 0).time(shares)
         # A draft is worth running if it is accepted at least this often.
-        break_even = plain_rate * (self._costs.shares.used_rows - self._costs.shares.unused_rows)
+        break_even = plain_rate * (shares.used_rows - shares.unused_rows)
+        head_price = plain_rate * shares.head_depth
         best, best_rate = None, _LEAST_GAIN * plain_rate
         for depth in range(1, most + 1) if any(proposals) else ():
             query_len = next(query_len for query_len in query_lens if query_len > depth)
-            offers = [self._best_offer(own, depth, plain_rate, break_even) for own in proposals]
+            offers = [_best_offer(own, depth, break_even, head_price) for own in proposals]
             used = len(requests) + sum(offer.used for offer in offers)
             work = StepWork(used - 1, batch * query_len - used, max(offer.head_depth for offer in offers))
-            if (rate := (len(requests) + sum(offer.accepted for offer in offers)) / self._costs.of(work)) > best_rate:
+            if (rate := (len(requests) + sum(offer.accepted for offer in offers)) / work.time(shares)) > best_rate:
                 best, best_rate = (query_len, offers), rate
-        self._steps_with_drafts = self._steps_with_drafts + 1 if best else 0
         if not best:
+            self._steps_with_drafts, self._plain_steps = 0, self._plain_steps + 1
             return None
+        self._most_plain = min(2 * self._most_plain, _PLAIN_RUN[1]) if is_trial else _PLAIN_RUN[0]
+        self._steps_with_drafts, self._plain_steps = self._steps_with_drafts + 1, 0
         min_confidence = min(_MOST_MIN_CONFIDENCE, break_even * best_rate / plain_rate)
         if any(request.bench.accept for request in requests):  # a random head is never confident
             min_confidence = 0.0
@@ -112,13 +122,13 @@ class Controller:
         proposals = (drafter.propose(request, depth) for drafter in self._drafters[request] if depth > 0)
         return [proposal for proposal in proposals if proposal]
 
-    def _best_offer(self, proposals: Sequence[Proposal], depth: int, plain_rate: float, break_even: float) -> _Offer:
-        """Cuts each proposal at `depth` or where it stops paying, and returns the one that gains the most tokens."""
-        offers = [_Offer()]
-        for proposal in proposals:
-            chances = list(zip(proposal.accepted[:depth], proposal.used, strict=False))
-            count = next((at for at, (accepted, used) in enumerate(chances) if accepted <= break_even * used), depth)
-            count = min(count, len(chances))
-            offers.append(_Offer(sum(proposal.accepted[:count]), sum(proposal.used[:count]), count, proposal.tokens))
-        head_price = plain_rate * self._costs.shares.head_depth
-        return max(offers, key=lambda offer: offer.accepted - break_even * offer.used - head_price * offer.head_depth)
+
+def _best_offer(proposals: Sequence[Proposal], depth: int, break_even: float, head_price: float) -> _Offer:
+    """Cuts each proposal at `depth` or where it stops paying, and returns the one that gains the most tokens."""
+    offers = [_Offer()]
+    for proposal in proposals:
+        chances = list(zip(proposal.accepted[:depth], proposal.used, strict=False))
+        count = next((at for at, (accepted, used) in enumerate(chances) if accepted <= break_even * used), depth)
+        count = min(count, len(chances))
+        offers.append(_Offer(sum(proposal.accepted[:count]), sum(proposal.used[:count]), count, proposal.tokens))
+    return max(offers, key=lambda offer: offer.accepted - break_even * offer.used - head_price * offer.head_depth)
