@@ -23,7 +23,7 @@ from stoker.errors import StokerError
 from stoker.experts.backend import Backend
 from stoker.experts.host import HostExperts
 from stoker.hardware.collectives import NO_COLLECTIVES
-from stoker.hardware.device import Device
+from stoker.hardware.device import Device, SideStream
 from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ops import Batch
 from stoker.layers.decoder import Decoder
@@ -32,6 +32,8 @@ from stoker.layers.ranks import Ranks
 from stoker.planning.plan import Plan
 from stoker.planning.sizes import SCORED_ROWS
 from stoker.state.pool import StatePool
+
+_IN_TURN = SideStream()
 
 
 class GraphKey(NamedTuple):
@@ -161,12 +163,16 @@ class ModelRunner:
         """Captures a graph. Its kernels must have been compiled, since that cannot happen during a capture."""
         packed = pack([], key.query_lens).to(self.device.torch)
         context, logits = self._context(packed, key.mode, key.query_lens, key.has_drafts), []
+        # A plain step fills the MTP head's KV beside the LM head, so a head that does not draft costs next to nothing.
+        is_plain = key.mode is Mode.DECODE and not key.has_drafts
+        aside = self.mtp.aside if self.mtp and is_plain and self.ranks.is_alone else _IN_TURN
 
         def work() -> None:
-            hidden = self._run_layers(context)
+            hidden = self._run_layers(context, aside=aside)
             if key.mode is Mode.PREFILL:
                 hidden = self._last_of_each_sequence(hidden, context.batch)
             logits.append(self.model.logits(self.ranks, hidden))
+            aside.join()
             context.experts.end_step()  # after the head, so that the last promotions overlap with it
 
         replay = self.ranks.kernels.capture(work)
@@ -287,11 +293,14 @@ class ModelRunner:
         accepted = accepted_batch(context.batch)
         return _Acceptance(accepted, partial(apply_accepted, context, accepted, self.pool.lengths))
 
-    def _run_layers(self, context: ForwardContext, layers: Sequence[int] | None = None) -> Tensor:
+    def _run_layers(
+        self, context: ForwardContext, layers: Sequence[int] | None = None, aside: SideStream = _IN_TURN
+    ) -> Tensor:
         context.kernels.resolve_batch(context.batch, self.pool.last_tokens, self.pool.lengths)
         residual = self.model.forward(context, layers)
         if self.mtp:
-            self.mtp.fill(context, residual)
+            with aside.branch():
+                self.mtp.fill(context, residual)
         if context.batch.has_drafts:
             rewind(context, self.pool.lengths)
         return residual

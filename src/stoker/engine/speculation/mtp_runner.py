@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stoker.engine.batch import pack, routed_batch
 from stoker.engine.step import Step
-from stoker.hardware.device import Device
+from stoker.hardware.device import Device, SideStream
 from stoker.kernels.ops import Batch
 from stoker.layers.forward_context import ForwardContext
 from stoker.layers.mtp import MtpHead
@@ -24,6 +24,7 @@ ContextOf = Callable[..., ForwardContext]  # takes a decode step's packed tensor
 class MtpRunner:
     def __init__(self, device: Device, head: MtpHead, pool: StatePool) -> None:
         self._device, self._head, self._pool = device, head, pool
+        self.aside = SideStream(device)
         # By state row: the hidden state of the last token that has KV. One more row takes what padding writes.
         self._last_hidden = pool.lengths.new_zeros(len(pool.lengths) + 1, head.hidden_width, dtype=torch.bfloat16)
         self._passes: dict[int, tuple[_HeadPass, Callable[[], None]]] = {}  # by batch size, with what runs each
