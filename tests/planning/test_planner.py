@@ -78,9 +78,9 @@ def test_default_context_is_64k_or_what_model_and_memory_allow(plan, sizes):
 def test_steps_shrink_before_the_context_is_too_short_for_an_agent(plan):
     assert [plan(80, gpu_memory=size).max_step_tokens for size in ("12GiB", "8GiB")] == [8192, 4096]
     assert plan(12, host_gib=17.3).max_step_tokens == 2048  # for a smaller mailbox
-    small = plan(80, gpu_memory="5.67GiB")
+    small = plan(80, gpu_memory="5.8GiB")
     assert (small.max_step_tokens, small.max_model_len) == (2048, 24576)
-    assert plan(80, gpu_memory="5.67GiB", max_step_tokens=4096).max_model_len < 24576
+    assert plan(80, gpu_memory="5.8GiB", max_step_tokens=4096).max_model_len < 24576
 
 
 @pytest.mark.parametrize("backend", ["auto", "offload", "hybrid", "cpu"])
@@ -175,7 +175,7 @@ def test_an_unused_kv_pool_takes_no_memory_on_the_cpu(tiny_model):
         (machine(8), {"moe_cache_size": 3000}, "--moe-cache-size"),
         (machine(6), {"max_step_tokens": 32768, "num_tokens": 24576}, "--max-step-tokens 512"),
         (machine(8), {"moe_backend": "resident", "num_tokens": 200_000}, "--moe-backend hybrid --num-tokens"),
-        (machine(2.9), {}, "--memory-ratio 0.98"),
+        (machine(3.0), {}, "--memory-ratio 0.98"),
         (machine(8), {"gpu_memory": "3GiB", "host_memory": "2GiB"}, "--gpu-memory 5GiB --host-memory 3GiB"),
         (machine(23, host_gib=2.1), {}, "--moe-backend resident"),
         (machine(0, host_gib=8), {"num_tokens": 65536}, "--num-tokens"),

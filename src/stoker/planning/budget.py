@@ -7,7 +7,8 @@ from stoker.hardware.machine import Gpu, Machine
 from stoker.options import Options
 
 CONTEXT_BYTES = 600 << 20  # the CUDA context, which --gpu-memory includes and the driver's free memory does not
-DRIVER_BYTES = CONTEXT_BYTES + (256 << 20)  # the context, compiled kernels and CUDA graphs
+DRIVER_BYTES = CONTEXT_BYTES + (256 << 20)  # the context and compiled kernels
+GRAPH_LAYER_BYTES = 192 << 10  # what the driver keeps for each layer of a CUDA graph, as measured on an H200
 COLLECTIVE_BYTES = 512 << 20  # NCCL's kernels and buffers; assumed, not measured
 
 

@@ -4,9 +4,10 @@ from stoker.hardware.machine import UNLIMITED, Gpu, Machine, process_bytes
 from stoker.kernels.placement import MAX_SLOTS
 from stoker.options import Options
 from stoker.planning import ram_cache
-from stoker.planning.budget import COLLECTIVE_BYTES, DRIVER_BYTES, gpu_budget, host_budget
+from stoker.planning.budget import COLLECTIVE_BYTES, DRIVER_BYTES, GRAPH_LAYER_BYTES, gpu_budget, host_budget
 from stoker.planning.plan import CACHED_BACKENDS, TOWER_PART, Plan
 from stoker.planning.sizes import ModelSizes
+from stoker.planning.speculation import QUERY_LENS
 from stoker.state.layout import pages_for
 from stoker.state.lending import block_pages, lendable_blocks
 from stoker.state.offload.staging import STAGING_BYTES as OFFLOAD_STAGING_BYTES
@@ -66,6 +67,9 @@ def lay_out(
     if asks_for_saved_context(options):
         on_host["saved context"] = kv_host_bytes + OFFLOAD_STAGING_BYTES
     on_host["process"] = process_bytes(beside_gpu=machine.gpu is not None)
+    driver_bytes = DRIVER_BYTES + GRAPH_LAYER_BYTES * sizes.arithmetic.layers * _graphs(
+        options, graph_sizes, prompt_sizes
+    )
     return Plan(
         backend=backend,
         expert_slots=slots,
@@ -81,7 +85,7 @@ def lay_out(
         arena_bytes=kv_bytes + state_bytes + slots_bytes,
         weight_bytes=sizes.dense_bytes + sizes.table_bytes + sizes.ngram_bytes + sizes.expert_bytes * (not on_disk),
         host_table_bytes=sizes.table_bytes,
-        gpu=gpu_budget(options, machine.gpu, {"driver context": DRIVER_BYTES} | on_device) if machine.gpu else None,
+        gpu=gpu_budget(options, machine.gpu, {"driver context": driver_bytes} | on_device) if machine.gpu else None,
         host=host_budget(options, machine, on_host if machine.gpu else on_device | on_host),
         kv_host_bytes=kv_host_bytes,
         spare_slots=_spare_slots(options, sizes, slots, tokens) if backend in CACHED_BACKENDS else 0,
@@ -129,3 +133,10 @@ def _graph_sizes(options: Options, machine: Machine, requests: int) -> tuple[int
 
 def _prompt_graph_sizes(machine: Machine, step_tokens: int) -> tuple[int, ...]:
     return tuple(size for size in _PROMPT_GRAPH_SIZES if machine.gpu and size <= step_tokens)
+
+
+def _graphs(options: Options, batch_sizes: tuple[int, ...], prompt_sizes: tuple[int, ...]) -> int:
+    """Returns the most graphs that are captured. Statistics have a second one of each decode step, which times it."""
+    largest = max(batch_sizes, default=0) if options.speculate != "off" else 0
+    with_drafts = sum(len(query_lens) for batch, query_lens in QUERY_LENS.items() if batch // 2 < largest)
+    return len(prompt_sizes) + (len(batch_sizes) + with_drafts) * (1 + options.moe_collect_stats)
