@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL.Image import Image
@@ -51,16 +52,15 @@ class QwenTower(Tower):
         return processor
 
     def prepare(self, processor: Any, picture: Image) -> tuple[Layout, Inputs]:
-        """The pixels stay bytes, of one frame. `embed` normalises and repeats them, which NumPy does slowly."""
-        processed = processor(
-            [picture], do_rescale=False, do_normalize=False, temporal_patch_size=1, return_tensors="pt"
-        )
-        grid = processed["image_grid_thw"]
-        rows, columns = (grid[0, 1:] // self.vision_config.spatial_merge_size).tolist()
+        """Only resizes, as the processor would. Its other steps take NumPy as long as the whole tower takes a GPU."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        side, areas = self.vision_config.patch_size * self.vision_config.spatial_merge_size, processor.size
+        height, width = smart_resize(picture.height, picture.width, side, areas.shortest_edge, areas.longest_edge)
+        rows, columns = height // side, width // side
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         inputs = {
-            "pixels": torch.from_numpy(processed["pixel_values"].numpy().astype("uint8")),
-            "grid": grid,
+            "pixels": torch.from_numpy(np.array(picture.resize((width, height), processor.resample))),
             "scale": torch.tensor(processor.rescale_factor if processor.do_rescale else 1.0),
             "mean": torch.tensor(mean).view(-1, 1),
             "std": torch.tensor(std).view(-1, 1),
@@ -71,12 +71,15 @@ class QwenTower(Tower):
         return nn.ModuleDict({"visual": transformers.Qwen3_5MoeVisionModel(self.vision_config)})
 
     def embed(self, modules: nn.ModuleDict, inputs: Inputs) -> Tensor:
-        pixels = inputs["pixels"].unflatten(1, (3, -1))  # [patches, colours, the rest]
-        pixels = ((pixels * inputs["scale"] - inputs["mean"]) / inputs["std"]).to(next(modules.parameters()).dtype)
-        frames = pixels.repeat(
-            1, 1, self.vision_config.temporal_patch_size
-        )  # the tower takes an image as a still video
-        return modules["visual"](frames.flatten(1), grid_thw=inputs["grid"]).pooler_output
+        """The tower takes an image as a still video, in patches. Those that merge into one token are adjacent."""
+        config, (height, width, _) = self.vision_config, inputs["pixels"].shape
+        size, merge = config.patch_size, config.spatial_merge_size
+        cut = inputs["pixels"].view(-1, merge, size, width // (merge * size), merge, size, 3)
+        patches = cut.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, size * size)
+        patches = ((patches * inputs["scale"] - inputs["mean"]) / inputs["std"]).to(next(modules.parameters()).dtype)
+        frames = patches.repeat(1, 1, config.temporal_patch_size).flatten(1)
+        grid = torch.tensor([[1, height // size, width // size]], device=frames.device)
+        return modules["visual"](frames, grid_thw=grid).pooler_output
 
     @property
     def _max_tokens(self) -> int:
