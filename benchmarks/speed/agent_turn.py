@@ -20,7 +20,7 @@ def time_turns(bench: Bench, cached_tokens: int, new_tokens: int) -> Figures:
     history, first_ms, speeds = random_prompt(bench, cached_tokens), [], []
     for _ in range(_TURNS):
         history += random_prompt(bench, new_tokens)
-        answer = Answer(bench, history, _ANSWER_TOKENS)
+        answer = Answer(bench, history, _ANSWER_TOKENS, temperature=1)
         output, stamps = answer.wait(), answer.stamps
         computed = len(history) - output.cached_tokens
         history += output.token_ids

@@ -163,9 +163,12 @@ class Bench:
             if isinstance(output, EngineError) or output.finish_reason:
                 ends.put(output)
 
-        sampling, tokenizer = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True), self.engine.tokenizer
-        requests = []
+        # A greedy answer to a random prompt soon repeats itself, and its own routing would then never miss.
+        temperature = 1 if self.engine.plan.has_cache and not self.trace_tokens else 0
+        requests, tokenizer = [], self.engine.tokenizer
         for sequence, offset in enumerate(trace_offsets):
+            seed = self._random.getrandbits(32)
+            sampling = Sampling(max_tokens=tokens, temperature=temperature, seed=seed, ignore_eos=True)
             prompt = self._random.choices(range(tokenizer.vocab_size), k=prompt_tokens)
             requests.append(Request(prompt, sampling, self.engine.plan.max_model_len, tokenizer))
             controls = BenchControls(offset, times_waits, self.accept)
