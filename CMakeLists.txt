@@ -19,7 +19,7 @@ endif()
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp csrc/pool.cpp csrc/isa.cpp csrc/matmul.cpp csrc/attention.cpp csrc/rows.cpp csrc/norm_rope.cpp
   csrc/hyper_connections.cpp csrc/delta_net.cpp csrc/cache.cpp csrc/mailbox.cpp csrc/simulator.cpp csrc/repack.cpp
-  csrc/dram.cpp csrc/ram_cache.cpp csrc/ram_cache_module.cpp)
+  csrc/dram.cpp csrc/file_rows.cpp csrc/ram_cache.cpp csrc/ram_cache_module.cpp)
 target_compile_options(_native PRIVATE ${STOKER_FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -123,10 +123,11 @@ static void copy(Cpu& cpu, uint8_t* to, uintptr_t from, int64_t first, int64_t e
 }
 
 void fetch(Cpu& cpu, Transfers* transfers, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets,
-           int64_t slice_bytes, int slices) {
-  const Transfers::Copy* next = transfers->list();
-  for (int left = transfers->fetched_slices; left > 0; left -= slices, ++next)
-    copy(cpu, memory + offsets[next->slot], addresses[next->expert], 0, std::min(left, slices) * slice_bytes);
+           int64_t slice_bytes, int slices, bool is_ring) {
+  for (int at = 0, left = transfers->fetched_slices; left > 0; left -= slices, ++at) {
+    const auto [expert, slot] = transfers->list()[at];
+    copy(cpu, memory + offsets[slot], addresses[is_ring ? at : expert], 0, std::min(left, slices) * slice_bytes);
+  }
 }
 
 void promote(Cpu& cpu, const Transfers* transfers, const uintptr_t* addresses, uint8_t* memory,

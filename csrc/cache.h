@@ -32,7 +32,7 @@ void assign(Cpu&, const int32_t* ids, int32_t* routes, int32_t* hits, int32_t* f
             int64_t* counters, int layer, int count, int scored_from, int first_expert, int end_expert, int idle_units,
             int record_units, int top_k, int experts, int slots, int gains, int lifts, int slices, bool is_prefetch);
 void fetch(Cpu&, Transfers* transfers, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets,
-           int64_t slice_bytes, int slices);
+           int64_t slice_bytes, int slices, bool is_ring);
 void promote(Cpu&, const Transfers* transfers, const uintptr_t* addresses, uint8_t* memory, const int64_t* offsets);
 void add_clock(Cpu&, uint64_t* nanoseconds, const Transfers* transfers, int weight);
 

@@ -4,6 +4,10 @@
 #include <cstring>
 #include <utility>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "ram_cache.h"
 
 namespace stoker {
@@ -155,6 +159,21 @@ void Worker::run_post() {
            [&](const int32_t* slots) { run(ram->offsets(), slots, nullptr); });
 }
 
+// Writes past the CPU's caches, since the device reads a line far more slowly while a core holds it.
+static void copy_for_device(uint8_t* to, const uint8_t* from, int64_t bytes) {
+#ifdef __SSE2__
+  constexpr int kLine = 64, kAhead = 2048;
+  for (int64_t line = 0; line < bytes; line += kLine) {
+    prefetch(from + line + kAhead);
+    for (int64_t at = line; at < line + kLine; at += sizeof(__m128i))
+      _mm_stream_si128((__m128i*)(to + at), _mm_loadu_si128((const __m128i*)(from + at)));
+  }
+  _mm_sfence();
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
 void Worker::stage(int layer, Transfers* transfers, bool scored) {
   RamCache* const ram = ram_;
   if (ram) ram->stage(layer, transfers, scored);
@@ -162,13 +181,11 @@ void Worker::stage(int layer, Transfers* transfers, bool scored) {
   const Transfers::Copy* copies = transfers->list();
   const int64_t record_bytes = layouts_[layer].slice_bytes * layouts_[layer].slices;
   const int count = transfers->fetched_slices, tasks_each = ceil_div(record_bytes, kRingTaskBytes);
-  for (int slot = 0; slot < count; ++slot)
-    ring_.addresses[copies[slot].expert] = ring_.first_address + slot * ring_.slot_bytes;
   cpu_.pool.run(count * tasks_each, [&](int task, int) {
     const int slot = task / tasks_each, expert = copies[slot].expert;
     const int64_t at = task % tasks_each * kRingTaskBytes;
     const uint8_t* record = bank_ + (ram ? ram->staged_offset(layer, expert) : offsets_[layer * experts_ + expert]);
-    std::memcpy(ring_.memory + slot * ring_.slot_bytes + at, record + at, std::min(kRingTaskBytes, record_bytes - at));
+    copy_for_device(ring_.memory + slot * ring_.slot_bytes + at, record + at, std::min(kRingTaskBytes, record_bytes - at));
   });
 }
 

@@ -61,8 +61,6 @@ struct Work {
 struct Ring {
   uint8_t* memory;
   int64_t slot_bytes;
-  int64_t first_address;  // of `memory`, as the device sees it
-  int64_t* addresses;     // [experts]: where the device finds an expert once it is staged
 };
 
 class RamCache;

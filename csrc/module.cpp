@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "cache.h"
+#include "file_rows.h"
 #include "mailbox.h"
 #include "simulator.h"
 #include "repack.h"
@@ -84,6 +85,18 @@ NB_MODULE(_native, module) {
       },
       Unlocked());
 
+  nb::class_<FileRows>(module, "FileRows")
+      .def(nb::init<int, int64_t, int64_t>())
+      .def(
+          "announce", [](FileRows& self, Array<const int64_t> rows) { self.announce(rows.data(), rows.size()); },
+          Unlocked())
+      .def(
+          "read",
+          [](FileRows& self, Array<const int64_t> rows, Array<uint8_t> out) {
+            return self.read(rows.data(), rows.size(), out.data());
+          },
+          Unlocked());
+
   nb::class_<Field>(module, "Field").def(nb::init<int, int, int, int, float, float, std::vector<int8_t>>());
   nb::class_<Format>(module, "Format").def(nb::init<Field, int, std::vector<Field>, std::vector<Field>, bool, bool>());
   nb::class_<Activation>(module, "Activation").def(nb::init<float, float, float, float>());
@@ -153,9 +166,7 @@ NB_MODULE(_native, module) {
                                    sums.bytes_squared, sums.byte_seconds, sums.token_bytes);
            })
       .def("copy_through",
-           [](Worker& self, uintptr_t memory, int64_t slot_bytes, int64_t first_address, uintptr_t addresses) {
-             self.copy_through({(uint8_t*)memory, slot_bytes, first_address, (int64_t*)addresses});
-           })
+           [](Worker& self, uintptr_t memory, int64_t slot_bytes) { self.copy_through({(uint8_t*)memory, slot_bytes}); })
       .def("wake", &Worker::wake)
       .def("stop", &Worker::stop, Unlocked());
 

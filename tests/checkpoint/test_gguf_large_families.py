@@ -138,8 +138,8 @@ def test_ngram_head_sizes_come_from_the_file(saved, tmp_path):
     contents, sizes = convert(saved("qwen4_exp_text")), [5, 7, 6, 10]
     contents.values |= {"{arch}.ple.head_vocab_sizes": sizes, "{arch}.ple.head_offsets": [0, 5, 12, 18]}
     [table] = described(contents.write(tmp_path / "m.gguf")[0]).model.ngram_tables
-    rows = table.rows_for(torch.randint(256, (3, 500)))
-    assert [len(head.unique()) for head in rows.T] == sizes
+    rows = table.rows_for(torch.randint(256, (500,)).tolist())
+    assert [len(set(head)) for head in rows.T] == sizes
 
 
 def test_a_compressors_position_biases_may_be_quantised(saved, tmp_path):

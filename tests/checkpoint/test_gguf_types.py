@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -74,7 +75,8 @@ def test_overall_scales_multiply_each_expert_and_dense_matrix(tmp_path, set_task
         torch.testing.assert_close(tuple(decoded(bank)), (*gate_up.chunk(2, 1), down), rtol=1e-6, atol=0)
         ref = MatrixRef(f"{LAYER}.self_attn.q_proj", 40, 128)
         torch.testing.assert_close(load_dense(source, ref)[1], query.flip(0), rtol=1e-6, atol=0)
-    torch.testing.assert_close(source.rows(ref).read([39, 2]), query[[39, 2]], rtol=1e-6, atol=0)
+    rows = source.format_of(ref).decode(source.rows(ref).read(np.array([39, 2])))
+    torch.testing.assert_close(rows, query[[39, 2]], rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,11 +72,11 @@ class _RandomRows:
     format: Format
     planes: Planes
 
-    def announce(self, rows: Sequence[int]) -> None:
+    def announce(self, rows: np.ndarray) -> None:
         """Does nothing, since the rows are in memory."""
 
-    def read(self, rows: Sequence[int]) -> Tensor:
-        return self.format.decode(self.format.take_rows(self.planes, torch.tensor(rows)))
+    def read(self, rows: np.ndarray) -> Planes:
+        return self.format.take_rows(self.planes, torch.from_numpy(rows))
 
 
 def _projection_of(ref: MatrixRef) -> tuple[str, int]:

@@ -203,9 +203,9 @@ class Engine:
         """Whether to launch the next step before committing the pending one.
 
         A step that has already ended is committed first, so that its tokens do not wait for another launch. N-gram
-        tables on disk need every token on the host.
+        tables on disk need every sampled token on the host.
         """
-        return not pending.completion.is_done() and not self.model_runner.ngrams
+        return not pending.completion.is_done() and not (self.model_runner.ngrams and pending.sampled.draws)
 
     def _mask_patience(self) -> float:
         """Returns how long to wait for grammar masks. Half a step is free, since the forward pass runs meanwhile."""

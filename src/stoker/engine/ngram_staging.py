@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from stoker.engine.request import Request
 from stoker.engine.speculation.device_drafts import StepDrafts
@@ -14,14 +14,14 @@ from stoker.layers.ngram_table import NgramTable
 
 
 class NgramStager:
-    """Staging needs every token of the step on the host, so an engine that has a stager does not run a step ahead."""
+    """Staging needs every token of the step on the host, so the engine runs a step ahead only within a prompt."""
 
     def __init__(self, device: Device, tables: Sequence[NgramTable], max_step_tokens: int) -> None:
         self._device = device
         self._tables = tables
         self._requests: Sequence[Request] = ()
         for table in tables:
-            table.check_readable()
+            table.open_on_disk()
             table.staged = torch.zeros(max_step_tokens, table.width, dtype=torch.bfloat16, device=device.torch)
 
     def expect(self, requests: Sequence[Request]) -> None:
@@ -39,7 +39,7 @@ class NgramStager:
                 for sequence, request, later in zip(step.sequences, requests, drafted, strict=False)
             ]
             if rows:
-                values = self._device.staged(table.read(torch.cat(rows)))
+                values = self._device.staged(table.read(np.concatenate(rows)).bfloat16())
                 table.staged[: len(values)].copy_(values, non_blocking=True)
             collectives.broadcast(table.staged[: step.num_tokens])
 
@@ -51,8 +51,7 @@ class NgramStager:
                     table.announce(_table_rows(table, request.tokens, sequence.end, end))
 
 
-def _table_rows(table: NgramTable, tokens: list[int], start: int, end: int, drafts: Sequence[int] = ()) -> Tensor:
+def _table_rows(table: NgramTable, tokens: list[int], start: int, end: int, drafts: Sequence[int] = ()) -> np.ndarray:
     before = table.length - 1
     history = [*[table.end_id] * (before - start), *tokens[max(0, start - before) : end], *drafts]
-    padded = torch.tensor(history + [table.end_id] * (before + end - start - len(history)))  # for unused rows
-    return table.rows_for([padded[before - age :][: end - start] for age in range(table.length)])
+    return table.rows_for(history + [table.end_id] * (before + end - start - len(history)))  # padded for unused rows

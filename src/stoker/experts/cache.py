@@ -21,6 +21,7 @@ from stoker.kernels.placement import (
     CacheTables,
     Demand,
     Placement,
+    Source,
     SplitRule,
 )
 
@@ -107,10 +108,11 @@ class ExpertCache:
 
     def fetch(self, layer: int, placement: Placement) -> None:
         """Copies with a kernel. The experts of a layer that is on disk or not pinned must have been staged."""
-        bank, addresses, is_staged = self.bank, self._addresses[layer], self.bank.most_staged is not None
+        bank, addresses = self.bank, self._addresses[layer]
+        source = Source.BANK if bank.most_staged is None else Source.RAM_CACHE
         if bank.ring and layer >= bank.pinned_layers:
-            addresses, is_staged = bank.ring.addresses, True
-        self._kernels.fetch(placement, addresses, self.slots, bank.layouts[layer].record_bytes, is_staged)
+            addresses, source = bank.ring.addresses, Source.RING
+        self._kernels.fetch(placement, addresses, self.slots, bank.layouts[layer].record_bytes, source)
 
     def promote(self, placement: Placement) -> None:
         self._kernels.promote(placement, self._addresses, self.slots)

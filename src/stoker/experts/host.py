@@ -73,7 +73,7 @@ class HostExperts:
         weakref.finalize(self, lambda mailbox: watchdog.stop(), self.mailbox)
         worker = self._worker = start_worker(self.mailbox, bank.records, bank.layouts, threads)
         if ring := bank.ring:
-            worker.copy_through(ring.memory.data_ptr(), ring.slot_bytes, ring.first_address, ring.addresses.data_ptr())
+            worker.copy_through(ring.memory.data_ptr(), ring.slot_bytes)
         self.wake, self._sums = worker.wake, worker.work
         # The threads hold only addresses, so the finalizer keeps the memory until they have stopped.
         self.stop: Callable[[], object] = weakref.finalize(self, lambda *memory: worker.stop(), self.mailbox, bank)

@@ -41,7 +41,7 @@ def _sources(cache: ExpertCache) -> Iterator[tuple[int, int, Tensor]]:
         for expert in (0, bank.experts - 1):
             record, ring = bank.record(layer, expert), bank.ring if layer >= bank.pinned_layers else None
             if ring:
-                record = ring.slot_of(expert)[: len(record)]
+                record = ring.memory[: len(record)]
             if ring or bank.most_staged:
                 _sample(record).random_(generator=noise)
             yield layer, expert, record

@@ -7,7 +7,6 @@ its fetch before the next one starts, so each layer begins again at the first sl
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from stoker.formats import ExpertLayout
 from stoker.hardware.device import Device
@@ -23,16 +22,11 @@ def ring_bytes(layouts: Sequence[ExpertLayout], experts: int, top_k: int) -> int
 
 
 class PinnedRing:
-    """The slots, and the pinned table in which the worker notes the address of each expert that it has copied."""
+    """The slots, and their addresses as the GPU sees them."""
 
     def __init__(self, kernels: Kernels, device: Device, nbytes: int, slot_bytes: int, experts: int) -> None:
         self.slots, self.slot_bytes = nbytes // slot_bytes, slot_bytes
         self.memory = host_bytes(nbytes, device)
-        self.first_address = kernels.address_of(self.memory)
-        # Every entry is always some slot's address, so a fetch is safe during calibration and after a failure.
-        self.addresses = host_bytes(8 * experts, device).view(torch.int64)
-        self.addresses.copy_(self.first_address + torch.arange(experts) % self.slots * slot_bytes)
-
-    def slot_of(self, expert: int) -> Tensor:
-        """The memory from which a fetch of this expert would read now."""
-        return self.memory[int(self.addresses[expert]) - self.first_address :][: self.slot_bytes]
+        # They repeat, so that calibration can fetch a whole layer.
+        offsets = torch.arange(experts, device=device.torch) % self.slots * slot_bytes
+        self.addresses = kernels.address_of(self.memory) + offsets

@@ -23,7 +23,7 @@ from stoker.kernels.native_formats import native_blocking, native_format, native
 from stoker.kernels.ngrams.cpu import CpuNgramOps
 from stoker.kernels.ngrams.ops import NgramOps
 from stoker.kernels.ops import KV_DTYPE, Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Scoring, Slots, Workspace
-from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, assign_arguments
+from stoker.kernels.placement import WAITED_NS, CacheTables, Demand, Placement, Source, assign_arguments
 from stoker.kernels.tables import Blocking, Shape, Table, Target
 
 
@@ -250,11 +250,9 @@ class CpuKernels:
         self._call("assign", *arguments)
         return placement
 
-    def fetch(
-        self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False
-    ) -> None:
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, source: Source) -> None:
         sizes = record_bytes // placement.slices, placement.slices
-        self._call("fetch", placement.transfers, addresses, slots.memory, slots.offsets, *sizes)
+        self._call("fetch", placement.transfers, addresses, slots.memory, slots.offsets, *sizes, source is Source.RING)
 
     def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
         self._call("promote", placement.transfers, addresses, slots.memory, slots.offsets)

@@ -15,7 +15,7 @@ from stoker.kernels.latent.ops import LatentOps
 from stoker.kernels.mailbox import Mailbox
 from stoker.kernels.ngrams.ops import NgramOps
 from stoker.kernels.ops import Batch, DeltaRule, KvPages, QkNorm, Rotary, Routed, Scoring, Slots, Workspace
-from stoker.kernels.placement import CacheTables, Demand, Placement
+from stoker.kernels.placement import CacheTables, Demand, Placement, Source
 from stoker.kernels.tables import Shape, Table, Target
 
 
@@ -145,13 +145,8 @@ class Kernels(Protocol):
     def assign(self, tables: CacheTables, demand: Demand, record_bytes: int) -> Placement:
         """Decides where each routed expert runs, and updates the cache's tables. `placement.py` has the rules."""
 
-    def fetch(
-        self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False
-    ) -> None:
-        """Copies the placement's fetches from `addresses[expert]` to slots.
-
-        `is_staged` says that the host may have written those addresses, and the experts there, during this step.
-        """
+    def fetch(self, placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, source: Source) -> None:
+        """Copies the placement's fetches to their slots."""
 
     def promote(self, placement: Placement, addresses: Tensor, slots: Slots) -> None:
         """Copies this placement's part of a promoted expert.

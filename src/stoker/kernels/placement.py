@@ -21,6 +21,7 @@ true.
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -47,6 +48,14 @@ DEVICE_SHARE, HOST_SHARE, PROMOTION, PAIRS = 4, 8, 12, 16
 # the device waited for misses, and the COPY_UNITs that its fetches, promotions and prefetches copied.
 ACTIVE, MISSING, FETCHED, WAITED_NS, COPIED = range(5)
 COUNTERS = 6  # keeps rows aligned
+
+
+class Source(Enum):
+    """Where a fetch finds its experts. The host writes the last two during the step, so no cached copy may be read."""
+
+    BANK = auto()  # at `addresses[expert]`
+    RAM_CACHE = auto()  # the same, and the host writes the addresses too
+    RING = auto()  # the placement's n-th expert is at `addresses[n]`
 
 
 @dataclass(frozen=True)

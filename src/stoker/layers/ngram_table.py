@@ -1,10 +1,10 @@
 """An embedding table indexed by hashes of a token and its predecessors. It is in pinned memory, or stays on disk."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import accumulate, count, islice
+from itertools import accumulate, count, islice, pairwise
 from math import isqrt
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +14,10 @@ from stoker.checkpoint.source import MatrixRef
 from stoker.checkpoint.stacks import Submatrix
 from stoker.checkpoint.weights import Weights
 from stoker.errors import StokerError
-from stoker.formats.base import round_up
+from stoker.formats.base import Matrix, round_up
 from stoker.formats.record import ROW_MULTIPLE
+from stoker.kernels.cpu import CpuKernels
 from stoker.kernels.ngrams.ops import Hashing
-from stoker.kernels.ngrams.reference import hashed
 
 _MOST_ROWS = 2**31 - 1
 
@@ -34,10 +34,8 @@ class NgramTable:
         sizes = list(getattr(config, "ngram_head_rows", primes))  # GGUF lists them
         multipliers = weights.source.integers(f"{module}.layer_multipliers", 2**63 // config.vocab_size, self.length)
         constants = multipliers, torch.tensor(sizes), torch.tensor([0, *accumulate(sizes[:-1])])
-        self.hashing, self._on_host = (
-            Hashing(self.end_id, *(tensor.to(device) for tensor in constants))
-            for device in (weights.device.torch, "cpu")
-        )
+        self.hashing = Hashing(self.end_id, *(tensor.to(weights.device.torch) for tensor in constants))
+        self._host_constants = [tensor.numpy() for tensor in constants]
         rows = round_up(sum(sizes), config.make_ngram_vocab_size_divisible_by)
         self._cuts = _shards(weights, f"{module}.ngram_embedding", rows, self.width // heads, config.split_ngram_parts)
         self.period = len(self._cuts[0].rows)
@@ -48,36 +46,52 @@ class NgramTable:
         self.staged: Tensor | None = None  # for a table on disk: [max step tokens, width], filled before a step
         self._source = weights.source
 
-    def rows_for(self, history: Sequence[Tensor]) -> Tensor:
-        """Hashes n-grams to table rows on the host. `history` is as for `hashed`."""
-        return hashed(history, self._on_host)
+    def rows_for(self, tokens: Sequence[int]) -> np.ndarray:
+        """Does on the host what `find_rows` does, for all but the first `length - 1` tokens. Returns [T, heads].
 
-    def announce(self, rows: Tensor) -> None:
-        for reader, _, own in self._by_shard(rows):
+        A decode step waits for this and for `read`, so both keep clear of torch's slow small ops.
+        """
+        (multipliers, sizes, offsets), ids, before = self._host_constants, np.array(tokens), self.length - 1
+        mixed, has_ended, hashes = ids[before:] * multipliers[0], np.False_, []
+        for age in range(1, self.length):
+            has_ended = has_ended | (ids[before - age : -age] == self.end_id)
+            mixed = mixed ^ np.where(has_ended, self.end_id, ids[before - age : -age]) * multipliers[age]
+            hashes.append(mixed)
+        return np.array(hashes).T.repeat(len(sizes) // before, 1) % sizes + offsets
+
+    def announce(self, rows: np.ndarray) -> None:
+        for reader, own in self._by_reader(rows.ravel())[0]:
             reader.announce(own)
 
-    def read(self, rows: Tensor) -> Tensor:
-        """Reads these rows from disk, and returns them as [T, width] in BF16."""
-        self.announce(rows)
-        out = torch.empty(rows.numel(), self.matrix.cols, dtype=torch.bfloat16)
-        for reader, indices, own in self._by_shard(rows):
-            out[indices] = reader.read(own).bfloat16()
-        return out.view(len(rows), -1)
+    def read(self, rows: np.ndarray) -> Tensor:
+        """Reads these rows from disk, and returns them as [T, width] in float32."""
+        wanted, places = self._by_reader(rows.ravel())
+        if len(wanted) > 1:  # so that the disk works on all shards at once
+            for reader, own in wanted:
+                reader.announce(own)
+        fmt, cols = self.matrix.format, self.matrix.cols
+        *starts, end = fmt.plane_offsets(rows.size, cols)
+        packed = np.empty(end, np.uint8)  # a matrix of just these rows, for the CPU's kernel to decode
+        for start, *parts in zip(starts, *(reader.read(own) for reader, own in wanted), strict=True):
+            plane = torch.cat(parts).view(torch.uint8).numpy().ravel()
+            packed[start : start + len(plane)] = plane
+        found = Matrix(fmt, rows.size, cols, torch.from_numpy(packed))
+        return self._cpu.embed(found, torch.from_numpy(places), 1.0).view(len(rows), -1)
 
-    @cached_property
-    def _readers(self) -> list[RowReader]:
-        by_ref = {ref: self._source.rows(ref) for ref in {cut.ref for cut in self._cuts}}
-        return [by_ref[cut.ref] for cut in self._cuts]
+    def open_on_disk(self) -> None:
+        """Call it before any read. It refuses a format whose rows cannot be read one by one."""
+        self._readers = [self._source.rows(ref) for ref in dict.fromkeys(cut.ref for cut in self._cuts)]
+        self._cpu = CpuKernels(1)
 
-    def check_readable(self) -> None:
-        """Refuses a format whose rows cannot be read one by one."""
-        assert self._readers
-
-    def _by_shard(self, rows: Tensor) -> Iterator[tuple[RowReader, Tensor, list[int]]]:
-        ordered, indices = rows.flatten().sort()
-        shards, counts = (tensor.tolist() for tensor in (ordered // self.period).unique_consecutive(return_counts=True))
-        for shard, own, at in zip(shards, ordered.split(counts), indices.split(counts), strict=True):
-            yield self._readers[shard], at, (own % self.period + self._cuts[shard].rows.start).tolist()
+    def _by_reader(self, rows: np.ndarray) -> tuple[list[tuple[RowReader, np.ndarray]], np.ndarray]:
+        """Returns each stored matrix's reader with its own rows, and where each of `rows` comes among all of those."""
+        if len(self._readers) == 1:
+            return [(self._readers[0], rows)], np.arange(len(rows), dtype=np.int32)
+        order = rows.argsort()
+        shards, own = np.divmod(rows[order], self._cuts[0].ref.rows)
+        firsts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(rows)]
+        wanted = [(self._readers[shards[first]], own[first:end]) for first, end in pairwise(firsts)]
+        return wanted, order.argsort().astype(np.int32)
 
 
 def _shards(weights: Weights, module: str, rows: int, cols: int, parts: int) -> list[Submatrix]:

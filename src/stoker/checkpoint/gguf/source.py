@@ -93,7 +93,7 @@ class GgufSource:
     def rows(self, ref: MatrixRef) -> FileRows:
         tensor, _ = self._locate(ref, self._name_of(ref.module))
         return FileRows(
-            tensor.location(0), tensor.row_bytes, partial(_decode, tensor.type, overall=self._overall(tensor, [0]))
+            tensor.location(0), tensor.row_bytes, partial(to_planes, tensor.type, overall=self._overall(tensor, [0]))
         )
 
     def refuse_unused(self) -> None:
@@ -234,8 +234,5 @@ def read_floats(tensor: StoredTensor, first_row: int, rows: int) -> Tensor:
     data = torch.from_numpy(read_bytes(tensor.location(first_row), rows * tensor.row_bytes))
     if tensor.type in VECTOR_TYPES:
         return data.view(VECTOR_TYPES[tensor.type]).float()
-    return _decode(tensor.type, data.view(rows, -1)).flatten()
-
-
-def _decode(type_: TensorType, rows: Tensor, overall: Tensor | float = 1.0) -> Tensor:
-    return format_of(type_).decode(tuple(plane[0] for plane in to_planes(type_, rows[None], overall)))
+    planes = to_planes(tensor.type, data.view(1, rows, -1))
+    return format_of(tensor.type).decode(tuple(plane[0] for plane in planes)).flatten()

@@ -95,12 +95,8 @@ class SafetensorsSource:
         reads, entry = ReadBatch(), entries[codes.key]
         shared = [_queue_array(array, [(entries, 0)], range(ref.rows), reads) for array in scales]
         reads.run()
-
-        def decode(rows: Tensor) -> Tensor:
-            planes = scheme.to_planes(rows.view(codes.dtype)[None], *shared)
-            return scheme.format.decode(tuple(plane[0] for plane in planes))
-
-        return FileRows((entry.file, entry.offset, entry.name), codes.width * codes.dtype.itemsize, decode)
+        location, row_bytes = (entry.file, entry.offset, entry.name), codes.width * codes.dtype.itemsize
+        return FileRows(location, row_bytes, lambda rows: scheme.to_planes(rows.view(codes.dtype), *shared))
 
     def refuse_unused(self) -> None:
         """Refuses weights that the built model did not ask for, which may be the only sign of a wrong config."""

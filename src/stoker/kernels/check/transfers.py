@@ -20,6 +20,7 @@ from stoker.kernels.placement import (
     CacheTables,
     Demand,
     Placement,
+    Source,
     SplitRule,
 )
 
@@ -72,12 +73,12 @@ def fetch(
     addresses: Tensor,
     slots: Slots,
     record_bytes: int,
-    is_staged: bool = False,
+    kind: Source,
 ) -> None:
     source, target, addresses = _source_and_slot(inputs, addresses, slots, record_bytes)
     transfers = inputs.like(placement.transfers)
     transfers[FETCHED_SLICES] = placement.slices
-    op(replace(placement, transfers=transfers), addresses, slots, record_bytes, is_staged)
+    op(replace(placement, transfers=transfers), addresses, slots, record_bytes, kind)
     assert_equal("the slot", target, source)
 
 

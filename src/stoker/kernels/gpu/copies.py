@@ -15,7 +15,7 @@ from stoker.kernels.gpu.chain import ChainedKernel, wait_for_previous
 from stoker.kernels.gpu.launch import Kernel
 from stoker.kernels.gpu.mailbox import load_fresh
 from stoker.kernels.ops import Slots
-from stoker.kernels.placement import Placement
+from stoker.kernels.placement import Placement, Source
 from stoker.kernels.tables import MAX_GEMV_TOKENS
 
 _FETCHED_SLICES, _PAIRS = tl.constexpr(rules.FETCHED_SLICES), tl.constexpr(rules.PAIRS)
@@ -35,7 +35,7 @@ class _Spread(NamedTuple):
 
 
 _BESIDE_DECODE = _Spread(16, 4, 2048)  # small programs find room at once, and short copies need that
-_BESIDE_PROMPT = _Spread(4, 16, 16384)
+_BESIDE_PROMPT = _Spread(8, 16, 8192)
 _SAVE = _Spread(8, 4, 2048)  # nothing waits for context to be saved, so decode's misses should get most of the link
 
 
@@ -56,21 +56,30 @@ def _copy(
 @triton.jit
 def _fetch(
     transfers: tl.tensor, addresses: tl.tensor, memory: tl.tensor, offsets: tl.tensor,
-    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, IS_STAGED: tl.constexpr, WORDS: tl.constexpr,
+    SLICE_WORDS: tl.constexpr, SLICES: tl.constexpr, IS_STAGED: tl.constexpr, IS_RING: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Staged experts and their addresses are rewritten within a step, so the GPU's caches may hold stale copies."""
     wait_for_previous(False)
     fetched = tl.load(transfers + _FETCHED_SLICES)
     for copy in range(tl.cdiv(fetched, SLICES)):
         expert, slot = tl.load(transfers + _PAIRS + 2 * copy), tl.load(transfers + _PAIRS + 2 * copy + 1)
         words = tl.minimum(fetched - copy * SLICES, SLICES) * SLICE_WORDS
-        address = load_fresh(addresses + expert) if IS_STAGED else tl.load(addresses + expert)
+        if IS_RING:
+            address = tl.load(addresses + copy)
+        else:
+            address = load_fresh(addresses + expert) if IS_STAGED else tl.load(addresses + expert)
         _copy(address, memory, tl.load(offsets + slot), 0, words, WORDS, IS_STAGED)
 
 
-def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, is_staged: bool = False) -> None:
+def fetch(placement: Placement, addresses: Tensor, slots: Slots, record_bytes: int, source: Source) -> None:
     programs, warps, words = _BESIDE_DECODE if len(placement.hits) <= MAX_GEMV_TOKENS else _BESIDE_PROMPT
-    sizes = record_bytes // 4 // placement.slices, placement.slices, is_staged, words
+    sizes = (
+        record_bytes // 4 // placement.slices,
+        placement.slices,
+        source is not Source.BANK,
+        source is Source.RING,
+        words,
+    )
     _fetch[(programs,)](placement.transfers, addresses, slots.memory, slots.offsets, *sizes, num_warps=warps)
 
 

@@ -11,7 +11,7 @@ from stoker.kernels.ngrams.ops import Hashing, Injection
 from stoker.kernels.ops import Batch
 
 
-def hashed(history: Sequence[Tensor], hashing: Hashing) -> Tensor:
+def _hashed(history: Sequence[Tensor], hashing: Hashing) -> Tensor:
     """Returns table rows as [T, heads]. history[n] holds the id that is n positions before each token."""
     mixed, hashes, earlier = history[0] * hashing.multipliers[0], [], None
     for age in range(1, len(history)):
@@ -26,7 +26,7 @@ def hashed(history: Sequence[Tensor], hashing: Hashing) -> Tensor:
 def find_rows(batch: Batch, recent: Tensor, hashing: Hashing) -> tuple[Tensor, Tensor]:
     ids = batch.ids.float()[:, None]
     earlier = (earlier_rows(ids, batch, recent, age, hashing.end_id) for age in range(1, len(hashing.multipliers)))
-    return ids, hashed([column[:, 0].long() for column in (ids, *earlier)], hashing).int()
+    return ids, _hashed([column[:, 0].long() for column in (ids, *earlier)], hashing).int()
 
 
 def inject(streams: Tensor, projected: Tensor, batch: Batch, recent: Tensor, injection: Injection) -> Tensor:
