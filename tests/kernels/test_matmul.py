@@ -65,6 +65,17 @@ def test_a_tokens_product_is_bitwise_the_same_among_up_to_eight(triton_target, m
         assert torch.equal(products(tokens), together[:, tokens])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bf16", "q8_0", "q4_k", "nvfp4"])
+@pytest.mark.parametrize(("rows", "cols"), [(4100, 2560), (2560, 6144), (640, 2560)])
+def test_a_few_tokens_at_widths_that_are_no_power_of_two(name, rows, cols, monkeypatch):
+    kernels, device = open_target("cuda", monkeypatch)
+    matrix, x = random_matrix(FORMATS[name], rows, cols, device.torch), torch.randn(3, cols).bfloat16().to(device.torch)
+    kernels.linear(x, matrix, out := torch.empty(3, rows, device=device.torch), None, 1.0, False)
+    assert_close(out, reference.linear(x, matrix, None), 3e-3)
+    assert_close(kernels.gated(x, matrix, matrix, None), reference.gated(x, matrix, matrix, None), 5e-3)
+
+
 @EACH_FORMAT
 def test_embeddings_may_be_of_any_format(target, fmt):
     kernels, device = target

@@ -66,8 +66,15 @@ def skinny_tile(view: View, up: View | None) -> Tile:
     warp_cols = 256 if up or view.plain or view.rows >= 32768 else 512
     if up and not view.plain and view.rows < 2048:  # a shared expert, which runs beside other kernels
         warps, warp_cols = 4, 512
-    strip = 4 * max(view.chunk, up.chunk if up else 0)
-    return Tile(MAX_INVARIANT_TOKENS, rows, _clamp(view.cols, warps * strip, warps * warp_cols), warps, is_skinny=True)
+    least_cols = warps * 4 * max(view.chunk, up.chunk if up else 0)
+    cols, is_tall = _clamp(view.cols, least_cols, warps * warp_cols), not starts_at_once(view)
+    if view.cols > cols and view.cols % cols:  # the loop's last block is decoded whole, however little of it is used
+        if is_tall and view.cols % 512 == 0:
+            cols = 512
+        elif not view.plain:
+            cols = 1024
+        rows = 16 if is_tall and not view.plain and not up else rows
+    return Tile(MAX_INVARIANT_TOKENS, rows, max(cols, least_cols), warps, is_skinny=True)
 
 
 def starts_at_once(view: View) -> bool:
