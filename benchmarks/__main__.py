@@ -9,9 +9,8 @@ COMMANDS = {
     "recorded-trace": ("workloads.recorded", "convert a published routing trace, such as workload B's"),
     "random-gguf": ("workloads.random_gguf", "write workload G or F, a GGUF file of random weights"),
     "granite-gguf": ("peers.granite_gguf", "write workload C's model as a GGUF file"),
-    "speed": ("speed.cases", "decode and prefill speed of workloads A and B, and of the large families"),
+    "speed": ("speed.cases", "decode and prefill speed of workloads A, B, G, R and F, and of the large families"),
     "grammar": ("speed.grammar", "decode speed under a regex, a JSON schema and a strict tool"),
-    "agent-turn": ("speed.agent_turn", "the first token and decode for a short prompt after a long, cached context"),
     "speculation": ("speed.speculation", "what lookup drafts gain with real weights, on an edit and on a story"),
     "lookup": ("speed.lookup", "how many lookup drafts a coding agent's recorded sessions would accept"),
     "prompt-attention": ("speed.prompt_attention", "a prompt's attention with ordinary, 512-wide and latent heads"),
@@ -29,7 +28,7 @@ COMMANDS = {
     "server-overhead": ("serving.server_overhead", "the server's time on a long conversation before its first step"),
     "freetoken": ("peers.freetoken_bench", "FreeToken on workload A or B"),
     "few-sms": ("peers.few_sms", "run a module on a part of the GPU's multiprocessors"),
-    "chart": ("peers.chart", "draw the README's chart from the logs of speed and freetoken"),
+    "chart": ("peers.chart", "draw the README's chart from the logs of speed and the peers"),
 }
 
 

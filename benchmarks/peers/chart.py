@@ -1,6 +1,6 @@
-"""Draws the README's chart of Stoker against FreeToken, as SVG on standard output.
+"""Draws the README's chart of Stoker against llama.cpp and FreeToken, as SVG on standard output.
 
-Each cell compares Stoker with the median of FreeToken's faster mode.
+Each cell compares Stoker with the median of the peer's fastest setting.
 """
 
 import argparse
@@ -15,17 +15,20 @@ Cell = tuple[str, int]  # a figure's JSON key, and its batch size or prompt leng
 
 CELLS: dict[Cell, str] = {
     ("tok_s", 1): "Decode, batch 1",
-    ("tok_s", 8): "Decode, batch 8",
     ("ttft_ms", 128): "First token, 128",
     ("ttft_ms", 1024): "First token, 1,024",
     ("ttft_ms", 8000): "First token, 8,000",
 }
-TITLES = {"a": "Qwen3.6-35B-A3B, 22% of experts cached", "b": "gpt-oss-120b, 25% of experts cached"}
+PANELS = {  # by workload: its peer, and its model
+    "g": ("llama.cpp", "Qwen3.6-35B-A3B, Q4_K"),
+    "a": ("FreeToken", "Qwen3.6-35B-A3B, NVFP4"),
+    "b": ("FreeToken", "gpt-oss-120b"),
+}
 UNITS = {"tok_s": "tok/s", "ttft_ms": "ms"}
 
 # There is no background, so each colour has to stand out from both white and black.
 OURS, PEER, TEXT = "#d9590b", "#8c959f", "#767e88"
-LABELS_WIDTH, PANEL_WIDTH, LONGEST_BAR, BAR, TOP, ROW = 125, 350, 225, 14, 58, 42
+LABELS_WIDTH, PANEL_WIDTH, LONGEST_BAR, BAR, TOP, ROW = 125, 310, 185, 14, 58, 42
 
 
 def json_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -46,6 +49,17 @@ def figures_of(lines: list[dict[str, Any]]) -> dict[Cell, float]:
     return figures
 
 
+def settings_in(log: Path) -> list[dict[Cell, float]]:
+    """FreeToken's log is of one setting. llama.cpp's has a line for each, with all of its figures."""
+    lines = list(json_lines(log))
+    by_line = [
+        {("tok_s", 1): line["tok_s"]} | {("ttft_ms", int(size)): ms for size, ms in line["ttft_ms"].items()}
+        for line in lines
+        if "cpu_layers" in line
+    ]
+    return by_line or [figures_of(lines)]
+
+
 def speed(cell: Cell, figure: float) -> float:
     return figure if cell[0] == "tok_s" else 1 / figure
 
@@ -53,7 +67,7 @@ def speed(cell: Cell, figure: float) -> float:
 def compared(name: str, ours: Path, modes: list[Path]) -> dict[Cell, tuple[float, float]]:
     """Returns our figure and the peer's best for each cell of one workload."""
     our_figures = figures_of([line for line in json_lines(ours) if line.get("case") == name])
-    peers, pairs = [figures_of(list(json_lines(path))) for path in modes], {}
+    peers, pairs = [figures for path in modes for figures in settings_in(path)], {}
     for cell, label in CELLS.items():
         theirs = [figures[cell] for figures in peers if cell in figures]
         if cell not in our_figures or not theirs:
@@ -72,7 +86,7 @@ def bar(x: float, y: float, width: float, colour: str, words: str) -> str:
 
 
 def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
-    """Yields the SVG's lines. FreeToken's bars all have one length, and ours are longer by our speed-up."""
+    """Yields the SVG's lines. The peers' bars all have one length, and ours are longer by our speed-up."""
     ratios = {
         (name, cell): speed(cell, ours) / speed(cell, theirs)
         for name, pairs in panels.items()
@@ -84,14 +98,14 @@ def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'font-family="system-ui, sans-serif" font-size="13" fill="{TEXT}" role="img">'
     )
-    yield "<title>Stoker's speed against FreeToken's</title>"
+    yield "<title>Stoker's speed against llama.cpp's and FreeToken's</title>"
     yield bar(LABELS_WIDTH, 4, BAR, OURS, "Stoker")
-    yield bar(LABELS_WIDTH + 80, 4, BAR, PEER, "FreeToken, in its better mode. A longer bar is faster.")
+    yield bar(LABELS_WIDTH + 80, 4, BAR, PEER, "The other engine, at its best setting. A longer bar is faster.")
     for row, label in enumerate(CELLS.values()):
         yield text(0, TOP + ROW * row + BAR + 5, label)
     for column, (name, pairs) in enumerate(panels.items()):
         x = LABELS_WIDTH + PANEL_WIDTH * column
-        yield text(x, TOP - 12, TITLES[name], ' font-weight="600"')
+        yield text(x, TOP - 12, "{1}, against {0}".format(*PANELS[name]), ' font-weight="600"')
         for row, (cell, (ours, theirs)) in enumerate(pairs.items()):
             y, ratio = TOP + ROW * row, ratios[name, cell]
             times = f'<tspan font-weight="700" fill="{OURS}">{ratio:.1f}&#215;</tspan>'
@@ -102,10 +116,10 @@ def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ours", type=Path, help="the output of `python -m benchmarks speed INPUTS a b`")
-    for name in TITLES:
-        logs = f"the output of `python -m benchmarks freetoken` for {name.upper()}, one file for each mode"
+    parser.add_argument("ours", type=Path, help="the output of `python -m benchmarks speed INPUTS g a b`")
+    for name, (peer, _) in PANELS.items():
+        logs = f"the output of the harness for {peer} on {name.upper()}, one file for each mode"
         parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, metavar="LOG", help=logs)
     args = parser.parse_args(argv)
-    panels = {name: compared(name, args.ours, getattr(args, name)) for name in TITLES}
+    panels = {name: compared(name, args.ours, getattr(args, name)) for name in PANELS}
     print(*draw(panels), sep="\n")

@@ -1,7 +1,7 @@
 """Measures the engine's speed on models with random weights, and prints the figures as lines of JSON.
 
-INPUTS is the folder that `python -m benchmarks inputs` wrote. Workload B also needs its recorded trace there, and the
-lookup cases need what `python -m benchmarks lookup --save-to INPUTS` writes.
+INPUTS is the folder that `python -m benchmarks inputs` wrote. Workload B also needs its recorded trace there, G and R
+need g.gguf, F needs f.gguf, and the lookup cases need what `python -m benchmarks lookup --save-to INPUTS` writes.
 """
 
 import statistics
@@ -17,6 +17,7 @@ from benchmarks.common import Figures, case_parser, empty_folder_as, positive, p
 from benchmarks.speed.comparisons import prefetch_gain, split_against_caps, statistics_cost
 from benchmarks.speed.drafts import head_gain, lookup_gain
 from benchmarks.speed.engines import COMMON_OPTIONS, A, Answer, B, Session, Workload, random_prompt
+from benchmarks.speed.gguf_cases import F, G, R, agent_turn, decode_and_prompts
 from benchmarks.speed.images import screenshots
 from benchmarks.speed.saved_context import saved_context
 from benchmarks.workloads.inputs import QWEN_CONFIG
@@ -173,6 +174,11 @@ def _plan_estimates(session: Session, bench: Bench) -> Figures:
 CASES: dict[str, tuple[Callable[[Session], Iterator[Figures]], str]] = {
     "a": (partial(whole_protocol, A), "workload A by the protocol, with the parts of a step and the plan's estimate"),
     "b": (partial(whole_protocol, B), "the same for workload B"),
+    "g": (partial(decode_and_prompts, G, (1,)), "workload G, as the harness for llama.cpp runs it"),
+    "r": (partial(decode_and_prompts, R, (1, 2, 4, 8)), "workload R: G with every expert on the GPU, at 1 to 8 rows"),
+    "f": (partial(decode_and_prompts, F, (1,)), "workload F, with its n-gram table on disk"),
+    "f-pinned": (partial(decode_and_prompts, F.with_options(ple_backend="pinned"), (1,)), "F with that table pinned"),
+    "turn": (agent_turn, "an agent's turn in G: 1,500 new tokens after 50,000 cached ones"),
     "context": (after_long_context, "A after 32,000 tokens, against A after 128"),
     "cached": (partial(decode_only, _CACHED, _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS), "A with every expert cached"),
     "laptop": (
@@ -193,6 +199,9 @@ CASES: dict[str, tuple[Callable[[Session], Iterator[Figures]], str]] = {
     "mtp-flash": (partial(head_gain, _FLASH_NEXT), "the same for Qwen3.8-Flash-Next"),
     "lookup": (partial(lookup_gain, _HALF_CACHED), "A with half cached, on an agent's answers with and without lookup"),
     "lookup-b": (partial(lookup_gain, B), "the same for workload B"),
+    "lookup-g": (partial(lookup_gain, G), "the same for workload G"),
+    "lookup-r": (partial(lookup_gain, R), "the same for workload R"),
+    "lookup-f": (partial(lookup_gain, F), "the same for workload F"),
     "crowded": (beside_long_prompt, "eight streams and short prompts beside a prompt of 100,000 tokens"),
     "resize": (borrowing_cache, "A on 8 GiB, with and without slots borrowed from the KV pool"),
     "saved": (saved_context, "A's first token from each tier of saved context, and a conversation's bytes"),

@@ -12,6 +12,13 @@ A_CONFIG, A_TRACE = "Qwen3.6-35B-A3B-NVFP4.json", "qwen3.6-35b-a3b.synthetic.npz
 B_CONFIG, B_TRACE = "gpt-oss-120b.json", "gpt-oss-120b.npz"
 QWEN_CONFIG = "Qwen3.6-35B-A3B.json"  # A's shapes without its quantisation
 AGENT_TURNS = "agent-turns.json"  # pairs of a coding agent's prompt and its answer, as token ids
+G_FILE, F_FILE = "g.gguf", "f.gguf"
+_WRITTEN_BY = {
+    B_TRACE: "recorded-trace",
+    AGENT_TURNS: "lookup --save-to",
+    G_FILE: "random-gguf",
+    F_FILE: "random-gguf --workload F",
+}
 
 _CONFIGS = Path(__file__).with_name("configs")
 _FP8_MODULES = {
@@ -48,7 +55,7 @@ def config_of_a() -> dict[str, Any]:
 def existing_input(folder: Path, name: str) -> Path:
     """Returns an input's path, after checking that it exists: Stoker would look for a missing config on the hub."""
     if not (folder / name).is_file():
-        command = {B_TRACE: "recorded-trace", AGENT_TURNS: "lookup --save-to"}.get(name, "inputs")
+        command = _WRITTEN_BY.get(name, "inputs")
         raise SystemExit(f"{folder / name} is missing. `python -m benchmarks {command}` writes it.")
     return folder / name
 

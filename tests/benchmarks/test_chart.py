@@ -17,19 +17,23 @@ def draw_chart(folder, our_cases):
     for mode, tok_s, ms in (("offload", 100, 400), ("hybrid", 60, 200)):
         files[mode] = [{"batch": batch, "tok_s": [1, tok_s, 500]} for batch in BATCHES]
         files[mode] += [{"prompt": tokens, "ttft_ms": [1, ms, 900]} for tokens in PROMPTS]
+    files["llama"] = [
+        {"cpu_layers": 40, "tok_s": tok_s, "ttft_ms": dict.fromkeys(PROMPTS, ms)}
+        for tok_s, ms in ((150, 300), (75, 100))
+    ]
     for name, lines in files.items():
         (folder / name).write_text("\n".join(["Loading", "7", *map(json.dumps, lines)]))
-    ours, offload, hybrid = (str(folder / name) for name in files)
-    main(["chart", ours, "--a", offload, hybrid, "--b", hybrid])
+    ours, offload, hybrid, llama = (str(folder / name) for name in files)
+    main(["chart", ours, "--g", llama, "--a", offload, hybrid, "--b", hybrid])
 
 
 def test_each_cell_is_compared_with_the_median_of_the_peers_better_mode(tmp_path, capsys):
-    draw_chart(tmp_path, "ab")
+    draw_chart(tmp_path, "gab")
     drawn = ElementTree.fromstring(capsys.readouterr().out)
-    assert [float(ratio.text[:-1]) for ratio in drawn.findall(".//{*}tspan")] == [3, 3, 4, 4, 4, 5, 5, 4, 4, 4]
-    assert [float(bar.get("width")) for bar in drawn.findall("{*}rect")][2:4] == [135, 45]
+    assert [float(ratio.text[:-1]) for ratio in drawn.findall(".//{*}tspan")] == [2, 2, 2, 2, 3, 4, 4, 4, 5, 4, 4, 4]
+    assert [float(bar.get("width")) for bar in drawn.findall("{*}rect")][2:4] == [74, 37]
 
 
 def test_a_missing_figure_is_named(tmp_path):
     with pytest.raises(SystemExit, match=r"ours has no figure for B: Decode, batch 1\.$"):
-        draw_chart(tmp_path, "a")
+        draw_chart(tmp_path, "ga")

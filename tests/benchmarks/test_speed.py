@@ -22,6 +22,8 @@ LARGE_FAMILIES = {
     "DeepSeek-V3": "deepseek_v3",
 }
 QUICKLY = "--device", "cpu", "--threads", 1, "--repeats", 1, "--shrink", 25
+ON_GGUF_FILES = "g", "r", "f", "f-pinned", "turn", "lookup-g", "lookup-r", "lookup-f"
+APART = "long", "images", *ON_GGUF_FILES
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def tiny_inputs(tmp_path):
 @pytest.mark.skipif("avx2" not in supported_isas(), reason="the laptop case needs AVX2")
 def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeypatch):
     monkeypatch.chdir(tiny_inputs)
-    lines = run_benchmark("speed", tiny_inputs, *(case for case in CASES if case not in ("long", "images")), *QUICKLY)
+    lines = run_benchmark("speed", tiny_inputs, *(case for case in CASES if case not in APART), *QUICKLY)
     lines += run_benchmark("speed", tiny_inputs, "long", *QUICKLY, "--shrink", 250)
     cases_by_key = {
         "ttft_ms": {"a", "b", "saved", "flash-next", "glm", "gemma", "v4", "v3"},
@@ -98,10 +100,15 @@ def test_every_grammar_case_decodes_its_tokens_on_workload_g(run_benchmark, tmp_
     assert all(0 < line["miss_rate"] < 1 for line in lines)
 
 
-def test_an_agents_turn_computes_little_more_than_its_new_tokens(run_benchmark, tmp_path):
-    run_benchmark("random-gguf", tmp_path / "g.gguf", "--tiny", "--layers", 4)
-    [line] = run_benchmark("agent-turn", tmp_path / "g.gguf", "--cached-tokens", 900, "--new-tokens", 150)
-    assert 150 <= line["computed_tokens"] <= 150 + 2 * 128 and line["tok_s"] > 0
+@pytest.mark.skipif("avx2" not in supported_isas(), reason="workload F needs AVX2")
+def test_the_cases_on_gguf_files_print_their_figures(run_benchmark, tiny_inputs):
+    for workload, name in (("G", inputs.G_FILE), ("F", inputs.F_FILE)):
+        run_benchmark("random-gguf", tiny_inputs / name, "--workload", workload, "--tiny", "--layers", 4)
+    lines = run_benchmark("speed", tiny_inputs, *ON_GGUF_FILES, *QUICKLY)
+    assert {line["case"] for line in lines if "ttft_ms" in line or "speed_up" in line} == set(ON_GGUF_FILES)
+    assert [line["batch"] for line in lines if line["case"] == "r" and "batch" in line] == [1, 2, 4, 8]
+    [turn] = (line for line in lines if line["case"] == "turn")
+    assert 60 <= turn["computed_tokens"] <= 60 + 2 * 128
 
 
 def test_prompt_attention_is_timed_for_each_kind_of_head(run_benchmark):
