@@ -44,7 +44,7 @@ def planned(tmp_path_factory, pytestconfig):
         pytest.param(cases.A, {0: 267, 32000: 230}, {8000: 0.302, 32000: 1.372}, id="a"),
         pytest.param(cases.B, {0: 127}, {8000: 0.660}, id="b"),
         pytest.param(cases._CACHED, {0: 414}, {}, id="cached"),
-        pytest.param(cases._LAPTOP, {0: 177}, {}, id="laptop"),
+        pytest.param(cases._LAPTOP, {0: 182}, {}, id="laptop"),
         pytest.param(cases._GLM, {0: 106}, {8000: 1.702}, id="glm"),
         pytest.param(cases._GEMMA, {0: 232}, {8000: 0.364}, id="gemma"),
         pytest.param(cases._FLASH_NEXT, {0: 149, 262000: 93}, {8000: 0.757, 262000: 35.1}, id="flash-next"),

@@ -26,7 +26,8 @@ class _Spread(NamedTuple):
     """How a copy is spread over the GPU. Together, its programs keep enough bytes in flight to fill the link.
 
     A copy's loads take microseconds, and slow down every kernel that shares its multiprocessors. On 24 of them, 32
-    small programs make a prompt's GEMM take four times as long, and four large ones only a fifth longer.
+    small programs make a prompt's GEMM take four times as long. Four large ones disturb it least, but do not fill the
+    link beside a prompt on a whole H200.
     """
 
     programs: int
