@@ -1,5 +1,6 @@
-"""Lets an engine on the CPU sleep as one on a GPU does."""
+"""Lets an engine on the CPU sleep as one on a GPU does. The soak benchmark uses it too."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from stoker.kernels.cpu import CpuKernels
 from stoker.startup.follower import follow
 
 
-def stand_in_for_a_gpu(monkeypatch):
+def stand_in_for_a_gpu(monkeypatch: pytest.MonkeyPatch) -> SimpleNamespace:
     """Call it before the engine starts. Returns a card whose `free_bytes` the test may set."""
     card = SimpleNamespace(free_bytes=1 << 40)
     for module in ("stoker.hardware.arena", "stoker.checkpoint.weights"):
@@ -24,6 +25,6 @@ def stand_in_for_a_gpu(monkeypatch):
     return card
 
 
-def follow_as_on_a_gpu(folder, rank):
+def follow_as_on_a_gpu(folder: Path, rank: int) -> None:
     stand_in_for_a_gpu(pytest.MonkeyPatch())
     follow(folder, rank)
