@@ -15,7 +15,7 @@ namespace stoker {
 using namespace std::chrono_literals;
 
 constexpr auto kStayAwake = 200ms;  // after a post or a wake-up call
-constexpr auto kIdleSleep = 20ms;
+constexpr std::chrono::nanoseconds kLongestSleep = 250ms;
 constexpr int kShortPostTokens = 64;     // a longer post is a prompt, whose time depends on tokens and not on bytes
 constexpr int kScoredPromptTokens = 16;  // _PREFILL_SCORED_TOKENS in stoker/startup/backends.py
 constexpr auto kDiskSleep = 50us;
@@ -101,9 +101,11 @@ bool Worker::wait_for_post(int32_t seen) {
   while (!posted() && !stopping_) {
     woken_ = false;
     for (Backoff backoff; !posted() && !woken_ && !stopping_;) {
-      if (backoff.pause() < kStayAwake) continue;
+      const auto waited = backoff.pause();
+      if (waited < kStayAwake) continue;
+      // A post that comes with no wake-up call is late by a tenth of the silence before it, at most.
       std::unique_lock lock(mutex_);
-      wake_.wait_for(lock, kIdleSleep, [&] { return woken_.load(); });
+      wake_.wait_for(lock, std::min(waited / 10, kLongestSleep), [&] { return woken_.load(); });
     }
   }
   return !stopping_;
