@@ -164,18 +164,6 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self._loop.is_asleep
 
-    def while_gpu_idles(self, work: Callable[[], None]) -> None:
-        """Does `work` once the GPU has finished its queued steps, and queues none meanwhile. With no GPU, at once."""
-
-        def between_steps(engine: Engine) -> None:
-            engine.device.synchronize()
-            work()
-
-        if self._plan.gpu:
-            self._loop.call(between_steps)
-        else:
-            work()
-
     def decode_miss_stats(self) -> dict[str, Any]:
         """Returns the expert cache's figures for the latest window of decode steps. It needs `moe_collect_stats`."""
         return self._decode_totals().misses()
@@ -236,7 +224,7 @@ class LLM:
 
 
 def chat_format(llm: LLM, dialect: str, defaults: ChatDefaults | None = None) -> ChatFormat:
-    """Returns the model's chat format. This and the next three are for the server, since `LLM`'s methods are public."""
+    """Returns the model's chat format. This and the next four are functions, since `LLM`'s methods are public."""
     return ChatFormat(llm._tokenizer, dialect, defaults, llm._images)
 
 
@@ -253,6 +241,19 @@ def new_group(llm: LLM) -> Group:
 def share_prompts(llm: LLM, prompts: Sequence[Prompt], sampling: Sampling, group: Group) -> list[SharedPrompt]:
     """Returns the tokenized prompts, each of which the server passes to `submit` once for every choice."""
     return llm._share(prompts, sampling, group)
+
+
+def while_gpu_idles(llm: LLM, work: Callable[[], None]) -> None:
+    """Does `work` once the GPU has finished its queued steps, and queues none meanwhile. With no GPU, at once."""
+
+    def between_steps(engine: Engine) -> None:
+        engine.device.synchronize()
+        work()
+
+    if llm._plan.gpu:
+        llm._loop.call(between_steps)
+    else:
+        work()
 
 
 def _close(loop: EngineLoop, mask_threads: DaemonExecutor, grammars: Grammars) -> None:

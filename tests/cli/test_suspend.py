@@ -15,6 +15,7 @@ from stoker import LLM, Sampling
 from stoker.cli.suspend import suspending_between_steps
 from stoker.engine.model_runner import ModelRunner
 from stoker.hardware.device import Device
+from stoker.llm import while_gpu_idles
 
 def forward(runner, step, forward=ModelRunner.forward, steps=itertools.count()):
     if next(steps) == 2:
@@ -26,7 +27,8 @@ def forward(runner, step, forward=ModelRunner.forward, steps=itertools.count()):
     print("step", flush=True)
     return forward(runner, step)
 
-with LLM(sys.argv[1], device="cpu", speculate="off") as llm, suspending_between_steps(llm.while_gpu_idles):
+llm = LLM(sys.argv[1], device="cpu", speculate="off")
+with llm, suspending_between_steps(lambda work: while_gpu_idles(llm, work)):
     llm._plan = replace(llm._plan, gpu=llm._plan.host)
     ModelRunner.forward, Device.synchronize = forward, lambda _: print("idle", flush=True)
     [answer] = llm.generate([[1, 2, 3]], Sampling(max_tokens=6, ignore_eos=True))

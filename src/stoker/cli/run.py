@@ -6,6 +6,7 @@ import stat
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -99,10 +100,10 @@ def _image_text(path: Path) -> str:
 
 def _load(stack: ExitStack, model: str, options: Options, sampling: dict[str, Any], chat: ChatDefaults) -> "Model":
     from stoker.cli.terminal.local import LocalModel
-    from stoker.llm import LLM
+    from stoker.llm import LLM, while_gpu_idles
 
     llm = stack.enter_context(LLM(model, **asdict(options)))
-    stack.enter_context(suspending_between_steps(llm.while_gpu_idles))
+    stack.enter_context(suspending_between_steps(partial(while_gpu_idles, llm)))
     return LocalModel(llm, Sampling(**llm.sampling_defaults | sampling), chat)
 
 

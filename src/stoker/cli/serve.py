@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Literal
 
 import typer
@@ -70,7 +71,7 @@ def serve(
     import uvicorn
 
     from stoker.hardware.local_ray import import_ray
-    from stoker.llm import LLM
+    from stoker.llm import LLM, while_gpu_idles
     from stoker.server.access import Access
     from stoker.server.activity.log_writer import log_in_background
     from stoker.server.limits.heap import serving_heap
@@ -97,7 +98,7 @@ def serve(
             server = stack.enter_context(replicated(settings, replicas))
         else:
             llm = stack.enter_context(LLM(model, **asdict(options)))
-            stack.enter_context(suspending_between_steps(llm.while_gpu_idles))
+            stack.enter_context(suspending_between_steps(partial(while_gpu_idles, llm)))
             llm.sampling_defaults |= sampling.given()
             server = Server(llm, name, access, dialect, chat)
         stack.enter_context(serving_heap())

@@ -14,7 +14,7 @@ from stoker.errors import EngineError
 
 @contextmanager
 def suspending_between_steps(while_gpu_idles: Callable[[Callable[[], None]], None]) -> Iterator[None]:
-    """`while_gpu_idles` is the method of `LLM`. Call this on the main thread."""
+    """`while_gpu_idles` is that of `stoker.llm`, bound to the model. Call this on the main thread."""
     is_pending = threading.Lock()
 
     def suspend() -> None:
