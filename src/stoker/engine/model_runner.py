@@ -163,7 +163,7 @@ class ModelRunner:
         """Captures a graph. Its kernels must have been compiled, since that cannot happen during a capture."""
         packed = pack([], key.query_lens).to(self.device.torch)
         context, logits = self._context(packed, key.mode, key.query_lens, key.has_drafts), []
-        # A plain step fills the MTP head's KV beside the LM head, so a head that does not draft costs next to nothing.
+        # In decode without drafts, the MTP head's KV is stored on a side stream while the LM head runs.
         is_plain = key.mode is Mode.DECODE and not key.has_drafts
         aside = self.mtp.aside if self.mtp and is_plain and self.ranks.is_alone else _IN_TURN
 

@@ -27,6 +27,6 @@ class PinnedRing:
     def __init__(self, kernels: Kernels, device: Device, nbytes: int, slot_bytes: int, experts: int) -> None:
         self.slots, self.slot_bytes = nbytes // slot_bytes, slot_bytes
         self.memory = host_bytes(nbytes, device)
-        # They repeat, so that calibration can fetch a whole layer.
+        # Addresses wrap around after the last slot, since calibration fetches more experts than the ring holds.
         offsets = torch.arange(experts, device=device.torch) % self.slots * slot_bytes
         self.addresses = kernels.address_of(self.memory) + offsets

@@ -14,8 +14,9 @@ from stoker.options import MAX_DRAFT_TOKENS
 from stoker.planning.speculation import Speculation
 
 _LEAST_GAIN = 1.03  # over a plain step, since the estimates are noisy
-# Costs are learned from steps that differ. So a run of steps with drafts is broken by a plain step, and a run of plain
-# steps by a trial of drafts at hopeful costs. These are the first and the last limit on a run, which doubles each time.
+# A row's cost can be learned only if steps of both kinds occur. So a run of steps with drafts is broken by a plain
+# step, and a run of plain steps by a trial, which drafts as if no cost were above its prior. Each pair holds the first
+# and the largest limit on such a run. A limit doubles whenever it is reached.
 _RUN_WITH_DRAFTS, _PLAIN_RUN = (3, 48), (48, 192)
 _MOST_MIN_CONFIDENCE = 0.6
 
