@@ -186,7 +186,7 @@ def test_each_request_is_logged_once_and_listed_whichever_replica_had_it(two):
     assert httpx.get(f"{two.url}/props").status_code == 401 and httpx.get(f"{two.url}/v1/health").is_success
     assert two.get("/props").json()["default_generation_settings"]["n_ctx"] == 512
     assert len(two.logged("GET /props 401")) == 1
-    assert not re.search("GET /v1/responses|tell me more|POST .* 503", two.log.read_text())
+    assert not re.search(r"GET /v1/responses|tell me more|POST \S+ 503", two.log.read_text())
 
 
 def aborted(server):
