@@ -438,7 +438,7 @@ def test_text_is_passed_on_before_the_answer_ends():
 @pytest.mark.parametrize("name", TAGGED)
 def test_source_files_full_of_markers_are_whole_arguments_or_text(name):
     root, outcomes = Path(__file__).parents[2], []
-    for paths in (__file__, "tests/support/answers.py", "docs/dialects.md", "src/stoker/chat/dialects/*.py"):
+    for paths in (__file__, "tests/support/answers.py", "docs/prompts.md", "src/stoker/chat/dialects/*.py"):
         files = sorted(root.glob(paths.removeprefix(f"{root}/")))
         assert files
         each = call("write", path="a", content="".join(file.read_text() for file in files))

@@ -1,4 +1,4 @@
-"""The estimates against the measurements in docs/choosing.md, which were taken on an H100 or an H200."""
+"""The estimates against the measurements in docs/performance.md, which were taken on an H100 or an H200."""
 
 import json
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """The rates that the estimates of speed divide by: measured, taken from the makers' figures, or assumed.
 
-docs/choosing.md gives the measurements that the constants come from.
+docs/architecture.md gives the formulas, and the measurements that the constants come from.
 """
 
 from dataclasses import asdict, dataclass, replace

@@ -1,6 +1,6 @@
 """Estimates one request's speed: decode as bytes over bandwidths, and a prompt as arithmetic beside copies.
 
-docs/choosing.md gives the measurements that the constants come from.
+docs/architecture.md gives the formulas, and the measurements that the constants come from.
 """
 
 from dataclasses import dataclass, replace

@@ -1,1 +1,1 @@
-"""`stoker tune`: searches for the expert kernels' fastest tiles. docs/tuning.md describes the method."""
+"""`stoker tune`: searches for the expert kernels' fastest tiles. docs/architecture.md describes the method."""

@@ -1,1 +1,1 @@
-"""Statistics of the expert cache and of routing. docs/statistics.md defines every figure."""
+"""Statistics of the expert cache and of routing. docs/expert-cache.md defines every figure."""
