@@ -1,9 +1,8 @@
 """Writes a routing trace as it is recorded, to an `.npz` file that `np.load` can read at any moment.
 
 NumPy can only write such a file whole, and docs/expert-cache.md promises a readable one during the run and after
-SIGKILL.
-So each array is an uncompressed ZIP member with spare room behind its rows. New rows go into that room, and then the
-length in the array's header is raised. When the room runs out, a copy with twice as much replaces the file.
+SIGKILL. So each array is an uncompressed ZIP member with spare room behind its rows. New rows go into that room, and
+then the length in the array's header is raised. When the room runs out, a copy with twice as much replaces the file.
 """
 
 import errno
