@@ -64,7 +64,7 @@ def _gpu_findings(report: MachineReport) -> Iterator[Finding]:
         yield Finding(
             "pinning",
             f"The driver pinned only {gib(pinning.pinned_bytes)} of {gib(pinning.tried_bytes)}. "
-            "The GPU cannot fetch experts beyond that during decode.",
+            "Experts beyond that are copied to the GPU more slowly, above all for prompts.",
             "Pick a quantisation whose experts fit in it, or "
             + ("run Linux without WSL2." if machine.is_wsl else "stop other programs that use the GPU."),
         )
