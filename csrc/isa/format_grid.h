@@ -76,6 +76,9 @@ struct Grid : Nibbles {
     I8 steps[ceil_div(kBlockSteps, 4)];  // as load_steps leaves them
   };
 
+  // A step's rows of the codebook, with their signs applied: nibbles if a code has 8 columns, and otherwise values.
+  using Entries = std::conditional_t<kCodes == 1, U32, Bytes>;
+
   explicit Grid(const FlatFormat& format) : Nibbles(format), grid(format.grid) {}
 
   // `planes` point at the block. With AVX-512 these read up to a block too far, which is safe as scales follow.
@@ -96,10 +99,9 @@ struct Grid : Nibbles {
     }
   }
 
-  // Returns a step of a block that has been joined, as Bytes or as Words.
-  template <class Result>
-  STOKER_INLINE Result unpack(const uint8_t* const* planes, const JoinedCodes& codes, const JoinedSigns& joined,
-                              size_t step) const {
+  // Looks up a step of a block that has been joined.
+  STOKER_INLINE Entries find(const uint8_t* const* planes, const JoinedCodes& codes, const JoinedSigns& joined,
+                             size_t step) const {
     const auto entries = [&](int code) {
       if constexpr (kBits == 8) return gather<kCodes>(grid, planes[0] + step * kLanes * kCodes, code);
       return gather<kCodes>(grid, codes.codes + step * kLanes * kCodes, code);
@@ -109,20 +111,20 @@ struct Grid : Nibbles {
     if constexpr (kSignBits == 7)
       signs =
           (U32)shuffle_bytes(joined.steps[step / 4], (I8)((lane_numbers() % 4 * 4 + uint32_t(step % 4)) * 0x01010101));
-    if constexpr (kCodes == 1) {
-      const U32 nibbles = entries(0) ^ (signs & 0x88442211);  // FlatFormat::grid says why this negates them
-      if constexpr (std::is_same_v<Result, Words>)
-        return look_up(nibbles);
-      else
-        return look_up_nibbles(levels, nibbles);
-    } else {
-      const Bytes bytes = {negate_where((I8)entries(0), signs, 0x08040201),
-                           negate_where((I8)entries(1), signs, 0x80402010)};
-      if constexpr (std::is_same_v<Result, Words>)
-        return widen(bytes);
-      else
-        return bytes;
-    }
+    if constexpr (kCodes == 1)
+      return entries(0) ^ (signs & 0x88442211);  // FlatFormat::grid says why this negates them
+    else
+      return {negate_where((I8)entries(0), signs, 0x08040201), negate_where((I8)entries(1), signs, 0x80402010)};
+  }
+
+  // Returns the values of entries, as Bytes or as Words.
+  template <class Result>
+  STOKER_INLINE Result values(const Entries& entries) const {
+    constexpr bool kWords = std::is_same_v<Result, Words>;
+    if constexpr (kCodes == 1 && kWords) return look_up(entries);
+    if constexpr (kCodes == 1 && !kWords) return look_up_nibbles(levels, entries);
+    if constexpr (kCodes == 2 && kWords) return widen(entries);
+    if constexpr (kCodes == 2 && !kWords) return entries;
   }
 
   // Joins a whole block for one of its steps. That is for the loops over many tokens, where it hardly counts.
@@ -135,7 +137,7 @@ struct Grid : Nibbles {
     JoinedSigns signs;
     join(block, codes);
     join(block, signs);
-    return unpack<Result>(block, codes, signs, step % kBlockSteps);
+    return values<Result>(find(block, codes, signs, step % kBlockSteps));
   }
 
   const uint32_t* const grid;

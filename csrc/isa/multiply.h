@@ -185,6 +185,29 @@ __attribute__((noinline, flatten)) void multiply_held(const Run& run, const Toke
   }
 }
 
+// Adds one token's products with a block of each row to `sums`. The blocks start at `at`, and are `stride` apart.
+// AVX2 looks codes up one by one, and the processor's scheduler fills with the multiplications that wait for them. So
+// each row is looked up while the one before it is multiplied, which makes IQ1 and IQ2 about 15% faster on Zen 3. IQ3
+// gains nothing, as its entries take twice the registers.
+template <class Decoder, class Input>
+STOKER_INLINE void add_overlapped(const Reader<Decoder>& reader, size_t at, size_t stride, size_t rows,
+                                  const typename Decoder::JoinedCodes* codes, const Input* input, F32* sums) {
+  typename Decoder::Entries entries[Decoder::kBlockSteps];
+  F32 sum;
+  const auto add = [&](int step, const auto& weights) { sum = Decoder::Math::add(sum, weights, input[step]); };
+  reader.template read_ahead<false, true>(at, at, codes[0], entries, add);
+#pragma GCC unroll 1
+  for (size_t r = 0; r + 1 < rows; ++r, at += stride) {
+    asm("" : "+r"(input), "+r"(at));  // as in multiply_by_blocks
+    sum = sums[r];
+    reader.template read_ahead<true, true>(at, at + stride, codes[r + 1], entries, add);
+    sums[r] = sum;
+  }
+  sum = sums[rows - 1];
+  reader.template read_ahead<true, false>(at, at, codes[0], entries, add);
+  sums[rows - 1] = sum;
+}
+
 // Takes T tokens, or any few if T is 0. A codebook has up to five planes, whose addresses stay in registers only with
 // one row at a time. The codes of several rows are joined first, since a load is slow while the store that it reads is
 // pending.
@@ -217,6 +240,10 @@ __attribute__((noinline, flatten)) void multiply_by_blocks(const Run& run, const
         for (size_t r = 0, at = first + block; Decoder::kCodePlanes > 1 && r < rows; ++r, at += blocks) {
           asm("" : "+r"(at));  // otherwise GCC keeps a pointer for each plane, and advances them all
           reader.join_codes(at, codes[r]);
+        }
+        if constexpr (T == 1 && kLanes == 8 && Decoder::kCodes == 1) {
+          add_overlapped(reader, first + block, blocks, rows, codes, (const Input*)input, sums[0]);
+          continue;
         }
 #pragma GCC unroll 1
         for (size_t r = 0, at = first + block; r < rows; ++r, at += blocks) {

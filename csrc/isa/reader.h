@@ -73,7 +73,7 @@ class Reader {
     return decoder_.unpack(planes, step);
   }
 
-  // For a decoder of blocks, the next two read a block in two stages. Blocks are counted on through any number of
+  // For a decoder of blocks, the next three read a block in stages. Blocks are counted on through any number of
   // rows, which are contiguous in each plane.
   template <class Codes>
   STOKER_INLINE void join_codes(size_t block, Codes& codes) const {
@@ -93,8 +93,29 @@ class Reader {
     Decoder::join(planes, signs);
     STOKER_UNROLL
     for (int step = 0; step < Decoder::kBlockSteps; ++step) {
-      const Words words = decoder_.template unpack<Words>(planes, codes, signs, step);
+      const Words words = decoder_.template values<Words>(decoder_.find(planes, codes, signs, step));
       body(step, decoder_.with_scales(words, scales + step * kStep / Decoder::kGroup));
+    }
+  }
+
+  // Does the same in two halves, so that one block's steps are looked up while another's are multiplied. If kReads,
+  // `entries` holds `block`, which goes to `body`. If kFinds, each step of `next` then takes its place.
+  template <bool kReads, bool kFinds, class Codes, class Entries, class Body>
+  STOKER_INLINE void read_ahead(size_t block, size_t next, const Codes& next_codes, Entries* entries,
+                                const Body& body) const {
+    const uint8_t* planes[kListed] = {};
+    find_block(next, planes);
+    const float* scales = scales_ + block * (Decoder::kBlockCols / Decoder::kGroup);
+    asm("" : "+r"(planes[0]), "+r"(scales));
+    typename Decoder::JoinedSigns signs;
+    if constexpr (kFinds) Decoder::join(planes, signs);
+    STOKER_UNROLL
+    for (int step = 0; step < Decoder::kBlockSteps; ++step) {
+      if constexpr (kReads) {
+        const Words words = decoder_.template values<Words>(entries[step]);
+        body(step, decoder_.with_scales(words, scales + step * kStep / Decoder::kGroup));
+      }
+      if constexpr (kFinds) entries[step] = decoder_.find(planes, next_codes, signs, step);
     }
   }
 

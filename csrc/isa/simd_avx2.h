@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include <type_traits>
+
 #define STOKER_LANES 8
 #define STOKER_REGISTERS 16
 #include "vector.h"
@@ -33,20 +35,19 @@ inline F32 load_spread(const float* from, U32 indices) {
 }
 
 // The gather instruction is several times slower than this on Intel cores with the microcode against Downfall.
-// With two look-ups for each lane, loads are the bottleneck, so one load brings several indices.
+// One load brings two indices or more, which spares the load ports. A wider one would take more shifts than it saves.
 template <int kStride, class Index>
 STOKER_INLINE U32 gather(const uint32_t* table, const Index* indices, int offset) {
+  using Word = std::conditional_t<kStride * sizeof(Index) == 1, uint16_t, uint32_t>;
   const auto at = [&](int lane) {
-    const int byte = (lane * kStride + offset) * sizeof(Index);
-    const Index index =
-        kStride == 1 ? indices[lane] : load<uint32_t>((const uint8_t*)indices + byte / 4 * 4) >> byte % 4 * 8;
-    return _mm256_broadcast_ss((const float*)table + index);
+    const size_t byte = (lane * kStride + offset) * sizeof(Index), within = byte % sizeof(Word);
+    return table[Index(load<Word>((const uint8_t*)indices + byte - within) >> 8 * within)];
   };
   const auto four = [&](int lane) {
-    return _mm256_blend_ps(_mm256_blend_ps(at(lane), at(lane + 1), 0x22),
-                           _mm256_blend_ps(at(lane + 2), at(lane + 3), 0x88), 0xcc);
+    const __m128i two = _mm_insert_epi32(_mm_cvtsi32_si128(at(lane)), at(lane + 1), 1);
+    return _mm_insert_epi32(_mm_insert_epi32(two, at(lane + 2), 2), at(lane + 3), 3);
   };
-  return (U32)_mm256_blend_ps(four(0), four(4), 0xf0);
+  return (U32)_mm256_set_m128i(four(4), four(0));
 }
 
 inline void store_pairs(uint16_t* to, I8 low, I8 high) {
