@@ -7,6 +7,12 @@ import torch
 from stoker.engine.sampler import Sampler
 
 
+def _replace_pick(monkeypatch, llm, pick):
+    """A request that the server cut short can outlast its reply by a step, and must not meet the next test's script."""
+    llm._loop.call(lambda engine: [request.cancel() for request in engine.scheduler.requests.values()])
+    monkeypatch.setattr(Sampler, "pick", pick)
+
+
 def think_without_end(monkeypatch, llm, opening, thought, closer, answer):
     """Makes `llm` write `opening` and then `thought` for ever, or `answer` once `closer` has been forced on it.
 
@@ -31,7 +37,7 @@ def think_without_end(monkeypatch, llm, opening, thought, closer, answer):
             masked.append(mask is not None)
         return pick(self, draws, logits)
 
-    monkeypatch.setattr(Sampler, "pick", preferring)
+    _replace_pick(monkeypatch, llm, preferring)
     return masked
 
 
@@ -50,4 +56,4 @@ def script(monkeypatch, llm, answer):
             tokens[row] = torch.tensor(ids[min(draw.position - len(request.prompt), len(ids) - 1)])
         return tokens
 
-    monkeypatch.setattr(Sampler, "pick", scripted)
+    _replace_pick(monkeypatch, llm, scripted)
