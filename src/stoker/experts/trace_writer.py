@@ -22,6 +22,7 @@ from stoker.experts.trace import UNFINISHED, VERSION, Trace, holds_only_a_trace
 _BLOCK_BYTES = 1 << 20
 _MARGIN_BYTES = 1 << 16  # more than a reader buffers, so that it never reaches a member's end and its stale checksum
 
+
 class TraceWriter:
     """Appends to a trace that only its owner can read. An earlier trace at `path` stays until a token is written."""
 
@@ -108,15 +109,19 @@ class TraceWriter:
                 for size in _block_sizes(self._length * self._rows[name].itemsize):
                     member.write(file.read(size))
 
+
 def _may_replace(path: Path) -> bool:
     return not path.exists() or not path.stat().st_size or holds_only_a_trace(path)
+
 
 def _inode_and_size(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_ino, status.st_size
 
+
 def _block_sizes(total_bytes: int) -> list[int]:
     return [min(_BLOCK_BYTES, total_bytes - done) for done in range(0, total_bytes, _BLOCK_BYTES)]
+
 
 def _header(row: np.dtype, length: int) -> bytes:
     """An `.npy` header. NumPy pads it so that its size does not depend on `length`."""
