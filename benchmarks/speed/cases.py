@@ -67,6 +67,15 @@ def decode_only(workload: Workload, tokens: int, prompt_tokens: int, session: Se
         yield decode | _plan_estimates(session, bench)
 
 
+def few_rows(workload: Workload, session: Session) -> Iterator[Figures]:
+    """Times decode steps of one, two and four sequences, each with the part of it that is the GPU's own."""
+    with session.start(workload) as bench:
+        yield _describe(bench)
+        bench.decode(1, session.tokens(bench.default_tokens(1)))  # fills the cache
+        for batch in (1, 2, 4):
+            yield _decode(session, bench, batch)
+
+
 def after_long_context(session: Session) -> Iterator[Figures]:
     """Decodes the same routes after a short prompt and after a long one. Each runs once, since the prompt is slow."""
     with session.start(A) as bench:
@@ -179,6 +188,10 @@ CASES: dict[str, tuple[Callable[[Session], Iterator[Figures]], str]] = {
     "f": (partial(decode_and_prompts, F, (1,)), "workload F, with its n-gram table on disk"),
     "f-pinned": (partial(decode_and_prompts, F.with_options(ple_backend="pinned"), (1,)), "F with that table pinned"),
     "turn": (agent_turn, "an agent's turn in G: 1,500 new tokens after 50,000 cached ones"),
+    "rows": (partial(few_rows, A), "A's decode steps of 1, 2 and 4 rows"),
+    "rows-b": (partial(few_rows, B), "the same for workload B"),
+    "rows-gemma": (partial(few_rows, _GEMMA), "the same for Gemma 4"),
+    "rows-flash": (partial(few_rows, _FLASH_NEXT), "the same for Qwen3.8-Flash-Next"),
     "context": (after_long_context, "A after 32,000 tokens, against A after 128"),
     "cached": (partial(decode_only, _CACHED, _SHORT_RUN_TOKENS, DECODE_PROMPT_TOKENS), "A with every expert cached"),
     "laptop": (

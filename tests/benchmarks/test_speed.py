@@ -61,6 +61,8 @@ def test_every_speed_case_prints_its_figures(run_benchmark, tiny_inputs, monkeyp
         "stored_mib_by_turn": {"saved"},
     }
     assert {key: {line["case"] for line in lines if key in line} for key in cases_by_key} == cases_by_key
+    for case in ("rows", "rows-b", "rows-gemma", "rows-flash"):
+        assert [line["batch"] for line in lines if line["case"] == case and line.get("breakdown")] == [1, 2, 4]
     assert [line["borrows"] for line in lines if line["case"] == "resize"] == [True, False]
     assert [line["miss_rate"] for line in lines if line["case"] == "cached" and "plan" in line] == [0]
     assert all(1 < line["tokens_per_step"] < 2 for line in lines if line["case"] == "lookup")
