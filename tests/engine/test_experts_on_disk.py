@@ -169,7 +169,8 @@ def test_granite_answers_identically_in_half_the_memory_of_its_weights(granite):
     for host_memory in (None, half):
         with LLM(granite, host_memory=host_memory, **options) as llm:
             assert bool(llm._loop._engine.plan.ram_slots) == bool(host_memory)
-            prompt = llm.tokenize([{"role": "user", "content": "Why is the sky blue?"}])
+            system = {"role": "system", "content": "Be helpful."}  # the template's own holds today's date
+            prompt = llm.tokenize([system, {"role": "user", "content": "Why is the sky blue?"}])
             outputs.append(llm.generate([prompt], scored(32)))
     assert outputs[0] == outputs[1]
     assert "scatter" in outputs[1][0].text

@@ -28,10 +28,11 @@ def reference_logprobs(model, sequences, dtype, device="cpu"):
     return [forced_forward(reference, ids[:-1], None)[0].float().log_softmax(-1).cpu() for ids in sequences]
 
 
-def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", times=2):
+def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", times=2, largest_times=None):
     """Checks every reported position of these outputs, and every recorded choice that led to them.
 
     - No position's error is over `times` the largest that BF16 has, nor their mean over `times` BF16's mean.
+      `largest_times` replaces the first of those two factors.
     - No expert or key was chosen over one that scores higher by more than `times` BF16's largest error in those scores.
     """
     cases = list(_cases(prompts, outputs))
@@ -48,7 +49,7 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", times=2):
         f"{len(ours)} positions: largest error {ours.max():.4f} (BF16 {theirs.max():.4f}), "
         f"mean {ours.mean():.4f} (BF16 {theirs.mean():.4f})"
     )
-    _assert_each_within(ours, times * theirs.max(), labels)
+    _assert_each_within(ours, (largest_times or times) * theirs.max(), labels)
     assert ours.mean() <= times * theirs.mean(), f"The mean error is {ours.mean():.4f}, and BF16's {theirs.mean():.4f}."
     _assert_choices_are_sound(model, exact_choices, rounded_choices, times)
 
