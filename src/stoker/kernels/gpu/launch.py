@@ -124,10 +124,10 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
         yield
         wait(futures.values())
         for variant, future in futures.items():
-            # In some releases of Python, `ast.parse` fails if another thread parses meanwhile (CPython's gh-106905).
-            if isinstance(future.exception(), SystemError):
+            # Before Python 3.11.8, `ast.parse` can fail if another thread parses meanwhile (CPython's gh-106905).
+            # Triton may report that as any other error, so each failed kernel is compiled again alone. A real error
+            # recurs here.
+            if future.exception():
                 variant.load()
-            else:
-                future.result()
     finally:
         pool.shutdown(cancel_futures=True)
