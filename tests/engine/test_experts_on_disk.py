@@ -22,6 +22,7 @@ from tests.support.models.gguf_files import convert
 from tests.support.models.quantised import SCHEMES, quantise_model
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, random_prompts, scored
+from tests.support.pinned_date import chat_prompts
 
 PROMPTS, SAMPLING = random_prompts(90, 20, 3), scored(8, temperature=1, seed=1)
 
@@ -169,9 +170,7 @@ def test_granite_answers_identically_in_half_the_memory_of_its_weights(granite):
     for host_memory in (None, half):
         with LLM(granite, host_memory=host_memory, **options) as llm:
             assert bool(llm._loop._engine.plan.ram_slots) == bool(host_memory)
-            system = {"role": "system", "content": "Be helpful."}  # the template's own holds today's date
-            prompt = llm.tokenize([system, {"role": "user", "content": "Why is the sky blue?"}])
-            outputs.append(llm.generate([prompt], scored(32)))
+            outputs.append(llm.generate(chat_prompts(llm, ["Why is the sky blue?"]), scored(32)))
     assert outputs[0] == outputs[1]
     assert "scatter" in outputs[1][0].text
 

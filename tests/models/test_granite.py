@@ -8,14 +8,9 @@ import pytest
 from stoker import LLM
 from tests.support.oracles.recording import recording
 from tests.support.oracles.transformers_oracle import assert_as_close_as_bf16, scored
+from tests.support.pinned_date import chat_prompts
 
 QUESTIONS = ["What is the capital of France?", "Write a Python function that reverses a string, and explain it."]
-
-
-def prompts_for(llm, questions):
-    """Gives each a system message, since the template's own holds today's date and the errors would change with it."""
-    system = {"role": "system", "content": "Be helpful."}
-    return [llm.tokenize([system, {"role": "user", "content": question}]) for question in questions]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +24,7 @@ def prompts_for(llm, questions):
 @recording()
 def test_granite_matches_transformers(granite, backend):
     with LLM(granite, device="cpu", moe_backend=backend, moe_cache_rate=0.25) as llm:
-        prompts = prompts_for(llm, QUESTIONS)
+        prompts = chat_prompts(llm, QUESTIONS)
         outputs = llm.generate(prompts, scored(64, prompt_logprobs=None, ignore_eos=False))
     assert "Paris" in outputs[0].text
     assert outputs[0].finish_reason == "stop"
@@ -39,8 +34,8 @@ def test_granite_matches_transformers(granite, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "largest_times"),
-    # With its keys and values rounded to FP8, transformers itself is off by 3 to 4.3 nats at its worst position, where
-    # BF16's worst is 0.5 to 1.1.
+    # FP8's worst position varies widely. With its keys and values cast to E4M3, transformers itself is off there by
+    # 3 to 4.3 nats over three prompts, and BF16 by 0.5 to 1.
     [({"kv_cache_dtype": "fp8"}, 10), pytest.param({"dense_format": "q8_0"}, 5, marks=pytest.mark.exhaustive)],
     ids=["fp8_keys_and_values", "q8_0_dense_weights"],
 )
@@ -49,7 +44,7 @@ def test_granite_with_an_option_that_rounds(granite, option, largest_times):
     """Prints the figures that the manual gives. These options get a wider bound than the defaults."""
     questions = [*QUESTIONS, "Why is the sky blue?", "Explain a hash table.", "How do I undo a git commit?"]
     with LLM(granite, device="cpu") as llm:
-        prompts = prompts_for(llm, questions)
+        prompts = chat_prompts(llm, questions)
         answers = llm.generate(prompts, scored(96, prompt_logprobs=None, ignore_eos=False))
     with LLM(granite, device="cpu", **option) as llm:
         own = llm.generate(prompts[:2], scored(64, prompt_logprobs=None, ignore_eos=False))

@@ -4,8 +4,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from stoker import Sampling
-from stoker.chat.defaults import ChatDefaults
 from stoker.chat.dialects import DIALECTS
+from tests.support.pinned_date import PINNED_DATE
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 GREEDY = Sampling(max_tokens=8, temperature=0)
@@ -116,7 +116,7 @@ def test_nulls_unknown_fields_and_harmless_values_change_nothing(client):
 @pytest.mark.slow
 def test_granite_answers_and_stops(serve, granite):
     messages = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
-    running = serve(granite, defaults=ChatDefaults(chat_template_date="2026-01-31"))
+    running = serve(granite, defaults=PINNED_DATE)
     [choice] = chat(running.client, messages=messages, max_tokens=64).choices
     assert "Paris" in choice.message.content
     assert choice.finish_reason == "stop"

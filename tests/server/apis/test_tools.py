@@ -8,7 +8,6 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from stoker.chat.defaults import ChatDefaults
 from tests.server.conftest import serving
 from tests.support.models.chat_models import (
     ANSWERS,
@@ -20,6 +19,7 @@ from tests.support.models.chat_models import (
     THOUGHT,
     WEATHER,
 )
+from tests.support.pinned_date import PINNED_DATE
 
 QUESTION = {"role": "user", "content": "What is the weather in Paris? Use the weather tool."}
 RESULT = "Hail, and 41 degrees."
@@ -124,7 +124,7 @@ def test_a_tool_call_round_trips_in_the_dialects_of_the_largest_models(servers, 
 
 @pytest.fixture(scope="module")
 def granite_server(granite):
-    with serving(granite, defaults=ChatDefaults(chat_template_date="2026-01-31")) as running:
+    with serving(granite, defaults=PINNED_DATE) as running:
         yield running
 
 

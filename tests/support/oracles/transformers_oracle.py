@@ -32,7 +32,7 @@ def assert_as_close_as_bf16(model, prompts, outputs, device="cpu", times=2, larg
     """Checks every reported position of these outputs, and every recorded choice that led to them.
 
     - No position's error is over `times` the largest that BF16 has, nor their mean over `times` BF16's mean.
-      `largest_times` replaces the first of those two factors.
+      If `largest_times` is given, it replaces `times` in the bound on a single position.
     - No expert or key was chosen over one that scores higher by more than `times` BF16's largest error in those scores.
     """
     cases = list(_cases(prompts, outputs))
