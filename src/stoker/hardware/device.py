@@ -1,5 +1,6 @@
 """The device that runs the dense layers, and the few things that we ask of its driver."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -161,10 +162,25 @@ class Device:
         Graphs share their scratch memory, and torch cannot reuse that once all of them are gone. So a graph that is
         soon dropped is captured `alone`.
         """
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=None if alone else self._graph_pool, capture_error_mode="thread_local"):
+        graph, pool = torch.cuda.CUDAGraph(), None if alone else self._graph_pool
+        with _collector_paused(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             work()
         return graph.replay
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keeps Python's garbage collector from running during a capture.
+
+    It might free an earlier engine's pinned memory. CUDA forbids that on a capturing thread, and fails the capture.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class SideStream:
