@@ -120,14 +120,24 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
     threads = min(default_threads(beside_gpu=False), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "stoker-compile", device.make_current)
     try:
-        futures = {variant: pool.submit(variant.load) for variant in rehearse(rehearsal)}
+        futures = {variant: pool.submit(_load_if_it_compiles, variant) for variant in rehearse(rehearsal)}
         yield
         wait(futures.values())
         for variant, future in futures.items():
             # Before Python 3.11.8, `ast.parse` can fail if another thread parses meanwhile (CPython's gh-106905).
-            # Triton may report that as any other error, so each failed kernel is compiled again alone. A real error
-            # recurs here.
-            if future.exception():
+            # Triton may report that as any other error, so each kernel that did not compile is compiled again alone.
+            # A real error recurs here.
+            if not future.result():
                 variant.load()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _load_if_it_compiles(variant: Launch) -> bool:
+    """An error from loading is raised, and must not be retried: Triton reports only once that a kernel does not fit."""
+    try:
+        variant.compile()
+    except Exception:
+        return False
+    variant.load()
+    return True
