@@ -86,6 +86,17 @@ def test_a_script_is_repeated_with_lookup_and_accepted_rows_follow_the_trace(tmp
     assert np.array_equal(read_trace(tmp_path / "recorded.npz").experts[:199], routes[200:399])
 
 
+def test_acceptance_is_imposed_with_no_trace_and_no_expert_cache(tmp_path):
+    tiny_config("qwen3_next", layer_types=["full_attention"] * 3).save_pretrained(tmp_path)
+    options, copied = Options(device="cpu", random_weights=True, moe_backend="resident"), [*range(40)]
+    with closing(Bench(str(tmp_path), options, accept=[1.0])) as running:
+        running.decode(1, 40, prompt_tokens=4)
+    assert running.tokens_per_step > 1.5
+    with closing(Bench(str(tmp_path), options, is_scripted=True)) as running:
+        output = Answer(running, copied, 40, script=copied).wait()
+    assert output.token_ids == copied and output.accepted_tokens > 20
+
+
 def test_a_file_that_is_not_a_trace_is_refused(tiny_model):
     with pytest.raises(StokerError, match=r"config\.json cannot be read as a trace"):
         bench(tiny_model, tiny_model / "config.json")

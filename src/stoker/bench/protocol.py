@@ -61,7 +61,8 @@ class Bench:
             options = replace(options, speculate="off", draft_model=None)
         self.accept, self.tokens_per_step = accept, 1.0  # the latter is of the latest decode run
         routes = None if trace is None else torch.from_numpy(trace.experts)
-        self.engine = build_engine(model, options, trace=routes, count_misses=count_misses)
+        imposes = bool(accept) or is_scripted
+        self.engine = build_engine(model, options, trace=routes, count_misses=count_misses, imposes_acceptance=imposes)
         self.loop = EngineLoop(self.engine)
         self.trace_tokens = 0 if trace is None else len(trace)
         self._random = random.Random(0)

@@ -34,14 +34,21 @@ from stoker.vision.encoder import ImageEncoder
 log = logging.getLogger("stoker")
 
 
-def build_engine(name: str, options: Options, *, trace: Tensor | None = None, count_misses: bool = False) -> Engine:
-    """The last two arguments are for benchmarks; see `LoadSpec`."""
+def build_engine(
+    name: str,
+    options: Options,
+    *,
+    trace: Tensor | None = None,
+    count_misses: bool = False,
+    imposes_acceptance: bool = False,
+) -> Engine:
+    """The last three arguments are for benchmarks; see `LoadSpec`."""
     follower.follow_under_torchrun(options)
     if options.random_format and not options.random_weights:
         raise StokerError("--random-format needs --random-weights.")
     device, store = Device(options.device), open_outer_store(options)
     description = describe_downloaded(name, options, device)
-    spec = LoadSpec(name, options, trace, count_misses)
+    spec = LoadSpec(name, options, trace, count_misses, imposes_acceptance)
     if options.tp_size > 1:
         return _build_with_followers(replace(spec, name=description.name), description, store)
     return _make_engine(options, description, load_rank(spec, description, SingleRank(), store), None)

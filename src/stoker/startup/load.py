@@ -64,6 +64,7 @@ class LoadSpec:
     options: Options
     trace: Tensor | None = None  # [tokens, MoE layers, K]; it replaces the routers' choices
     count_misses: bool = False  # keep the expert cache's counters even without --moe-collect-stats
+    imposes_acceptance: bool = False  # requests will say which of their drafts are accepted
     cpus: Sequence[Set[int]] = ()  # by rank
     first_card: int = 0
 
@@ -122,7 +123,7 @@ def load_rank(spec: LoadSpec, description: ModelDescription, group: RankGroup, s
     sampler = Sampler(device, plan.rows, sizes.vocab_size) if is_first else None
     runner: Runner = model_runner
     clocked_runner = None
-    if trace is not None or counters is not None or recorder:
+    if trace is not None or counters is not None or recorder or spec.imposes_acceptance:
         runner = MeasuredRunner(model_runner, options.moe_collect_stats, trace, all_counters, recorder)
         clocked_runner = runner.clocked_runner
     borrows_pages = any(group.gather(plan.spare_slots))
