@@ -1,6 +1,7 @@
 """Draws the README's chart of Stoker against llama.cpp and FreeToken, as SVG on standard output.
 
-Each cell compares Stoker with the median of the peer's fastest setting.
+A workload gets a panel if its peer's logs are given. Each cell compares Stoker with the median of the peer's fastest
+setting.
 """
 
 import argparse
@@ -28,7 +29,7 @@ UNITS = {"tok_s": "tok/s", "ttft_ms": "ms"}
 
 # There is no background, so each colour has to stand out from both white and black.
 OURS, PEER, TEXT = "#d9590b", "#8c959f", "#767e88"
-LABELS_WIDTH, PANEL_WIDTH, LONGEST_BAR, BAR, TOP, ROW = 125, 310, 185, 14, 58, 42
+LABELS_WIDTH, PANEL_WIDTH, LONGEST_BAR, BAR, TOP, ROW = 125, 310, 185, 14, 74, 42
 
 
 def json_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -105,7 +106,9 @@ def draw(panels: dict[str, dict[Cell, tuple[float, float]]]) -> Iterator[str]:
         yield text(0, TOP + ROW * row + BAR + 5, label)
     for column, (name, pairs) in enumerate(panels.items()):
         x = LABELS_WIDTH + PANEL_WIDTH * column
-        yield text(x, TOP - 12, "{1}, against {0}".format(*PANELS[name]), ' font-weight="600"')
+        peer, model = PANELS[name]
+        yield text(x, TOP - 28, model, ' font-weight="600"')
+        yield text(x, TOP - 12, f"against {peer}")
         for row, (cell, (ours, theirs)) in enumerate(pairs.items()):
             y, ratio = TOP + ROW * row, ratios[name, cell]
             times = f'<tspan font-weight="700" fill="{OURS}">{ratio:.1f}&#215;</tspan>'
@@ -119,7 +122,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("ours", type=Path, help="the output of `python -m benchmarks speed INPUTS g a b`")
     for name, (peer, _) in PANELS.items():
         logs = f"the output of the harness for {peer} on {name.upper()}, one file for each mode"
-        parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, metavar="LOG", help=logs)
+        parser.add_argument(f"--{name}", type=Path, nargs="+", metavar="LOG", help=logs)
     args = parser.parse_args(argv)
-    panels = {name: compared(name, args.ours, getattr(args, name)) for name in PANELS}
+    panels = {name: compared(name, args.ours, getattr(args, name)) for name in PANELS if getattr(args, name)}
+    if not panels:
+        parser.error("give the peer's logs for at least one workload")
     print(*draw(panels), sep="\n")
