@@ -83,11 +83,6 @@ class Launch:
     def compile(self) -> Any:
         return self.function.run(*self.arguments, grid=None, warmup=True, **dict(self.options))
 
-    def load(self) -> object:
-        compiled = self.compile()
-        with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two threads could swap theirs
-            return compiled.run
-
 
 def rehearse(rehearsal: Callable[[], None]) -> list[Launch]:
     """Calls `rehearsal` with no kernel running, and lists the distinct launches that it asks for."""
@@ -128,7 +123,7 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
             # Triton may report that as any other error, so each kernel that did not compile is compiled again alone.
             # A real error recurs here.
             if not future.result():
-                variant.load()
+                _load(variant.compile())
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -136,8 +131,14 @@ def compiling(device: Device, rehearsal: Callable[[], None]) -> Iterator[None]:
 def _load_if_it_compiles(variant: Launch) -> bool:
     """An error from loading is raised, and must not be retried: Triton reports only once that a kernel does not fit."""
     try:
-        variant.compile()
+        compiled = variant.compile()
     except Exception:
         return False
-    variant.load()
+    _load(compiled)
     return True
+
+
+def _load(compiled: Any) -> object:
+    """Loads a compiled kernel onto the GPU, which Triton does when it is first asked for the kernel's launcher."""
+    with _building_launcher:  # Triton 3.6 imports all launchers under one name, so two threads could swap theirs
+        return compiled.run
