@@ -143,17 +143,22 @@ def test_a_queue_or_a_short_pool_changes_no_bit_either(tiny_model, monkeypatch):
     assert_drafts_change_nothing(monkeypatch, tiny_model, prompts, sampling, device="cpu", num_tokens=256)
 
 
-def test_a_trace_and_the_routing_statistics_have_only_accepted_tokens(tiny_model, tmp_path, device, monkeypatch):
-    prompts, sampling, found = random_prompts(20), Sampling(max_tokens=40, **SAMPLED), []
+def test_a_trace_and_the_routing_statistics_have_only_accepted_tokens(
+    tiny_model, tmp_path, device, monkeypatch, either_order
+):
+    """The last token runs too, if its step is launched before the engine knows that drafts have reached the limit."""
+    prompts, sampling, traces = random_prompts(20), Sampling(max_tokens=40, **SAMPLED), {}
     for mode in ("off", "lookup"):
         options = SMALL | {"device": device, "moe_record_trace": tmp_path / f"{mode}.npz", "moe_collect_stats": True}
         with LLM(tiny_model, speculate=mode, **options) as llm:
             outputs = llm.generate(prompts, sampling)
             routes = llm.decode_routing_stats()["routes"]
-        found.append((read_trace(tmp_path / f"{mode}.npz").experts[:39], routes))
+        traces[mode] = read_trace(tmp_path / f"{mode}.npz").experts
+        by_layer = traces[mode].swapaxes(0, 1)
+        assert routes == [np.bincount(layer.ravel(), minlength=len(routes[0])).tolist() for layer in by_layer]
         draft_from(monkeypatch, prompts, outputs)
     assert outputs[0].drafted_tokens > outputs[0].accepted_tokens > 0
-    assert np.array_equal(found[0][0], found[1][0]) and found[0][1] == found[1][1]
+    assert np.array_equal(traces["lookup"][:39], traces["off"]) and len(traces["lookup"]) <= 40
 
 
 @pytest.mark.parametrize("options", [{}, {"cuda_graph_max_bs": 0}], ids=["graphs", "eager"])
