@@ -1,4 +1,4 @@
-"""The estimates against the measurements in docs/performance.md, which were taken on an H100 or an H200."""
+"""The estimates against the measurements in docs/performance.md, which were taken on an H200."""
 
 import json
 from dataclasses import replace
@@ -42,13 +42,12 @@ def planned(tmp_path_factory, pytestconfig):
     ("workload", "tok_s_by_context", "seconds_by_prompt"),
     [
         pytest.param(cases.A, {0: 317, 32000: 272}, {8000: 0.306, 32000: 1.358}, id="a"),
-        pytest.param(cases.B, {0: 127}, {8000: 0.660}, id="b"),
+        pytest.param(cases.B, {0: 126}, {8000: 0.697}, id="b"),
         pytest.param(cases._CACHED, {0: 464}, {}, id="cached"),
         pytest.param(cases._LAPTOP, {0: 182}, {}, id="laptop"),
-        pytest.param(cases._GLM, {0: 106}, {8000: 1.702}, id="glm"),
-        pytest.param(cases._GEMMA, {0: 232}, {8000: 0.364}, id="gemma"),
-        pytest.param(cases._FLASH_NEXT.with_options(moe_cache_size=9478), {0: 152}, {8000: 0.811}, id="flash-next"),
-        pytest.param(cases._FLASH_NEXT, {262000: 93}, {262000: 35.1}, id="long"),
+        pytest.param(cases._GLM, {0: 95}, {8000: 0.686}, id="glm"),
+        pytest.param(cases._GEMMA, {0: 209}, {8000: 0.264}, id="gemma"),
+        pytest.param(cases._FLASH_NEXT, {0: 152, 262000: 93}, {8000: 0.873, 262000: 38.55}, id="flash-next"),
     ],
 )
 def test_what_was_measured_is_within_the_range(planned, workload, tok_s_by_context, seconds_by_prompt):
