@@ -14,7 +14,7 @@ def allow_rehearsals(monkeypatch):
         loose = function.kwargs.get("do_not_specialize") or ()
         parameters = [SimpleNamespace(do_not_specialize=name in loose) for name in function.arg_names]
         monkeypatch.setattr(function, "params", parameters, raising=False)
-    monkeypatch.setattr(launch.Launch, "load", lambda self: None)
+    monkeypatch.setattr(launch, "_load_if_it_compiles", lambda _: True)
 
 
 def plant(monkeypatch, fault):
