@@ -11,19 +11,13 @@ RACE = SystemError("AST constructor recursion depth mismatch (before=156, after=
 
 
 def compile_in_background(monkeypatch, *errors, loading=None):
-    """The first tries to compile raise `errors`. Returns how often the kernel has been loaded."""
-    load, left = PropertyMock(side_effect=loading), list(errors)
-    type(compiled := Mock()).run = load
-
-    def compile_(*_, **__):
-        if left:
-            raise left.pop(0)
-        return compiled
-
-    monkeypatch.setattr(launch, "rehearse", lambda _: [launch.Launch(Mock(run=compile_), (), ())])
+    """The first tries to compile raise `errors`. Returns how often the kernel was compiled, and loaded."""
+    type(compiled := Mock()).run = load = PropertyMock(side_effect=loading)
+    variant = Mock(compile=Mock(side_effect=[*errors, compiled]))
+    monkeypatch.setattr(launch, "rehearse", lambda _: [variant])
     with launch.compiling(Device("cpu"), lambda: None):
         pass
-    return load.call_count
+    return variant.compile.call_count, load.call_count
 
 
 @pytest.mark.parametrize(
@@ -32,11 +26,11 @@ def compile_in_background(monkeypatch, *errors, loading=None):
     ids=["in_the_kernel", "in_a_function_that_it_calls", "two_calls_deep"],
 )
 def test_a_kernel_is_compiled_again_if_pythons_parser_has_raced(monkeypatch, error):
-    assert compile_in_background(monkeypatch, error) == 1
+    assert compile_in_background(monkeypatch, error) == (2, 1)
 
 
-def test_a_kernel_that_compiles_is_loaded_once(monkeypatch):
-    assert compile_in_background(monkeypatch) == 1
+def test_a_kernel_that_compiles_is_compiled_and_loaded_once(monkeypatch):
+    assert compile_in_background(monkeypatch) == (1, 1)
 
 
 def test_a_kernel_that_fails_to_compile_again_fails_the_start(monkeypatch):
